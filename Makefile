@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# mypy and import-linter cannot follow setuptools' folder mapping, so they read a tree of links.
+VIEW := build/view
+
+.PHONY: test lint format view demo
+
+test: lint
+	$(BIN)/pytest -n 2
+
+lint: .venv/.dev view
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=$(VIEW) $(BIN)/mypy -p greenroom
+	PYTHONPATH=$(VIEW) $(BIN)/lint-imports
+
+format: .venv/.dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+view:
+	@mkdir -p $(VIEW)/greenroom
+	@find -L $(VIEW)/greenroom -maxdepth 1 -type l -exec rm {} +
+	@ln -sf $(abspath $(wildcard app/*) runtime state agents teams) $(VIEW)/greenroom/
+
+demo: .venv/.local
+	$(BIN)/python examples/demo.py $(if $(MODEL),--model '$(MODEL)')
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra: `.venv/.local` installs `.[local]`.
+.venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""An actor runtime for teams of language-model agents."""
