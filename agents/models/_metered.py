@@ -1,0 +1,37 @@
+"""Token accounting, shared by the built-in clients."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ._client import ChatCompletionClient
+from ._info import ModelInfo, checked
+from ._types import LLMMessage, RequestUsage, Tools
+
+
+class MeteredClient(ChatCompletionClient):
+    """A client that knows its model and adds up what it has used."""
+
+    def __init__(self, model_info: ModelInfo, context_window: int) -> None:
+        self._model_info = checked(model_info)
+        self._context_window = context_window
+        self._last = self._total = RequestUsage(0, 0)
+
+    @property
+    def model_info(self) -> ModelInfo:
+        return self._model_info
+
+    def actual_usage(self) -> RequestUsage:
+        return replace(self._last)
+
+    def total_usage(self) -> RequestUsage:
+        return replace(self._total)
+
+    def remaining_tokens(self, messages: Sequence[LLMMessage], *, tools: Tools = ()) -> int:
+        return self._context_window - self.count_tokens(messages, tools=tools)
+
+    def _spend(self, usage: RequestUsage) -> None:
+        self._last = usage
+        self._total = RequestUsage(
+            self._total.prompt_tokens + usage.prompt_tokens,
+            self._total.completion_tokens + usage.completion_tokens,
+        )

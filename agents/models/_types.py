@@ -1,0 +1,150 @@
+"""What goes to a model and what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import not_
+from typing import Annotated, Any, Literal, NotRequired, Protocol
+
+from pydantic import BaseModel, Field
+from typing_extensions import TypedDict  # pydantic refuses typing.TypedDict before Python 3.12
+
+from ._image import Image
+
+
+@dataclass
+class FunctionCall:
+    """A model's request to run a tool. `arguments` is JSON text, which may be invalid.
+
+    `provider_data` holds opaque fields, such as a thought signature, that the server wants back with the
+    call. Dumps leave it out when it is empty.
+    """
+
+    id: str
+    arguments: str
+    name: str
+    provider_data: Annotated[dict[str, Any] | None, Field(exclude_if=not_)] = field(default=None, repr=False)
+
+
+class Message(BaseModel):
+    # A client keeps its encoding of the message here: a slot is no part of a dump, a copy or a comparison,
+    # and is freed with the message.
+    __slots__ = ("_encoded",)
+
+
+class SystemMessage(Message):
+    """Instructions from the developer."""
+
+    content: str
+    type: Literal["SystemMessage"] = "SystemMessage"
+
+
+class UserMessage(Message):
+    """Input from a person or another agent, named by `source`."""
+
+    content: str | list[str | Image]
+    source: str
+    type: Literal["UserMessage"] = "UserMessage"
+
+
+class AssistantMessage(Message):
+    """An earlier reply of the model: text or tool calls."""
+
+    content: str | list[FunctionCall]
+    thought: str | None = None
+    source: str
+    type: Literal["AssistantMessage"] = "AssistantMessage"
+
+
+class FunctionExecutionResult(BaseModel):
+    """The outcome of the tool call whose id is `call_id`."""
+
+    content: str
+    name: str
+    call_id: str
+    is_error: bool | None = None
+
+
+class FunctionExecutionResultMessage(Message):
+    """The outcomes of the tool calls in the message before."""
+
+    content: list[FunctionExecutionResult]
+    type: Literal["FunctionExecutionResultMessage"] = "FunctionExecutionResultMessage"
+
+
+LLMMessage = Annotated[
+    SystemMessage | UserMessage | AssistantMessage | FunctionExecutionResultMessage,
+    Field(discriminator="type"),
+]
+
+
+@dataclass
+class RequestUsage:
+    """Tokens read and written."""
+
+    prompt_tokens: int
+    completion_tokens: int
+
+
+FinishReasons = Literal["stop", "length", "function_calls", "content_filter", "unknown"]
+
+
+@dataclass
+class TopLogprob:
+    """A token that the model might have chosen."""
+
+    logprob: float
+    bytes: list[int] | None = None
+
+
+class ChatCompletionTokenLogprob(BaseModel):
+    """A token that the model chose, and its likeliest alternatives."""
+
+    token: str
+    logprob: float
+    top_logprobs: list[TopLogprob] | None = None
+    bytes: list[int] | None = None
+
+
+class CreateResult(BaseModel):
+    """A model's whole reply. `thought` is its reasoning, or the text it wrote beside tool calls."""
+
+    finish_reason: FinishReasons
+    content: str | list[FunctionCall]
+    usage: RequestUsage
+    cached: bool
+    logprobs: list[ChatCompletionTokenLogprob] | None = None
+    thought: str | None = None
+
+
+class ParametersSchema(TypedDict):
+    """The JSON schema of a tool's arguments."""
+
+    type: str
+    properties: dict[str, Any]
+    required: NotRequired[Sequence[str]]
+    additionalProperties: NotRequired[bool]
+
+
+class ToolSchema(TypedDict):
+    """A tool as a model sees it."""
+
+    name: str
+    description: NotRequired[str]
+    parameters: NotRequired[ParametersSchema]
+    strict: NotRequired[bool]
+
+
+class HasSchema(Protocol):
+    """Anything that can describe itself as a tool."""
+
+    @property
+    def schema(self) -> ToolSchema: ...
+
+
+Tools = Sequence[HasSchema | ToolSchema]
+ToolChoice = HasSchema | Literal["auto", "required", "none"]
+JsonOutput = bool | type[BaseModel] | None
+
+
+def schema_of(tool: HasSchema | ToolSchema) -> ToolSchema:
+    return tool if isinstance(tool, dict) else tool.schema
