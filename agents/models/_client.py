@@ -1,0 +1,73 @@
+"""The interface of a model client."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+
+from greenroom.runtime import CancellationToken
+
+from ._info import ModelCapabilities, ModelInfo
+from ._recording import recorded_create, recorded_stream
+from ._types import CreateResult, JsonOutput, LLMMessage, RequestUsage, ToolChoice, Tools
+
+
+class ChatCompletionClient(ABC):
+    """A model. Every subclass's calls are traced, and recorded in a conversation, with no code of its own."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, wrap in (("create", recorded_create), ("create_stream", recorded_stream)):
+            method = getattr(cls, name)
+            if not getattr(method, "__isabstractmethod__", False) and not hasattr(method, "_recorded"):
+                setattr(cls, name, wrap(method))
+
+    @abstractmethod
+    async def create(
+        self,
+        messages: Sequence[LLMMessage],
+        *,
+        tools: Tools = (),
+        tool_choice: ToolChoice = "auto",
+        json_output: JsonOutput = None,
+        extra_create_args: Mapping[str, Any] = {},
+        cancellation_token: CancellationToken | None = None,
+    ) -> CreateResult:
+        """One reply. `json_output` asks for any JSON (True) or for JSON that fits a pydantic model."""
+
+    @abstractmethod
+    def create_stream(
+        self,
+        messages: Sequence[LLMMessage],
+        *,
+        tools: Tools = (),
+        tool_choice: ToolChoice = "auto",
+        json_output: JsonOutput = None,
+        extra_create_args: Mapping[str, Any] = {},
+        cancellation_token: CancellationToken | None = None,
+    ) -> AsyncGenerator[str | CreateResult, None]:
+        """The reply's text piece by piece, then the whole result."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    def actual_usage(self) -> RequestUsage: ...
+
+    @abstractmethod
+    def total_usage(self) -> RequestUsage: ...
+
+    @abstractmethod
+    def count_tokens(self, messages: Sequence[LLMMessage], *, tools: Tools = ()) -> int: ...
+
+    @abstractmethod
+    def remaining_tokens(self, messages: Sequence[LLMMessage], *, tools: Tools = ()) -> int: ...
+
+    @property
+    @abstractmethod
+    def model_info(self) -> ModelInfo: ...
+
+    @property
+    def capabilities(self) -> ModelCapabilities:
+        warnings.warn("capabilities is deprecated: use model_info", DeprecationWarning, stacklevel=2)
+        return self.model_info

@@ -1,0 +1,110 @@
+"""Makes the outermost call to a model client a recorded step and a span."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial, wraps
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from greenroom.runtime import trace_model_span
+from greenroom.state import History, Step
+
+from ._types import CreateResult, schema_of
+
+Stream = AsyncGenerator[str | CreateResult, None]
+
+_in_call: ContextVar[bool] = ContextVar("in_model_call", default=False)
+
+
+def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[..., Any]:
+    @wraps(create)
+    async def wrapper(client: Any, *args: Any, **options: Any) -> CreateResult:
+        if _in_call.get():
+            return await create(client, *args, **options)
+        step, call = _begin(args, options), partial(create, client, *args, **options)
+        with _span(client) as span, _calling():
+            result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
+            _annotate(span, result)
+        return result
+
+    return _marked(wrapper)
+
+
+def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
+    @wraps(create_stream)
+    async def wrapper(client: Any, *args: Any, **options: Any) -> Stream:
+        outermost = not _in_call.get()
+        step = _begin(args, options) if outermost else None
+        if step and (recorded := step.recall()):
+            yield CreateResult.model_validate(recorded[0])
+            return
+        with _span(client) if outermost else nullcontext() as span:
+            async with aclosing(create_stream(client, *args, **options)) as stream:
+                while (item := await _next(stream, step)) is not None:
+                    if isinstance(item, CreateResult):
+                        _annotate(span, item)
+                        if step:
+                            await step.commit(_dump(item))
+                    yield item
+
+    return _marked(wrapper)
+
+
+async def _next(stream: Stream, step: Step | None) -> str | CreateResult | None:
+    """The stream runs in its reader's context, so it is inside the call only while it is being read."""
+    try:
+        with _calling(), step.inside() if step else nullcontext():
+            return await anext(stream, None)
+    except Exception as error:
+        if step:
+            await step.fail(error)
+        raise
+
+
+def _marked(wrapper: Any) -> Any:
+    wrapper._recorded = True
+    return wrapper
+
+
+@contextmanager
+def _calling() -> Iterator[None]:
+    token = _in_call.set(True)
+    try:
+        yield
+    finally:
+        _in_call.reset(token)
+
+
+def _begin(args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
+    def request() -> dict[str, Any]:
+        choice, output = options.get("tool_choice", "auto"), options.get("json_output")
+        fields = {
+            "messages": History(list(args[0] if args else options["messages"])),
+            "tools": [schema_of(tool) for tool in options.get("tools") or ()],
+            "tool_choice": choice if isinstance(choice, str) else choice.schema["name"],
+            "json_output": output.model_json_schema() if isinstance(output, type) else output,
+        }
+        if extra := options.get("extra_create_args"):
+            # Headers may hold keys.
+            settings = {name: value for name, value in extra.items() if name != "extra_headers"}
+            fields["settings"] = to_jsonable_python(settings, fallback=lambda x: type(x).__name__)
+        return fields
+
+    return Step.begin("model", "model", request)
+
+
+def _dump(result: CreateResult) -> dict[str, Any]:
+    return result.model_dump(mode="json", exclude_defaults=True)
+
+
+def _span(client: Any) -> AbstractContextManager[Any]:
+    return trace_model_span(getattr(client, "model_name", None) or type(client).__name__)
+
+
+def _annotate(span: Any, result: CreateResult) -> None:
+    if span is not None:
+        span.set_attribute("gen_ai.usage.input_tokens", result.usage.prompt_tokens)
+        span.set_attribute("gen_ai.usage.output_tokens", result.usage.completion_tokens)
+        span.set_attribute("gen_ai.response.finish_reasons", [result.finish_reason])

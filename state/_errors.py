@@ -1,0 +1,79 @@
+"""What can go wrong with saved state and with conversations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
+
+class StateError(ValueError):
+    """A saved state cannot be loaded. `path` leads to the field at fault."""
+
+    def __init__(self, problem: str, *path: str | int) -> None:
+        super().__init__(problem, *path)
+        self.problem, self.path = problem, path
+
+    def __str__(self) -> str:
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.path)
+        return f"{place.removeprefix('.')}: {self.problem}" if place else self.problem
+
+    @classmethod
+    @contextmanager
+    def at(cls, *path: str | int) -> Iterator[None]:
+        """Report whatever fails in the block as a fault under `path`."""
+        try:
+            yield
+        except StateError as error:
+            raise cls(error.problem, *path, *error.path) from error.__cause__
+        except ValidationError as error:
+            first = error.errors()[0]
+            # Pydantic puts the names of union members, such as `list[str]`, among the fields.
+            fields = [p for p in first["loc"] if isinstance(p, int) or (p.isidentifier() and p != "str")]
+            raise cls(first["msg"], *path, *fields) from error
+        except KeyError as error:
+            raise cls(f"the field {error} is missing", *path) from error
+        except (AttributeError, TypeError, ValueError) as error:
+            raise cls(str(error), *path) from error
+
+
+class ConversationError(Exception):
+    """The root of the errors of journals, stores and replay. It ends a run, even from inside a tool."""
+
+
+class StoreError(ConversationError):
+    """The store cannot be reached, read or written."""
+
+
+class DamagedJournalError(StoreError):
+    """A journal is corrupt, incomplete, or in a format newer than this release."""
+
+
+class UnknownConversationError(ConversationError, LookupError):
+    """There is no such conversation, turn or ask."""
+
+
+class ConversationBusyError(ConversationError):
+    """Someone else has the conversation open, or has written to it since it was opened here."""
+
+
+class OpenTurnError(ConversationError):
+    """A new task was given while a turn is unfinished."""
+
+
+class AlreadyAnsweredError(ConversationError):
+    """The ask has an answer already."""
+
+
+class ReplayError(ConversationError):
+    """The record does not hold what a replay needs."""
+
+
+class DivergenceError(ConversationError):
+    """Today's code does something other than what was recorded."""
+
+    def __init__(self, turn: int, actor: str, difference: str) -> None:
+        super().__init__(turn, actor, difference)
+        self.turn, self.actor, self.difference = turn, actor, difference
+
+    def __str__(self) -> str:
+        return f"Turn {self.turn}, {self.actor}: {self.difference}"

@@ -1,0 +1,99 @@
+"""`TeamState` and its parts."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ._errors import StateError
+
+VERSION = "1.0.0"
+
+
+class BaseState(BaseModel):
+    """The state of something that keeps none, and the root of every other."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    type: str = "BaseState"
+    version: str = VERSION
+
+    @classmethod
+    def read(cls, state: Any, *required: str) -> Self:
+        """Parse a saved state. Raise `StateError` if it is of another kind, newer, or lacks a `required` field."""
+        expected = cls.model_fields["type"].default
+        if not isinstance(state, Mapping):
+            raise StateError(f"expected {expected} as a mapping, found {type(state).__name__}")
+        with StateError.at():
+            parsed = cls.model_validate(state)
+        if parsed.type != expected and parsed.type in _BUILT_IN:
+            raise StateError(f"expected {expected}, found {parsed.type}", "type")
+        if parsed.type == expected and parsed.version.partition(".")[0] != VERSION.partition(".")[0]:
+            raise StateError(f"this release reads version {VERSION}, not {parsed.version}", "version")
+        for field in required:
+            if field not in state:
+                raise StateError(f"the field {field!r} of {expected} is missing")
+        return parsed
+
+
+class AssistantAgentState(BaseState):
+    type: str = "AssistantAgentState"
+    llm_context: Mapping[str, Any] = Field(default_factory=lambda: {"messages": []})
+
+
+class SocietyOfMindAgentState(BaseState):
+    type: str = "SocietyOfMindAgentState"
+    inner_team_state: Mapping[str, Any] = Field(default_factory=dict)
+
+
+class ChatAgentContainerState(BaseState):
+    type: str = "ChatAgentContainerState"
+    agent_state: Mapping[Any, Any] = Field(default_factory=dict)
+    message_buffer: list[Any] = Field(default_factory=list)
+
+
+class BaseGroupChatManagerState(BaseState):
+    type: str = "BaseGroupChatManagerState"
+    message_thread: list[Any] = Field(default_factory=list)
+    current_turn: int = Field(default=0, ge=0)
+
+
+class RoundRobinManagerState(BaseGroupChatManagerState):
+    type: str = "RoundRobinManagerState"
+    next_speaker_index: int = Field(default=0, ge=0)
+
+
+class SelectorManagerState(BaseGroupChatManagerState):
+    type: str = "SelectorManagerState"
+    previous_speaker: str | None = None
+
+
+class SwarmManagerState(BaseGroupChatManagerState):
+    type: str = "SwarmManagerState"
+    current_speaker: str = ""
+
+
+class MagenticOneOrchestratorState(BaseGroupChatManagerState):
+    type: str = "MagenticOneOrchestratorState"
+    task: str = ""
+    facts: str = ""
+    plan: str = ""
+    n_rounds: int = 0
+    n_stalls: int = 0
+
+
+class TeamState(BaseState):
+    """The states of a team's actors, by actor id."""
+
+    type: str = "TeamState"
+    team_id: str = ""
+    agent_states: Mapping[str, Any] = Field(default_factory=dict)
+
+
+_BUILT_IN = {
+    "GraphManagerState",
+    *(
+        kind.model_fields["type"].default
+        for kind in (*BaseState.__subclasses__(), *BaseGroupChatManagerState.__subclasses__())
+    ),
+}

@@ -1,0 +1,73 @@
+"""Snapshots: state frozen at a moment, at a cost that does not grow with the history.
+
+A snapshot is a tree of plain data whose long lists are `History` views. Nothing edits one.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+Snapshot = Mapping[str, Any]
+
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+class History:
+    """What a list of messages holds now. Its owner may append to the list, but not edit it."""
+
+    __slots__ = ("items", "length")
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self.items, self.length = items, len(items)
+
+    def since(self, start: int = 0) -> Sequence[Any]:
+        return self.items[start : self.length]
+
+
+def dump_item(item: Any) -> Any:
+    """One member of a `History` as plain data."""
+    return item.dump() if hasattr(type(item), "dump") else item.model_dump(mode="json")
+
+
+def thaw(snapshot: Any) -> Any:
+    """A copy of `snapshot` as plain data, which the caller may edit."""
+    kind = type(snapshot)
+    if kind in _SCALARS:
+        return snapshot
+    if kind is dict:
+        return {key: thaw(value) for key, value in snapshot.items()}
+    if kind is list:
+        return [thaw(value) for value in snapshot]
+    if kind is History:
+        return [dump_item(item) for item in snapshot.since()]
+    return copy.deepcopy(snapshot)
+
+
+class Snapshotted(ABC):
+    """Something that derives `save_state` from a cheap `snapshot`."""
+
+    @abstractmethod
+    async def snapshot(self) -> Snapshot: ...
+
+    async def save_state(self) -> Mapping[str, Any]:
+        """The state as plain JSON data."""
+        state: dict[str, Any] = thaw(await self.snapshot())
+        return state
+
+
+class Stateful(Protocol):
+    async def save_state(self) -> Mapping[str, Any]: ...
+
+
+async def snapshot_of(owner: Stateful) -> Snapshot:
+    """The owner's own snapshot or, if its class has a `save_state` of its own, a copy of what that returns."""
+    if isinstance(owner, Snapshotted):
+        # Whichever of the two methods was defined last knows the whole state.
+        for base in type(owner).__mro__:
+            if "snapshot" in vars(base):
+                return await owner.snapshot()
+            if "save_state" in vars(base):
+                break
+    copied: Snapshot = thaw(await owner.save_state())
+    return copied

@@ -1,0 +1,90 @@
+"""Turns what a step takes and gives into data that a journal can hold, and back, without running code."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any, get_type_hints
+from uuid import UUID
+
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic_core import to_jsonable_python
+
+# Beyond JSON, a journal keeps these types. The position of each is part of the format.
+TEXT_TYPES: dict[type, Callable[[str], Any]] = {
+    datetime: datetime.fromisoformat,
+    date: date.fromisoformat,
+    Decimal: Decimal,
+    UUID: UUID,
+    int: int,
+}
+COLLECTION_TYPES = (tuple, set, frozenset)
+_LEAVES = frozenset({str, float, bool, bytes, type(None), *TEXT_TYPES})
+
+
+def is_plain(value: Any) -> bool:
+    kind = type(value)
+    if kind is dict:
+        return all(map(is_plain, value)) and all(map(is_plain, value.values()))
+    if kind is list or kind in COLLECTION_TYPES:
+        return all(map(is_plain, value))
+    return kind in _LEAVES
+
+
+def describe(value: Any) -> Any:
+    """A step's input as JSON data. An object with no such form, a connection say, counts by its type."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(describe, value), key=repr)  # a set's order differs between processes
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): describe(item) for key, item in value.items()}
+    if hasattr(value, "__next__"):
+        return f"<{type(value).__name__}>"  # reading it would use it up
+    return to_jsonable_python(
+        value, bytes_mode="base64", inf_nan_mode="strings", fallback=lambda x: f"<{type(x).__name__}>"
+    )
+
+
+def return_type(function: Callable[..., Any]) -> Any:
+    try:
+        return get_type_hints(getattr(function, "func", function)).get("return", Any)
+    except (NameError, TypeError):
+        return Any
+
+
+def dump_value(value: Any, declared: Any) -> dict[str, Any]:
+    """Raise TypeError unless `load_value` would give an equal value back."""
+    if is_plain(value):
+        return {"plain": value}
+    try:
+        data = {"typed": TypeAdapter(declared).dump_python(value, mode="json", by_alias=True, warnings=False)}
+        if load_value(data, declared) == value:
+            return data
+    except (PydanticUserError, TypeError, ValueError):
+        pass
+    raise TypeError(
+        f"a {type(value).__name__} cannot be recorded: return plain data, "
+        "or a dataclass or pydantic model that the function's return annotation names"
+    )
+
+
+def load_value(data: dict[str, Any], declared: Any) -> Any:
+    return data["plain"] if "plain" in data else TypeAdapter(declared).validate_python(data["typed"])
+
+
+def dump_error(error: Exception) -> dict[str, Any]:
+    return {"module": type(error).__module__, "name": type(error).__qualname__, "text": str(error)}
+
+
+def load_error(data: dict[str, Any]) -> Exception:
+    """An error with the recorded text. It is of the recorded class, if that is imported and allows it."""
+    members = {"__init__": Exception.__init__, "__str__": Exception.__str__}
+    found = vars(sys.modules.get(data["module"], sys)).get(data["name"])
+    if isinstance(found, type) and issubclass(found, Exception):
+        with suppress(TypeError):
+            error: Exception = type(found.__name__, (found,), members)(data["text"])
+            return error
+    error = type(data["name"], (Exception,), {})(data["text"])
+    return error
