@@ -1,18 +1,108 @@
 """The actor runtime: ids, topics, subscriptions, mailboxes and typed handlers."""
 
+from ._agent import AgentProxy, BaseAgent, default_subscription, type_subscription
 from ._backend import detach
 from ._cancellation import CancellationToken
-from ._errors import OperationCancelled
+from ._closure import ClosureAgent, ClosureContext
+from ._codec import (
+    JSON_DATA_CONTENT_TYPE,
+    MSGPACK_DATA_CONTENT_TYPE,
+    Codec,
+    MessageSerializer,
+    UnknownPayload,
+    try_get_known_serializers_for_type,
+)
+from ._context import (
+    AgentInstantiationContext,
+    DefaultTopicId,
+    MessageContext,
+    MessageHandlerContext,
+    SubscriptionInstantiationContext,
+)
+from ._errors import (
+    ActorStoppedError,
+    CantHandleException,
+    DeadlockError,
+    MessageDroppedException,
+    NotAccessibleError,
+    OperationCancelled,
+    RuntimeStoppedError,
+    SerializationError,
+    UndeliverableException,
+    UnknownRecipientError,
+)
 from ._extras import needs_extra
+from ._ids import AgentId, AgentMetadata, AgentType, TopicId
+from ._intervention import DefaultInterventionHandler, DropMessage, InterventionHandler
+from ._local import LocalRuntime, SingleThreadedAgentRuntime
+from ._logging import EVENT_LOGGER_NAME, ROOT_LOGGER_NAME, TRACE_LOGGER_NAME
+from ._protocols import ActorStore, Agent, AgentRuntime
+from ._routed import RoutedAgent, event, message_handler, rpc
+from ._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
+from ._supervision import DeadLetter, Restart, Resume, RuntimeStats, Stop
 from ._tracing import trace_create_agent_span, trace_invoke_agent_span, trace_model_span, trace_tool_span
 
 __all__ = [
+    "EVENT_LOGGER_NAME",
+    "JSON_DATA_CONTENT_TYPE",
+    "MSGPACK_DATA_CONTENT_TYPE",
+    "ROOT_LOGGER_NAME",
+    "TRACE_LOGGER_NAME",
+    "ActorStoppedError",
+    "ActorStore",
+    "Agent",
+    "AgentId",
+    "AgentInstantiationContext",
+    "AgentMetadata",
+    "AgentProxy",
+    "AgentRuntime",
+    "AgentType",
+    "BaseAgent",
     "CancellationToken",
+    "CantHandleException",
+    "ClosureAgent",
+    "ClosureContext",
+    "Codec",
+    "DeadLetter",
+    "DeadlockError",
+    "DefaultInterventionHandler",
+    "DefaultSubscription",
+    "DefaultTopicId",
+    "DropMessage",
+    "InterventionHandler",
+    "LocalRuntime",
+    "MessageContext",
+    "MessageDroppedException",
+    "MessageHandlerContext",
+    "MessageSerializer",
+    "NotAccessibleError",
     "OperationCancelled",
+    "Restart",
+    "Resume",
+    "RoutedAgent",
+    "RuntimeStats",
+    "RuntimeStoppedError",
+    "SerializationError",
+    "SingleThreadedAgentRuntime",
+    "Stop",
+    "Subscription",
+    "SubscriptionInstantiationContext",
+    "TopicId",
+    "TypePrefixSubscription",
+    "TypeSubscription",
+    "UndeliverableException",
+    "UnknownPayload",
+    "UnknownRecipientError",
+    "default_subscription",
     "detach",
+    "event",
+    "message_handler",
     "needs_extra",
+    "rpc",
     "trace_create_agent_span",
     "trace_invoke_agent_span",
     "trace_model_span",
     "trace_tool_span",
+    "try_get_known_serializers_for_type",
+    "type_subscription",
 ]

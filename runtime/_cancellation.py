@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import anyio
 
-from ._backend import cancellation, logger, threadsafe
+from ._backend import cancellation, threadsafe
+from ._logging import logger
 
 FutureT = TypeVar("FutureT", bound=asyncio.Future[Any])
 

@@ -21,7 +21,7 @@ class RuntimeStoppedError(UndeliverableException, RuntimeError):
     """The runtime stopped before the message was handled."""
 
 
-class ActorStoppedError(UndeliverableException):
+class ActorStoppedError(UnknownRecipientError):
     """The recipient was stopped by its supervision policy."""
 
 

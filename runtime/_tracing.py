@@ -11,6 +11,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer, TracerProvider
 
+    from ._context import MessageContext
+    from ._ids import AgentId, TopicId
+
 # Set for the handlers of a runtime that traces, so that the spans they open go to its provider.
 runtime_tracer: ContextVar[Tracer | None] = ContextVar("greenroom.tracer", default=None)
 
@@ -113,3 +116,25 @@ def trace_tool_span(
 def trace_model_span(model_name: str) -> AbstractContextManager[Span | None, None]:
     """A `chat` span around a call to a model, or None while tracing is off."""
     return _gen_ai_span("chat", model_name, "CLIENT", {"gen_ai.request.model": model_name})
+
+
+@contextmanager
+def message_span(
+    tracer: Tracer, operation: str, destination: AgentId | TopicId, message: object, ctx: MessageContext
+) -> Iterator[None]:
+    """A span in the messaging conventions, for `send`, `publish` or `process`."""
+    attributes = {
+        "messaging.system": "greenroom",
+        "messaging.operation.name": operation,
+        "messaging.destination.name": str(destination),
+        "messaging.message.id": ctx.message_id,
+        "greenroom.message.type": type(message).__name__,
+        "greenroom.sender": str(ctx.sender) if ctx.sender else None,
+    }
+    kind = {"send": "CLIENT", "publish": "PRODUCER", "process": "CONSUMER"}[operation]
+    token = runtime_tracer.set(tracer)
+    try:
+        with open_span(tracer, f"{operation} {destination.type}", kind, attributes):
+            yield
+    finally:
+        runtime_tracer.reset(token)

@@ -1,0 +1,318 @@
+"""The life of an actor: built on demand, supervised, saved, passivated and closed."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum, auto
+from itertools import islice
+from typing import Any
+
+import anyio
+
+from ._agent import BaseAgent
+from ._backend import detach
+from ._context import building
+from ._errors import ActorStoppedError, DeadlockError, UnknownRecipientError
+from ._ids import AgentId
+from ._logging import logger
+from ._mailbox import Mailbox
+from ._packing import pack, unpack
+from ._protocols import ActorStore, Agent, AgentRuntime
+from ._registry import Kind
+from ._supervision import Restart, Resume, Stop
+
+
+class Fate(Enum):
+    RESTART = auto()  # once its running handlers have ended
+    STOPPED = auto()
+    UNREGISTERED = auto()
+
+
+class Actor(Mailbox):
+    """An id's mailbox, and the agent behind it while there is one. Without one, `limit` is 1."""
+
+    __slots__ = ("agent", "changing", "durable", "failures", "fate", "kind")
+
+    def __init__(self, id: AgentId, kind: Kind) -> None:
+        super().__init__(id)
+        self.kind = kind
+        self.agent: Agent | None = None
+        self.durable = False
+        self.fate: Fate | None = None
+        self.failures: tuple[float, ...] = ()  # when it was lately restarted
+        self.changing: anyio.Event | None = None  # while the agent is being built or closed
+
+    def refusal(self) -> UnknownRecipientError | None:
+        """Why it takes no more messages, if it does not."""
+        if self.fate is Fate.STOPPED:
+            return ActorStoppedError(f"{self.id} was stopped after a failure")
+        if self.fate is Fate.UNREGISTERED:
+            return UnknownRecipientError(f"The agent type {self.id.type!r} was unregistered")
+        return None
+
+    def drop_if_unused(self) -> None:
+        in_use = self.agent or self.running or self.line or self.changing or self.fate or self.failures
+        if not in_use and self.kind.actors.get(self.id.key) is self:
+            del self.kind.actors[self.id.key]
+
+    @contextmanager
+    def change(self) -> Iterator[None]:
+        self.changing = changed = anyio.Event()
+        try:
+            yield
+        finally:
+            self.changing = None
+            changed.set()
+            self.drop_if_unused()
+
+
+class Actors:
+    """Finds, builds and retires the actors of one runtime."""
+
+    def __init__(
+        self,
+        runtime: AgentRuntime,
+        kinds: dict[str, Kind],
+        max_concurrency: int | None,
+        idle_timeout: float | None,
+        store: ActorStore | None,
+    ) -> None:
+        self.idle_timeout = idle_timeout
+        self.restarts = 0
+        self._runtime = runtime
+        self._kinds = kinds
+        self._max_concurrency = max_concurrency
+        self._store = store
+        self._last_used: OrderedDict[Actor, float] = OrderedDict()  # oldest first
+        self._sweeper: anyio.CancelScope | None = None
+
+    def all(self) -> list[Actor]:
+        # Copies, because a finalizer may unregister a type at any moment.
+        return [actor for kind in self._kinds.copy().values() for actor in kind.actors.values()]
+
+    def find(self, type: str, key: str) -> Actor:
+        """The actor with this id, which may have no agent yet. Use it before the next `await`."""
+        kind = self._kinds.get(type)
+        if kind is None:
+            raise UnknownRecipientError(f"Recipient not found: no agent type {type!r} is registered")
+        actor = kind.actors.get(key)
+        if actor is None:
+            if kind.factory is None:
+                raise UnknownRecipientError(f"Recipient not found: no instance is registered as {type}/{key}")
+            actor = kind.actors[key] = Actor(AgentId(type, key), kind)
+        elif actor.fate and (refusal := actor.refusal()):
+            raise refusal
+        return actor
+
+    async def add_instance(self, agent: Agent, id: AgentId) -> None:
+        kind = self._kinds.get(id.type) or Kind(None, type(agent))
+        if kind.factory is not None:
+            raise ValueError(f"The agent type {id.type!r} is already registered, with a factory")
+        if id.key in kind.actors:
+            raise ValueError(f"An instance is already registered as {id}")
+        if kind.expected_class is not type(agent):
+            raise ValueError(f"The instances of the agent type {id.type!r} must all be of one class")
+        if getattr(agent, "durable", False) or isinstance(getattr(agent, "supervision", None), Restart):
+            raise ValueError(f"{id} is durable or restarts, so it needs a factory to build it again")
+        actor = Actor(id, kind)
+        actor.agent, actor.limit = agent, self._limit(agent)
+        await agent.bind_id_and_runtime(id, self._runtime)
+        self._kinds.setdefault(id.type, kind).actors[id.key] = actor
+
+    async def agent(self, id: AgentId) -> Agent:
+        """The agent with this id, built if need be. This does not queue behind its messages."""
+        while (actor := self.find(id.type, id.key)).changing:
+            await self._await_change(actor)
+        agent = actor.agent or await self.activate(actor)
+        self.touch(actor)
+        return agent
+
+    async def activate(self, actor: Actor) -> Agent:
+        """Give an actor the agent that should handle its next message."""
+        while actor.changing:
+            await self._await_change(actor)
+        await self.settle(actor)
+        if refusal := actor.refusal():
+            raise refusal
+        if actor.agent is None:
+            with actor.change():
+                agent = await actor.kind.build(self._runtime, actor.id)
+                try:
+                    limit = self._limit(agent)
+                    if self._is_saved(agent) and (data := await self._read(actor)) is not None:
+                        await agent.load_state(unpack(data))
+                except BaseException:
+                    await _close(agent, actor.id)
+                    raise
+                actor.agent, actor.limit, actor.durable = agent, limit, getattr(agent, "durable", False)
+        return actor.agent
+
+    async def _await_change(self, actor: Actor) -> None:
+        if len(actor.running) > 1 or building.get() == (self._runtime, actor.id):
+            raise DeadlockError(f"{actor.id} was called by its own factory, `load_state` or `close`")
+        if actor.changing:
+            await actor.changing.wait()
+
+    def _limit(self, agent: Agent) -> float:
+        durable = getattr(agent, "durable", False)
+        limit = getattr(agent, "max_concurrency", 1 if durable else self._max_concurrency)
+        if limit is not None and (not isinstance(limit, int) or limit < 1):
+            raise ValueError(f"{type(agent).__name__}.max_concurrency must be None, or 1 or more")
+        if durable and (limit != 1 or not _has_state(agent)):
+            raise ValueError(f"The durable {type(agent).__name__} needs save_state, and max_concurrency of 1")
+        return limit or math.inf
+
+    # Supervision
+
+    def supervise(self, actor: Actor) -> None:
+        """Decide the fate of an actor whose handler has raised."""
+        policy = getattr(actor.agent, "supervision", Resume())
+        if actor.fate or not isinstance(policy, Restart | Stop):
+            return
+        actor.fate, actor.limit = Fate.STOPPED, 1
+        if isinstance(policy, Restart):
+            now = anyio.current_time()
+            actor.failures = (*(then for then in actor.failures if now - then < policy.within), now)
+            if len(actor.failures) <= policy.limit:
+                actor.fate = Fate.RESTART
+                self.restarts += 1
+
+    async def settle(self, actor: Actor) -> None:
+        """Close an agent that is to restart or stop, unless other handlers are still using it."""
+        if actor.fate in (Fate.RESTART, Fate.STOPPED) and len(actor.running) <= 1:
+            if actor.fate is Fate.RESTART:
+                actor.fate = None
+            await self._retire(actor, save=False)
+
+    async def _retire(self, actor: Actor, *, save: bool) -> None:
+        agent, limit = actor.agent, actor.limit
+        if agent is None:
+            return
+        with actor.change():
+            actor.agent, actor.limit = None, 1
+            if save and not actor.durable:
+                try:
+                    await self.save(actor, agent)
+                except BaseException:
+                    actor.agent, actor.limit = agent, limit
+                    raise
+            self._last_used.pop(actor, None)
+            await _close(agent, actor.id)
+
+    # Saved state
+
+    def _is_saved(self, agent: Agent) -> bool:
+        return getattr(agent, "durable", False) or (self.idle_timeout is not None and _has_state(agent))
+
+    async def _read(self, actor: Actor) -> bytes | None:
+        if self._store is None:
+            return actor.kind.resting.get(actor.id.key)
+        return await self._store.load_actor(str(actor.id))
+
+    async def save(self, actor: Actor, agent: Agent) -> None:
+        with anyio.CancelScope(shield=True):
+            data = pack(await agent.save_state())
+            if self._store is None:
+                actor.kind.resting[actor.id.key] = data
+            else:
+                await self._store.save_actor(str(actor.id), data)
+
+    async def load_state(self, id: AgentId, state: Mapping[str, Any]) -> None:
+        agent = await self.agent(id)
+        actor = self.find(id.type, id.key)
+        try:
+            await agent.load_state(state)
+            if actor.durable:
+                await self.save(actor, agent)
+        except BaseException:
+            if actor.durable and not actor.fate:
+                actor.fate = Fate.RESTART
+                if not actor.running:
+                    await self.settle(actor)
+            raise
+
+    async def states(self) -> dict[str, Mapping[str, Any]]:
+        """The state of each actor in memory, live or packed."""
+        states = {}
+        for actor in self.all():
+            while actor.changing:
+                await self._await_change(actor)
+            if actor.agent is not None:
+                states[str(actor.id)] = dict(await actor.agent.save_state())
+        for type, kind in self._kinds.copy().items():
+            for key, data in kind.resting.items():
+                if f"{type}/{key}" not in states:
+                    states[f"{type}/{key}"] = unpack(data)
+        return states
+
+    # Passivation
+
+    def touch(self, actor: Actor) -> None:
+        """Note that an actor was just used, so that it is passivated `idle_timeout` from now."""
+        if self.idle_timeout is not None and actor.kind.factory and actor.agent and _has_state(actor.agent):
+            self._last_used[actor] = anyio.current_time()
+            self._last_used.move_to_end(actor)
+            if self._sweeper is None:
+                self._sweeper = anyio.CancelScope()
+                detach(self._sweep, self._sweeper, self.idle_timeout)
+
+    async def _sweep(self, scope: anyio.CancelScope, idle_timeout: float) -> None:
+        try:
+            with scope:
+                while self._last_used:
+                    await anyio.sleep_until(next(iter(self._last_used.values())) + idle_timeout)
+                    async with anyio.create_task_group() as group:  # together, so a store can batch them
+                        for actor in self._take_idle(anyio.current_time() - idle_timeout):
+                            group.start_soon(self._passivate, actor)
+        finally:
+            if self._sweeper is scope:
+                self._sweeper = None
+
+    def _take_idle(self, since: float) -> list[Actor]:
+        oldest = islice(self._last_used.items(), _BATCH)
+        idle = [actor for actor, used in oldest if used <= since]
+        for actor in idle:
+            del self._last_used[actor]
+        return idle
+
+    async def _passivate(self, actor: Actor) -> None:
+        if not (actor.running or actor.fate or actor in self._last_used):
+            actor.failures = ()
+            try:
+                await self._retire(actor, save=True)
+            except Exception:
+                logger.exception("%s stays in memory, because its state could not be saved", actor.id)
+                self.touch(actor)
+
+    async def close(self) -> None:
+        """Close every agent. With a store, those that would be passivated are saved first."""
+        if self._sweeper is not None:
+            self._sweeper.cancel()
+            self._sweeper = None
+        self._last_used.clear()
+        for actor in self.all():
+            while actor.changing:
+                await actor.changing.wait()
+            if (agent := actor.agent) is not None:
+                if self._store and actor.kind.factory and not actor.durable and self._is_saved(agent):
+                    try:
+                        await self.save(actor, agent)
+                    except Exception:
+                        logger.exception("The state of %s could not be saved", actor.id)
+                await _close(agent, actor.id)
+
+
+_BATCH = 100
+
+
+def _has_state(agent: Agent) -> bool:
+    return type(agent).save_state is not BaseAgent.save_state
+
+
+async def _close(agent: Agent, id: AgentId) -> None:
+    with anyio.CancelScope(shield=True):
+        try:
+            await agent.close()
+        except Exception:
+            logger.exception("%s failed to close", id)

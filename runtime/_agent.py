@@ -1,0 +1,214 @@
+"""The base class of actors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, Self, TypeVar, overload
+
+from ._cancellation import CancellationToken
+from ._codec import MessageSerializer
+from ._context import MessageContext, building
+from ._ids import AgentId, AgentMetadata, AgentType, TopicId
+from ._protocols import AgentRuntime
+from ._subscriptions import Subscription, TypePrefixSubscription, TypeSubscription
+from ._supervision import Resume, Supervision
+
+AgentClass = TypeVar("AgentClass", bound=type["BaseAgent"])
+
+
+class BaseAgent(ABC):
+    """An actor that handles every message in `on_message_impl`."""
+
+    max_concurrency: ClassVar[int | None]
+    """How many messages it handles at once; None is unlimited. If unset, the runtime decides."""
+
+    supervision: ClassVar[Supervision] = Resume()
+    """What becomes of the actor when a handler raises."""
+
+    durable: ClassVar[bool] = False
+    """Whether its state is committed to the runtime's store after each message, before the reply."""
+
+    _class_topics: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, description: str = "") -> None:
+        if not isinstance(description, str):
+            raise ValueError(f"An agent's description must be a string, not {description!r}")
+        self._description = description
+        if binding := building.get():
+            self._runtime, self._id = binding
+
+    async def bind_id_and_runtime(self, id: AgentId, runtime: AgentRuntime) -> None:
+        if getattr(self, "_id", id) != id or getattr(self, "_runtime", runtime) is not runtime:
+            raise RuntimeError(f"This agent is already registered as {self._id}")
+        self._runtime, self._id = runtime, id
+
+    @property
+    def id(self) -> AgentId:
+        try:
+            return self._id
+        except AttributeError:
+            raise self._unbound() from None
+
+    @property
+    def runtime(self) -> AgentRuntime:
+        try:
+            return self._runtime
+        except AttributeError:
+            raise self._unbound() from None
+
+    def _unbound(self) -> AttributeError:
+        return AttributeError(f"This {type(self).__name__} has no id or runtime until it is registered")
+
+    @property
+    def type(self) -> str:
+        return self.id.type
+
+    @property
+    def metadata(self) -> AgentMetadata:
+        return AgentMetadata(type=self.id.type, key=self.id.key, description=self._description)
+
+    async def on_message(self, message: Any, ctx: MessageContext) -> Any:
+        return await self.on_message_impl(message, ctx)
+
+    @abstractmethod
+    async def on_message_impl(self, message: Any, ctx: MessageContext) -> Any:
+        """Handle a message. For a request, what this returns or raises reaches the caller."""
+
+    async def send_message(
+        self,
+        message: Any,
+        recipient: AgentId,
+        *,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Ask another actor, and wait for its reply."""
+        return await self.runtime.send_message(
+            message,
+            recipient,
+            sender=self._id,
+            cancellation_token=cancellation_token,
+            message_id=message_id,
+            timeout=timeout,
+        )
+
+    async def publish_message(
+        self, message: Any, topic_id: TopicId, *, cancellation_token: CancellationToken | None = None
+    ) -> None:
+        """Tell every subscriber to a topic, other than this actor."""
+        await self.runtime.publish_message(
+            message, topic_id, sender=self._id, cancellation_token=cancellation_token
+        )
+
+    def send_later(self, delay: float, message: Any, recipient: AgentId | None = None) -> CancellationToken:
+        """Send a message after `delay` seconds, to this actor by default. The token calls it off."""
+        return self.runtime.send_later(delay, message, recipient or self._id, sender=self._id)
+
+    async def save_state(self) -> Mapping[str, Any]:
+        """The actor's state, as plain data. An actor that does not override this is never passivated."""
+        return {}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Take on a state that `save_state` gave."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Release what the actor holds. Called at shutdown, passivation, restart and stop."""
+
+    @classmethod
+    def _message_serializers(cls) -> Sequence[MessageSerializer[Any]]:
+        return ()
+
+    @classmethod
+    async def register(
+        cls,
+        runtime: AgentRuntime,
+        type: str,
+        factory: Callable[[], Self | Awaitable[Self]],
+        *,
+        skip_class_subscriptions: bool = False,
+        skip_direct_message_subscription: bool = False,
+    ) -> AgentType:
+        """Have `factory` build an actor of this class for each key of `type`, on its first message."""
+        agent_type = await runtime.register_factory(type, factory, expected_class=cls)
+        await cls._announce(
+            runtime, agent_type.type, skip_class_subscriptions, skip_direct_message_subscription
+        )
+        return agent_type
+
+    async def register_instance(
+        self,
+        runtime: AgentRuntime,
+        agent_id: AgentId,
+        *,
+        skip_class_subscriptions: bool = True,
+        skip_direct_message_subscription: bool = False,
+    ) -> AgentId:
+        """Make this object the actor `agent_id`."""
+        await runtime.register_agent_instance(self, agent_id)
+        await self._announce(
+            runtime, agent_id.type, skip_class_subscriptions, skip_direct_message_subscription
+        )
+        return agent_id
+
+    @classmethod
+    async def _announce(cls, runtime: AgentRuntime, type: str, skip_class: bool, skip_direct: bool) -> None:
+        runtime.add_message_serializer(cls._message_serializers())
+        subscriptions: list[Subscription] = []
+        if not skip_class:
+            subscriptions += [TypeSubscription(topic, type) for topic in cls._class_topics]
+        if not skip_direct:
+            subscriptions.append(TypePrefixSubscription(f"{type}:", type))
+        for subscription in subscriptions:
+            with suppress(ValueError):  # another instance of the type has added it
+                await runtime.add_subscription(subscription)
+
+
+def type_subscription(topic_type: str) -> Callable[[AgentClass], AgentClass]:
+    """Subscribe each type that the class is registered as to `topic_type`."""
+
+    def decorate(cls: AgentClass) -> AgentClass:
+        cls._class_topics = (*cls._class_topics, topic_type)
+        return cls
+
+    return decorate
+
+
+@overload
+def default_subscription(cls: AgentClass) -> AgentClass: ...
+@overload
+def default_subscription() -> Callable[[AgentClass], AgentClass]: ...
+def default_subscription(cls: AgentClass | None = None) -> AgentClass | Callable[[AgentClass], AgentClass]:
+    """Subscribe each type that the class is registered as to the `default` topic."""
+    decorate: Callable[[AgentClass], AgentClass] = type_subscription("default")
+    return decorate(cls) if cls else decorate
+
+
+class AgentProxy:
+    """An id and its runtime, used like the actor itself."""
+
+    def __init__(self, agent: AgentId, runtime: AgentRuntime) -> None:
+        self.id = agent
+        self._runtime = runtime
+
+    @property
+    def metadata(self) -> Awaitable[AgentMetadata]:
+        return self._runtime.agent_metadata(self.id)
+
+    async def send_message(
+        self,
+        message: Any,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+    ) -> Any:
+        return await self._runtime.send_message(
+            message, self.id, sender=sender, cancellation_token=cancellation_token, message_id=message_id
+        )
+
+    async def save_state(self) -> Mapping[str, Any]:
+        return await self._runtime.agent_save_state(self.id)
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        await self._runtime.agent_load_state(self.id, state)

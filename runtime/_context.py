@@ -1,0 +1,130 @@
+"""What a handler, a factory or a subscription can learn about where it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar
+from uuid import uuid4
+
+from ._cancellation import CancellationToken
+from ._ids import AgentId, AgentType, TopicId
+
+if TYPE_CHECKING:
+    from ._protocols import AgentRuntime
+
+T = TypeVar("T")
+
+handling: ContextVar[AgentId | None] = ContextVar("greenroom.handling", default=None)
+building: ContextVar[tuple[AgentRuntime, AgentId] | None] = ContextVar("greenroom.building", default=None)
+_subscribing: ContextVar[AgentType | None] = ContextVar("greenroom.subscribing", default=None)
+
+
+class MessageContext:
+    """What a handler is told about its message. The token and the id are made when first read."""
+
+    __slots__ = ("_id", "_token", "is_rpc", "sender", "topic_id")
+
+    def __init__(
+        self,
+        sender: AgentId | None,
+        topic_id: TopicId | None,
+        is_rpc: bool,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | MessageContext | None = None,  # a context: share that one's id
+    ) -> None:
+        self.sender = sender
+        self.topic_id = topic_id
+        self.is_rpc = is_rpc
+        self._token = cancellation_token
+        self._id = message_id
+
+    @property
+    def cancellation_token(self) -> CancellationToken:
+        """This message's own token, cancelled when its handler is."""
+        if self._token is None:
+            self._token = CancellationToken()
+        return self._token
+
+    @property
+    def message_id(self) -> str:
+        """The id that the sender gave, or a new one. All subscribers to a publish see the same."""
+        if not isinstance(self._id, str):
+            self._id = str(uuid4()) if self._id is None else self._id.message_id
+        return self._id
+
+    def __repr__(self) -> str:
+        return f"MessageContext(sender={self.sender!r}, topic_id={self.topic_id!r}, is_rpc={self.is_rpc})"
+
+
+@contextmanager
+def _set(variable: ContextVar[T | None], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _get(variable: ContextVar[T | None], what: str, where: str) -> T:
+    value = variable.get()
+    if value is None:
+        raise RuntimeError(f"{what} is known only {where}")
+    return value
+
+
+class MessageHandlerContext:
+    """The actor whose handler is running."""
+
+    @staticmethod
+    def populate_context(ctx: AgentId) -> AbstractContextManager[None]:
+        return _set(handling, ctx)
+
+    @staticmethod
+    def agent_id() -> AgentId:
+        return _get(handling, "The current agent", "inside a message handler")
+
+
+class AgentInstantiationContext:
+    """The runtime and the id for which a factory is running."""
+
+    @staticmethod
+    def populate_context(ctx: tuple[AgentRuntime, AgentId]) -> AbstractContextManager[None]:
+        return _set(building, ctx)
+
+    @staticmethod
+    def current_runtime() -> AgentRuntime:
+        return _get(building, "The runtime", "inside a factory that a runtime has called")[0]
+
+    @staticmethod
+    def current_agent_id() -> AgentId:
+        return _get(building, "The agent's id", "inside a factory that a runtime has called")[1]
+
+    @staticmethod
+    def is_in_factory_call() -> bool:
+        return building.get() is not None
+
+
+class SubscriptionInstantiationContext:
+    """The agent type whose subscriptions are being made."""
+
+    @staticmethod
+    def populate_context(ctx: AgentType) -> AbstractContextManager[None]:
+        return _set(_subscribing, ctx)
+
+    @staticmethod
+    def agent_type() -> AgentType:
+        return _get(_subscribing, "The agent type", "while an agent is being registered")
+
+
+class DefaultTopicId(TopicId):
+    """A topic whose source is the key of the running actor, or `default` outside a handler."""
+
+    __slots__ = ()
+
+    def __init__(self, type: str = "default", source: str | None = None) -> None:
+        if source is None:
+            agent = handling.get()
+            source = agent.key if agent else "default"
+        super().__init__(type, source)

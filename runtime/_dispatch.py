@@ -1,0 +1,282 @@
+"""Carries each delivery from its mailbox, through its handler, to exactly one end."""
+
+from __future__ import annotations
+
+from asyncio import CancelledError
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from ._actors import Actor, Actors, Fate
+from ._backend import call_soon_here, cancellation, threadsafe
+from ._cancellation import CancellationToken
+from ._context import handling
+from ._errors import OperationCancelled
+from ._mailbox import Delivery, Place, Wait, current, find_deadlock
+from ._protocols import Agent
+from ._scheduler import Scheduler
+from ._supervision import DeadLetter
+from ._tracing import message_span
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
+
+
+class Dispatcher:
+    def __init__(self, actors: Actors, on_dead_letter: Callable[[DeadLetter], None]) -> None:
+        self.scheduler = Scheduler(self._handle)
+        self.tracer: Tracer | None = None
+        self.pending = 0  # deliveries that are not done, and senders that are about to make one
+        self.handled = 0
+        self.failures = 0
+        self._actors = actors
+        self._on_dead_letter = on_dead_letter
+        # These two are bound to an event loop, so they go when the runtime falls idle.
+        self._idle: anyio.Event | None = None
+        self._call_soon: Callable[[Callable[[], object]], None] | None = None
+
+    def post(self, delivery: Delivery) -> None:
+        """Put a delivery in its mailbox. The caller must then wake the scheduler."""
+        self.pending += 1
+        if delivery.actor.put(delivery):
+            self.scheduler.ready.append(delivery)
+
+    # Handling
+
+    async def _handle(self, delivery: Delivery) -> None:
+        actor = delivery.actor
+        current.set(delivery)
+        handling.set(actor.id)
+        error = None
+        try:
+            agent = actor.agent
+            if agent is None or actor.fate or actor.durable or delivery.token or self.tracer:
+                delivery.result = await self._handle_with_care(delivery)
+            else:
+                delivery.result = await agent.on_message(delivery.message, delivery.ctx)
+        except GeneratorExit:
+            raise
+        except BaseException as raised:
+            error = self._on_error(delivery, raised)
+        try:
+            if actor.fate:
+                await self._actors.settle(actor)
+        finally:
+            self.handled += 1
+            self._finish(delivery, error)
+        if isinstance(error, KeyboardInterrupt | SystemExit) and not delivery.ctx.is_rpc:
+            raise error
+
+    async def _handle_with_care(self, delivery: Delivery) -> Any:
+        """The steps that most messages need none of: activation, a publisher's token, a span, a commit."""
+        actor = delivery.actor
+        with ExitStack() as stack:
+            if delivery.token:
+                delivery.token.raise_if_cancelled()
+                stack.callback(delivery.token.add_callback(threadsafe(partial(self.cancel, delivery))))
+            if self.tracer:
+                stack.enter_context(
+                    message_span(self.tracer, "process", actor.id, delivery.message, delivery.ctx)
+                )
+            agent: Agent | None = actor.agent
+            if agent is None or actor.fate:
+                agent = await self._actors.activate(actor)
+                self._start_next(actor)
+            if not actor.durable:
+                return await agent.on_message(delivery.message, delivery.ctx)
+            result = await agent.on_message(delivery.message, delivery.ctx)
+            await self._actors.save(actor, agent)
+            return result
+
+    def _on_error(self, delivery: Delivery, error: BaseException) -> BaseException:
+        actor = delivery.actor
+        if isinstance(error, BaseExceptionGroup) and not error.split(anyio.get_cancelled_exc_class())[1]:
+            error = cancellation()
+        if type(error) in (anyio.get_cancelled_exc_class(), OperationCancelled):
+            delivery.ctx.cancellation_token.cancel()
+            error = delivery.cancelled_with or cancellation()  # the original belongs to the worker's scope
+        elif isinstance(error, Exception):
+            self.failures += 1
+            self._actors.supervise(actor)
+            if actor.fate:
+                self._reconsider_queue(actor)
+        if actor.durable and actor.agent and not actor.fate:
+            actor.fate = Fate.RESTART  # what it changed was not committed, so go back to what was
+        return error
+
+    def _finish(self, delivery: Delivery, error: BaseException | None) -> None:
+        actor = delivery.actor
+        delivery.done = True
+        actor.remove(delivery)
+        if actor.queue:
+            self._start_next(actor)
+        if actor.agent is None:
+            actor.drop_if_unused()
+        elif self._actors.idle_timeout is not None:
+            self._actors.touch(actor)
+        if error is not None:
+            if delivery.ctx.is_rpc:
+                delivery.error = error
+            elif not isinstance(error, CancelledError | OperationCancelled):
+                self._bury(delivery, error)
+        if delivery.finished:
+            delivery.finished.set()
+        del delivery.context  # it refers back to the delivery
+        delivery.caller = None
+        self.pending -= 1
+        if not self.pending:
+            self._fall_idle()
+
+    def _start_next(self, actor: Actor) -> None:
+        while delivery := actor.next_to_start():
+            self.scheduler.ready.append(delivery)
+        # A call that came back too late is now an ordinary one, and may close a cycle.
+        for delivery in list(actor.returning or ()):
+            if not delivery.done and not actor.callers_here(delivery.caller):
+                self._end_if_stuck(delivery)
+
+    def _reconsider_queue(self, actor: Actor) -> None:
+        """An actor that is to stop refuses its queue; one that is to restart now lets less in at once."""
+        for delivery in reversed(list(actor.queue or ())):
+            if refusal := actor.refusal():
+                self.cancel(delivery, refusal)
+            elif delivery.caller and not delivery.done and len(actor.running) > 1:
+                self._end_if_stuck(delivery)
+
+    def _end_if_stuck(self, delivery: Delivery) -> None:
+        if deadlock := find_deadlock(delivery):
+            self.cancel(delivery, deadlock)
+
+    def _bury(self, delivery: Delivery, error: BaseException) -> None:
+        self._on_dead_letter(DeadLetter(delivery.message, delivery.actor.id, delivery.ctx.sender, error))
+
+    # Ending early
+
+    def cancel(self, delivery: Delivery, reason: BaseException | None = None) -> None:
+        """End a delivery with `reason`: now if it has not started, or else when its handler has unwound."""
+        if delivery.done or delivery.cancelled_with:
+            return
+        delivery.cancelled_with = reason or cancellation()
+        if delivery.scope is None:
+            self._finish(delivery, delivery.cancelled_with)
+            self.scheduler.wake()
+        else:
+            delivery.scope.cancel()
+            delivery.ctx.cancellation_token.cancel()
+
+    def refuse_waiting(self, actors: list[Actor], reason: Callable[[Actor], BaseException | None]) -> None:
+        """End the deliveries to `actors` that have not started."""
+        for actor in actors:
+            for delivery in [*(actor.queue or ()), *actor.running]:
+                if delivery.scope is None:
+                    self.cancel(delivery, reason(actor))
+
+    async def abort(self, actors: list[Actor], reason: Callable[[Actor], BaseException]) -> None:
+        """End every delivery to `actors`, and wait until their handlers have unwound."""
+        self.refuse_waiting(actors, reason)
+        running = [delivery for actor in actors for delivery in actor.running]
+        for delivery in running:
+            self.cancel(delivery, reason(delivery.actor))
+        for delivery in running:
+            await _unwound(delivery)
+
+    def refuse_unregistered(self, actors: list[Actor]) -> None:
+        """Safe in a finalizer: it only marks the actors, and leaves the rest to the event loop."""
+        for actor in actors:
+            actor.fate = Fate.UNREGISTERED
+        if call_soon := self._call_soon:
+            call_soon(partial(self.refuse_waiting, actors, Actor.refusal))
+
+    # Waiting
+
+    async def wait_for_reply(self, delivery: Delivery, token: CancellationToken | None) -> None:
+        """Wait until a request is done. If the wait is cancelled, so is the request, and it unwinds first."""
+        finished = delivery.finished = anyio.Event()
+        caller = delivery.caller
+        try:
+            self._begin_wait(delivery, caller)
+            if token is None:
+                await finished.wait()
+            else:
+                with token.scope():
+                    await finished.wait()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.cancel(delivery)
+            await _unwound(delivery)
+            if isinstance(delivery.error, Exception):
+                self._bury(delivery, delivery.error)
+            raise
+        finally:
+            if caller and caller.waits:
+                del caller.waits[delivery]
+
+    async def wait_for_room(
+        self, actor: Actor, size: float, caller: Delivery | None, token: CancellationToken | None
+    ) -> None:
+        """Wait in line until an actor's mailbox holds fewer than `size` messages."""
+        place = Place(actor, size)
+        line = actor.line = actor.line or deque()
+        line.append(place)
+        try:
+            with self.busy(), token.scope() if token else nullcontext():
+                self._begin_wait(place, caller)
+                while line[0] is not place or len(actor.queue or ()) >= size:
+                    await place.turn.wait()
+                    place.turn = anyio.Event()
+        finally:
+            if caller and caller.waits:
+                caller.waits.pop(place, None)
+            line.remove(place)
+            actor.line = line or None
+            actor.call_next_in_line()
+
+    def _begin_wait(self, wait: Wait, caller: Delivery | None) -> None:
+        self._call_soon = self._call_soon or call_soon_here()
+        if caller:
+            caller.waits = caller.waits or {}
+            caller.waits[wait] = None
+            if wait not in wait.actor.running and (deadlock := find_deadlock(wait)):
+                raise deadlock
+
+    # Idleness
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Keep the runtime from looking idle while a sender is on its way to a mailbox."""
+        self.pending += 1
+        try:
+            yield
+        finally:
+            self.pending -= 1
+            if not self.pending:
+                self._fall_idle()
+
+    async def until_idle(self) -> None:
+        while self.pending:
+            self._idle = self._idle or anyio.Event()
+            await self._idle.wait()
+
+    def _fall_idle(self) -> None:
+        if self._idle:
+            self._idle.set()
+        self._idle = self._call_soon = None
+
+
+async def _unwound(delivery: Delivery) -> None:
+    """Wait until a delivery is done, whatever cancels the wait."""
+    interruption = None
+    while not delivery.done:
+        delivery.finished = delivery.finished or anyio.Event()
+        try:
+            with anyio.CancelScope(shield=True):
+                await delivery.finished.wait()
+        except anyio.get_cancelled_exc_class() as error:  # `Task.cancel` ignores shields
+            interruption = error
+    if interruption:
+        raise interruption

@@ -1,0 +1,173 @@
+"""Which of an actor's messages may start, and whether a wait could ever end."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Collection
+from contextvars import Context, ContextVar, copy_context
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from ._cancellation import CancellationToken
+from ._context import MessageContext
+from ._errors import DeadlockError
+from ._ids import AgentId
+
+if TYPE_CHECKING:
+    from ._actors import Actor
+
+current: ContextVar[Delivery | None] = ContextVar("greenroom.delivery", default=None)
+
+
+class Delivery:
+    """One message on its way through one actor: queued, then running, then done."""
+
+    # Most deliveries never set these, and a class default costs nothing to make.
+    done = False
+    result: Any = None
+    error: BaseException | None = None
+    scope: anyio.CancelScope | None = None  # from when its handler starts
+    cancelled_with: BaseException | None = None
+    finished: anyio.Event | None = None  # from when someone waits for it
+    waits: dict[Wait, None] | None = None  # what its handler is waiting for
+
+    def __init__(
+        self,
+        message: Any,
+        ctx: MessageContext,
+        actor: Actor,
+        caller: Delivery | None,
+        token: CancellationToken | None = None,
+    ) -> None:
+        self.message = message
+        self.ctx = ctx
+        self.actor = actor
+        self.caller = caller  # the handler that awaits the reply
+        self.token = token  # a publisher's; a caller watches its own
+        self.context: Context = copy_context()
+
+    def waits_for(self) -> tuple[Collection[Wait], float]:
+        """What this waits for, and how many of those must be stuck for it to be."""
+        if self.done:
+            return (), 1
+        if self in self.actor.running:
+            return self.waits or (), 1
+        return self.actor.running.keys() - self.actor.callers_here(self.caller), self.actor.limit
+
+
+class Place:
+    """A sender's place in the line for a full mailbox."""
+
+    def __init__(self, actor: Actor, size: float) -> None:
+        self.actor = actor
+        self.size = size
+        self.turn = anyio.Event()
+
+    def waits_for(self) -> tuple[Collection[Wait], float]:
+        room = self.size - len(self.actor.queue or ())
+        line = self.actor.line or deque()
+        has_room = room > 0 and line.index(self) < room
+        return () if has_room else self.actor.running, self.actor.limit
+
+
+Wait = Delivery | Place
+
+
+class Mailbox:
+    """Lets a message start while fewer than `limit` others run, not counting those that await its reply.
+
+    Messages start in the order they came, but for calls that come back to an actor that is waiting on them.
+    An idle actor has to be small, so each collection exists only while it has something in it.
+    """
+
+    __slots__ = ("id", "limit", "line", "queue", "returning", "running")
+
+    def __init__(self, id: AgentId) -> None:
+        self.id = id
+        self.limit: float = 1
+        self.running: dict[Delivery, None] = {}  # started, or about to be
+        self.queue: OrderedDict[Delivery, None] | None = None
+        self.returning: list[Delivery] | None = None  # those in the queue that came back
+        self.line: deque[Place] | None = None
+
+    def callers_here(self, caller: Delivery | None) -> list[Delivery]:
+        """This actor's handlers in the chain of outstanding requests that ends with `caller`."""
+        found = []
+        while caller is not None and not caller.done:
+            if caller.actor is self:
+                found.append(caller)
+            caller = caller.caller
+        return found
+
+    def put(self, delivery: Delivery) -> bool:
+        """Take a message in. Returns whether it may start now."""
+        if self.queue is None and len(self.running) < self.limit:
+            self.running[delivery] = None
+            return True
+        if delivery.caller and (callers := self.callers_here(delivery.caller)):
+            if not self.returning and len(self.running) - len(callers) < self.limit:
+                self.running[delivery] = None
+                return True
+            self.returning = self.returning or []
+            self.returning.append(delivery)
+        if self.queue is None:
+            self.queue = OrderedDict()
+        self.queue[delivery] = None
+        return False
+
+    def remove(self, delivery: Delivery) -> None:
+        if delivery in self.running:
+            del self.running[delivery]
+            if not self.running:
+                self.running.clear()  # frees its table
+        elif self.queue:
+            del self.queue[delivery]
+            self.queue = self.queue or None
+            if self.returning and delivery in self.returning:
+                self.returning.remove(delivery)
+            self.call_next_in_line()
+
+    def next_to_start(self) -> Delivery | None:
+        """Move a queued message that may now start to `running`, and return it."""
+        for delivery in self.returning or ():
+            callers = self.callers_here(delivery.caller)
+            if callers and len(self.running) - len(callers) < self.limit:
+                break
+        else:
+            if not self.queue or len(self.running) >= self.limit:
+                return None
+            delivery = next(iter(self.queue))
+        self.remove(delivery)
+        self.running[delivery] = None
+        return delivery
+
+    def call_next_in_line(self) -> None:
+        if self.line and len(self.queue or ()) < self.line[0].size:
+            self.line[0].turn.set()
+
+
+def find_deadlock(wait: Wait) -> DeadlockError | None:
+    """The error to raise if `wait` can never end, naming the actors that wait on each other."""
+    graph: dict[Wait, tuple[Collection[Wait], float]] = {}
+    unseen = [wait]
+    while unseen:
+        if (node := unseen.pop()) not in graph:
+            graph[node] = node.waits_for()
+            unseen += graph[node][0]
+
+    # Strike out whatever can end, until nothing more can. What is left is stuck.
+    size = None
+    while size != (size := len(graph)):
+        for node, (others, needed) in reversed(list(graph.items())):
+            if sum(other in graph for other in others) < needed:
+                del graph[node]
+        if wait not in graph:
+            return None
+
+    path: dict[Wait, None] = {}
+    while wait not in path:
+        path[wait] = None
+        wait = next(other for other in graph[wait][0] if other in graph)
+    names = [str(node.actor.id) for node in path if node in node.actor.running]
+    return DeadlockError(f"These actors wait on each other: {' -> '.join([names[-1], *names])}")

@@ -1,0 +1,56 @@
+"""What happens when a handler fails, and how to see that it did."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ._ids import AgentId, TopicId
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Keep the actor as it is, and go on to its next message. This is the default."""
+
+
+@dataclass(frozen=True)
+class Restart:
+    """Close the actor and build it anew. One that fails more than `limit` times `within` seconds stops."""
+
+    limit: int = 3
+    within: float = 60.0
+
+    def __post_init__(self) -> None:
+        if self.limit < 0 or not self.within > 0:
+            raise ValueError(f"{self!r} needs a limit of 0 or more, and a period of more than 0")
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Close the actor, and end its waiting and later messages with `ActorStoppedError`."""
+
+
+Supervision = Resume | Restart | Stop
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    """A message that failed with no caller to tell."""
+
+    message: Any
+    recipient: AgentId | TopicId
+    sender: AgentId | None
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class RuntimeStats:
+    """A runtime at one moment. The last four are totals since it was made."""
+
+    actors: int
+    running: int
+    queued: int
+    queue_depths: dict[AgentId, int]
+    timers: int
+    handled: int
+    failures: int
+    restarts: int
+    dead_letters: int
