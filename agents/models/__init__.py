@@ -1,5 +1,6 @@
 """Model clients, and the messages they exchange with a model."""
 
+from ._cache import CHAT_CACHE_VALUE_TYPE, CacheStore, ChatCompletionCache, InMemoryStore
 from ._client import ChatCompletionClient
 from ._errors import (
     ContextOverflowError,
@@ -12,7 +13,14 @@ from ._errors import (
 )
 from ._image import Image
 from ._info import ModelCapabilities, ModelFamily, ModelInfo, validate_model_info
+from ._local import LocalChatCompletionClient
+from ._openai import (
+    AzureOpenAIChatCompletionClient,
+    BaseOpenAIChatCompletionClient,
+    OpenAIChatCompletionClient,
+)
 from ._replay import ReplayChatCompletionClient
+from ._responses import OpenAIResponsesClient
 from ._types import (
     AssistantMessage,
     ChatCompletionTokenLogprob,
@@ -32,7 +40,12 @@ from ._types import (
 )
 
 __all__ = [
+    "CHAT_CACHE_VALUE_TYPE",
     "AssistantMessage",
+    "AzureOpenAIChatCompletionClient",
+    "BaseOpenAIChatCompletionClient",
+    "CacheStore",
+    "ChatCompletionCache",
     "ChatCompletionClient",
     "ChatCompletionTokenLogprob",
     "ContextOverflowError",
@@ -43,7 +56,9 @@ __all__ = [
     "FunctionExecutionResultMessage",
     "HasSchema",
     "Image",
+    "InMemoryStore",
     "LLMMessage",
+    "LocalChatCompletionClient",
     "ModelAuthenticationError",
     "ModelCapabilities",
     "ModelError",
@@ -53,6 +68,8 @@ __all__ = [
     "ModelRefusalError",
     "ModelRequestError",
     "ModelUnavailableError",
+    "OpenAIChatCompletionClient",
+    "OpenAIResponsesClient",
     "ParametersSchema",
     "ReplayChatCompletionClient",
     "RequestUsage",

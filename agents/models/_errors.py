@@ -1,5 +1,8 @@
 """Why a model call failed."""
 
+import re
+from typing import Any
+
 
 class ModelError(Exception):
     """A model call failed. The client stays usable."""
@@ -27,3 +30,37 @@ class ModelUnavailableError(ModelError):
 
 class ModelRequestError(ModelError):
     """The server rejected the request for another reason, such as an unknown model or setting."""
+
+
+# Servers agree on no codes for these, so their wording counts too.
+_OVERFLOW = re.compile(
+    r"context[ _](length|size|window)|(prompt|input) is too long|maximum (number of tokens|model length)",
+    re.IGNORECASE,
+)
+_FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt")
+
+
+def server_error(body: Any, status: int | None = None) -> ModelError:
+    """The error for what a server said went wrong. In the middle of a reply there is no HTTP status."""
+    if isinstance(body, list) and body:
+        body = body[0]
+    if isinstance(body, dict):
+        body = body.get("error") or body
+    fields = body if isinstance(body, dict) else {}
+    said = str(fields.get("message") or body or "no details")
+    codes = f"{fields.get('code')} {fields.get('type')}"
+    if status is None and isinstance(fields.get("code"), int):
+        status = fields["code"]
+    detail = f"{said} (HTTP {status})" if status else said
+
+    if status in (401, 403) or "invalid_api_key" in codes:
+        return ModelAuthenticationError(f"The server refused the key: {detail}")
+    if status == 429 or "rate_limit" in codes or "insufficient_quota" in codes:
+        return ModelRateLimitError(f"A rate limit or quota was reached: {detail}")
+    if _OVERFLOW.search(f"{codes} {said}"):
+        return ContextOverflowError(f"The messages do not fit in the model's context: {detail}")
+    if _FILTERED.search(codes):
+        return ModelRefusalError(f"A content filter refused the request: {detail}")
+    if (status < 500 and status != 408) if status else "invalid_request" in codes:
+        return ModelRequestError(f"The server rejected the request: {detail}")
+    return ModelUnavailableError(f"The server failed: {detail}")

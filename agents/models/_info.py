@@ -1,5 +1,6 @@
 """What a model can do."""
 
+import re
 from typing import NotRequired, TypeAlias
 
 from typing_extensions import TypedDict
@@ -92,3 +93,24 @@ def checked(model_info: ModelInfo) -> ModelInfo:
     """A validated copy that has every required key."""
     validate_model_info(model_info)
     return {**model_info, "structured_output": model_info.get("structured_output", False)}
+
+
+def assumed_info(model: str) -> ModelInfo:
+    """The info for a model known only by name: it can do everything, and the server may say otherwise."""
+    name = model.lower()
+    # The leftmost family in the name wins, as R1 does in "deepseek-r1-distill-llama-3.3-70b".
+    families = {
+        value.replace(".", ""): value
+        for key, value in vars(ModelFamily).items()
+        if key.isupper() and key != "ANY"
+    }
+    found = re.search(rf"\b({'|'.join(families)})\b", name.replace(".", ""))
+    one_system_message = ModelFamily.is_claude(name) or ModelFamily.is_gemini(name)
+    return ModelInfo(
+        vision=True,
+        function_calling=True,
+        json_output=True,
+        structured_output=True,
+        family=families[found[1]] if found else name if one_system_message else ModelFamily.UNKNOWN,
+        multiple_system_messages=not one_system_message,
+    )

@@ -1,0 +1,100 @@
+"""Turns a history into JSON, encoding each message only once."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+from ._image import Image
+from ._types import (
+    AssistantMessage,
+    FunctionCall,
+    FunctionExecutionResult,
+    LLMMessage,
+    Message,
+    SystemMessage,
+    UserMessage,
+)
+
+Part = str | Image | FunctionCall | FunctionExecutionResult
+
+
+class Dialect(Protocol):
+    """How one kind of server wants its messages. Equal dialects give equal items."""
+
+    def items(self, message: LLMMessage) -> list[dict[str, Any]]: ...
+
+
+def encode_history(messages: Iterable[LLMMessage], dialect: Dialect) -> bytes:
+    """The JSON array for `messages`."""
+    return b"[%b]" % b",".join(filter(None, [_encode(message, dialect) for message in messages]))
+
+
+def _encode(message: LLMMessage, dialect: Dialect) -> bytes:
+    if not isinstance(message, Message):
+        raise TypeError(
+            f"A model client takes LLM messages such as UserMessage, not {type(message).__name__}."
+        )
+    # Messages are mutable, so an encoding is kept with what it was made from. Unchanged strings are
+    # the same objects, which compare at once.
+    content, fields = message.content, message.__dict__
+    parts = content if isinstance(content, str) else [_snapshot(part) for part in content]
+    inputs = (dialect, parts, fields.get("source"), fields.get("thought"))
+    kept: tuple[object, bytes] | None = getattr(message, "_encoded", None)
+    if kept is None or kept[0] != inputs:
+        kept = (inputs, json.dumps(dialect.items(message), separators=(",", ":"))[1:-1].encode())
+        object.__setattr__(message, "_encoded", kept)
+    return kept[1]
+
+
+def _snapshot(part: Part) -> object:
+    if isinstance(part, FunctionCall):
+        return part.id, part.name, part.arguments, part.provider_data and repr(part.provider_data)
+    if isinstance(part, str | Image):
+        return part
+    return part.call_id, part.content
+
+
+def with_one_system_message(messages: Sequence[LLMMessage]) -> Sequence[LLMMessage]:
+    """Join the system messages into the first of them."""
+    system = [m for m in messages if m.type == "SystemMessage"]
+    if len(system) < 2:
+        return messages
+    rest: list[LLMMessage] = [m for m in messages if m.type != "SystemMessage"]
+    rest.insert(
+        messages.index(system[0]), SystemMessage(content="\n".join(m.content for m in system).rstrip())
+    )
+    return rest
+
+
+def with_speaker(message: UserMessage) -> str | list[str | Image]:
+    """The message's content, starting with who said it."""
+    label, content = f"{message.source} said:\n", message.content
+    if isinstance(content, str):
+        return label + content
+    if content and isinstance(content[0], str):
+        return [label + content[0], *content[1:]]
+    return [label, *content]
+
+
+def wire_name(name: str) -> str:
+    """The nearest name that every server accepts."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+
+
+def estimate_tokens(message: LLMMessage) -> int:
+    """About four bytes of text to a token, and OpenAI's price for a picture of middling size."""
+    parts: Sequence[Part] = [message.content] if isinstance(message.content, str) else message.content
+    if isinstance(message, AssistantMessage) and message.thought and not isinstance(message.content, str):
+        parts = [message.thought, *parts]
+    total = 0
+    for part in parts:
+        if isinstance(part, Image):
+            total += 765
+            continue
+        if isinstance(part, FunctionCall):
+            part = part.name + part.arguments
+        elif isinstance(part, FunctionExecutionResult):
+            part = part.content
+        total += 4 + (len(part.encode(errors="replace")) + 3) // 4
+    return total
