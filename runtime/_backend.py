@@ -5,12 +5,16 @@ import math
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
-from typing import Any, Self, TypeVarTuple, cast
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol, TypeVarTuple, cast
 
 import anyio
 
 from ._errors import OperationCancelled
 from ._logging import logger
+
+if TYPE_CHECKING:
+    from anyio.abc import AsyncBackend
 
 Args = TypeVarTuple("Args")
 
@@ -66,23 +70,6 @@ def cancellation() -> BaseException:
     return asyncio.CancelledError() if asyncio._get_running_loop() else OperationCancelled()
 
 
-def call_soon_here() -> Callable[[Callable[[], object]], None]:
-    """A function that queues a call in this event loop, if it still runs. Safe anywhere, finalizers too."""
-    queue: Callable[[Callable[[], object]], object]
-    if loop := asyncio._get_running_loop():
-        queue = loop.call_soon_threadsafe
-    else:
-        import trio
-
-        queue = trio.lowlevel.current_trio_token().run_sync_soon
-
-    def call_soon(fn: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # the loop has ended
-            queue(fn)
-
-    return call_soon
-
-
 def threadsafe(fn: Callable[[], object], loop: asyncio.AbstractEventLoop | None = None) -> Callable[[], None]:
     """Wrap `fn` so that a call from any thread, or a signal handler, runs it in this event loop."""
     if home := loop or asyncio._get_running_loop():
@@ -108,63 +95,133 @@ def threadsafe(fn: Callable[[], object], loop: asyncio.AbstractEventLoop | None 
     return call
 
 
-def call_unless_exiting(fn: Callable[[], object]) -> None:
-    """Call `fn` shortly, unless the current task was cancelled because its event loop is closing.
+class Signal(Protocol):
+    """An event for one waiter."""
 
-    asyncio does not say why a task was cancelled, but a closing loop is gone before the timer is due.
-    On trio nothing else can cancel a detached task.
-    """
-    if loop := asyncio._get_running_loop():
-        loop.call_later(0.05, fn, context=Context())
+    def set(self) -> None: ...
+
+    def wait(self) -> Awaitable[None]: ...
 
 
-class WorkerTask:
-    """A detached task in an empty context. It starts on the loop's next turn, and then calls `on_start`."""
+class Worker:
+    """A detached task in an empty context. The loop starts it on its next turn."""
 
-    can_run_early = False
     started = False
-    loop: asyncio.AbstractEventLoop | None = None
-
-    def __init__(self, work: Callable[[Self], Coroutine[Any, Any, None]], on_start: Callable[[Self], None]):
-        import trio
-
-        async def main() -> None:
-            self.started = True
-            on_start(self)
-            await work(self)
-
-        trio.lowlevel.spawn_system_task(_log_failure, main, (), context=Context())
+    run_early: Callable[[], bool] | None = None
+    """Run it now, until it suspends. Returns whether that cancelled the calling task. Not on trio."""
 
     def cancelling(self) -> int:
-        """Whether something other than a cancel scope of its own has cancelled this task."""
+        """Outside its own cancel scopes: whether something has cancelled this task."""
         return anyio.current_effective_deadline() == -math.inf
 
-    def run_early(self) -> bool:
-        """Run the task now, until it suspends. Returns whether that cancelled the calling task."""
-        raise NotImplementedError
+
+Work = Callable[[Worker], Coroutine[Any, Any, None]]
 
 
-class _AsyncioWorkerTask(WorkerTask, Coroutine[Any, Any, None]):
+class Loop(Protocol):
+    """The running event loop. To look it up costs more than most handlers do, so a busy scheduler keeps it."""
+
+    def is_running(self) -> bool: ...
+
+    def checkpoint_if_cancelled(self) -> Awaitable[None]: ...
+
+    def signal(self) -> Signal: ...
+
+    def call_soon(self, fn: Callable[[], object]) -> object:
+        """Safe on any thread and in a finalizer. Raises RuntimeError if the loop has ended."""
+
+    def call_unless_exiting(self, fn: Callable[[], object]) -> None:
+        """Call `fn` shortly, unless the current task was cancelled because the loop is closing."""
+
+    def start_worker(self, work: Work, on_start: Callable[[Worker], None]) -> Worker: ...
+
+
+def current_loop() -> Loop:
+    loop = asyncio._get_running_loop()
+    return _AsyncioLoop(loop) if loop else _TrioLoop()
+
+
+class _TrioLoop:
+    def __init__(self) -> None:
+        import trio
+
+        self.checkpoint_if_cancelled = trio.lowlevel.checkpoint_if_cancelled
+        self.signal = trio.Event
+        self.call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+        self._spawn = trio.lowlevel.spawn_system_task
+
+    def is_running(self) -> bool:
+        return True  # trio ends every task before it stops
+
+    def call_unless_exiting(self, fn: Callable[[], object]) -> None:
+        """Nothing but the end of the run cancels a system task."""
+
+    def start_worker(self, work: Work, on_start: Callable[[Worker], None]) -> Worker:
+        async def main() -> None:
+            worker.started = True
+            on_start(worker)
+            await work(worker)
+
+        worker = Worker()
+        self._spawn(_log_failure, main, (), context=Context())
+        return worker
+
+
+class _AsyncioLoop:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.is_running = loop.is_running
+        self.checkpoint_if_cancelled = _asyncio_backend().checkpoint_if_cancelled
+        self.call_soon = loop.call_soon_threadsafe
+        self._loop = loop
+
+    def signal(self) -> Signal:
+        return _AsyncioSignal(self._loop)
+
+    def call_unless_exiting(self, fn: Callable[[], object]) -> None:
+        # asyncio does not say why a task was cancelled, but a closing loop is gone before this is due.
+        self._loop.call_later(0.05, fn, context=Context())
+
+    def start_worker(self, work: Work, on_start: Callable[[Worker], None]) -> Worker:
+        return _AsyncioWorker(self._loop, work, on_start)
+
+
+@cache
+def _asyncio_backend() -> type["AsyncBackend"]:
+    return anyio.lowlevel.current_token().backend_class
+
+
+class _AsyncioSignal:
+    __slots__ = ("_future",)
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._future: asyncio.Future[None] = loop.create_future()
+
+    def set(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
+
+    def wait(self) -> Awaitable[None]:
+        return self._future
+
+
+class _AsyncioWorker(Worker, Coroutine[Any, Any, None]):
     """Can run before its first turn, like an eager task, and do so again each time that it parks.
 
     While it does, it is asyncio's current task, so timeouts and cancel scopes bind to it and not to the
     caller. This object is the coroutine that asyncio drives: it picks up where the early runs left off.
     """
 
-    can_run_early = True
-    loop: asyncio.AbstractEventLoop
-
-    def __init__(self, work: Callable[[Self], Coroutine[Any, Any, None]], on_start: Callable[[Self], None]):
-        self.loop = asyncio.get_running_loop()
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: Work, on_start: Callable[[Worker], None]):
+        self._loop = loop
         self._on_start = on_start
         self._awaited: asyncio.Future[Any] | None = None
         self._finished = False
         self._coroutine = work(self)
-        self._task = _spawn(self, self.loop, Context())
+        self._task = _spawn(self, loop, Context())
         self.cancelling = self._task.cancelling  # type: ignore[method-assign]
 
     def run_early(self) -> bool:
-        loop, task = self.loop, self._task
+        loop, task = self._loop, self._task
         caller = cast(asyncio.Task[Any], asyncio.current_task(loop))
         cancellations = caller.cancelling()
         asyncio._leave_task(loop, caller)
@@ -211,9 +268,3 @@ class _AsyncioWorkerTask(WorkerTask, Coroutine[Any, Any, None]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._coroutine, name)  # debuggers and anyio read `cr_frame` and its kin
-
-
-def start_worker(
-    work: Callable[[WorkerTask], Coroutine[Any, Any, None]], on_start: Callable[[WorkerTask], None]
-) -> WorkerTask:
-    return (_AsyncioWorkerTask if asyncio._get_running_loop() else WorkerTask)(work, on_start)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from asyncio import CancelledError
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from ._actors import Actor, Actors, Fate
-from ._backend import call_soon_here, cancellation, threadsafe
+from ._backend import Loop, Signal, cancellation, threadsafe
 from ._cancellation import CancellationToken
 from ._context import handling
 from ._errors import OperationCancelled
@@ -37,7 +37,7 @@ class Dispatcher:
         self._on_dead_letter = on_dead_letter
         # These two are bound to an event loop, so they go when the runtime falls idle.
         self._idle: anyio.Event | None = None
-        self._call_soon: Callable[[Callable[[], object]], None] | None = None
+        self._waiters_loop: Loop | None = None
 
     def post(self, delivery: Delivery) -> None:
         """Put a delivery in its mailbox. The caller must then wake the scheduler."""
@@ -123,10 +123,10 @@ class Dispatcher:
                 delivery.error = error
             elif not isinstance(error, CancelledError | OperationCancelled):
                 self._bury(delivery, error)
-        if delivery.finished:
-            delivery.finished.set()
+        for waiter in delivery.waiters:
+            waiter.set()
         del delivery.context  # it refers back to the delivery
-        delivery.caller = None
+        delivery.caller, delivery.waiters = None, ()
         self.pending -= 1
         if not self.pending:
             self._fall_idle()
@@ -182,20 +182,21 @@ class Dispatcher:
         for delivery in running:
             self.cancel(delivery, reason(delivery.actor))
         for delivery in running:
-            await _unwound(delivery)
+            await self._unwound(delivery)
 
     def refuse_unregistered(self, actors: list[Actor]) -> None:
         """Safe in a finalizer: it only marks the actors, and leaves the rest to the event loop."""
         for actor in actors:
             actor.fate = Fate.UNREGISTERED
-        if call_soon := self._call_soon:
-            call_soon(partial(self.refuse_waiting, actors, Actor.refusal))
+        if loop := self._waiters_loop:
+            with suppress(RuntimeError):
+                loop.call_soon(partial(self.refuse_waiting, actors, Actor.refusal))
 
     # Waiting
 
     async def wait_for_reply(self, delivery: Delivery, token: CancellationToken | None) -> None:
         """Wait until a request is done. If the wait is cancelled, so is the request, and it unwinds first."""
-        finished = delivery.finished = anyio.Event()
+        finished = self._signal_when_done(delivery)
         caller = delivery.caller
         try:
             self._begin_wait(delivery, caller)
@@ -208,13 +209,30 @@ class Dispatcher:
             raise
         except BaseException:
             self.cancel(delivery)
-            await _unwound(delivery)
+            await self._unwound(delivery)
             if isinstance(delivery.error, Exception):
                 self._bury(delivery, delivery.error)
             raise
         finally:
             if caller and caller.waits:
                 del caller.waits[delivery]
+
+    async def _unwound(self, delivery: Delivery) -> None:
+        """Wait until a delivery is done, whatever cancels the wait."""
+        interruption = None
+        while not delivery.done:
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._signal_when_done(delivery).wait()
+            except CancelledError as error:  # `Task.cancel` ignores shields
+                interruption = error
+        if interruption:
+            raise interruption
+
+    def _signal_when_done(self, delivery: Delivery) -> Signal:
+        signal = self.scheduler.loop().signal()
+        delivery.waiters += (signal,)
+        return signal
 
     async def wait_for_room(
         self, actor: Actor, size: float, caller: Delivery | None, token: CancellationToken | None
@@ -237,7 +255,7 @@ class Dispatcher:
             actor.call_next_in_line()
 
     def _begin_wait(self, wait: Wait, caller: Delivery | None) -> None:
-        self._call_soon = self._call_soon or call_soon_here()
+        self._waiters_loop = self.scheduler.loop()
         if caller:
             caller.waits = caller.waits or {}
             caller.waits[wait] = None
@@ -265,18 +283,4 @@ class Dispatcher:
     def _fall_idle(self) -> None:
         if self._idle:
             self._idle.set()
-        self._idle = self._call_soon = None
-
-
-async def _unwound(delivery: Delivery) -> None:
-    """Wait until a delivery is done, whatever cancels the wait."""
-    interruption = None
-    while not delivery.done:
-        delivery.finished = delivery.finished or anyio.Event()
-        try:
-            with anyio.CancelScope(shield=True):
-                await delivery.finished.wait()
-        except anyio.get_cancelled_exc_class() as error:  # `Task.cancel` ignores shields
-            interruption = error
-    if interruption:
-        raise interruption
+        self._idle = self._waiters_loop = None

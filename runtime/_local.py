@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import anyio
 
@@ -188,7 +188,9 @@ class LocalRuntime(Messaging):
         return id
 
     async def try_get_underlying_agent_instance(
-        self, id: AgentId, type: type[AgentT] = cast(Any, Agent)
+        self,
+        id: AgentId,
+        type: type[AgentT] = Agent,  # type: ignore[assignment]
     ) -> AgentT:
         """The object behind an id, built if need be. Calls on it bypass the mailbox."""
         agent = await self._actors.agent(id)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from ._backend import Signal
 from ._cancellation import CancellationToken
 from ._context import MessageContext
 from ._errors import DeadlockError
@@ -23,14 +24,21 @@ current: ContextVar[Delivery | None] = ContextVar("greenroom.delivery", default=
 class Delivery:
     """One message on its way through one actor: queued, then running, then done."""
 
-    # Most deliveries never set these, and a class default costs nothing to make.
-    done = False
-    result: Any = None
-    error: BaseException | None = None
-    scope: anyio.CancelScope | None = None  # from when its handler starts
-    cancelled_with: BaseException | None = None
-    finished: anyio.Event | None = None  # from when someone waits for it
-    waits: dict[Wait, None] | None = None  # what its handler is waiting for
+    __slots__ = (
+        "actor",
+        "caller",
+        "cancelled_with",
+        "context",
+        "ctx",
+        "done",
+        "error",
+        "message",
+        "result",
+        "scope",
+        "token",
+        "waiters",
+        "waits",
+    )
 
     def __init__(
         self,
@@ -46,6 +54,13 @@ class Delivery:
         self.caller = caller  # the handler that awaits the reply
         self.token = token  # a publisher's; a caller watches its own
         self.context: Context = copy_context()
+        self.scope: anyio.CancelScope | None = None  # from when its handler starts
+        self.waits: dict[Wait, None] | None = None  # what its handler is waiting for
+        self.waiters: tuple[Signal, ...] = ()
+        self.cancelled_with: BaseException | None = None
+        self.done = False
+        self.result: Any = None
+        self.error: BaseException | None = None
 
     def waits_for(self) -> tuple[Collection[Wait], float]:
         """What this waits for, and how many of those must be stuck for it to be."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
 from time import monotonic
 from typing import Any
 
 import anyio
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint
 
 from ._actors import Actor, Actors
 from ._backend import detach, threadsafe
@@ -70,16 +70,15 @@ class Messaging(Registry):
         if timeout is None and not self._interventions and not self._dispatcher.tracer:
             return await self._request(message, recipient, ctx, cancellation_token)
 
-        with self._span("send", recipient, message, ctx), anyio.move_on_after(timeout):
-            with self._dispatcher.busy():
+        with self._span("send", recipient, message, ctx), self._dispatcher.busy():
+            token = cancellation_token
+            with anyio.move_on_after(timeout):
                 message = await self._intervene(
-                    "on_send", message, cancellation_token, message_context=ctx, recipient=recipient
+                    "on_send", message, token, message_context=ctx, recipient=recipient
                 )
-                reply = await self._request(message, recipient, ctx, cancellation_token)
-                return await self._intervene(
-                    "on_response", reply, cancellation_token, sender=recipient, recipient=sender
-                )
-        raise TimeoutError(f"{recipient} did not reply within {timeout} s")
+                reply = await self._request(message, recipient, ctx, token)
+                return await self._intervene("on_response", reply, token, sender=recipient, recipient=sender)
+            raise TimeoutError(f"{recipient} did not reply within {timeout} s")
 
     async def _request(
         self, message: Any, recipient: AgentId, ctx: MessageContext, token: CancellationToken | None
@@ -201,19 +200,28 @@ class Messaging(Registry):
 
     # The way to a mailbox
 
-    async def _enter(self, ctx: MessageContext, token: CancellationToken | None) -> None:
+    def _enter(self, ctx: MessageContext, token: CancellationToken | None) -> Awaitable[None]:
         """Refuse a sender that is cancelled or too late, and make one that is hogging the loop give way."""
+        if token is not None:
+            token.raise_if_cancelled()
         if self._phase is not Phase.RUNNING:
             self._admit(ctx.is_rpc)
-        if monotonic() > self._dispatcher.scheduler.slice_end:
-            with self._dispatcher.busy():
-                await self._dispatcher.scheduler.give_way()
-            if self._phase > Phase.DRAINING:
-                self._admit(ctx.is_rpc)
-        else:
-            await checkpoint_if_cancelled()
-        if token:
+        scheduler = self._dispatcher.scheduler
+        if monotonic() > scheduler.slice_end:
+            return self._give_way(ctx, token)
+        return scheduler.loop().checkpoint_if_cancelled()
+
+    async def _give_way(self, ctx: MessageContext, token: CancellationToken | None) -> None:
+        with self._dispatcher.busy():
+            await self._dispatcher.scheduler.give_way()
+        self._check_again(ctx, token)
+
+    def _check_again(self, ctx: MessageContext, token: CancellationToken | None) -> None:
+        """After a wait. A sender that came before a drain began is part of what drains."""
+        if token is not None:
             token.raise_if_cancelled()
+        if self._phase > Phase.DRAINING:
+            self._admit(ctx.is_rpc)
 
     def _admit(self, is_rpc: bool) -> None:
         if self._phase <= Phase.RUNNING:
@@ -244,8 +252,7 @@ class Messaging(Registry):
         finally:
             for actor in actors:
                 actor.drop_if_unused()
-        if self._phase > Phase.DRAINING:
-            self._admit(ctx.is_rpc)
+        self._check_again(ctx, token)
 
     async def _intervene(
         self, hook: str, message: Any, token: CancellationToken | None, **details: Any

@@ -6,7 +6,6 @@ and more are started only when a handler suspends. Workers end when nothing is r
 
 import math
 import types
-from asyncio import _get_running_loop
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import Context
@@ -16,10 +15,10 @@ from typing import Any
 
 import anyio
 
-from ._backend import WorkerTask, call_unless_exiting, start_worker
+from ._backend import Loop, Worker, current_loop
 from ._mailbox import Delivery
 
-_SLICE = 0.001  # seconds of work between turns of the event loop
+_SLICE = 0.002  # seconds of work between turns of the event loop
 _MAX_NESTING = 12  # requests run on top of their caller's stack
 
 
@@ -29,8 +28,17 @@ class Scheduler:
         self.slice_end = 0.0
         self._handle = handle
         self._allowance = 0.0  # how many more messages may start
-        self._spares: list[WorkerTask] = []  # free workers, which the loop starts on its next turn
+        self._spares: list[Worker] = []  # free workers, which the loop starts on its next turn
+        self._at_work = 0
+        self._loop: Loop | None = None  # while there are workers
         self._nesting = 0
+
+    def loop(self) -> Loop:
+        if self._loop is not None:
+            if self._loop.is_running():
+                return self._loop
+            self._loop, self._spares, self._at_work = None, [], 0  # it stopped without ending them
+        return current_loop()
 
     def allow(self, count: float = math.inf) -> None:
         """Let `count` messages start from now on."""
@@ -40,24 +48,26 @@ class Scheduler:
     def wake(self) -> None:
         """See to it that what is ready will run."""
         if self.ready and self._allowance:
-            if self._spares and self._spares[-1].loop is not _get_running_loop():
-                self._spares.clear()  # their loop stopped before it started them
+            loop = self.loop()
             if not self._spares:
-                self._hire()
+                self._hire(loop)
 
     def run_now(self) -> bool:
         """Run what is ready without a turn of the loop, as far as that is possible.
 
         Returns whether a handler cancelled the calling task, which must then take a checkpoint.
         """
-        self.wake()
-        if not (self.ready and self._spares and self._spares[-1].can_run_early):
+        if not self._spares:
+            self.wake()
+        if not (self.ready and self._spares) or self._nesting == _MAX_NESTING:
             return False
-        if self._nesting == _MAX_NESTING:
+        run_early = self._spares[-1].run_early
+        if run_early is None:
             return False
+        del self._spares[-1]
         self._nesting += 1
         try:
-            return self._spares.pop().run_early()
+            return run_early()
         finally:
             self._nesting -= 1
 
@@ -78,16 +88,24 @@ class Scheduler:
         if self.slice_end == old_slice_end:
             self.slice_end = monotonic() + _SLICE
 
-    def _hire(self) -> None:
-        self._spares.append(start_worker(self._work, partial(self._on_start, self.slice_end)))
+    def _hire(self, loop: Loop) -> None:
+        self._spares.append(loop.start_worker(self._work, partial(self._on_start, self.slice_end)))
+        self._loop = loop
 
-    def _on_start(self, slice_end: float, worker: WorkerTask) -> None:
+    def _on_start(self, slice_end: float, worker: Worker) -> None:
         self._renew(slice_end)
         if worker in self._spares:
             self._spares.remove(worker)
+        self._let_go_of_loop()
 
-    async def _work(self, worker: WorkerTask) -> None:
+    def _let_go_of_loop(self) -> None:
+        if not (self._spares or self._at_work):
+            self._loop = None
+
+    async def _work(self, worker: Worker) -> None:
         ready = self.ready
+        loop = self._loop = self.loop()
+        self._at_work += 1
         try:
             # One scope serves many messages. To cancel one is to cancel the scope, and retire the worker.
             with anyio.CancelScope() as scope:
@@ -115,7 +133,9 @@ class Scheduler:
             if not worker.cancelling():
                 self.wake()
             elif ready:
-                call_unless_exiting(self.wake)
+                loop.call_unless_exiting(self.wake)
+            self._at_work -= 1
+            self._let_go_of_loop()
 
     @types.coroutine
     def _see_through(
@@ -127,7 +147,7 @@ class Scheduler:
             # Two for one, so that a burst of slow handlers is under way within a few turns of the loop.
             if self.ready and self._allowance:
                 for _ in range(min(2, len(self.ready) - len(self._spares))):
-                    self._hire()
+                    self._hire(self.loop())
             try:
                 step, value = handler.send, (yield signal)
             except BaseException as error:
