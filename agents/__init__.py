@@ -1,0 +1,30 @@
+"""Chat agents. Messages, models, contexts, tools and memory are in the submodules."""
+
+from ._assistant import AssistantAgent
+from ._chat_agent import BaseChatAgent, Emit, EmittingAgent, take_turn
+from ._handoff import Handoff
+from ._inference import ask_model
+from ._parallel import run_parallel
+from ._protocols import ChatAgent, Response, Task, TaskResult, TaskRunner, Team, task_messages
+from ._relay import Relay
+from ._user_proxy import UserProxyAgent
+
+__all__ = [
+    "AssistantAgent",
+    "BaseChatAgent",
+    "ChatAgent",
+    "Emit",
+    "EmittingAgent",
+    "Handoff",
+    "Relay",
+    "Response",
+    "Task",
+    "TaskResult",
+    "TaskRunner",
+    "Team",
+    "UserProxyAgent",
+    "ask_model",
+    "run_parallel",
+    "take_turn",
+    "task_messages",
+]

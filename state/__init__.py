@@ -27,8 +27,9 @@ from ._shapes import (
     TeamState,
 )
 from ._snapshot import History, Snapshot, Snapshotted, snapshot_of, thaw
-from ._steps import Ask, Recorder, Step, Suspended, idempotency_key, step
+from ._steps import Ask, Recorder, Step, Suspended, call_function, idempotency_key, step
 from ._upgrades import upgrade_messages
+from ._values import dump_value, load_value
 
 __all__ = [
     "AlreadyAnsweredError",
@@ -60,7 +61,10 @@ __all__ = [
     "TeamParts",
     "TeamState",
     "UnknownConversationError",
+    "call_function",
+    "dump_value",
     "idempotency_key",
+    "load_value",
     "snapshot_of",
     "step",
     "thaw",

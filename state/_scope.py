@@ -15,7 +15,7 @@ _OUTSIDE = nullcontext()
 
 
 class Scope:
-    """A path such as `3/writer/1`, under which steps are numbered as they are called. Enter it with `with`."""
+    """A path such as `3/writer/1`, under which steps are numbered as they are called."""
 
     __slots__ = ("_count", "_mark", "_restore", "_stem", "actor", "key", "recorder")
 

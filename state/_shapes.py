@@ -1,6 +1,7 @@
 """`TeamState` and its parts."""
 
 from collections.abc import Mapping
+from operator import not_
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -20,7 +21,7 @@ class BaseState(BaseModel):
 
     @classmethod
     def read(cls, state: Any, *required: str) -> Self:
-        """Parse a saved state. Raise `StateError` if it is of another kind, newer, or lacks a `required` field."""
+        """Raise `StateError` if `state` is of another kind, is newer, or lacks a `required` field."""
         expected = cls.model_fields["type"].default
         if not isinstance(state, Mapping):
             raise StateError(f"expected {expected} as a mapping, found {type(state).__name__}")
@@ -66,6 +67,8 @@ class RoundRobinManagerState(BaseGroupChatManagerState):
 class SelectorManagerState(BaseGroupChatManagerState):
     type: str = "SelectorManagerState"
     previous_speaker: str | None = None
+    pending_speaker: str | None = Field(default=None, exclude_if=not_)
+    """Chosen for a turn that has not ended."""
 
 
 class SwarmManagerState(BaseGroupChatManagerState):

@@ -61,7 +61,7 @@ class Stateful(Protocol):
 
 
 async def snapshot_of(owner: Stateful) -> Snapshot:
-    """The owner's own snapshot or, if its class has a `save_state` of its own, a copy of what that returns."""
+    """The owner's snapshot or, if its class writes `save_state` itself, a copy of what that returns."""
     if isinstance(owner, Snapshotted):
         # Whichever of the two methods was defined last knows the whole state.
         for base in type(owner).__mro__:

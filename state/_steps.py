@@ -72,6 +72,7 @@ class Step:
     kind: StepKind
     name: str
     input: Any
+    _inside: Scope | None = None
 
     @classmethod
     def begin(cls, kind: StepKind, name: str, input: Callable[[], Any]) -> Self | None:
@@ -90,21 +91,26 @@ class Step:
             raise load_error(outcome["error"])
         return (thaw(outcome["value"]),)
 
-    def inside(self) -> Scope:
-        """The scope of the call itself. A model client's calls to other clients are not steps."""
-        return Scope(None if self.kind == "model" else self.recorder, self.key, self.scope.actor)
+    async def attempt(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Make the call, or one part of a streamed call, in the step's own scope."""
+        if self._inside is None:
+            # A model client's calls to other clients are not steps.
+            self._inside = Scope(None if self.kind == "model" else self.recorder, self.key, self.scope.actor)
+        try:
+            with self._inside:
+                return await call()
+        except ConversationError:
+            raise
+        except Exception as error:
+            # A tool's failure is its result. Any other step that fails its turn is tried again.
+            if self.kind == "tool":
+                await self.recorder.commit(self, {"error": dump_error(error)})
+            else:
+                self.recorder.hold(self, {"error": dump_error(error)})
+            raise
 
     async def commit(self, value: Any) -> None:
         await self.recorder.commit(self, {"value": value})
-
-    async def fail(self, error: Exception) -> None:
-        """A tool's failure is its result. Any other step that fails its turn is tried again."""
-        if isinstance(error, ConversationError):
-            return
-        if self.kind == "tool":
-            await self.recorder.commit(self, {"error": dump_error(error)})
-        else:
-            self.recorder.hold(self, {"error": dump_error(error)})
 
     async def run(
         self, call: Callable[[], Awaitable[T]], dump: Callable[[T], Any], load: Callable[[Any], T]
@@ -112,12 +118,7 @@ class Step:
         """Read the step back, or make the call and commit what it gives."""
         if recorded := self.recall():
             return load(recorded[0])
-        try:
-            with self.inside(), Step.effect(self):
-                value = await call()
-        except Exception as error:
-            await self.fail(error)
-            raise
+        value = await self.attempt(call)
         await self.commit(dump(value))
         return value
 
@@ -181,11 +182,13 @@ def step(name: str, fn: Callable[..., Any], *args: Any) -> Awaitable[Any]:
 
 async def _run_step(step: Step | None, function: partial[Any]) -> Any:
     call = partial(call_function, function)
-    if step is None:
-        with Step.effect(None):
+    with Step.effect(step):
+        if step is None:
             return await call()
-    declared = return_type(function)
-    return await step.run(call, lambda v: dump_value(v, declared), lambda data: load_value(data, declared))
+        declared = return_type(function)
+        return await step.run(
+            call, partial(dump_value, declared=declared), partial(load_value, declared=declared)
+        )
 
 
 async def call_function(function: Callable[[], Any]) -> Any:

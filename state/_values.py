@@ -80,11 +80,14 @@ def dump_error(error: Exception) -> dict[str, Any]:
 
 def load_error(data: dict[str, Any]) -> Exception:
     """An error with the recorded text. It is of the recorded class, if that is imported and allows it."""
-    members = {"__init__": Exception.__init__, "__str__": Exception.__str__}
     found = vars(sys.modules.get(data["module"], sys)).get(data["name"])
     if isinstance(found, type) and issubclass(found, Exception):
         with suppress(TypeError):
-            error: Exception = type(found.__name__, (found,), members)(data["text"])
-            return error
-    error = type(data["name"], (Exception,), {})(data["text"])
-    return error
+            return _stand_in(data, found)
+    return _stand_in(data, Exception)
+
+
+def _stand_in(data: dict[str, Any], base: type[Exception]) -> Exception:
+    members = {"__init__": Exception.__init__, "__str__": Exception.__str__}
+    kind: type[Exception] = type(data["name"], (base,), members)
+    return kind(data["text"])

@@ -54,17 +54,12 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
 
 async def _next(stream: Stream, step: Step | None) -> str | CreateResult | None:
     """The stream runs in its reader's context, so it is inside the call only while it is being read."""
-    try:
-        with _calling(), step.inside() if step else nullcontext():
-            return await anext(stream, None)
-    except Exception as error:
-        if step:
-            await step.fail(error)
-        raise
+    with _calling():
+        return await (step.attempt(lambda: anext(stream, None)) if step else anext(stream, None))
 
 
-def _marked(wrapper: Any) -> Any:
-    wrapper._recorded = True
+def _marked(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    vars(wrapper)["_recorded"] = True
     return wrapper
 
 
@@ -84,7 +79,7 @@ def _begin(args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
             "messages": History(list(args[0] if args else options["messages"])),
             "tools": [schema_of(tool) for tool in options.get("tools") or ()],
             "tool_choice": choice if isinstance(choice, str) else choice.schema["name"],
-            "json_output": output.model_json_schema() if isinstance(output, type) else output,
+            "json_output": output if isinstance(output, bool | None) else output.model_json_schema(),
         }
         if extra := options.get("extra_create_args"):
             # Headers may hold keys.

@@ -1,0 +1,282 @@
+"""The agent that answers with a model, and runs the tools that the model asks for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from uuid import uuid4
+
+from pydantic import BaseModel
+
+from greenroom.runtime import CancellationToken
+from greenroom.state import AssistantAgentState, Snapshot, Snapshotted, StateError, snapshot_of, thaw
+
+from ._chat_agent import Emit, EmittingAgent
+from ._handoff import Handoff
+from ._inference import ask_model
+from ._protocols import Response
+from ._toolbox import Offer, Toolbox
+from .context import ChatCompletionContext, UnboundedChatCompletionContext
+from .memory import Memory
+from .messages import (
+    AnyMessage,
+    BaseChatMessage,
+    HandoffMessage,
+    MemoryQueryEvent,
+    MessageFactory,
+    ModelClientStreamingChunkEvent,
+    StructuredMessage,
+    TextMessage,
+    ThoughtEvent,
+    ToolCallExecutionEvent,
+    ToolCallRequestEvent,
+    ToolCallSummaryMessage,
+)
+from .models import (
+    AssistantMessage,
+    ChatCompletionClient,
+    CreateResult,
+    FunctionCall,
+    FunctionExecutionResult,
+    FunctionExecutionResultMessage,
+    LLMMessage,
+    SystemMessage,
+)
+from .tools import BaseTool, StaticStreamWorkbench, StaticWorkbench, Workbench
+from .tools._function import as_tool
+from .tools._runner import TaskRunnerTool
+
+_DESCRIPTION = "An assistant that answers with a language model and can use tools."
+_SYSTEM_MESSAGE = (
+    "You are a capable assistant. Use your tools where they help. Once the task is done, say TERMINATE."
+)
+
+
+class AssistantAgent(Snapshotted, EmittingAgent):
+    """Asks the model, runs its tool calls, and repeats, up to `max_tool_iterations` times.
+
+    If the last reply is still tool calls, the agent answers with their results or, with
+    `reflect_on_tool_use`, with what the model makes of them.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model_client: ChatCompletionClient,
+        *,
+        tools: Sequence[BaseTool[Any, Any] | Callable[..., Any]] | None = None,
+        workbench: Workbench | Sequence[Workbench] | None = None,
+        handoffs: Sequence[Handoff | str] | None = None,
+        model_context: ChatCompletionContext | None = None,
+        description: str = _DESCRIPTION,
+        system_message: str | None = _SYSTEM_MESSAGE,
+        model_client_stream: bool = False,
+        reflect_on_tool_use: bool | None = None,
+        max_tool_iterations: int = 1,
+        tool_call_summary_format: str = "{result}",
+        tool_call_summary_formatter: Callable[[FunctionCall, FunctionExecutionResult], str] | None = None,
+        output_content_type: type[BaseModel] | None = None,
+        output_content_type_format: str | None = None,
+        memory: Sequence[Memory] | None = None,
+        metadata: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(name, description)
+        if tools and workbench is not None:
+            raise ValueError("Tools cannot be used with a workbench.")
+        if (tools or handoffs) and not model_client.model_info["function_calling"]:
+            raise ValueError("The model does not support function calling, which tools and handoffs need.")
+        if max_tool_iterations < 1:
+            raise ValueError(f"max_tool_iterations must be at least 1, not {max_tool_iterations}")
+        if not isinstance(memory, Sequence | None):
+            raise TypeError(f"memory must be a list of Memory, not {type(memory).__name__}")
+        self._model_client, self._model_client_stream = model_client, model_client_stream
+        self._model_context = UnboundedChatCompletionContext() if model_context is None else model_context
+        self._system_messages = [] if system_message is None else [SystemMessage(content=system_message)]
+        self._tools = [as_tool(tool) for tool in tools or ()]
+        exits = [Handoff(target=each) if isinstance(each, str) else each for each in handoffs or ()]
+        self._handoffs = {handoff.name: handoff for handoff in exits}
+        self._toolbox = _toolbox(self._tools, workbench, exits)
+        self._reflect_on_tool_use = (
+            bool(output_content_type) if reflect_on_tool_use is None else reflect_on_tool_use
+        )
+        self._max_tool_iterations = max_tool_iterations
+        self._summary_format, self._summary_formatter = tool_call_summary_format, tool_call_summary_formatter
+        self._output_type, self._output_format = output_content_type, output_content_type_format
+        self._memory, self._metadata = memory or (), metadata
+        self._unanswered: list[LLMMessage] | None = None
+
+    @property
+    def model_context(self) -> ChatCompletionContext:
+        return self._model_context
+
+    @property
+    def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
+        kinds: list[Any] = [StructuredMessage[self._output_type] if self._output_type else TextMessage]  # type: ignore[name-defined]
+        if self._toolbox:
+            kinds.append(ToolCallSummaryMessage)
+        if self._handoffs:
+            kinds.append(HandoffMessage)
+        # What an agent or team used as a tool says passes through this agent into the team's thread.
+        inner = [
+            k for t in self._tools if isinstance(t, TaskRunnerTool) for k in t.runner.produced_message_types
+        ]
+        return kinds + [kind for kind in inner if not MessageFactory().is_registered(kind)]
+
+    async def respond(
+        self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
+    ) -> Response:
+        inner: list[AnyMessage] = []
+
+        async def report(message: AnyMessage) -> None:
+            if not isinstance(message, ModelClientStreamingChunkEvent):
+                inner.append(message)
+            await emit(message)
+
+        await self._hear(messages)
+        for memory in self._memory:
+            update = await memory.update_context(self._model_context)
+            if update and update.memories.results:
+                await report(MemoryQueryEvent(content=update.memories.results, source=self.name))
+        reply = await self._work(token, report)
+        self._unanswered = None
+        return Response(chat_message=reply, inner_messages=inner)
+
+    async def on_reset(self, cancellation_token: CancellationToken) -> None:
+        self._unanswered = None
+        await self._model_context.clear()
+
+    async def snapshot(self) -> Snapshot:
+        context = await snapshot_of(self._model_context)
+        state = {"type": "AssistantAgentState", "version": "1.0.0", "llm_context": context}
+        if workbenches := await self._toolbox.snapshot():
+            state["workbenches"] = workbenches
+        return state
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        AssistantAgentState.read(state, "llm_context")
+        before = await AssistantAgent.snapshot(self)
+        try:
+            await self._load(state)
+        except Exception:
+            await self._load(thaw(before))
+            raise
+        self._unanswered = None
+
+    async def _load(self, state: Mapping[str, Any]) -> None:
+        with StateError.at("llm_context"):
+            await self._model_context.load_state(state["llm_context"])
+        with StateError.at("workbenches"):
+            await self._toolbox.load_state(state.get("workbenches", {}))
+
+    async def _hear(self, messages: Sequence[BaseChatMessage]) -> None:
+        heard: list[LLMMessage] = []
+        for message in messages:
+            if isinstance(message, HandoffMessage):
+                heard += message.context
+            heard.append(message.to_model_message())
+        # The same messages again, after a turn that failed, are a retry: the context has them already.
+        if heard and heard != self._unanswered:
+            for each in heard:
+                await self._model_context.add_message(each)
+            self._unanswered = heard
+
+    async def _work(self, token: CancellationToken, report: Emit) -> BaseChatMessage:
+        for _ in range(self._max_tool_iterations):
+            offer = await self._toolbox.offer()
+            result, message_id = await self._ask(offer, token, report)
+            if isinstance(result.content, str):
+                return await self._answer(result.content, result, message_id)
+            calls = result.content
+            await report(ToolCallRequestEvent(content=calls, source=self.name, models_usage=result.usage))
+            results = await self._toolbox.run(offer, calls, token, report)
+            # Together, so that no failure between them leaves a call without its results.
+            for message in self._exchange(calls, results, result.thought):
+                await self._model_context.add_message(message)
+            await report(ToolCallExecutionEvent(content=results, source=self.name))
+            if handoff := self._handoff(calls, results, result.thought):
+                return handoff
+        if self._reflect_on_tool_use:
+            # The tools go along: some servers refuse a history of calls without them.
+            result, message_id = await self._ask(offer, token, report, tool_choice="none")
+            if not isinstance(result.content, str):
+                raise RuntimeError("Asked to reflect on its tool results, the model called more tools.")
+            return await self._answer(result.content, result, message_id)
+        text = "\n".join(map(self._summarize, calls, results))
+        return ToolCallSummaryMessage(content=text, source=self.name, tool_calls=calls, results=results)
+
+    async def _ask(
+        self, offer: Offer, token: CancellationToken, report: Emit, **options: Any
+    ) -> tuple[CreateResult, str]:
+        """The model's reply, and the id that its chunks gave the message to come."""
+        message_id = str(uuid4())
+        result = await ask_model(
+            self._model_client,
+            [*self._system_messages, *await self._model_context.get_messages()],
+            stream_to=report if self._model_client_stream else None,
+            source=self.name,
+            message_id=message_id,
+            tools=[schema for _, schema in offer.values()],
+            json_output=self._output_type,
+            cancellation_token=token,
+            **options,
+        )
+        if result.thought:
+            await report(ThoughtEvent(content=result.thought, source=self.name))
+        return result, message_id
+
+    async def _answer(self, text: str, result: CreateResult, message_id: str) -> BaseChatMessage:
+        fields: dict[str, Any] = {"id": message_id, "source": self.name, "models_usage": result.usage}
+        if self._output_type:
+            content = self._output_type.model_validate_json(text)
+            kind: Any = StructuredMessage[self._output_type]  # type: ignore[name-defined]
+            reply: BaseChatMessage = kind(content=content, format_string=self._output_format, **fields)
+        else:
+            reply = TextMessage(content=text, **fields)
+        await self._model_context.add_message(
+            AssistantMessage(content=text, thought=result.thought, source=self.name)
+        )
+        return reply
+
+    def _exchange(
+        self, calls: list[FunctionCall], results: list[FunctionExecutionResult], thought: str | None
+    ) -> list[LLMMessage]:
+        return [
+            AssistantMessage(content=calls, thought=thought, source=self.name),
+            FunctionExecutionResultMessage(content=results),
+        ]
+
+    def _handoff(
+        self, calls: list[FunctionCall], results: list[FunctionExecutionResult], thought: str | None
+    ) -> HandoffMessage | None:
+        """The first handoff among the calls. The other tool calls travel with it."""
+        handoff = next((self._handoffs[call.name] for call in calls if call.name in self._handoffs), None)
+        if handoff is None:
+            return None
+        context: list[LLMMessage] = []
+        if others := [call for call in calls if call.name not in self._handoffs]:
+            context = self._exchange(others, [r for r in results if r.name not in self._handoffs], thought)
+        elif thought:
+            context = [AssistantMessage(content=thought, source=self.name)]
+        return HandoffMessage(
+            content=handoff.message, target=handoff.target, source=self.name, context=context
+        )
+
+    def _summarize(self, call: FunctionCall, result: FunctionExecutionResult) -> str:
+        if self._summary_formatter:
+            return self._summary_formatter(call, result)
+        return self._summary_format.format(
+            tool_name=call.name, arguments=call.arguments, result=result.content, is_error=result.is_error
+        )
+
+
+def _toolbox(
+    tools: Sequence[BaseTool[Any, Any]],
+    given: Workbench | Sequence[Workbench] | None,
+    handoffs: Sequence[Handoff],
+) -> Toolbox:
+    workbenches = [given] if isinstance(given, Workbench) else list(given or ())
+    if tools:
+        workbenches.append(StaticStreamWorkbench(tools))
+    if handoffs:
+        if clash := {tool.name for tool in tools} & {handoff.name for handoff in handoffs}:
+            raise ValueError(f"Handoff names must be unique from tool names: {sorted(clash)}")
+        workbenches.append(StaticWorkbench([handoff.handoff_tool for handoff in handoffs]))
+    return Toolbox(workbenches)

@@ -1,0 +1,47 @@
+"""Asking a model on an agent's behalf."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import Any
+
+from ._chat_agent import Emit
+from .messages import ModelClientStreamingChunkEvent
+from .models import ChatCompletionClient, CreateResult, LLMMessage, ModelUnavailableError, UserMessage
+
+
+async def ask_model(
+    client: ChatCompletionClient,
+    messages: Sequence[LLMMessage],
+    *,
+    stream_to: Emit | None = None,
+    source: str = "",
+    message_id: str | None = None,
+    **options: Any,
+) -> CreateResult:
+    """One reply. With `stream_to`, its text is also emitted in chunks, from `source`.
+
+    A model that cannot see gets a placeholder for each image.
+    """
+    if not client.model_info["vision"]:
+        messages = [_without_images(m) if type(m.content) is list else m for m in messages]
+    if stream_to is None:
+        return await client.create(messages, **options)
+    result = None
+    async with aclosing(client.create_stream(messages, **options)) as stream:
+        async for item in stream:
+            if isinstance(item, CreateResult):
+                result = item
+            else:
+                await stream_to(
+                    ModelClientStreamingChunkEvent(content=item, source=source, full_message_id=message_id)
+                )
+    if result is None:
+        raise ModelUnavailableError("The model's stream ended with no result")
+    return result
+
+
+def _without_images(message: LLMMessage) -> LLMMessage:
+    if not isinstance(message, UserMessage):
+        return message
+    text = "\n".join(part if isinstance(part, str) else "<image>" for part in message.content)
+    return UserMessage(content=text, source=message.source)

@@ -1,0 +1,84 @@
+"""An assistant's workbenches, and how it runs a model's calls on them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from greenroom.runtime import CancellationToken
+from greenroom.state import Scope, Snapshot, StateError, snapshot_of
+
+from ._chat_agent import Emit
+from ._parallel import run_parallel
+from .messages import AnyMessage
+from .models import FunctionCall, FunctionExecutionResult, ToolSchema
+from .tools import ToolResult, Workbench
+
+Offer = dict[str, tuple[Workbench, ToolSchema]]
+
+
+class Toolbox:
+    __slots__ = ("_workbenches",)
+
+    def __init__(self, workbenches: Sequence[Workbench]) -> None:
+        self._workbenches = workbenches
+
+    def __bool__(self) -> bool:
+        return bool(self._workbenches)
+
+    async def offer(self) -> Offer:
+        """The tools on offer now, by name. Of two with one name, the first workbench's counts."""
+        offer: Offer = {}
+        for workbench in self._workbenches:
+            for schema in await workbench.list_tools():
+                offer.setdefault(schema["name"], (workbench, schema))
+        return offer
+
+    async def run(
+        self, offer: Offer, calls: Sequence[FunctionCall], token: CancellationToken, emit: Emit
+    ) -> list[FunctionExecutionResult]:
+        """Run the calls at once. What a model got wrong comes back to it as an error result."""
+        return await run_parallel(
+            [(Scope.child(), partial(_run_call, offer, call, token, emit)) for call in calls]
+        )
+
+    async def snapshot(self) -> Snapshot:
+        """The state of each workbench that has one, by its position."""
+        states = {}
+        for position, workbench in enumerate(self._workbenches):
+            if state := await snapshot_of(workbench):
+                states[str(position)] = state
+        return states
+
+    async def load_state(self, states: Mapping[str, Any]) -> None:
+        for position, workbench in enumerate(self._workbenches):
+            if str(position) in states:
+                with StateError.at(position):
+                    await workbench.load_state(states[str(position)])
+
+
+async def _run_call(
+    offer: Offer, call: FunctionCall, token: CancellationToken, emit: Emit
+) -> FunctionExecutionResult:
+    reply = partial(FunctionExecutionResult, name=call.name, call_id=call.id)
+    try:
+        arguments = json.loads(call.arguments.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        return reply(content=f"Error: {error}", is_error=True)
+    if call.name not in offer:
+        return reply(content=f"Error: tool '{call.name}' not found in any workbench", is_error=True)
+    if not isinstance(arguments, dict | None):
+        return reply(content="Error: the arguments must be a JSON object", is_error=True)
+    workbench = offer[call.name][0]
+    request = {"name": call.name, "arguments": arguments, "cancellation_token": token, "call_id": call.id}
+    if hasattr(workbench, "call_tool_stream"):
+        async with aclosing(workbench.call_tool_stream(**request)) as stream:
+            async for item in stream:
+                if isinstance(item, ToolResult):
+                    result = item
+                elif isinstance(item, AnyMessage):
+                    await emit(item)
+    else:
+        result = await workbench.call_tool(**request)  # type: ignore[arg-type]
+    return reply(content=result.to_text(), is_error=result.is_error)

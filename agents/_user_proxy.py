@@ -1,0 +1,122 @@
+"""The agent that stands in for a person."""
+
+import inspect
+from asyncio import CancelledError
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+from greenroom.runtime import CancellationToken, OperationCancelled
+from greenroom.state import ConversationError, Step, Suspended
+
+from ._chat_agent import Emit, EmittingAgent
+from ._daemon import start_daemon, wait_for
+from ._protocols import Response
+from .messages import BaseChatMessage, HandoffMessage, TextMessage, UserInputRequestedEvent
+
+InputFunc = Callable[[str], str] | Callable[[str, CancellationToken | None], Awaitable[str]]
+
+_request_id: ContextVar[str] = ContextVar("input_request_id")
+_wait_enders: ContextVar[tuple[CancellationToken, ...]] = ContextVar("wait_enders", default=())
+
+
+class UserProxyAgent(EmittingAgent):
+    """Gets its replies from `input_func`, which is sync `(prompt)` or async `(prompt, cancellation_token)`.
+
+    With none it reads the console or, in a `Conversation`, ends the run with an ask.
+    """
+
+    class InputRequestContext:
+        @staticmethod
+        def request_id() -> str:
+            """Inside an `input_func`, the `request_id` of the event that announced this call."""
+            try:
+                return _request_id.get()
+            except LookupError:
+                raise RuntimeError("request_id() works only inside a UserProxyAgent's input_func") from None
+
+    def __init__(
+        self, name: str, *, description: str = "A person.", input_func: InputFunc | None = None
+    ) -> None:
+        super().__init__(name, description)
+        self.input_func = input_func
+        self._line: Future[str] | None = None
+
+    @property
+    def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
+        return (TextMessage, HandoffMessage)
+
+    @staticmethod
+    @contextmanager
+    def waits_end_with(token: CancellationToken) -> Iterator[None]:
+        """In this block, cancelling `token` makes a proxy that waits for input raise `Suspended`."""
+        restore = _wait_enders.set((*_wait_enders.get(), token))
+        try:
+            yield
+        finally:
+            _wait_enders.reset(restore)
+
+    async def respond(
+        self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
+    ) -> Response:
+        handoff = messages[-1] if messages and isinstance(messages[-1], HandoffMessage) else None
+        if handoff and handoff.target != self.name:
+            raise RuntimeError(f"Handoff message target does not match agent name: {handoff.target}")
+        prompt = f"Handoff received from {handoff.source}. " if handoff else ""
+        prompt += "Enter your response: "
+        step = Step.begin("input", self.name, lambda: prompt)
+        request_id = step.ask_id("input") if step else str(uuid4())
+        await emit(UserInputRequestedEvent(request_id=request_id, source=self.name))
+        read = partial(self._read, prompt, request_id, token)
+        if step and self.input_func is None:
+            read = partial(step.ask, "input", prompt)
+        text = await (step.run(read, str, str) if step else read())
+        if handoff:
+            return Response(
+                chat_message=HandoffMessage(content=text, target=handoff.source, source=self.name)
+            )
+        return Response(chat_message=TextMessage(content=text, source=self.name))
+
+    async def on_reset(self, cancellation_token: CancellationToken | None = None) -> None:
+        """A proxy keeps nothing."""
+
+    async def _read(self, prompt: str, request_id: str, token: CancellationToken) -> str:
+        enders = _wait_enders.get()
+        try:
+            with ExitStack() as stack:
+                stack.callback(_request_id.reset, _request_id.set(request_id))
+                for ender in enders:
+                    stack.enter_context(ender.scope())
+                return await self._call(prompt, token)
+        except (CancelledError, OperationCancelled):
+            if any(ender.is_cancelled() for ender in enders) and not token.is_cancelled():
+                raise Suspended from None
+            raise
+        except ConversationError:
+            raise
+        except Exception as error:
+            raise RuntimeError(f"Failed to get user input: {error}") from error
+
+    async def _call(self, prompt: str, token: CancellationToken) -> str:
+        function: Any = self.input_func
+        if function is None or function is input:
+            return await self._read_console(prompt)
+        if inspect.iscoroutinefunction(function):
+            takes_token = len(inspect.signature(function).parameters) > 1
+            reply = function(prompt, token) if takes_token else function(prompt)
+        else:
+            reply = await wait_for(start_daemon(partial(function, prompt)))
+        text: str = await reply if inspect.isawaitable(reply) else reply
+        return text
+
+    async def _read_console(self, prompt: str) -> str:
+        # A read that was cancelled still waits, and will get the next line: take it over.
+        if self._line is None or self._line.done():
+            self._line = start_daemon(partial(input, prompt))
+        else:
+            print(prompt, end="", flush=True)
+        return await wait_for(self._line)

@@ -1,0 +1,50 @@
+"""The history that an agent keeps for its model."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from greenroom.state import History, Snapshot, Snapshotted, StateError, thaw, upgrade_messages
+
+from ..models import LLMMessage
+
+
+class ChatCompletionContextState(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    messages: list[LLMMessage] = Field(default_factory=list)
+
+
+class ChatCompletionContext(Snapshotted):
+    """Keeps every message, in `_messages`. A subclass chooses which of them the model sees."""
+
+    append_only: ClassVar[bool] = False
+    """Set on a class that never edits `_messages` or its members, so that a turn need not copy them."""
+
+    def __init__(self, initial_messages: Sequence[LLMMessage] | None = None) -> None:
+        self._messages: list[LLMMessage] = list(initial_messages or ())
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.append_only = vars(cls).get("append_only", False)  # a promise that is not inherited
+
+    @abstractmethod
+    async def get_messages(self) -> list[LLMMessage]: ...
+
+    async def add_message(self, message: LLMMessage) -> None:
+        self._messages.append(message)
+
+    async def clear(self) -> None:
+        self._messages = []
+
+    async def snapshot(self) -> Snapshot:
+        history = History(self._messages)
+        return {"messages": history if self.append_only else thaw(history)}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        with StateError.at():
+            if not isinstance(state["messages"], list):
+                raise StateError("expected a list", "messages")
+            self._messages = ChatCompletionContextState(messages=upgrade_messages(state["messages"])).messages

@@ -1,0 +1,53 @@
+"""Chat messages, which agents exchange, and events, which they report."""
+
+from ._base import AnyMessage, BaseAgentEvent, BaseChatMessage, BaseMessage, BaseTextChatMessage
+from ._chat import (
+    HandoffMessage,
+    MultiModalMessage,
+    StopMessage,
+    StructuredContentType,
+    StructuredMessage,
+    TextMessage,
+    ToolCallSummaryMessage,
+)
+from ._events import (
+    CodeExecutionEvent,
+    CodeGenerationEvent,
+    MemoryQueryEvent,
+    ModelClientStreamingChunkEvent,
+    SelectorEvent,
+    SelectSpeakerEvent,
+    ThoughtEvent,
+    ToolCallExecutionEvent,
+    ToolCallRequestEvent,
+    UserInputRequestedEvent,
+)
+from ._factory import AgentEvent, ChatMessage, MessageFactory
+
+__all__ = [
+    "AgentEvent",
+    "AnyMessage",
+    "BaseAgentEvent",
+    "BaseChatMessage",
+    "BaseMessage",
+    "BaseTextChatMessage",
+    "ChatMessage",
+    "CodeExecutionEvent",
+    "CodeGenerationEvent",
+    "HandoffMessage",
+    "MemoryQueryEvent",
+    "MessageFactory",
+    "ModelClientStreamingChunkEvent",
+    "MultiModalMessage",
+    "SelectSpeakerEvent",
+    "SelectorEvent",
+    "StopMessage",
+    "StructuredContentType",
+    "StructuredMessage",
+    "TextMessage",
+    "ThoughtEvent",
+    "ToolCallExecutionEvent",
+    "ToolCallRequestEvent",
+    "ToolCallSummaryMessage",
+    "UserInputRequestedEvent",
+]

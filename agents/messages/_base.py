@@ -1,0 +1,74 @@
+"""The roots of what agents say (chat messages) and what they report on the way (events)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, Self
+from uuid import uuid4
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..models import RequestUsage, UserMessage
+
+
+def new_id() -> str:
+    return str(uuid4())
+
+
+class BaseMessage(BaseModel, ABC):
+    model_config = ConfigDict(defer_build=True)
+
+    @abstractmethod
+    def to_text(self) -> str:
+        """The message as a person would read it."""
+
+    def dump(self) -> Mapping[str, Any]:
+        """The message as JSON data, tagged with its `type`."""
+        data = self.model_dump(mode="json")
+        data.setdefault("type", type(self).__name__)
+        return data
+
+    @classmethod
+    def load(cls, data: Mapping[str, Any]) -> Self:
+        return cls.model_validate(data)
+
+
+class _Sourced(BaseMessage):
+    id: str = Field(default_factory=new_id)
+    source: str
+    models_usage: RequestUsage | None = None
+    metadata: dict[str, str] = Field(default_factory=dict)
+    created_at: datetime = Field(default_factory=partial(datetime.now, UTC))
+
+
+class BaseChatMessage(_Sourced):
+    """A message that the other agents of a team receive."""
+
+    @abstractmethod
+    def to_model_text(self) -> str:
+        """The message as text for a model."""
+
+    @abstractmethod
+    def to_model_message(self) -> UserMessage:
+        """The message as another agent's model sees it."""
+
+
+class BaseTextChatMessage(BaseChatMessage):
+    content: str
+
+    def to_text(self) -> str:
+        return self.content
+
+    def to_model_text(self) -> str:
+        return self.content
+
+    def to_model_message(self) -> UserMessage:
+        return UserMessage(content=self.content, source=self.source)
+
+
+class BaseAgentEvent(_Sourced):
+    """A report for whoever watches the run. Other agents never receive it."""
+
+
+AnyMessage = BaseAgentEvent | BaseChatMessage

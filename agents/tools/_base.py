@@ -1,0 +1,179 @@
+"""Tools: typed calls that a model may ask for. In a conversation, each call is a recorded step."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from functools import cached_property
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
+
+from pydantic import BaseModel
+
+from greenroom.runtime import CancellationToken, trace_tool_span
+
+from ..models import ParametersSchema, ToolSchema
+from ._recording import ToolCall
+from ._schema import parameters_schema
+
+ArgsT = TypeVar("ArgsT", bound=BaseModel)
+ReturnT = TypeVar("ReturnT")
+StreamT = TypeVar("StreamT")
+StateT = TypeVar("StateT", bound=BaseModel)
+
+
+@runtime_checkable
+class Tool(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def schema(self) -> ToolSchema: ...
+
+    def args_type(self) -> type[BaseModel]: ...
+
+    def return_type(self) -> type[Any]: ...
+
+    def state_type(self) -> type[BaseModel] | None: ...
+
+    def return_value_as_string(self, value: Any) -> str: ...
+
+    async def run_json(
+        self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
+    ) -> Any: ...
+
+    async def save_state_json(self) -> Mapping[str, Any]: ...
+
+    async def load_state_json(self, state: Mapping[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class StreamTool(Tool, Protocol):
+    def run_json_stream(
+        self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
+    ) -> AsyncGenerator[Any, None]: ...
+
+
+class BaseTool(ABC, Generic[ArgsT, ReturnT]):
+    """A tool whose arguments are a pydantic model. Subclasses write `run`."""
+
+    needs_approval = False
+    """Whether a person must approve each call."""
+
+    at_most_once = False
+    """Whether a call that a crash cut off waits for a person's word, instead of running again."""
+
+    def __init__(
+        self,
+        args_type: type[ArgsT],
+        return_type: type[ReturnT],
+        name: str,
+        description: str,
+        strict: bool = False,
+    ) -> None:
+        self._args_type, self._return_type = args_type, return_type
+        self._name, self._description, self._strict = name, description, strict
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def description(self) -> str:
+        return self._description
+
+    @property
+    def schema(self) -> ToolSchema:
+        return ToolSchema(
+            name=self.name, description=self.description, parameters=self._parameters, strict=self._strict
+        )
+
+    @cached_property
+    def _parameters(self) -> ParametersSchema:
+        parameters = parameters_schema(self._args_type)
+        optional = set(parameters["properties"]) - set(parameters["required"])
+        if self._strict and (optional or parameters["additionalProperties"]):
+            raise ValueError(f"The strict tool {self.name!r} can't have default or additional arguments")
+        return parameters
+
+    def args_type(self) -> type[BaseModel]:
+        return self._args_type
+
+    def return_type(self) -> type[Any]:
+        return self._return_type
+
+    def state_type(self) -> type[BaseModel] | None:
+        return None
+
+    def return_value_as_string(self, value: Any) -> str:
+        if isinstance(value, BaseModel):
+            return json.dumps(value.model_dump(mode="json"), ensure_ascii=False)
+        return str(value)
+
+    @abstractmethod
+    async def run(self, args: ArgsT, cancellation_token: CancellationToken) -> ReturnT: ...
+
+    async def run_json(
+        self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
+    ) -> Any:
+        """Validate the arguments, get approval if the tool needs it, and run."""
+        valid = self._args_type.model_validate(args)
+        with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
+            return await ToolCall(self, args).run(lambda: self.run(valid, cancellation_token))
+
+    async def save_state_json(self) -> Mapping[str, Any]:
+        return {}
+
+    async def load_state_json(self, state: Mapping[str, Any]) -> None:
+        """A tool keeps no state unless its class says so."""
+
+
+class BaseStreamTool(BaseTool[ArgsT, ReturnT], Generic[ArgsT, StreamT, ReturnT]):
+    """A tool that reports as it works. The last item of `run_stream` is its result."""
+
+    @abstractmethod
+    def run_stream(
+        self, args: ArgsT, cancellation_token: CancellationToken
+    ) -> AsyncGenerator[StreamT | ReturnT, None]: ...
+
+    async def run_json_stream(
+        self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
+    ) -> AsyncGenerator[Any, None]:
+        valid = self._args_type.model_validate(args)
+        with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
+            items = ToolCall(self, args).stream(lambda: self.run_stream(valid, cancellation_token))
+            async with aclosing(items):
+                async for item in items:
+                    yield item
+
+
+class BaseToolWithState(BaseTool[ArgsT, ReturnT], Generic[ArgsT, ReturnT, StateT]):
+    """A tool whose state is saved with its assistant's."""
+
+    def __init__(
+        self,
+        args_type: type[ArgsT],
+        return_type: type[ReturnT],
+        state_type: type[StateT],
+        name: str,
+        description: str,
+    ) -> None:
+        super().__init__(args_type, return_type, name, description)
+        self._state_type = state_type
+
+    def state_type(self) -> type[BaseModel] | None:
+        return self._state_type
+
+    @abstractmethod
+    def save_state(self) -> StateT: ...
+
+    @abstractmethod
+    def load_state(self, state: StateT) -> None: ...
+
+    async def save_state_json(self) -> Mapping[str, Any]:
+        return self.save_state().model_dump(mode="json")
+
+    async def load_state_json(self, state: Mapping[str, Any]) -> None:
+        self.load_state(self._state_type.model_validate(state))

@@ -1,0 +1,52 @@
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel
+
+from greenroom.runtime import CancellationToken
+from greenroom.state import call_function
+
+from ._base import BaseTool
+from ._schema import TOKEN_PARAMETER, arguments_model, type_hints, unwrap
+
+
+class FunctionTool(BaseTool[BaseModel, Any]):
+    """A function as a tool. Its annotations are the schema; one that is not async runs in a thread.
+
+    A parameter named `cancellation_token` receives the run's token. `global_imports` are the imports
+    that the function's source needs when it is loaded from a config.
+    """
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        description: str,
+        name: str | None = None,
+        global_imports: Sequence[Any] = (),
+        strict: bool = False,
+        *,
+        needs_approval: bool = False,
+        at_most_once: bool = False,
+    ) -> None:
+        name = name or getattr(unwrap(func), "__name__", type(func).__name__)
+        super().__init__(
+            arguments_model(name, func), type_hints(func).get("return", Any), name, description, strict
+        )
+        self._func, self._global_imports = func, global_imports
+        self._takes_token = TOKEN_PARAMETER in inspect.signature(func).parameters
+        self.needs_approval, self.at_most_once = needs_approval, at_most_once
+
+    async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
+        token = {TOKEN_PARAMETER: cancellation_token} if self._takes_token else {}
+        with cancellation_token.scope():
+            return await call_function(partial(self._func, **dict(args), **token))
+
+
+def as_tool(tool: BaseTool[Any, Any] | Callable[..., Any]) -> BaseTool[Any, Any]:
+    if isinstance(tool, BaseTool):
+        return tool
+    if not callable(tool):
+        raise ValueError(f"Unsupported tool type: {type(tool)}")
+    return FunctionTool(tool, unwrap(tool).__doc__ or "")

@@ -1,0 +1,129 @@
+"""Workbenches of a fixed list of tools."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from greenroom.runtime import CancellationToken
+from greenroom.state import ConversationError, Snapshot, Snapshotted, StateError, snapshot_of, thaw
+
+from ..messages import BaseMessage
+from ..models import ToolSchema
+from ._base import BaseTool
+from ._workbench import TextResultContent, ToolOverride, ToolResult, Workbench
+
+
+class StaticWorkbench(Snapshotted, Workbench):
+    """A tool's failure comes back as a result with `is_error` set."""
+
+    _records_itself = True  # each tool is a step of its own
+
+    def __init__(
+        self, tools: Sequence[BaseTool[Any, Any]], tool_overrides: Mapping[str, ToolOverride] | None = None
+    ) -> None:
+        self._tools, self._tool_overrides = list(tools), dict(tool_overrides or {})
+        names = [self._override(tool).get("name", tool.name) for tool in self._tools]
+        if len(set(names)) < len(names):
+            raise ValueError(f"Tool names must be unique: {names}")
+        self._by_name = dict(zip(names, self._tools, strict=True))
+
+    async def list_tools(self) -> list[ToolSchema]:
+        return [tool.schema | self._override(tool) for tool in self._tools]
+
+    async def call_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        cancellation_token: CancellationToken | None = None,
+        call_id: str | None = None,
+    ) -> ToolResult:
+        tool = self._by_name.get(name)
+        if tool is None:
+            return _result(name, f"Tool {name} not found.", is_error=True)
+        try:
+            value = await tool.run_json(
+                arguments or {}, cancellation_token or CancellationToken(), call_id=call_id
+            )
+            return _result(name, tool.return_value_as_string(value))
+        except Exception as error:
+            return _failure(name, error)
+
+    async def start(self) -> None:
+        """There is nothing to start."""
+
+    async def stop(self) -> None:
+        """There is nothing to stop."""
+
+    async def reset(self) -> None:
+        """Each tool keeps its state."""
+
+    async def snapshot(self) -> Snapshot:
+        """The state of each tool that has one; empty if none has."""
+        states = {}
+        for tool in self._tools:
+            state = (
+                await snapshot_of(tool)
+                if isinstance(tool, Snapshotted)
+                else thaw(await tool.save_state_json())
+            )
+            if state:
+                states[tool.name] = state
+        return {"tools": states} if states else {}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        tools = {tool.name: tool for tool in self._tools}
+        for name, saved in state.get("tools", {}).items():
+            if name in tools:
+                with StateError.at("tools", name):
+                    await tools[name].load_state_json(saved)
+
+    def _override(self, tool: BaseTool[Any, Any]) -> Any:
+        override = self._tool_overrides.get(tool.name)
+        return override.model_dump(exclude_none=True) if override else {}
+
+
+class StaticStreamWorkbench(StaticWorkbench):
+    async def call_tool_stream(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        cancellation_token: CancellationToken | None = None,
+        call_id: str | None = None,
+    ) -> AsyncGenerator[Any, None]:
+        """What a streaming tool reports, then the `ToolResult`."""
+        tool: Any = self._by_name.get(name)
+        if not hasattr(tool, "run_json_stream"):
+            yield await self.call_tool(name, arguments, cancellation_token, call_id)
+            return
+        held: list[Any] = []
+        try:
+            stream = tool.run_json_stream(arguments or {}, cancellation_token or CancellationToken(), call_id)
+            async with aclosing(stream):
+                async for item in stream:
+                    if held:
+                        yield held.pop()
+                    # Any item may prove to be the last, and so the result; but a message is shown at once.
+                    if isinstance(item, BaseMessage):
+                        yield item
+                    else:
+                        held.append(item)
+            result = _result(name, tool.return_value_as_string(item))
+        except Exception as error:
+            result = _failure(name, error)
+        yield result
+
+
+def _result(name: str, text: str, is_error: bool = False) -> ToolResult:
+    return ToolResult(name=name, result=[TextResultContent(content=text)], is_error=is_error)
+
+
+def _failure(name: str, error: Exception) -> ToolResult:
+    if isinstance(error, ConversationError):
+        raise error
+    return _result(name, _explain(error), is_error=True)
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, ExceptionGroup):
+        return "\n".join(map(_explain, error.exceptions))
+    return str(error) or type(error).__name__
