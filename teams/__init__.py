@@ -1,0 +1,18 @@
+"""Teams of agents, as actors on the runtime."""
+
+from ._errors import AgentError, SpeakerError
+from ._policy import Floor, SpeakerPolicy
+from ._round_robin import RoundRobinGroupChat
+from ._selector import SelectorGroupChat
+from ._team import BaseGroupChat, TeamOptions
+
+__all__ = [
+    "AgentError",
+    "BaseGroupChat",
+    "Floor",
+    "RoundRobinGroupChat",
+    "SelectorGroupChat",
+    "SpeakerError",
+    "SpeakerPolicy",
+    "TeamOptions",
+]

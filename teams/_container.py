@@ -1,0 +1,131 @@
+"""The actor around one participant."""
+
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Any
+
+from greenroom.agents import ChatAgent, TaskResult, Team, take_turn
+from greenroom.agents.messages import BaseChatMessage
+from greenroom.runtime import BaseAgent, CancellationToken, MessageContext
+from greenroom.state import (
+    ChatAgentContainerState,
+    History,
+    Scope,
+    Snapshot,
+    Snapshotted,
+    StateError,
+    snapshot_of,
+    thaw,
+)
+
+from ._catalog import Catalog
+from ._errors import blame
+from ._mail import News, Report, Restart, Settle, Speak, Speech
+from ._run import Run
+
+
+class Container(Snapshotted, BaseAgent):
+    """Buffers what the group topic carries, and runs the participant when asked.
+
+    A turn changes the container's state only when the news of it arrives.
+    """
+
+    max_concurrency = None  # a report never waits for a turn
+
+    def __init__(self, participant: ChatAgent | Team, catalog: Catalog) -> None:
+        super().__init__(participant.description)
+        self.participant, self._name, self._catalog = participant, participant.name, catalog
+        self._buffer: list[BaseChatMessage] = []
+        self._committed: Snapshot | None = None  # the participant at the last boundary, during a run
+        self._proposed: Snapshot | None = None  # and after its turn, until the news of that
+        self._touched = False
+
+    async def on_message_impl(self, message: Any, ctx: MessageContext) -> Speech | Snapshot | None:
+        match message:
+            case News():
+                self._hear(message)
+            case Speak():
+                return await self._speak(message.run)
+            case Report():
+                return await self.snapshot()
+            case Settle():
+                await self._settle(message.running)
+            case Restart():
+                await self._restart(message.run.token)
+        return None
+
+    async def snapshot(self) -> Snapshot:
+        state = await snapshot_of(self.participant) if self._committed is None else self._committed
+        return {
+            "type": "ChatAgentContainerState",
+            "version": "1.0.0",
+            "agent_state": state,
+            "message_buffer": History(self._buffer),
+        }
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        saved = ChatAgentContainerState.read(state, "agent_state", "message_buffer")
+        with StateError.at("message_buffer"):
+            buffer = self._catalog.load(saved.message_buffer, chat_only=True)
+        with StateError.at("agent_state"):
+            await self.participant.load_state(thaw(saved.agent_state))  # it may keep and edit what it gets
+        self._start_from(buffer)
+
+    async def reset(self) -> None:
+        await self._reset_participant(CancellationToken())
+        self._start_from([])
+
+    def _start_from(self, buffer: list[BaseChatMessage]) -> None:
+        self._buffer, self._committed, self._proposed, self._touched = buffer, None, None, False
+
+    def _hear(self, news: News) -> None:
+        if self._proposed is not None:
+            self._buffer, self._committed, self._proposed, self._touched = [], self._proposed, None, False
+        for speech in news.speeches:
+            if speech.speaker != self._name:
+                self._buffer += speech.heard
+
+    async def _speak(self, run: Run) -> Speech:
+        self._touched = True
+        with blame(self._name), Scope.child(self._name):
+            if isinstance(self.participant, Team):
+                speech = await self._hear_team(self.participant, run)
+            else:
+                response = await take_turn(self.participant, self._buffer.copy(), run.token, run.show)
+                reply = response.chat_message
+                speech = Speech(self._name, [*(response.inner_messages or ()), reply], [reply], [reply])
+            self._catalog.check(speech.thread)
+            self._proposed = await snapshot_of(self.participant)
+        return speech
+
+    async def _hear_team(self, team: Team, run: Run) -> Speech:
+        task = self._buffer.copy() or None
+        stream = team.run_stream(task=task, cancellation_token=run.token, output_task_messages=False)
+        async with aclosing(stream):
+            async for item in stream:
+                if isinstance(item, TaskResult):
+                    messages = item.messages
+                else:
+                    await run.show(item)
+        return Speech(self._name, messages, [each for each in messages if isinstance(each, BaseChatMessage)])
+
+    async def _restart(self, token: CancellationToken) -> None:
+        self._touched = True
+        with blame(self._name):
+            await self._reset_participant(token)
+            self._proposed = await snapshot_of(self.participant)
+
+    async def _reset_participant(self, token: CancellationToken) -> None:
+        await (
+            self.participant.reset()
+            if isinstance(self.participant, Team)
+            else self.participant.on_reset(token)
+        )
+
+    async def _settle(self, running: bool) -> None:
+        with blame(self._name):
+            if self._touched:
+                await self.participant.load_state(thaw(self._committed))
+            self._start_from(self._buffer)
+            if running:
+                self._committed = await snapshot_of(self.participant)

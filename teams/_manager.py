@@ -1,0 +1,219 @@
+"""The actor that owns a team's thread and gives out its turns."""
+
+from asyncio import CancelledError
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import anyio
+
+from greenroom.agents import UserProxyAgent, run_parallel
+from greenroom.agents.messages import AnyMessage, BaseChatMessage, SelectSpeakerEvent, StopMessage
+from greenroom.runtime import (
+    AgentId,
+    BaseAgent,
+    MessageContext,
+    OperationCancelled,
+    RuntimeStoppedError,
+    TopicId,
+)
+from greenroom.state import (
+    History,
+    Scope,
+    Snapshot,
+    Snapshotted,
+    StateError,
+    Suspended,
+    thaw,
+)
+
+from ._catalog import Catalog
+from ._errors import SpeakerError, blame
+from ._mail import News, Restart, Settle, Speak, Speech, Start
+from ._policy import Floor, SpeakerPolicy
+from ._progress import Progress
+from ._run import Boundary, Run
+from .conditions._built_in import EXTERNAL_REASON
+
+
+class Manager(Snapshotted, BaseAgent):
+    """A turn is chosen, spoken and judged first, and committed last. One that fails leaves no trace."""
+
+    max_concurrency = None
+
+    def __init__(
+        self,
+        policy: SpeakerPolicy[Any],
+        progress: Progress,
+        catalog: Catalog,
+        members: Mapping[str, AgentId],
+        topic: TopicId,
+        emits_events: bool,
+    ) -> None:
+        super().__init__("The manager of a team")
+        self._policy, self._progress, self._catalog = policy, progress, catalog
+        self._members, self._topic, self._emits_events = members, topic, emits_events
+        self._thread: list[AnyMessage] = []
+        self._committed: dict[str, Any] | None = None  # the policy and progress at the last boundary
+        self._wake: anyio.Event | None = None
+        self._paused = False
+        self.between_commits = anyio.Lock(fast_acquire=True)
+        """Hold this to see every actor at the same boundary."""
+
+    @property
+    def running(self) -> bool:
+        return self._committed is not None
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        if self._wake is not None:
+            self._wake.set()
+
+    async def snapshot(self) -> Snapshot:
+        return {**(self._committed or await self._take()), "message_thread": History(self._thread)}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        self._policy.state.read(state, "message_thread")
+        with StateError.at("message_thread"):
+            thread = self._catalog.load(state["message_thread"])
+        await self._restore(state)
+        self._policy.validate()
+        self._thread = thread
+
+    async def reset(self) -> None:
+        self._thread = []
+        await self._restore(self._policy._initial)
+
+    async def on_message_impl(self, message: Start, ctx: MessageContext) -> str | None:
+        run = message.run
+        if self._progress.spent:
+            return "The group chat has already terminated."
+        self._committed = await self._take()
+        try:
+            await self._tell_all(Settle(running=True))
+            with UserProxyAgent.waits_end_with(run.alarm):
+                return await self._play(run)
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                await self._restore(thaw(self._committed))
+            raise
+        finally:
+            try:
+                # If the runtime has stopped, the containers settle when the next run starts.
+                with anyio.CancelScope(shield=True), suppress(RuntimeStoppedError):
+                    await self._tell_all(Settle(running=False))
+            finally:
+                self._committed = None
+
+    async def _play(self, run: Run) -> str | None:
+        is_retry = self._is_retry(run.task)
+        if run.task and self._progress.unfinished and not is_retry:
+            await self._progress.reset()
+        self._progress.begin(run.alarm)
+        reason = None
+        if is_retry:
+            await Run.commit(run, "task", self._thread[-len(run.task) :], None)
+        elif run.task:
+            with run.scope():
+                reason = await self._conclude(run, "task", [Speech(None, run.task, run.task, run.task)])
+        while reason is None and await run.proceed():
+            await self._wait_while_paused(run)
+            with run.scope():
+                reason = await self._turn(run)
+        return reason
+
+    def _is_retry(self, task: Sequence[BaseChatMessage]) -> bool:
+        """Whether this is the task of a run that failed before its first turn. The thread has it already."""
+        if not task or not self._progress.unfinished or self._progress.turn:
+            return False
+        return list(map(_gist, self._thread[-len(task) :])) == list(map(_gist, task))
+
+    async def _wait_while_paused(self, run: Run) -> None:
+        while self._paused and not run.alarm.is_cancelled():
+            self._wake = anyio.Event()
+            with suppress(CancelledError, OperationCancelled), run.alarm.scope():
+                await self._wake.wait()
+            run.token.raise_if_cancelled()
+
+    async def _turn(self, run: Run) -> str | None:
+        if run.alarm.is_cancelled():
+            return await self._commit(run, "stop", [], EXTERNAL_REASON)
+        speakers = await self._select(run)
+        if isinstance(speakers, StopMessage):
+            return await self._commit(run, "stop", [], speakers.content)
+        run.chose(speakers)
+        if self._emits_events:
+            await run.show(SelectSpeakerEvent(content=list(speakers), source=self._policy.manager_name))
+        asks = [partial(self.send_message, Speak(run), self._members[name]) for name in speakers]
+        try:
+            speeches = await run_parallel([(nullcontext(), ask) for ask in asks])
+        except Suspended:
+            if not run.alarm.is_cancelled():
+                raise
+            await self._tell_all(Settle(running=True))
+            return await self._commit(run, "stop", [], EXTERNAL_REASON)
+        return await self._conclude(run, "turn", speeches)
+
+    async def _select(self, run: Run) -> Sequence[str] | StopMessage:
+        """Ask the policy, and keep what it did: a turn that then fails is not chosen for twice."""
+        floor, name = Floor(self._thread, run.token, run.show), self._policy.manager_name
+        with blame(name), Scope.child(name):
+            choice = await self._policy.select(floor)
+        if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
+            raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")
+        if floor.said or floor.restarted:
+            self._catalog.check(floor.said)
+            if floor.restarted:
+                await self._tell_all(Restart(run))
+            for message in floor.said:
+                await run.show(message)
+            await self._publish([Speech(None, floor.said, floor.said)], restart=floor.restarted)
+        else:
+            self._committed = {**(self._committed or {}), **self._policy._save()}
+        return choice
+
+    async def _conclude(self, run: Run, boundary: Boundary, speeches: Sequence[Speech]) -> str | None:
+        with blame(self._policy.manager_name):
+            for speech in speeches:
+                self._policy.observe(speech.speaker, speech.thread)
+            reason = self._policy.conclude()
+            if reason is None:
+                messages = [message for speech in speeches for message in speech.thread]
+                reason = await self._progress.advance(messages, turns=int(boundary == "turn"))
+        return await self._commit(run, boundary, speeches, reason)
+
+    async def _commit(
+        self, run: Run, boundary: Boundary, speeches: Sequence[Speech], reason: str | None
+    ) -> str | None:
+        reason = run.verdict(boundary, reason)
+        if reason is not None:
+            await self._progress.reset()
+        await self._publish(speeches)
+        await run.commit(boundary, [message for speech in speeches for message in speech.unshown], reason)
+        return reason
+
+    async def _publish(self, speeches: Sequence[Speech], restart: bool = False) -> None:
+        committed = await self._take()
+        async with self.between_commits:
+            await self.publish_message(News(speeches), self._topic)
+            self._committed = committed
+            if restart:
+                self._thread = []
+            for speech in speeches:
+                self._thread += speech.thread
+
+    async def _tell_all(self, message: Settle | Restart) -> None:
+        for member in self._members.values():
+            await self.send_message(message, member)
+
+    async def _take(self) -> dict[str, Any]:
+        return self._policy._save() | await self._progress.snapshot()
+
+    async def _restore(self, state: Mapping[str, Any]) -> None:
+        self._policy._load(state)
+        await self._progress.load(state.get("current_turn", 0), state.get("termination"))
+
+
+def _gist(message: AnyMessage) -> Mapping[str, Any]:
+    return {**message.dump(), "id": None, "created_at": None}

@@ -1,0 +1,69 @@
+"""What a kind of team supplies: the choice of speakers, and the state of that choice."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from greenroom.agents import Emit
+from greenroom.agents.messages import AnyMessage, BaseChatMessage, StopMessage
+from greenroom.runtime import CancellationToken
+from greenroom.state import BaseGroupChatManagerState
+
+StateT = TypeVar("StateT", bound=BaseGroupChatManagerState)
+
+_MANAGERS_OWN = {"message_thread", "current_turn"}
+
+
+@dataclass(slots=True)
+class Floor:
+    """What a policy sees, and may do, while it chooses. Its deeds count only if it returns."""
+
+    thread: Sequence[AnyMessage]
+    token: CancellationToken
+    show: Emit
+    """Streams a message to whoever watches the run. It is not added to the thread."""
+    said: list[BaseChatMessage] = field(default_factory=list)
+    restarted: bool = False
+
+    def say(self, message: BaseChatMessage) -> None:
+        """Add a message of the manager's own to the thread, for every participant to hear."""
+        self.said.append(message)
+
+    def restart(self) -> None:
+        """Clear the thread and reset the participants, before anything is said."""
+        self.restarted = True
+
+
+class SpeakerPolicy(ABC, Generic[StateT]):
+    """Keep all that changes in `state`: the manager saves, loads, resets and rolls back nothing else."""
+
+    manager_name: ClassVar[str] = "group_chat_manager"
+    """The source of the manager's events."""
+
+    def __init__(self, state: StateT) -> None:
+        self.state = state
+        self._initial = self._save()
+
+    @abstractmethod
+    async def select(self, floor: Floor) -> Sequence[str] | StopMessage:
+        """Who takes the next turn; several speak at once. A `StopMessage` ends the run instead.
+
+        If the turn then fails, this is called again with the state that it left, so move on in `observe`.
+        """
+
+    def observe(self, speaker: str | None, messages: Sequence[AnyMessage]) -> None:
+        """Learn what a speaker said in a turn that has ended. For a task, `speaker` is None."""
+
+    def conclude(self) -> str | None:
+        """Called after a task or a turn is observed. A reason ends the run."""
+        return None
+
+    def validate(self) -> None:
+        """Raise `StateError` if `state`, which was just loaded, does not fit this team."""
+
+    def _save(self) -> dict[str, Any]:
+        return self.state.model_dump(mode="json", exclude=_MANAGERS_OWN)
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        self.state = self.state.read({key: saved[key] for key in saved.keys() - _MANAGERS_OWN})

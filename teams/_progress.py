@@ -1,0 +1,87 @@
+"""How far a run has come toward its end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from greenroom.agents.messages import AnyMessage
+from greenroom.runtime import CancellationToken
+from greenroom.state import History, StateError, thaw
+
+from ._catalog import Catalog
+from .conditions import TerminationCondition
+from .conditions._base import signature
+
+
+@dataclass(slots=True)
+class _Batch:
+    messages: Sequence[AnyMessage]
+
+    def dump(self) -> list[Mapping[str, Any]]:
+        return [message.dump() for message in self.messages]
+
+
+class Progress:
+    """The turn count and the termination condition. Both start again when a run ends."""
+
+    def __init__(
+        self, condition: TerminationCondition | None, max_turns: int | None, catalog: Catalog
+    ) -> None:
+        self._condition: Any = condition
+        self._max_turns, self._catalog = max_turns, catalog
+        self._signature = signature(condition) if condition else ""
+        self._saves_itself = condition is not None and condition._saves_itself()
+        self._fed: list[_Batch] = []
+        self.turn, self.unfinished = 0, False
+
+    @property
+    def spent(self) -> bool:
+        return self._condition is not None and self._condition.terminated
+
+    def begin(self, alarm: CancellationToken) -> None:
+        if self._max_turns is not None and self._max_turns <= 0:
+            raise ValueError("The maximum number of turns must be greater than 0.")
+        if self._condition is not None:
+            self._condition._begin(alarm)
+
+    async def advance(self, messages: Sequence[AnyMessage], turns: int) -> str | None:
+        """Count a task (0 turns) or a turn. Returns the reason to stop, if there is one."""
+        self.unfinished = True
+        self.turn += turns
+        if self._condition is not None:
+            if not self._saves_itself:
+                self._fed.append(_Batch(messages))
+            if (stop := await self._condition(list(messages))) is not None:
+                return str(stop.content)
+        if turns and self._max_turns is not None and self.turn >= self._max_turns:
+            return f"Maximum number of turns {self._max_turns} reached."
+        return None
+
+    async def reset(self) -> None:
+        self.turn, self.unfinished, self._fed = 0, False, []
+        if self._condition is not None:
+            await self._condition.reset()
+
+    async def snapshot(self) -> dict[str, Any]:
+        """The manager's fields for this. `termination` is there only while a run is unfinished."""
+        if not self.unfinished:
+            return {"current_turn": self.turn}
+        kept: dict[str, Any] = {}
+        if self._saves_itself:
+            kept = {"condition": self._signature, "state": thaw(await self._condition.save_state())}
+        elif self._condition is not None:
+            kept = {"messages": History(self._fed)}
+        return {"current_turn": self.turn, "termination": kept}
+
+    async def load(self, turn: int, kept: Mapping[str, Any] | None) -> None:
+        """If the condition is not the one that was saved, it starts afresh."""
+        await self.reset()
+        with StateError.at("termination"):
+            if kept is not None and self._condition is not None:
+                if self._saves_itself and kept.get("condition") == self._signature:
+                    await self._condition.load_state(thaw(kept["state"]))
+                for batch in kept.get("messages", ()):
+                    await self.advance(self._catalog.load(batch), 0)
+                if self.spent:
+                    await self.reset()
+        self.turn, self.unfinished = turn, kept is not None

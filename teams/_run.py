@@ -1,0 +1,73 @@
+"""One run of a team, as its manager sees it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Literal
+
+from greenroom.agents import Relay, TaskResult
+from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
+from greenroom.runtime import CancellationToken
+from greenroom.state import Scope
+
+Boundary = Literal["task", "turn", "stop"]
+
+
+class Run:
+    """Carries messages to the caller. Subclasses also write them to a journal, or check them against one."""
+
+    def __init__(
+        self,
+        task: list[BaseChatMessage],
+        token: CancellationToken | None,
+        *,
+        streaming: bool,
+        echo_task: bool,
+    ) -> None:
+        self.task = task
+        self.relay: Relay[AnyMessage | TaskResult] = Relay(token)
+        self.token = self.relay.token
+        self.alarm = CancellationToken()
+        """Cancelled by an `ExternalTermination`."""
+        self.streaming, self._echo_task = streaming, echo_task
+        self._shown: list[AnyMessage] = []
+
+    async def play(self, turns: Callable[[], Awaitable[str | None]]) -> TaskResult:
+        return self.result(await turns())
+
+    def result(self, stop_reason: str | None) -> TaskResult:
+        return TaskResult.model_construct(messages=self._shown, stop_reason=stop_reason)
+
+    async def proceed(self) -> bool:
+        """Wait for the reader before a turn. False leaves the run where it stands, unfinished."""
+        if self.streaming:
+            await self.relay.drained()
+        return True
+
+    def scope(self) -> AbstractContextManager[None]:
+        """Where the steps up to the next boundary go. A team within a conversation's turn has steps too."""
+        return Scope.child()
+
+    def chose(self, speakers: Sequence[str]) -> None:
+        """Learn who takes this turn."""
+
+    def verdict(self, boundary: Boundary, stop_reason: str | None) -> str | None:
+        """The last word on whether the run ends at this boundary."""
+        return stop_reason
+
+    async def show(self, message: AnyMessage) -> None:
+        """Pass on a message from within a turn."""
+        self.deliver(message)
+
+    async def commit(
+        self, boundary: Boundary, messages: Sequence[AnyMessage], stop_reason: str | None
+    ) -> None:
+        """The team has reached a boundary. Pass on the messages that led to it."""
+        if boundary != "task" or self._echo_task:
+            for message in messages:
+                self.deliver(message)
+
+    def deliver(self, message: AnyMessage) -> None:
+        if not isinstance(message, ModelClientStreamingChunkEvent):
+            self._shown.append(message)
+        if self.streaming:
+            self.relay.put(message)

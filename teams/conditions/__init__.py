@@ -1,0 +1,34 @@
+"""When a run ends. Combine conditions with `|` and `&`."""
+
+from ._base import AndTerminationCondition, OrTerminationCondition, TerminatedException, TerminationCondition
+from ._built_in import (
+    ExternalTermination,
+    FunctionalTermination,
+    FunctionCallTermination,
+    HandoffTermination,
+    MaxMessageTermination,
+    SourceMatchTermination,
+    StopMessageTermination,
+    TextMentionTermination,
+    TextMessageTermination,
+    TimeoutTermination,
+    TokenUsageTermination,
+)
+
+__all__ = [
+    "AndTerminationCondition",
+    "ExternalTermination",
+    "FunctionCallTermination",
+    "FunctionalTermination",
+    "HandoffTermination",
+    "MaxMessageTermination",
+    "OrTerminationCondition",
+    "SourceMatchTermination",
+    "StopMessageTermination",
+    "TerminatedException",
+    "TerminationCondition",
+    "TextMentionTermination",
+    "TextMessageTermination",
+    "TimeoutTermination",
+    "TokenUsageTermination",
+]

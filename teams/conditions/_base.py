@@ -1,0 +1,125 @@
+"""The interface of a termination condition, and its combinations."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from greenroom.agents.messages import AnyMessage, StopMessage
+from greenroom.runtime import CancellationToken
+
+
+class TerminatedException(BaseException):
+    """A condition that has fired was called again before a reset."""
+
+
+class TerminationCondition(ABC):
+    """Sees the task, then each turn's messages, and says when the run should end.
+
+    A condition may define async `save_state` and `load_state`, to keep its progress in a state saved
+    mid-run. One that does not is reset, and fed the run's messages again.
+    """
+
+    @property
+    @abstractmethod
+    def terminated(self) -> bool: ...
+
+    @abstractmethod
+    async def __call__(self, messages: Sequence[AnyMessage]) -> StopMessage | None:
+        """Judge the messages since the last call."""
+
+    @abstractmethod
+    async def reset(self) -> None: ...
+
+    def __and__(self, other: "TerminationCondition") -> "TerminationCondition":
+        return AndTerminationCondition(self, other)
+
+    def __or__(self, other: "TerminationCondition") -> "TerminationCondition":
+        return OrTerminationCondition(self, other)
+
+    def _begin(self, alarm: CancellationToken | None) -> None:  # noqa: B027
+        """A run starts. Cancelling `alarm`, if there is one, ends it without waiting for a person."""
+
+    def _saves_itself(self) -> bool:
+        """Whether `save_state` is there, and no older than the `__call__` whose progress it must hold."""
+        for base in type(self).__mro__:
+            if "save_state" in vars(base):
+                return hasattr(self, "load_state")
+            if "__call__" in vars(base):
+                break
+        return False
+
+
+class _Combination(TerminationCondition):
+    _spent: type[BaseException] = TerminatedException
+
+    def __init__(self, *conditions: TerminationCondition) -> None:
+        self._conditions: tuple[Any, ...] = conditions
+        self._stops: list[tuple[str, str]] = []
+
+    async def __call__(self, messages: Sequence[AnyMessage]) -> StopMessage | None:
+        if self.terminated:
+            raise self._spent("The termination condition has already been reached")
+        for condition in self._conditions:
+            if not condition.terminated and (stop := await condition(messages)):
+                self._stops.append((stop.source, stop.content))
+        if not self._stops or not self._is_met():
+            return None
+        sources, reasons = zip(*self._stops, strict=True)
+        return StopMessage(source=", ".join(sources), content=", ".join(reasons))
+
+    def _is_met(self) -> bool:
+        return True
+
+    async def reset(self) -> None:
+        self._stops = []
+        for condition in self._conditions:
+            await condition.reset()
+
+    async def save_state(self) -> Mapping[str, Any]:
+        parts = [await condition.save_state() for condition in self._conditions]
+        return {"conditions": parts, "stops": [list(stop) for stop in self._stops]}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        self._stops = [(source, reason) for source, reason in state["stops"]]
+        for condition, part in zip(self._conditions, state["conditions"], strict=True):
+            await condition.load_state(part)
+
+    def _saves_itself(self) -> bool:
+        return super()._saves_itself() and all(condition._saves_itself() for condition in self._conditions)
+
+
+class AndTerminationCondition(_Combination):
+    """Fires once all of its conditions have, not necessarily on one turn."""
+
+    @property
+    def terminated(self) -> bool:
+        return all(condition.terminated for condition in self._conditions)
+
+    def _is_met(self) -> bool:
+        return len(self._stops) == len(self._conditions)
+
+    def _begin(self, alarm: CancellationToken | None) -> None:
+        for condition in self._conditions:
+            condition._begin(None)  # no one of them can end the run alone
+
+
+class OrTerminationCondition(_Combination):
+    """Fires when any of its conditions does."""
+
+    _spent = RuntimeError
+
+    @property
+    def terminated(self) -> bool:
+        return any(condition.terminated for condition in self._conditions)
+
+    def _begin(self, alarm: CancellationToken | None) -> None:
+        for condition in self._conditions:
+            condition._begin(alarm)
+
+
+def signature(condition: TerminationCondition) -> str:
+    """The classes that make up a condition. Progress is loaded only into a condition of the same make."""
+    parts = ",".join(map(signature, condition._conditions)) if isinstance(condition, _Combination) else ""
+    return type(condition).__name__.removesuffix("Condition").removesuffix("Termination") + (
+        parts and f"({parts})"
+    )

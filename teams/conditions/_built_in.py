@@ -1,0 +1,249 @@
+"""The built-in termination conditions."""
+
+import inspect
+import time
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from greenroom.agents.messages import (
+    AnyMessage,
+    BaseChatMessage,
+    HandoffMessage,
+    StopMessage,
+    TextMessage,
+    ThoughtEvent,
+    ToolCallExecutionEvent,
+)
+from greenroom.runtime import CancellationToken
+
+from ._base import TerminatedException, TerminationCondition
+
+Messages = Sequence[AnyMessage]
+
+EXTERNAL_REASON = "External termination requested"
+TIMEOUT_REASON = "Timeout of "
+
+
+class _Counting(TerminationCondition):
+    """A condition whose progress is the numbers that `_counters` names."""
+
+    _counters: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self) -> None:
+        self._fired = False
+        self._counts: dict[str, float] = dict.fromkeys(self._counters, 0)
+
+    @abstractmethod
+    async def _reason(self, messages: Messages) -> str | None: ...
+
+    @property
+    def terminated(self) -> bool:
+        return self._fired
+
+    async def __call__(self, messages: Messages) -> StopMessage | None:
+        if self._fired:
+            raise TerminatedException("The termination condition has already been reached")
+        reason = await self._reason(messages)
+        if reason is None:
+            return None
+        self._fired = True
+        return StopMessage(content=reason, source=type(self).__name__)
+
+    async def reset(self) -> None:
+        _Counting.__init__(self)
+
+    async def save_state(self) -> Mapping[str, Any]:
+        return {"fired": self._fired, **self._counts}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        self._counts = {name: state[name] + 0 for name in self._counters}  # adding refuses what is no number
+        self._fired = bool(state["fired"])
+
+
+class MaxMessageTermination(_Counting):
+    """Counts the task and the chat messages and, on request, events."""
+
+    _counters = ("messages",)
+
+    def __init__(self, max_messages: int, include_agent_event: bool = False) -> None:
+        super().__init__()
+        self._max_messages, self._include_agent_event = max_messages, include_agent_event
+
+    async def _reason(self, messages: Messages) -> str | None:
+        for message in messages:
+            self._counts["messages"] += self._include_agent_event or isinstance(message, BaseChatMessage)
+        count = self._counts["messages"]
+        if count < self._max_messages:
+            return None
+        return f"Maximum number of messages {self._max_messages} reached, current message count: {count}"
+
+
+class TokenUsageTermination(_Counting):
+    _counters = ("prompt", "completion")
+
+    def __init__(
+        self,
+        max_total_token: int | None = None,
+        max_prompt_token: int | None = None,
+        max_completion_token: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._limits = (max_total_token, max_prompt_token, max_completion_token)
+        if self._limits == (None, None, None):
+            raise ValueError(
+                "Give at least one of max_total_token, max_prompt_token and max_completion_token"
+            )
+
+    async def _reason(self, messages: Messages) -> str | None:
+        for message in messages:
+            if message.models_usage:
+                self._counts["prompt"] += message.models_usage.prompt_tokens
+                self._counts["completion"] += message.models_usage.completion_tokens
+        prompt, completion = self._counts.values()
+        used = (prompt + completion, prompt, completion)
+        if all(limit is None or count < limit for count, limit in zip(used, self._limits, strict=True)):
+            return None
+        return (
+            f"Token usage limit reached, total token count: {prompt + completion}, "
+            f"prompt token count: {prompt}, completion token count: {completion}."
+        )
+
+
+class TimeoutTermination(_Counting):
+    """Ends the run after the first turn to finish past the time. Time between runs does not count."""
+
+    _counters = ("seconds",)
+
+    def __init__(self, timeout_seconds: float) -> None:
+        super().__init__()
+        self._timeout_seconds, self._since = timeout_seconds, time.monotonic()
+
+    async def _reason(self, messages: Messages) -> str | None:
+        before, self._since = self._since, time.monotonic()
+        self._counts["seconds"] += self._since - before
+        if self._counts["seconds"] < self._timeout_seconds:
+            return None
+        return f"{TIMEOUT_REASON}{self._timeout_seconds} seconds reached"
+
+    async def reset(self) -> None:
+        await super().reset()
+        self._since = time.monotonic()
+
+    def _begin(self, alarm: CancellationToken | None) -> None:
+        self._since = time.monotonic()
+
+
+class ExternalTermination(_Counting):
+    """Ends the run after the current turn, or at once if the team is paused or waits for a person."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._requested = CancellationToken()
+        self._unlink: Callable[[], object] | None = None
+
+    def set(self) -> None:
+        """Ask for the run to end. Any thread may."""
+        self._requested.cancel()
+
+    async def _reason(self, messages: Messages) -> str | None:
+        return EXTERNAL_REASON if self._requested.is_cancelled() else None
+
+    async def reset(self) -> None:
+        await super().reset()
+        self._requested = CancellationToken()
+
+    def _begin(self, alarm: CancellationToken | None) -> None:
+        if self._unlink:
+            self._unlink()
+        self._unlink = self._requested.add_callback(alarm.cancel) if alarm else None
+
+
+class FunctionalTermination(_Counting):
+    """Fires when `func`, sync or async, is true of a turn's messages."""
+
+    def __init__(self, func: Callable[[Messages], bool | Awaitable[bool]]) -> None:
+        super().__init__()
+        self._func = func
+
+    async def _reason(self, messages: Messages) -> str | None:
+        met = self._func(messages)
+        return (
+            "Functional termination condition met"
+            if (await met if inspect.isawaitable(met) else met)
+            else None
+        )
+
+
+class _Matching(_Counting):
+    """A condition that fires on the first message to match."""
+
+    @abstractmethod
+    def _match(self, message: AnyMessage) -> str | None: ...
+
+    async def _reason(self, messages: Messages) -> str | None:
+        return next(filter(None, map(self._match, messages)), None)
+
+
+class TextMentionTermination(_Matching):
+    """Looks in chat messages and events, but not in a model's private thoughts."""
+
+    def __init__(self, text: str, sources: Sequence[str] | None = None) -> None:
+        super().__init__()
+        self._text, self._sources = text, [sources] if isinstance(sources, str) else sources
+
+    def _match(self, message: AnyMessage) -> str | None:
+        if isinstance(message, ThoughtEvent) or (
+            self._sources is not None and message.source not in self._sources
+        ):
+            return None
+        return f"Text '{self._text}' mentioned" if self._text in message.to_text() else None
+
+
+class StopMessageTermination(_Matching):
+    def _match(self, message: AnyMessage) -> str | None:
+        return "Stop message received" if isinstance(message, StopMessage) else None
+
+
+class HandoffTermination(_Matching):
+    def __init__(self, target: str) -> None:
+        super().__init__()
+        self._target = target
+
+    def _match(self, message: AnyMessage) -> str | None:
+        if isinstance(message, HandoffMessage) and message.target == self._target:
+            return f"Handoff to {self._target} from {message.source} detected."
+        return None
+
+
+class SourceMatchTermination(_Matching):
+    def __init__(self, sources: Sequence[str]) -> None:
+        super().__init__()
+        self._sources = [sources] if isinstance(sources, str) else sources
+
+    def _match(self, message: AnyMessage) -> str | None:
+        return f"'{message.source}' answered" if message.source in self._sources else None
+
+
+class TextMessageTermination(_Matching):
+    """Fires on a `TextMessage` from `source`, or from anyone."""
+
+    def __init__(self, source: str | None = None) -> None:
+        super().__init__()
+        self._source = source
+
+    def _match(self, message: AnyMessage) -> str | None:
+        if isinstance(message, TextMessage) and self._source in (None, message.source):
+            return f"Text message received from '{message.source}'"
+        return None
+
+
+class FunctionCallTermination(_Matching):
+    def __init__(self, function_name: str) -> None:
+        super().__init__()
+        self._name = function_name
+
+    def _match(self, message: AnyMessage) -> str | None:
+        if isinstance(message, ToolCallExecutionEvent) and any(r.name == self._name for r in message.content):
+            return f"Function '{self._name}' was executed."
+        return None
