@@ -148,8 +148,11 @@ async def _events(response: "httpx2.Response", reply: Reply) -> AsyncGenerator[d
     source = aiter(httpx2.EventSource(response, _MAX_EVENT_BYTES))
     try:
         if "text/event-stream" not in response.headers.get("content-type", ""):
-            yield json.loads(await response.aread())
-            return
+            body = await response.aread()
+            if not body.lstrip().startswith((b"data:", b"event:", b":")):
+                yield json.loads(body)
+                return
+            response.headers["content-type"] = "text/event-stream"  # a stream under another label
         async for event in source:
             data = event.data.strip()
             if data == "[DONE]":

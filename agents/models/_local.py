@@ -128,7 +128,9 @@ class _Lease:
             key = (gguf_file(self._model), *self._sizes)
             server = self._server = _servers[key] = _servers.get(key) or _Server(*key)
         direct = openai.DefaultAsyncHttpx2Client(trust_env=False)  # a proxy cannot reach our loopback
-        return openai.AsyncOpenAI(base_url=server.url, api_key=server.key, http_client=direct, timeout=None)
+        return openai.AsyncOpenAI(
+            base_url=server.url, api_key=server.key, http_client=direct, timeout=None, max_retries=0
+        )
 
     def release(self) -> None:
         self._server = None

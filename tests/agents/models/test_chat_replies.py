@@ -132,6 +132,11 @@ async def test_r1_reasoning_in_the_text_becomes_the_thought():
     assert (result.thought, result.content) == ("hm", "Yes.")
 
 
+async def test_a_stream_labelled_as_json():
+    with ModelServer(Raw(f"data: {json.dumps(chunk({'content': 'a'}))}\n\n".encode() + DONE)) as server:
+        assert (await streamed(server.client()))[1].content == "a"
+
+
 async def test_a_whole_reply_to_a_request_for_a_stream():
     content = [{"type": "thinking", "thinking": [{"text": "hm"}]}, {"type": "text", "text": "Yes."}]
     logprobs = {

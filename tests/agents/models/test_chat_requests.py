@@ -36,6 +36,11 @@ INFO = {
 }
 
 
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
 class Choice(BaseModel):
     speaker: Literal["ann", "bob"]
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 from typing import Literal
 
 import anyio
@@ -104,17 +105,16 @@ async def test_tools(local):
     await check_weather(local, stream=False)
 
 
-async def test_the_model_knows_who_spoke_and_keeps_to_a_schema(local):
+async def test_the_speaker_reaches_the_model_which_keeps_to_a_schema(local):
     class Answer(BaseModel):
-        name: Literal["alice", "bob"]
+        colour: Literal["teal", "mauve"]
 
-    history = [
-        UserMessage(content="I have a dog.", source="alice"),
-        UserMessage(content="I have a parrot.", source="bob"),
-        *ask("Who has a parrot?"),
+    short, long = [
+        await local.create([UserMessage(content="Pick a colour.", source=source)], json_output=Answer)
+        for source in ("ann", "ann_of_green_gables")
     ]
-    result = await local.create(history, json_output=Answer)
-    assert Answer.model_validate_json(result.content).name == "bob"
+    assert long.usage.prompt_tokens > short.usage.prompt_tokens
+    assert json.loads(short.content) in ({"colour": "teal"}, {"colour": "mauve"})
 
 
 async def test_awkward_histories_are_answered(local):
@@ -135,6 +135,27 @@ async def test_a_file_and_its_folder_share_the_loaded_model(gguf, monkeypatch):
         client = LocalChatCompletionClient(model, threads=1, context_window=1024, max_tokens=1)
         assert (await client.create(ask())).finish_reason == "length"
         await client.close()
+
+
+@pytest.mark.parametrize(("name", "wanted"), [("a/b", "b-Q4_K_M.gguf"), ("a/b:f16", "b-F16-*-of-00002.gguf")])
+async def test_a_hubs_gguf_file_is_fetched_once(gguf, name, wanted, tmp_path, monkeypatch):
+    files = ["README.md", "mmproj-Q4_K_M.gguf", "b-Q2_K.gguf", "b-Q4_K_M.gguf"]
+    files += ["b-F16-00002-of-00002.gguf", "b-F16-00001-of-00002.gguf"]
+    fetched = []
+
+    def download(repository, allow_patterns):
+        fetched.extend(allow_patterns)
+        (tmp_path / allow_patterns[0].replace("*", "00001")).symlink_to(gguf)
+        return tmp_path
+
+    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files])
+    monkeypatch.setattr("huggingface_hub.model_info", lambda repository: listing)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    client = LocalChatCompletionClient(name, threads=1, context_window=256, max_tokens=1)
+    for _ in range(2):
+        assert (await client.create(ask())).usage.completion_tokens == 1
+        await client.close()
+    assert fetched == [wanted]
 
 
 async def test_what_is_not_a_model_is_refused(cache, tmp_path):
