@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import Context
 from enum import Enum, auto
 from itertools import islice
 from typing import Any
@@ -12,7 +13,7 @@ import anyio
 
 from ._agent import BaseAgent
 from ._backend import detach
-from ._context import building
+from ._context import being_built
 from ._errors import ActorStoppedError, DeadlockError, UnknownRecipientError
 from ._ids import AgentId
 from ._logging import logger
@@ -21,6 +22,8 @@ from ._packing import pack, unpack
 from ._protocols import ActorStore, Agent, AgentRuntime
 from ._registry import Kind
 from ._supervision import Restart, Resume, Stop
+
+_BATCH = 100  # actors passivated at once
 
 
 class Fate(Enum):
@@ -149,7 +152,7 @@ class Actors:
         return actor.agent
 
     async def _await_change(self, actor: Actor) -> None:
-        if len(actor.running) > 1 or building.get() == (self._runtime, actor.id):
+        if len(actor.running) > 1 or being_built() == (self._runtime, actor.id):
             raise DeadlockError(f"{actor.id} was called by its own factory, `load_state` or `close`")
         if actor.changing:
             await actor.changing.wait()
@@ -234,7 +237,7 @@ class Actors:
 
     async def states(self) -> dict[str, Mapping[str, Any]]:
         """The state of each actor in memory, live or packed."""
-        states = {}
+        states: dict[str, Mapping[str, Any]] = {}
         for actor in self.all():
             while actor.changing:
                 await self._await_change(actor)
@@ -255,7 +258,8 @@ class Actors:
             self._last_used.move_to_end(actor)
             if self._sweeper is None:
                 self._sweeper = anyio.CancelScope()
-                detach(self._sweep, self._sweeper, self.idle_timeout)
+                # In an empty context, so that no actor is saved in that of another's caller.
+                Context().run(detach, self._sweep, self._sweeper, self.idle_timeout)
 
     async def _sweep(self, scope: anyio.CancelScope, idle_timeout: float) -> None:
         try:
@@ -295,15 +299,18 @@ class Actors:
             while actor.changing:
                 await actor.changing.wait()
             if (agent := actor.agent) is not None:
-                if self._store and actor.kind.factory and not actor.durable and self._is_saved(agent):
+                if (
+                    self._store is not None
+                    and actor.kind.factory
+                    and not actor.durable
+                    and self._is_saved(agent)
+                ):
                     try:
                         await self.save(actor, agent)
                     except Exception:
                         logger.exception("The state of %s could not be saved", actor.id)
                 await _close(agent, actor.id)
-
-
-_BATCH = 100
+        self.idle_timeout = None
 
 
 def _has_state(agent: Agent) -> bool:

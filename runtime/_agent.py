@@ -1,13 +1,13 @@
 """The base class of actors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar, overload
 
 from ._cancellation import CancellationToken
 from ._codec import MessageSerializer
-from ._context import MessageContext, building
+from ._context import MessageContext, being_built
 from ._ids import AgentId, AgentMetadata, AgentType, TopicId
 from ._protocols import AgentRuntime
 from ._subscriptions import Subscription, TypePrefixSubscription, TypeSubscription
@@ -29,18 +29,20 @@ class BaseAgent(ABC):
     """Whether its state is committed to the runtime's store after each message, before the reply."""
 
     _class_topics: ClassVar[tuple[str, ...]] = ()
+    _registered = False
 
     def __init__(self, description: str = "") -> None:
         if not isinstance(description, str):
             raise ValueError(f"An agent's description must be a string, not {description!r}")
         self._description = description
-        if binding := building.get():
+        if binding := being_built():
             self._runtime, self._id = binding
 
     async def bind_id_and_runtime(self, id: AgentId, runtime: AgentRuntime) -> None:
-        if getattr(self, "_id", id) != id or getattr(self, "_runtime", runtime) is not runtime:
+        # The id from `__init__` may be replaced: a factory also lends it to agents that it makes on the side.
+        if self._registered and (self._id != id or self._runtime is not runtime):
             raise RuntimeError(f"This agent is already registered as {self._id}")
-        self._runtime, self._id = runtime, id
+        self._runtime, self._id, self._registered = runtime, id, True
 
     @property
     def id(self) -> AgentId:
@@ -67,8 +69,8 @@ class BaseAgent(ABC):
     def metadata(self) -> AgentMetadata:
         return AgentMetadata(type=self.id.type, key=self.id.key, description=self._description)
 
-    async def on_message(self, message: Any, ctx: MessageContext) -> Any:
-        return await self.on_message_impl(message, ctx)
+    def on_message(self, message: Any, ctx: MessageContext) -> Coroutine[Any, Any, Any]:
+        return self.on_message_impl(message, ctx)  # not awaited here, to save a frame on every message
 
     @abstractmethod
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -61,7 +62,11 @@ async def _start_even_if_cancelled(async_fn: Callable[..., Awaitable[object]], a
 async def _log_failure(async_fn: Callable[..., Awaitable[object]], args: tuple[Any, ...]) -> None:
     try:
         await async_fn(*args)
-    except (Exception, OperationCancelled):
+    except (GeneratorExit, KeyboardInterrupt, SystemExit):
+        raise
+    except anyio.get_cancelled_exc_class():
+        raise
+    except BaseException:  # on trio it would end the whole run
         logger.exception("The detached task %r failed", async_fn)
 
 
@@ -119,7 +124,7 @@ Work = Callable[[Worker], Coroutine[Any, Any, None]]
 
 
 class Loop(Protocol):
-    """The running event loop. To look it up costs more than most handlers do, so a busy scheduler keeps it."""
+    """The running event loop. Looking it up costs more than many a handler, so a busy scheduler keeps it."""
 
     def is_running(self) -> bool: ...
 
@@ -137,8 +142,12 @@ class Loop(Protocol):
 
 
 def current_loop() -> Loop:
-    loop = asyncio._get_running_loop()
-    return _AsyncioLoop(loop) if loop else _TrioLoop()
+    """Raises `anyio.NoEventLoopError` outside one."""
+    if loop := asyncio._get_running_loop():
+        return _AsyncioLoop(loop)
+    if "trio" in sys.modules and sys.modules["trio"].lowlevel.in_trio_run():
+        return _TrioLoop()
+    raise anyio.NoEventLoopError("No event loop is running")
 
 
 class _TrioLoop:
@@ -222,7 +231,7 @@ class _AsyncioWorker(Worker, Coroutine[Any, Any, None]):
 
     def run_early(self) -> bool:
         loop, task = self._loop, self._task
-        caller = cast(asyncio.Task[Any], asyncio.current_task(loop))
+        caller = cast("asyncio.Task[Any]", asyncio.current_task(loop))
         cancellations = caller.cancelling()
         asyncio._leave_task(loop, caller)
         asyncio._enter_task(loop, task)
@@ -245,7 +254,7 @@ class _AsyncioWorker(Worker, Coroutine[Any, Any, None]):
             return awaited
         return self._coroutine.send(value)
 
-    def throw(self, error: Any, *_: Any) -> Any:  # type: ignore[override]
+    def throw(self, error: Any, *_: Any) -> Any:
         if not self.started and (awaited := self._start()) is not None and awaited.cancel(*error.args):
             awaited._asyncio_future_blocking = True
             return awaited
@@ -266,5 +275,9 @@ class _AsyncioWorker(Worker, Coroutine[Any, Any, None]):
     def __await__(self) -> Generator[Any, None, None]:
         return self._coroutine.__await__()
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._coroutine, name)  # debuggers and anyio read `cr_frame` and its kin
+    # Debuggers and anyio read these.
+    cr_await = property(lambda self: self._coroutine.cr_await)
+    cr_code = property(lambda self: self._coroutine.cr_code)
+    cr_frame = property(lambda self: self._coroutine.cr_frame)
+    cr_running = property(lambda self: self._coroutine.cr_running)
+    cr_suspended = property(lambda self: self._coroutine.cr_suspended)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 handling: ContextVar[AgentId | None] = ContextVar("greenroom.handling", default=None)
-building: ContextVar[tuple[AgentRuntime, AgentId] | None] = ContextVar("greenroom.building", default=None)
+# Emptied when the factory returns, because tasks and timers that it started have copied the context.
+_building: ContextVar[Sequence[tuple[AgentRuntime, AgentId]]] = ContextVar("greenroom.building", default=())
 _subscribing: ContextVar[AgentType | None] = ContextVar("greenroom.subscribing", default=None)
 
 
@@ -67,8 +68,11 @@ def _set(variable: ContextVar[T | None], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
-def _get(variable: ContextVar[T | None], what: str, where: str) -> T:
-    value = variable.get()
+def being_built() -> tuple[AgentRuntime, AgentId] | None:
+    return next(iter(_building.get()), None)
+
+
+def _known(value: T | None, what: str, where: str) -> T:
     if value is None:
         raise RuntimeError(f"{what} is known only {where}")
     return value
@@ -83,27 +87,33 @@ class MessageHandlerContext:
 
     @staticmethod
     def agent_id() -> AgentId:
-        return _get(handling, "The current agent", "inside a message handler")
+        return _known(handling.get(), "The current agent", "inside a message handler")
 
 
 class AgentInstantiationContext:
     """The runtime and the id for which a factory is running."""
 
     @staticmethod
-    def populate_context(ctx: tuple[AgentRuntime, AgentId]) -> AbstractContextManager[None]:
-        return _set(building, ctx)
+    @contextmanager
+    def populate_context(ctx: tuple[AgentRuntime, AgentId]) -> Iterator[None]:
+        token = _building.set(box := [ctx])
+        try:
+            yield
+        finally:
+            box.clear()
+            _building.reset(token)
 
     @staticmethod
     def current_runtime() -> AgentRuntime:
-        return _get(building, "The runtime", "inside a factory that a runtime has called")[0]
+        return _known(being_built(), "The runtime", "inside a factory that a runtime has called")[0]
 
     @staticmethod
     def current_agent_id() -> AgentId:
-        return _get(building, "The agent's id", "inside a factory that a runtime has called")[1]
+        return _known(being_built(), "The agent's id", "inside a factory that a runtime has called")[1]
 
     @staticmethod
     def is_in_factory_call() -> bool:
-        return building.get() is not None
+        return being_built() is not None
 
 
 class SubscriptionInstantiationContext:
@@ -115,7 +125,7 @@ class SubscriptionInstantiationContext:
 
     @staticmethod
     def agent_type() -> AgentType:
-        return _get(_subscribing, "The agent type", "while an agent is being registered")
+        return _known(_subscribing.get(), "The agent type", "while an agent is being registered")
 
 
 class DefaultTopicId(TopicId):

@@ -35,6 +35,7 @@ class Dispatcher:
         self.failures = 0
         self._actors = actors
         self._on_dead_letter = on_dead_letter
+        self._unregistered: set[Actor] = set()  # while they still have messages, which a stop must end
         # These two are bound to an event loop, so they go when the runtime falls idle.
         self._idle: anyio.Event | None = None
         self._waiters_loop: Loop | None = None
@@ -42,6 +43,8 @@ class Dispatcher:
     def post(self, delivery: Delivery) -> None:
         """Put a delivery in its mailbox. The caller must then wake the scheduler."""
         self.pending += 1
+        if delivery.caller is not None:
+            delivery.caller.begin_wait(delivery)
         if delivery.actor.put(delivery):
             self.scheduler.ready.append(delivery)
 
@@ -53,10 +56,15 @@ class Dispatcher:
         handling.set(actor.id)
         error = None
         try:
-            agent = actor.agent
-            if agent is None or actor.fate or actor.durable or delivery.token or self.tracer:
+            agent, token = actor.agent, delivery.token
+            if token is not None:
+                token.raise_if_cancelled()
+            unusual = actor.fate or actor.durable or self.tracer or (token and not delivery.ctx.is_rpc)
+            if agent is None or unusual:
                 delivery.result = await self._handle_with_care(delivery)
             else:
+                if actor.queue and actor.limit > 1:  # it may have been built since these were queued
+                    self._start_next(actor)
                 delivery.result = await agent.on_message(delivery.message, delivery.ctx)
         except GeneratorExit:
             raise
@@ -75,8 +83,7 @@ class Dispatcher:
         """The steps that most messages need none of: activation, a publisher's token, a span, a commit."""
         actor = delivery.actor
         with ExitStack() as stack:
-            if delivery.token:
-                delivery.token.raise_if_cancelled()
+            if delivery.token and not delivery.ctx.is_rpc:  # a caller watches its token itself
                 stack.callback(delivery.token.add_callback(threadsafe(partial(self.cancel, delivery))))
             if self.tracer:
                 stack.enter_context(
@@ -85,17 +92,18 @@ class Dispatcher:
             agent: Agent | None = actor.agent
             if agent is None or actor.fate:
                 agent = await self._actors.activate(actor)
-                self._start_next(actor)
-            if not actor.durable:
-                return await agent.on_message(delivery.message, delivery.ctx)
+            self._start_next(actor)
             result = await agent.on_message(delivery.message, delivery.ctx)
-            await self._actors.save(actor, agent)
+            if actor.durable:
+                await self._actors.save(actor, agent)
             return result
 
     def _on_error(self, delivery: Delivery, error: BaseException) -> BaseException:
         actor = delivery.actor
-        if isinstance(error, BaseExceptionGroup) and not error.split(anyio.get_cancelled_exc_class())[1]:
-            error = cancellation()
+        if isinstance(error, BaseExceptionGroup):
+            cancelled, rest = error.split(anyio.get_cancelled_exc_class())
+            if cancelled:
+                error = rest or cancellation()
         if type(error) in (anyio.get_cancelled_exc_class(), OperationCancelled):
             delivery.ctx.cancellation_token.cancel()
             error = delivery.cancelled_with or cancellation()  # the original belongs to the worker's scope
@@ -114,6 +122,8 @@ class Dispatcher:
         actor.remove(delivery)
         if actor.queue:
             self._start_next(actor)
+        if actor.fate and not actor.running:
+            self._unregistered.discard(actor)
         if actor.agent is None:
             actor.drop_if_unused()
         elif self._actors.idle_timeout is not None:
@@ -123,12 +133,16 @@ class Dispatcher:
                 delivery.error = error
             elif not isinstance(error, CancelledError | OperationCancelled):
                 self._bury(delivery, error)
-        for waiter in delivery.waiters:
-            waiter.set()
+        if delivery.waiters:
+            for waiter in delivery.waiters:
+                waiter.set()
+            delivery.waiters = ()
         del delivery.context  # it refers back to the delivery
-        delivery.caller, delivery.waiters = None, ()
+        if delivery.caller is not None:
+            delivery.caller.end_wait(delivery)
+            delivery.caller = None
         self.pending -= 1
-        if not self.pending:
+        if not self.pending and (self._idle or self._waiters_loop):
             self._fall_idle()
 
     def _start_next(self, actor: Actor) -> None:
@@ -141,7 +155,7 @@ class Dispatcher:
 
     def _reconsider_queue(self, actor: Actor) -> None:
         """An actor that is to stop refuses its queue; one that is to restart now lets less in at once."""
-        for delivery in reversed(list(actor.queue or ())):
+        for delivery in list(actor.queue or ()):
             if refusal := actor.refusal():
                 self.cancel(delivery, refusal)
             elif delivery.caller and not delivery.done and len(actor.running) > 1:
@@ -175,8 +189,9 @@ class Dispatcher:
                 if delivery.scope is None:
                     self.cancel(delivery, reason(actor))
 
-    async def abort(self, actors: list[Actor], reason: Callable[[Actor], BaseException]) -> None:
-        """End every delivery to `actors`, and wait until their handlers have unwound."""
+    async def abort(self, reason: Callable[[Actor], BaseException]) -> None:
+        """End every delivery, and wait until the handlers have unwound."""
+        actors = [*self._actors.all(), *self._unregistered.copy()]
         self.refuse_waiting(actors, reason)
         running = [delivery for actor in actors for delivery in actor.running]
         for delivery in running:
@@ -188,6 +203,8 @@ class Dispatcher:
         """Safe in a finalizer: it only marks the actors, and leaves the rest to the event loop."""
         for actor in actors:
             actor.fate = Fate.UNREGISTERED
+            if actor.running:
+                self._unregistered.add(actor)
         if loop := self._waiters_loop:
             with suppress(RuntimeError):
                 loop.call_soon(partial(self.refuse_waiting, actors, Actor.refusal))
@@ -197,9 +214,8 @@ class Dispatcher:
     async def wait_for_reply(self, delivery: Delivery, token: CancellationToken | None) -> None:
         """Wait until a request is done. If the wait is cancelled, so is the request, and it unwinds first."""
         finished = self._signal_when_done(delivery)
-        caller = delivery.caller
         try:
-            self._begin_wait(delivery, caller)
+            self._before_waiting(delivery, delivery.caller)
             if token is None:
                 await finished.wait()
             else:
@@ -213,9 +229,6 @@ class Dispatcher:
             if isinstance(delivery.error, Exception):
                 self._bury(delivery, delivery.error)
             raise
-        finally:
-            if caller and caller.waits:
-                del caller.waits[delivery]
 
     async def _unwound(self, delivery: Delivery) -> None:
         """Wait until a delivery is done, whatever cancels the wait."""
@@ -241,26 +254,25 @@ class Dispatcher:
         place = Place(actor, size)
         line = actor.line = actor.line or deque()
         line.append(place)
+        if caller:
+            caller.begin_wait(place)
         try:
             with self.busy(), token.scope() if token else nullcontext():
-                self._begin_wait(place, caller)
+                self._before_waiting(place, caller)
                 while line[0] is not place or len(actor.queue or ()) >= size:
                     await place.turn.wait()
                     place.turn = anyio.Event()
         finally:
-            if caller and caller.waits:
-                caller.waits.pop(place, None)
+            if caller:
+                caller.end_wait(place)
             line.remove(place)
             actor.line = line or None
             actor.call_next_in_line()
 
-    def _begin_wait(self, wait: Wait, caller: Delivery | None) -> None:
+    def _before_waiting(self, wait: Wait, caller: Delivery | None) -> None:
         self._waiters_loop = self.scheduler.loop()
-        if caller:
-            caller.waits = caller.waits or {}
-            caller.waits[wait] = None
-            if wait not in wait.actor.running and (deadlock := find_deadlock(wait)):
-                raise deadlock
+        if caller and wait not in wait.actor.running and (deadlock := find_deadlock(wait)):
+            raise deadlock
 
     # Idleness
 
@@ -276,6 +288,7 @@ class Dispatcher:
                 self._fall_idle()
 
     async def until_idle(self) -> None:
+        self.scheduler.wake()  # for what an earlier event loop left
         while self.pending:
             self._idle = self._idle or anyio.Event()
             await self._idle.wait()

@@ -146,6 +146,7 @@ class LocalRuntime(Messaging):
     async def _shut_down(self, phase: Phase, timeout: float) -> None:
         dispatcher = self._dispatcher
         self._phase = max(self._phase, phase)
+        self._cancel_timers()
         try:
             if dispatcher.pending and self._phase < Phase.STOPPED:
                 if phase is Phase.STOPPING:
@@ -155,10 +156,11 @@ class LocalRuntime(Messaging):
         finally:
             self._phase = max(self._phase, Phase.STOPPED)
             dispatcher.scheduler.allow(0)
-            while self._timers:
-                self._timers.pop().cancel()
+            self._cancel_timers()
             if dispatcher.pending:
-                await dispatcher.abort(self._actors.all(), _stopped)
+                await dispatcher.abort(_stopped)
+            if not dispatcher.pending:
+                dispatcher.scheduler.ready.clear()  # of those that were refused
 
     # Actors
 

@@ -52,7 +52,7 @@ class Delivery:
         self.ctx = ctx
         self.actor = actor
         self.caller = caller  # the handler that awaits the reply
-        self.token = token  # a publisher's; a caller watches its own
+        self.token = token  # the sender's
         self.context: Context = copy_context()
         self.scope: anyio.CancelScope | None = None  # from when its handler starts
         self.waits: dict[Wait, None] | None = None  # what its handler is waiting for
@@ -61,6 +61,15 @@ class Delivery:
         self.done = False
         self.result: Any = None
         self.error: BaseException | None = None
+
+    def begin_wait(self, wait: Wait) -> None:
+        if self.waits is None:
+            self.waits = {}
+        self.waits[wait] = None
+
+    def end_wait(self, wait: Wait) -> None:
+        if self.waits:
+            del self.waits[wait]
 
     def waits_for(self) -> tuple[Collection[Wait], float]:
         """What this waits for, and how many of those must be stuck for it to be."""

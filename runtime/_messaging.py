@@ -36,6 +36,9 @@ class Phase(IntEnum):
     CLOSED = 5
 
 
+_RUNNING = Phase.RUNNING  # looking up a member is slow on Python 3.11
+
+
 class Messaging(Registry):
     """The sending half of `LocalRuntime`, which sets these attributes."""
 
@@ -89,7 +92,7 @@ class Messaging(Registry):
         if (actor.queue or actor.line) and self._is_full(actor) and not actor.callers_here(caller):
             await self._wait_for_room([actor], ctx, token)
             actor = self._actors.find(recipient.type, recipient.key)
-        delivery = Delivery(message, ctx, actor, caller)
+        delivery = Delivery(message, ctx, actor, caller, token)
         dispatcher.post(delivery)
         interrupted = dispatcher.scheduler.run_now()
         if not delivery.done:
@@ -189,14 +192,16 @@ class Messaging(Registry):
             if not timer.is_cancelled():
                 try:
                     await self.send_message(message, recipient, sender=sender)
-                except anyio.get_cancelled_exc_class():
-                    raise
-                except BaseException as error:
+                except Exception as error:
                     self._bury(DeadLetter(message, recipient, sender, error))
 
         detach(fire)
         self._timers.add(timer)
         return timer
+
+    def _cancel_timers(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
 
     # The way to a mailbox
 
@@ -204,7 +209,7 @@ class Messaging(Registry):
         """Refuse a sender that is cancelled or too late, and make one that is hogging the loop give way."""
         if token is not None:
             token.raise_if_cancelled()
-        if self._phase is not Phase.RUNNING:
+        if self._phase is not _RUNNING:
             self._admit(ctx.is_rpc)
         scheduler = self._dispatcher.scheduler
         if monotonic() > scheduler.slice_end:

@@ -8,7 +8,7 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
 from ._codec import Codec, MessageSerializer
-from ._context import building
+from ._context import AgentInstantiationContext
 from ._errors import UnknownRecipientError
 from ._ids import AgentId, AgentType, agent_type_name
 from ._protocols import Agent, AgentRuntime, AgentT
@@ -31,12 +31,9 @@ class Kind:
         """Call the factory, in a context from which the new agent learns its id and runtime."""
         if self.factory is None:
             raise UnknownRecipientError(f"No instance is registered as {id}")
-        token = building.set((runtime, id))
-        try:
+        with AgentInstantiationContext.populate_context((runtime, id)):
             made = self.factory()
             agent: Agent = await made if isawaitable(made) else made
-        finally:
-            building.reset(token)
         if not isinstance(agent, self.expected_class or object) or not hasattr(agent, "on_message"):
             expected = (self.expected_class or Agent).__name__
             raise ValueError(f"The factory of {id.type!r} returned {type(agent).__name__}, not {expected}")

@@ -8,6 +8,7 @@ import math
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from time import monotonic
@@ -43,7 +44,8 @@ class Scheduler:
     def allow(self, count: float = math.inf) -> None:
         """Let `count` messages start from now on."""
         self._allowance = count
-        self.wake()
+        with suppress(anyio.NoEventLoopError):  # then the next sender or waiter wakes it
+            self.wake()
 
     def wake(self) -> None:
         """See to it that what is ready will run."""
@@ -120,7 +122,7 @@ class Scheduler:
                         signal = context.run(next, handler.__await__(), _RETURNED)
                         if signal is not _RETURNED:
                             await self._see_through(handler, context, signal)
-                        if delivery.cancelled_with or worker.cancelling():
+                        if delivery.cancelled_with is not None or worker.cancelling():
                             return
                         if monotonic() > self.slice_end:
                             break
