@@ -82,5 +82,5 @@ class _TokenScope:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._unlink()
-        if self._scope.__exit__(kind, error, traceback):
+        if self._scope.__exit__(kind, error, traceback) and error is not None:
             raise cancellation() from None
