@@ -4,6 +4,7 @@ from ._errors import (
     AlreadyAnsweredError,
     ConversationBusyError,
     ConversationError,
+    ConversationExistsError,
     DamagedJournalError,
     DivergenceError,
     OpenTurnError,
@@ -12,6 +13,12 @@ from ._errors import (
     StoreError,
     UnknownConversationError,
 )
+from ._files import read_file
+from ._journal._compare import difference
+from ._journal._head import Status
+from ._journal._playback import Playback
+from ._journal._recording import Recording, Shown
+from ._journal._writer import Journal
 from ._keys import TeamParts
 from ._scope import Scope
 from ._shapes import (
@@ -28,6 +35,7 @@ from ._shapes import (
 )
 from ._snapshot import History, Snapshot, Snapshotted, snapshot_of, thaw
 from ._steps import Ask, Recorder, Step, Suspended, call_function, idempotency_key, step
+from ._store import ConversationSummary, Store, open_store
 from ._upgrades import upgrade_messages
 from ._values import dump_value, load_value
 
@@ -40,21 +48,29 @@ __all__ = [
     "ChatAgentContainerState",
     "ConversationBusyError",
     "ConversationError",
+    "ConversationExistsError",
+    "ConversationSummary",
     "DamagedJournalError",
     "DivergenceError",
     "History",
+    "Journal",
     "MagenticOneOrchestratorState",
     "OpenTurnError",
+    "Playback",
     "Recorder",
+    "Recording",
     "ReplayError",
     "RoundRobinManagerState",
     "Scope",
     "SelectorManagerState",
+    "Shown",
     "Snapshot",
     "Snapshotted",
     "SocietyOfMindAgentState",
     "StateError",
+    "Status",
     "Step",
+    "Store",
     "StoreError",
     "Suspended",
     "SwarmManagerState",
@@ -62,9 +78,12 @@ __all__ = [
     "TeamState",
     "UnknownConversationError",
     "call_function",
+    "difference",
     "dump_value",
     "idempotency_key",
     "load_value",
+    "open_store",
+    "read_file",
     "snapshot_of",
     "step",
     "thaw",

@@ -56,6 +56,10 @@ class ConversationBusyError(ConversationError):
     """Someone else has the conversation open, or has written to it since it was opened here."""
 
 
+class ConversationExistsError(ConversationError):
+    """A fork or an import was given the id of a conversation that is there already."""
+
+
 class OpenTurnError(ConversationError):
     """A new task was given while a turn is unfinished."""
 

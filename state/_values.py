@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, get_type_hints
 from uuid import UUID
@@ -11,23 +11,16 @@ from uuid import UUID
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-# Beyond JSON, a journal keeps these types. The position of each is part of the format.
-TEXT_TYPES: dict[type, Callable[[str], Any]] = {
-    datetime: datetime.fromisoformat,
-    date: date.fromisoformat,
-    Decimal: Decimal,
-    UUID: UUID,
-    int: int,
-}
-COLLECTION_TYPES = (tuple, set, frozenset)
-_LEAVES = frozenset({str, float, bool, bytes, type(None), *TEXT_TYPES})
+_LEAVES = frozenset(
+    {str, int, float, bool, bytes, type(None), datetime, date, time, timedelta, Decimal, UUID}
+)
 
 
 def is_plain(value: Any) -> bool:
     kind = type(value)
     if kind is dict:
         return all(map(is_plain, value)) and all(map(is_plain, value.values()))
-    if kind is list or kind in COLLECTION_TYPES:
+    if kind in (list, tuple, set, frozenset):
         return all(map(is_plain, value))
     return kind in _LEAVES
 

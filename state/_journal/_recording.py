@@ -1,0 +1,150 @@
+"""A conversation as it was recorded. Reading one runs no team code."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgpack
+
+from .._errors import DamagedJournalError, UnknownConversationError
+from .._snapshot import thaw
+from .._steps import Ask
+from ._format import Decoder, Record
+from ._head import BOUNDARIES, Head, Status
+from ._patch import apply, outline
+from ._playback import Playback
+
+EXPORT_MAGIC = b"greenroom journal\0"
+
+
+@dataclass(frozen=True, slots=True)
+class Shown:
+    """A message that a caller was given, as its dump. A task counts with the turn before it."""
+
+    turn: int
+    message: Mapping[str, Any]
+
+
+class Recording:
+    """Get one from `Store.read` or `Recording.from_export`. Treat what it holds as read-only."""
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self.transcript: list[Shown] = []
+        self._rows: list[bytes] = []
+        self._records: list[Record] = []
+        self._turn_ends: list[tuple[int, int]] = []  # rows and records up to each turn's end
+        self._decoder, self._head = Decoder(id), Head()
+        self._state: dict[str, Any] = {}
+        self._prompts: dict[str, Any] = {}  # each actor's last request to a model
+
+    @property
+    def label(self) -> str:
+        """The name that the team had here."""
+        return self._head.label
+
+    @property
+    def parent(self) -> tuple[str, int] | None:
+        """For a fork, the conversation and turn that it came from."""
+        return self._head.parent
+
+    @property
+    def status(self) -> Status:
+        return self._head.status
+
+    @property
+    def reason(self) -> str | None:
+        """Why the last run stopped or failed."""
+        return self._head.reason
+
+    @property
+    def turns(self) -> int:
+        return self._head.turns
+
+    @property
+    def waiting(self) -> list[Ask]:
+        return self._head.waiting
+
+    def state_at(self, turn: int | None = None) -> dict[str, Any]:
+        """The `TeamState` just after a turn, or the latest. Turn 0 is just after the first task."""
+        state = self._state
+        if turn is not None:
+            state = {}
+            for record in self._records[: self._end_of(turn)[1]]:
+                if record.get("patch"):
+                    state = apply(state, record["patch"])
+        copy: dict[str, Any] = thaw(state)
+        return copy
+
+    def export(self) -> bytes:
+        """The whole journal as the content of one file."""
+        body: bytes = msgpack.packb([self.id, self._rows])
+        return EXPORT_MAGIC + body
+
+    @classmethod
+    def from_export(cls, data: bytes) -> Self:
+        if not data.startswith(EXPORT_MAGIC):
+            raise DamagedJournalError("This is not an exported conversation")
+        try:
+            id, rows = msgpack.unpackb(memoryview(data)[len(EXPORT_MAGIC) :])
+            if type(id) is not str or not rows or any(type(row) is not bytes for row in rows):
+                raise ValueError("it holds no journal")
+        except (ValueError, TypeError) as error:
+            raise DamagedJournalError(
+                f"The exported conversation is cut short or corrupt: {error}"
+            ) from error
+        recording = cls(id)
+        recording._extend(rows)
+        return recording
+
+    def _extend(self, rows: Sequence[bytes]) -> None:
+        for row in rows:
+            records = self._decoder.read(row)
+            self._rows.append(row)
+            try:
+                for record in records:
+                    self._absorb(record)
+            except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+                raise self._decoder.damage(f"{type(error).__name__}: {error}") from error
+
+    def _absorb(self, record: Record) -> None:
+        kind, head = record["kind"], self._head
+        head.absorb(record)
+        self._records.append(record)
+        if record.get("patch"):
+            self._state = apply(self._state, record["patch"])
+        if "prompt_patch" in record:
+            _follow_prompt(self._prompts, record)
+        turn = head.chapter.turn if kind == "shown" else head.turns
+        self.transcript += [Shown(turn, message) for message in record.get("messages", ())]
+        if kind == "open" or kind == "turn":
+            self._turn_ends.append((len(self._rows), len(self._records)))
+        elif kind == "task" and not head.turns and self._records[self._turn_ends[0][1] - 1]["kind"] == "open":
+            self._turn_ends[0] = (len(self._rows), len(self._records))
+
+    def _end_of(self, turn: int) -> tuple[int, int]:
+        if not 0 <= turn < len(self._turn_ends):
+            raise UnknownConversationError(f"{self.id!r} has turns 0 to {self.turns}, and no turn {turn}")
+        return self._turn_ends[turn]
+
+    def opening_state(self) -> dict[str, Any]:
+        """The `TeamState` before the first task."""
+        state: dict[str, Any] = thaw(apply({}, self._records[0]["patch"]))
+        return state
+
+    def playbacks(self, until: int | None = None) -> Iterator[Playback]:
+        """What a replay needs for each task, turn and stop, up to the end of turn `until`."""
+        head, prompts = Head(), dict[str, Any]()
+        for record in self._records[: None if until is None else self._end_of(until)[1]]:
+            if "prompt_patch" in record:
+                record = {**record, "input": outline(_follow_prompt(prompts, record))}
+            chapter = head.chapter
+            head.absorb(record)
+            if record["kind"] in BOUNDARIES:
+                yield Playback(self.id, chapter)
+
+
+def _follow_prompt(prompts: dict[str, Any], step: Record) -> Any:
+    actor = step["actor"]
+    prompts[actor] = apply(prompts.get(actor, {}), step["prompt_patch"])
+    return prompts[actor]

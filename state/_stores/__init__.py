@@ -1,0 +1,1 @@
+"""The databases that hold journals and actors."""

@@ -1,0 +1,56 @@
+"""Named locks as bytes of one file, so that a thousand of them need one descriptor."""
+
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ._database import lock_number
+
+# The system keeps these locks by process, and drops them all when any descriptor of the file is closed.
+# So every store in the process has to share one descriptor, and one account of what is held.
+_files: dict[str, tuple[int, set[str]]] = {}
+_guard = threading.Lock()
+
+
+def acquire(path: str, name: str) -> bool:
+    with _guard:
+        if path not in _files:
+            _files[path] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), set()
+        descriptor, held = _files[path]
+        try:
+            if name in held:
+                return False
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, lock_number(name))
+            held.add(name)
+        except (BlockingIOError, PermissionError):
+            return False
+        finally:
+            _close_if_unused(path)
+        return True
+
+
+def release(path: str, name: str) -> None:
+    with _guard:
+        descriptor, held = _files[path]
+        fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, lock_number(name))
+        held.remove(name)
+        _close_if_unused(path)
+
+
+def _close_if_unused(path: str) -> None:
+    if not _files[path][1]:
+        os.close(_files.pop(path)[0])
+
+
+@contextmanager
+def turn(path: str) -> Iterator[None]:
+    """Block until no one else is in such a block. Its lock has a name that no conversation can."""
+    while not acquire(path, ""):
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        release(path, "")

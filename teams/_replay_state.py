@@ -1,0 +1,269 @@
+"""Replays a plain `TeamState`. Its thread gives the tasks and speakers, and its contexts the replies."""
+
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+from greenroom.agents import TaskResult
+from greenroom.agents.context import ChatCompletionContextState
+from greenroom.agents.messages import AnyMessage, BaseChatMessage, HandoffMessage
+from greenroom.agents.models import (
+    AssistantMessage,
+    FunctionExecutionResultMessage,
+    LLMMessage,
+    SystemMessage,
+)
+from greenroom.state import (
+    Ask,
+    ConversationError,
+    DivergenceError,
+    History,
+    ReplayError,
+    Scope,
+    Step,
+    TeamParts,
+    difference,
+    thaw,
+    upgrade_messages,
+)
+
+from ._run import Boundary, Run
+from ._team import BaseGroupChat
+
+
+async def replay_state(team: BaseGroupChat, state: Mapping[str, Any], until: int | None) -> TaskResult:
+    await team.load_state(state)  # checks it, and brings it up to date
+    state = await team.save_state()
+    manager = TeamParts.split(state).manager
+    source = _Source(team, state, team._catalog.load(manager["message_thread"]), until)
+    if manager["type"] == "MagenticOneOrchestratorState":
+        source.lack("MagenticOneOrchestrator", "it does not hold the orchestrator's plans and ledgers")
+    await team.reset()
+    messages: list[AnyMessage] = []
+    reason = None
+    while not source.done:
+        before = len(source.thread)
+        try:
+            result = await team._result(_DerivedRun(source))
+        except Exception:
+            source.check()
+            raise
+        if len(source.thread) == before:
+            source.lack(source.thread[0].source, "the team took no turn for this message")
+        messages += result.messages
+        reason = result.stop_reason
+    if until is None:
+        await source.check_contexts(whole=True)
+        await team.load_state(state)  # what the thread does not show, such as a stop from outside
+    elif source.turns != until:
+        raise ReplayError(f"The state has turns 0 to {source.turns}, and no turn {until}")
+    return TaskResult(messages=messages, stop_reason=reason)
+
+
+def _members(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The path and state of each participant, and of those in teams within the team."""
+    for name, container in TeamParts.split(state).participants.items():
+        yield prefix + name, (inner := container["agent_state"])
+        if inner.get("type") == "TeamState":
+            yield from _members(inner, f"{prefix}{name}/")
+
+
+def _contexts(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for path, member in _members(state):
+        if member.get("type") == "AssistantAgentState" and "messages" in member["llm_context"]:
+            yield path, member["llm_context"]["messages"]
+
+
+def _parse(messages: Sequence[Any]) -> list[LLMMessage]:
+    """Without system messages: those come from a memory, which is not saved."""
+    parsed = ChatCompletionContextState(messages=upgrade_messages(messages)).messages
+    return [message for message in parsed if not isinstance(message, SystemMessage)]
+
+
+class _Source:
+    """Answers the team's steps from the saved state."""
+
+    conversation, closed = "replay", False
+
+    def __init__(
+        self, team: BaseGroupChat, state: Mapping[str, Any], thread: Sequence[AnyMessage], until: int | None
+    ) -> None:
+        self.thread = deque(thread)
+        self.turns, self.started = 0, False
+        self._team, self._until = team, until
+        self._paths = [path for path, _ in _members(state)]
+        self._saved = {path: _parse(messages) for path, messages in _contexts(state)}
+        self._unread = {path: deque(messages) for path, messages in self._saved.items()}
+        self._checked = dict.fromkeys(self._saved, (0, 0))
+        self._results: dict[str, list[tuple[Any, Any]]] = {}
+        self._fault: ConversationError | None = None
+
+    @property
+    def done(self) -> bool:
+        return not self.thread or (self.started and self._until is not None and self.turns >= self._until)
+
+    def owner(self, message: AnyMessage, within: str = "") -> str | None:
+        """The participant, of the team at the path `within`, from which a message came."""
+        paths = (path for path in self._paths if path.startswith(within))
+        path = next((path for path in paths if path.rpartition("/")[2] == message.source), None)
+        return path and path.removeprefix(within).partition("/")[0]
+
+    def next_task(self) -> list[BaseChatMessage]:
+        """Between runs, a message from "user" is a task, even if a participant has that name."""
+        task: list[BaseChatMessage] = []
+        for message in self.thread:
+            first = not task and (not self.started or message.source == "user")
+            if not isinstance(message, BaseChatMessage) or not (first or self.owner(message) is None):
+                break
+            task.append(message)
+        return task
+
+    def take(self, message: AnyMessage, *, required: bool) -> None:
+        """Cross off the saved message that this one repeats, and give it that one's id and time."""
+        saved = next((each for each in self.thread if each.source == message.source), None)
+        if saved is not None and _essence(saved) == _essence(message):
+            self.thread.remove(saved)
+            vars(message).update(vars(saved))
+        elif required:
+            self.diverge(
+                message.source, difference("the message", saved and _essence(saved), _essence(message))
+            )
+
+    async def check_contexts(self, *, whole: bool = False) -> None:
+        for path, messages in _contexts(await self._team.snapshot()):
+            seen, matched = self._checked[path]
+            new = thaw(History(messages.since(seen))) if isinstance(messages, History) else messages[seen:]
+            today = _dumps(_parse(new))
+            saved = _dumps(self._saved[path][matched : None if whole else matched + len(today)])
+            if today != saved:
+                self.diverge(path, difference(f"the context from message {matched} on", saved, today))
+            self._checked[path] = seen + len(new), matched + len(today)
+
+    def recall(self, step: Step) -> dict[str, Any]:
+        self.check()
+        actor = step.scope.actor
+        if step.kind == "tool" and (result := self._result(step)):
+            error = {"module": "builtins", "name": "Exception", "text": result.content}
+            return {"error": error} if result.is_error else {"value": {"plain": result.content}}
+        # A step further in, as of an agent used as a tool, has left no trace.
+        is_own = step.scope.key.endswith(f"/{actor.rpartition('/')[2]}")
+        if is_own and step.kind == "input" and self.thread:
+            return {"value": self.thread[0].to_text()}
+        reply = self._reply(actor) if is_own and step.kind == "model" else None
+        if reply is None:
+            self.lack(actor, f"it does not hold the outcome of this participant's {step.kind} call")
+        return {"value": reply}
+
+    async def commit(self, step: Step, outcome: dict[str, Any]) -> None:
+        """No step runs."""
+
+    def hold(self, step: Step, outcome: dict[str, Any]) -> None:
+        """No step runs."""
+
+    async def answer(self, step: Step, ask: Ask) -> NoReturn:
+        self.lack(ask.actor, "it holds no answers")
+
+    def check(self) -> None:
+        if self._fault is not None:
+            raise self._fault
+
+    def diverge(self, actor: str, problem: str) -> NoReturn:
+        self._fault = DivergenceError(self.turns + 1, actor, problem)
+        raise self._fault
+
+    def lack(self, actor: str, problem: str) -> NoReturn:
+        self._fault = ReplayError(
+            f"Turn {self.turns + 1}, {actor}: a plain TeamState cannot replay this, as {problem}. "
+            "Record the team in a Conversation instead."
+        )
+        raise self._fault
+
+    def _reply(self, actor: str) -> dict[str, Any] | None:
+        within, _, name = actor.rpartition("/")
+        reply: dict[str, Any] = {"finish_reason": "stop", "cached": False}
+        reply["usage"] = {"prompt_tokens": 0, "completion_tokens": 0}  # `take` restores the saved counts
+        if name == "SelectorGroupChatManager":
+            speaker = self.owner(self.thread[0], within and f"{within}/") if self.thread else None
+            return {**reply, "content": speaker or ""}
+        unread = self._unread.get(actor, deque())
+        while unread:
+            message = unread.popleft()
+            if isinstance(message, AssistantMessage) and message.source == name:
+                if isinstance(message.content, list) and unread:
+                    after = unread[0]
+                    results = after.content if isinstance(after, FunctionExecutionResultMessage) else []
+                    by_id = {result.call_id: result for result in results}
+                    self._results[actor] = [(call, by_id.get(call.id)) for call in message.content]
+                return reply | message.model_dump(mode="json", include={"content", "thought"})
+        return None
+
+    def _result(self, step: Step) -> Any:
+        pending = self._results.get(step.scope.actor, [])
+        for index, (call, _) in enumerate(pending):
+            if call.name == step.name and _arguments(call.arguments) == step.input:
+                return pending.pop(index)[1]
+        return None
+
+
+class _DerivedRun(Run):
+    def __init__(self, source: _Source) -> None:
+        super().__init__(source.next_task(), None, streaming=False, echo_task=True)
+        self._source = source
+
+    async def proceed(self) -> bool:
+        source = self._source
+        return not source.done and source.owner(source.thread[0]) is not None
+
+    def scope(self) -> AbstractContextManager[None]:
+        return Scope(self._source, str(self._source.turns + 1))
+
+    def chose(self, speakers: Sequence[str]) -> None:
+        saved = self._source.owner(self._source.thread[0])
+        if saved not in speakers:
+            self._source.diverge(", ".join(speakers), f"the speaker differs: in the record it is {saved}")
+
+    async def show(self, message: AnyMessage) -> None:
+        self._source.take(message, required=False)  # not all that is streamed is in the thread
+        self.deliver(message)
+
+    async def commit(
+        self, boundary: Boundary, messages: Sequence[AnyMessage], stop_reason: str | None
+    ) -> None:
+        source = self._source
+        source.check()
+        for message in messages:
+            source.take(message, required=True)
+        await source.check_contexts()
+        source.started, source.turns = True, source.turns + (boundary == "turn")
+        await super().commit(boundary, messages, stop_reason)
+
+
+def _essence(message: AnyMessage) -> dict[str, Any]:
+    """What must be the same, whichever release wrote it. A handoff's default wording is not."""
+    if isinstance(message, HandoffMessage):
+        return {"type": message.type, "target": message.target}
+    dump = message.dump()
+    return {"type": dump["type"], "content": _without_flags(dump.get("content"))}
+
+
+def _dumps(messages: Sequence[LLMMessage]) -> list[Any]:
+    return [
+        {**(d := message.model_dump(mode="json")), "content": _without_flags(d["content"])}
+        for message in messages
+    ]
+
+
+def _without_flags(content: Any) -> Any:
+    """Old releases did not save whether a tool failed."""
+    if not isinstance(content, list):
+        return content
+    return [{**part, "is_error": None} if isinstance(part, dict) else part for part in content]
+
+
+def _arguments(text: str) -> Any:
+    try:
+        return json.loads(text.strip() or "{}") or {}
+    except ValueError:
+        return None

@@ -1,0 +1,106 @@
+"""A support desk whose model follows a rule, so that it gives the same replies in any process."""
+
+import json
+from collections import Counter
+
+from greenroom.agents import AssistantAgent, UserProxyAgent
+from greenroom.agents.models import (
+    CreateResult,
+    FunctionCall,
+    FunctionExecutionResultMessage,
+    ReplayChatCompletionClient,
+    RequestUsage,
+)
+from greenroom.agents.tools import FunctionTool
+from greenroom.state import idempotency_key
+from greenroom.teams import RoundRobinGroupChat
+from greenroom.teams.conditions import TextMentionTermination
+
+INFO = {
+    "vision": True,
+    "function_calling": True,
+    "json_output": True,
+    "structured_output": True,
+    "family": "unknown",
+}
+
+
+class RuleModel(ReplayChatCompletionClient):
+    """Replies with `rule(messages)`: text, or a list of `(tool, arguments)`."""
+
+    def __init__(self, rule, log=None):
+        super().__init__([], model_info=INFO)
+        self.rule, self.log = rule, Counter() if log is None else log
+
+    async def create(self, messages, **options):
+        self.log["model"] += 1
+        content = self.rule(messages)
+        if not isinstance(content, str):
+            content = [
+                FunctionCall(f"call{n}", json.dumps(args), name) for n, (name, args) in enumerate(content)
+            ]
+        return CreateResult(finish_reason="stop", content=content, usage=RequestUsage(7, 3), cached=False)
+
+    async def create_stream(self, messages, **options):
+        result = await self.create(messages, **options)
+        if isinstance(result.content, str):
+            yield result.content
+        yield result
+
+
+def clerk_rule(messages):
+    last = messages[-1]
+    if not isinstance(last, FunctionExecutionResultMessage):
+        return [("look_up", {"order": 7})]
+    if last.content[0].name == "look_up":
+        return [("refund", {"order": 7, "cents": 1250}), ("email", {"text": "Your refund is on its way"})]
+    return "Clerk's report: " + "; ".join(result.content for result in last.content)
+
+
+class Desk:
+    """Counts every call in `log`. `before[name]` is called first, to make a call fail or wait."""
+
+    def __init__(self):
+        self.log, self.keys, self.before = Counter(), [], {}
+
+    def team(self, *, system="You handle refunds.", person=False, stream=False, **refund_options):
+        async def look_up(order: int) -> dict:
+            """Find an order."""
+            await self._called("look_up")
+            return {"order": order, "cents": 1250}
+
+        async def refund(order: int, cents: int) -> str:
+            self.keys.append(idempotency_key())
+            await self._called("refund")
+            return f"refunded {cents}"
+
+        async def email(text: str) -> str:
+            """Write to the customer."""
+            await self._called("email")
+            return "sent"
+
+        clerk = AssistantAgent(
+            "clerk",
+            RuleModel(clerk_rule, self.log),
+            tools=[look_up, FunctionTool(refund, "Pay back.", **refund_options), email],
+            system_message=system,
+            max_tool_iterations=3,
+            model_client_stream=stream,
+        )
+        auditor = AssistantAgent("auditor", RuleModel(lambda messages: "All in order. CLOSED", self.log))
+        members = [clerk, *([UserProxyAgent("customer")] if person else []), auditor]
+        return RoundRobinGroupChat(members, termination_condition=TextMentionTermination("CLOSED"))
+
+    async def _called(self, name):
+        self.log[name] += 1
+        if name in self.before:
+            await self.before.pop(name)()
+
+
+def said(messages):
+    return [(message.source, message.to_text()) for message in messages]
+
+
+async def transcript(store, id):
+    """What the conversation showed, without ids and times."""
+    return [{**shown.message, "id": None, "created_at": None} for shown in (await store.read(id)).transcript]

@@ -1,0 +1,171 @@
+"""Replay, from a journal and from a plain saved state."""
+
+import json
+
+import pytest
+
+from greenroom.agents import AssistantAgent, UserProxyAgent
+from greenroom.agents.context import BufferedChatCompletionContext
+from greenroom.agents.tools import AgentTool
+from greenroom.state import DivergenceError, ReplayError, UnknownConversationError
+from greenroom.teams import Conversation, RoundRobinGroupChat, SelectorGroupChat, replay
+from greenroom.teams.conditions import ExternalTermination
+from support.desk import Desk, RuleModel, said
+
+TASK = "Refund order 7"
+
+
+async def record(store, id="t"):
+    """Two runs of three turns each, with a person in the middle."""
+    async with Conversation(Desk().team(person=True), store, id) as chat:
+        for task in (TASK, "And again"):
+            await chat.run(task=task)
+            await chat.answer(chat.waiting[0].id, f"Thanks for {task!r}")
+            await chat.run()
+    return await store.read(id)
+
+
+def agent(name, rule=lambda messages: f"heard {len(messages)}"):
+    return AssistantAgent(name, RuleModel(rule), model_context=BufferedChatCompletionContext(3))
+
+
+def pair(*names, **options):
+    return RoundRobinGroupChat([agent(name) for name in names], **options)
+
+
+async def test_replay_calls_nothing_writes_nothing_and_ends_in_the_recorded_state(store):
+    recording, desk = await record(store), Desk()
+    team = desk.team(person=True)
+    result = await replay(team, store, "t")
+    assert not desk.log
+    assert [message.dump() for message in result.messages] == [
+        shown.message for shown in recording.transcript
+    ]
+    assert await team.save_state() == recording.state_at()
+    assert (await store.read("t")).export() == recording.export()
+
+
+async def test_until_leaves_the_team_at_any_turn_ready_to_go_on(store):
+    recording = await record(store)
+    for turn in range(recording.turns + 1):
+        team = Desk().team(person=True)
+        await replay(team, store, "t", until=turn)
+        assert await team.save_state() == await store.state_at("t", turn=turn)
+    desk = Desk()
+    team = desk.team(person=True)
+    await replay(team, recording, until=2)
+    assert said((await team.run()).messages) == [("auditor", "All in order. CLOSED")]
+    assert desk.log == {"model": 1}
+    with pytest.raises(UnknownConversationError, match="turns 0 to 6"):
+        await replay(team, recording, until=7)
+
+
+async def test_one_changed_word_in_a_system_message_is_caught(store):
+    await record(store)
+    with pytest.raises(DivergenceError) as caught:
+        await replay(Desk().team(person=True, system="You handle returns."), store, "t")
+    assert (caught.value.turn, caught.value.actor) == (1, "clerk")
+    assert "messages[0].content" in str(caught.value)
+    assert "-You handle refunds.\n+You handle returns." in str(caught.value)
+
+
+async def test_a_changed_tool_schema_is_caught(store):
+    await record(store)
+    with pytest.raises(DivergenceError, match=r"tools\[1\].name"):
+        await replay(Desk().team(person=True, name="pay_back"), store, "t")
+
+
+@pytest.mark.parametrize(
+    ("changed", "complaint"),
+    [
+        (lambda: pair("b", "a", max_turns=4), "Turn 1, b: the speaker differs: in the record it is a"),
+        (lambda: pair("a", "b", max_turns=2), "Turn 2, the team: the run stops"),
+        (lambda: pair("a", "b", max_turns=5), "Turn 4, the team: the run goes on"),
+    ],
+)
+async def test_a_changed_speaker_or_end_is_caught(store, changed, complaint):
+    async with Conversation(pair("a", "b", max_turns=4), store, "t") as chat:
+        await chat.run(task="go")
+    with pytest.raises(DivergenceError, match=complaint):
+        await replay(changed(), store, "t")
+
+
+async def test_a_stop_from_outside_and_a_reopened_window_replay(store):
+    for _ in range(2):
+        stop = ExternalTermination()
+        async with Conversation(pair("a", "b", termination_condition=stop), store, "t") as chat:
+            turns = chat.turns
+            async for _ in chat.run_stream(task="go"):
+                if chat.turns == turns + 5:
+                    stop.set()
+    team = RoundRobinGroupChat(
+        [agent("a", None), agent("b", None)], termination_condition=ExternalTermination()
+    )
+    assert (await replay(team, store, "t")).stop_reason == "External termination requested"
+    assert await team.save_state() == await store.state_at("t")
+
+
+async def test_an_exported_file_replays_with_no_store(store, tmp_path):
+    path = tmp_path / "ticket.journal"
+    path.write_bytes((await record(store)).export())
+    assert (await replay(Desk().team(person=True), path)).stop_reason == "Text 'CLOSED' mentioned"
+
+
+async def saved_desk(keys="id"):
+    team, messages = Desk().team(), []
+    for task in (TASK, "And again"):
+        messages += (await team.run(task=task)).messages
+    return json.loads(json.dumps(await team.save_state(keys=keys))), messages
+
+
+@pytest.mark.parametrize("keys", ["id", "name"])
+async def test_a_plain_state_replays_with_no_call(keys):
+    (state, messages), desk = await saved_desk(keys), Desk()
+    team = desk.team()
+    assert (await replay(team, state)).messages == messages
+    assert await team.save_state(keys=keys) == state
+    assert not desk.log
+
+
+async def test_a_plain_state_replays_to_a_turn_and_goes_on_live():
+    (state, _), desk = await saved_desk(), Desk()
+    team = desk.team()
+    assert (await replay(team, state, until=3)).messages[-1].source == "clerk"
+    assert said((await team.run()).messages) == [("auditor", "All in order. CLOSED")]
+    assert desk.log == {"model": 1}
+    with pytest.raises(ReplayError, match="turns 0 to 4"):
+        await replay(desk.team(), state, until=5)
+
+
+async def test_a_plain_state_supplies_a_selectors_choices_and_a_persons_words():
+    def team(choices, typed):
+        members = [UserProxyAgent("user", input_func=lambda _: typed.pop(0)), agent("a"), agent("b")]
+        return SelectorGroupChat(members, RuleModel(lambda _: choices.pop(0)), max_turns=2)
+
+    original = team(["b", "user", "a", "user"], ["yes", "no"])
+    messages = [m for task in ("one", "two") for m in (await original.run(task=task)).messages]
+    replayed = await replay(team([], []), await original.save_state())
+    assert said(replayed.messages) == said(messages)
+
+
+async def test_a_plain_state_checks_speakers_and_contexts():
+    team = pair("a", "b", max_turns=2)
+    await team.run(task="go")
+    state = await team.save_state(keys="name")
+    with pytest.raises(DivergenceError, match="Turn 1, b: the speaker differs"):
+        await replay(pair("b", "a", max_turns=2), state)
+    state["agent_states"]["b"]["agent_state"]["llm_context"]["messages"][0]["content"] = "stop"
+    with pytest.raises(DivergenceError, match=r"(?s)Turn 2, b: the context.*-stop\n\+go"):
+        await replay(pair("a", "b", max_turns=2), state)
+
+
+async def test_what_a_plain_state_cannot_supply_is_named():
+    def team():
+        helper = AgentTool(AssistantAgent("helper", RuleModel(lambda _: "42")))
+        boss = AssistantAgent("boss", RuleModel(lambda _: [("helper", {"task": "sum"})]), tools=[helper])
+        return RoundRobinGroupChat([boss], max_turns=1)
+
+    original = team()
+    await original.run(task="go")
+    with pytest.raises(ReplayError, match="Turn 1, boss"):
+        await replay(team(), await original.save_state())
