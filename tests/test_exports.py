@@ -1,0 +1,87 @@
+"""The public names exist, and they are all that one layer uses of another."""
+
+import ast
+import importlib
+import subprocess
+import sys
+import tomllib
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+SOURCES = {
+    ".".join([package, *file.relative_to(ROOT / folder).with_suffix("").parts]).removesuffix(
+        ".__init__"
+    ): file
+    for package, folder in FOLDERS.items()
+    for file in sorted((ROOT / folder).rglob("*.py"))
+}
+# The root holds only subpackages.
+PUBLIC = [name for name in SOURCES if "._" not in name and name != "greenroom"]
+HEAVY = {"openai", "rich", "typer", "asyncpg", "gguf", "huggingface_hub", "numpy", "opentelemetry"}
+HEAVY |= {"xllamacpp", "PIL", "fastapi", "mcp", "trio", "uvloop"}
+
+
+def layer(module):
+    return max(
+        (package for package in FOLDERS if f"{module}.".startswith(f"{package}.")), key=len, default=""
+    )
+
+
+def trespasses(source, package):
+    """What `source`, a file in `package`, imports from another layer that is not public."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            imports = [(alias.name, None) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            imports = [(module, alias.name) for alias in node.names]
+        else:
+            continue
+        for module, name in imports:
+            if layer(module) in ("", layer(package)) or f"{module}.{name}" in PUBLIC:
+                continue
+            if module not in PUBLIC:
+                yield module
+            elif name and name not in importlib.import_module(module).__all__:
+                yield f"{module}.{name}"
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_module_has_the_names_that_it_lists(name):
+    module = importlib.import_module(name)
+    assert len(set(module.__all__)) == len(module.__all__) > 0
+    assert [each for each in module.__all__ if each.startswith("_") or not hasattr(module, each)] == []
+
+
+def test_layers_and_examples_use_only_public_names():
+    files = {
+        file: name if file.stem == "__init__" else name.rpartition(".")[0] for name, file in SOURCES.items()
+    }
+    files |= dict.fromkeys((ROOT / "examples").rglob("*.py"), "examples")
+    found = [(file, bad) for file, package in files.items() for bad in trespasses(file.read_bytes(), package)]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("from greenroom.runtime import AgentId; from ._team import Participant", []),
+        ("import greenroom.runtime._ids", ["greenroom.runtime._ids"]),
+        ("from ..runtime._ids import AgentId", ["greenroom.runtime._ids"]),
+        ("from greenroom.runtime import _ids", ["greenroom.runtime._ids"]),
+    ],
+)
+def test_a_private_import_is_found(source, found):
+    assert list(trespasses(source, "greenroom.teams")) == found
+
+
+def test_importing_the_library_loads_no_sdk_or_extra():
+    core = [name for name in PUBLIC if layer(name) != "greenroom"]
+    code = f"import sys, greenroom.ui, {', '.join(core)}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "greenroom.teams" in loaded
+    assert HEAVY.intersection(loaded) == set()
