@@ -270,8 +270,7 @@ class Actors:
                         for actor in self._take_idle(anyio.current_time() - idle_timeout):
                             group.start_soon(self._passivate, actor)
         finally:
-            if self._sweeper is scope:
-                self._sweeper = None
+            self._sweeper = None
 
     def _take_idle(self, since: float) -> list[Actor]:
         oldest = islice(self._last_used.items(), _BATCH)
@@ -281,8 +280,7 @@ class Actors:
         return idle
 
     async def _passivate(self, actor: Actor) -> None:
-        if not (actor.running or actor.fate or actor in self._last_used):
-            actor.failures = ()
+        if self.idle_timeout is not None and not (actor.running or actor.fate or actor in self._last_used):
             try:
                 await self._retire(actor, save=True)
             except Exception:
@@ -291,26 +289,21 @@ class Actors:
 
     async def close(self) -> None:
         """Close every agent. With a store, those that would be passivated are saved first."""
+        saving = self._store is not None and self.idle_timeout is not None
+        self.idle_timeout = None  # no passivation begins from here on
+        self._last_used.clear()
         if self._sweeper is not None:
             self._sweeper.cancel()
-            self._sweeper = None
-        self._last_used.clear()
         for actor in self.all():
             while actor.changing:
                 await actor.changing.wait()
             if (agent := actor.agent) is not None:
-                if (
-                    self._store is not None
-                    and actor.kind.factory
-                    and not actor.durable
-                    and self._is_saved(agent)
-                ):
+                if saving and actor.kind.factory and _has_state(agent) and not (actor.durable or actor.fate):
                     try:
                         await self.save(actor, agent)
                     except Exception:
                         logger.exception("The state of %s could not be saved", actor.id)
                 await _close(agent, actor.id)
-        self.idle_timeout = None
 
 
 def _has_state(agent: Agent) -> bool:
