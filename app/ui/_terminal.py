@@ -20,7 +20,7 @@ from greenroom.agents.messages import (
 from ._view import Totals, View, printable
 
 # Mid tones of the 256-colour palette, which can be read on dark and on light backgrounds.
-_COLOURS = (33, 35, 37, 69, 70, 99, 133, 136, 166, 168, 172, 200, 203)
+_COLOURS = (33, 166, 35, 200, 136, 69, 203, 37, 133, 70, 172, 99, 168)
 
 
 class TerminalView(View):
@@ -31,14 +31,13 @@ class TerminalView(View):
         self._console = Console()
         self._inline_images = inline_images and os.environ.get("TERM_PROGRAM") == "iTerm.app"
         self._speaker: str | None = None
+        self._colours: dict[str, int] = {}
 
     def heading(self, message: AnyMessage) -> None:
         if message.source != self._speaker:
             self._speaker = message.source
-            # From the name alone, so that a speaker keeps its colour across runs and processes.
-            colour = _COLOURS[zlib.crc32(printable(message.source).encode()) % len(_COLOURS)]
             self._console.line()
-            self._brief(f"● {message.source}", f"bold color({colour})", indent=0)
+            self._brief(f"● {message.source}", f"bold color({self._colour(message.source)})", indent=0)
 
     def body(self, message: AnyMessage) -> None:
         match message:
@@ -77,6 +76,14 @@ class TerminalView(View):
             facts.append(result.stop_reason)
         self._console.line()
         self._whole(" · ".join(facts), "dim")
+
+    def _colour(self, speaker: str) -> int:
+        """The name picks the colour, so it holds across runs. If that one is taken, the next free one."""
+        if speaker not in self._colours:
+            start = zlib.adler32(printable(speaker).encode()) % len(_COLOURS)
+            taken = list(self._colours.values())
+            self._colours[speaker] = min(_COLOURS[start:] + _COLOURS[:start], key=taken.count)
+        return self._colours[speaker]
 
     def _whole(self, text: str, style: str = "") -> None:
         self._console.print(Text(printable(text), style), soft_wrap=True)

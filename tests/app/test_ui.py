@@ -149,6 +149,11 @@ async def test_a_speaker_keeps_its_colour():
     assert again == [bob, ann]
 
 
+async def test_speakers_in_one_run_differ_in_colour():
+    text = await shown(Terminal, *(said("Hi.", f"agent{n * n}") for n in range(12)))
+    assert len(set(re.findall(r"(\x1b\S+)● ", text))) == 12
+
+
 @both_outputs
 async def test_streamed_text_is_shown_once_and_nothing_else_is_lost(kind):
     thought = [chunk("Hmm."), ThoughtEvent(content="Hmm.", source="ann")]
