@@ -160,6 +160,8 @@ class Dispatcher:
                 self.cancel(delivery, refusal)
             elif delivery.caller and not delivery.done and len(actor.running) > 1:
                 self._end_if_stuck(delivery)
+        for place in actor.line or ():
+            place.turn.set()
 
     def _end_if_stuck(self, delivery: Delivery) -> None:
         if deadlock := find_deadlock(delivery):
@@ -258,8 +260,8 @@ class Dispatcher:
             caller.begin_wait(place)
         try:
             with self.busy(), token.scope() if token else nullcontext():
-                self._before_waiting(place, caller)
-                while line[0] is not place or len(actor.queue or ()) >= size:
+                while line[0] is not place or place.room() <= 0:
+                    self._before_waiting(place, caller)
                     await place.turn.wait()
                     place.turn = anyio.Event()
         finally:

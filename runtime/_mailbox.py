@@ -88,9 +88,11 @@ class Place:
         self.size = size
         self.turn = anyio.Event()
 
+    def room(self) -> float:
+        return self.size - len(self.actor.queue or ())
+
     def waits_for(self) -> tuple[Collection[Wait], float]:
-        room = self.size - len(self.actor.queue or ())
-        line = self.actor.line or deque()
+        room, line = self.room(), self.actor.line or deque()
         has_room = room > 0 and line.index(self) < room
         return () if has_room else self.actor.running, self.actor.limit
 
@@ -138,6 +140,8 @@ class Mailbox:
         if self.queue is None:
             self.queue = OrderedDict()
         self.queue[delivery] = None
+        if self.line and 0 <= (room := self.line[0].room()) < len(self.line):
+            self.line[int(room)].turn.set()  # it has just lost its room, so it may now be in a deadlock
         return False
 
     def remove(self, delivery: Delivery) -> None:
@@ -167,7 +171,7 @@ class Mailbox:
         return delivery
 
     def call_next_in_line(self) -> None:
-        if self.line and len(self.queue or ()) < self.line[0].size:
+        if self.line and self.line[0].room() > 0:
             self.line[0].turn.set()
 
 
