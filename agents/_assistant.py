@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from uuid import uuid4
 
 from pydantic import BaseModel
 
@@ -30,6 +29,7 @@ from .messages import (
     ToolCallRequestEvent,
     ToolCallSummaryMessage,
 )
+from .messages._base import new_id
 from .models import (
     AssistantMessage,
     ChatCompletionClient,
@@ -142,6 +142,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
         self._unanswered = None
         await self._model_context.clear()
+        await self._toolbox.forget()
 
     async def snapshot(self) -> Snapshot:
         context = await snapshot_of(self._model_context)
@@ -173,10 +174,11 @@ class AssistantAgent(Snapshotted, EmittingAgent):
                 heard += message.context
             heard.append(message.to_model_message())
         # The same messages again, after a turn that failed, are a retry: the context has them already.
-        if heard and heard != self._unanswered:
-            for each in heard:
-                await self._model_context.add_message(each)
-            self._unanswered = heard
+        if heard == self._unanswered and heard[-1] in await self._model_context.get_messages():
+            return
+        for each in heard:
+            await self._model_context.add_message(each)
+        self._unanswered = heard or self._unanswered
 
     async def _work(self, token: CancellationToken, report: Emit) -> BaseChatMessage:
         for _ in range(self._max_tool_iterations):
@@ -206,7 +208,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         self, offer: Offer, token: CancellationToken, report: Emit, **options: Any
     ) -> tuple[CreateResult, str]:
         """The model's reply, and the id that its chunks gave the message to come."""
-        message_id = str(uuid4())
+        message_id = new_id()
         result = await ask_model(
             self._model_client,
             [*self._system_messages, *await self._model_context.get_messages()],

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, cast
 
 from greenroom.runtime import CancellationToken, trace_invoke_agent_span
 from greenroom.state import BaseState
@@ -128,10 +128,18 @@ async def take_turn(
     agent: ChatAgent, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
 ) -> Response:
     """Run any agent's turn, passing what it streams to `emit`."""
+    stream = _stream_of(agent)
     with trace_invoke_agent_span(agent.name, agent_description=agent.description):
-        if isinstance(agent, EmittingAgent) and _stream_of(agent) is EmittingAgent.on_messages_stream:
-            return await agent.respond(messages, token, emit)
-        return await _read(agent, agent.on_messages_stream(messages, token), emit)
+        if stream is EmittingAgent.on_messages_stream:
+            return await cast(EmittingAgent, agent).respond(messages, token, emit)
+        if stream is not BaseChatAgent.on_messages_stream:
+            return await _read(agent, agent.on_messages_stream(messages, token), emit)
+        response = await agent.on_messages(messages, token)
+        if not isinstance(response, Response):
+            raise ValueError(f"The agent {agent.name} did not give a Response")
+        for message in response.inner_messages or ():
+            await emit(message)
+        return response
 
 
 def _stream_of(agent: ChatAgent) -> object:

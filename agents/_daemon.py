@@ -1,17 +1,27 @@
 """Blocking calls that may never return, such as a prompt that nobody answers."""
 
+import atexit
+import inspect
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
 from threading import Thread, get_ident
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import anyio.from_thread
 import anyio.lowlevel
 
 T = TypeVar("T")
+
+
+async def call_function(function: Callable[[], Any]) -> Any:
+    """Await an async function; run any other in a thread, which a cancellation leaves behind."""
+    is_async = inspect.iscoroutinefunction(function)
+    result = function() if is_async else (await finished(start_daemon(function))).result()
+    return await result if inspect.isawaitable(result) else result
 
 
 def start_daemon(function: Callable[[], T]) -> Future[T]:
@@ -28,7 +38,7 @@ def start_daemon(function: Callable[[], T]) -> Future[T]:
     return future
 
 
-async def wait_for(future: Future[T]) -> T:
+async def finished(future: Future[T]) -> Future[T]:
     done, loop, home = anyio.Event(), anyio.lowlevel.current_token(), get_ident()
 
     def wake(_: object) -> None:
@@ -39,5 +49,16 @@ async def wait_for(future: Future[T]) -> T:
                 anyio.from_thread.run_sync(done.set, token=loop)
 
     future.add_done_callback(wake)
-    await done.wait()
-    return future.result()
+    try:
+        await done.wait()
+    finally:
+        if not future.done():
+            atexit.unregister(_let_go_of_stdin)
+            atexit.register(_let_go_of_stdin)
+    return future
+
+
+def _let_go_of_stdin() -> None:
+    """Python aborts at exit if it must close a piped stdin that a thread still reads. This needs no lock."""
+    with suppress(AttributeError, ValueError):
+        sys.__stdin__.buffer.raw.close()  # type: ignore[union-attr]

@@ -73,7 +73,7 @@ class Relay(Generic[T]):
             with anyio.CancelScope(shield=True):
                 await self._ended.wait()
             self._items.clear()
-            self._error = RuntimeError("This stream was stopped, as its reader moved on to another call.")
+            self._error = RuntimeError("This run was stopped: its team was closed, or its reader moved on.")
 
     async def _work(self, work: Callable[[], Awaitable[T]]) -> None:
         unlink = self._caller.add_callback(self.token.cancel) if self._caller else None

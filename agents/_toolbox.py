@@ -13,7 +13,7 @@ from ._chat_agent import Emit
 from ._parallel import run_parallel
 from .messages import AnyMessage
 from .models import FunctionCall, FunctionExecutionResult, ToolSchema
-from .tools import ToolResult, Workbench
+from .tools import StaticWorkbench, ToolResult, Workbench
 
 Offer = dict[str, tuple[Workbench, ToolSchema]]
 
@@ -52,10 +52,19 @@ class Toolbox:
         return states
 
     async def load_state(self, states: Mapping[str, Any]) -> None:
+        if not isinstance(states, Mapping):
+            raise StateError(f"expected a mapping, found {type(states).__name__}")
+        await self.forget()
         for position, workbench in enumerate(self._workbenches):
             if str(position) in states:
                 with StateError.at(position):
                     await workbench.load_state(states[str(position)])
+
+    async def forget(self) -> None:
+        """Clear the talk that agents and teams used as tools hold. Other workbenches are their owner's."""
+        for workbench in self._workbenches:
+            if isinstance(workbench, StaticWorkbench):
+                await workbench.reset()
 
 
 async def _run_call(
@@ -72,6 +81,7 @@ async def _run_call(
         return reply(content="Error: the arguments must be a JSON object", is_error=True)
     workbench = offer[call.name][0]
     request = {"name": call.name, "arguments": arguments, "cancellation_token": token, "call_id": call.id}
+    result = None
     if hasattr(workbench, "call_tool_stream"):
         async with aclosing(workbench.call_tool_stream(**request)) as stream:
             async for item in stream:
@@ -81,4 +91,6 @@ async def _run_call(
                     await emit(item)
     else:
         result = await workbench.call_tool(**request)  # type: ignore[arg-type]
+    if result is None:
+        return reply(content=f"Error: tool '{call.name}' gave no result", is_error=True)
     return reply(content=result.to_text(), is_error=result.is_error)

@@ -14,7 +14,7 @@ from greenroom.runtime import CancellationToken, OperationCancelled
 from greenroom.state import ConversationError, Step, Suspended
 
 from ._chat_agent import Emit, EmittingAgent
-from ._daemon import start_daemon, wait_for
+from ._daemon import call_function, finished, start_daemon
 from ._protocols import Response
 from .messages import BaseChatMessage, HandoffMessage, TextMessage, UserInputRequestedEvent
 
@@ -53,12 +53,27 @@ class UserProxyAgent(EmittingAgent):
     @staticmethod
     @contextmanager
     def waits_end_with(token: CancellationToken) -> Iterator[None]:
-        """In this block, cancelling `token` makes a proxy that waits for input raise `Suspended`."""
+        """In this block, cancelling `token` makes each open-ended wait raise `Suspended`."""
         restore = _wait_enders.set((*_wait_enders.get(), token))
         try:
             yield
         finally:
             _wait_enders.reset(restore)
+
+    @staticmethod
+    @contextmanager
+    def open_ended_wait(token: CancellationToken) -> Iterator[None]:
+        """Mark the block as a wait on a person, in the run that `token` cancels. See `waits_end_with`."""
+        enders = _wait_enders.get()
+        try:
+            with ExitStack() as stack:
+                for ender in enders:
+                    stack.enter_context(ender.scope())
+                yield
+        except (CancelledError, OperationCancelled):
+            if any(ender.is_cancelled() for ender in enders) and not token.is_cancelled():
+                raise Suspended from None
+            raise
 
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
@@ -85,38 +100,32 @@ class UserProxyAgent(EmittingAgent):
         """A proxy keeps nothing."""
 
     async def _read(self, prompt: str, request_id: str, token: CancellationToken) -> str:
-        enders = _wait_enders.get()
+        restore = _request_id.set(request_id)
         try:
-            with ExitStack() as stack:
-                stack.callback(_request_id.reset, _request_id.set(request_id))
-                for ender in enders:
-                    stack.enter_context(ender.scope())
+            with self.open_ended_wait(token):
                 return await self._call(prompt, token)
-        except (CancelledError, OperationCancelled):
-            if any(ender.is_cancelled() for ender in enders) and not token.is_cancelled():
-                raise Suspended from None
-            raise
         except ConversationError:
             raise
         except Exception as error:
             raise RuntimeError(f"Failed to get user input: {error}") from error
+        finally:
+            _request_id.reset(restore)
 
     async def _call(self, prompt: str, token: CancellationToken) -> str:
         function: Any = self.input_func
         if function is None or function is input:
             return await self._read_console(prompt)
-        if inspect.iscoroutinefunction(function):
-            takes_token = len(inspect.signature(function).parameters) > 1
-            reply = function(prompt, token) if takes_token else function(prompt)
-        else:
-            reply = await wait_for(start_daemon(partial(function, prompt)))
-        text: str = await reply if inspect.isawaitable(reply) else reply
+        if inspect.iscoroutinefunction(function) and len(inspect.signature(function).parameters) > 1:
+            return await function(prompt, token)  # type: ignore[no-any-return]
+        text: str = await call_function(partial(function, prompt))
         return text
 
     async def _read_console(self, prompt: str) -> str:
         # A read that was cancelled still waits, and will get the next line: take it over.
-        if self._line is None or self._line.done():
+        if self._line is None:
             self._line = start_daemon(partial(input, prompt))
         else:
             print(prompt, end="", flush=True)
-        return await wait_for(self._line)
+        await finished(self._line)
+        line, self._line = self._line, None
+        return line.result()

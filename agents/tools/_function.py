@@ -1,15 +1,13 @@
-import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import call_function
 
+from .._daemon import call_function
 from ._base import BaseTool
-from ._schema import TOKEN_PARAMETER, arguments_model, type_hints, unwrap
+from ._schema import arguments_model, bind_arguments, type_hints, unwrap
 
 
 class FunctionTool(BaseTool[BaseModel, Any]):
@@ -35,13 +33,11 @@ class FunctionTool(BaseTool[BaseModel, Any]):
             arguments_model(name, func), type_hints(func).get("return", Any), name, description, strict
         )
         self._func, self._global_imports = func, global_imports
-        self._takes_token = TOKEN_PARAMETER in inspect.signature(func).parameters
         self.needs_approval, self.at_most_once = needs_approval, at_most_once
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
-        token = {TOKEN_PARAMETER: cancellation_token} if self._takes_token else {}
         with cancellation_token.scope():
-            return await call_function(partial(self._func, **dict(args), **token))
+            return await call_function(bind_arguments(self._func, args, cancellation_token))
 
 
 def as_tool(tool: BaseTool[Any, Any] | Callable[..., Any]) -> BaseTool[Any, Any]:

@@ -75,6 +75,10 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
             return said[-1].to_model_text() if said else ""
         return "\n\n".join(f"{m.source}: {m.to_model_text()}" for m in said if m.source != "user")
 
+    async def reset(self) -> None:
+        runner = self.runner
+        await (runner.reset() if isinstance(runner, Team) else runner.on_reset(CancellationToken()))
+
     async def snapshot(self) -> Snapshot:
         return await snapshot_of(self.runner)
 

@@ -8,9 +8,12 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints
 from pydantic import BaseModel, Field, create_model
 from pydantic.fields import FieldInfo
 
+from greenroom.runtime import CancellationToken
+
 from ..models import ParametersSchema
 
 TOKEN_PARAMETER = "cancellation_token"
+_TAKEN = frozenset(dir(BaseModel))
 
 
 def unwrap(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,8 +42,27 @@ def arguments_model(name: str, function: Callable[..., Any]) -> type[BaseModel]:
         description = next((note for note in notes if isinstance(note, str)), parameter.name)
         if not any(isinstance(note, FieldInfo) and note.description for note in (*notes, parameter.default)):
             hint = Annotated[hint, Field(description=description)]
-        fields[parameter.name] = (hint, ... if parameter.default is parameter.empty else parameter.default)
+        if (field := _field_name(parameter.name)) != parameter.name:
+            hint = Annotated[hint, Field(alias=parameter.name)]
+        fields[field] = (hint, ... if parameter.default is parameter.empty else parameter.default)
     return create_model(f"{name}args", **fields)
+
+
+def bind_arguments(function: Callable[..., Any], args: BaseModel, token: CancellationToken) -> partial[Any]:
+    """The call that an instance of `arguments_model` stands for."""
+    values = {**vars(args), TOKEN_PARAMETER: token}
+    positional, named = [], {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            positional.append(values[_field_name(name)])
+        elif _field_name(name) in values:
+            named[name] = values[_field_name(name)]
+    return partial(function, *positional, **named)
+
+
+def _field_name(parameter: str) -> str:
+    """Pydantic keeps some names, such as `json` and `_id`, for itself."""
+    return f"arg_{parameter}" if parameter.startswith(("_", "model_")) or parameter in _TAKEN else parameter
 
 
 def parameters_schema(arguments: type[BaseModel]) -> ParametersSchema:

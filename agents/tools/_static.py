@@ -10,6 +10,7 @@ from greenroom.state import ConversationError, Snapshot, Snapshotted, StateError
 from ..messages import BaseMessage
 from ..models import ToolSchema
 from ._base import BaseTool
+from ._runner import TaskRunnerTool
 from ._workbench import TextResultContent, ToolOverride, ToolResult, Workbench
 
 
@@ -55,7 +56,10 @@ class StaticWorkbench(Snapshotted, Workbench):
         """There is nothing to stop."""
 
     async def reset(self) -> None:
-        """Each tool keeps its state."""
+        """Reset the agents and teams among the tools. Any other tool keeps its state."""
+        for tool in self._tools:
+            if isinstance(tool, TaskRunnerTool):
+                await tool.reset()
 
     async def snapshot(self) -> Snapshot:
         """The state of each tool that has one; empty if none has."""
@@ -96,6 +100,7 @@ class StaticStreamWorkbench(StaticWorkbench):
             yield await self.call_tool(name, arguments, cancellation_token, call_id)
             return
         held: list[Any] = []
+        item = None
         try:
             stream = tool.run_json_stream(arguments or {}, cancellation_token or CancellationToken(), call_id)
             async with aclosing(stream):
