@@ -1,6 +1,6 @@
 """The actor around one participant."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -34,11 +34,13 @@ class Container(Snapshotted, BaseAgent):
 
     def __init__(self, participant: ChatAgent | Team, catalog: Catalog) -> None:
         super().__init__(participant.description)
-        self.participant, self._name, self._catalog = participant, participant.name, catalog
+        self.participant: Any = participant
+        self._name, self._is_team, self._catalog = participant.name, isinstance(participant, Team), catalog
         self._buffer: list[BaseChatMessage] = []
         self._committed: Snapshot | None = None  # the participant at the last boundary, during a run
         self._proposed: Snapshot | None = None  # and after its turn, until the news of that
         self._touched = False
+        self._news_heard = 0  # in this run
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Speech | Snapshot | None:
         match message:
@@ -75,10 +77,19 @@ class Container(Snapshotted, BaseAgent):
         await self._reset_participant(CancellationToken())
         self._start_from([])
 
+    async def recover(self, news: Sequence[News]) -> None:
+        """After a run, make up for what a runtime that stopped under it has dropped."""
+        for missed in news[self._news_heard :]:
+            self._hear(missed)
+        self._news_heard = 0
+        if self._committed is not None:
+            await self._settle(running=False)
+
     def _start_from(self, buffer: list[BaseChatMessage]) -> None:
         self._buffer, self._committed, self._proposed, self._touched = buffer, None, None, False
 
     def _hear(self, news: News) -> None:
+        self._news_heard += 1
         if self._proposed is not None:
             self._buffer, self._committed, self._proposed, self._touched = [], self._proposed, None, False
         for speech in news.speeches:
@@ -88,7 +99,7 @@ class Container(Snapshotted, BaseAgent):
     async def _speak(self, run: Run) -> Speech:
         self._touched = True
         with blame(self._name), Scope.child(self._name):
-            if isinstance(self.participant, Team):
+            if self._is_team:
                 speech = await self._hear_team(self.participant, run)
             else:
                 response = await take_turn(self.participant, self._buffer.copy(), run.token, run.show)
@@ -116,11 +127,7 @@ class Container(Snapshotted, BaseAgent):
             self._proposed = await snapshot_of(self.participant)
 
     async def _reset_participant(self, token: CancellationToken) -> None:
-        await (
-            self.participant.reset()
-            if isinstance(self.participant, Team)
-            else self.participant.on_reset(token)
-        )
+        await (self.participant.reset() if self._is_team else self.participant.on_reset(token))
 
     async def _settle(self, running: bool) -> None:
         with blame(self._name):

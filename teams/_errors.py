@@ -1,6 +1,3 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from greenroom.state import ConversationError
 
 
@@ -19,12 +16,18 @@ class SpeakerError(ValueError, RuntimeError):
     """The next speaker is not one of the participants, or there is none."""
 
 
-@contextmanager
-def blame(agent: str) -> Iterator[None]:
+class blame:
     """Report the block's failure as `agent`'s."""
-    try:
-        yield
-    except (AgentError, SpeakerError, ConversationError):
-        raise
-    except Exception as error:
-        raise AgentError(agent, f"{type(error).__name__}: {error}") from error
+
+    def __init__(self, agent: str) -> None:
+        self._agent = agent
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, _NAMED):
+            raise AgentError(self._agent, f"{type(error).__name__}: {error}") from error
+
+
+_NAMED = (AgentError, SpeakerError, ConversationError)

@@ -1,6 +1,5 @@
 """The actor that owns a team's thread and gives out its turns."""
 
-from asyncio import CancelledError
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -14,7 +13,6 @@ from greenroom.runtime import (
     AgentId,
     BaseAgent,
     MessageContext,
-    OperationCancelled,
     RuntimeStoppedError,
     TopicId,
 )
@@ -30,7 +28,7 @@ from greenroom.state import (
 
 from ._catalog import Catalog
 from ._errors import SpeakerError, blame
-from ._mail import News, Restart, Settle, Speak, Speech, Start
+from ._mail import News, Report, Restart, Settle, Speak, Speech, Start
 from ._policy import Floor, SpeakerPolicy
 from ._progress import Progress
 from ._run import Boundary, Run
@@ -58,6 +56,8 @@ class Manager(Snapshotted, BaseAgent):
         self._committed: dict[str, Any] | None = None  # the policy and progress at the last boundary
         self._wake: anyio.Event | None = None
         self._paused = False
+        self.news: list[News] = []
+        """What this run has published."""
         self.between_commits = anyio.Lock(fast_acquire=True)
         """Hold this to see every actor at the same boundary."""
 
@@ -100,7 +100,7 @@ class Manager(Snapshotted, BaseAgent):
             raise
         finally:
             try:
-                # If the runtime has stopped, the containers settle when the next run starts.
+                # If the runtime has stopped, the team has its containers recover.
                 with anyio.CancelScope(shield=True), suppress(RuntimeStoppedError):
                     await self._tell_all(Settle(running=False))
             finally:
@@ -108,9 +108,10 @@ class Manager(Snapshotted, BaseAgent):
 
     async def _play(self, run: Run) -> str | None:
         is_retry = self._is_retry(run.task)
-        if run.task and self._progress.unfinished and not is_retry:
-            await self._progress.reset()
         self._progress.begin(run.alarm)
+        if run.task and (self._progress.unfinished or self._progress.turn) and not is_retry:
+            await self._progress.reset()
+            self._progress.begin(run.alarm)
         reason = None
         if is_retry:
             await Run.commit(run, "task", self._thread[-len(run.task) :], None)
@@ -118,9 +119,13 @@ class Manager(Snapshotted, BaseAgent):
             with run.scope():
                 reason = await self._conclude(run, "task", [Speech(None, run.task, run.task, run.task)])
         while reason is None and await run.proceed():
-            await self._wait_while_paused(run)
+            if self._paused:
+                await self._wait_while_paused(run)
             with run.scope():
                 reason = await self._turn(run)
+            if run.streaming and reason is None:
+                # One request takes the queued news along. Left to itself, each copy would cost a task.
+                await self.send_message(Report(), next(iter(self._members.values())))
         return reason
 
     def _is_retry(self, task: Sequence[BaseChatMessage]) -> bool:
@@ -130,11 +135,17 @@ class Manager(Snapshotted, BaseAgent):
         return list(map(_gist, self._thread[-len(task) :])) == list(map(_gist, task))
 
     async def _wait_while_paused(self, run: Run) -> None:
-        while self._paused and not run.alarm.is_cancelled():
-            self._wake = anyio.Event()
-            with suppress(CancelledError, OperationCancelled), run.alarm.scope():
-                await self._wake.wait()
-            run.token.raise_if_cancelled()
+        try:
+            with UserProxyAgent.open_ended_wait(run.token):
+                while self._paused:
+                    self._wake = anyio.Event()
+                    await self._wake.wait()
+        except Suspended:
+            if not run.alarm.is_cancelled():
+                raise  # it is a team around this one that is to stop
+        finally:
+            self._wake = None
+        self._progress.begin(run.alarm)  # the pause does not count toward a timeout
 
     async def _turn(self, run: Run) -> str | None:
         if run.alarm.is_cancelled():
@@ -196,7 +207,8 @@ class Manager(Snapshotted, BaseAgent):
     async def _publish(self, speeches: Sequence[Speech], restart: bool = False) -> None:
         committed = await self._take()
         async with self.between_commits:
-            await self.publish_message(News(speeches), self._topic)
+            await self.publish_message(news := News(speeches), self._topic)
+            self.news.append(news)
             self._committed = committed
             if restart:
                 self._thread = []

@@ -3,15 +3,16 @@
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self, TypedDict, cast
 from uuid import uuid4
 
 import anyio
 
 from greenroom.agents import ChatAgent, Task, TaskResult, Team, task_messages
 from greenroom.agents.messages import AnyMessage, BaseChatMessage
-from greenroom.runtime import AgentId, CancellationToken, LocalRuntime, TopicId, TypeSubscription
+from greenroom.runtime import AgentId, CancellationToken, LocalRuntime, TopicId, TypeSubscription, detach
 from greenroom.state import Snapshot, Snapshotted, StateError, TeamParts, thaw
 
 from ._catalog import Catalog
@@ -24,6 +25,9 @@ from ._run import Run
 from .conditions import TerminationCondition
 
 Participant = ChatAgent | Team
+
+# The tokens of the runs that the current code is part of. It must not wait for their end.
+_within: ContextVar[tuple[CancellationToken, ...]] = ContextVar("within_runs", default=())
 
 
 class TeamOptions(TypedDict, total=False):
@@ -160,19 +164,26 @@ class BaseGroupChat(Snapshotted, Team):
                     f"participants differ: only the team has {missing}; only the state has {extra}"
                 )
             before = await self.snapshot()
-            try:
-                await self._load(parts)
-            except BaseException:
-                with anyio.CancelScope(shield=True):
-                    await self._load(TeamParts.split(thaw(before)))
-                raise
-            self._team_id = parts.team_id or self._team_id
+            async with self._manager.between_commits:
+                try:
+                    await self._load(parts)
+                except BaseException:
+                    with anyio.CancelScope(shield=True):
+                        await self._load(TeamParts.split(thaw(before)))
+                    raise
+                self._team_id = parts.team_id or self._team_id
 
     async def close(self) -> None:
         """Stop any run, close the participants and free the actors. The state can still be saved."""
         if self._closed:
             return
         self._closed = True
+        if self._run is not None and self._run.token in _within.get():
+            detach(self._close)
+        else:
+            await self._close()
+
+    async def _close(self) -> None:
         if self._run is not None:
             await self._run.relay.stop()
         if self._runtime is not None:
@@ -204,7 +215,7 @@ class BaseGroupChat(Snapshotted, Team):
         if not await self._make_way():
             raise ValueError("The team is already running, it cannot run again until it is stopped.")
         self._run, self._reader = run, anyio.get_current_task().id if run.streaming else None
-        turns = partial(runtime.send_message, Start(run), self._manager.id)
+        turns = partial(self._turns, runtime, run)
         try:
             async with aclosing(run.relay.stream(partial(run.play, turns))) as stream:
                 async for item in stream:
@@ -213,12 +224,23 @@ class BaseGroupChat(Snapshotted, Team):
             if self._run is run and run.relay.ended:
                 self._run = None
 
+    async def _turns(self, runtime: LocalRuntime, run: Run) -> str | None:
+        _within.set((*_within.get(), run.token))  # this task is the run's own
+        try:
+            return cast(str | None, await runtime.send_message(Start(run), self._manager.id))
+        finally:
+            news, self._manager.news = self._manager.news, []
+            with anyio.CancelScope(shield=True):
+                for container in self._containers.values():
+                    await container.recover(news)
+
     async def _make_way(self) -> bool:
         """Whether the team is free, after stopping a run that is cancelled or that this task has left."""
         if self._closed:
             raise RuntimeError("The team is closed.")
         while (run := self._run) is not None and not run.relay.ended:
-            if not run.token.is_cancelled() and self._reader != anyio.get_current_task().id:
+            is_left = run.token.is_cancelled() or self._reader == anyio.get_current_task().id
+            if not is_left or run.token in _within.get():
                 return False
             await run.relay.stop()
         return not self._changing
