@@ -141,6 +141,7 @@ class Store:
             yield
         finally:
             with anyio.CancelScope(shield=True):
+                await self._database.settle(id)
                 await self._database.unlock(id)
 
     async def _exists(self, id: str) -> bool:

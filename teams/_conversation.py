@@ -199,8 +199,10 @@ class _RecordedRun(Run):
                 raise
             raise fault from None
         except BaseException:
-            if not chat._suspended and journal.fault is None:
-                await journal.end_run("waiting" if journal.head.waiting else "idle", "Cancelled")
+            if journal.fault is None:
+                status: Status = "waiting" if journal.head.waiting else "idle"
+                with anyio.CancelScope(shield=True):
+                    await journal.end_run("running" if chat._suspended else status, "Cancelled")
             raise
         else:
             if journal.head.status == "running":

@@ -31,16 +31,17 @@ class Encoder:
     def __init__(self, pool: list[str | bytes], last_checksum: int) -> None:
         self.checksum = last_checksum
         self._numbers = {entry: number for number, entry in enumerate(pool)}
+        self._pack = msgpack.Packer(unicode_errors="surrogatepass", buf_size=1024).pack
         self._new: list[str | bytes] = []
         self._records: list[bytes] = []
         self._seen: dict[int, tuple[Any, msgpack.ExtType]] = {}  # a message is in several actors' hands
 
     def add(self, record: Record) -> None:
-        self._records.append(_packb(self._flatten(record)))
+        self._records.append(self._pack(self._flatten(record)))
 
     def row(self) -> bytes:
         """The records added since the last row."""
-        body = _packb([self._new, self._records])
+        body = self._pack([self._new, self._records])
         self._new, self._records = [], []
         self.checksum = zlib.crc32(body, self.checksum)
         return FORMAT.to_bytes() + self.checksum.to_bytes(4) + body
@@ -50,10 +51,16 @@ class Encoder:
 
     def _flatten(self, value: Any) -> Any:
         kind = type(value)
+        if kind is dict:
+            flat = {}
+            for key, item in value.items():  # most are short or native, and a call for each would dominate
+                if type(key) is not str or len(key) >= _SHORTEST_POOLED:
+                    key = self._flatten(key)
+                is_small = len(item) < _SHORTEST_POOLED if type(item) is str else type(item) in _NATIVE
+                flat[key] = item if is_small else self._flatten(item)
+            return flat
         if kind is str:
             return value if len(value) < _SHORTEST_POOLED else self._pool(value)
-        if kind is dict:
-            return {self._flatten(key): self._flatten(item) for key, item in value.items()}
         if kind in _NATIVE or (kind is int and value.bit_length() < 64):
             return value
         if kind is list:
@@ -64,7 +71,7 @@ class Encoder:
 
     def _message(self, message: Any) -> msgpack.ExtType:
         if id(message) not in self._seen:
-            self._seen[id(message)] = message, self._pool(_packb(self._flatten(dump_item(message))))
+            self._seen[id(message)] = message, self._pool(self._pack(self._flatten(dump_item(message))))
         return self._seen[id(message)][1]
 
     def _pool(self, entry: str | bytes) -> msgpack.ExtType:
@@ -123,11 +130,6 @@ class Decoder:
         if code == _POOLED and type(value) is not str:
             raise ValueError("a pooled message refers to another")
         return value
-
-
-def _packb(value: Any) -> bytes:
-    data: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
-    return data
 
 
 def _unpackb(data: bytes, resolve: Any) -> Any:

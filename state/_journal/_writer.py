@@ -4,8 +4,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import anyio
-
 from greenroom.runtime import SerializationError
 
 from .._errors import (
@@ -31,6 +29,8 @@ _ANSWERS: dict[str, tuple[Any, str]] = {
 
 class Journal:
     """Records are noted at once and in order; `flush` commits all that are noted, as one row.
+
+    A commit goes ahead even if the wait for it is cancelled.
 
     After a failure the journal in memory may be ahead of the store, so it refuses all further use.
     """
@@ -125,11 +125,8 @@ class Journal:
             self.id, position, previous, *self._stored, rows, head.label, head.status, head.turns, time.time()
         )
         try:
-            with anyio.CancelScope(shield=True):
-                if not await self._database.append(append):
-                    raise ConversationBusyError(
-                        f"Someone else has written to {self.id!r} since it was opened"
-                    )
+            if not await self._database.append(append):
+                raise ConversationBusyError(f"Someone else has written to {self.id!r} since it was opened")
         except ConversationError as error:
             self.fault = self.fault or error
             raise self.fault from error.__cause__

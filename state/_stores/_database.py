@@ -44,15 +44,15 @@ class GroupCommit(Generic[T]):
     def __init__(self, commit: Callable[[dict[str, T]], Awaitable[set[str]]]) -> None:
         self._commit = commit
         self._waiting: list[_Batch[T]] = []
-        self._last: _Batch[T] | None = None
+        self._running: list[_Batch[T]] = []
 
     async def submit(self, key: str, write: T) -> bool:
         """Whether the database accepted the write. Cancelling the wait does not withdraw it."""
         batch = next((batch for batch in self._waiting if key not in batch.writes), None)
         if batch is None:
-            if self._last is None:
+            if not self._waiting and not self._running:
                 detach(self._drain)
-            batch = self._last = _Batch()
+            batch = _Batch()
             self._waiting.append(batch)
         batch.writes[key] = write
         await batch.done.wait()
@@ -60,19 +60,22 @@ class GroupCommit(Generic[T]):
             raise StoreError(str(batch.error) or "The commit was interrupted") from batch.error
         return key in batch.accepted
 
-    async def settle(self) -> None:
-        while self._last is not None:
-            await self._last.done.wait()
+    async def settle(self, key: str | None = None) -> None:
+        """Wait for the writes under `key`, or for all, that are on their way."""
+        for batch in [*self._running, *self._waiting]:
+            if key is None or key in batch.writes:
+                await batch.done.wait()
 
     async def _drain(self) -> None:
         while self._waiting:
             batch = self._waiting.pop(0)
+            self._running = [batch]
             try:
                 batch.accepted = await self._commit(batch.writes)
             except BaseException as error:
                 batch.error = error
             batch.done.set()
-        self._last = None
+        self._running = []
 
 
 class Database(ABC):
@@ -87,6 +90,9 @@ class Database(ABC):
 
     async def save_actor(self, key: str, data: bytes) -> None:
         await self._saves.submit(key, data)
+
+    async def settle(self, id: str) -> None:
+        await self._appends.settle(id)
 
     async def close(self) -> None:
         await self._appends.settle()

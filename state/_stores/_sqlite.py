@@ -1,12 +1,13 @@
 """SQLite, in WAL mode with full syncs. One connection writes and one reads, each in a thread."""
 
+import asyncio
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import anyio
 import anyio.to_thread
 
 from .._errors import DamagedJournalError, StoreError
@@ -31,7 +32,7 @@ class SqliteDatabase(Database):
         super().__init__()
         self._path, self._held = path, set[str]()
         self._locks = f"{path.resolve()}-locks"
-        self._writing, self._reading = anyio.CapacityLimiter(1), anyio.CapacityLimiter(1)
+        self._writing, self._reading = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._create = create
 
     @classmethod
@@ -64,8 +65,9 @@ class SqliteDatabase(Database):
 
     async def close(self) -> None:
         await super().close()
-        await self._run(self._reading, self._reader.close)
-        await self._run(self._writing, self._writer.close)
+        for thread, connection in ((self._reading, self._reader), (self._writing, self._writer)):
+            await self._run(thread, connection.close)
+            thread.shutdown()
         for id in list(self._held):
             await self.unlock(id)
 
@@ -121,15 +123,17 @@ class SqliteDatabase(Database):
 
         return await self._run(self._writing, transaction)
 
-    async def _run(self, connection: anyio.CapacityLimiter, work: Callable[[], T]) -> T:
+    async def _run(self, thread: Executor, work: Callable[[], T]) -> T:
         with self._naming_errors():
-            return await anyio.to_thread.run_sync(work, limiter=connection)
+            if loop := asyncio._get_running_loop():  # a fraction of the cost of anyio's threads
+                return await loop.run_in_executor(thread, work)
+            return await anyio.to_thread.run_sync(thread.submit(work).result)
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.Error, OSError, RuntimeError) as error:  # the last, once it is closed
             damaged = getattr(error, "sqlite_errorname", "").startswith("SQLITE_CORRUPT")
             raise (DamagedJournalError if damaged else StoreError)(
                 f"The store {self._path} failed: {error}"
