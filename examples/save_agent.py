@@ -19,7 +19,7 @@ async def main() -> None:
     model = os.environ.get("MODEL")
     client = OpenAIChatCompletionClient(model=model) if model else LocalChatCompletionClient()
     assistant = AssistantAgent(
-        "assistant", client, system_message="Answer from the conversation, in one sentence."
+        "assistant", client, system_message="Remember what the user tells you."
     )
     task = "My name is Ada and I live in Lisbon. Say hello."
     if SAVED.exists():
