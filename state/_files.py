@@ -1,68 +1,108 @@
 """Reads the files that users keep: saved states, which they may have edited, and exported conversations."""
 
 import json
+import re
 from collections import Counter
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ._errors import StateError
+from ._errors import DamagedJournalError, StateError
 from ._journal._recording import EXPORT_MAGIC, Recording
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_NESTING = 200
 
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING}"
+_CUT_SHORT = "the file is cut short"
+_KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
+# What is left when a file ends within a literal, a number or an escape.
+_STUB = re.compile(r"t(ru?)?|f(a(ls?)?)?|n(ul?)?|[-.]|[eE][-+]?|\\?u[0-9a-fA-F]{0,4}")
+
+
+@dataclass
+class _Repeated:
+    """Stands for an object in which `key` appears twice, until its place is known."""
+
+    key: str
+
 
 def read_file(path: str | PathLike[str]) -> dict[str, Any] | Recording:
-    """The JSON object or the exported conversation in a file. A `StateError` names any fault."""
+    """The JSON object or the exported conversation in a file.
+
+    A `StateError`, or for a damaged export a `DamagedJournalError`, names the cause and place of any fault.
+    """
     try:
         with Path(path).open("rb") as file:
             too_big = Path(path).stat().st_size > MAX_FILE_BYTES
             data = b"" if too_big else file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
         if too_big or len(data) > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        if data.startswith(b"SQLite format 3\0"):
+            raise ValueError("this is a SQLite database. If it is a store, name a conversation in it instead")
         return Recording.from_export(data) if data.startswith(EXPORT_MAGIC) else _parse(data)
     except OSError as error:
         raise StateError(f"{path}: {error.strerror}") from error
     except ValueError as error:
         raise StateError(f"{path}: {error}") from error
+    except DamagedJournalError as error:
+        raise DamagedJournalError(f"{path}: {error}") from error
 
 
 def _parse(data: bytes) -> dict[str, Any]:
-    too_deep = ValueError(f"it is nested deeper than the limit of {MAX_NESTING}")
     try:
-        value = json.loads(data, object_pairs_hook=_unique)
+        value = json.loads(data, object_pairs_hook=_object)
     except RecursionError:
-        raise too_deep from None
+        raise ValueError(_TOO_DEEP) from None
     except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8 text: save the file as UTF-8 JSON") from error
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        cut = error.reason in ("unexpected end of data", "truncated data")
+        problem = _CUT_SHORT if cut else "this is not UTF-8 text: save the file as UTF-8 JSON"
+        raise ValueError(f"line {line}: {problem}") from error
     except json.JSONDecodeError as error:
         raise ValueError(f"line {error.lineno}, column {error.colno}: {_explain(error)}") from error
-    if not isinstance(value, dict):
-        raise ValueError(f"expected a JSON object, found {type(value).__name__}")
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        members = (item for each in level for item in (each.values() if isinstance(each, dict) else each))
-        level = [item for item in members if isinstance(item, dict | list)]
-    if level:
-        raise too_deep
+    if not isinstance(value, dict | _Repeated):
+        raise ValueError(
+            f"expected a JSON object at the top level, found {_KINDS.get(type(value), 'a number')}"
+        )
+    _check(value, ())
+    assert isinstance(value, dict)
     return value
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | _Repeated:
     mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r} appears twice in one object, so one value would be lost")
-    return mapping
+    if len(mapping) == len(pairs):
+        return mapping
+    [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+    return _Repeated(key)
+
+
+def _check(value: dict[str, Any] | list[Any] | _Repeated, path: tuple[str | int, ...]) -> None:
+    if isinstance(value, _Repeated):
+        raise StateError("this key appears twice, so one value would be lost", *path, value.key)
+    if len(path) >= MAX_NESTING:
+        raise ValueError(_TOO_DEEP)
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(item, (dict, list, _Repeated)):
+            _check(item, (*path, key))
 
 
 def _explain(error: json.JSONDecodeError) -> str:
     before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
-    if not rest or error.msg.startswith("Unterminated"):
-        return "the file is cut short" if before else "the file is empty"
+    if not before and not rest:
+        return "the file is empty"
+    if not rest or error.msg.startswith("Unterminated") or (before and _STUB.fullmatch(rest)):
+        return _CUT_SHORT
+    if error.msg.startswith("Invalid control"):
+        return r"a closing quote is missing, or a string holds a line break or tab: write those as \n and \t"
     if rest.startswith(("//", "/*", "#")):
         return "JSON does not allow comments"
     if (before.endswith(",") and rest[0] in "]}") or "trailing comma" in error.msg:
         return "JSON does not allow a comma before a closing bracket"
+    if rest[0] in "'\u201c\u201d":
+        return 'JSON needs straight double quotes (")'
+    if error.msg == "Extra data":
+        return "more follows the end of the JSON value, and a file holds only one"
     return f"not valid JSON: {error.msg.removesuffix(' at')}"

@@ -1,0 +1,6 @@
+"""`python -m greenroom` is the `greenroom` command."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main()

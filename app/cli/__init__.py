@@ -1,0 +1,5 @@
+"""The `greenroom` command."""
+
+from ._main import main
+
+__all__ = ["main"]

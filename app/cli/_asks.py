@@ -1,0 +1,94 @@
+"""`answer`, and how asks are put to a person."""
+
+import os
+import shlex
+import signal
+import sys
+from typing import Annotated
+
+from typer import Argument
+
+from greenroom.state import Ask, Store, open_store
+
+from ._options import DEFAULT_STORE, STORE_VARIABLE, Id, Location
+from ._output import note, one_line, say
+
+_WORDS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
+_FORMS = {
+    "input": "text",
+    "approval": "yes or no",
+    "outcome": "yes if it took effect, no to run it again, or its result",
+}
+
+
+async def answer(
+    id: Id,
+    ask: Annotated[str, Argument(help="The ask's id, which `show` prints.")],
+    answer: Annotated[str, Argument(help="Text, or yes or no.")],
+    location: Location = DEFAULT_STORE,
+) -> None:
+    """Answer an ask that a conversation waits on. This needs no team: the next `run` acts on it."""
+    async with open_store(location, create=False) as store:
+        recording = await store.read(id)
+        # If no such ask is waiting, the journal says why.
+        waiting = next((each for each in recording.waiting if each.id == ask), None)
+        await commit_answer(store, id, ask, _parse(waiting, answer) if waiting else answer)
+        await store.refresh(recording)
+    say(f"Answered {ask}.")
+    advise(id, recording.label, location, recording.waiting)
+
+
+async def commit_answer(store: Store, id: str, ask_id: str, value: str | bool) -> None:
+    async with store.journal(id) as journal:
+        await journal.answer(ask_id, value)
+
+
+def describe_ask(ask: Ask) -> str:
+    return one_line(f"Ask {ask.id} from {ask.actor}: {ask.prompt.strip()} ({_FORMS[ask.kind]})")
+
+
+def prompt(ask: Ask) -> str | bool | None:
+    """A person's answer, or None when the input ends."""
+    note(describe_ask(ask))
+    while (line := _read_line()) is not None:
+        try:
+            return _parse(ask, line)
+        except ValueError as error:
+            note(str(error))
+    return None
+
+
+def advise(id: str, label: str, location: str, waiting: list[Ask]) -> None:
+    """Print the commands that take a conversation further."""
+    store = []
+    if location != os.environ.get(STORE_VARIABLE, DEFAULT_STORE):
+        store = ["--store", "URL" if "://" in location else location]  # a URL may hold a password
+    for ask in waiting:
+        note("To answer: " + one_line(shlex.join(["greenroom", "answer", id, ask.id, "ANSWER", *store])))
+    team = label if ":" in label else "TEAM"
+    note("To carry on: " + one_line(shlex.join(["greenroom", "run", team, "--id", id, *store])))
+
+
+def _parse(ask: Ask, text: str) -> str | bool:
+    if ask.kind == "input":
+        return text
+    if (word := text.strip().lower()) in _WORDS:
+        return _WORDS[word]
+    if ask.kind == "outcome" and word:
+        return text
+    raise ValueError(f"Answer {_FORMS[ask.kind]}, not {text!r}")
+
+
+def _read_line() -> str | None:
+    print("> ", end="", file=sys.stderr, flush=True)
+    # asyncio's handler would only cancel the task, which a blocked read does not notice.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        line = sys.stdin.readline()
+    except KeyboardInterrupt:
+        line = ""
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if not (line and sys.stdin.isatty()):
+        note("")  # a terminal has echoed the line's end
+    return line.rstrip("\r\n") if line else None

@@ -1,0 +1,44 @@
+"""The list of commands. Only the one that is asked for is imported, so help appears at once."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+
+import typer
+
+# Name, `module:function` and summary. The function is async, and may return an `Exit`.
+COMMANDS = [
+    ("run", "_run:run", "Run a team durably, or carry a conversation on."),
+    ("answer", "_asks:answer", "Answer an ask that a conversation waits on."),
+    ("list", "_list:list_conversations", "List the conversations in a store."),
+    ("show", "_show:show", "Print a conversation or a saved state as a transcript."),
+    ("diff", "_show:diff", "Compare two transcripts."),
+    ("replay", "_replay:replay", "Check a team against a record, with no model, tool or person."),
+    ("fork", "_manage:fork", "Start a new conversation from a turn of another."),
+    ("export", "_transfer:export", "Write a conversation, or its state at a turn, to one file."),
+    ("import", "_transfer:import_file", "Add an exported conversation to a store."),
+    ("prune", "_manage:prune", "Delete the idle conversations that have grown old."),
+    ("delete", "_manage:delete", "Delete a conversation."),
+]
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run the command that `args` names, by default the process's own, and exit with its code."""
+    args = sys.argv[1:] if args is None else args
+    app = typer.Typer(
+        help="Run, read and replay the conversations of teams of agents.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, target, summary in COMMANDS:
+        app.command(name, short_help=summary)(_load(target) if name in args else lambda: None)
+    app(args, prog_name="greenroom")
+
+
+def _load(target: str) -> Callable[..., None]:
+    from ._exits import as_command
+
+    return as_command(resolve_name(f"{__package__}.{target}"))

@@ -1,0 +1,35 @@
+"""Everything that a command prints passes through here, so that a terminal obeys none of it."""
+
+import json
+import sys
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from typing import Any
+
+from ..ui._view import printable
+
+
+def say(text: str) -> None:
+    print(printable(text))
+
+
+def note(text: str) -> None:
+    """Tell the person something that is not the command's result."""
+    sys.stdout.flush()
+    print(printable(text), file=sys.stderr)
+
+
+def say_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def stdout_reserved(for_json: bool) -> AbstractContextManager[Any]:
+    """In the block, what a team's own code prints goes to stderr if it would spoil the JSON."""
+    return redirect_stdout(sys.stderr) if for_json else nullcontext()
+
+
+def one_line(text: str) -> str:
+    return text.replace("\n", r"\n")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

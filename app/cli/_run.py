@@ -1,0 +1,101 @@
+"""`run`."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Annotated
+from uuid import uuid4
+
+from typer import Argument, Option
+
+from greenroom.agents import TaskResult
+from greenroom.state import AlreadyAnsweredError, Ask, OpenTurnError, Store, open_store
+from greenroom.teams import Conversation
+from greenroom.ui import Console
+
+from ._asks import advise, commit_answer, describe_ask, prompt
+from ._exits import Exit
+from ._options import DEFAULT_STORE, AsJson, Location, TeamName
+from ._output import count, note, one_line, say_json, stdout_reserved
+from ._teams import load_team
+
+
+async def run(
+    team: TeamName,
+    task: Annotated[str | None, Argument(help="With none, the conversation carries on.")] = None,
+    id: Annotated[str | None, Option("--id", metavar="ID", help="By default, a new one.")] = None,
+    abandon: Annotated[bool, Option("--abandon", help="First give up an unfinished turn.")] = False,
+    more: Annotated[bool, Option("--more", help="Take more turns, though the last run finished.")] = False,
+    location: Location = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> Exit:
+    """Run a team durably, or carry a conversation on.
+
+    Asks are answered at the prompt. When input ends, or with --json, the conversation is left waiting
+    and the exit code is 3.
+    """
+    if id is None and task is None:
+        raise ValueError("Give a task, or the --id of a conversation to carry on")
+    id = uuid4().hex[:12] if id is None else id
+    messages = []
+    with stdout_reserved(as_json):
+        async with await load_team(team) as built, open_store(location, create=task is not None) as store:
+            if task is None:
+                await store.read(id)  # a mistyped id must not start a conversation
+            chat = Conversation(built, store, id, label=team)
+            note(f"Conversation {one_line(id)}")
+            while True:
+                async with chat:
+                    if abandon:
+                        await chat.abandon()
+                    if task is not None or more or abandon or not await _has_finished(chat, store):
+                        messages += (await _play(chat, task, quiet=as_json)).messages
+                    waiting = chat.waiting
+                # The conversation is closed while a person thinks, so another process may answer too.
+                if not waiting or as_json or not await _answer_all(store, id, waiting):
+                    break
+                task, abandon, more = None, False, False
+            end = await store.read(id)
+    if as_json:
+        facts = {"id": id, "status": end.status, "reason": end.reason, "turns": end.turns}
+        say_json(
+            facts | {"waiting": list(map(asdict, end.waiting)), "messages": [m.dump() for m in messages]}
+        )
+    if not waiting:
+        note(one_line(f"Finished after {count(end.turns, 'turn')}: {end.reason}"))
+        return Exit.DONE
+    for ask in end.waiting if as_json else ():
+        note(describe_ask(ask))
+    advise(id, team, location, end.waiting)
+    return Exit.WAITING
+
+
+async def _has_finished(chat: Conversation, store: Store) -> bool:
+    """Carrying on after a crash must not start another round if the run had in fact ended."""
+    return chat.status == "idle" and (await store.read(chat.id)).reason not in (None, "Cancelled")
+
+
+async def _play(chat: Conversation, task: str | None, *, quiet: bool) -> TaskResult:
+    playing = asyncio.ensure_future(chat.run(task=task) if quiet else Console(chat.run_stream(task=task)))
+    try:
+        return await asyncio.shield(playing)
+    except OpenTurnError:
+        raise OpenTurnError(
+            f"Turn {chat.turns + 1} of {chat.id!r} is unfinished. Give no task to carry on, or add --abandon."
+        ) from None
+    except asyncio.CancelledError:
+        chat.suspend()  # before the run is cancelled, so that it stays `running`
+        playing.cancel()
+        await asyncio.wait([playing])
+        note(f"Interrupted. To carry on, run again with no task and --id {chat.id}")
+        raise
+
+
+async def _answer_all(store: Store, id: str, waiting: list[Ask]) -> bool:
+    for ask in waiting:
+        if (value := prompt(ask)) is None:
+            return False
+        try:
+            await commit_answer(store, id, ask.id, value)
+        except AlreadyAnsweredError:
+            note("Someone else answered first, and their answer stands.")
+    return True

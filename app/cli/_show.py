@@ -1,0 +1,114 @@
+"""`show` and `diff`."""
+
+import json
+from dataclasses import asdict
+from difflib import unified_diff
+from itertools import zip_longest
+from typing import Annotated, Any
+
+from typer import Option
+
+from greenroom.state import Recording
+
+from ._asks import describe_ask
+from ._exits import Exit
+from ._options import DEFAULT_STORE, AsJson, Location, Source, Until
+from ._output import count, note, one_line, say, say_json
+from ._saved import Turns
+from ._sources import read_source
+from ._transcript import last_turn, lines, read_turns, select
+
+Turn = Annotated[int | None, Option(min=0, metavar="N", help="Only this turn.")]
+
+_NO_TRANSCRIPT = "it holds no transcript, as its top-level 'type' is not TeamState or AssistantAgentState"
+
+
+async def show(
+    source: Source,
+    turn: Turn = None,
+    until: Until = None,
+    location: Location = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> None:
+    """Print a conversation or a saved state as a transcript, with its tool calls and tokens."""
+    record = await read_source(source, location)
+    if (whole := read_turns(source, record)) is None:
+        note(f"{source}: {_NO_TRANSCRIPT}. Showing it as a custom agent's state.")
+        if as_json:
+            say_json({"state": record})
+        else:
+            say(json.dumps(record, indent=2, ensure_ascii=False))
+        return
+    _check_turns(last_turn(whole), turn, until)
+    turns = select(whole, turn, until)
+    usages = [message.models_usage for _, message in turns if message.models_usage]
+    read, written = sum(u.prompt_tokens for u in usages), sum(u.completion_tokens for u in usages)
+    if as_json:
+        facts = _facts(record) if isinstance(record, Recording) else {"turns": last_turn(whole)}
+        messages = [{"turn": n, "message": m.model_dump(mode="json", exclude_unset=True)} for n, m in turns]
+        say_json({**facts, "prompt_tokens": read, "completion_tokens": written, "messages": messages})
+        return
+    for _, line in lines(turns, tokens=True):
+        say(line)
+    say(f"\n{count(len(turns), 'message')}" + (f", {read:,} tokens in, {written:,} out" if usages else ""))
+    if isinstance(record, Recording):
+        _say_standing(record)
+
+
+async def diff(
+    first: Source,
+    second: Source,
+    turn: Turn = None,
+    until: Until = None,
+    location: Location = DEFAULT_STORE,
+    as_json: AsJson = False,
+) -> Exit:
+    """Compare two transcripts, apart from ids, times and tokens. Exits with 1 if they differ."""
+    both = [await _transcript(source, location) for source in (first, second)]
+    _check_turns(max(map(last_turn, both)), turn, until)
+    old, new = (list(lines(select(turns, turn, until), tokens=False)) for turns in both)
+    unequal = next((pair for pair in zip_longest(old, new) if pair[0] != pair[1]), ())
+    parted = min((line[0] for line in unequal if line), default=None)
+    changes = unified_diff([text for _, text in old], [text for _, text in new], first, second, lineterm="")
+    if as_json:
+        say_json({"same": parted is None, "turn": parted, "diff": list(changes)})
+    else:
+        for line in changes:
+            say(line)
+    return Exit.DONE if parted is None else Exit.DIFFERENT
+
+
+async def _transcript(source: str, location: str) -> Turns:
+    if (turns := read_turns(source, await read_source(source, location))) is None:
+        raise ValueError(f"{source}: {_NO_TRANSCRIPT}")
+    return turns
+
+
+def _check_turns(last: int, *wanted: int | None) -> None:
+    if (furthest := max(turn or 0 for turn in wanted)) > last:
+        raise ValueError(f"There are turns 0 to {last}, and no turn {furthest}")
+
+
+def _facts(recording: Recording) -> dict[str, Any]:
+    parent = recording.parent
+    return {
+        "id": recording.id,
+        "label": recording.label,
+        "parent": parent and {"id": parent[0], "turn": parent[1]},
+        "status": recording.status,
+        "reason": recording.reason,
+        "turns": recording.turns,
+        "waiting": [asdict(ask) for ask in recording.waiting],
+    }
+
+
+def _say_standing(recording: Recording) -> None:
+    origin = ", forked from {} at turn {},".format(*recording.parent) if recording.parent else ""
+    reason = f": {recording.reason}" if recording.reason and recording.status != "running" else ""
+    say(
+        one_line(
+            f"{recording.id}{origin} is {recording.status} after {count(recording.turns, 'turn')}{reason}"
+        )
+    )
+    for ask in recording.waiting:
+        say(describe_ask(ask))

@@ -1,0 +1,32 @@
+"""Finds the record that a command line names."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from greenroom.state import Recording, StateError, StoreError, UnknownConversationError, open_store, read_file
+
+
+async def read_source(source: str, location: str) -> Recording | dict[str, Any]:
+    """The content of the file `source` or, if there is none, the conversation with that id."""
+    if os.path.exists(source) and not os.path.isdir(source):
+        return read_file(source)
+    try:
+        async with open_store(location, create=False) as store:
+            return await store.read(source)
+    except UnknownConversationError:
+        raise UnknownConversationError(f"There is no file or conversation {source!r}") from None
+    except StoreError as error:
+        if "://" in location or os.path.exists(os.path.expanduser(location)):
+            raise
+        raise ValueError(f"There is no file {source!r}, and no store at {location}") from error
+
+
+@contextmanager
+def faults_in(source: str) -> Iterator[None]:
+    """Add the source's name to a fault in its state."""
+    try:
+        yield
+    except StateError as error:
+        raise StateError(f"{source}: {error}") from error

@@ -1,0 +1,70 @@
+"""Builds the team that a command line names."""
+
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+from types import ModuleType
+
+from greenroom.teams import BaseGroupChat
+
+from ._exits import TeamCodeError
+
+
+async def load_team(name: str) -> BaseGroupChat:
+    """Call `module:factory` or `path/to/file.py:factory`, which may be async."""
+    where, _, attribute = name.rpartition(":")
+    is_file = where.endswith(".py")
+    if not attribute.isidentifier() or not (is_file or all(map(str.isidentifier, where.split(".")))):
+        raise ValueError(f"A team is module:factory or path/to/file.py:factory, not {name!r}")
+    sys.path.insert(0, os.getcwd())
+    module = _import_file(Path(where)) if is_file else _import_module(where)
+    if not callable(factory := getattr(module, attribute, None)):
+        raise ValueError(f"{where} has no function {attribute!r}: name one that returns the team")
+    with _blaming(name):
+        team = factory()
+        team = await team if inspect.isawaitable(team) else team
+    if not isinstance(team, BaseGroupChat):
+        raise ValueError(
+            f"{name} returned {type(team).__name__}, not a team. "
+            "For one agent, return RoundRobinGroupChat([agent], max_turns=1)."
+        )
+    return team
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        with _blaming(name):
+            return import_module(name)
+    except TeamCodeError as error:
+        cause = error.__cause__
+        if isinstance(cause, ModuleNotFoundError) and f"{name}.".startswith(f"{cause.name}."):
+            raise ValueError(f"There is no module {name!r} in this folder or installed") from None
+        raise
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise ValueError(f"There is no file {path}")
+    sys.path.insert(0, str(path.resolve().parent))  # as for a script, so that it finds its neighbours
+    name = f"_{path.stem}_team" if path.stem in sys.modules else path.stem
+    loader = SourceFileLoader(name, str(path.resolve()))
+    spec = spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = module_from_spec(spec)
+    with _blaming(str(path)):
+        loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise TeamCodeError(f"{name} raised {type(error).__name__}: {error}") from error
