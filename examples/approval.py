@@ -25,7 +25,7 @@ async def main() -> None:
     approved = TextMentionTermination("APPROVE", sources=["you"])
     team = RoundRobinGroupChat([writer, UserProxyAgent("you")], termination_condition=approved)
     print("Say what to change, or type APPROVE.")
-    await Console(team.run_stream(task="Write a two-line rhyme for a bakery's window."))
+    await Console(team.run_stream(task="Write a short rhyme for a bakery's window."))
     await client.close()
 
 

@@ -18,9 +18,7 @@ SAVED = Path("agent.json")
 async def main() -> None:
     model = os.environ.get("MODEL")
     client = OpenAIChatCompletionClient(model=model) if model else LocalChatCompletionClient()
-    assistant = AssistantAgent(
-        "assistant", client, system_message="Remember what the user tells you."
-    )
+    assistant = AssistantAgent("assistant", client, system_message="Remember what the user tells you.")
     task = "My name is Ada and I live in Lisbon. Say hello."
     if SAVED.exists():
         with SAVED.open() as file:
