@@ -36,6 +36,7 @@ from ._ids import AgentId, AgentMetadata, AgentType, TopicId
 from ._intervention import DefaultInterventionHandler, DropMessage, InterventionHandler
 from ._local import LocalRuntime, SingleThreadedAgentRuntime
 from ._logging import EVENT_LOGGER_NAME, ROOT_LOGGER_NAME, TRACE_LOGGER_NAME
+from ._packing import pack, unpack
 from ._protocols import ActorStore, Agent, AgentRuntime
 from ._routed import RoutedAgent, event, message_handler, rpc
 from ._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
@@ -98,6 +99,7 @@ __all__ = [
     "event",
     "message_handler",
     "needs_extra",
+    "pack",
     "rpc",
     "trace_create_agent_span",
     "trace_invoke_agent_span",
@@ -105,4 +107,5 @@ __all__ = [
     "trace_tool_span",
     "try_get_known_serializers_for_type",
     "type_subscription",
+    "unpack",
 ]

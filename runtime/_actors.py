@@ -21,7 +21,7 @@ from ._mailbox import Mailbox
 from ._packing import pack, unpack
 from ._protocols import ActorStore, Agent, AgentRuntime
 from ._registry import Kind
-from ._supervision import Restart, Resume, Stop
+from ._supervision import Restart, Resume, Stop, Supervision
 
 _BATCH = 100  # actors passivated at once
 
@@ -158,10 +158,13 @@ class Actors:
             await actor.changing.wait()
 
     def _limit(self, agent: Agent) -> float:
+        """How many messages an agent handles at once. Its class's settings are checked here."""
         durable = getattr(agent, "durable", False)
         limit = getattr(agent, "max_concurrency", 1 if durable else self._max_concurrency)
         if limit is not None and (not isinstance(limit, int) or limit < 1):
             raise ValueError(f"{type(agent).__name__}.max_concurrency must be None, or 1 or more")
+        if not isinstance(getattr(agent, "supervision", Resume()), Supervision):
+            raise ValueError(f"{type(agent).__name__}.supervision must be Resume(), Restart(...) or Stop()")
         if durable and (limit != 1 or not _has_state(agent)):
             raise ValueError(f"The durable {type(agent).__name__} needs save_state, and max_concurrency of 1")
         return limit or math.inf

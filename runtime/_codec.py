@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from ._errors import SerializationError
-from ._packing import pack, pack_loosely, unpack
+from ._packing import pack, unpack
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -59,11 +59,13 @@ class _ModelSerializer(Generic[T]):
         return TypeAdapter(self.cls)
 
     def serialize(self, message: T) -> bytes:
+        from pydantic_core import to_jsonable_python
+
         with self._naming_errors("encode"):
             if self.data_content_type == JSON_DATA_CONTENT_TYPE:
                 return self._adapter.dump_json(message, by_alias=False, round_trip=True)
             fields = self._adapter.dump_python(message, by_alias=False, round_trip=True, warnings="error")
-            return pack_loosely(fields)
+            return pack(fields, to_jsonable_python)  # URLs, paths and the like go as text
 
     def deserialize(self, payload: bytes) -> T:
         with self._naming_errors("decode"):

@@ -12,10 +12,13 @@ from ._cancellation import CancellationToken
 from ._ids import AgentId, AgentType, TopicId
 
 if TYPE_CHECKING:
+    from ._mailbox import Delivery
     from ._protocols import AgentRuntime
 
 T = TypeVar("T")
 
+current: ContextVar[Delivery | None] = ContextVar("greenroom.delivery", default=None)
+# How other runtimes name the running actor. The local one saves setting it, and relies on `current`.
 handling: ContextVar[AgentId | None] = ContextVar("greenroom.handling", default=None)
 # Emptied when the factory returns, because tasks and timers that it started have copied the context.
 _building: ContextVar[Sequence[tuple[AgentRuntime, AgentId]]] = ContextVar("greenroom.building", default=())
@@ -68,6 +71,11 @@ def _set(variable: ContextVar[T | None], value: T) -> Iterator[None]:
         variable.reset(token)
 
 
+def _running_actor() -> AgentId | None:
+    delivery = current.get()
+    return handling.get() or (delivery.actor.id if delivery else None)
+
+
 def being_built() -> tuple[AgentRuntime, AgentId] | None:
     return next(iter(_building.get()), None)
 
@@ -87,7 +95,7 @@ class MessageHandlerContext:
 
     @staticmethod
     def agent_id() -> AgentId:
-        return _known(handling.get(), "The current agent", "inside a message handler")
+        return _known(_running_actor(), "The current agent", "inside a message handler")
 
 
 class AgentInstantiationContext:
@@ -135,6 +143,6 @@ class DefaultTopicId(TopicId):
 
     def __init__(self, type: str = "default", source: str | None = None) -> None:
         if source is None:
-            agent = handling.get()
+            agent = _running_actor()
             source = agent.key if agent else "default"
         super().__init__(type, source)

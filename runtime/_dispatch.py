@@ -14,9 +14,9 @@ import anyio
 from ._actors import Actor, Actors, Fate
 from ._backend import Loop, Signal, cancellation, threadsafe
 from ._cancellation import CancellationToken
-from ._context import handling
+from ._context import current, handling
 from ._errors import OperationCancelled
-from ._mailbox import Delivery, Place, Wait, current, find_deadlock
+from ._mailbox import Delivery, Place, Wait, find_deadlock
 from ._protocols import Agent
 from ._scheduler import Scheduler
 from ._supervision import DeadLetter
@@ -53,7 +53,8 @@ class Dispatcher:
     async def _handle(self, delivery: Delivery) -> None:
         actor = delivery.actor
         current.set(delivery)
-        handling.set(actor.id)
+        if handling.get() is not None:
+            handling.set(None)
         error = None
         try:
             agent, token = actor.agent, delivery.token

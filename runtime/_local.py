@@ -11,11 +11,11 @@ import anyio
 
 from ._actors import Actors
 from ._backend import detach
+from ._context import current
 from ._dispatch import Dispatcher
 from ._errors import RuntimeStoppedError
 from ._ids import AgentId, AgentMetadata, AgentType
 from ._intervention import InterventionHandler
-from ._mailbox import current
 from ._messaging import Messaging, Phase
 from ._protocols import ActorStore, Agent, AgentT
 from ._supervision import DeadLetter, RuntimeStats

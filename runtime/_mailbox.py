@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Collection
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context, copy_context
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -17,8 +17,6 @@ from ._ids import AgentId
 
 if TYPE_CHECKING:
     from ._actors import Actor
-
-current: ContextVar[Delivery | None] = ContextVar("greenroom.delivery", default=None)
 
 
 class Delivery:

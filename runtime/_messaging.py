@@ -15,13 +15,13 @@ from anyio.lowlevel import checkpoint
 from ._actors import Actor, Actors
 from ._backend import detach, threadsafe
 from ._cancellation import CancellationToken
-from ._context import MessageContext
+from ._context import MessageContext, current
 from ._dispatch import Dispatcher
 from ._errors import MessageDroppedException, RuntimeStoppedError, UnknownRecipientError
 from ._ids import AgentId, TopicId
 from ._intervention import InterventionHandler, intervene
 from ._logging import event_logger, logger
-from ._mailbox import Delivery, current
+from ._mailbox import Delivery
 from ._registry import Registry
 from ._supervision import DeadLetter
 from ._tracing import message_span

@@ -8,7 +8,6 @@ from typing import Any
 from uuid import UUID
 
 import msgpack
-from pydantic_core import to_jsonable_python
 
 from ._errors import SerializationError
 
@@ -33,18 +32,16 @@ _NATIVE = frozenset({str, bytes, float, bool, type(None)})
 
 
 def pack(value: Any, fallback: Callable[[Any], Any] | None = None) -> bytes:
-    """Encode plain data. `fallback` turns anything else into plain data; without one, that is refused."""
+    """Encode plain data, with its tuples, sets, dates, decimals and UUIDs, or raise `SerializationError`.
+
+    `fallback` turns a value of any other type into plain data.
+    """
     try:
         data: bytes = msgpack.packb(_flatten(value, MAX_DEPTH, fallback))
     except (ValueError, TypeError) as error:
         raise SerializationError(f"Cannot encode the value: {error}") from error
     _check_size(data)
     return data
-
-
-def pack_loosely(value: Any) -> bytes:
-    """Encode data that will be validated when read, so that URLs, paths and the like may go as text."""
-    return pack(value, to_jsonable_python)
 
 
 def unpack(data: bytes) -> Any:

@@ -130,7 +130,7 @@ class Scheduler:
                         return
                     delivery = context = handler = None  # type: ignore[assignment]
                     self._spares.append(worker)
-                    await _park()
+                    await _PARK
         finally:
             if not worker.cancelling():
                 self.wake()
@@ -165,7 +165,10 @@ class Scheduler:
 _RETURNED = object()
 
 
-@types.coroutine
-def _park() -> Generator[None, None, None]:
-    """Suspend until the next `run_early`, or until the event loop starts the task."""
-    yield
+class _Park:
+    """Suspends a worker until its next `run_early`, or until the event loop starts it."""
+
+    __await__: Any = (None,).__iter__  # yields once, as `asyncio.sleep(0)` does
+
+
+_PARK = _Park()

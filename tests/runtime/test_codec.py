@@ -1,5 +1,5 @@
 import random
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -144,7 +144,8 @@ async def test_damage_raises_nothing_but_serialization_error(codec):
 
 
 async def test_two_classes_of_one_name_are_refused_only_when_encoded(codec):
-    codec.add(try_get_known_serializers_for_type(make_dataclass("Box", [])))
+    namesake = dataclass(type("Box", (), {"__module__": "elsewhere"}))
+    codec.add(try_get_known_serializers_for_type(namesake))
     with pytest.raises(SerializationError, match="ambiguous"):
         codec.encode(Box())
 

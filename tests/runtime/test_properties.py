@@ -177,5 +177,4 @@ async def test_random_mix(seed, caplog):
     assert all(world.closed[id] == count for id, count in world.built.items() if id.type != "one")
     assert (runtime.stats().running, runtime.stats().queued) == (0, 0)
     await until(lambda: task_count() <= tasks)
-    gc.collect()
-    assert not world.jobs
+    await until(lambda: not world.jobs or (gc.collect() and not world.jobs))

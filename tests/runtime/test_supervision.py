@@ -226,3 +226,10 @@ async def test_the_runtimes_state_includes_passivated_actors():
     async with puppets(Counter) as runtime:
         await runtime.load_state(state)
         assert await runtime.send_message(add, A) == 2
+
+
+@pytest.mark.parametrize("setting", [{"supervision": Restart}, {"max_concurrency": 0}, {"durable": True}])
+async def test_a_bad_class_setting_is_named(setting):
+    async with puppets(type("Odd", (Puppet,), setting)) as runtime:
+        with pytest.raises(ValueError, match=next(iter(setting))):
+            await runtime.send_message(nothing, A)
