@@ -231,7 +231,7 @@ class _AsyncioWorker(Worker, Coroutine[Any, Any, None]):
 
     def run_early(self) -> bool:
         loop, task = self._loop, self._task
-        caller: Any = asyncio.current_task(loop)
+        caller: asyncio.Task[Any] = asyncio.current_task(loop)  # type: ignore[assignment]
         cancellations = caller.cancelling()
         asyncio._leave_task(loop, caller)
         asyncio._enter_task(loop, task)
