@@ -1,4 +1,7 @@
-"""A team books a table with a tool and is saved as JSON. A new process loads it and asks about the booking.
+"""A team books a table with a tool. Each act runs in a process of its own.
+
+The team is saved as JSON, loaded, and asked about the booking. Then it books again in a conversation, is
+killed halfway, carries on without booking twice, and is replayed with the model off.
 
 python examples/demo.py               # a small local model, with no key
 python examples/demo.py --model NAME  # the server that the OPENAI_* variables name
@@ -7,24 +10,30 @@ python examples/demo.py --model NAME  # the server that the OPENAI_* variables n
 import argparse
 import asyncio
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from greenroom.agents import AssistantAgent
-from greenroom.agents.messages import AnyMessage
+from greenroom.agents import AssistantAgent, TaskResult
+from greenroom.agents.messages import AnyMessage, ToolCallExecutionEvent
 from greenroom.agents.models import (
     ChatCompletionClient,
     LocalChatCompletionClient,
     ModelError,
     OpenAIChatCompletionClient,
+    ReplayChatCompletionClient,
 )
-from greenroom.teams import AgentError, SelectorGroupChat
+from greenroom.state import open_store
+from greenroom.teams import AgentError, Conversation, SelectorGroupChat, replay
 from greenroom.teams.conditions import SourceMatchTermination
 from greenroom.ui import Console
+
+TASK = "Book a table for 4 guests under the name Ada."
 
 
 def next_speaker(messages: Sequence[AnyMessage]) -> str:
@@ -36,8 +45,8 @@ def make_team(client: ChatCompletionClient, folder: Path) -> SelectorGroupChat:
     def book_table(name: str, guests: int) -> str:
         """Book a table at the restaurant."""
         number = random.randint(1000, 9999)  # no model can guess it
-        with (folder / "bookings.txt").open("a") as bookings:
-            print(number, file=bookings)
+        with (folder / "bookings.txt").open("a") as file:
+            print(number, file=file)
         return f"Booked a table for {guests} guests under the name {name}. The booking number is {number}."
 
     clerk = AssistantAgent(
@@ -61,8 +70,12 @@ def make_team(client: ChatCompletionClient, folder: Path) -> SelectorGroupChat:
     )
 
 
+def bookings(folder: Path) -> list[str]:
+    return (folder / "bookings.txt").read_text().split()
+
+
 async def book(team: SelectorGroupChat, folder: Path) -> None:
-    await Console(team.run_stream(task="Book a table for 4 guests under the name Ada."), output_stats=True)
+    await Console(team.run_stream(task=TASK), output_stats=True)
     if not (folder / "bookings.txt").exists():
         sys.exit("The demo failed: the model did not call the tool.")
     (folder / "team.json").write_text(json.dumps(await team.save_state(), indent=2))
@@ -73,17 +86,50 @@ async def recall(team: SelectorGroupChat, folder: Path) -> None:
     await team.load_state(json.loads((folder / "team.json").read_text()))
     print("A new process has loaded it.")
     result = await Console(team.run_stream(task="What is my booking number?"), output_stats=True)
-    number = (folder / "bookings.txt").read_text().split()[0]
+    number = bookings(folder)[0]
     if number not in result.messages[-1].to_text():
         sys.exit(f"The demo failed: the answer lacks the booking number, {number}.")
     print(f"\nThe team remembered booking {number}.")
 
 
-ACTS = {"book": book, "recall": recall}
+async def crash(team: SelectorGroupChat, folder: Path) -> None:
+    async def until_booked(chat: Conversation) -> AsyncIterator[AnyMessage | TaskResult]:
+        async for message in chat.run_stream(task=TASK):
+            yield message
+            if isinstance(message, ToolCallExecutionEvent):
+                print("\nkill -9, in the middle of the clerk's turn.", flush=True)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    print("\nThe same job again, in a conversation.")
+    async with open_store(folder / "runs.db") as store, Conversation(team, store, "dinner") as chat:
+        await Console(until_booked(chat))
+    sys.exit("The demo failed: the model did not call the tool.")
+
+
+async def resume(team: SelectorGroupChat, folder: Path) -> None:
+    before = bookings(folder)
+    print("A new process carries on.")
+    async with open_store(folder / "runs.db") as store, Conversation(team, store, "dinner") as chat:
+        await Console(chat.run_stream())
+    if bookings(folder) != before:
+        sys.exit("The demo failed: the table was booked twice.")
+    print("\nThe tool did not run again.")
+
+
+async def rerun(team: SelectorGroupChat, folder: Path) -> None:
+    async with open_store(folder / "runs.db") as store:
+        result = await replay(team, store, "dinner")
+    print(f"With the model off, a replay gave the same {len(result.messages)} messages.")
+
+
+ACTS = {"book": book, "recall": recall, "crash": crash, "resume": resume, "replay": rerun}
 
 
 async def play(act: str, folder: Path, model: str | None) -> None:
+    client: ChatCompletionClient
     client = OpenAIChatCompletionClient(model=model) if model else LocalChatCompletionClient()
+    if act == "replay":
+        client = ReplayChatCompletionClient([], client.model_info)  # any call to this fails
     try:
         await ACTS[act](make_team(client, folder), folder)
     finally:
@@ -100,9 +146,9 @@ def main() -> None:
         asyncio.run(play(args.act, args.folder, args.model))
         return
     with tempfile.TemporaryDirectory(prefix="greenroom-demo-") as folder:
-        for act in ACTS:  # each in a process of its own
+        for act in ACTS:
             command = [sys.executable, *sys.argv, "--act", act, "--folder", folder]
-            if status := subprocess.call(command):
+            if (status := subprocess.call(command)) != (-signal.SIGKILL if act == "crash" else 0):
                 sys.exit(status)
 
 

@@ -57,12 +57,14 @@ def test_every_example_is_named_by_a_test():
     assert [name for name in files if not re.search(rf"""["'/]{re.escape(name)}["']""", tests)] == []
 
 
-def test_the_demo_remembers_in_a_new_process(run, tmp_path):
-    with ModelServer(BOOK, "See you soon.", tell_number) as server:
+def test_the_demo_remembers_survives_a_kill_and_replays(run, tmp_path):
+    with ModelServer(BOOK, "See you soon.", tell_number, BOOK, "See you again.") as server:
         text = output(run("demo.py", server.url, "--model", "chosen"))
     number = re.search(r"booking number is (\d+)", text)[1]
-    assert text.endswith(f"The team remembered booking {number}.\n")
-    assert heard(server.requests[-1])[-2:] == ["See you soon.", "What is my booking number?"]
+    assert f"The team remembered booking {number}.\n" in text
+    assert heard(server.requests[2])[-2:] == ["See you soon.", "What is my booking number?"]
+    assert re.search(r"(?s)kill -9.*See you again.*did not run again.*the same 5 messages", text)
+    assert len(server.requests) == 5
     assert {(request["model"], request["stream"]) for request in server.requests} == {("chosen", True)}
     assert list(tmp_path.iterdir()) == []
 
