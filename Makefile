@@ -3,9 +3,13 @@ BIN := .venv/bin
 # mypy and import-linter cannot follow setuptools' folder mapping, so they read a tree of links.
 VIEW := build/view
 
+# Tests start many processes, which would each compile every library afresh.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test lint format view demo
 
 test: lint
+	sh tests/install_programs.sh
 	$(BIN)/pytest -n 2
 
 lint: .venv/.dev view

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-from greenroom.runtime._packing import pack, unpack
+from greenroom.runtime import pack, unpack
 
 from .._errors import DamagedJournalError
 from .._snapshot import History, dump_item
@@ -41,7 +41,7 @@ class Encoder:
 
     def row(self) -> bytes:
         """The records added since the last row."""
-        body = self._pack([self._new, self._records])
+        body: bytes = self._pack([self._new, self._records])
         self._new, self._records = [], []
         self.checksum = zlib.crc32(body, self.checksum)
         return FORMAT.to_bytes() + self.checksum.to_bytes(4) + body
