@@ -48,14 +48,22 @@ def describe_ask(ask: Ask) -> str:
 
 
 def prompt(ask: Ask) -> str | bool | None:
-    """A person's answer, or None when the input ends."""
-    note(describe_ask(ask))
-    while (line := _read_line()) is not None:
-        try:
-            return _parse(ask, line)
-        except ValueError as error:
-            note(str(error))
-    return None
+    """A person's answer, or None when the input ends or they press Ctrl-C."""
+    # asyncio's handler would only cancel the task, which a blocked read does not notice.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        note(describe_ask(ask))
+        while True:
+            line = _read_line()
+            try:
+                return _parse(ask, line)
+            except ValueError as error:
+                note(str(error))
+    except (EOFError, KeyboardInterrupt):
+        note("")
+        return None
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def advise(id: str, label: str, location: str, waiting: list[Ask]) -> None:
@@ -79,16 +87,9 @@ def _parse(ask: Ask, text: str) -> str | bool:
     raise ValueError(f"Answer {_FORMS[ask.kind]}, not {text!r}")
 
 
-def _read_line() -> str | None:
+def _read_line() -> str:
     print("> ", end="", file=sys.stderr, flush=True)
-    # asyncio's handler would only cancel the task, which a blocked read does not notice.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        line = sys.stdin.readline()
-    except KeyboardInterrupt:
-        line = ""
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if not (line and sys.stdin.isatty()):
-        note("")  # a terminal has echoed the line's end
-    return line.rstrip("\r\n") if line else None
+    line = input()
+    if not sys.stdin.isatty():
+        note("")  # a terminal would have echoed the line's end
+    return line.removesuffix("\r")

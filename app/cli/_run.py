@@ -8,6 +8,7 @@ from uuid import uuid4
 from typer import Argument, Option
 
 from greenroom.agents import TaskResult
+from greenroom.agents.messages import AnyMessage
 from greenroom.state import AlreadyAnsweredError, Ask, OpenTurnError, Store, open_store
 from greenroom.teams import Conversation
 from greenroom.ui import Console
@@ -36,7 +37,7 @@ async def run(
     if id is None and task is None:
         raise ValueError("Give a task, or the --id of a conversation to carry on")
     id = uuid4().hex[:12] if id is None else id
-    messages = []
+    messages: list[AnyMessage] = []
     with stdout_reserved(as_json):
         async with await load_team(team) as built, open_store(location, create=task is not None) as store:
             if task is None:

@@ -20,7 +20,13 @@ from greenroom.agents.messages import (
     ToolCallExecutionEvent,
     ToolCallRequestEvent,
 )
-from greenroom.agents.models import AssistantMessage, LLMMessage, SystemMessage, UserMessage
+from greenroom.agents.models import (
+    AssistantMessage,
+    FunctionExecutionResultMessage,
+    LLMMessage,
+    SystemMessage,
+    UserMessage,
+)
 from greenroom.state import (
     AssistantAgentState,
     BaseGroupChatManagerState,
@@ -89,6 +95,8 @@ def _read(state: Mapping[str, Any]) -> _Talk | None:
 
 def _read_team(team: TeamParts) -> _Talk:
     with StateError.at("agent_states", team.key(team.manager_name)):
+        if not isinstance(team.manager, Mapping):
+            raise StateError(f"expected a manager's state as a mapping, found {type(team.manager).__name__}")
         kinds = BaseGroupChatManagerState.__subclasses__()
         kind = next((k for k in kinds if k.model_fields["type"].default == team.manager.get("type")), None)
         # A manager of another kind still has the fields that all share.
@@ -133,11 +141,11 @@ def _as_chat(message: LLMMessage, assistant: str) -> Iterator[AnyMessage]:
             yield TextMessage(source="system", content=message.content)
         case UserMessage(content=str(text)) | AssistantMessage(content=str(text)):
             yield TextMessage(source=message.source, content=text)
-        case UserMessage():
-            yield MultiModalMessage(source=message.source, content=message.content)
-        case AssistantMessage():
-            yield ToolCallRequestEvent(source=message.source, content=message.content)
-        case _:
+        case UserMessage(content=list(parts)):
+            yield MultiModalMessage(source=message.source, content=parts)
+        case AssistantMessage(content=list(calls)):
+            yield ToolCallRequestEvent(source=message.source, content=calls)
+        case FunctionExecutionResultMessage():
             yield ToolCallExecutionEvent(source=assistant, content=message.content)
 
 
@@ -150,7 +158,8 @@ def _number(talk: _Talk) -> Iterator[tuple[int, AnyMessage]]:
         if not is_event and (speaker is None or (not index and message.source == "user")):
             unfinished, last = False, None  # a task
         else:
-            turn += not (unfinished or (last == speaker != message.source and last is not None))
+            same_inner_team = speaker is not None and speaker == last and speaker != message.source
+            turn += not (unfinished or same_inner_team)
             unfinished, last = is_event, speaker
         yield turn, message
 

@@ -47,9 +47,8 @@ def lines(turns: Turns, *, tokens: bool) -> Iterator[tuple[int, str]]:
         if heading != (heading := f"[{turn}] {one_line(message.source)}"):
             yield turn, heading
         for mark, text in _parts(message):
-            for line in text.split("\n"):
-                yield turn, f"  {mark:2} {line.removesuffix(chr(13))}"
-                mark = ""
+            for index, line in enumerate(text.replace("\r\n", "\n").split("\n")):
+                yield turn, f"  {'' if index else mark:2} {line}"
         if tokens and (usage := message.models_usage):
             yield turn, f"  #  {usage.prompt_tokens:,} tokens in, {usage.completion_tokens:,} out"
 
