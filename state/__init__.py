@@ -1,5 +1,16 @@
-"""Saved state, and the journal that keeps a conversation."""
+"""Saved state, component configs, and the journal that keeps a conversation."""
 
+from ._components._base import (
+    Component,
+    ComponentBase,
+    ComponentFromConfig,
+    ComponentLoader,
+    ComponentSchemaType,
+    ComponentToConfig,
+    is_component_class,
+    is_component_instance,
+)
+from ._components._model import ComponentModel, ComponentType, ConfigError
 from ._errors import (
     AlreadyAnsweredError,
     ConversationBusyError,
@@ -26,6 +37,7 @@ from ._shapes import (
     BaseGroupChatManagerState,
     BaseState,
     ChatAgentContainerState,
+    GraphManagerState,
     MagenticOneOrchestratorState,
     RoundRobinManagerState,
     SelectorManagerState,
@@ -46,12 +58,22 @@ __all__ = [
     "BaseGroupChatManagerState",
     "BaseState",
     "ChatAgentContainerState",
+    "Component",
+    "ComponentBase",
+    "ComponentFromConfig",
+    "ComponentLoader",
+    "ComponentModel",
+    "ComponentSchemaType",
+    "ComponentToConfig",
+    "ComponentType",
+    "ConfigError",
     "ConversationBusyError",
     "ConversationError",
     "ConversationExistsError",
     "ConversationSummary",
     "DamagedJournalError",
     "DivergenceError",
+    "GraphManagerState",
     "History",
     "Journal",
     "MagenticOneOrchestratorState",
@@ -81,6 +103,8 @@ __all__ = [
     "difference",
     "dump_value",
     "idempotency_key",
+    "is_component_class",
+    "is_component_instance",
     "load_value",
     "open_store",
     "read_file",

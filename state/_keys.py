@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from ._errors import StateError
 from ._shapes import VERSION, TeamState
+from ._upgrades import upgrade_graph
 
 MANAGER = "group_chat_manager"
 _COLLECTOR = "collect_output_messages"
@@ -38,6 +39,7 @@ class TeamParts:
         if len(named) < len(team.agent_states):
             raise StateError("an actor is listed both by name and by id", "agent_states")
         named.pop(_COLLECTOR, None)
+        named = upgrade_graph(named)
         managers = [name for name in named if name in _MANAGERS]
         if len(managers) != 1:
             keys = list(team.agent_states)

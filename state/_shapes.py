@@ -45,6 +45,7 @@ class AssistantAgentState(BaseState):
 class SocietyOfMindAgentState(BaseState):
     type: str = "SocietyOfMindAgentState"
     inner_team_state: Mapping[str, Any] = Field(default_factory=dict)
+    llm_context: Mapping[str, Any] = Field(default_factory=lambda: {"messages": []})
 
 
 class ChatAgentContainerState(BaseState):
@@ -83,6 +84,21 @@ class MagenticOneOrchestratorState(BaseGroupChatManagerState):
     plan: str = ""
     n_rounds: int = 0
     n_stalls: int = 0
+    needs_plan: bool = Field(default=False, exclude_if=not_)
+    """The task is new."""
+    pending_speaker: str | None = Field(default=None, exclude_if=not_)
+    """Has been given an instruction, and has yet to answer."""
+
+
+class GraphManagerState(BaseGroupChatManagerState):
+    """The two maps are by node, and then by activation group."""
+
+    type: str = "GraphManagerState"
+    remaining: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """How many more edges an "all" group waits for."""
+    enqueued_any: dict[str, dict[str, bool]] = Field(default_factory=dict)
+    """Whether an "any" group has made its node ready."""
+    ready: list[str] = Field(default_factory=list)
 
 
 class TeamState(BaseState):
@@ -94,9 +110,6 @@ class TeamState(BaseState):
 
 
 _BUILT_IN = {
-    "GraphManagerState",
-    *(
-        kind.model_fields["type"].default
-        for kind in (*BaseState.__subclasses__(), *BaseGroupChatManagerState.__subclasses__())
-    ),
+    kind.model_fields["type"].default
+    for kind in (*BaseState.__subclasses__(), *BaseGroupChatManagerState.__subclasses__())
 }

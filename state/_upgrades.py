@@ -27,6 +27,23 @@ def upgrade_messages(messages: Iterable[Any]) -> list[Any]:
     return upgraded
 
 
+def upgrade_graph(actors: dict[str, Any]) -> dict[str, Any]:
+    """Bring the `agent_states` of AutoGen's GraphFlow, whose manager has no `type`, to our shape.
+
+    Before 0.6.0 nobody is marked ready, and the team then finds its place from the thread.
+    """
+    manager = actors.get("GraphManager")
+    if not isinstance(manager, dict) or "type" in manager:
+        return actors
+    manager = {**manager, "type": "GraphManagerState"}
+    for field in ("remaining", "enqueued_any"):
+        if isinstance(nodes := manager.get(field), dict):
+            # Before 0.6.2 a node has one activation group, which is the default one.
+            manager[field] = {n: each if isinstance(each, dict) else {n: each} for n, each in nodes.items()}
+    members = {name: part for name, part in actors.items() if name != "DiGraphStopAgent"}
+    return {**members, "GraphManager": manager}
+
+
 def _is_records(content: Any) -> bool:
     return isinstance(content, list) and all(isinstance(part, dict) for part in content)
 

@@ -79,6 +79,7 @@ class Manager(Snapshotted, BaseAgent):
             thread = self._catalog.load(state["message_thread"])
         await self._restore(state)
         self._policy.validate()
+        self._policy.recover(thread)
         self._thread = thread
 
     async def reset(self) -> None:
@@ -89,6 +90,7 @@ class Manager(Snapshotted, BaseAgent):
         run = message.run
         if self._progress.spent:
             return "The group chat has already terminated."
+        self._policy.admit(run.task, self._thread)
         self._committed = await self._take()
         try:
             await self._tell_all(Settle(running=True))
@@ -150,9 +152,19 @@ class Manager(Snapshotted, BaseAgent):
     async def _turn(self, run: Run) -> str | None:
         if run.alarm.is_cancelled():
             return await self._commit(run, "stop", [], EXTERNAL_REASON)
-        speakers = await self._select(run)
+        floor = Floor(self._thread, run.token, run.show)
+        speakers = await self._select(run, floor)
+        kept, restart = floor.said[floor.restarted_at :], floor.restarted_at is not None
         if isinstance(speakers, StopMessage):
-            return await self._commit(run, "stop", [], speakers.content)
+            last_words = [Speech(None, kept, kept, floor.said)]
+            return await self._commit(run, "stop", last_words, speakers.content, restart)
+        # Keep what the policy did: a turn that then fails is not chosen for twice.
+        if floor.said or restart:
+            for message in floor.said:
+                await run.show(message)
+            await self._publish([Speech(None, kept, kept)], restart)
+        else:
+            self._committed = {**(self._committed or {}), **self._policy._save()}
         run.chose(speakers)
         if self._emits_events:
             await run.show(SelectSpeakerEvent(content=list(speakers), source=self._policy.manager_name))
@@ -166,22 +178,15 @@ class Manager(Snapshotted, BaseAgent):
             return await self._commit(run, "stop", [], EXTERNAL_REASON)
         return await self._conclude(run, "turn", speeches)
 
-    async def _select(self, run: Run) -> Sequence[str] | StopMessage:
-        """Ask the policy, and keep what it did: a turn that then fails is not chosen for twice."""
-        floor, name = Floor(self._thread, run.token, run.show), self._policy.manager_name
+    async def _select(self, run: Run, floor: Floor) -> Sequence[str] | StopMessage:
+        name = self._policy.manager_name
         with blame(name), Scope.child(name):
             choice = await self._policy.select(floor)
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")
-        if floor.said or floor.restarted:
-            self._catalog.check(floor.said)
-            if floor.restarted:
-                await self._tell_all(Restart(run))
-            for message in floor.said:
-                await run.show(message)
-            await self._publish([Speech(None, floor.said, floor.said)], restart=floor.restarted)
-        else:
-            self._committed = {**(self._committed or {}), **self._policy._save()}
+        self._catalog.check(floor.said)
+        if floor.restarted_at is not None:
+            await self._tell_all(Restart(run))
         return choice
 
     async def _conclude(self, run: Run, boundary: Boundary, speeches: Sequence[Speech]) -> str | None:
@@ -189,22 +194,29 @@ class Manager(Snapshotted, BaseAgent):
             for speech in speeches:
                 self._policy.observe(speech.speaker, speech.thread)
             reason = self._policy.conclude()
-            if reason is None:
+            if boundary == "task" and not self._policy.task_can_terminate:
+                self._progress.unfinished = True
+            elif reason is None:
                 messages = [message for speech in speeches for message in speech.thread]
                 reason = await self._progress.advance(messages, turns=int(boundary == "turn"))
         return await self._commit(run, boundary, speeches, reason)
 
     async def _commit(
-        self, run: Run, boundary: Boundary, speeches: Sequence[Speech], reason: str | None
+        self,
+        run: Run,
+        boundary: Boundary,
+        speeches: Sequence[Speech],
+        reason: str | None,
+        restart: bool = False,
     ) -> str | None:
         reason = run.verdict(boundary, reason)
         if reason is not None:
             await self._progress.reset()
-        await self._publish(speeches)
+        await self._publish(speeches, restart)
         await run.commit(boundary, [message for speech in speeches for message in speech.unshown], reason)
         return reason
 
-    async def _publish(self, speeches: Sequence[Speech], restart: bool = False) -> None:
+    async def _publish(self, speeches: Sequence[Speech], restart: bool) -> None:
         committed = await self._take()
         async with self.between_commits:
             await self.publish_message(news := News(speeches), self._topic)

@@ -24,15 +24,17 @@ class Floor:
     show: Emit
     """Streams a message to whoever watches the run. It is not added to the thread."""
     said: list[BaseChatMessage] = field(default_factory=list)
-    restarted: bool = False
+    restarted_at: int | None = None
+    """How many of `said` came before the last restart. Those are shown, and not kept."""
 
     def say(self, message: BaseChatMessage) -> None:
         """Add a message of the manager's own to the thread, for every participant to hear."""
         self.said.append(message)
+        self.thread = [*self.thread, message]
 
     def restart(self) -> None:
-        """Clear the thread and reset the participants, before anything is said."""
-        self.restarted = True
+        """Clear the thread and reset the participants."""
+        self.thread, self.restarted_at = [], len(self.said)
 
 
 class SpeakerPolicy(ABC, Generic[StateT]):
@@ -40,6 +42,8 @@ class SpeakerPolicy(ABC, Generic[StateT]):
 
     manager_name: ClassVar[str] = "group_chat_manager"
     """The source of the manager's events."""
+    task_can_terminate: ClassVar[bool] = True
+    """Whether the termination condition sees the task."""
 
     def __init__(self, state: StateT) -> None:
         self.state = state
@@ -52,6 +56,9 @@ class SpeakerPolicy(ABC, Generic[StateT]):
         If the turn then fails, this is called again with the state that it left, so move on in `observe`.
         """
 
+    def admit(self, task: Sequence[BaseChatMessage], thread: Sequence[AnyMessage]) -> None:
+        """Raise `ValueError` to refuse a run before it changes anything. `task` may be empty."""
+
     def observe(self, speaker: str | None, messages: Sequence[AnyMessage]) -> None:
         """Learn what a speaker said in a turn that has ended. For a task, `speaker` is None."""
 
@@ -61,6 +68,9 @@ class SpeakerPolicy(ABC, Generic[StateT]):
 
     def validate(self) -> None:
         """Raise `StateError` if `state`, which was just loaded, does not fit this team."""
+
+    def recover(self, thread: Sequence[AnyMessage]) -> None:
+        """After a load, work out from the thread whatever `state` lacks."""
 
     def _save(self) -> dict[str, Any]:
         return self.state.model_dump(mode="json", exclude=_MANAGERS_OWN)

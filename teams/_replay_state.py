@@ -149,8 +149,10 @@ class _Source:
             return {"error": error} if result.is_error else {"value": {"plain": result.content}}
         # A step further in, as of an agent used as a tool, has left no trace.
         is_own = step.scope.key.endswith(f"/{actor.rpartition('/')[2]}")
-        if is_own and step.kind == "input" and self.thread:
-            return {"value": self.thread[0].to_text()}
+        if is_own and step.kind == "input":
+            for message in self.thread:  # not always the first, where several speak at once
+                if message.source == step.name:
+                    return {"value": message.to_text()}
         reply = self._reply(actor) if is_own and step.kind == "model" else None
         if reply is None:
             self.lack(actor, f"it does not hold the outcome of this participant's {step.kind} call")
