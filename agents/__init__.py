@@ -2,11 +2,13 @@
 
 from ._assistant import AssistantAgent
 from ._chat_agent import BaseChatAgent, Emit, EmittingAgent, take_turn
+from ._filter import MessageFilterAgent, MessageFilterConfig, PerSourceFilter
 from ._handoff import Handoff
 from ._inference import ask_model
 from ._parallel import run_parallel
 from ._protocols import ChatAgent, Response, Task, TaskResult, TaskRunner, Team, task_messages
 from ._relay import Relay
+from ._society import SocietyOfMindAgent
 from ._user_proxy import UserProxyAgent
 
 __all__ = [
@@ -16,8 +18,12 @@ __all__ = [
     "Emit",
     "EmittingAgent",
     "Handoff",
+    "MessageFilterAgent",
+    "MessageFilterConfig",
+    "PerSourceFilter",
     "Relay",
     "Response",
+    "SocietyOfMindAgent",
     "Task",
     "TaskResult",
     "TaskRunner",

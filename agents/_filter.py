@@ -1,0 +1,77 @@
+"""An agent that hears only some of what is said."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
+
+from greenroom.runtime import CancellationToken
+from greenroom.state import BaseState, Snapshot, Snapshotted, snapshot_of
+
+from ._chat_agent import Emit, EmittingAgent, take_turn
+from ._protocols import ChatAgent, Response
+from .messages import BaseChatMessage
+
+
+class PerSourceFilter(BaseModel):
+    """The first or last `count` messages from `source`. Unless both are given, all of its messages."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    source: str
+    position: Literal["first", "last"] | None = None
+    count: NonNegativeInt | None = None
+
+
+class MessageFilterConfig(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    per_source: list[PerSourceFilter]
+
+
+class MessageFilterAgent(Snapshotted, EmittingAgent):
+    """Of each turn's new messages, gives `wrapped_agent` those that a filter picks, in the order said."""
+
+    def __init__(self, name: str, wrapped_agent: ChatAgent, filter: MessageFilterConfig) -> None:
+        super().__init__(name, f"{wrapped_agent.description} (with message filtering)")
+        self._wrapped, self._filter = wrapped_agent, filter
+
+    @property
+    def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
+        return self._wrapped.produced_message_types
+
+    async def respond(
+        self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
+    ) -> Response:
+        picked = {index for rule in self._filter.per_source for index in _pick(rule, messages)}
+        return await take_turn(self._wrapped, [messages[index] for index in sorted(picked)], token, emit)
+
+    async def on_reset(self, cancellation_token: CancellationToken) -> None:
+        await self._wrapped.on_reset(cancellation_token)
+
+    async def on_pause(self, cancellation_token: CancellationToken) -> None:
+        await self._wrapped.on_pause(cancellation_token)
+
+    async def on_resume(self, cancellation_token: CancellationToken) -> None:
+        await self._wrapped.on_resume(cancellation_token)
+
+    async def close(self) -> None:
+        await self._wrapped.close()
+
+    async def snapshot(self) -> Snapshot:
+        return await snapshot_of(self._wrapped)
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        """The state is the wrapped agent's. AutoGen saves an empty one in its place, which resets it."""
+        empty = BaseState().model_dump()
+        if state == empty and await snapshot_of(self._wrapped) != empty:
+            await self._wrapped.on_reset(CancellationToken())
+        else:
+            await self._wrapped.load_state(state)
+
+
+def _pick(rule: PerSourceFilter, messages: Sequence[BaseChatMessage]) -> list[int]:
+    indexes = [index for index, message in enumerate(messages) if message.source == rule.source]
+    if rule.position is None or rule.count is None:
+        return indexes
+    return (indexes if rule.position == "first" else indexes[::-1])[: rule.count]
