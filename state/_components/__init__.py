@@ -1,0 +1,1 @@
+"""Component configs: an object written as the arguments that build it."""

@@ -1,0 +1,71 @@
+"""Turns the configs of AutoGen 0.4 to 0.7 into ours, one component at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ._model import ComponentModel, ConfigError
+from ._names import built_in
+
+Config = dict[str, Any]
+
+_PACKAGES = ("autogen_core.", "autogen_agentchat.", "autogen_ext.")
+_SHORT_NAMES = {
+    "OpenAIChatCompletionClient": "OpenAIChatCompletionClient",
+    "openai_chat_completion_client": "OpenAIChatCompletionClient",
+    "AzureOpenAIChatCompletionClient": "AzureOpenAIChatCompletionClient",
+    "azure_openai_chat_completion_client": "AzureOpenAIChatCompletionClient",
+}
+_RENAMED = {"MagenticOneCoderAgent": "AssistantAgent"}  # its config is a whole assistant's
+_NEWEST = {"AssistantAgent": 2}
+
+# AutoGen leaves None out of a config, even where the constructor's default is something else.
+_NONE_IF_ABSENT = {
+    "AssistantAgent": ["system_message"],
+    "CodeExecutorAgent": ["system_message"],
+    "MagenticOneGroupChat": ["max_turns"],
+}
+
+
+def translate(model: ComponentModel) -> ComponentModel:
+    """A config that is not AutoGen's is returned as it is."""
+    if model.provider not in _SHORT_NAMES and not model.provider.startswith(_PACKAGES):
+        return model
+    name = _SHORT_NAMES.get(model.provider) or model.provider.rpartition(".")[2]
+    name = _RENAMED.get(name, name)
+    if not (provider := built_in(name)):
+        raise ConfigError(f"greenroom has no counterpart of {model.provider!r}", "provider")
+    version, newest = max(model.version or 0, model.component_version or 0), _NEWEST.get(name, 1)
+    if version > newest:
+        raise ConfigError(f"{version} is newer than version {newest} of AutoGen's {name}", "version")
+    given = {key: value for key, value in model.config.items() if value is not None}
+    config = dict.fromkeys(_NONE_IF_ABSENT.get(name, ())) | given
+    if edit := _EDITS.get(name):
+        with ConfigError.at("config"):
+            edit(config)
+    return ComponentModel(provider=provider, config=config)
+
+
+def _function_tool(config: Config) -> None:
+    config.pop("has_cancellation_support", None)  # the signature says so
+    imports = "".join(f"{_import(each)}\n" for each in config.get("global_imports", ()))
+    config["func"] = {"source_code": imports + config.pop("source_code")}
+
+
+def _import(spec: Any) -> str:
+    if isinstance(spec, dict) and "module" in spec:
+        return f"from {spec['module']} import {', '.join(map(_alias, spec['imports']))}"
+    return f"import {_alias(spec)}"
+
+
+def _alias(spec: Any) -> str:
+    return spec if isinstance(spec, str) else f"{spec['name']} as {spec['alias']}"
+
+
+def _code_tool(config: Config) -> None:
+    config.pop("description", None)  # a constant, which its constructor does not take
+
+
+_EDITS: dict[str, Callable[[Config], None]] = {
+    "FunctionTool": _function_tool,
+    "PythonCodeExecutionTool": _code_tool,
+}
