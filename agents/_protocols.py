@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from pydantic import BaseModel, ConfigDict, SerializeAsAny
 
 from greenroom.runtime import CancellationToken
+from greenroom.state import ComponentBase
 
 from .messages import AnyMessage, BaseChatMessage, TextMessage
 
@@ -66,7 +67,7 @@ class TaskRunner(Protocol):
         """Like `run`, but yields each message as it comes, and the result last."""
 
 
-class _Participant(ABC, TaskRunner):
+class _Participant(ABC, ComponentBase[Any], TaskRunner):
     @property
     @abstractmethod
     def name(self) -> str: ...
@@ -84,6 +85,8 @@ class _Participant(ABC, TaskRunner):
 
 class ChatAgent(_Participant):
     """An agent that takes turns in a chat. It is given only the messages since its last turn."""
+
+    component_type = "agent"
 
     @property
     @abstractmethod
@@ -113,6 +116,8 @@ class ChatAgent(_Participant):
 
 
 class Team(_Participant):
+    component_type = "team"
+
     @property
     def produced_message_types(self) -> Sequence[type[AnyMessage]]:
         """The message types of its own that a run may give, for a team around this one to know."""

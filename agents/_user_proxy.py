@@ -30,6 +30,8 @@ class UserProxyAgent(EmittingAgent):
     With none it reads the console or, in a `Conversation`, ends the run with an ask.
     """
 
+    component_attributes = ("input_func",)
+
     class InputRequestContext:
         @staticmethod
         def request_id() -> str:

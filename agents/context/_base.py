@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from greenroom.state import History, Snapshot, Snapshotted, StateError, thaw, upgrade_messages
+from greenroom.state import ComponentBase, History, Snapshot, Snapshotted, StateError, thaw, upgrade_messages
 
 from ..models import LLMMessage
 
@@ -17,8 +17,10 @@ class ChatCompletionContextState(BaseModel):
     messages: list[LLMMessage] = Field(default_factory=list)
 
 
-class ChatCompletionContext(Snapshotted):
+class ChatCompletionContext(Snapshotted, ComponentBase[Any]):
     """Keeps every message, in `_messages`. A subclass chooses which of them the model sees."""
+
+    component_type = "chat_completion_context"
 
     append_only: ClassVar[bool] = False
     """Set on a class that never edits `_messages` or its members, so that a turn need not copy them."""

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from greenroom.runtime import CancellationToken
+from greenroom.state import ComponentBase
 
 from ..context import ChatCompletionContext
 from ..models import Image
@@ -69,8 +70,10 @@ class UpdateContextResult(BaseModel):
     memories: MemoryQueryResult
 
 
-class Memory(ABC):
+class Memory(ABC, ComponentBase[Any]):
     """A store that an assistant consults before each reply. It is no part of a saved state."""
+
+    component_type = "memory"
 
     @abstractmethod
     async def update_context(self, model_context: ChatCompletionContext) -> UpdateContextResult:

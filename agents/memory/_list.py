@@ -10,6 +10,8 @@ from ._base import Memory, MemoryContent, MemoryQueryResult, UpdateContextResult
 class ListMemory(Memory):
     """Shows the model all that it holds, oldest first, on every turn."""
 
+    component_attributes = ("name", ("memory_contents", "content"))
+
     def __init__(self, name: str | None = None, memory_contents: list[MemoryContent] | None = None) -> None:
         self.name = name or "default_list_memory"
         self.content = [] if memory_contents is None else memory_contents

@@ -12,6 +12,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import CancellationToken
+from greenroom.state import ComponentBase
 
 from ._client import ChatCompletionClient
 from ._info import ModelInfo
@@ -23,8 +24,10 @@ T = TypeVar("T")
 CHAT_CACHE_VALUE_TYPE = CreateResult | list[str | CreateResult]
 
 
-class CacheStore(ABC, Generic[T]):
+class CacheStore(ABC, ComponentBase[Any], Generic[T]):
     """Values by key. Subclass it to keep replies on disk or on a server."""
+
+    component_type = "cache_store"
 
     @abstractmethod
     def get(self, key: str, default: T | None = None) -> T | None: ...

@@ -6,14 +6,17 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from greenroom.runtime import CancellationToken
+from greenroom.state import ComponentBase
 
 from ._info import ModelCapabilities, ModelInfo
 from ._recording import recorded_create, recorded_stream
 from ._types import CreateResult, JsonOutput, LLMMessage, RequestUsage, ToolChoice, Tools
 
 
-class ChatCompletionClient(ABC):
+class ChatCompletionClient(ABC, ComponentBase[Any]):
     """A model. Every subclass's calls are traced, and recorded in a conversation, with no code of its own."""
+
+    component_type = "model"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

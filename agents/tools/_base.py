@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken, trace_tool_span
+from greenroom.state import ComponentBase
 
 from ..models import ParametersSchema, ToolSchema
 from ._recording import ToolCall
@@ -56,8 +57,11 @@ class StreamTool(Tool, Protocol):
     ) -> AsyncGenerator[Any, None]: ...
 
 
-class BaseTool(ABC, Generic[ArgsT, ReturnT]):
+class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
     """A tool whose arguments are a pydantic model. Subclasses write `run`."""
+
+    component_type = "tool"
+    component_attributes = ("needs_approval", "at_most_once")
 
     needs_approval = False
     """Whether a person must approve each call."""

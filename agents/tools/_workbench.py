@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import Step
+from greenroom.state import ComponentBase, Step
 
 from ..models import Image, ToolSchema
 
@@ -55,8 +55,10 @@ class ToolOverride(_Deferred):
     description: str | None = None
 
 
-class Workbench(ABC):
+class Workbench(ABC, ComponentBase[Any]):
     """In a conversation, every subclass's listings and calls are recorded, with no code of its own."""
+
+    component_type = "workbench"
 
     _records_itself: ClassVar[bool] = False
 

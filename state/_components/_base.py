@@ -1,7 +1,7 @@
 """The classes that make something a component."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeGuard, TypeVar, overload
 
 from pydantic import BaseModel
@@ -22,8 +22,8 @@ class ComponentToConfig:
     component_description: ClassVar[str | None] = None
     component_label: ClassVar[str | None] = None
 
-    component_attributes: ClassVar[Mapping[str, str]] = {}
-    """The settings that may change after construction, each with the attribute that holds it."""
+    component_attributes: ClassVar[Sequence[str | tuple[str, str]]] = ()
+    """The attributes that hold settings which may change. A pair is a setting and its attribute."""
 
     component_risk: ClassVar[str | None] = None
     """What makes it unsafe to build from a stranger's config, as in "runs code"."""

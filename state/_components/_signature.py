@@ -38,6 +38,9 @@ class Constructor:
 
     def __init__(self, cls: type[ComponentToConfig]) -> None:
         self._cls = cls
+        self._attributes = dict(
+            (each, each) if isinstance(each, str) else each for each in cls.component_attributes
+        )
         inits = [vars(base)["__init__"] for base in cls.__mro__ if _has_init(base)] or [lambda self: None]
         self._signature = inspect.Signature(list(inspect.signature(inits[0]).parameters.values())[1:])
         self._parameters = self._signature.parameters
@@ -50,7 +53,7 @@ class Constructor:
         self._takes_any = bool(self._named(Parameter.VAR_KEYWORD)) and get_origin(rest) is not Unpack
 
     def hint(self, name: str) -> Any:
-        known = self._names | self._cls.component_attributes.keys()
+        known = self._names | self._attributes.keys()
         if name not in known and not self._takes_any:
             takes = ", ".join(sorted(known)) or "none"
             raise ConfigError(f"{self._cls.__name__} has no such setting. It takes: {takes}")
@@ -61,15 +64,14 @@ class Constructor:
         args, kwargs = component._component_call
         settings = self._signature.bind(*args, **kwargs).arguments
         settings |= settings.pop(self._named(Parameter.VAR_KEYWORD), {})
-        for name, attribute in self._cls.component_attributes.items():
+        for name, attribute in self._attributes.items():
             value = getattr(component, attribute)
             if name in settings or (value or None) != (getattr(self._cls, attribute, None) or None):
                 settings[name] = value
         return settings
 
     def build(self, settings: Mapping[str, Any]) -> Any:
-        attributes = self._cls.component_attributes
-        later = settings.keys() & attributes.keys() - self._names
+        later = settings.keys() & self._attributes.keys() - self._names
         kwargs = {name: value for name, value in settings.items() if name not in later}
         for name, each in self._parameters.items():
             variadic = each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
@@ -78,7 +80,7 @@ class Constructor:
         args = list(self._take_positional(kwargs))
         component = self._cls(*args, **kwargs)
         for name in later:
-            setattr(component, attributes[name], settings[name])
+            setattr(component, self._attributes[name], settings[name])
         return component
 
     def _take_positional(self, kwargs: dict[str, Any]) -> Iterator[Any]:

@@ -6,18 +6,21 @@ from typing import Any
 
 from greenroom.agents.messages import AnyMessage, StopMessage
 from greenroom.runtime import CancellationToken
+from greenroom.state import ComponentBase
 
 
 class TerminatedException(BaseException):
     """A condition that has fired was called again before a reset."""
 
 
-class TerminationCondition(ABC):
+class TerminationCondition(ABC, ComponentBase[Any]):
     """Sees the task, then each turn's messages, and says when the run should end.
 
     A condition may define async `save_state` and `load_state`, to keep its progress in a state saved
     mid-run. One that does not is reset, and fed the run's messages again.
     """
+
+    component_type = "termination"
 
     @property
     @abstractmethod
