@@ -1,0 +1,96 @@
+"""Where AutoGen's names live in greenroom, and which of them behave differently."""
+
+import re
+from importlib import import_module
+
+# Names are looked up in the `__all__` of these modules only, and in this order. A search of all of
+# greenroom would take, say, Anthropic's `CreateArgumentsConfigModel` for OpenAI's.
+_HOMES = {
+    "autogen_core": "runtime agents.models state",
+    "autogen_core.code_executor": "agents.executors",
+    "autogen_core.exceptions": "runtime",
+    "autogen_core.memory": "agents.memory",
+    "autogen_core.model_context": "agents.context",
+    "autogen_core.models": "agents.models",
+    "autogen_core.tool_agent": "agents.tools",
+    "autogen_core.tools": "agents.tools",
+    "autogen_agentchat": "runtime",
+    "autogen_agentchat.agents": "agents",
+    "autogen_agentchat.base": "agents teams.conditions",
+    "autogen_agentchat.conditions": "teams.conditions",
+    "autogen_agentchat.messages": "agents.messages",
+    "autogen_agentchat.state": "state",
+    "autogen_agentchat.teams": "teams",
+    "autogen_agentchat.tools": "agents.tools",
+    "autogen_agentchat.ui": "ui",
+    "autogen_ext.agents.file_surfer": "agents.surfers",
+    "autogen_ext.agents.video_surfer": "agents.surfers",
+    "autogen_ext.agents.video_surfer.tools": "agents.surfers",
+    "autogen_ext.agents.web_surfer": "agents.surfers",
+    "autogen_ext.code_executors.docker": "agents.executors",
+    "autogen_ext.code_executors.local": "agents.executors",
+    "autogen_ext.models.cache": "agents.models",
+    "autogen_ext.models.openai": "agents.models",
+    "autogen_ext.models.replay": "agents.models",
+    "autogen_ext.tools.code_execution": "agents.executors",
+    "autogen_ext.tools.mcp": "agents.tools.mcp",
+}
+
+_COMPATIBLE = "use OpenAIChatCompletionClient with the server's base_url"
+_INSTEAD = {
+    "autogen": "this is the API of AutoGen 0.2 and AG2, which has to be ported by hand",
+    "autogen_core.logging": "greenroom reports calls as OpenTelemetry spans",
+    "autogen_ext.models.anthropic": _COMPATIBLE,
+    "autogen_ext.models.azure": _COMPATIBLE,
+    "autogen_ext.models.llama_cpp": "use LocalChatCompletionClient",
+    "autogen_ext.models.ollama": _COMPATIBLE,
+    "autogen_ext.runtimes.grpc": "use the cluster runtime",
+    "autogen_ext.ui": "use greenroom.ui.Console",
+}
+
+_LOGGER = "names one of greenroom's loggers, which do not carry AutoGen's event objects"
+_CLIENT = "refuses a setting that it does not know, and raises ModelError instead of the SDK's errors"
+_INNER = "is reset, saved and loaded with the agent that has it, so give each agent its own"
+NAME_NOTES = {
+    "AgentTool": _INNER,
+    "AzureOpenAIChatCompletionClient": _CLIENT,
+    "BaseGroupChat": "takes a SpeakerPolicy, not a manager class: port any subclass by hand",
+    "EVENT_LOGGER_NAME": _LOGGER,
+    "ExternalTermination": "also ends a pause or a wait for a person",
+    "OpenAIChatCompletionClient": _CLIENT,
+    "SelectorGroupChat": "keeps to its candidates, even when the model gives no usable answer",
+    "SingleThreadedAgentRuntime": "cancels the handler of a cancelled request",
+    "TRACE_LOGGER_NAME": _LOGGER,
+    "TeamTool": _INNER,
+    "TextMentionTermination": "ignores a model's thoughts",
+    "TokenLimitedChatCompletionContext": "estimates tokens, so it may keep more or fewer messages",
+}
+METHOD_NOTES = {
+    "load_component": "runs no code and imports no module that a config names, unless you allow it",
+    "pause": "also holds a team at its next turn boundary",
+}
+
+AUTOGEN = re.compile(r"autogen(_core|_agentchat|_ext)?(\.\w+)*")
+
+
+def homes(module: str) -> list[str]:
+    """The greenroom modules that take the place of an AutoGen module, or of a private part of it."""
+    return [f"greenroom.{home}" for home in _HOMES.get(module.partition("._")[0], "").split()]
+
+
+def exports(home: str) -> list[str]:
+    return list(import_module(home).__all__)
+
+
+def home_of(module: str, name: str) -> str | None:
+    return next((home for home in homes(module) if name in exports(home)), None)
+
+
+def is_module(path: str) -> bool:
+    """Whether `path` is an AutoGen module that has a home, or a package above one."""
+    return any(f"{module}.".startswith(f"{path}.") for module in _HOMES)
+
+
+def no_counterpart(path: str) -> str:
+    advice = [text for module, text in _INSTEAD.items() if f"{path}.".startswith(f"{module}.")]
+    return ": ".join([f"{path} has no counterpart", *advice])
