@@ -4,22 +4,31 @@ from ._assistant import AssistantAgent
 from ._chat_agent import BaseChatAgent, Emit, EmittingAgent, take_turn
 from ._filter import MessageFilterAgent, MessageFilterConfig, PerSourceFilter
 from ._handoff import Handoff
+from ._hosted._agent import OpenAIAgent
+from ._hosted._assistant import OpenAIAssistantAgent
 from ._inference import ask_model
 from ._parallel import run_parallel
 from ._protocols import ChatAgent, Response, Task, TaskResult, TaskRunner, Team, task_messages
 from ._relay import Relay
 from ._society import SocietyOfMindAgent
 from ._user_proxy import UserProxyAgent
+from .executors._agent import ApprovalFuncType, ApprovalRequest, ApprovalResponse, CodeExecutorAgent
 
 __all__ = [
+    "ApprovalFuncType",
+    "ApprovalRequest",
+    "ApprovalResponse",
     "AssistantAgent",
     "BaseChatAgent",
     "ChatAgent",
+    "CodeExecutorAgent",
     "Emit",
     "EmittingAgent",
     "Handoff",
     "MessageFilterAgent",
     "MessageFilterConfig",
+    "OpenAIAgent",
+    "OpenAIAssistantAgent",
     "PerSourceFilter",
     "Relay",
     "Response",

@@ -1,6 +1,13 @@
-"""What a code executor takes and gives."""
+"""The interface of a code executor, and what it takes and gives."""
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, dataclass
+from functools import wraps
+from typing import Any, Self
+
+from greenroom.runtime import CancellationToken
+from greenroom.state import Step
 
 
 @dataclass
@@ -13,3 +20,73 @@ class CodeBlock:
 class CodeResult:
     exit_code: int
     output: str
+
+
+@dataclass
+class CommandLineCodeResult(CodeResult):
+    code_file: str | None = None
+    """The file that the first block was written to."""
+
+
+class CodeExecutor(ABC):
+    """In a conversation, every subclass's runs are recorded, with no code of its own."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        method = cls.execute_code_blocks
+        if not hasattr(method, "__isabstractmethod__") and not hasattr(method, "_recorded"):
+            cls.execute_code_blocks = _recorded(method)  # type: ignore[method-assign]
+
+    @abstractmethod
+    async def execute_code_blocks(
+        self, code_blocks: list[CodeBlock], cancellation_token: CancellationToken
+    ) -> CodeResult:
+        """Run the blocks in order, up to the first that fails."""
+
+    @abstractmethod
+    async def start(self) -> None: ...
+
+    @abstractmethod
+    async def stop(self) -> None: ...
+
+    @abstractmethod
+    async def restart(self) -> None: ...
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+
+def _recorded(execute: Callable[..., Awaitable[CodeResult]]) -> Callable[..., Any]:
+    @wraps(execute)
+    async def wrapper(
+        executor: CodeExecutor,
+        code_blocks: list[CodeBlock],
+        cancellation_token: CancellationToken,
+        **options: Any,
+    ) -> CodeResult:
+        step = Step.begin("step", "execute_code_blocks", lambda: [asdict(block) for block in code_blocks])
+
+        async def call() -> CodeResult:
+            result = await execute(executor, code_blocks, cancellation_token, **options)
+            if step:
+                cancellation_token.raise_if_cancelled()  # a run that was cut short has no result to keep
+            return result
+
+        with Step.effect(step):
+            return await (step.run(call, _dump, _load) if step else call())
+
+    vars(wrapper)["_recorded"] = True
+    return wrapper
+
+
+def _dump(result: CodeResult) -> dict[str, Any]:
+    file = {"code_file": result.code_file} if isinstance(result, CommandLineCodeResult) else {}
+    return {"exit_code": result.exit_code, "output": result.output, **file}
+
+
+def _load(record: dict[str, Any]) -> CodeResult:
+    return CommandLineCodeResult(**record) if "code_file" in record else CodeResult(**record)

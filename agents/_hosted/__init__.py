@@ -1,0 +1,1 @@
+"""Agents whose tools, files and threads are on OpenAI's servers."""

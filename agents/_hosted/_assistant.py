@@ -1,0 +1,255 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from greenroom.runtime import CancellationToken
+from greenroom.state import Snapshot, StateError, step
+
+from .._assistant import AssistantAgent
+from .._chat_agent import Emit
+from .._protocols import Response
+from ..messages import BaseChatMessage
+from ..models import CreateResult, LLMMessage, ModelRequestError
+from ._model import AnyTool, model_errors, split_tools
+from ._thread import Thread, ThreadedModel
+
+if TYPE_CHECKING:
+    import openai
+
+FilePaths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_NO_ASSISTANTS = (
+    "belongs to the Assistants API, which OpenAI has retired. Leave the id out, and pass the assistant's "
+    "model, instructions and tools to this agent. Its files and vector stores go in tool_resources."
+)
+_NO_THREADS = (
+    "belongs to the Assistants API, which OpenAI has retired. Leave the id out to start afresh, or put the "
+    "thread's messages in client.conversations.create(items=...) and pass that `conv_` id as thread_id."
+)
+
+
+class _Remote(BaseModel):
+    """What the agent has on the server, as its state holds it."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    thread: Thread | None = None
+    code_files: list[str] = Field(default_factory=list)
+    search_files: list[str] = Field(default_factory=list)
+    vector_store: str | None = None
+
+
+class OpenAIAssistantAgent(AssistantAgent):
+    """An assistant with a thread, files, a code interpreter and file search on OpenAI's servers.
+
+    `tools` are "code_interpreter", "file_search", other hosted tools, and functions that run here.
+    `thread_id` is a conversation to carry on. Nothing on the server is deleted until you ask.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        client: openai.AsyncOpenAI,
+        model: str,
+        instructions: str,
+        tools: Sequence[AnyTool] | None = None,
+        assistant_id: str | None = None,
+        thread_id: str | None = None,
+        metadata: Mapping[str, str] | None = None,
+        response_format: str | Mapping[str, Any] | None = None,
+        temperature: float | None = None,
+        tool_resources: Mapping[str, Any] | None = None,
+        top_p: float | None = None,
+        *,
+        model_client_stream: bool = False,
+        max_tool_iterations: int = 20,
+    ) -> None:
+        if assistant_id is not None:
+            raise ValueError(f"The assistant {assistant_id!r} {_NO_ASSISTANTS}")
+        if thread_id is not None and thread_id.startswith("thread_"):
+            raise ValueError(f"The thread {thread_id!r} {_NO_THREADS}")
+        self._hosted, local = split_tools(tools)
+        self._resources, self._given_thread, self._remote = tool_resources or {}, thread_id, _Remote()
+        for kind in self._resources:
+            self._require(kind)
+        self._model = ThreadedModel(
+            name,
+            client,
+            model,
+            self._hosted_tools,
+            metadata=metadata,
+            text=_text_format(response_format),
+            temperature=temperature,
+            top_p=top_p,
+            store=True,
+            truncation="auto",  # a thread may outgrow the model's context
+        )
+        super().__init__(
+            name,
+            self._model,
+            tools=local,
+            description=description,
+            system_message=instructions or "",
+            model_client_stream=model_client_stream,
+            reflect_on_tool_use=True,
+            max_tool_iterations=max_tool_iterations,
+        )
+
+    @property
+    def thread_id(self) -> str | None:
+        """The conversation on the server. It changes if the agent's history and the server's part ways."""
+        return self._model.thread.id if self._model.thread else None
+
+    async def respond(
+        self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
+    ) -> Response:
+        if self._given_thread and not await self.model_context.get_messages():
+            self._model.thread, earlier = await step("read_thread", self._read_thread)
+            for message in earlier:
+                await self.model_context.add_message(message)
+        self._model.forget_reply(len(await self.model_context.get_messages()))
+        return await super().respond(messages, token, emit)
+
+    async def on_reset(self, cancellation_token: CancellationToken) -> None:
+        """Forget the talk. The files stay, and a thread that was given is read again as it then stands."""
+        self._model.thread = None
+        await super().on_reset(cancellation_token)
+
+    async def on_upload_for_code_interpreter(
+        self, file_paths: FilePaths, cancellation_token: CancellationToken
+    ) -> None:
+        self._require("code_interpreter")
+        with cancellation_token.scope(), model_errors(self._model.sdk):
+            for path in _existing(file_paths):
+                self._remote.code_files.append(await self._upload(path))
+
+    async def on_upload_for_file_search(
+        self, file_paths: FilePaths, cancellation_token: CancellationToken
+    ) -> None:
+        """Upload the files to the agent's own vector store, and wait until they can be searched."""
+        self._require("file_search")
+        remote, stores = self._remote, self._model.sdk.vector_stores
+        with cancellation_token.scope(), model_errors(self._model.sdk):
+            for path in _existing(file_paths):
+                remote.vector_store = remote.vector_store or (await stores.create(name=self.name)).id
+                remote.search_files.append(id := await self._upload(path))
+                indexed = await stores.files.create_and_poll(id, vector_store_id=remote.vector_store)
+                if indexed.status != "completed":
+                    reason = indexed.last_error.message if indexed.last_error else indexed.status
+                    raise ModelRequestError(f"The server could not index {path.name}: {reason}")
+
+    async def delete_uploaded_files(self, cancellation_token: CancellationToken) -> None:
+        """Delete the files that this agent uploaded. Those in `tool_resources` stay."""
+        for ids in self._remote.code_files, self._remote.search_files:
+            while ids:
+                await self._delete(self._model.sdk.files.delete, ids[-1], cancellation_token)
+                ids.pop()
+
+    async def delete_vector_store(self, cancellation_token: CancellationToken) -> None:
+        """Delete the vector store that this agent made. Those in `tool_resources` stay."""
+        if id := self._remote.vector_store:
+            await self._delete(self._model.sdk.vector_stores.delete, id, cancellation_token)
+            self._remote.vector_store = None
+
+    async def delete_assistant(self, cancellation_token: CancellationToken) -> None:
+        """Delete the threads that this agent made, which are all that the server has of it."""
+        model = self._model
+        if model.thread and model.thread.own:
+            model.made.add(model.thread.id)
+            model.thread = None
+        for id in sorted(model.made):
+            await self._delete(model.sdk.conversations.delete, id, cancellation_token)
+            model.made.remove(id)
+
+    async def snapshot(self) -> Snapshot:
+        remote = self._remote.model_copy(update={"thread": self._model.thread})
+        return {**await super().snapshot(), "remote": remote.model_dump()}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        if isinstance(state, Mapping) and state.get("type") == "OpenAIAssistantAgentState":  # AutoGen's
+            if state.get("thread_id"):
+                raise StateError(f"the thread {state['thread_id']!r} {_NO_THREADS}", "thread_id")
+            files = {
+                "search_files": state.get("uploaded_file_ids", []),
+                "vector_store": state.get("vector_store_id"),
+            }
+            state = {"type": "AssistantAgentState", "llm_context": {"messages": []}, "remote": files}
+        with StateError.at("remote"):
+            remote = _Remote.model_validate(state.get("remote", {}) if isinstance(state, Mapping) else {})
+        await super().load_state(state)
+        self._remote, self._model.thread = remote, remote.thread
+
+    async def _ask(self, *args: Any, **options: Any) -> tuple[CreateResult, str]:
+        reply = await super()._ask(*args, **options)
+        # A reply that is read from a record moves no thread, so where the thread stood is recorded too.
+        self._model.thread = await step("thread", self._current_thread)
+        return reply
+
+    async def _current_thread(self) -> Thread | None:
+        return self._model.thread
+
+    async def _read_thread(self) -> tuple[Thread, list[LLMMessage]]:
+        assert self._given_thread is not None
+        return await self._model.adopt(self._given_thread)
+
+    def _hosted_tools(self) -> list[dict[str, Any]]:
+        """The server's tools, each with the files that it was given and those uploaded since."""
+        tools, remote = [], self._remote
+        for tool in self._hosted:
+            given = self._resources.get(tool["type"], {})
+            if tool["type"] == "file_search":
+                ids = [*tool.get("vector_store_ids", ()), *given.get("vector_store_ids", ())]
+                ids += [remote.vector_store] if remote.vector_store else []
+                if not ids:
+                    continue  # the API refuses a search with nothing to search
+                tool = {**tool, "vector_store_ids": ids}
+            elif tool["type"] == "code_interpreter":
+                if ids := [*given.get("file_ids", ()), *remote.code_files]:
+                    box = tool["container"]
+                    tool = {**tool, "container": {**box, "file_ids": [*box.get("file_ids", ()), *ids]}}
+            tools.append(tool)
+        return tools
+
+    def _require(self, kind: str) -> None:
+        """Raise unless the agent has a tool of this kind that can be given files."""
+        tool = next((tool for tool in self._hosted if tool["type"] == kind), None)
+        if tool is None:
+            raise ValueError(f"The agent has no {kind} to use these files: add {kind!r} to its tools.")
+        if isinstance(tool.get("container"), str):
+            raise ValueError("Files cannot be added to a container that is given by its id.")
+
+    async def _upload(self, path: Path) -> str:
+        return (await self._model.sdk.files.create(file=path, purpose="assistants")).id
+
+    async def _delete(
+        self, delete: Callable[[str], Awaitable[object]], id: str, token: CancellationToken
+    ) -> None:
+        import openai
+
+        with token.scope(), model_errors(self._model.sdk), suppress(openai.NotFoundError):
+            await delete(id)
+
+
+def _existing(paths: FilePaths) -> list[Path]:
+    files = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+    if missing := [str(file) for file in files if not file.is_file()]:
+        raise FileNotFoundError(f"Nothing was uploaded, since these are not files: {', '.join(missing)}")
+    return files
+
+
+def _text_format(response_format: str | Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """The Assistants API's `response_format` as the Responses API's `text`."""
+    if response_format is None or response_format == "auto":
+        return None
+    if not isinstance(response_format, Mapping):
+        raise ValueError(f"response_format must be 'auto' or a mapping, not {response_format!r}")
+    format = dict(response_format)
+    schema = format.pop("json_schema", {})
+    return {"format": {**format, **schema}}

@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+from greenroom.runtime import CancellationToken
+
+from ...models import ChatCompletionClient, ToolSchema
+from .._static import _failure
+from .._workbench import ToolOverride, ToolResult, Workbench
+from ._connection import Connection
+from ._content import sample, tool_result, tool_schema
+from ._params import McpServerParams
+
+if TYPE_CHECKING:
+    from mcp import types
+
+
+class McpWorkbench(Workbench):
+    """The tools of one MCP server, over one connection, which opens on first use.
+
+    A call that fails, even by the server's death, gives a result with `is_error` set and is not sent again.
+    With a `model_client`, the server may ask that model for replies.
+    """
+
+    def __init__(
+        self,
+        server_params: McpServerParams,
+        tool_overrides: Mapping[str, ToolOverride] | None = None,
+        model_client: ChatCompletionClient | None = None,
+    ) -> None:
+        self._server_params, self._tool_overrides = server_params, dict(tool_overrides or {})
+        names = [override.name or name for name, override in self._tool_overrides.items()]
+        if len(set(names)) < len(names):
+            raise ValueError(f"Tool names must be unique: {names}")
+        self._connection = Connection(server_params, model_client and partial(sample, model_client))
+        self._server_names: dict[str, str] = {}
+
+    @property
+    def server_params(self) -> McpServerParams:
+        return self._server_params
+
+    @property
+    def initialize_result(self) -> types.InitializeResult | None:
+        """What the server says of itself, while it is connected."""
+        if (client := self._connection.client) is None:
+            return None
+        from mcp import types
+
+        # Newer protocols have no such message, but tell the same things.
+        return client.session.initialize_result or types.InitializeResult(
+            protocol_version=client.protocol_version,
+            capabilities=client.server_capabilities,
+            server_info=client.server_info or types.Implementation(name="", version=""),
+            instructions=client.instructions,
+        )
+
+    async def list_tools(self) -> list[ToolSchema]:
+        schemas, names = [], dict[str, str]()
+        for tool in (await self._connection.listing("tools")).tools:
+            override: Any = self._tool_overrides.get(tool.name, ToolOverride()).model_dump(exclude_none=True)
+            schema = tool_schema(tool) | override
+            if (other := names.setdefault(schema["name"], tool.name)) != tool.name:
+                raise ValueError(
+                    f"The tools {other!r} and {tool.name!r} would both be named {schema['name']!r}. "
+                    "Rename one in tool_overrides."
+                )
+            schemas.append(schema)
+        self._server_names = names
+        return schemas
+
+    async def call_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        cancellation_token: CancellationToken | None = None,
+        call_id: str | None = None,
+    ) -> ToolResult:
+        with (cancellation_token or CancellationToken()).scope():
+            try:
+                if name not in self._server_names:  # as after a listing that was read from a record
+                    await self.list_tools()
+                request = self._server_names.get(name, name), dict(arguments or {})
+                return tool_result(name, await self._connection.request(lambda c: c.call_tool(*request)))
+            except Exception as error:
+                return _failure(name, error)
+
+    async def list_prompts(self) -> types.ListPromptsResult:
+        return cast("types.ListPromptsResult", await self._connection.listing("prompts"))
+
+    async def get_prompt(self, name: str, arguments: dict[str, str] | None = None) -> types.GetPromptResult:
+        return await self._connection.read(lambda client: client.get_prompt(name, arguments))
+
+    async def list_resources(self) -> types.ListResourcesResult:
+        return cast("types.ListResourcesResult", await self._connection.listing("resources"))
+
+    async def list_resource_templates(self) -> types.ListResourceTemplatesResult:
+        return cast("types.ListResourceTemplatesResult", await self._connection.listing("resource_templates"))
+
+    async def read_resource(self, uri: str) -> types.ReadResourceResult:
+        return await self._connection.read(lambda client: client.read_resource(str(uri)))
+
+    async def start(self) -> None:
+        """Connect now. Raise `ConnectionError` if the server does not answer."""
+        try:
+            await self._connection.open()
+        except BaseException:
+            await self._connection.aclose()  # no `stop` follows a failed `async with`
+            raise
+
+    async def stop(self) -> None:
+        """Close the connection, and end a server that it started."""
+        await self._connection.aclose()
+
+    async def reset(self) -> None:
+        """What the server holds is the server's, and stays."""
+
+    async def save_state(self) -> Mapping[str, Any]:
+        return {}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        """The workbench has no state of its own."""
