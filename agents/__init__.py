@@ -11,6 +11,7 @@ from ._parallel import run_parallel
 from ._protocols import ChatAgent, Response, Task, TaskResult, TaskRunner, Team, task_messages
 from ._relay import Relay
 from ._society import SocietyOfMindAgent
+from ._text import content_to_str, extract_json_from_str, remove_images
 from ._user_proxy import UserProxyAgent
 from .executors._agent import ApprovalFuncType, ApprovalRequest, ApprovalResponse, CodeExecutorAgent
 
@@ -39,6 +40,9 @@ __all__ = [
     "Team",
     "UserProxyAgent",
     "ask_model",
+    "content_to_str",
+    "extract_json_from_str",
+    "remove_images",
     "run_parallel",
     "take_turn",
     "task_messages",

@@ -23,6 +23,7 @@ from ._events import (
     UserInputRequestedEvent,
 )
 from ._factory import AgentEvent, ChatMessage, MessageFactory
+from ._structured import StructuredMessageFactory, schema_to_pydantic_model
 
 __all__ = [
     "AgentEvent",
@@ -44,10 +45,12 @@ __all__ = [
     "StopMessage",
     "StructuredContentType",
     "StructuredMessage",
+    "StructuredMessageFactory",
     "TextMessage",
     "ThoughtEvent",
     "ToolCallExecutionEvent",
     "ToolCallRequestEvent",
     "ToolCallSummaryMessage",
     "UserInputRequestedEvent",
+    "schema_to_pydantic_model",
 ]

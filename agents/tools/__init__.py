@@ -1,6 +1,14 @@
 """Tools that a model may call, and workbenches that hold them."""
 
 from ..models import ParametersSchema, ToolSchema
+from ._agent import (
+    InvalidToolArgumentsException,
+    ToolAgent,
+    ToolException,
+    ToolExecutionException,
+    ToolNotFoundException,
+    tool_agent_caller_loop,
+)
 from ._base import BaseStreamTool, BaseTool, BaseToolWithState, StreamTool, Tool
 from ._function import FunctionTool
 from ._recording import NotApprovedError
@@ -15,6 +23,7 @@ __all__ = [
     "BaseToolWithState",
     "FunctionTool",
     "ImageResultContent",
+    "InvalidToolArgumentsException",
     "NotApprovedError",
     "ParametersSchema",
     "StaticStreamWorkbench",
@@ -23,8 +32,13 @@ __all__ = [
     "TeamTool",
     "TextResultContent",
     "Tool",
+    "ToolAgent",
+    "ToolException",
+    "ToolExecutionException",
+    "ToolNotFoundException",
     "ToolOverride",
     "ToolResult",
     "ToolSchema",
     "Workbench",
+    "tool_agent_caller_loop",
 ]
