@@ -111,7 +111,7 @@ class Conversation:
         journal = await self._ready()
         if journal.head.turn_is_open:
             await journal.abandon()
-            await self._load(journal)
+            await self._load(journal, thaw(journal.state))
 
     def suspend(self) -> None:
         """End the run at its next turn boundary, or when it is cancelled, with the status still `running`.
@@ -129,12 +129,12 @@ class Conversation:
     async def _open(self) -> None:
         async with AsyncExitStack() as stack:
             journal = await stack.enter_async_context(self._store.journal(self.id))
-            await self._load(journal)
+            await self._load(journal, journal.state)
             self._opened, self._stack = journal, stack.pop_all()
 
-    async def _load(self, journal: Journal) -> None:
-        if journal.state:
-            await self.team.load_state(thaw(journal.state))
+    async def _load(self, journal: Journal, state: Mapping[str, Any]) -> None:
+        if state:
+            await self.team.load_state(state)
             journal.adopt(await snapshot_of(self.team))
 
     async def _ready(self) -> Journal:

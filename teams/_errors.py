@@ -1,4 +1,4 @@
-from greenroom.state import ConversationError
+from greenroom.state import ConversationError, Suspended
 
 
 class AgentError(RuntimeError):
@@ -26,6 +26,8 @@ class blame:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, BaseExceptionGroup) and error.split(Suspended)[1] is None:
+            raise Suspended from None  # an ask from within a task group of the agent's own
         if isinstance(error, Exception) and not isinstance(error, _NAMED):
             raise AgentError(self._agent, f"{type(error).__name__}: {error}") from error
 

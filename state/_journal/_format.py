@@ -5,6 +5,7 @@ numbers from then on.
 """
 
 import zlib
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -20,11 +21,7 @@ Record = dict[str, Any]
 _POOLED, _PACKED = 1, 2  # msgpack extension codes
 _SHORTEST_POOLED = 24
 _NATIVE = frozenset({float, bool, bytes, type(None)})
-
-
-def checksum(row: bytes) -> int:
-    """A row's checksum, which covers every row before it too."""
-    return int.from_bytes(row[1:5])
+_unpackb = partial(msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass")
 
 
 class Encoder:
@@ -43,7 +40,7 @@ class Encoder:
         """The records added since the last row."""
         body: bytes = self._pack([self._new, self._records])
         self._new, self._records = [], []
-        self.checksum = zlib.crc32(body, self.checksum)
+        self.checksum = zlib.crc32(body, self.checksum)  # so it covers every row before it too
         return FORMAT.to_bytes() + self.checksum.to_bytes(4) + body
 
     def forget_messages(self) -> None:
@@ -90,21 +87,26 @@ class Decoder:
         self.rows = self.checksum = 0
         self._name = name
         self._values: list[Any] = []
+        self._in_pool = False
 
     def read(self, row: bytes) -> list[Record]:
         body = row[5:]
         self._check_format(row)
-        if len(row) < 5 or zlib.crc32(body, self.checksum) != checksum(row):
+        checksum = zlib.crc32(body, self.checksum)
+        if row[1:5] != checksum.to_bytes(4):
             raise self.damage("its checksum is wrong")
         try:
-            entries, packed = _unpackb(body, self._text)
+            entries, packed = _unpackb(body)
+            values, resolve = self._values, self._resolve
+            self._in_pool = True
             for entry in entries:
-                self._values.append(entry if type(entry) is str else _unpackb(entry, self._text))
-            records = [_unpackb(record, self._any) for record in packed]
+                values.append(entry if type(entry) is str else _unpackb(entry, ext_hook=resolve))
+            self._in_pool = False
+            records = [_unpackb(record, ext_hook=resolve) for record in packed]
         except (ValueError, TypeError, LookupError) as error:
             raise self.damage(str(error) or type(error).__name__) from error
         self.pool += entries
-        self.rows, self.checksum = self.rows + 1, checksum(row)
+        self.rows, self.checksum = self.rows + 1, checksum
         return records
 
     def damage(self, problem: str) -> DamagedJournalError:
@@ -117,20 +119,12 @@ class Decoder:
                 "a newer greenroom wrote it, or it is corrupt"
             )
 
-    def _any(self, code: int, data: bytes) -> Any:
+    def _resolve(self, code: int, data: bytes) -> Any:
         if code == _POOLED:
-            return self._values[int.from_bytes(data)]
+            value = self._values[int.from_bytes(data)]
+            if self._in_pool and type(value) is not str:  # such a chain could grow without bound
+                raise ValueError("a pooled message refers to another")
+            return value
         if code != _PACKED:
             raise ValueError(f"unknown extension {code}")
         return unpack(data)
-
-    def _text(self, code: int, data: bytes) -> Any:
-        """A pooled message may name pooled texts but not other messages, which could nest without bound."""
-        value = self._any(code, data)
-        if code == _POOLED and type(value) is not str:
-            raise ValueError("a pooled message refers to another")
-        return value
-
-
-def _unpackb(data: bytes, resolve: Any) -> Any:
-    return msgpack.unpackb(data, ext_hook=resolve, strict_map_key=False, unicode_errors="surrogatepass")

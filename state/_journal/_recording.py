@@ -115,8 +115,8 @@ class Recording:
             self._state = apply(self._state, record["patch"])
         if "prompt_patch" in record:
             _follow_prompt(self._prompts, record)
-        turn = head.chapter.turn if kind == "shown" else head.turns
-        self.transcript += [Shown(turn, message) for message in record.get("messages", ())]
+        for message in record.get("messages", ()):
+            self.transcript.append(Shown(head.chapter.turn if kind == "shown" else head.turns, message))
         if kind == "open" or kind == "turn":
             self._turn_ends.append((len(self._rows), len(self._records)))
         elif kind == "task" and not head.turns and self._records[self._turn_ends[0][1] - 1]["kind"] == "open":

@@ -391,3 +391,20 @@ async def test_suspend_stops_between_turns_and_leaves_the_run_to_be_carried_on(s
     assert summary.turns == 1
     async with Conversation(Desk().team(), store, "t") as chat:
         assert said((await chat.run()).messages) == [("auditor", "All in order. CLOSED")]
+
+
+async def test_an_ask_unwinds_through_an_agents_own_task_group(store):
+    paid = []
+
+    def pay() -> None:
+        paid.append(1)
+
+    async def work():
+        async with anyio.create_task_group() as group:
+            group.start_soon(FunctionTool(pay, "", needs_approval=True).run_json, {}, CancellationToken())
+
+    async with Conversation(alone(work), store, "t") as chat:
+        await chat.run(task="pay")
+        await chat.answer(chat.waiting[0].id, True)
+        await chat.run()
+    assert paid == [1]
