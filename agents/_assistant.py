@@ -188,10 +188,12 @@ class AssistantAgent(Snapshotted, EmittingAgent):
                 return await self._answer(result.content, result, message_id)
             calls = result.content
             await report(ToolCallRequestEvent(content=calls, source=self.name, models_usage=result.usage))
-            results = await self._toolbox.run(offer, calls, token, report)
+            results, pictures = await self._toolbox.run(offer, calls, token, report)
             # Together, so that no failure between them leaves a call without its results.
             for message in self._exchange(calls, results, result.thought):
                 await self._model_context.add_message(message)
+            if pictures and self._model_client.model_info["vision"]:
+                await self._model_context.add_message(pictures)
             await report(ToolCallExecutionEvent(content=results, source=self.name))
             if handoff := self._handoff(calls, results, result.thought):
                 return handoff

@@ -12,10 +12,12 @@ from greenroom.state import Scope, Snapshot, StateError, snapshot_of
 from ._chat_agent import Emit
 from ._parallel import run_parallel
 from .messages import AnyMessage
-from .models import FunctionCall, FunctionExecutionResult, ToolSchema
-from .tools import StaticWorkbench, ToolResult, Workbench
+from .models import FunctionCall, FunctionExecutionResult, Image, ToolSchema, UserMessage
+from .tools import StaticWorkbench, TextResultContent, ToolResult, Workbench
 
 Offer = dict[str, tuple[Workbench, ToolSchema]]
+
+TOOL_SOURCE = "tool"
 
 
 class Toolbox:
@@ -37,11 +39,24 @@ class Toolbox:
 
     async def run(
         self, offer: Offer, calls: Sequence[FunctionCall], token: CancellationToken, emit: Emit
-    ) -> list[FunctionExecutionResult]:
-        """Run the calls at once. What a model got wrong comes back to it as an error result."""
-        return await run_parallel(
+    ) -> tuple[list[FunctionExecutionResult], UserMessage | None]:
+        """Run the calls at once. What a model got wrong comes back to it as an error result.
+
+        Servers take only text as a result, so any pictures come in a message of their own.
+        """
+        outcomes = await run_parallel(
             [(Scope.child(), partial(_run_call, offer, call, token, emit)) for call in calls]
         )
+        results = []
+        shown: list[str | Image] = []
+        for call, outcome in zip(calls, outcomes, strict=True):
+            text, failed = outcome.to_text("<image>"), outcome.is_error
+            results.append(
+                FunctionExecutionResult(content=text, name=call.name, call_id=call.id, is_error=failed)
+            )
+            if pictures := [part.content for part in outcome.result if isinstance(part.content, Image)]:
+                shown += [f"The images in the result of {call.name}, in order:", *pictures]
+        return results, UserMessage(content=shown, source=TOOL_SOURCE) if shown else None
 
     async def snapshot(self) -> Snapshot:
         """The state of each workbench that has one, by its position."""
@@ -67,18 +82,15 @@ class Toolbox:
                 await workbench.reset()
 
 
-async def _run_call(
-    offer: Offer, call: FunctionCall, token: CancellationToken, emit: Emit
-) -> FunctionExecutionResult:
-    reply = partial(FunctionExecutionResult, name=call.name, call_id=call.id)
+async def _run_call(offer: Offer, call: FunctionCall, token: CancellationToken, emit: Emit) -> ToolResult:
     try:
         arguments = json.loads(call.arguments.strip() or "{}")
     except (ValueError, RecursionError) as error:
-        return reply(content=f"Error: {error}", is_error=True)
+        return _error(call, str(error))
     if call.name not in offer:
-        return reply(content=f"Error: tool '{call.name}' not found in any workbench", is_error=True)
+        return _error(call, f"tool '{call.name}' not found in any workbench")
     if not isinstance(arguments, dict | None):
-        return reply(content="Error: the arguments must be a JSON object", is_error=True)
+        return _error(call, "the arguments must be a JSON object")
     workbench = offer[call.name][0]
     request = {"name": call.name, "arguments": arguments, "cancellation_token": token, "call_id": call.id}
     result = None
@@ -92,5 +104,9 @@ async def _run_call(
     else:
         result = await workbench.call_tool(**request)  # type: ignore[arg-type]
     if result is None:
-        return reply(content=f"Error: tool '{call.name}' gave no result", is_error=True)
-    return reply(content=result.to_text(), is_error=result.is_error)
+        return _error(call, f"tool '{call.name}' gave no result")
+    return result
+
+
+def _error(call: FunctionCall, text: str) -> ToolResult:
+    return ToolResult(name=call.name, result=[TextResultContent(content=f"Error: {text}")], is_error=True)

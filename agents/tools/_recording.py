@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from greenroom.state import Step, dump_value, load_value
 
 from ..messages import AnyMessage, MessageFactory, ModelClientStreamingChunkEvent
+from ._pictures import Content, pictured
 
 if TYPE_CHECKING:
     from ._base import BaseTool
@@ -69,8 +70,9 @@ class ToolCall:
             return
         try:
             record = dump_value(items[-1], self._tool.return_type())
-        except TypeError:
-            record = dump_value(self._tool.return_value_as_string(items[-1]), str)  # what the model saw
+        except TypeError:  # then keep what the model saw
+            seen = pictured(items[-1]) or self._tool.return_value_as_string(items[-1])
+            record = {"seen": dump_value(seen, Content)}
         known = MessageFactory()
         if messages := [item.dump() for item in items[:-1] if _is_kept(item, known)]:
             record["messages"] = messages
@@ -82,6 +84,8 @@ class ToolCall:
         if "state" in record:
             await self._tool.load_state_json(record["state"])
         messages = map(MessageFactory().create, record.get("messages", ()))
+        if "seen" in record:
+            return [*messages, load_value(record["seen"], Content)]
         return [*messages, load_value(record, self._tool.return_type())]
 
     def _arguments(self) -> str:

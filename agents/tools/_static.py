@@ -10,8 +10,9 @@ from greenroom.state import ConversationError, Snapshot, Snapshotted, StateError
 from ..messages import BaseMessage
 from ..models import ToolSchema
 from ._base import BaseTool
+from ._pictures import pictured
 from ._runner import TaskRunnerTool
-from ._workbench import TextResultContent, ToolOverride, ToolResult, Workbench
+from ._workbench import ImageResultContent, TextResultContent, ToolOverride, ToolResult, Workbench
 
 
 class StaticWorkbench(Snapshotted, Workbench):
@@ -40,12 +41,12 @@ class StaticWorkbench(Snapshotted, Workbench):
     ) -> ToolResult:
         tool = self._by_name.get(name)
         if tool is None:
-            return _result(name, f"Tool {name} not found.", is_error=True)
+            return _error(name, f"Tool {name} not found.")
         try:
             value = await tool.run_json(
                 arguments or {}, cancellation_token or CancellationToken(), call_id=call_id
             )
-            return _result(name, tool.return_value_as_string(value))
+            return _success(name, tool, value)
         except Exception as error:
             return _failure(name, error)
 
@@ -112,20 +113,28 @@ class StaticStreamWorkbench(StaticWorkbench):
                         yield item
                     else:
                         held.append(item)
-            result = _result(name, tool.return_value_as_string(item))
+            result = _success(name, tool, item)
         except Exception as error:
             result = _failure(name, error)
         yield result
 
 
-def _result(name: str, text: str, is_error: bool = False) -> ToolResult:
-    return ToolResult(name=name, result=[TextResultContent(content=text)], is_error=is_error)
+def _success(name: str, tool: BaseTool[Any, Any], value: Any) -> ToolResult:
+    parts = [
+        TextResultContent(content=part) if isinstance(part, str) else ImageResultContent(content=part)
+        for part in pictured(value) or [tool.return_value_as_string(value)]
+    ]
+    return ToolResult(name=name, result=parts)
+
+
+def _error(name: str, text: str) -> ToolResult:
+    return ToolResult(name=name, result=[TextResultContent(content=text)], is_error=True)
 
 
 def _failure(name: str, error: Exception) -> ToolResult:
     if isinstance(error, ConversationError):
         raise error
-    return _result(name, _explain(error), is_error=True)
+    return _error(name, _explain(error))
 
 
 def _explain(error: BaseException) -> str:
