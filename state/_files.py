@@ -103,6 +103,8 @@ def _explain(error: json.JSONDecodeError) -> str:
         return "JSON does not allow a comma before a closing bracket"
     if rest[0] in "'\u201c\u201d":
         return 'JSON needs straight double quotes (")'
+    if rest.startswith("```"):
+        return "remove the Markdown fence (```) from around the JSON"
     if error.msg == "Extra data":
         return "more follows the end of the JSON value, and a file holds only one"
     return f"not valid JSON: {error.msg.removesuffix(' at')}"

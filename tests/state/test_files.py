@@ -60,6 +60,7 @@ def test_a_file_cut_at_any_byte_is_called_cut_short(read, text):
         (TEXT.replace('State",', "State,"), "line 2, column 22: a closing quote is missing"),
         (TEXT.replace('State",', 'State"'), "line 3, column 3: not valid JSON: Expecting ','"),
         (repr(STATE), "line 1, column 2: JSON needs straight double quotes"),
+        (f"```json\n{TEXT}\n```", "line 1, column 1: remove the Markdown fence"),
         (TEXT + TEXT, "a file holds only one"),
         (TEXT.replace("12", '12, "turns": 13'), "agent_states.作者.turns: this key appears twice"),
         ('{"type": 1, "type": 2}', "type: this key appears twice"),

@@ -85,7 +85,7 @@ class Processes:
 
 
 class Tripwire:
-    """Counts each call and return, of Python and C functions, in each file of the library and the desk.
+    """Counts each call and return, of Python and C functions, in each module of the library and the desk.
 
     At the count `point` names, in whichever thread, it kills the process.
     """
@@ -103,6 +103,8 @@ class Tripwire:
     def _count(self, frame, event, argument):
         module = frame.f_globals.get("__name__", "")
         if module.startswith(("greenroom.", "support.desk")):
+            if threading.current_thread() is not threading.main_thread():
+                module += " in a thread"
             self.counts[module] += 1
             if (module, self.counts[module]) == self._point:
                 os.kill(os.getpid(), signal.SIGKILL)

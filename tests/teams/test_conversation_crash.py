@@ -5,6 +5,7 @@ GREENROOM_CRASH_POINTS sets how many times each store's run is killed. The full 
 
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -26,7 +27,7 @@ APPROVAL = {"needs_approval": True}
 TEAMS = [{}, {"needs_approval": True, "person": True, "stream": True}]
 CALLS = Counter(model=4, look_up=1, refund=1, email=1)
 # Seeds take these in turn, so that the few lines of a commit or a tool get their share of the points.
-ZONES = ["greenroom.state._stores", "support.desk", "greenroom.state", "greenroom.teams", "greenroom"]
+ZONES = ["sqlite in a thread|postgres", "support.desk", "greenroom.state", "greenroom.teams", "greenroom"]
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def events(tmp_path):
 def choose_point(seed, counts):
     """A module, and which of the calls and returns in it is to be the process's last."""
     rng, zone = random.Random(seed), ZONES[seed % len(ZONES)]
-    modules = sorted(module for module in counts if module.startswith(zone))
+    modules = sorted(module for module in counts if re.search(zone, module))
     [module] = rng.choices(modules, [counts[module] ** 0.5 for module in modules])
     return module, rng.randint(1, counts[module])
 
@@ -117,6 +118,16 @@ async def test_a_run_that_is_killed_at_any_point_resumes_whole(processes, locati
         stages[len(first.of("call")), done] += 1
     print("kills by calls started and committed:", sorted(stages.items()))
     assert len(stages) >= min(POINTS // 4, 10)
+
+
+async def test_a_refund_that_is_killed_once_paid_runs_again_with_its_key(processes, location, events):
+    job = {"location": location, "id": "t", "team": {}, "events": events}
+    processes.start({**job, "stall_in": "refund"})
+    os.kill(*events.wait_for("stalled"), signal.SIGKILL)
+    assert processes.wait() == [-signal.SIGKILL]
+    assert processes.run(**job) == 0
+    assert len(events.of("key")) == 2
+    await assert_whole(location, "t", {}, events)
 
 
 async def wait_for_approval(processes, location, events):
