@@ -210,10 +210,9 @@ class OpenAIAssistantAgent(AssistantAgent):
                 if not ids:
                     continue  # the API refuses a search with nothing to search
                 tool = {**tool, "vector_store_ids": ids}
-            elif tool["type"] == "code_interpreter":
-                if ids := [*given.get("file_ids", ()), *remote.code_files]:
-                    box = tool["container"]
-                    tool = {**tool, "container": {**box, "file_ids": [*box.get("file_ids", ()), *ids]}}
+            elif tool["type"] == "code_interpreter" and isinstance(box := tool["container"], Mapping):
+                ids = [*box.get("file_ids", ()), *given.get("file_ids", ()), *remote.code_files]
+                tool = {**tool, "container": {**box, "file_ids": ids}}
             tools.append(tool)
         return tools
 

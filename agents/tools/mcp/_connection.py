@@ -6,12 +6,12 @@ import asyncio
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import Context
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 
 from greenroom.runtime import CancellationToken, OperationCancelled, detach, needs_extra
-from greenroom.state import Scope
 
 from ._params import McpServerParams
 from ._transport import label, read_timeout, transport
@@ -91,14 +91,17 @@ async def all_pages(session: ClientSession, field: str) -> Any:
     """The SDK's result for `list_{field}`, with the items of every page."""
     from mcp.types import PaginatedRequestParams
 
-    items, params = [], None
-    for _ in range(_MAX_PAGES):
+    items, params, cursors = [], None, set[str]()
+    while len(cursors) < _MAX_PAGES:
         page = await getattr(session, f"list_{field}")(params=params)
         items += getattr(page, field)
         if not page.next_cursor:
             return page.model_copy(update={field: items})
+        if page.next_cursor in cursors:
+            break
+        cursors.add(page.next_cursor)
         params = PaginatedRequestParams(cursor=page.next_cursor)
-    raise ValueError(f"The MCP server lists more than {_MAX_PAGES} pages of {field}")
+    raise ValueError(f"The MCP server repeats its pages of {field}, or has over {_MAX_PAGES}")
 
 
 class _Link:
@@ -110,7 +113,8 @@ class _Link:
         self.settled, self.ended = anyio.Event(), anyio.Event()
         self._scope, self._closing = anyio.CancelScope(), CancellationToken()
         self._finalizer = weakref.finalize(owner, self._closing.cancel)
-        detach(self._hold, client)
+        # The link outlives the call that opened it, so it keeps none of that call's context.
+        Context().run(detach, self._hold, client)
 
     async def close(self) -> None:
         self._closing.cancel()
@@ -121,8 +125,7 @@ class _Link:
 
     async def _hold(self, client: Client) -> None:
         try:
-            # The connection outlives the step that opened it, so what the server asks of us is no step.
-            with Scope(None), self._scope:
+            with self._scope:
                 async with client:
                     self.client = client
                     self.settled.set()
