@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any, Self
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import Step
+from greenroom.state import ComponentBase, Step
 
 
 @dataclass
@@ -28,8 +28,11 @@ class CommandLineCodeResult(CodeResult):
     """The file that the first block was written to."""
 
 
-class CodeExecutor(ABC):
+class CodeExecutor(ABC, ComponentBase[Any]):
     """In a conversation, every subclass's runs are recorded, with no code of its own."""
+
+    component_type = "code_executor"
+    component_risk = "runs the code that it is given"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

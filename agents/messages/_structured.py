@@ -7,6 +7,8 @@ from uuid import UUID
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from greenroom.state import ComponentBase
+
 from ._chat import StructuredMessage
 
 _MAX_DEPTH = 64
@@ -26,8 +28,10 @@ _LIMITS = {
 }
 
 
-class StructuredMessageFactory:
+class StructuredMessageFactory(ComponentBase[Any]):
     """Holds a `ContentModel`, given or built from a schema, and the `StructuredMessage` type for it."""
+
+    component_type = "structured_message"
 
     def __init__(
         self,

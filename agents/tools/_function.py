@@ -6,6 +6,7 @@ from pydantic import BaseModel
 from greenroom.runtime import CancellationToken
 
 from .._daemon import call_function
+from ..executors import Import
 from ._base import BaseTool
 from ._schema import arguments_model, bind_arguments, type_hints, unwrap
 
@@ -13,8 +14,8 @@ from ._schema import arguments_model, bind_arguments, type_hints, unwrap
 class FunctionTool(BaseTool[BaseModel, Any]):
     """A function as a tool. Its annotations are the schema; one that is not async runs in a thread.
 
-    A parameter named `cancellation_token` receives the run's token. `global_imports` are the imports
-    that the function's source needs when it is loaded from a config.
+    A parameter named `cancellation_token` receives the run's token. `global_imports` is only kept in
+    a config: a dump finds the imports that the function's source needs.
     """
 
     def __init__(
@@ -22,7 +23,7 @@ class FunctionTool(BaseTool[BaseModel, Any]):
         func: Callable[..., Any],
         description: str,
         name: str | None = None,
-        global_imports: Sequence[Any] = (),
+        global_imports: Sequence[Import] = (),
         strict: bool = False,
         *,
         needs_approval: bool = False,

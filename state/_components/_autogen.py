@@ -45,6 +45,13 @@ def translate(model: ComponentModel) -> ComponentModel:
     return ComponentModel(provider=provider, config=config)
 
 
+def _assistant(config: Config) -> None:
+    if factory := config.pop("structured_message_factory", None):
+        output = factory["config"]
+        config["output_content_type"] = {"json_schema": output["json_schema"]}
+        config["output_content_type_format"] = output.get("format_string")
+
+
 def _function_tool(config: Config) -> None:
     config.pop("has_cancellation_support", None)  # the signature says so
     imports = "".join(f"{_import(each)}\n" for each in config.get("global_imports", ()))
@@ -52,9 +59,13 @@ def _function_tool(config: Config) -> None:
 
 
 def _import(spec: Any) -> str:
-    if isinstance(spec, dict) and "module" in spec:
-        return f"from {spec['module']} import {', '.join(map(_alias, spec['imports']))}"
-    return f"import {_alias(spec)}"
+    if not (isinstance(spec, dict) and "module" in spec):
+        return f"import {_alias(spec)}"
+    lines = []
+    for each in spec["imports"]:
+        ours = f"{spec['module']}.".startswith(_PACKAGES) and built_in(_alias(each).partition(" ")[0])
+        lines.append(f"from {ours.rpartition('.')[0] if ours else spec['module']} import {_alias(each)}")
+    return "\n".join(lines)
 
 
 def _alias(spec: Any) -> str:
@@ -65,7 +76,18 @@ def _code_tool(config: Config) -> None:
     config.pop("description", None)  # a constant, which its constructor does not take
 
 
+def _hosted_agent(config: Config) -> None:
+    import openai
+
+    try:
+        config["client"] = openai.AsyncOpenAI()  # AutoGen's config says nothing of it
+    except openai.OpenAIError as error:
+        raise ConfigError(f"this agent's client is made from the environment: {error}") from error
+
+
 _EDITS: dict[str, Callable[[Config], None]] = {
+    "AssistantAgent": _assistant,
     "FunctionTool": _function_tool,
+    "OpenAIAgent": _hosted_agent,
     "PythonCodeExecutionTool": _code_tool,
 }

@@ -14,10 +14,13 @@ from ._model import ConfigError
 from ._names import find, name_of
 from ._trust import need_trust
 
-_SOURCE = "_config_source_code"
+# What a config built remembers how it was written, so that it can be dumped again.
+_SOURCE, _SCHEMA = "_config_source_code", "_config_json_schema"
 
 
 def write_class(cls: type) -> dict[str, Any]:
+    if _SCHEMA in vars(cls):
+        return {"json_schema": vars(cls)[_SCHEMA]}
     generic = getattr(cls, "__pydantic_generic_metadata__", {})
     if generic.get("origin"):
         return write_class(generic["origin"]) | {"of": [write_class(each) for each in generic["args"]]}
@@ -27,9 +30,15 @@ def write_class(cls: type) -> dict[str, Any]:
 
 
 def read_class(data: Mapping[str, Any], bases: tuple[type, ...]) -> type:
-    cls: Any = find(data["class"])
+    cls: Any
+    if "json_schema" in data:
+        schema, factory = data["json_schema"], find("greenroom.agents.messages.StructuredMessageFactory")
+        cls = factory(schema, content_model_name=schema.get("title")).ContentModel
+        setattr(cls, _SCHEMA, schema)
+    else:
+        cls = find(data["class"])
     if not (isinstance(cls, type) and issubclass(cls, bases)):
-        raise ConfigError(f"{data['class']!r} is not a subclass of {bases[0].__name__}")
+        raise ConfigError(f"{data.get('class', 'the model')} is not a subclass of {bases[0].__name__}")
     if "of" in data:
         cls = cls[tuple(read_class(each, (object,)) for each in data["of"])]  # type: ignore[index]
     return cls  # type: ignore[no-any-return]

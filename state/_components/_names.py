@@ -69,7 +69,7 @@ def overrider_of(provider: str) -> type | None:
 
 
 def _descendants(cls: type) -> Iterator[type]:
-    for child in type.__subclasses__(cls):
+    for child in cls.__subclasses__():
         yield child
         yield from _descendants(child)
 

@@ -106,9 +106,9 @@ def read(data: Any, hint: Any, read_component: Callable[[Any, tuple[type, ...]],
     if isinstance(data, dict):
         if options.functions and data.keys() in ({"source_code"}, {"function"}):
             return read_function(data)
-        if options.classes and "class" in data and data.keys() <= {"class", "of"}:
+        if options.classes and data.keys() in ({"class"}, {"class", "of"}, {"json_schema"}):
             if object in options.classes:
-                need_trust(f"this would let the config call {data['class']!r}")
+                need_trust("this would let the config call any class")
             return read_class(data, tuple(options.classes))
         if options.components and (not options.entries or {"provider", "config"} <= data.keys()):
             return read_component(data, tuple(options.components))

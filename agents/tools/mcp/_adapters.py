@@ -30,12 +30,19 @@ class McpArguments(BaseModel):
 class McpToolAdapter(BaseTool[McpArguments, "list[types.ContentBlock]"]):
     """One tool of a server. Each call has a connection of its own, unless there is a `session` to use."""
 
+    component_attributes = (*BaseTool.component_attributes, ("tool", "_tool_data"))
+
     def __init__(
         self, server_params: McpServerParams, tool: types.Tool, session: ClientSession | None = None
     ) -> None:
         with needs_extra("mcp"):
             from mcp import types
-        self._server_params, self._tool, self._session = server_params, tool, session
+        self._server_params, self._tool, self._session = (
+            server_params,
+            types.Tool.model_validate(tool),
+            session,
+        )
+        self._tool_data = self._tool.model_dump(mode="json", by_alias=True, exclude_none=True)
         name, description = self.schema["name"], self.schema["description"]
         super().__init__(McpArguments, list[types.ContentBlock], name, description)
 

@@ -1,7 +1,7 @@
 """Where an MCP server is. Times are in seconds."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,6 +12,8 @@ class _Params(BaseModel):
 
 class StdioServerParams(_Params):
     """A program to start. It gets `env`, and only a few harmless variables of the host's."""
+
+    component_risk: ClassVar[str] = "starts a program"
 
     type: Literal["StdioServerParams"] = "StdioServerParams"
     command: str
