@@ -58,7 +58,7 @@ def split_tools(tools: Sequence[AnyTool] | None) -> tuple[list[dict[str, Any]], 
         if not isinstance(tool, str | Mapping):
             local.append(tool)
             continue
-        spec = {"type": tool} if isinstance(tool, str) else dict(tool)
+        spec: dict[str, Any] = {"type": tool} if isinstance(tool, str) else dict(tool)
         if "type" not in spec:
             raise ValueError(f"A hosted tool needs a 'type', and this one has only {sorted(spec)}")
         if spec["type"] in _NOT_HOSTED:

@@ -53,8 +53,8 @@ class SandboxedCodeExecutor(CommandLineExecutor):
             raise TypeError("read_only takes a list of paths, not one string")
         python = virtual_env_context.env_dir if virtual_env_context else sys.prefix
         self._memory_limit = int(memory_limit)
-        self._shown = [python, sys.base_prefix, os.path.realpath(sys.base_prefix), *read_only]
-        self._shown = [os.path.abspath(path) for path in self._shown]
+        shown = [python, sys.base_prefix, os.path.realpath(sys.base_prefix), *read_only]
+        self._shown = [os.path.abspath(path) for path in shown]
 
     def _environment(self) -> dict[str, str]:
         return {

@@ -193,9 +193,15 @@ async def test_endless_pages_are_refused():
 async def test_a_server_that_cannot_start_is_named(tmp_path):
     with pytest.raises(ConnectionError, match=r"no-such-server could not be reached.*No such file"):
         await McpWorkbench(StdioServerParams(command=str(tmp_path / "no-such-server"))).start()
-    mute = StdioServerParams(command="sh", args=["-c", "cat >/dev/null; :"], read_timeout_seconds=0.2)
-    with pytest.raises(ConnectionError, match="timed out"):
-        await McpWorkbench(mute).start()
+    with pytest.raises(ConnectionError, match="false could not be reached"):
+        await McpWorkbench(StdioServerParams(command="false")).start()
+
+
+async def test_a_call_that_takes_too_long_is_an_error_result(http, tmp_path):
+    workbench = McpWorkbench(http.model_copy(update={"sse_read_timeout": 0.5}))
+    result = await workbench.call_tool("wait", {"path": str(tmp_path / "mark")})
+    await workbench.stop()
+    assert (result.is_error, "time" in result.to_text().lower()) == (True, True), result
 
 
 async def test_a_refused_key_is_an_error(http):
@@ -223,6 +229,9 @@ async def test_adapters_are_tools_that_replay(http, tmp_path):
         assert said(await replay(team(tools), store, "c")) == said(result)
     assert json.loads(noted.content) == [{"type": "text", "text": "noted"}]
     assert (failed.is_error, "flour" in failed.content, notes.read_text()) == (True, True, "x")
+    media = tools[TOOLS.index("media")]
+    seen = json.loads(media.return_value_as_string(await media.run_json({}, CancellationToken())))
+    assert seen[1] == {"type": "image", "mimeType": "image/png"}
     with pytest.raises(ValueError, match="no tool 'gone'"):
         await StreamableHttpMcpToolAdapter.from_server_params(http, "gone")
 

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import BaseModel, ConfigDict
-from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import CancellationToken, needs_extra
 
 from ...models import ToolSchema
 from .._base import BaseTool
 from ._connection import Connection, all_pages
-from ._content import blocks_of, tool_result, tool_schema
+from ._content import blocks_of, describe, tool_result, tool_schema
 from ._params import McpServerParams, SseServerParams, StdioServerParams, StreamableHttpServerParams
 
 if TYPE_CHECKING:
@@ -72,7 +70,7 @@ class McpToolAdapter(BaseTool[McpArguments, "list[types.ContentBlock]"]):
         return blocks_of(result)
 
     def return_value_as_string(self, value: Any) -> str:
-        return json.dumps(to_jsonable_python(value, exclude_none=True), ensure_ascii=False)
+        return f"[{','.join(map(describe, value))}]"
 
 
 class StdioMcpToolAdapter(McpToolAdapter):

@@ -68,7 +68,8 @@ class Connection:
         except (ConnectionClosedError, SessionNotFoundError) as error:
             if self._link is link:
                 await self.aclose()
-            raise self._failure("closed the connection before it answered", link and link.error) from error
+            cause = link.error if link else None
+            raise self._failure("closed the connection before it answered", cause) from error
 
     async def read(self, send: Callable[[Client], Awaitable[T]]) -> T:
         """A request that is safe to repeat, as it is if an open connection proves to be dead."""

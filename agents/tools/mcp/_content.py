@@ -47,12 +47,16 @@ def blocks_of(result: types.CallToolResult) -> list[types.ContentBlock]:
 
 
 def _part(block: Any) -> str | Image:
-    """Text, a picture, or a description that leaves out bytes that no model could read."""
     if block.type == "text":
         return str(block.text)
     if block.type == "image":
         with suppress(ValueError):
             return Image.from_base64(block.data)
+    return describe(block)
+
+
+def describe(block: Any) -> str:
+    """The block as JSON, without the bytes that no model could read as text."""
     exclude = {"data": True, "resource": {"blob"}}
     return str(block.model_dump_json(by_alias=True, exclude_none=True, exclude=exclude))
 
