@@ -96,10 +96,11 @@ class _Judge:
         prompt: str,
         attempts: int,
         streaming: bool,
+        shown: bool,
     ) -> None:
         self._roles = "\n".join(" ".join(f"{each.name}: {each.description}".split()) for each in participants)
         self._client, self._context, self._prompt = client, context, prompt
-        self._attempts, self._streaming = attempts, streaming
+        self._attempts, self._streaming, self._shown = attempts, streaming, shown
         # The context follows the thread, so it needs no saving. A load or a reset makes a new thread.
         self._thread: Thread | None = None
         self._seen = 0
@@ -123,14 +124,15 @@ class _Judge:
     async def _ask(self, messages: list[LLMMessage], choice: type[BaseModel], floor: Floor) -> str:
         name = _Selector.manager_name
         options: dict[str, Any] = {"source": name, "cancellation_token": floor.token}
-        options["stream_to"] = floor.show if self._streaming else None
+        show = floor.show if self._shown else _discard
+        options["stream_to"] = show if self._streaming else None
         result = None
         if self._client.model_info.get("structured_output"):
             with suppress(ModelRequestError):  # not every server that is assumed to take a schema does
                 result = await ask_model(self._client, messages, json_output=choice, **options)
         reply = str((result or await ask_model(self._client, messages, **options)).content)
         if self._streaming:
-            await floor.show(SelectorEvent(content=reply, source=name))
+            await show(SelectorEvent(content=reply, source=name))
         return reply
 
     async def _question(self, candidates: Sequence[str], thread: Thread) -> list[LLMMessage]:
@@ -192,10 +194,15 @@ class SelectorGroupChat(BaseGroupChat):
             selector_prompt,
             max_selector_attempts,
             model_client_streaming,
+            shown=options.get("emit_team_events", False),
         )
         names = [each.name for each in participants]
         policy = _Selector(names, judge, allow_repeated_speaker, selector_func, candidate_func)
         super().__init__(participants, policy, **options)
+
+
+async def _discard(event: AnyMessage) -> None:
+    pass
 
 
 async def _call(function: Callable[[Thread], Any], thread: Thread) -> Any:

@@ -99,3 +99,9 @@ async def test_the_choice_can_be_streamed():
     chat = team(Model("bob"), model_client_streaming=True, emit_team_events=True)
     items = [item async for item in chat.run_stream(task="go")]
     assert kinds(items[1:4]) == ["ModelClientStreamingChunkEvent", "SelectorEvent", "SelectSpeakerEvent"]
+
+
+async def test_a_streamed_choice_is_shown_only_with_team_events():
+    chat = team(Model("bob"), model_client_streaming=True)
+    items = [item async for item in chat.run_stream(task="go")]
+    assert [item.source for item in items[:-1]] == ["user", "bob"]
