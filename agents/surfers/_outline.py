@@ -36,12 +36,21 @@ class Outline:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(f"{self.url}\n{self.text}".encode()).hexdigest()[:16]
+        return _hash(self.url, self.text)
+
+    @property
+    def layout(self) -> str:
+        """The same for as long as each id means the same element, whatever is typed or ticked."""
+        return _hash(self.url, *(start for start, notes in _ELEMENT.findall(self.text) if "[id=" in notes))
 
     def selector(self, target_id: int) -> str:
         if not 1 <= target_id <= len(self.refs):
             raise LookupError(f"The page has no element with the id {target_id}.")
         return f"aria-ref={self.refs[target_id - 1]}"
+
+
+def _hash(*lines: str) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16]
 
 
 def _encodable(text: str) -> str:

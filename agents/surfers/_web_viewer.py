@@ -12,7 +12,7 @@ from pydantic import BaseModel, PositiveInt
 
 from greenroom.runtime import needs_extra
 
-from ..models import Image
+from ..models import Image, ToolSchema
 from ._hosted import Hosted
 from ._outline import Outline
 from ._pages import Pages
@@ -30,7 +30,7 @@ Action = Callable[["Browser"], Awaitable[object]]
 _HISTORY = 50
 _BLANK = "about:blank"
 _HAS_SCHEME = re.compile(r"\s*[a-z][a-z0-9+.-]*:(?!\d)", re.IGNORECASE)
-_CHANGED = "Nothing was done: the page had to be loaded again, and is not as you saw it. Look at it anew."
+_CHANGED = "Nothing was done: the page is no longer as you saw it. Here it is now."
 
 
 class Place(BaseModel, frozen=True, defer_build=True):
@@ -38,6 +38,7 @@ class Place(BaseModel, frozen=True, defer_build=True):
     earlier: tuple[str, ...] = ()
     part: PositiveInt = 1
     digest: str | None = None
+    layout: str | None = None
 
 
 class WebViewer(Viewer[Place]):
@@ -62,6 +63,12 @@ class WebViewer(Viewer[Place]):
         self._launch, self._search_url, self._page_size = launch, search_url or "", page_size
         self._sees, self._screenshots_folder = sees, screenshots_folder
         self._browser: Hosted[Browser] | None = None
+        self._layout_seen: str | None = None
+
+    async def list_tools(self) -> list[ToolSchema]:
+        # The model is about to be asked. Each call in its reply means this page, whatever the first one does.
+        self._layout_seen = self.place.layout
+        return await super().list_tools()
 
     async def visit_url(self, url: Annotated[str, "The full address"]) -> Sight:
         """Open a web address."""
@@ -160,7 +167,7 @@ class WebViewer(Viewer[Place]):
 
         async def work(browser: "Browser") -> tuple[Place, Sight]:
             intact = await _return_to(before, browser) if in_place else True
-            notes = [_CHANGED] if by_id and not intact else []
+            notes = [_CHANGED] if by_id and not (intact and before.layout == self._layout_seen) else []
             if not notes:
                 await action(browser)
             notes += await browser.downloads.collect()
@@ -213,5 +220,9 @@ def _after(place: Place, outline: Outline, part: int) -> Place:
         return place
     left = (place.url,) if place.url and place.url != outline.url else ()
     return Place(
-        url=outline.url, earlier=(place.earlier + left)[-_HISTORY:], part=part, digest=outline.digest
+        url=outline.url,
+        earlier=(place.earlier + left)[-_HISTORY:],
+        part=part,
+        digest=outline.digest,
+        layout=outline.layout,
     )

@@ -16,6 +16,7 @@ from greenroom.agents.models import Image
 from greenroom.agents.surfers import AddressPolicy, MultimodalWebSurfer
 from greenroom.state import open_store
 from greenroom.teams import Conversation, replay
+from support.chat import calls
 from support.programs import need
 from support.site import Site, attachment, redirect, silence
 from support.surfing import Driver, Script, alone, call, children, colour_of, cut_off, until
@@ -248,9 +249,14 @@ async def test_it_goes_on_after_a_page_that_hangs_or_a_browser_that_dies(surf, s
     assert await do("read_page") == home
 
 
-async def test_an_old_id_is_not_used_on_a_page_that_came_back_different(surf, site):
+async def test_an_old_id_is_not_used_on_a_page_that_has_changed(surf, site):
     do, other = surf(), surf()
     home = await do("visit_url", url=site.url)
+    typing = ("input_text", {"input_field_id": id_of("Name", home), "text_value": "Bo"})
+    do.model.replies.append(calls(typing, *[("click", {"target_id": id_of("Tea", home)})] * 2))
+    results = (await do.agent.run(task="All at once.")).messages[-1].results
+    assert [each.content[:4] for each in results] == ["Shop", "Tea ", "Noth"]
+    await do("history_back")
     page = await do("input_text", input_field_id=id_of("Name", home), text_value="Ada")
     await other.carry_on_from(do)
     assert "Nothing was done" in await other("click", target_id=id_of("Order", page))
