@@ -146,7 +146,7 @@ class Actors:
                     if self._is_saved(agent) and (data := await self._read(actor)) is not None:
                         await agent.load_state(unpack(data))
                 except BaseException:
-                    await _close(agent, actor.id)
+                    await close_agent(agent, actor.id)
                     raise
                 actor.agent, actor.limit, actor.durable = agent, limit, getattr(agent, "durable", False)
         return actor.agent
@@ -165,7 +165,7 @@ class Actors:
             raise ValueError(f"{type(agent).__name__}.max_concurrency must be None, or 1 or more")
         if not isinstance(getattr(agent, "supervision", Resume()), Supervision):
             raise ValueError(f"{type(agent).__name__}.supervision must be Resume(), Restart(...) or Stop()")
-        if durable and (limit != 1 or not _has_state(agent)):
+        if durable and (limit != 1 or not has_state(agent)):
             raise ValueError(f"The durable {type(agent).__name__} needs save_state, and max_concurrency of 1")
         return limit or math.inf
 
@@ -204,12 +204,12 @@ class Actors:
                     actor.agent, actor.limit = agent, limit
                     raise
             self._last_used.pop(actor, None)
-            await _close(agent, actor.id)
+            await close_agent(agent, actor.id)
 
     # Saved state
 
     def _is_saved(self, agent: Agent) -> bool:
-        return getattr(agent, "durable", False) or (self.idle_timeout is not None and _has_state(agent))
+        return getattr(agent, "durable", False) or (self.idle_timeout is not None and has_state(agent))
 
     async def _read(self, actor: Actor) -> bytes | None:
         if self._store is None:
@@ -256,7 +256,7 @@ class Actors:
 
     def touch(self, actor: Actor) -> None:
         """Note that an actor was just used, so that it is passivated `idle_timeout` from now."""
-        if self.idle_timeout is not None and actor.kind.factory and actor.agent and _has_state(actor.agent):
+        if self.idle_timeout is not None and actor.kind.factory and actor.agent and has_state(actor.agent):
             self._last_used[actor] = anyio.current_time()
             self._last_used.move_to_end(actor)
             if self._sweeper is None:
@@ -301,19 +301,19 @@ class Actors:
             while actor.changing:
                 await actor.changing.wait()
             if (agent := actor.agent) is not None:
-                if saving and actor.kind.factory and _has_state(agent) and not (actor.durable or actor.fate):
+                if saving and actor.kind.factory and has_state(agent) and not (actor.durable or actor.fate):
                     try:
                         await self.save(actor, agent)
                     except Exception:
                         logger.exception("The state of %s could not be saved", actor.id)
-                await _close(agent, actor.id)
+                await close_agent(agent, actor.id)
 
 
-def _has_state(agent: Agent) -> bool:
+def has_state(agent: Agent) -> bool:
     return type(agent).save_state is not BaseAgent.save_state
 
 
-async def _close(agent: Agent, id: AgentId) -> None:
+async def close_agent(agent: Agent, id: AgentId) -> None:
     with anyio.CancelScope(shield=True):
         try:
             await agent.close()

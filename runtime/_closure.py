@@ -80,13 +80,13 @@ class ClosureAgent(BaseAgent):
         """Register `closure` as the handler of every actor of `type`."""
         signature = Signature(closure)  # now, while the names in its annotations are still in reach
         takes, returns = signature.types
+        runtime.add_message_serializer(msgpack_serializers(*takes, *returns))
         agent_type = await cls.register(
             runtime,
             type,
             lambda: cls(description, signature, unknown_type_policy=unknown_type_policy),
             skip_direct_message_subscription=skip_direct_message_subscription,
         )
-        runtime.add_message_serializer(msgpack_serializers(*takes, *returns))
         if subscriptions:
             with SubscriptionInstantiationContext.populate_context(agent_type):
                 made = subscriptions()

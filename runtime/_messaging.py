@@ -20,7 +20,7 @@ from ._dispatch import Dispatcher
 from ._errors import MessageDroppedException, RuntimeStoppedError, UnknownRecipientError
 from ._ids import AgentId, TopicId
 from ._intervention import InterventionHandler, intervene
-from ._logging import event_logger, logger
+from ._logging import report_dead_letter
 from ._mailbox import Delivery
 from ._registry import Registry
 from ._supervision import DeadLetter
@@ -276,15 +276,4 @@ class Messaging(Registry):
     def _bury(self, letter: DeadLetter) -> None:
         self._dead_letters.append(letter)
         self._dead_letter_count += 1
-        # Only the type: the message itself may be private.
-        event_logger.error(
-            "A %s for %s was not handled",
-            type(letter.message).__name__,
-            letter.recipient,
-            exc_info=letter.error,
-        )
-        if self._on_dead_letter:
-            try:
-                self._on_dead_letter(letter)
-            except Exception:
-                logger.exception("on_dead_letter failed")
+        report_dead_letter(letter, self._on_dead_letter)

@@ -23,6 +23,7 @@ from ._errors import (
 from ._journal._head import Status
 from ._journal._recording import Recording
 from ._journal._writer import Journal
+from ._ledger import PostgresLedger
 from ._stores._database import Database
 
 MAX_ID_LENGTH = 200
@@ -96,6 +97,13 @@ class Store:
         """Store a copy of a recording, such as an exported one, under its own id or as `to`."""
         await self._create(recording.id if to is None else to, recording._rows)
 
+    async def is_open(self, id: str) -> bool:
+        """Whether anyone has the conversation's lock. Finding out takes it for a moment."""
+        with suppress(ConversationBusyError):
+            async with self._locked(id):
+                return False
+        return True
+
     async def delete(self, id: str) -> None:
         async with self._locked(id):
             if not await self._exists(id):
@@ -120,6 +128,10 @@ class Store:
 
     async def save_actor(self, key: str, data: bytes) -> None:
         await self._database.save_actor(key, data)
+
+    async def ledger(self) -> PostgresLedger:
+        """The tables of a cluster. `NatsRuntime` is built on this."""
+        return await PostgresLedger.open(self._database)
 
     @asynccontextmanager
     async def journal(self, id: str) -> AsyncIterator[Journal]:

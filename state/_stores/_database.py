@@ -81,6 +81,8 @@ class GroupCommit(Generic[T]):
 class Database(ABC):
     """Each method raises `StoreError` when the database fails."""
 
+    is_shared = False  # between machines
+
     def __init__(self) -> None:
         self._appends = GroupCommit(self._append_all)
         self._saves = GroupCommit(self._save_all)

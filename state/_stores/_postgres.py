@@ -48,6 +48,8 @@ _DELETE = """
 
 
 class PostgresDatabase(Database):
+    is_shared = True
+
     def __init__(self, url: str, pool: Any) -> None:
         super().__init__()
         self._url, self._pool = url, pool

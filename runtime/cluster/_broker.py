@@ -1,0 +1,239 @@
+"""NATS JetStream as mailboxes and as the election of each actor's owner.
+
+The stream MAIL holds a subject for each actor. The work queue WAKE holds at most one token for each, and
+whichever worker holds a token unacknowledged owns the actor. JetStream gives it to another when the
+holder's heartbeats stop.
+
+Invariant: while an actor has mail, WAKE holds its token or a job that will make one.
+
+- A sender stores the mail, and then a token. If that is refused, a token existed after the mail did.
+- Only a release job removes a token. It waits until the token is gone, and only then looks for mail. So
+  either it sees the mail or the sender's token is accepted. The job is durable, so a crash cannot stop it.
+- A sender that dies between its two writes was never told that it had sent. `sweep` mends that case.
+
+Every call here is safe to repeat. Nothing here keeps two workers from both believing that they own an
+actor: the ledger does.
+"""
+
+import asyncio
+import json
+from base64 import b64decode
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from time import monotonic
+from typing import Any, Self
+
+from .._extras import needs_extra
+from .._logging import logger
+from ._letters import derived_id, subject_token
+from ._tasks import persist
+
+with needs_extra("cluster"):
+    import nats
+    from nats.aio.client import Client
+    from nats.aio.msg import Msg
+
+PATIENCE = 2.0  # seconds for which one call to the server is waited for
+_MAIL, _WAKE = "GREENROOM_MAIL", "GREENROOM_WAKE"
+_STREAMS: dict[str, dict[str, Any]] = {
+    _MAIL: {"subjects": ["greenroom.mail.*.*"]},
+    _WAKE: {
+        "subjects": ["greenroom.wake.*.*", "greenroom.release.*"],
+        "retention": "workqueue",
+        "max_msgs_per_subject": 1,
+        "discard": "new",
+        "discard_new_per_subject": True,
+    },
+}
+_RELEASES = "releases"
+# JetStream's codes
+_NO_CONSUMER, _NO_MESSAGE, _NO_STREAM, _NOT_STORED = 10014, 10037, 10059, 10077
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """One delivery of an actor's token, or of a release job."""
+
+    address: str
+    sequence: int
+    redelivered: bool  # an earlier holder went silent
+    ack_subject: str
+    data: bytes
+    expires: float  # with no heartbeat, by this process's clock
+
+
+class Broker:
+    def __init__(self, client: Client, lease: float) -> None:
+        self._client, self.lease = client, lease
+
+    @classmethod
+    async def connect(cls, url: str, lease: float, options: Mapping[str, Any]) -> Self:
+        """Connect, or raise `ConnectionError`. Once connected, it reconnects for ever."""
+        client, errors = Client(), list[Exception]()
+
+        async def on_error(error: Exception) -> None:
+            errors[:] = [error]
+            logger.info("NATS: %r", error)
+
+        defaults = {"error_cb": on_error, "reconnect_time_wait": 0.25, "ping_interval": max(lease / 4, 1)}
+        broker = cls(client, lease)
+        try:
+            # With no buffer, a call fails while the server is away, instead of arriving late.
+            await client.connect(
+                url.split(","), **{**defaults, **options}, max_reconnect_attempts=1, pending_size=0
+            )
+            client.options["max_reconnect_attempts"] = -1
+            for name, config in _STREAMS.items():
+                if await broker._api(f"STREAM.INFO.{name}", unless=_NO_STREAM) is None:
+                    await broker._api(f"STREAM.CREATE.{name}", {"name": name, **config})
+        except (nats.errors.Error, OSError) as error:
+            await broker.close()
+            no_jetstream = isinstance(error, nats.errors.NoRespondersError)
+            cause = "JetStream is not enabled" if no_jetstream else str([error, *errors][-1]) or "no reply"
+            raise ConnectionError(f"Cannot use the NATS server: {cause}") from error
+        return broker
+
+    async def close(self) -> None:
+        with suppress(Exception):  # it was never open, or the server is away
+            await asyncio.wait_for(self._client.close(), PATIENCE)
+
+    @property
+    def max_bytes(self) -> int:
+        return int(self._client.max_payload) // 2  # reading mail back encodes it as base64
+
+    # Mail
+
+    async def post(self, address: str, data: bytes) -> None:
+        await persist(self._request, f"greenroom.mail.{address}", data)
+        await persist(self._wake, address)
+
+    async def next_mail(self, address: str, after: int) -> tuple[int, bytes] | None:
+        query = {"seq": after + 1, "next_by_subj": f"greenroom.mail.{address}"}
+        found = await self._api(f"STREAM.MSG.GET.{_MAIL}", query, unless=_NO_MESSAGE)
+        return (found["message"]["seq"], b64decode(found["message"].get("data", ""))) if found else None
+
+    async def trim(self, address: str, through: int) -> None:
+        await self._api(f"STREAM.PURGE.{_MAIL}", {"filter": f"greenroom.mail.{address}", "seq": through + 1})
+
+    async def sweep(self) -> datetime:
+        """Wake the actors that have mail and no token. Returns a time before which no mail is left."""
+        now = datetime.now(UTC)
+        mail, tokens = await self._contents(_MAIL, "mail"), await self._contents(_WAKE, "wake")
+        for subject in mail.get("subjects", ()):
+            address = subject.removeprefix("greenroom.mail.")
+            if f"greenroom.wake.{address}" not in tokens.get("subjects", ()):
+                await self._wake(address)
+        return min(now, datetime.fromisoformat(mail["first_ts"])) if mail["messages"] else now
+
+    async def _contents(self, stream: str, kind: str) -> Any:
+        info = await self._api(f"STREAM.INFO.{stream}", {"subjects_filter": f"greenroom.{kind}.>"})
+        return info["state"]
+
+    # Tokens
+
+    async def declare(self, agent_type: str | None) -> None:
+        """Make the queue of a type's tokens, or with None that of release jobs. It outlives all workers."""
+        name = _queue(agent_type)
+        subject = f"wake.{subject_token(agent_type)}.*" if agent_type else "release.*"
+        config = {
+            "durable_name": name,
+            "filter_subject": f"greenroom.{subject}",
+            "ack_policy": "explicit",
+            "ack_wait": int(self.lease * 1e9),
+            "max_ack_pending": -1,
+            "max_waiting": 65_536,
+        }
+        await self._api(f"CONSUMER.DURABLE.CREATE.{_WAKE}.{name}", {"stream_name": _WAKE, "config": config})
+
+    async def is_declared(self, agent_type: str) -> bool:
+        return bool(await self._api(f"CONSUMER.INFO.{_WAKE}.{_queue(agent_type)}", unless=_NO_CONSUMER))
+
+    async def pull(
+        self, agent_type: str | None, take: Callable[[Token], None], wanted: Callable[[], bool]
+    ) -> None:
+        """Take from a queue, one at a time so that workers share it, for as long as that is `wanted`."""
+        # A frozen worker is still given what it has asked for, so it asks for a short while only.
+        wait = min(self.lease / 4, 0.5)
+        ask = json.dumps({"batch": 1, "expires": int(wait * 1e9)}).encode()
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{_WAKE}.{_queue(agent_type)}"
+        if not wanted():
+            return
+        inbox = await self._client.subscribe(self._client.new_inbox())
+        try:
+            while wanted():
+                expires = monotonic() + self.lease
+                await self._client.publish(subject, ask, inbox.subject)
+                message = await inbox.next_msg(wait + PATIENCE)
+                if message.reply:
+                    address, about = message.subject.split(".", 2)[2], message.metadata
+                    again = about.num_delivered > 1
+                    take(Token(address, about.sequence.stream, again, message.reply, message.data, expires))
+                elif (message.headers or {}).get("Status") != "408":
+                    raise ConnectionError(f"JetStream refused to deliver: {message.headers}")
+        finally:
+            with suppress(nats.errors.Error):
+                await inbox.unsubscribe()
+
+    async def renew(self, token: Token) -> None:
+        await self._client.publish(token.ack_subject, b"+WPI")
+
+    async def release(self, token: Token) -> None:
+        job = json.dumps([token.address, token.sequence, token.ack_subject]).encode()
+        await self._add_once(f"greenroom.release.{token.sequence}", job)
+
+    async def finish_release(self, job: Token) -> None:
+        """Do a release job. If this fails, JetStream has it done again."""
+        address, sequence, ack_subject = json.loads(job.data)
+        await self._client.request(ack_subject, b"+ACK", PATIENCE)
+        # The acknowledgement is confirmed before the token has left the stream.
+        while await self._api(f"STREAM.MSG.GET.{_WAKE}", {"seq": sequence}, unless=_NO_MESSAGE):
+            if monotonic() > job.expires:
+                return
+            await self._client.publish(ack_subject, b"+ACK")
+            await asyncio.sleep(0.02)
+        if await self.next_mail(address, 0):
+            await self._wake(address)
+        await self._client.publish(job.ack_subject, b"+ACK")
+
+    async def _wake(self, address: str) -> None:
+        await self._add_once(f"greenroom.wake.{address}", b"")
+
+    async def _add_once(self, subject: str, data: bytes) -> None:
+        await self._request(subject, data, (_NOT_STORED, "per subject"))
+
+    # Notices, which are not stored and may be lost
+
+    async def notify(self, subject: str, data: bytes) -> None:
+        with suppress(nats.errors.Error):
+            await self._client.publish(f"greenroom.{subject}", data)
+
+    @asynccontextmanager
+    async def listening(self, subject: str, hear: Callable[[bytes], Awaitable[None]]) -> AsyncIterator[None]:
+        async def on_message(message: Msg) -> None:
+            await hear(message.data)
+
+        subscription = await self._client.subscribe(f"greenroom.{subject}", cb=on_message)
+        try:
+            yield
+        finally:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    async def _api(self, call: str, body: Any = None, *, unless: int = 0) -> Any:
+        data = json.dumps(body).encode() if body else b""
+        return await self._request(f"$JS.API.{call}", data, (unless, ""))
+
+    async def _request(self, subject: str, data: bytes, expected: tuple[int, str] = (0, "")) -> Any:
+        """JetStream's reply, or None for the `expected` error: a code, and words from its description."""
+        reply = json.loads((await self._client.request(subject, data, PATIENCE)).data)
+        if error := reply.get("error"):
+            if error.get("err_code") == expected[0] and expected[1] in error["description"]:
+                return None
+            raise ConnectionError(f"JetStream refused: {error['description']}")
+        return reply
+
+
+def _queue(agent_type: str | None) -> str:
+    return derived_id(agent_type) if agent_type else _RELEASES

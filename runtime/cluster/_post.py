@@ -1,0 +1,175 @@
+"""The sending side: letters into mailboxes, and outcomes back to their callers.
+
+- Order. One parcel for each recipient is on its way at a time, and letters that come meanwhile share the
+  next. A parcel is sent until JetStream confirms it. So a letter may arrive twice, but its first copy
+  never overtakes an earlier letter.
+- Outcomes. A reply is only a notice. The receipt in the ledger is the truth, and a caller that has waited
+  for a while looks there.
+- Re-entry. A letter for an actor that waits for it would never leave the mailbox. It goes to the actor's
+  owner as a notice, again and again until it is answered.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from secrets import token_hex
+from typing import TYPE_CHECKING
+
+import msgpack
+
+from .._errors import RuntimeStoppedError, SerializationError
+from ._ledger import BLOB, CANCEL, RECEIPT, Ledger
+from ._letters import Letter, dump_letters, encode_error, load_letters
+from ._tasks import Tasks, persist
+
+if TYPE_CHECKING:
+    from ._broker import Broker
+
+_PARCEL_LETTERS = 100
+_POLL_SECONDS = 1.0
+# The first byte of whatever goes through NATS.
+_INLINE, _STORED = b"=", b"@"
+
+
+@dataclass(slots=True)
+class _Parcel:
+    letters: list[Letter] = field(default_factory=list)
+    size: int = 0
+    stored: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(slots=True)
+class _Request:
+    letter: Letter
+    inbox: asyncio.Queue[bytes | Letter] = field(default_factory=asyncio.Queue)
+    overdue: bool = False
+
+
+def dump_receipt(outcome: bytes, publishes: Sequence[Letter]) -> bytes:
+    data: bytes = msgpack.packb([outcome, dump_letters(publishes) if publishes else None])
+    return data
+
+
+def load_receipt(data: bytes) -> tuple[bytes, list[Letter]]:
+    outcome, publishes = msgpack.unpackb(data)
+    return outcome, load_letters(publishes) if publishes else []
+
+
+class Post:
+    def __init__(self, broker: Broker, ledger: Ledger) -> None:
+        self.broker, self.ledger = broker, ledger
+        self.id = token_hex(16)
+        self.errands = Tasks()
+        self._lanes: dict[str, deque[_Parcel]] = {}  # by address: the parcels that have not left yet
+        self._requests: dict[str, _Request] = {}
+
+    # Letters
+
+    def send(self, letter: Letter) -> asyncio.Event:
+        """Put a letter on its way, which nothing calls off. The event is set once it is in its mailbox."""
+        lane = self._lanes.get(letter.to)
+        if lane is None:
+            lane = self._lanes[letter.to] = deque()
+            self.errands.start(self._carry(letter.to, lane))
+        full = lane and lane[-1].size + len(letter.body) > self.broker.max_bytes // 2
+        if not lane or full or len(lane[-1].letters) == _PARCEL_LETTERS:
+            lane.append(_Parcel())
+        lane[-1].letters.append(letter)
+        lane[-1].size += len(letter.body)
+        return lane[-1].stored
+
+    async def send_all(self, letters: Sequence[Letter]) -> None:
+        for stored in [self.send(letter) for letter in letters]:
+            await stored.wait()
+
+    async def _carry(self, address: str, lane: deque[_Parcel]) -> None:
+        while lane:
+            parcel = lane.popleft()
+            await self.broker.post(address, await self._wrap(dump_letters(parcel.letters)))
+            parcel.stored.set()
+        del self._lanes[address]
+
+    async def _wrap(self, data: bytes) -> bytes:
+        if len(data) < self.broker.max_bytes:
+            return _INLINE + data
+        name = token_hex(16)
+        await persist(self.ledger.put, "", name, BLOB, data)
+        return _STORED + name.encode()
+
+    async def unwrap(self, data: bytes) -> bytes:
+        if data[:1] == _INLINE:
+            return data[1:]
+        key = "", data[1:33].decode("latin-1")
+        if data[:1] == _STORED and key[1].isalnum() and (found := await persist(self.ledger.read, [key])):
+            return found[key][BLOB]
+        raise SerializationError("Cannot decode the mail: it holds no letters, and refers to none")
+
+    # Requests
+
+    @contextmanager
+    def request(self, letter: Letter) -> Iterator[asyncio.Queue[bytes | Letter]]:
+        """Send a request. The queue gets the letters that re-enter by way of it, and then its outcome."""
+        request = self._requests[letter.id] = _Request(letter)
+        if letter.reenters:
+            self.errands.start(self._tell_owner(letter))
+        else:
+            self.send(letter)
+        try:
+            yield request.inbox
+        finally:
+            if self._requests.get(letter.id) is request:
+                del self._requests[letter.id]
+
+    def give_up(self, letter: Letter, outcome: bytes) -> None:
+        """Have a request end with `outcome`, whether its handler is running or has yet to start."""
+
+        async def cancel() -> None:
+            await persist(self.ledger.put, letter.to, letter.id, CANCEL, outcome)
+            await self.broker.notify(f"cancel.{letter.to}", letter.id.encode() + outcome)
+
+        self.errands.start(cancel())
+
+    async def reply(self, letter: Letter, outcome: bytes) -> None:
+        if letter.reply_to:
+            await self.broker.notify(
+                f"reply.{letter.reply_to}", await self._wrap(letter.id.encode() + outcome)
+            )
+
+    async def hear_reply(self, notice: bytes) -> None:
+        data = await self.unwrap(notice)
+        self._deliver(data[:32].decode(), data[32:])
+
+    async def hear_call(self, notice: bytes) -> None:
+        for letter in load_letters(await self.unwrap(notice)):
+            self._deliver(letter.reenters, letter)
+
+    async def chase(self) -> None:
+        """For ever, make up for lost notices."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            overdue = [request.letter for request in self._requests.values() if request.overdue]
+            for request in self._requests.values():
+                request.overdue = True
+            for letter in overdue:
+                if letter.reenters:
+                    await self._tell_owner(letter)
+            if overdue:
+                found = await persist(self.ledger.read, [(each.to, each.id) for each in overdue], RECEIPT)
+                for (_, id), parts in found.items():
+                    self._deliver(id, load_receipt(parts[RECEIPT])[0])
+
+    def end_requests(self) -> None:
+        stopped = RuntimeStoppedError("The runtime closed before the reply came. The message is still sent.")
+        for id in self._requests:
+            self._deliver(id, encode_error(stopped))
+
+    async def _tell_owner(self, letter: Letter) -> None:
+        await self.broker.notify(f"call.{letter.to}", await self._wrap(dump_letters([letter])))
+
+    def _deliver(self, request: str | None, item: bytes | Letter) -> None:
+        if request in self._requests:
+            self._requests[request].inbox.put_nowait(item)

@@ -1,0 +1,374 @@
+"""The runtime for actors on many machines."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, nullcontext
+from secrets import token_hex
+from typing import Any, Self
+
+import anyio
+
+from .._backend import threadsafe
+from .._cancellation import CancellationToken
+from .._errors import NotAccessibleError, RuntimeStoppedError, UnknownRecipientError
+from .._ids import AgentId, AgentMetadata, AgentType, TopicId
+from .._logging import report_dead_letter
+from .._packing import unpack
+from .._protocols import Agent, AgentT
+from .._registry import Kind, Registry
+from .._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
+from .._supervision import DeadLetter
+from ._host import DEAD_LETTER_LIMIT, Host
+from ._ledger import ClusterStore
+from ._letters import (
+    CANCELLED,
+    Letter,
+    Verb,
+    address_of,
+    derived_id,
+    encode,
+    encode_error,
+    id_at,
+    load_dead_letter,
+    result_of,
+)
+from ._owner import Home
+from ._post import Post
+from ._tasks import Tasks, persist
+from ._work import Handler, current_handler
+
+
+class NatsRuntime(Registry):
+    """One process of a cluster. It hosts the agent types that are registered on it, if any. Needs asyncio.
+
+    Args:
+        url: The NATS server, or several with commas between them.
+        store: A PostgreSQL store, the same for the whole cluster.
+        lease: Seconds after which a silent worker's actors move. Give every worker the same.
+        idle_timeout: Seconds after which an unused actor is closed, and free to wake on any worker.
+        request_timeout: Seconds for which a request waits, unless it has a `timeout` of its own.
+        shutdown_timeout: Seconds for which `close` lets handlers finish before it leaves them to others.
+        on_dead_letter: Called with each dead letter of the actors that are hosted here.
+        connect_options: Passed to `nats.connect`: `user_credentials`, `token`, `tls` and so on.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        store: ClusterStore,
+        lease: float = 15.0,
+        idle_timeout: float = 60.0,
+        request_timeout: float = 300.0,
+        shutdown_timeout: float = 30.0,
+        on_dead_letter: Callable[[DeadLetter], object] | None = None,
+        connect_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not 1 <= lease <= 3600:
+            raise ValueError(f"lease must be from 1 to 3,600 seconds, not {lease!r}")
+        for name, seconds in ("idle_timeout", idle_timeout), ("request_timeout", request_timeout):
+            if not seconds > 0:
+                raise ValueError(f"{name} must be more than 0, not {seconds!r}")
+        if not shutdown_timeout >= 0:
+            raise ValueError(f"shutdown_timeout must be 0 or more, not {shutdown_timeout!r}")
+        super().__init__()
+        self._url, self._store, self._connect_options = url, store, connect_options or {}
+        self._lease, self._idle_timeout = lease, idle_timeout
+        self._request_timeout, self._shutdown_timeout = request_timeout, shutdown_timeout
+        self._on_dead_letter = on_dead_letter
+        self._dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTER_LIMIT)
+        self._hosted: dict[str, Kind] = {}  # also those that were unregistered, whose actors may be leaving
+        self._declared: set[str] = set()  # types that the cluster is known to have
+        self._declaring = asyncio.Lock()
+        self._patterns: dict[str, tuple[str, str]] = {}  # by subscription id
+        self._background = Tasks()
+        self._exits = AsyncExitStack()
+        self._parts: tuple[Post, Host] | None = None
+
+    # Starting and stopping
+
+    async def __aenter__(self) -> Self:
+        if asyncio._get_running_loop() is None:
+            raise RuntimeError("NatsRuntime needs asyncio")
+        if self._parts:
+            raise RuntimeError("The runtime is open already")
+        from ._broker import PATIENCE, Broker
+
+        async with AsyncExitStack() as exits:
+            ledger = await self._store.ledger()
+            broker = await Broker.connect(self._url, self._lease, self._connect_options)
+            exits.push_async_callback(broker.close)
+            post = Post(broker, ledger)
+            await exits.enter_async_context(broker.listening(f"reply.{post.id}", post.hear_reply))
+            host = Host(Home(post, self.codec, self._idle_timeout, self._build, self._bury))
+            exits.push_async_callback(post.errands.cancel)
+            exits.push_async_callback(post.errands.wait, PATIENCE)
+            exits.push_async_callback(self._background.cancel)
+            exits.callback(post.end_requests)
+            exits.callback(setattr, self, "_parts", None)
+            exits.push_async_callback(host.close, self._shutdown_timeout)
+            self._parts = post, host
+            self._background.start(post.chase())
+            for pattern in list(self._patterns.values()):
+                await ledger.subscribe(*pattern)
+            for name in list(self._kinds):
+                await host.add(name)
+            self._exits = exits.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Finish the running handlers, hand this worker's actors on, and disconnect. Mail is kept."""
+        with anyio.CancelScope(shield=True):
+            await self._exits.aclose()
+
+    @property
+    def _post(self) -> Post:
+        if self._parts is None:
+            raise RuntimeStoppedError("The runtime is not open: use `async with NatsRuntime(...)`")
+        return self._parts[0]
+
+    # Messages
+
+    async def send_message(
+        self,
+        message: Any,
+        recipient: AgentId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Ask an actor on any worker, and return or raise what its handler does, once that is committed.
+
+        Cancelling the call cancels the handler. So does the timeout, which raises TimeoutError.
+        """
+        with cancellation_token.scope() if cancellation_token else nullcontext():
+            return await self._ask("handle", message, recipient, sender, message_id, timeout)
+
+    async def _ask(
+        self,
+        verb: Verb,
+        message: Any,
+        recipient: AgentId,
+        sender: AgentId | None = None,
+        message_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        if not isinstance(recipient, AgentId):
+            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
+        post, handler, to = self._post, self._handler(), address_of(recipient)
+        id = derived_id(handler.next_id(), to) if handler else token_hex(16)
+        body, chain = encode(self.codec, message), handler.chain(id) if handler else ()
+        letter = Letter(id, to, body, verb, _checked(message_id), _text(sender), None, post.id, chain)
+        timeout = self._request_timeout if timeout is None else timeout
+        outcome = None
+        with anyio.move_on_after(timeout) as deadline:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            await self._require_declared(recipient.type)
+            if handler:
+                await handler.prepare(id)
+            try:
+                with self._post.request(letter) as inbox:
+                    while isinstance(item := await inbox.get(), Letter):
+                        if handler:
+                            await handler.reenter(id, item)
+                    outcome = item
+            finally:
+                if outcome is None and not (handler and handler.work.abandoned):
+                    late = deadline.cancel_called
+                    post.give_up(letter, encode_error(_late(recipient, timeout)) if late else CANCELLED)
+        if outcome is None:
+            raise _late(recipient, timeout)
+        return result_of(self.codec, outcome)
+
+    async def _require_declared(self, agent_type: str) -> None:
+        if agent_type not in self._declared:
+            async with self._declaring:  # in turn, so that requests that were made in order stay in order
+                if agent_type not in self._declared and not await persist(
+                    self._post.broker.is_declared, agent_type
+                ):
+                    raise UnknownRecipientError(
+                        f"Recipient not found: no worker has registered the agent type {agent_type!r}"
+                    )
+                self._declared.add(agent_type)
+
+    async def publish_message(
+        self,
+        message: Any,
+        topic_id: TopicId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+    ) -> None:
+        """Store a message for every subscriber but `sender`. A handler's waits for its commit."""
+        if not isinstance(topic_id, TopicId):
+            raise TypeError(f"A topic must be a TopicId, not {topic_id!r}")
+        post, handler, body = self._post, self._handler(), encode(self.codec, message)
+        id = handler.next_id() if handler else token_hex(16)
+        details = _checked(message_id) or id, _text(sender), _checked(str(topic_id))
+        cancellable = cancellation_token.scope() if cancellation_token else nullcontext()
+        with cancellable, anyio.fail_after(None if handler else self._request_timeout):
+            letters = [
+                Letter(derived_id(id, pattern, name), address_of(recipient), body, "handle", *details)
+                for pattern, name in await persist(post.ledger.subscribers, topic_id.type)
+                if (recipient := AgentId(name, topic_id.source)) != sender
+            ]
+            if handler and handler.is_open:
+                handler.work.outbox.update((letter.id, letter) for letter in letters)
+            else:
+                await self._post.send_all(letters)
+
+    def send_later(
+        self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
+    ) -> CancellationToken:
+        """Send a message after `delay` seconds, unless the token is cancelled or this process ends first."""
+        if not delay >= 0:
+            raise ValueError(f"A delay must be 0 seconds or more, not {delay!r}")
+        if not isinstance(recipient, AgentId):
+            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
+        post, timer = self._post, CancellationToken()
+        letter = Letter(
+            token_hex(16), address_of(recipient), encode(self.codec, message), sender=_text(sender)
+        )
+
+        async def fire() -> None:
+            with anyio.CancelScope() as scope:
+                timer.add_callback(threadsafe(scope.cancel))
+                await anyio.sleep(delay)
+                await self._require_declared(recipient.type)
+                post.send(letter)
+
+        self._background.start(fire())
+        return timer
+
+    def _handler(self) -> Handler | None:
+        """The handler of this runtime that the running code is part of."""
+        handler = current_handler.get()
+        return handler if handler and handler.is_open and handler.work.post is self._post else None
+
+    # Agent types and subscriptions
+
+    async def register_factory(
+        self,
+        type: str | AgentType,
+        agent_factory: Callable[[], AgentT | Awaitable[AgentT]],
+        *,
+        expected_class: type[AgentT] | None = None,
+    ) -> AgentType:
+        """Host a share of the actors of `type`. The cluster knows the type from then on."""
+        registered = await super().register_factory(type, agent_factory, expected_class=expected_class)
+        self._hosted[registered.type] = self._kinds[registered.type]
+        if self._parts:
+            try:
+                await self._parts[1].add(registered.type)
+            except BaseException:
+                del self._kinds[registered.type]
+                raise
+        return registered
+
+    async def register_agent_instance(self, agent_instance: Agent, agent_id: AgentId) -> AgentId:
+        raise ValueError(f"{agent_id} may move to another worker, so it needs a factory to build it there")
+
+    def unregister(self, type: str | AgentType) -> None:
+        """Stop hosting a type here. Its actors move to other workers, or their mail waits for one."""
+        name = type.type if isinstance(type, AgentType) else type
+        self._subscriptions.forget(name)
+        if self._kinds.pop(name, None) and self._parts:
+            self._parts[1].remove(name)
+
+    async def add_subscription(self, subscription: Subscription) -> None:
+        """Subscribe a type for the whole cluster, until any worker removes the subscription."""
+        if type(subscription) is TypeSubscription or type(subscription) is DefaultSubscription:
+            pattern = subscription.topic_type, subscription.agent_type
+        elif type(subscription) is TypePrefixSubscription:
+            pattern = f"{subscription.topic_type_prefix}*", subscription.agent_type
+        else:
+            raise TypeError(f"Other workers cannot run {subscription!r}: subscribe to a type or to a prefix")
+        if self._parts:
+            await self._post.ledger.subscribe(*pattern)
+        await super().add_subscription(subscription)
+        self._patterns[subscription.id] = pattern
+
+    async def remove_subscription(self, id: str) -> None:
+        if self._parts and id in self._patterns:
+            await self._post.ledger.unsubscribe(*self._patterns[id])
+        await super().remove_subscription(id)
+        del self._patterns[id]
+
+    async def _build(self, id: AgentId) -> Agent:
+        return await self._hosted[id.type].build(self, id)
+
+    # Actors. These calls queue like messages.
+
+    async def get(
+        self, id_or_type: AgentId | AgentType | str, /, key: str = "default", *, lazy: bool = True
+    ) -> AgentId:
+        id = id_or_type if isinstance(id_or_type, AgentId) else AgentId(id_or_type, key)
+        if not lazy:
+            await self.agent_metadata(id)
+        return id
+
+    async def try_get_underlying_agent_instance(
+        self,
+        id: AgentId,
+        type: type[AgentT] = Agent,  # type: ignore[assignment]
+    ) -> AgentT:
+        raise NotAccessibleError(f"{id} may be on any worker, so only messages can reach it")
+
+    async def agent_metadata(self, agent: AgentId) -> AgentMetadata:
+        metadata: AgentMetadata = await self._ask("metadata", None, agent)
+        return metadata
+
+    async def agent_save_state(self, agent: AgentId) -> Mapping[str, Any]:
+        return dict(await self._ask("save_state", None, agent))
+
+    async def agent_load_state(self, agent: AgentId, state: Mapping[str, Any]) -> None:
+        await self._ask("load_state", dict(state), agent)
+
+    async def save_state(self) -> Mapping[str, Any]:
+        """The committed state of every actor in the cluster, by `type/key`. This does not queue."""
+        states = await self._post.ledger.states()
+        return {str(id_at(address)): unpack(data) for address, data in states.items()}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        """Load what `save_state` gave. Ids whose type the cluster does not know are skipped."""
+        for id, agent_state in [(AgentId.from_str(key), value) for key, value in state.items()]:
+            if await self._post.broker.is_declared(id.type):
+                await self.agent_load_state(id, agent_state)
+
+    # Dead letters
+
+    @property
+    def dead_letters(self) -> list[DeadLetter]:
+        """The latest messages that failed on this worker with no caller to tell, oldest first."""
+        return list(self._dead_letters)
+
+    async def all_dead_letters(self) -> list[DeadLetter]:
+        """The same for the whole cluster, from the store."""
+        stored = await self._post.ledger.dead_letters(DEAD_LETTER_LIMIT)
+        return [load_dead_letter(self.codec, data) for data in stored]
+
+    def _bury(self, data: bytes) -> None:
+        self._dead_letters.append(letter := load_dead_letter(self.codec, data))
+        report_dead_letter(letter, self._on_dead_letter)
+
+
+def _late(recipient: AgentId, timeout: float) -> TimeoutError:
+    return TimeoutError(f"{recipient} did not reply within {timeout} s")
+
+
+def _text(sender: AgentId | None) -> str | None:
+    return _checked(str(sender)) if sender else None
+
+
+def _checked(text: str | None) -> str | None:
+    """Refuse now what could not be packed later, in a parcel that others share."""
+    return None if text is None else str.encode(text).decode()
