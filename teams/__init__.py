@@ -5,6 +5,7 @@ from ._digraph import DiGraph, DiGraphBuilder, DiGraphEdge, DiGraphNode
 from ._errors import AgentError, SpeakerError
 from ._graph_flow import GraphFlow
 from ._magentic import MagenticOneGroupChat
+from ._magentic_one import MagenticOne
 from ._policy import Floor, SpeakerPolicy
 from ._replay import replay
 from ._round_robin import RoundRobinGroupChat
@@ -22,6 +23,7 @@ __all__ = [
     "DiGraphNode",
     "Floor",
     "GraphFlow",
+    "MagenticOne",
     "MagenticOneGroupChat",
     "RoundRobinGroupChat",
     "SelectorGroupChat",

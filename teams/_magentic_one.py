@@ -1,0 +1,44 @@
+"""Magentic-One with its usual members."""
+
+from collections.abc import Awaitable, Callable
+
+from greenroom.agents import ApprovalFuncType, AssistantAgent, ChatAgent, CodeExecutorAgent, UserProxyAgent
+from greenroom.agents.executors import CodeExecutor, SandboxedCodeExecutor
+from greenroom.agents.models import ChatCompletionClient
+from greenroom.runtime import CancellationToken
+
+from ._magentic import MagenticOneGroupChat
+
+_CODER = """You solve problems by reasoning and by writing code, which another member of the team runs.
+Give a whole script in one fenced block marked python or sh, and have it print its result.
+If it fails, give the whole script again, corrected."""
+
+
+class MagenticOne(MagenticOneGroupChat):
+    """A file surfer, a web surfer, a coder and a terminal; with `hil_mode`, a person too.
+
+    Code runs in a sandbox unless `code_executor` is given. The file surfer reads the current folder.
+    """
+
+    def __init__(
+        self,
+        client: ChatCompletionClient,
+        hil_mode: bool = False,
+        input_func: Callable[[str], str]
+        | Callable[[str, CancellationToken | None], Awaitable[str]]
+        | None = None,
+        code_executor: CodeExecutor | None = None,
+        approval_func: ApprovalFuncType | None = None,
+    ) -> None:
+        from greenroom.agents.surfers import FileSurfer, MultimodalWebSurfer  # no other team needs these
+
+        executor = SandboxedCodeExecutor() if code_executor is None else code_executor
+        members: list[ChatAgent] = [
+            FileSurfer("FileSurfer", client),
+            MultimodalWebSurfer("WebSurfer", client),
+            AssistantAgent("Coder", client, description="Reasons, and writes code.", system_message=_CODER),
+            CodeExecutorAgent("ComputerTerminal", executor, approval_func=approval_func),
+        ]
+        if hil_mode:
+            members.append(UserProxyAgent("User", input_func=input_func))
+        super().__init__(members, client)
