@@ -165,11 +165,11 @@ class Manager(Snapshotted, BaseAgent):
             await self._publish([Speech(None, kept, kept)], restart)
         else:
             self._committed = {**(self._committed or {}), **self._policy._save()}
-        run.chose(speakers)
-        if self._emits_events:
-            await run.show(SelectSpeakerEvent(content=list(speakers), source=self._policy.manager_name))
         asks = [partial(self.send_message, Speak(run), self._members[name]) for name in speakers]
         try:
+            run.chose(speakers)
+            if self._emits_events:
+                await run.show(SelectSpeakerEvent(content=list(speakers), source=self._policy.manager_name))
             speeches = await run_parallel([(nullcontext(), ask) for ask in asks])
         except Suspended:
             if not run.alarm.is_cancelled():

@@ -107,19 +107,21 @@ class _Reader:
             case {"allOf": _} | {"not": _} | {"if": _}:
                 raise ValueError(f"The schema of {name} uses allOf, not or if, which are not supported")
             case {"type": list(kinds)}:
-                return self._kind({"anyOf": [{**schema, "type": kind} for kind in kinds]}, name, depth)
+                return self._kind(
+                    {"anyOf": [{**schema, "type": kind} for kind in dict.fromkeys(kinds)]}, name, depth
+                )
             case {"type": str(kind)} if kind in _SCALARS:
                 return _FORMATS.get(schema.get("format", ""), str) if kind == "string" else _SCALARS[kind]
-            case {"prefixItems": list(items)}:
+            case {"type": "array", "prefixItems": list(items)}:
                 return tuple[tuple(self._read(each, name, depth) for each in items)]  # type: ignore[misc]
             case {"type": "array"}:
                 return list[self._read(schema.get("items", True), name, depth)]  # type: ignore[misc]
+            case {"type": kind} if kind != "object":
+                raise ValueError(f"The schema of {name} has the unknown type {kind!r}")
             case {"properties": dict()}:
                 return self._model(schema, name, depth)
             case {"type": "object"}:
                 return dict[str, self._read(schema.get("additionalProperties") or True, name, depth)]  # type: ignore[misc]
-            case {"type": kind}:
-                raise ValueError(f"The schema of {name} has the unknown type {kind!r}")
         return Any
 
     def _model(self, schema: Mapping[str, Any], name: str, depth: int) -> type[BaseModel]:

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from greenroom.state import StateError
-from greenroom.teams import RoundRobinGroupChat, SelectorGroupChat
+from greenroom.teams import RoundRobinGroupChat, SelectorGroupChat, Swarm
 from greenroom.teams.conditions import MaxMessageTermination, TimeoutTermination
 from support.chat import Model, Talker, assistant, calls, part, said, thread, through_json
+from support.kinds import flow
 
 
 def saved(name):
@@ -50,6 +51,35 @@ async def test_a_team_carries_on_from_any_release(name, build, speaker, last_hea
     assert await team.save_state() == ours
     await team.run(task="And now?")
     assert agents[speaker].model.prompts[0][-2:] == [last_heard, "And now?"]
+
+
+class Stateless(Talker):
+    async def load_state(self, state):
+        pass
+
+
+@pytest.mark.parametrize("release", ["0.5.7", "0.6.1", "0.7.5"])
+@pytest.mark.parametrize("mid_turn", [False, True])
+async def test_a_graph_carries_on_from_each_of_its_shapes(release, mid_turn):
+    team = flow([Stateless(name) for name in "abcde"], ["ab", "ac", "be", "ed", "cd"])
+    state = saved(f"{release}-graph")  # a, b and c have spoken
+    if mid_turn:  # AutoGen does not save who is speaking
+        state["agent_states"]["GraphManager"]["ready"] = []
+    await team.load_state(state)
+    ours = (await team.save_state(keys="name"))["agent_states"]["GraphManager"]
+    theirs = saved("0.7.5-graph")["agent_states"]["GraphManager"]
+    for field in ("remaining", "enqueued_any", "ready"):
+        assert ours[field] == theirs[field]
+    assert said(await team.run()) == ["e4", "d5"]
+
+
+async def test_a_swarm_takes_the_handoff_that_autogen_left_in_the_thread():
+    state = saved("0.4.0-swarm_handoff_pending")
+    names = [key.partition("/")[0] for key, each in state["agent_states"].items() if "agent_state" in each]
+    team = Swarm([assistant(name, name, handoffs=["user"]) for name in names], max_turns=1)
+    await team.load_state(state)
+    assert part(state, "group_chat_manager")["current_speaker"] == "desk"
+    assert said(await team.run()) == ["waiter"]
 
 
 async def test_keys_by_name_give_the_shape_that_autogen_saves():

@@ -1,82 +1,56 @@
 """Wherever a run is interrupted, what follows is what would have followed anyway."""
 
 import random
-import zlib
 from contextlib import aclosing, suppress
 
 import anyio
 import pytest
 
-from greenroom.agents import AssistantAgent
-from greenroom.agents.context import BufferedChatCompletionContext
-from greenroom.agents.tools import AgentTool
 from greenroom.runtime import CancellationToken, LocalRuntime, RuntimeStoppedError
-from greenroom.teams import AgentError, RoundRobinGroupChat, SelectorGroupChat
-from greenroom.teams.conditions import MaxMessageTermination, SourceMatchTermination, TextMentionTermination
-from support.chat import Model, Talker, calls, reply, thread, through_json, token_error
+from greenroom.state import open_store
+from greenroom.teams import AgentError, Conversation, replay
+from support.chat import part, thread, through_json, token_error
+from support.kinds import KINDS, build, gist
+
+SEEDS = 4
 
 
-class Oracle(Model):
-    """Its reply depends on all that it is sent, and on nothing else."""
-
-    def __init__(self, tick, names=None):
-        super().__init__()
-        self._tick, self._names = tick, names
-
-    async def create(self, messages, *, tools=(), tool_choice="auto", **options):
-        await self._tick()
-        digest = zlib.crc32(repr(messages).encode())
-        if self._names:
-            return reply(self._names[digest % len(self._names)])
-        if tools and tool_choice == "auto" and digest % 3:
-            return calls(("echo", {"n": digest}), ("helper", {"task": str(digest)}))
-        return reply(str(digest))
+def seeds(*case):
+    """Each case has seeds of its own, and so has each backend."""
+    rng = random.Random(repr((case, token_error().__name__)))
+    return [rng.randrange(10**6) for _ in range(SEEDS)]
 
 
-class Unsaved(MaxMessageTermination):
-    async def __call__(self, messages):
-        return await super().__call__(messages)
+def fuse(ticks):
+    """A tick that fails once, after so many calls."""
 
-
-def build(seed, tick, runtime=None):
-    async def echo(n: int):
+    async def tick():
+        nonlocal ticks
         await anyio.lowlevel.checkpoint()
-        return n
+        ticks -= 1
+        if ticks == -1:
+            raise OSError("boom")
 
-    rng = random.Random(seed)
-    members = [
-        Talker("talker", tick),
-        AssistantAgent("short", Oracle(tick), model_context=BufferedChatCompletionContext(2)),
-        AssistantAgent(
-            "handy",
-            Oracle(tick),
-            tools=[echo, AgentTool(Talker("helper"))],
-            reflect_on_tool_use=rng.random() < 0.5,
-        ),
-        RoundRobinGroupChat([Talker("x", tick), Talker("y", tick)], name="inner", max_turns=3),
-    ]
-    rng.shuffle(members)
-    limit = rng.choice([MaxMessageTermination, Unsaved])(rng.randint(6, 14))
-    condition = rng.choice(
-        [limit, limit | TextMentionTermination("never"), limit & SourceMatchTermination(["user"])]
-    )
-    options = {"termination_condition": condition, "max_turns": rng.randint(4, 8), "runtime": runtime}
-    if rng.random() < 0.5:
-        return RoundRobinGroupChat(members, **options)
-    return SelectorGroupChat(members, Oracle(tick, [each.name for each in members]), **options)
+    return tick
 
 
-def gist(value):
-    """A state without its ids and times."""
-    if isinstance(value, dict):
-        return {
-            k.split("/")[0]: gist(v) for k, v in value.items() if k not in ("id", "created_at", "team_id")
-        }
-    return [gist(each) for each in value] if isinstance(value, list) else value
+async def finish(runner, team):
+    """Run what is left, and say whether there was any."""
+    state = await team.save_state()
+    is_left = not thread(state) or "termination" in part(state, "group_chat_manager")
+    if is_left:
+        await runner.run(task=None if thread(state) else "go")
+    return is_left
+
+
+async def uninterrupted(kind, seed):
+    team = build(kind, seed)
+    result = await team.run(task="go")
+    return result, gist(await team.save_state())
 
 
 async def interrupt(team, runtime, how, steps):
-    """Run until the interruption, which comes after `steps` turns of the event loop. Returns the state."""
+    """Run until the interruption, which comes after `steps` turns of the event loop. Returns any save."""
     token, saved = CancellationToken(), []
 
     async def later():
@@ -101,35 +75,50 @@ async def interrupt(team, runtime, how, steps):
                             break
     if how == "stop runtime":
         runtime.start()
-    return saved[0] if saved else await team.save_state()
+    return saved[0] if saved else None
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("how", ["fail", "cancel", "break", "save", "stop runtime"])
-async def test_the_rest_of_an_interrupted_run_is_unchanged(how):
+async def test_the_rest_of_an_interrupted_run_is_unchanged(how, kind):
     unfinished = 0
-    for seed in range(20):
-        steps = random.Random(seed).randrange(40)
-        fuse = [steps // 4 if how == "fail" else -1]
-
-        async def tick(fuse=fuse):
-            await anyio.lowlevel.checkpoint()
-            fuse[0] -= 1
-            if fuse[0] == -1:
-                raise OSError("boom")
-
-        whole = build(seed, anyio.lowlevel.checkpoint)
-        await whole.run(task="go")
-        expected = await whole.save_state()
-
+    for seed in seeds(how, kind):
+        steps = seed % 40
+        _, expected = await uninterrupted(kind, seed)
         async with LocalRuntime() as runtime:
-            team, fresh = build(seed, tick, runtime), build(seed, anyio.lowlevel.checkpoint)
-            state = through_json(await interrupt(team, runtime, how, steps))
+            team = build(kind, seed, fuse(steps // 4 if how == "fail" else -1), runtime)
+            fresh = build(kind, seed)
+            state = through_json(await interrupt(team, runtime, how, steps) or await team.save_state())
             await fresh.load_state(state)
             assert await fresh.save_state() == state, seed
             for each in (team, fresh):
-                so_far = thread(await each.save_state())
-                if gist(so_far) != gist(thread(expected)):
-                    unfinished += 1
-                    await each.run(task=None if so_far else "go")
-                assert gist(await each.save_state()) == gist(expected), seed
-    assert unfinished >= 5
+                unfinished += await finish(each, each)
+                assert gist(await each.save_state()) == expected, seed
+    assert unfinished
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_conversation_that_is_cut_off_ends_and_replays_the_same(kind):
+    unfinished = 0
+    for seed in seeds(kind):
+        whole, expected = await uninterrupted(kind, seed)
+        fails, reopens = seed % 2, seed % 3
+        async with open_store(":memory:") as store:
+            team = build(kind, seed, fuse(seed % 11 if fails else -1))
+            async with Conversation(team, store, "c") as chat:
+                await interrupt(chat, None, "fail" if fails else "break", seed % 37)
+                if not reopens:
+                    unfinished += await finish(chat, team)
+            async with Conversation(team := build(kind, seed), store, "c") as chat:
+                unfinished += await finish(chat, team)
+            assert gist(await team.save_state()) == expected, seed
+
+            played = await replay(again := build(kind, seed), store, "c")
+            assert await again.save_state() == await team.save_state(), seed
+            assert played.stop_reason == whole.stop_reason, seed
+            assert sorted(map(essence, played.messages)) == sorted(map(essence, whole.messages)), seed
+    assert unfinished
+
+
+def essence(message):
+    return message.source, message.to_text()
