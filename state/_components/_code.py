@@ -2,7 +2,9 @@
 
 import ast
 import builtins
+import hashlib
 import inspect
+import linecache
 import symtable
 import sys
 import textwrap
@@ -61,10 +63,14 @@ def read_function(data: Mapping[str, str]) -> Any:
             raise ConfigError(f"{data['function']!r} is not a function")
         return function
     need_trust("loading this would run its source code")
+    source = data["source_code"]
     namespace: dict[str, Any] = {"__name__": "<config>"}
     try:
-        tree = ast.parse(data["source_code"], "<config>")
-        exec(compile(tree, "<config>", "exec"), namespace)
+        # Tracebacks look for the source by this name, and so does an executor that is given the function.
+        file = f"<config {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        tree = ast.parse(source, file)
+        exec(compile(tree, file, "exec"), namespace)
     except Exception as error:
         raise ConfigError(f"the source code raised {type(error).__name__}: {error}") from error
     names = [each.name for each in tree.body if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)]
@@ -72,7 +78,7 @@ def read_function(data: Mapping[str, str]) -> Any:
         raise ConfigError("the source code defines no function")
     function = namespace[names[-1]]
     if isinstance(function, FunctionType) and function.__globals__ is namespace:
-        namespace[_SOURCE] = function, data["source_code"]
+        namespace[_SOURCE] = function, source
     return function
 
 
