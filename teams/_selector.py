@@ -137,7 +137,7 @@ class _Judge:
 
     async def _question(self, candidates: Sequence[str], thread: Thread) -> list[LLMMessage]:
         history = "\n".join(
-            f"{message.source}: {_text(message)}\n\n"
+            f"{message.source}: {_text(message)}".rstrip() + "\n\n"
             for message in await self._history(thread)
             if isinstance(message, UserMessage | AssistantMessage)
         )

@@ -105,3 +105,9 @@ async def test_a_streamed_choice_is_shown_only_with_team_events():
     chat = team(Model("bob"), model_client_streaming=True)
     items = [item async for item in chat.run_stream(task="go")]
     assert [item.source for item in items[:-1]] == ["user", "bob"]
+
+
+async def test_the_history_drops_the_white_space_that_ends_a_message():
+    model = Model("ann")
+    await team(model, selector_prompt="{history}").run(task="go \n")
+    assert model.prompts[0] == ["user: go\n\n"]
