@@ -10,7 +10,7 @@ from typer import Argument
 
 from greenroom.state import Ask, Store, open_store
 
-from ._options import DEFAULT_STORE, STORE_VARIABLE, Id, Location
+from ._options import DEFAULT_STORE, STORE_VARIABLE, Id, Location, is_config
 from ._output import note, one_line, say
 
 _WORDS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
@@ -66,15 +66,15 @@ def prompt(ask: Ask) -> str | bool | None:
         signal.signal(signal.SIGINT, previous)
 
 
-def advise(id: str, label: str, location: str, waiting: list[Ask]) -> None:
+def advise(id: str, label: str, location: str, waiting: list[Ask], trusted: bool = False) -> None:
     """Print the commands that take a conversation further."""
     store = []
     if location != os.environ.get(STORE_VARIABLE, DEFAULT_STORE):
         store = ["--store", "URL" if "://" in location else location]  # a URL may hold a password
     for ask in waiting:
         note("To answer: " + one_line(shlex.join(["greenroom", "answer", id, ask.id, "ANSWER", *store])))
-    team = label if ":" in label else "TEAM"
-    note("To carry on: " + one_line(shlex.join(["greenroom", "run", team, "--id", id, *store])))
+    team = [label if ":" in label or is_config(label) else "TEAM", *["--trusted"] * trusted]
+    note("To carry on: " + one_line(shlex.join(["greenroom", "run", *team, "--id", id, *store])))
 
 
 def _parse(ask: Ask, text: str) -> str | bool:

@@ -13,6 +13,11 @@ Location = Annotated[
 ]
 Id = Annotated[str, Argument(metavar="ID", help="A conversation's id.")]
 Source = Annotated[str, Argument(help="A conversation's id, an exported conversation or a state file.")]
-TeamName = Annotated[str, Argument(help="module:factory or path/to/file.py:factory")]
+TeamName = Annotated[str, Argument(help="module:factory, path/to/file.py:factory or config.json")]
+Trusted = Annotated[bool, Option("--trusted", help="Let a config run code and import modules.")]
 Until = Annotated[int | None, Option(min=0, metavar="N", help="Stop after this turn.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def is_config(team: str) -> bool:
+    return team.lower().endswith(".json")

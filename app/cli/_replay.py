@@ -3,7 +3,7 @@
 from greenroom import teams
 from greenroom.state import DivergenceError, Recording
 
-from ._options import DEFAULT_STORE, AsJson, Location, Source, TeamName, Until
+from ._options import DEFAULT_STORE, AsJson, Location, Source, TeamName, Trusted, Until
 from ._output import count, say, say_json, stdout_reserved
 from ._saved import is_team_state
 from ._sources import faults_in, read_source
@@ -15,6 +15,7 @@ async def replay(
     team: TeamName,
     source: Source,
     until: Until = None,
+    trusted: Trusted = False,
     location: Location = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
@@ -28,7 +29,7 @@ async def replay(
             )
     try:
         with stdout_reserved(as_json), faults_in(source):
-            async with await load_team(team) as built:
+            async with await load_team(team, trusted) as built:
                 result = await teams.replay(built, record, until=until)
     except DivergenceError as error:
         if as_json:

@@ -15,7 +15,7 @@ from greenroom.ui import Console
 
 from ._asks import advise, commit_answer, describe_ask, prompt
 from ._exits import Exit
-from ._options import DEFAULT_STORE, AsJson, Location, TeamName
+from ._options import DEFAULT_STORE, AsJson, Location, TeamName, Trusted
 from ._output import count, note, one_line, say_json, stdout_reserved
 from ._teams import load_team
 
@@ -26,6 +26,7 @@ async def run(
     id: Annotated[str | None, Option("--id", metavar="ID", help="By default, a new one.")] = None,
     abandon: Annotated[bool, Option("--abandon", help="First give up an unfinished turn.")] = False,
     more: Annotated[bool, Option("--more", help="Take more turns, though the last run finished.")] = False,
+    trusted: Trusted = False,
     location: Location = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> Exit:
@@ -39,7 +40,10 @@ async def run(
     id = uuid4().hex[:12] if id is None else id
     messages: list[AnyMessage] = []
     with stdout_reserved(as_json):
-        async with await load_team(team) as built, open_store(location, create=task is not None) as store:
+        async with (
+            await load_team(team, trusted) as built,
+            open_store(location, create=task is not None) as store,
+        ):
             if task is None:
                 await store.read(id)  # a mistyped id must not start a conversation
             chat = Conversation(built, store, id, label=team)
@@ -66,7 +70,7 @@ async def run(
         return Exit.DONE
     for ask in end.waiting if as_json else ():
         note(describe_ask(ask))
-    advise(id, team, location, end.waiting)
+    advise(id, team, location, end.waiting, trusted)
     return Exit.WAITING
 
 

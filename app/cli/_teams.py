@@ -11,17 +11,25 @@ from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 
-from greenroom.teams import BaseGroupChat
+from greenroom.agents import ChatAgent
+from greenroom.state import ComponentLoader, StateError, read_file
+from greenroom.teams import BaseGroupChat, RoundRobinGroupChat
 
 from ._exits import TeamCodeError
+from ._options import is_config
+from ._sources import faults_in
 
 
-async def load_team(name: str) -> BaseGroupChat:
-    """Call `module:factory` or `path/to/file.py:factory`, which may be async."""
+async def load_team(name: str, trusted: bool) -> BaseGroupChat:
+    """Load `config.json`, or call `module:factory` or `path/to/file.py:factory`, which may be async."""
+    if is_config(name):
+        return _load_config(name, trusted)
     where, _, attribute = name.rpartition(":")
     is_file = where.endswith(".py")
     if not attribute.isidentifier() or not (is_file or all(map(str.isidentifier, where.split(".")))):
-        raise ValueError(f"A team is module:factory or path/to/file.py:factory, not {name!r}")
+        raise ValueError(
+            f"A team is module:factory or path/to/file.py:factory, or a .json config, not {name!r}"
+        )
     sys.path.insert(0, os.getcwd())
     module = _import_file(Path(where)) if is_file else _import_module(where)
     if not callable(factory := getattr(module, attribute, None)):
@@ -35,6 +43,22 @@ async def load_team(name: str) -> BaseGroupChat:
             "For one agent, return RoundRobinGroupChat([agent], max_turns=1)."
         )
     return team
+
+
+def _load_config(path: str, trusted: bool) -> BaseGroupChat:
+    """An agent's config gives a team of one, which replies once to each task."""
+    config = read_file(path)
+    if trusted:
+        sys.path.insert(0, os.getcwd())  # for the config's own classes and functions
+    with faults_in(path):
+        if not isinstance(config, dict) or "provider" not in config:
+            raise StateError("this is not a component config, which has a top-level 'provider'")
+        loaded = ComponentLoader.load_component(config, trusted=trusted)
+        if isinstance(loaded, ChatAgent):
+            return RoundRobinGroupChat([loaded], max_turns=1)
+        if not isinstance(loaded, BaseGroupChat):
+            raise StateError(f"expected the config of a team or an agent, found {type(loaded).__name__}")
+    return loaded
 
 
 def _import_module(name: str) -> ModuleType:
