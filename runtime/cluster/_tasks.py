@@ -45,7 +45,7 @@ async def persist(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
         try:
             return await call(*args)
         except Exception as error:
-            if failures % 100 == 0:
-                logger.warning("Trying %s again after %r", getattr(call, "__name__", call), error)
             failures += 1
+            if failures % 100 == 10:  # a short outage would otherwise be reported once for each actor
+                logger.warning("A call to a server keeps failing, and will be tried again: %r", error)
         await asyncio.sleep(min(0.05 * failures, 0.5))

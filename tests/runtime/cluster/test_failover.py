@@ -1,0 +1,252 @@
+"""A worker goes away at a chosen point of a handler, and another carries on."""
+
+import asyncio
+import threading
+from collections import Counter
+from datetime import UTC, datetime
+
+import anyio
+import pytest
+
+from greenroom.agents.models import ReplayChatCompletionClient, UserMessage
+from greenroom.runtime import AgentId, TopicId, TypeSubscription, UndeliverableException
+from greenroom.state import ReplayError, idempotency_key, step
+from support.actors import until
+from support.cluster import A, B, action, eventually, where, write
+from support.nats import Proxy
+
+LEASE = 2
+NEWS = TopicId("news", "1")
+
+
+async def hand_over(cluster, message, reached):
+    """Send to `a` on a worker that closes once `reached()`. Returns the client and the reply."""
+    first, client = await cluster.join("a", "first"), await cluster.join("b")
+    await client.add_subscription(TypeSubscription("news", "b"))
+    call = asyncio.ensure_future(client.send_message(message, A))
+    await until(reached)
+    await cluster.join("a", "second")
+    await first.close()
+    return client, await call
+
+
+async def stall(actor, log):
+    if actor.worker == "first":
+        log.append("stalled")
+        await anyio.sleep_forever()
+
+
+async def test_steps_and_model_calls_are_read_back(cluster):
+    log, keys, model = [], [], ReplayChatCompletionClient(["one", "two"])
+
+    @action
+    async def work(self, ctx):
+        async def charge(amount):
+            log.append("charged")
+            await self.publish_message(write("from the step"), NEWS)
+            return amount
+
+        async def ship():
+            keys.append(idempotency_key())
+            await stall(self, log)
+
+        await self.publish_message(write("before"), NEWS)
+        reply = await model.create([UserMessage(content=self.worker, source="user")])
+        charged = await step("charge", charge, 5)
+        await step("ship", ship)
+        await self.publish_message(write("after"), NEWS)
+        return [reply.content, charged, self.worker]
+
+    client, reply = await hand_over(cluster, work(), lambda: "stalled" in log)
+    assert reply == ["one", 5, "second"]
+    assert log == ["charged", "stalled"]
+    assert keys[0] == keys[1]
+    assert await client.send_message(write(), B) == ["before", "from the step", "after"]
+
+
+async def test_a_step_with_other_input_is_not_read_back(cluster):
+    log = []
+
+    @action
+    async def work(self, ctx):
+        await step("greet", str.upper, self.worker)
+        await stall(self, log)
+
+    with pytest.raises(ReplayError, match="'greet'"):
+        await hand_over(cluster, work(), lambda: log)
+
+
+@pytest.mark.parametrize("answered", [True, False])
+async def test_a_nested_request_and_its_reentry_take_effect_once(cluster, answered):
+    log, go_on = [], anyio.Event()
+
+    @action
+    async def outer(self, ctx):
+        self.entries.append("outer")
+        if self.worker == "second":
+            go_on.set()
+        reply = await self.send_message(inner(), B)
+        await stall(self, log)
+        return [reply, self.entries]
+
+    @action
+    async def inner(self, ctx):
+        self.entries.append(await self.send_message(write("early"), A))
+        if not answered:
+            log.append("waiting")
+            await go_on.wait()
+        self.entries.append(await self.send_message(write("late"), A))
+        return "done"
+
+    client, reply = await hand_over(cluster, outer(), lambda: log)
+    assert reply == ["done", ["outer", "early", "late"]]
+    assert await client.send_message(write(), B) == [["outer", "early"], ["outer", "early", "late"]]
+    assert len(log) == 1
+
+
+async def test_an_owner_that_is_cut_off_is_fenced(cluster):
+    runs, release = [], anyio.Event()
+
+    @action
+    async def slow(self, ctx):
+        self.entries.append(self.worker)
+        await self.publish_message(write(self.worker), NEWS)
+        runs.append(self.worker)
+        if self.worker == "cut off":
+            with anyio.CancelScope(shield=True):
+                await release.wait()
+                await step("late", runs.append, "tried to commit")
+                runs.append("committed")
+
+    with Proxy(cluster.nats.port) as proxy:
+        zombie = await cluster.join("a", "cut off", url=proxy.url, lease=LEASE)
+        client = await cluster.join("b", lease=LEASE)
+        await client.add_subscription(TypeSubscription("news", "b"))
+        call = asyncio.ensure_future(client.send_message(slow(), A))
+        await until(lambda: runs)
+        proxy.flowing.clear()
+        await cluster.join("a", "successor", lease=LEASE)
+        await call
+        release.set()
+        proxy.flowing.set()
+        await until(lambda: "tried to commit" in runs)
+        await zombie.close()
+    assert "committed" not in runs
+    assert await client.send_message(write(), A) == await client.send_message(write(), B) == ["successor"]
+
+
+async def test_what_was_committed_but_never_sent_is_sent_by_the_successor(cluster):
+    runs = []
+
+    @action
+    async def announce(self, ctx):
+        runs.append(self.worker)
+        await self.publish_message(write("news"), NEWS)
+        self.entries.append("done")
+        proxy.flowing.clear()
+        return "reply"
+
+    with Proxy(cluster.nats.port) as proxy:
+        await cluster.join("a", "first", url=proxy.url, lease=LEASE)
+        client = await cluster.join("b", lease=LEASE)
+        await client.add_subscription(TypeSubscription("news", "b"))
+        assert await client.send_message(announce(), A) == "reply"  # from the ledger
+        await cluster.join("a", "second", lease=LEASE)
+        assert await client.send_message(write(), A) == ["done"]
+        proxy.flowing.set()  # and now the first worker's copy arrives too
+        assert await client.send_message(write(), B) == ["news"]
+    assert runs == ["first"]
+
+
+async def test_mail_waits_while_every_worker_is_down(cluster):
+    await (await cluster.join("a")).close()
+    client = await cluster.join()
+    for n in range(3):
+        await client.publish_message(write(n), TopicId("a:", "1"))
+    with pytest.raises(TimeoutError):
+        await client.send_message(write("given up"), A, timeout=0.5)
+    await client.close()
+    assert await (await cluster.join("a")).send_message(write(3), A) == [0, 1, 2, 3]
+
+
+async def test_mail_that_comes_during_a_release_is_not_stranded(cluster):
+    """The lost wake-up: the sender's token is refused, as the one that is being given up still exists."""
+    acking, sent = threading.Event(), threading.Event()
+
+    def hold_the_ack(chunk):
+        if b"+ACK" in chunk:
+            acking.set()
+            sent.wait()
+
+    with Proxy(cluster.nats.port, hold_the_ack) as proxy:
+        # The lease is so long that no sweep comes to the rescue.
+        await cluster.join("a", url=proxy.url, idle_timeout=0.005, lease=600)
+        client = await cluster.join()
+        await client.send_message(write(1), A)
+        await until(acking.is_set)
+        await client.publish_message(write(2), TopicId("a:", "1"))
+        sent.set()
+
+        async def handled():
+            return (await client.save_state())["a/1"] == {"entries": [1, 2]}
+
+        await eventually(handled, 30)
+
+
+async def test_actors_that_are_released_all_the_time_lose_nothing(cluster):
+    for name in "xy":
+        client = await cluster.join("a", name, idle_timeout=0.005, lease=600)
+    served = Counter()
+
+    async def drip(id):
+        for n in range(15):
+            assert await client.send_message(write(n), id, timeout=30) == list(range(n + 1))
+            await anyio.sleep(n * 0.002)
+            served[await client.send_message(where(), id, timeout=30)] += 1
+
+    await asyncio.gather(*(drip(AgentId("a", str(key))) for key in range(10)))
+    assert set(served) == {"x", "y"}
+
+    async def empty():
+        return await cluster.nats.count("MAIL") == await cluster.nats.count("WAKE") == 0
+
+    await eventually(empty)
+
+
+async def test_a_message_that_silences_its_workers_becomes_a_dead_letter(cluster):
+    ledger, lost = await cluster.store.ledger(), []
+
+    @action
+    async def poison(self, ctx):
+        lost.append(await ledger.claim("a.1"))  # to the worker, as if another had taken over
+        await anyio.sleep_forever()
+
+    worker = await cluster.join("a", lease=1)
+    await worker.publish_message(poison(), TopicId("a:", "1"))
+    await until(lambda: len(lost) > 1)
+
+    async def buried():
+        return worker.dead_letters
+
+    await eventually(buried)
+    assert len(lost) <= 5
+    [letter] = await (await cluster.join()).all_dead_letters()
+    assert (letter.message, type(letter.error)) == (poison(), UndeliverableException)
+    assert await worker.send_message(write(1), A) == [1]
+
+
+async def test_the_ledger_fences_old_epochs_and_prunes_all_but_dead_letters(cluster):
+    ledger = await cluster.store.ledger()
+    old, _ = await ledger.claim("x")
+    assert await ledger.commit("x", old, 2, b"kept", "one", {"receipt": b"1", "dead": b"first"})
+    assert not await ledger.commit("x", old, 1, b"overtaken", "two", {"receipt": b"2"})
+    new, state = await ledger.claim("x")
+    assert state == b"kept"
+    assert not await ledger.commit("x", old, 3, b"stale", "two", {"receipt": b"2"})
+    assert await ledger.commit("x", new, 1, None, "three", {"dead": b"second"})
+    letters = [("x", name) for name in ("one", "two", "three")]
+    await ledger.prune(datetime(2000, 1, 1, tzinfo=UTC), 1)
+    assert set(await ledger.read(letters)) == {("x", "one"), ("x", "three")}
+    await ledger.prune(datetime.now(UTC), 1)
+    assert await ledger.read(letters) == {("x", "three"): {"dead": b"second"}}
+    assert await ledger.states() == {"x": b"kept"}
