@@ -6,7 +6,7 @@ VIEW := build/view
 # Tests start many processes, which would each compile every library afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format view demo
+.PHONY: test lint format view demo demo-cluster chaos
 
 test: lint
 	sh tests/install_programs.sh
@@ -29,6 +29,13 @@ view:
 
 demo: .venv/.local
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model '$(MODEL)')
+
+demo-cluster: .venv/.cluster
+	$(BIN)/python examples/cluster_demo.py
+
+chaos: .venv/.dev
+	sh tests/install_programs.sh
+	GREENROOM_CHAOS=full $(BIN)/pytest -s tests/runtime/cluster/test_chaos.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
