@@ -29,17 +29,20 @@ from ._team import BaseGroupChat
 class Conversation:
     """Opens with `async with`, which takes the conversation's lock and loads its state into `team`.
 
-    `label` names the team in listings; by default it is the team's name.
+    `label` names the team in listings; by default it is the team's name. If `resumable`, a run that is
+    cancelled stays `running`, as after a crash, until it is carried on or abandoned.
     """
 
-    def __init__(self, team: BaseGroupChat, store: Store, id: str, *, label: str | None = None) -> None:
+    def __init__(
+        self, team: BaseGroupChat, store: Store, id: str, *, label: str | None = None, resumable: bool = False
+    ) -> None:
         if not isinstance(team, BaseGroupChat):
             raise TypeError(
                 f"A conversation needs a team, not {type(team).__name__}. "
                 "For one agent, use RoundRobinGroupChat([agent], max_turns=1)."
             )
         self.team, self.id = team, id
-        self._store, self._label = store, label or team.name
+        self._store, self._label, self._resumable = store, label or team.name, resumable
         self._stack: AsyncExitStack | None = None
         self._opened: Journal | None = None
         self._run: _RecordedRun | None = None
@@ -201,8 +204,9 @@ class _RecordedRun(Run):
         except BaseException:
             if journal.fault is None:
                 status: Status = "waiting" if journal.head.waiting else "idle"
+                goes_on = chat._suspended or chat._resumable
                 with anyio.CancelScope(shield=True):
-                    await journal.end_run("running" if chat._suspended else status, "Cancelled")
+                    await journal.end_run("running" if goes_on else status, "Cancelled")
             raise
         else:
             if journal.head.status == "running":

@@ -15,6 +15,7 @@ from ._patch import apply, outline
 from ._playback import Playback
 
 EXPORT_MAGIC = b"greenroom journal\0"
+_CHECKPOINTS, _LEAST_STRIDE = 32, 500  # about so many states are kept, at least so many records apart
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,7 @@ class Recording:
         self._turn_ends: list[tuple[int, int]] = []  # rows and records up to each turn's end
         self._decoder, self._head = Decoder(id), Head()
         self._state: dict[str, Any] = {}
+        self._checkpoints: dict[int, dict[str, Any]] = {0: {}}  # the state after so many records
         self._prompts: dict[str, Any] = {}  # each actor's last request to a model
 
     @property
@@ -67,14 +69,29 @@ class Recording:
 
     def state_at(self, turn: int | None = None) -> dict[str, Any]:
         """The `TeamState` just after a turn, or the latest. Turn 0 is just after the first task."""
-        state = self._state
-        if turn is not None:
-            state = {}
-            for record in self._records[: self._end_of(turn)[1]]:
-                if record.get("patch"):
-                    state = apply(state, record["patch"])
-        copy: dict[str, Any] = thaw(state)
+        copy: dict[str, Any] = thaw(self.peek(turn))
         return copy
+
+    def peek(self, turn: int | None = None) -> Mapping[str, Any]:
+        """Like `state_at`, but quick in a long conversation: the messages are shared, so edit nothing."""
+        if turn is None:
+            return dict(outline(self._state))
+        end, stride = self._end_of(turn)[1], max(_LEAST_STRIDE, len(self._records) // _CHECKPOINTS)
+        start = max(at for at in self._checkpoints if at <= end)
+        state: dict[str, Any] = outline(self._checkpoints[start])
+        for done, record in enumerate(self._records[start:end], 1):
+            if record.get("patch"):
+                state = apply(state, record["patch"])
+            if not done % stride:
+                self._checkpoints[start + done] = outline(state)
+        return state
+
+    def speakers(self, turn: int) -> list[str]:
+        """Who took a turn, or has the open one. Empty if nobody has been chosen for it."""
+        if turn == self.turns + 1:
+            return list(self._head.chapter.speakers or ())
+        records = self._records[self._end_of(turn - 1)[1] : self._end_of(turn)[1]]
+        return next((list(each["names"]) for each in reversed(records) if each["kind"] == "speakers"), [])
 
     def export(self) -> bytes:
         """The whole journal as the content of one file."""

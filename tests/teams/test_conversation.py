@@ -393,6 +393,23 @@ async def test_suspend_stops_between_turns_and_leaves_the_run_to_be_carried_on(s
         assert said((await chat.run()).messages) == [("auditor", "All in order. CLOSED")]
 
 
+@pytest.mark.parametrize(("resumable", "status"), [(False, "idle"), (True, "running")])
+async def test_a_cancelled_run_stays_running_only_if_resumable(store, resumable, status):
+    desk = Desk()
+    async with Conversation(desk.team(), store, "t", resumable=resumable) as chat:
+        with anyio.CancelScope() as scope:
+
+            async def cancel():
+                scope.cancel()
+                await anyio.sleep_forever()
+
+            desk.before["look_up"] = cancel
+            await chat.run(task=TASK)
+        assert await store.is_open("t")
+    assert not await store.is_open("t")
+    assert (await store.read("t")).status == status
+
+
 async def test_an_ask_unwinds_through_an_agents_own_task_group(store):
     paid = []
 
