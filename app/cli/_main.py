@@ -19,6 +19,7 @@ COMMANDS = [
     ("import", "_transfer:import_file", "Add an exported conversation to a store."),
     ("prune", "_manage:prune", "Delete the idle conversations that have grown old."),
     ("delete", "_manage:delete", "Delete a conversation."),
+    ("serve", "_serve:serve", "Serve teams over HTTP, with a page to watch them."),
     ("migrate", "_migrate:migrate", "Move a program from AutoGen to greenroom."),
 ]
 

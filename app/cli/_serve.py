@@ -1,0 +1,129 @@
+"""`serve`."""
+
+import os
+import socket
+import sys
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from greenroom.runtime import needs_extra
+from greenroom.state import Recording, Store, open_store, read_file
+
+from ..service import create_app
+from ..service._app import TOKEN_VARIABLE
+from ..service._guard import is_loopback
+from ..service._teams import Teams
+from ._options import DEFAULT_STORE, Location
+from ._output import note
+from ._saved import is_team_state
+from ._teams import _blaming, _import_file, _import_module
+from ._transcript import last_turn, read_turns
+
+with needs_extra("service"):
+    import uvicorn
+
+_DRAIN_SECONDS = 5  # for open requests; runs then have their own time to stop
+
+
+async def serve(
+    teams: Annotated[
+        list[str] | None,
+        Argument(metavar="TEAM...", help="module:factory or path/to/file.py:factory. Or one file to view."),
+    ] = None,
+    location: Location = DEFAULT_STORE,
+    host: Annotated[str, Option(metavar="ADDRESS", help=f"Any other needs {TOKEN_VARIABLE}.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
+) -> None:
+    """Serve teams over HTTP, with a page to watch, approve, replay and fork.
+
+    With no team it is a read-only viewer of a store, an exported conversation or a saved TeamState.
+    """
+    if not is_loopback(host) and not os.environ.get(TOKEN_VARIABLE):
+        raise ValueError(f"Anyone who can reach {host!r} could run your teams. Set {TOKEN_VARIABLE} first.")
+    names = teams or []
+    if len(names) == 1 and ":" not in names[0] and not names[0].endswith(".py") and os.path.isfile(names[0]):
+        location, names = names[0], []
+    factories = await _load_factories(names)
+    async with _as_store(location, viewing=not factories) as store:
+        app = create_app(factories, store=store)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port), family=family) as listener:
+            config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+            address = f"[{host}]" if ":" in host else host
+            note(
+                f"Serving {', '.join(factories) or 'a viewer'} at http://{address}:{listener.getsockname()[1]}"
+            )
+            await _Server(config).serve([listener])
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        # A clean stop is a success. Uvicorn would now die by the signal, and leave temporary files behind.
+        if not self.force_exit:
+            self._captured_signals.clear()
+
+
+async def _load_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
+    """Each is called once, so that one that is broken stops the server from starting."""
+    sys.path.insert(0, os.getcwd())
+    factories, modules = {}, {}
+    for name in names:
+        where, _, attribute = name.rpartition(":")
+        if not where or not attribute.isidentifier():
+            raise ValueError(f"A team is module:factory or path/to/file.py:factory, not {name!r}")
+        if attribute in factories:
+            raise ValueError(f"Two teams would be named {attribute!r}")
+        if where not in modules:
+            modules[where] = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+        if not callable(factory := getattr(modules[where], attribute, None)):
+            raise ValueError(f"{where} has no function {attribute!r}: name one that returns the team")
+        factories[attribute] = factory
+        with _blaming(name):
+            await (await Teams(factories).build(attribute)).close()
+    return factories
+
+
+@asynccontextmanager
+async def _as_store(location: str, *, viewing: bool) -> AsyncIterator[str]:
+    """A store that is known to open. A file to view is copied into a temporary one."""
+    if not (viewing and _is_record(location)):
+        async with open_store(location, create=not viewing):
+            pass
+        yield location
+        return
+    record = read_file(location)
+    with TemporaryDirectory() as folder:
+        async with open_store(path := f"{folder}/viewer.db") as store:
+            await (
+                store.add(record) if isinstance(record, Recording) else _add_state(store, location, record)
+            )
+        yield path
+
+
+def _is_record(location: str) -> bool:
+    if not os.path.isfile(location):
+        return False
+    with open(location, "rb") as file:
+        return file.read(16) != b"SQLite format 3\0"
+
+
+async def _add_state(store: Store, source: str, state: dict[str, Any]) -> None:
+    """As a journal that has every turn's messages, but a state for the last turn only."""
+    if not is_team_state(state):
+        raise ValueError(f"{source}: the viewer needs a TeamState, and this has no top-level 'agent_states'")
+    turns = read_turns(source, state) or []
+    said, last = defaultdict[int, list[Any]](list), last_turn(turns)
+    for turn, message in turns:
+        said[turn].append(message)
+    async with store.journal("state") as journal:
+        journal.begin(Path(source).name, {})
+        for turn in range(last):
+            journal.note({"kind": "turn" if turn else "task", "messages": [m.dump() for m in said[turn]]})
+        await journal.commit("turn" if last else "task", said[last], state, None)

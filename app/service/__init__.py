@@ -1,0 +1,9 @@
+"""Teams over HTTP, with a page to watch, approve, replay and fork."""
+
+from greenroom.runtime import needs_extra
+
+with needs_extra("service"):
+    from ._app import Service, create_app
+    from ._limits import Limits
+
+__all__ = ["Limits", "Service", "create_app"]

@@ -1,0 +1,73 @@
+"""What the page shows of messages and states."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_core import StateCore
+
+from greenroom.state import Shown, TeamParts
+
+_MOST_MARKDOWN = 50_000  # characters of one message
+_LAST_ITEMS = 5
+_FIRST_CHARACTERS = 2000
+
+
+class _Markdown(MarkdownIt):
+    def __init__(self) -> None:
+        super().__init__("js-default", {"html": False, "breaks": True})
+        self.disable("image")  # it becomes a link, which loads nothing until it is followed
+        self.core.ruler.push("alignment", _align_by_class)
+
+    def validateLink(self, url: str) -> bool:
+        return url.lower().startswith(("https://", "http://", "mailto:"))
+
+
+def _align_by_class(state: StateCore) -> None:
+    """A table's cells come with inline styles, which the page's security policy forbids."""
+    for token in state.tokens:
+        if style := token.attrs.pop("style", None):
+            token.attrs["class"] = str(style).removeprefix("text-align:")
+
+
+def render(transcript: Sequence[Shown]) -> list[list[str | None]]:
+    """For each message, each part of its content as HTML, or None where it is not text or is too long."""
+    markdown = _Markdown()
+    rendered = []
+    for shown in transcript:
+        content = shown.message.get("content")
+        parts = content if isinstance(content, list) else [content]
+        fits = sum(len(part) for part in parts if isinstance(part, str)) <= _MOST_MARKDOWN
+        rendered.append([markdown.render(part) if fits and isinstance(part, str) else None for part in parts])
+    return rendered
+
+
+def glance(state: Mapping[str, Any], chosen: list[str]) -> dict[str, Any]:
+    """The next speaker and each actor's state, at a size that does not grow with the conversation."""
+    if not state:
+        return {"next": chosen, "manager": None, "participants": {}}
+    team = TeamParts.split(state)
+    return {
+        "next": chosen or _due(team),
+        "manager": _shorten(team.manager),
+        "participants": _shorten(team.participants),
+    }
+
+
+def _due(team: TeamParts) -> list[str]:
+    """Who is to speak, in the kinds of team that know it before the turn."""
+    if isinstance(index := team.manager.get("next_speaker_index"), int):
+        return list(team.participants)[index : index + 1]
+    name = team.manager.get("pending_speaker") or team.manager.get("current_speaker")
+    return [name] if name else []
+
+
+def _shorten(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _shorten(item) for key, item in value.items()}
+    if isinstance(value, list):
+        last = [_shorten(item) for item in value[-_LAST_ITEMS:]]
+        return last if len(value) <= _LAST_ITEMS else {"$length": len(value), "$last": last}
+    if isinstance(value, str) and len(value) > _FIRST_CHARACTERS:
+        return f"{value[:_FIRST_CHARACTERS]}… ({len(value):,} characters)"
+    return value
