@@ -223,9 +223,6 @@ def _mentions(reply: str, name: str) -> bool:
 
 
 def _text(message: UserMessage | AssistantMessage) -> str:
-    if isinstance(message.content, str):
-        return message.content
-    image = isinstance(message, UserMessage)
-    return "\n".join(
-        part if isinstance(part, str) else "<image>" if image else str(part) for part in message.content
-    )
+    if isinstance(message, AssistantMessage) or isinstance(message.content, str):
+        return str(message.content)
+    return "\n".join(part if isinstance(part, str) else "<image>" for part in message.content)

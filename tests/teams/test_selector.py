@@ -1,9 +1,10 @@
 import pytest
 
 from greenroom.agents.context import BufferedChatCompletionContext
-from greenroom.agents.models import ModelRequestError, ModelUnavailableError
+from greenroom.agents.messages import HandoffMessage
+from greenroom.agents.models import AssistantMessage, ModelRequestError, ModelUnavailableError
 from greenroom.teams import AgentError, SelectorGroupChat
-from support.chat import Model, Talker, failing, kinds, through_json
+from support.chat import Model, Talker, calls, failing, kinds, through_json
 
 NAMES = ["ann", "bob", "web_surfer"]
 
@@ -111,3 +112,11 @@ async def test_the_history_drops_the_white_space_that_ends_a_message():
     model = Model("ann")
     await team(model, selector_prompt="{history}").run(task="go \n")
     assert model.prompts[0] == ["user: go\n\n"]
+
+
+async def test_the_history_shows_the_calls_that_travel_with_a_handoff_as_one_list():
+    model, made = Model("ann"), calls(("add", {}), ("sub", {})).content
+    context = [AssistantMessage(content=made, source="bob")]
+    task = HandoffMessage(content="Yours.", source="bob", target="ann", context=context)
+    await team(model, selector_prompt="{history}").run(task=task)
+    assert model.prompts[0][0].startswith(f"bob: {made}\n")
