@@ -1,5 +1,6 @@
 """Finds the files to migrate, works out what each becomes, and writes it whole or not at all."""
 
+import json
 import os
 import re
 import shutil
@@ -81,6 +82,8 @@ def migrate_file(path: Path) -> Migration:
         after, findings = _notebook(data) if path.suffix.lower() == ".ipynb" else _program(data)
     except SyntaxError as error:
         raise ValueError(f"line {error.lineno}: {error.msg}" if error.lineno else error.msg) from error
+    except json.JSONDecodeError as error:
+        raise ValueError(f"this is not valid JSON: {error}") from error
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line}: this is not {error.encoding} text: save the file as UTF-8") from error

@@ -46,7 +46,9 @@ def code_cells(text: str) -> list[Cell]:
     cells = []
     places = _members(text, _member(text, text.index("{"), "cells")[0])
     for number, (cell, (_, at, _)) in enumerate(zip(notebook["cells"], places, strict=True), 1):
-        if isinstance(cell, dict) and cell.get("cell_type") == "code":
+        if not isinstance(cell, dict) or cell.get("cell_type") not in ("code", "markdown", "raw"):
+            raise ValueError(f"cell {number}: its cell_type is not code, markdown or raw")
+        if cell["cell_type"] == "code":
             source = cell.get("source")
             if not isinstance(source, str | list) or not all(isinstance(line, str) for line in source):
                 raise ValueError(f"cell {number}: its source is not text")

@@ -12,6 +12,7 @@ import pytest
 from greenroom.cli import main
 from greenroom.migrate import migrate_file
 
+MANUAL = Path(__file__).parents[2] / "docs" / "autogen.md"
 OLD = "from autogen_agentchat.agents import AssistantAgent\n"
 NEW = "from greenroom.agents import AssistantAgent\n"
 
@@ -105,6 +106,16 @@ REWRITES = {
 @pytest.mark.parametrize(("before", "after"), REWRITES.values(), ids=REWRITES)
 def test_imports_are_rewritten_and_run(before, after):
     assert migrated(before) == (after, [])
+    exec(after, {})
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    re.findall(r"^\| `(autogen_[\w.]+)` \|.*?\| `(\w+)`", MANUAL.read_text("utf-8"), re.M),
+)
+def test_each_example_in_the_manual_has_a_home(module, name):
+    after, _ = migrated(f"from {module} import {name}\n")
+    assert after.startswith("from greenroom.")
     exec(after, {})
 
 
@@ -256,7 +267,8 @@ BAD = {
     "deep.py": (f"{OLD}x = {'(' * 20_000}{')' * 20_000}\n".encode(), "nested"),
     "long.py": (f"{OLD}x = {'-' * 100_000}1\n".encode(), "nested"),
     "big.py": (OLD.encode() * 20_000, "limit"),
-    "cut.ipynb": (notebook(OLD)[:-9].encode(), "line 1 column"),
+    "cut.ipynb": (notebook(OLD)[:-9].encode(), "not valid JSON"),
+    "kind.ipynb": (notebook(OLD).replace('"code"', '"Code"').encode(), "cell 2: its cell_type"),
     "old.ipynb": (json.dumps({"worksheets": [OLD]}).encode(), "format 4"),
 }
 
