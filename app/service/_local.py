@@ -136,7 +136,7 @@ class _LocalRunner:
     async def stop(self) -> None:
         self._stopping = True
         if runs := list(self._runs.values()):
-            logger.warning("Stopping: waiting for the open turns of %d runs", len(runs))
+            logger.warning("Stopping once the open turns have ended: %d to go", len(runs))
         for run in runs:
             if run.chat is not None:
                 run.chat.suspend()

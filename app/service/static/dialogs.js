@@ -1,0 +1,52 @@
+// Questions and failures.
+
+import { $, h } from "./dom.js";
+
+/** Shows a form. `submit` gets its values; if it throws, the form stays open and says why. */
+export function ask({ title, text, fields = [], verb }, submit) {
+  const problem = h("p", { class: "problem", role: "alert" });
+  const form = h(
+    "form",
+    {},
+    h("h2", {}, title),
+    text && h("p", {}, text),
+    fields.map(([label, input]) => h("label", {}, label, input)),
+    problem,
+    h(
+      "footer",
+      {},
+      h("button", { type: "button", class: "quiet", onclick: () => dialog.close() }, "Close"),
+      h("button", { class: "primary" }, verb),
+    ),
+  );
+  const dialog = h("dialog", { "aria-label": title }, form);
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    try {
+      await submit(Object.fromEntries(new FormData(form)));
+      dialog.close();
+    } catch (error) {
+      problem.textContent = error.message;
+    }
+  };
+  document.body.append(dialog);
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.remove())));
+}
+
+let hiding;
+
+export function complain(error) {
+  if (error.name === "AbortError") return;
+  $("toast").textContent = error.message;
+  $("toast").hidden = false;
+  clearTimeout(hiding);
+  hiding = setTimeout(() => ($("toast").hidden = true), 8000);
+}
+
+/** Enter sends a text area's form, and Shift+Enter breaks the line. */
+export function sendOnEnter(event) {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  event.target.form.requestSubmit();
+}

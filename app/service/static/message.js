@@ -1,0 +1,77 @@
+// One message as an element.
+
+import { h, initial } from "./dom.js";
+
+// The only HTML that the page takes. The server made it from Markdown, with all raw HTML escaped.
+const policy = window.trustedTypes?.createPolicy("markdown", { createHTML: (html) => html });
+const clock = new Intl.DateTimeFormat([], { timeStyle: "medium" });
+const IMAGE_TYPES = { iVBOR: "png", "/9j/": "jpeg", R0lGO: "gif", UklGR: "webp" };
+
+export const heading = (source, ...facts) =>
+  h("header", {}, h("span", { class: "avatar", "aria-hidden": true }, initial(source)), h("strong", {}, source), facts);
+
+export function messageElement(thread, index) {
+  const { turn, message } = thread.shown[index];
+  const before = thread.shown[index - 1];
+  const continues = before?.turn === turn && before.message.source === message.source;
+  const { models_usage: usage, created_at: at } = message;
+  const time = Date.parse(at) && h("time", { datetime: at, title: at }, clock.format(new Date(at)));
+  const tokens = usage && `${usage.prompt_tokens.toLocaleString()} → ${usage.completion_tokens.toLocaleString()} tokens`;
+  return h(
+    "article",
+    { class: continues && "continued", "data-turn": turn, "--hue": thread.hue(message.source) },
+    heading(message.source, h("small", {}, `turn ${turn}`), time || null),
+    body(message),
+    tokens && h("small", { class: "usage" }, tokens),
+  );
+}
+
+export function showMarkdown(element, rendered) {
+  for (const part of element.querySelectorAll("[data-part]")) {
+    const html = rendered[part.dataset.part];
+    if (html == null) continue;
+    part.innerHTML = policy?.createHTML(html) ?? html;
+    part.classList.remove("plain");
+    for (const link of part.querySelectorAll("a")) Object.assign(link, { target: "_blank", rel: "noopener" });
+  }
+}
+
+function body(message) {
+  const { type, content } = message;
+  switch (type) {
+    case "ToolCallRequestEvent":
+      return content.map((call) => tool("call", call.name, call.arguments));
+    case "ToolCallExecutionEvent":
+      return content.map((result) => tool(result.is_error ? "error" : "result", result.name, result.content));
+    case "ToolCallSummaryMessage":
+      return h("div", { class: "text plain" }, content);
+    case "CodeExecutionEvent":
+      return tool(message.result.exit_code ? "error" : "result", "code", message.result.output);
+    case "ThoughtEvent":
+      return h("div", { class: "thought" }, part(content, 0));
+    case "HandoffMessage":
+      return [part(content, 0), aside(`Hands over to ${message.target}`)];
+    case "SelectSpeakerEvent":
+      return aside(`Gives the word to ${content.join(", ")}`);
+    case "UserInputRequestedEvent":
+      return aside("Is asked for input");
+    case "MultiModalMessage":
+      return content.map(part);
+    default:
+      return typeof content === "string" ? part(content, 0) : tool("data", type, JSON.stringify(content ?? message));
+  }
+}
+
+const aside = (text) => h("p", { class: "aside" }, text);
+
+function part(value, index) {
+  if (typeof value === "string") return h("div", { class: "text plain", "data-part": index }, value);
+  const [, type] = Object.entries(IMAGE_TYPES).find(([start]) => value.data.startsWith(start)) ?? [];
+  return h("img", { src: `data:image/${type};base64,${value.data}`, alt: "An image in the message" });
+}
+
+// The text is shown as it came: parsing it as JSON would round long numbers.
+function tool(kind, name, text) {
+  const summary = h("summary", {}, h("em", {}, kind), h("strong", {}, name), h("code", {}, text.slice(0, 200)));
+  return h("details", { class: `tool ${kind}` }, summary, h("pre", {}, text));
+}
