@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import NamedTuple, Self
 
 from ._errors import StoreError
@@ -60,6 +61,8 @@ _PRUNE = f"""
     SELECT count(*) FROM pruned
 """
 
+_Found = dict[tuple[str, str], dict[str, bytes]]
+
 
 class _Commit(NamedTuple):
     epoch: int
@@ -73,6 +76,7 @@ class PostgresLedger:
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
         self._commits = GroupCommit(self._commit_all)
+        self._reads: dict[str | None, GroupCommit[_Found]] = {}  # they share queries too
 
     @classmethod
     async def open(cls, database: Database) -> Self:
@@ -111,11 +115,21 @@ class PostgresLedger:
     async def read(
         self, letters: Sequence[tuple[str, str]], part: str | None = None
     ) -> dict[tuple[str, str], dict[str, bytes]]:
-        wanted, found = set(letters), dict[tuple[str, str], dict[str, bytes]]()
-        for actor, letter, name, data in await self._fetch(_READ, [id for _, id in letters], part):
-            if (actor, letter) in wanted:
-                found.setdefault((actor, letter), {})[name] = data
-        return found
+        found: _Found = {letter: {} for letter in letters}
+        if part not in self._reads:
+            self._reads[part] = GroupCommit(partial(self._read_all, part))
+        await self._reads[part].submit(str(id(found)), found)
+        return {letter: parts for letter, parts in found.items() if parts}
+
+    async def _read_all(self, part: str | None, reads: dict[str, _Found]) -> set[str]:
+        wanted: dict[tuple[str, str], list[dict[str, bytes]]] = {}
+        for found in reads.values():
+            for letter, parts in found.items():
+                wanted.setdefault(letter, []).append(parts)
+        for actor, id, name, data in await self._fetch(_READ, [id for _, id in wanted], part):
+            for parts in wanted.get((actor, id), ()):
+                parts[name] = data
+        return set(reads)
 
     async def states(self) -> dict[str, bytes]:
         query = "SELECT actor, state FROM greenroom_cluster_actors WHERE state IS NOT NULL"
