@@ -10,11 +10,10 @@ from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from greenroom.runtime import CancellationToken, OperationCancelled
+from greenroom.runtime import CancellationToken, OperationCancelled, call_function, future_done, start_daemon
 from greenroom.state import ConversationError, Step, Suspended
 
 from ._chat_agent import Emit, EmittingAgent
-from ._daemon import call_function, finished, start_daemon
 from ._protocols import Response
 from .messages import BaseChatMessage, HandoffMessage, TextMessage, UserInputRequestedEvent
 
@@ -128,6 +127,6 @@ class UserProxyAgent(EmittingAgent):
             self._line = start_daemon(partial(input, prompt))
         else:
             print(prompt, end="", flush=True)
-        await finished(self._line)
+        await future_done(self._line)
         line, self._line = self._line, None
         return line.result()

@@ -41,6 +41,7 @@ from ._protocols import ActorStore, Agent, AgentRuntime
 from ._routed import RoutedAgent, event, message_handler, rpc
 from ._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
 from ._supervision import DeadLetter, Restart, Resume, RuntimeStats, Stop
+from ._threads import call_function, future_done, start_daemon
 from ._tracing import trace_create_agent_span, trace_invoke_agent_span, trace_model_span, trace_tool_span
 
 __all__ = [
@@ -94,13 +95,16 @@ __all__ = [
     "UndeliverableException",
     "UnknownPayload",
     "UnknownRecipientError",
+    "call_function",
     "default_subscription",
     "detach",
     "event",
+    "future_done",
     "message_handler",
     "needs_extra",
     "pack",
     "rpc",
+    "start_daemon",
     "trace_create_agent_span",
     "trace_invoke_agent_span",
     "trace_model_span",

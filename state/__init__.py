@@ -46,7 +46,7 @@ from ._shapes import (
     TeamState,
 )
 from ._snapshot import History, Snapshot, Snapshotted, snapshot_of, thaw
-from ._steps import Ask, Recorder, Step, Suspended, call_function, idempotency_key, step
+from ._steps import Ask, Recorder, Step, Suspended, idempotency_key, step
 from ._store import ConversationSummary, Store, open_store
 from ._upgrades import upgrade_messages
 from ._values import dump_value, load_value
@@ -99,7 +99,6 @@ __all__ = [
     "TeamParts",
     "TeamState",
     "UnknownConversationError",
-    "call_function",
     "difference",
     "dump_value",
     "idempotency_key",

@@ -1,7 +1,6 @@
 """Steps: calls whose results a conversation commits, and reads back instead of calling again."""
 
 import hashlib
-import inspect
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +11,7 @@ from typing import Any, Literal, Protocol, Self, TypeVar, overload
 from urllib.parse import quote
 from uuid import uuid4
 
-import anyio.to_thread
+from greenroom.runtime import call_function
 
 from ._errors import ConversationError
 from ._scope import Scope
@@ -189,11 +188,3 @@ async def _run_step(step: Step | None, function: partial[Any]) -> Any:
         return await step.run(
             call, partial(dump_value, declared=declared), partial(load_value, declared=declared)
         )
-
-
-async def call_function(function: Callable[[], Any]) -> Any:
-    """Await an async function; run any other in a thread, which a cancellation leaves behind."""
-    if inspect.iscoroutinefunction(function):
-        return await function()
-    result = await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
-    return await result if inspect.isawaitable(result) else result

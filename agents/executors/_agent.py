@@ -9,11 +9,10 @@ from typing import Any
 import anyio
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from greenroom.runtime import CancellationToken
+from greenroom.runtime import CancellationToken, call_function
 from greenroom.state import BaseState, Snapshot, Snapshotted, StateError, Step, snapshot_of, thaw
 
 from .._chat_agent import Emit, EmittingAgent
-from .._daemon import call_function
 from .._inference import ask_model
 from .._protocols import Response
 from ..context import ChatCompletionContext, UnboundedChatCompletionContext

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from .._daemon import finished
+from greenroom.runtime import future_done
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,17 +31,17 @@ class Hosted(Generic[T]):
 
     async def call(self, function: Callable[[T], Coroutine[Any, Any, R]]) -> R:
         """Run `function` on the resource, in its loop. Raises whatever kept the resource from opening."""
-        loop, value = (await finished(self._ready)).result()
+        loop, value = (await future_done(self._ready)).result()
         future = asyncio.run_coroutine_threadsafe(function(value), loop)
         try:
-            return (await finished(future)).result()
+            return (await future_done(future)).result()
         finally:
             future.cancel()
 
     async def close(self) -> None:
         self._stop()
         with anyio.CancelScope(shield=True):
-            await finished(self._ended)
+            await future_done(self._ended)
 
 
 def _host(

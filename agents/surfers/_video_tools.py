@@ -4,9 +4,8 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from greenroom.runtime import CancellationToken
+from greenroom.runtime import CancellationToken, call_function
 
-from .._daemon import call_function
 from ..models import ChatCompletionClient, Image, UserMessage
 from ._transcribers import LocalTranscriber, Transcriber
 

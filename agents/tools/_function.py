@@ -3,9 +3,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from greenroom.runtime import CancellationToken
+from greenroom.runtime import CancellationToken, call_function
 
-from .._daemon import call_function
 from ..executors import Import
 from ._base import BaseTool
 from ._schema import arguments_model, bind_arguments, type_hints, unwrap

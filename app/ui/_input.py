@@ -1,18 +1,15 @@
 """Keeps a prompt from appearing before the messages that it asks about."""
 
 import inspect
-import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import anyio
-import anyio.to_thread
 
 from greenroom.agents import UserProxyAgent
-from greenroom.runtime import CancellationToken
+from greenroom.runtime import CancellationToken, call_function
 
 AsyncInputFunc = Callable[[str, CancellationToken | None], Awaitable[str]]
 
@@ -41,26 +38,6 @@ class UserInputManager:
         finally:
             self._reached.pop(request_id, None)
         callback: Any = self.callback
-        if inspect.iscoroutinefunction(callback):
-            reply: str = await callback(prompt, cancellation_token)
-            return reply
-        return await _in_daemon_thread(callback, prompt)
-
-
-async def _in_daemon_thread(callback: Callable[[str], str], prompt: str) -> str:
-    """In one of anyio's threads, a prompt that nobody answers would hold the process open."""
-    reply, over = Future[str](), threading.Event()
-
-    def call() -> None:
-        try:
-            reply.set_result(callback(prompt))
-        except BaseException as error:
-            reply.set_exception(error)
-        over.set()
-
-    threading.Thread(target=copy_context().run, args=(call,), daemon=True).start()
-    try:
-        await anyio.to_thread.run_sync(over.wait, abandon_on_cancel=True)
-    finally:
-        over.set()
-    return reply.result()
+        arguments = (prompt, cancellation_token) if inspect.iscoroutinefunction(callback) else (prompt,)
+        reply: str = await call_function(partial(callback, *arguments))
+        return reply

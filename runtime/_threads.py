@@ -20,7 +20,7 @@ T = TypeVar("T")
 async def call_function(function: Callable[[], Any]) -> Any:
     """Await an async function; run any other in a thread, which a cancellation leaves behind."""
     is_async = inspect.iscoroutinefunction(function)
-    result = function() if is_async else (await finished(start_daemon(function))).result()
+    result = function() if is_async else (await future_done(start_daemon(function))).result()
     return await result if inspect.isawaitable(result) else result
 
 
@@ -38,7 +38,8 @@ def start_daemon(function: Callable[[], T]) -> Future[T]:
     return future
 
 
-async def finished(future: Future[T]) -> Future[T]:
+async def future_done(future: Future[T]) -> Future[T]:
+    """Wait for a future that another thread completes. Cancelling the wait leaves the future alone."""
     done, loop, home = anyio.Event(), anyio.lowlevel.current_token(), get_ident()
 
     def wake(_: object) -> None:
