@@ -7,9 +7,11 @@ from ._handoff import Handoff
 from ._hosted._agent import OpenAIAgent
 from ._hosted._assistant import OpenAIAssistantAgent
 from ._inference import ask_model
+from ._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, ToolCallEvent
 from ._parallel import run_parallel
 from ._protocols import ChatAgent, Response, Task, TaskResult, TaskRunner, Team, task_messages
 from ._relay import Relay
+from ._remote import RemoteAgent
 from ._society import SocietyOfMindAgent
 from ._text import content_to_str, extract_json_from_str, remove_images
 from ._user_proxy import UserProxyAgent
@@ -26,18 +28,23 @@ __all__ = [
     "Emit",
     "EmittingAgent",
     "Handoff",
+    "LLMCallEvent",
+    "LLMStreamEndEvent",
+    "LLMStreamStartEvent",
     "MessageFilterAgent",
     "MessageFilterConfig",
     "OpenAIAgent",
     "OpenAIAssistantAgent",
     "PerSourceFilter",
     "Relay",
+    "RemoteAgent",
     "Response",
     "SocietyOfMindAgent",
     "Task",
     "TaskResult",
     "TaskRunner",
     "Team",
+    "ToolCallEvent",
     "UserProxyAgent",
     "ask_model",
     "content_to_str",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ._supervision import DeadLetter
 
 ROOT_LOGGER_NAME = "greenroom"
-EVENT_LOGGER_NAME = "greenroom.events"  # messages that could not be handled
+EVENT_LOGGER_NAME = "greenroom.events"  # messages that could not be handled and, at INFO, calls
 TRACE_LOGGER_NAME = "greenroom.trace"  # everything else
 
 event_logger = logging.getLogger(EVENT_LOGGER_NAME)

@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 from greenroom.runtime import trace_model_span
 from greenroom.state import History, Step
 
+from .._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, log_event
 from ._types import CreateResult, schema_of
 
 Stream = AsyncGenerator[str | CreateResult, None]
@@ -23,7 +24,13 @@ def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[
     async def wrapper(client: Any, *args: Any, **options: Any) -> CreateResult:
         if _in_call.get():
             return await create(client, *args, **options)
-        step, call = _begin(args, options), partial(create, client, *args, **options)
+
+        async def call() -> CreateResult:
+            result = await create(client, *args, **options)
+            log_event(lambda: LLMCallEvent(messages=_messages(args, options), **_outcome(result)))
+            return result
+
+        step = _begin(args, options)
         with _span(client) as span, _calling():
             result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
             _annotate(span, result)
@@ -40,11 +47,14 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
         if step and (recorded := step.recall()):
             yield CreateResult.model_validate(recorded[0])
             return
+        if outermost:
+            log_event(lambda: LLMStreamStartEvent(messages=_messages(args, options)))
         with _span(client) if outermost else nullcontext() as span:
             async with aclosing(create_stream(client, *args, **options)) as stream:
                 while (item := await _next(stream, step)) is not None:
-                    if isinstance(item, CreateResult):
+                    if outermost and isinstance(item, CreateResult):
                         _annotate(span, item)
+                        log_event(partial(_stream_end, item))
                         if step:
                             await step.commit(_dump(item))
                     yield item
@@ -76,7 +86,7 @@ def _begin(args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
     def request() -> dict[str, Any]:
         choice, output = options.get("tool_choice", "auto"), options.get("json_output")
         fields = {
-            "messages": History(list(args[0] if args else options["messages"])),
+            "messages": History(_messages(args, options)),
             "tools": [schema_of(tool) for tool in options.get("tools") or ()],
             "tool_choice": choice if isinstance(choice, str) else choice.schema["name"],
             "json_output": output if isinstance(output, bool | None) else output.model_json_schema(),
@@ -88,6 +98,18 @@ def _begin(args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
         return fields
 
     return Step.begin("model", "model", request)
+
+
+def _messages(args: tuple[Any, ...], options: Mapping[str, Any]) -> list[Any]:
+    return list(args[0] if args else options["messages"])
+
+
+def _outcome(result: CreateResult) -> dict[str, Any]:
+    return {"response": result, **vars(result.usage)}
+
+
+def _stream_end(result: CreateResult) -> LLMStreamEndEvent:
+    return LLMStreamEndEvent(**_outcome(result))
 
 
 def _dump(result: CreateResult) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import cached_property
-from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from pydantic import BaseModel
 
@@ -61,7 +61,7 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
     """A tool whose arguments are a pydantic model. Subclasses write `run`."""
 
     component_type = "tool"
-    component_attributes = ("needs_approval", "at_most_once")
+    component_attributes: ClassVar[Sequence[str | tuple[str, str]]] = ("needs_approval", "at_most_once")
 
     needs_approval = False
     """Whether a person must approve each call."""

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from greenroom.state import Step, dump_value, load_value
 
+from .._log_events import ToolCallEvent, log_event
 from ..messages import AnyMessage, MessageFactory, ModelClientStreamingChunkEvent
 from ._pictures import Content, pictured
 
@@ -66,12 +68,16 @@ class ToolCall:
 
     async def _commit(self, items: list[Any]) -> None:
         """Record the result, the built-in messages that came before it, and the tool's state."""
-        if self._step is None or not items:
+        if not items:
+            return
+        tool, text = self._tool, partial(self._tool.return_value_as_string, items[-1])
+        log_event(lambda: ToolCallEvent(tool_name=tool.name, arguments=dict(self._args), result=text()))
+        if self._step is None:
             return
         try:
             record = dump_value(items[-1], self._tool.return_type())
         except TypeError:  # then keep what the model saw
-            seen = pictured(items[-1]) or self._tool.return_value_as_string(items[-1])
+            seen = pictured(items[-1]) or text()
             record = {"seen": dump_value(seen, Content)}
         known = MessageFactory()
         if messages := [item.dump() for item in items[:-1] if _is_kept(item, known)]:
