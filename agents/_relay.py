@@ -25,6 +25,7 @@ class Relay(Generic[T]):
         self._hungry: anyio.Event | None = None  # the reader waits for an item
         self._sated: anyio.Event | None = None  # the work waits for the reader
         self._ended = anyio.Event()
+        self._stopped = False
 
     @property
     def ended(self) -> bool:
@@ -69,11 +70,10 @@ class Relay(Generic[T]):
     async def stop(self) -> None:
         """Cancel the work, if it still runs, and wait until it has unwound."""
         if not self.ended:
+            self._stopped = True
             self.token.cancel()
             with anyio.CancelScope(shield=True):
                 await self._ended.wait()
-            self._items.clear()
-            self._error = RuntimeError("This run was stopped: its team was closed, or its reader moved on.")
 
     async def _work(self, work: Callable[[], Awaitable[T]]) -> None:
         unlink = self._caller.add_callback(self.token.cancel) if self._caller else None
@@ -83,6 +83,9 @@ class Relay(Generic[T]):
         except BaseException as error:
             self._error = error
         finally:
+            if self._stopped:
+                self._items.clear()
+                self._error = RuntimeError("This run was stopped: its team was closed, or its reader left.")
             if unlink:
                 unlink()
             self._ended.set()

@@ -190,6 +190,9 @@ class _RecordedRun(Run):
             journal.begin(chat._label, self.opening)
         journal.begin_run()
         try:
+            if not self.task:
+                # A dead writer's last commit may still be on its way. This shuts it out before a step runs.
+                await journal.flush()
             reason = await turns()
         except Suspended:
             self._turn.check()

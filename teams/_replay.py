@@ -7,7 +7,7 @@ from typing import Any
 
 from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, ModelClientStreamingChunkEvent
-from greenroom.state import Playback, Recording, ReplayError, Store, read_file
+from greenroom.state import Playback, Recording, ReplayError, Store, Suspended, read_file
 
 from ._conversation import take_identity
 from ._replay_state import replay_state
@@ -71,6 +71,10 @@ class _Script:
         """The record of the boundary that the team is to reach next."""
         return self.now.chapter.end or {}
 
+    @property
+    def is_cut_short(self) -> bool:
+        return bool(self.end["kind"] == "stop" and self.end["stop"] == EXTERNAL_REASON)
+
     def check(self) -> None:
         if self.turn is not None:
             self.turn.check()
@@ -85,7 +89,7 @@ class _ReplayRun(Run):
         script = self._script
         if script.turn is None or script.end["kind"] == "task":
             return False
-        if script.end["kind"] == "stop" and script.end["stop"] == EXTERNAL_REASON:
+        if script.is_cut_short and script.now.chapter.speakers is None:
             self.alarm.cancel()
         return True
 
@@ -94,6 +98,9 @@ class _ReplayRun(Run):
 
     def chose(self, speakers: Sequence[str]) -> None:
         self._script.now.check_speakers(speakers)
+        if self._script.is_cut_short:  # the choice stands, but the turn was undone
+            self.alarm.cancel()
+            raise Suspended
 
     def verdict(self, boundary: Boundary, stop_reason: str | None) -> str | None:
         turn, end = self._script.now, self._script.end

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from greenroom.agents import TaskResult
 from greenroom.agents.context import ChatCompletionContextState
-from greenroom.agents.messages import AnyMessage, BaseChatMessage, HandoffMessage
+from greenroom.agents.messages import AnyMessage, BaseAgentEvent, BaseChatMessage, HandoffMessage
 from greenroom.agents.models import (
     AssistantMessage,
     FunctionExecutionResultMessage,
@@ -51,7 +51,7 @@ async def replay_state(team: BaseGroupChat, state: Mapping[str, Any], until: int
             source.check()
             raise
         if len(source.thread) == before:
-            source.lack(source.thread[0].source, "the team took no turn for this message")
+            source.diverge(source.thread[0].source, "the thread has this speaker, but the team does not")
         messages += result.messages
         reason = result.stop_reason
     if until is None:
@@ -126,7 +126,7 @@ class _Source:
         if saved is not None and _essence(saved) == _essence(message):
             self.thread.remove(saved)
             vars(message).update(vars(saved))
-        elif required:
+        elif required or (type(saved) is type(message) and isinstance(saved, BaseAgentEvent)):
             self.diverge(
                 message.source, difference("the message", saved and _essence(saved), _essence(message))
             )

@@ -2,6 +2,7 @@
 
 import json
 
+import anyio
 import pytest
 
 from greenroom.agents import AssistantAgent, UserProxyAgent
@@ -169,3 +170,34 @@ async def test_what_a_plain_state_cannot_supply_is_named():
     await original.run(task="go")
     with pytest.raises(ReplayError, match="Turn 1, boss"):
         await replay(team(), await original.save_state())
+
+
+async def test_a_stop_that_ended_a_wait_for_a_chosen_person_replays(store):
+    def team(choices, typed):
+        stop = ExternalTermination()
+
+        async def type_in(prompt, token):
+            if not (text := typed.pop(0)):
+                stop.set()
+                await anyio.sleep_forever()
+            return text
+
+        members = [UserProxyAgent("ann", input_func=type_in), agent("a")]
+        model = RuleModel(lambda _: choices.pop(0))
+        return SelectorGroupChat(members, model, termination_condition=stop, max_turns=1)
+
+    async with Conversation(team(["ann"], ["", "hello"]), store, "t") as chat:
+        assert (await chat.run(task="go")).stop_reason == "External termination requested"
+        await chat.run()
+    assert said((await replay(team([], []), store, "t")).messages)[-1] == ("ann", "hello")
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "complaint"),
+    [("source", "clark", "clark: the thread has this speaker"), ("content", [], r"differs at content\[0\]")],
+)
+async def test_an_edited_event_in_a_plain_state_is_named(field, value, complaint):
+    state, _ = await saved_desk("name")
+    state["agent_states"]["RoundRobinGroupChatManager"]["message_thread"][1][field] = value
+    with pytest.raises(DivergenceError, match=complaint):
+        await replay(Desk().team(), state)
