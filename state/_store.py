@@ -104,6 +104,13 @@ class Store:
                 return False
         return True
 
+    async def break_lock(self, id: str) -> None:
+        """Free a conversation from a frozen process, on PostgreSQL. That loses its other locks too.
+
+        The journal refuses its writes once anyone else has written.
+        """
+        await self._database.break_lock(_checked(id))
+
     async def delete(self, id: str) -> None:
         async with self._locked(id):
             if not await self._exists(id):

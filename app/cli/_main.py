@@ -20,6 +20,7 @@ COMMANDS = [
     ("prune", "_manage:prune", "Delete the idle conversations that have grown old."),
     ("delete", "_manage:delete", "Delete a conversation."),
     ("serve", "_serve:serve", "Serve teams over HTTP, with a page to watch them."),
+    ("worker", "_worker:worker", "Run a share of the conversations of a cluster."),
     ("migrate", "_migrate:migrate", "Move a program from AutoGen to greenroom."),
 ]
 

@@ -19,6 +19,7 @@ from ..service import create_app
 from ..service._app import TOKEN_VARIABLE
 from ..service._guard import is_loopback
 from ..service._teams import Teams
+from ._cluster import NATS, Lease, check_cluster
 from ._options import DEFAULT_STORE, Location
 from ._output import note
 from ._saved import is_team_state
@@ -39,6 +40,8 @@ async def serve(
     location: Location = DEFAULT_STORE,
     host: Annotated[str, Option(metavar="ADDRESS", help=f"Any other needs {TOKEN_VARIABLE}.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
+    nats: Annotated[str | None, NATS] = None,
+    lease: Lease = 15.0,
 ) -> None:
     """Serve teams over HTTP, with a page to watch, approve, replay and fork.
 
@@ -51,7 +54,8 @@ async def serve(
         location, names = names[0], []
     factories = await _load_factories(names)
     async with _as_store(location, viewing=not factories) as store:
-        app = create_app(factories, store=store)
+        cluster = await check_cluster(nats, store, lease) if nats else None
+        app = create_app(factories, store=store, cluster=cluster)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as listener:
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)

@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from contextvars import Context
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -16,6 +17,7 @@ from greenroom.runtime import detach
 from greenroom.state import open_store
 
 from ._backend import Backend, OpenRunner, Runner
+from ._cluster import Cluster, open_cluster_runner
 from ._guard import Guard
 from ._limits import Limits
 from ._local import open_local_runner
@@ -46,11 +48,12 @@ class Service(FastAPI):
         token: str | None,
         authorize: Authorize | None,
         limits: Limits,
+        open_runner: OpenRunner,
     ) -> None:
         # FastAPI's documentation pages load scripts from other sites.
         super().__init__(title="greenroom", docs_url=None, redoc_url=None, lifespan=self.lifespan)
         self._teams, self._location, self._authorize, self._limits = teams, location, authorize, limits
-        self._open_runner: OpenRunner = open_local_runner
+        self._open_runner = open_runner
         self._opening: _Opening | None = None
         self.add_middleware(
             Guard, token=token, host_authorizes=authorize is not None, body_bytes=limits.body_bytes
@@ -110,17 +113,20 @@ def create_app(
     token: str | None = None,
     authorize: Authorize | None = None,
     limits: Limits | None = None,
+    cluster: Cluster | None = None,
 ) -> Service:
     """Serve `teams`, each a function that makes a new team. With none, it is a read-only viewer.
 
     `token` is by default `GREENROOM_TOKEN`. `authorize(request, id)`, which may be async, says whether a
     request may use a conversation. With neither, the service answers only on localhost.
+    With `cluster`, which makes a `NatsRuntime` for the store, conversations run on any of its workers.
     """
     if token is None:
         token = os.environ.get(TOKEN_VARIABLE) or None
     if token is not None and not (token and all("!" <= each <= "~" for each in token)):
         raise ValueError("A token is one or more ASCII characters, with no spaces")
-    return Service(Teams(teams or {}), store, token, authorize, limits or Limits())
+    runner = partial(open_cluster_runner, cluster) if cluster else open_local_runner
+    return Service(Teams(teams or {}), store, token, authorize, limits or Limits(), runner)
 
 
 async def _page() -> FileResponse:

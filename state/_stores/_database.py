@@ -100,6 +100,9 @@ class Database(ABC):
         await self._appends.settle()
         await self._saves.settle()
 
+    async def break_lock(self, id: str) -> None:
+        raise StoreError("Only PostgreSQL can take a lock from a process that lives")
+
     @abstractmethod
     async def fetch(self, query: str, *values: Any) -> Sequence[Sequence[Any]]:
         """Run a query, whose parameters are `$1`, `$2` and so on."""

@@ -42,6 +42,11 @@ _SAVE = """
     INSERT INTO greenroom_actors SELECT * FROM unnest($1::text[], $2::bytea[])
     ON CONFLICT (key) DO UPDATE SET data = excluded.data
 """
+_BREAK_LOCK = """
+    SELECT pg_terminate_backend(pid) FROM pg_locks
+    WHERE locktype = 'advisory' AND granted AND objsubid = 1 AND (classid::bigint << 32 | objid::bigint) = $1
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+"""
 _DELETE = """
     WITH head AS (DELETE FROM greenroom_journals WHERE id = $1) DELETE FROM greenroom_rows WHERE id = $1
 """
@@ -103,6 +108,9 @@ class PostgresDatabase(Database):
                 self._held.remove(id)
                 with suppress(StoreError), _naming_errors():  # a lost session has lost its locks too
                     await self._session.execute("SELECT pg_advisory_unlock($1)", lock_number(id))
+
+    async def break_lock(self, id: str) -> None:
+        await self.fetch(_BREAK_LOCK, lock_number(id))
 
     async def close(self) -> None:
         await super().close()

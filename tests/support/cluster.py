@@ -1,8 +1,10 @@
 """Workers in the test's own process, and an actor whose messages name the function that handles them."""
 
 import asyncio
+import os
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -10,6 +12,7 @@ import anyio
 from greenroom.runtime import AgentId, RoutedAgent, message_handler, try_get_known_serializers_for_type
 from greenroom.runtime.cluster import NatsRuntime
 from greenroom.state import open_store
+from support.desk import Desk
 
 A, B, C = (AgentId(name, "1") for name in "abc")
 ACTIONS = {}
@@ -81,3 +84,17 @@ class Cluster(AsyncExitStack):
             await cls.register(runtime, type, lambda: cls(name))
         runtime.add_message_serializer(try_get_known_serializers_for_type(Do))
         return runtime
+
+
+def refunds():
+    """A team whose tools write their process's id in NAME.calls, and wait for the file NAME."""
+
+    async def gate(name):
+        with Path(f"{name}.calls").open("a") as calls:
+            print(os.getpid(), file=calls)
+        while not Path(name).exists():
+            await anyio.sleep(0.02)
+
+    desk = Desk()
+    desk.before = {"look_up": lambda: gate("look_up"), "refund": lambda: gate("refund")}
+    return desk.team(person=True)

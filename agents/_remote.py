@@ -1,0 +1,122 @@
+"""A participant whose turns are taken in another process."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from inspect import isawaitable
+from typing import Any
+from uuid import uuid4
+
+from greenroom.runtime import AgentId, AgentRuntime, BaseAgent, CancellationToken, MessageContext
+from greenroom.state import BaseState, Step, thaw
+
+from ._chat_agent import BaseChatAgent, take_turn
+from ._protocols import ChatAgent, Response
+from .messages import (
+    AnyMessage,
+    BaseChatMessage,
+    HandoffMessage,
+    MessageFactory,
+    TextMessage,
+    ToolCallSummaryMessage,
+)
+
+Factory = Callable[[], ChatAgent | Awaitable[ChatAgent]]
+
+
+class RemoteAgent(BaseChatAgent):
+    """Stands in for the agent that some worker of `runtime` offers under `name`, with `RemoteAgent.host`.
+
+    The state is kept here and sent with each turn, so a team saves, rolls back and forks it as any other.
+    In a conversation a turn is one step. Tokens are not streamed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        runtime: AgentRuntime,
+        *,
+        description: str = "An agent on another worker.",
+        custom_message_types: Sequence[type[AnyMessage]] = (),
+    ) -> None:
+        super().__init__(name, description)
+        self._runtime, self._key = runtime, uuid4().hex
+        self._custom_types, self._factory = custom_message_types, _knowing(custom_message_types)
+        self._state: Mapping[str, Any] | None = None  # as the factory makes it
+
+    @staticmethod
+    async def host(
+        runtime: AgentRuntime,
+        name: str,
+        factory: Factory,
+        *,
+        custom_message_types: Sequence[type[AnyMessage]] = (),
+    ) -> None:
+        """Take turns for every `RemoteAgent` of this name. `factory` makes an agent for each turn."""
+        await _Host.register(runtime, _type_of(name), partial(_Host, factory, _knowing(custom_message_types)))
+
+    @property
+    def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
+        custom = (kind for kind in self._custom_types if issubclass(kind, BaseChatMessage))
+        return (TextMessage, ToolCallSummaryMessage, HandoffMessage, *custom)
+
+    async def on_messages(
+        self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
+    ) -> Response:
+        step = Step.begin("step", self.name, lambda: [[each.source, each.to_text()] for each in messages])
+        key = f"{step.recorder.conversation}/{step.scope.actor}" if step else self._key
+        ask = partial(
+            self._runtime.send_message,
+            {"state": self._state, "messages": [message.dump() for message in messages]},
+            AgentId(_type_of(self.name), key),
+            cancellation_token=cancellation_token,
+        )
+        turn = await (step.run(ask, dict, dict) if step else ask())
+        *inner, reply = map(self._factory.create, turn["messages"])
+        if not isinstance(reply, BaseChatMessage):
+            raise ValueError(f"The agent {self.name} did not reply with a chat message")
+        self._state = turn["state"]
+        return Response(chat_message=reply, inner_messages=inner)
+
+    async def on_reset(self, cancellation_token: CancellationToken) -> None:
+        self._state = None
+
+    async def save_state(self) -> Mapping[str, Any]:
+        """The state of the agent behind it, so that one can take the place of the other."""
+        return await super().save_state() if self._state is None else dict(thaw(self._state))
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        self._state = None if state == BaseState().model_dump() else thaw(state)
+
+
+class _Host(BaseAgent):
+    def __init__(self, factory: Factory, messages: MessageFactory) -> None:
+        super().__init__("Takes the turns of a RemoteAgent")
+        self._factory, self._messages = factory, messages
+
+    async def on_message_impl(self, message: Any, ctx: MessageContext) -> dict[str, Any]:
+        heard: list[Any] = [self._messages.create(each) for each in message["messages"]]
+        made = self._factory()
+        agent = await made if isawaitable(made) else made
+        try:
+            if message["state"] is not None:
+                await agent.load_state(thaw(message["state"]))
+            response = await take_turn(agent, heard, ctx.cancellation_token, _drop)
+            said = [*(response.inner_messages or ()), response.chat_message]
+            return {"state": thaw(await agent.save_state()), "messages": [each.dump() for each in said]}
+        finally:
+            await agent.close()
+
+
+def _type_of(name: str) -> str:
+    return f"agent.{name}"
+
+
+def _knowing(kinds: Sequence[type[AnyMessage]]) -> MessageFactory:
+    factory = MessageFactory()
+    for kind in kinds:
+        factory.register(kind)
+    return factory
+
+
+async def _drop(message: AnyMessage) -> None:
+    """What matters of the stream is in the response too."""

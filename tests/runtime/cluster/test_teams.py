@@ -1,0 +1,110 @@
+"""Teams on a cluster: `serve --nats` with `worker` processes, and a participant on another worker."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import anyio
+import pytest
+
+from greenroom.agents import AssistantAgent, RemoteAgent
+from greenroom.runtime import UnknownRecipientError
+from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, replay
+from support.desk import RuleModel
+from support.served import PATIENCE, Server, read, until
+
+TESTS = Path(__file__).parents[2]
+
+
+@pytest.mark.timeout(300)
+def test_survivors_finish_the_run_of_a_frozen_and_a_killed_worker(nats, postgres, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    location = postgres.new_database()
+    options = "support.cluster:refunds", "--nats", nats.url, "--lease", "4"
+    command = [sys.executable, "-m", "greenroom", "worker", *options, "--store", location]
+    env = {**os.environ, "PYTHONPATH": str(TESTS)}
+
+    def callers(tool, at_least):
+        until(lambda: len(read(f"{tool}.calls").split()) >= at_least)
+        return [int(pid) for pid in read(f"{tool}.calls").split()]
+
+    with ExitStack() as stack:
+        workers = [
+            stack.enter_context(subprocess.Popen(command, env=env, stderr=subprocess.PIPE)) for _ in "xy"
+        ]
+        for worker in workers:
+            stack.callback(worker.kill)
+        server = stack.enter_context(Server(*options, store=location))
+        assert [worker.stderr.readline() for worker in workers] == [b"Working for refunds\n"] * 2
+        client, processes = server.client, {each.pid: each for each in (*workers, server.process)}
+
+        Path("look_up").touch()
+        assert client.start("a.b *", "refunds", key="k").status_code == 202
+        assert client.start("a.b *", "refunds").status_code == 409
+        frozen = processes[callers("refund", 1)[-1]]
+        frozen.send_signal(signal.SIGSTOP)
+        until(lambda: callers("refund", 2)[-1] != frozen.pid)
+        frozen.send_signal(signal.SIGCONT)
+        calls = callers("refund", 2)
+        processes[calls[-1]].kill()
+        callers("refund", len(calls) + 1)
+        if calls[-1] == server.process.pid:
+            client = stack.enter_context(Server(*options, store=location)).client
+        Path("refund").touch()
+
+        [ask] = client.settled("a.b *")["waiting"]
+        assert client.answer("a.b *", ask, True).status_code == 422
+        assert client.answer("a.b *", ask, "Thanks").status_code == 202
+        assert client.settled("a.b *")["status"] == "idle"
+        assert len(callers("look_up", 1)) == 1
+        assert client.post("/conversations/a.b */replay").json()["same"]
+
+        Path("look_up").unlink()
+        assert client.start("stuck", "refunds").status_code == 202
+        callers("look_up", 2)
+        assert client.post("/conversations/stuck/cancel").json()["status"] == "idle"
+        for worker in workers:
+            if worker.pid != calls[-1]:
+                worker.terminate()
+                assert worker.wait(PATIENCE) == 0
+
+
+async def test_a_remote_participant_is_saved_replayed_and_failed_over(cluster):
+    calls, reached = [], anyio.Event()
+    model = RuleModel(lambda messages: calls.append("model") or f"I have read {len(messages)}")
+
+    class Stalling(AssistantAgent):
+        async def save_state(self):
+            reached.set()
+            await anyio.sleep_forever()
+
+    def team():
+        writer = AssistantAgent("writer", RuleModel(lambda _: "A draft"))
+        return RoundRobinGroupChat([writer, RemoteAgent("critic", client)], max_turns=4)
+
+    client, first = await cluster.join(), await cluster.join()
+    with pytest.raises(AgentError) as caught:
+        await team().run(task="Write")
+    assert isinstance(caught.value.__cause__, UnknownRecipientError)
+
+    await RemoteAgent.host(first, "critic", lambda: Stalling("critic", model, system_message=None))
+    async with Conversation(team(), cluster.store, "c") as chat:
+        run = asyncio.ensure_future(chat.run(task="Write"))
+        await reached.wait()
+        second = await cluster.join()
+        await RemoteAgent.host(second, "critic", lambda: AssistantAgent("critic", model, system_message=None))
+        await first.close()
+        said = [message.content for message in (await run).messages]
+    assert said == ["Write", "A draft", "I have read 2", "A draft", "I have read 4"]
+    assert len(calls) == 2
+    await second.close()
+    await replay(team(), cluster.store, "c")
+
+    local = [AssistantAgent(name, model, system_message=None) for name in ("writer", "critic")]
+    moved = RoundRobinGroupChat(local, max_turns=2)
+    await moved.load_state(await cluster.store.state_at("c"))
+    assert (await moved.run()).messages[-1].content == "I have read 6"
