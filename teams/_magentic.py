@@ -5,7 +5,14 @@ from contextlib import suppress
 from typing import Any, Unpack
 
 from greenroom.agents import ChatAgent, Team, ask_model
-from greenroom.agents.messages import AnyMessage, BaseChatMessage, StopMessage, TextMessage
+from greenroom.agents.messages import (
+    AnyMessage,
+    BaseChatMessage,
+    StopMessage,
+    TextMessage,
+    ToolCallExecutionEvent,
+    ToolCallRequestEvent,
+)
 from greenroom.agents.models import (
     AssistantMessage,
     ChatCompletionClient,
@@ -150,7 +157,15 @@ class MagenticOneGroupChat(BaseGroupChat):
 
 def _history(floor: Floor) -> list[LLMMessage]:
     """The talk as the orchestrator's model sees it. Some servers want the user to open it."""
-    said = [message for message in floor.thread if isinstance(message, BaseChatMessage)]
+    said: list[BaseChatMessage] = []
+    called_at: dict[str, int] = {}
+    for message in floor.thread:
+        if isinstance(message, BaseChatMessage):
+            said.append(message)
+        elif isinstance(message, ToolCallRequestEvent):
+            called_at[message.source] = len(said)
+        elif isinstance(message, ToolCallExecutionEvent):  # drop the talk of agents that were used as tools
+            del said[called_at.pop(message.source, len(said)) :]
     return [
         AssistantMessage(content=message.to_model_text(), source=_NAME)
         if index and message.source == _NAME

@@ -3,6 +3,7 @@ import pytest
 from greenroom.agents import UserProxyAgent
 from greenroom.agents.executors import LocalCommandLineCodeExecutor
 from greenroom.agents.models import ModelRequestError
+from greenroom.agents.tools import AgentTool
 from greenroom.state import ReplayError, open_store
 from greenroom.teams import (
     AgentError,
@@ -14,7 +15,7 @@ from greenroom.teams import (
     replay,
 )
 from greenroom.teams.conditions import MaxMessageTermination
-from support.chat import Model, Talker, failing, said, thread
+from support.chat import Model, Talker, assistant, calls, failing, said, thread
 from support.kinds import ledger
 
 PLANNING = ("Facts {x}.", "Plan.")
@@ -34,6 +35,14 @@ async def test_it_plans_instructs_and_answers():
     assert all(text in brief for text in ("Do {it}", "a: The talker a.", *PLANNING))
     assert a.heard == [brief, "Go on.", "b2", "Check."]
     assert model.prompts[-1] == [brief, *rest[:-1], "End Do {it}"]
+
+
+async def test_the_orchestrator_does_not_read_the_talk_inside_a_tool():
+    tool = AgentTool(assistant("aide", "Private."))
+    a = assistant("a", calls(("aide", {"task": "Errand."})), "Done.", tools=[tool], reflect_on_tool_use=True)
+    model = Model(*PLANNING, ledger("a"), *ENDING)
+    await MagenticOneGroupChat([a], model).run(task="go")
+    assert model.prompts[-1][1:-1] == ["Go on.", "Done."]
 
 
 async def test_a_stall_brings_a_new_plan_and_resets_everyone():
