@@ -1,6 +1,7 @@
 """`serve`."""
 
 import os
+import signal
 import socket
 import sys
 from collections import defaultdict
@@ -59,19 +60,15 @@ async def serve(
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as listener:
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+            server = uvicorn.Server(config)
             address = f"[{host}]" if ":" in host else host
             note(
                 f"Serving {', '.join(factories) or 'a viewer'} at http://{address}:{listener.getsockname()[1]}"
             )
-            await _Server(config).serve([listener])
-
-
-class _Server(uvicorn.Server):
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().shutdown(sockets)
-        # A clean stop is a success. Uvicorn would now die by the signal, and leave temporary files behind.
-        if not self.force_exit:
-            self._captured_signals.clear()
+            # Once it has stopped, uvicorn passes the signal on. Dying of it would leave temporary files.
+            for stop in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(stop, server.handle_exit)
+            await server.serve([listener])
 
 
 async def _load_factories(names: list[str]) -> dict[str, Callable[[], Any]]:

@@ -1,5 +1,6 @@
 """Runs conversations in this process. Replicas meet only in the store, where a lock picks a run's owner."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from itertools import count
@@ -11,6 +12,7 @@ from fastapi import HTTPException
 
 from greenroom.agents import TaskResult
 from greenroom.agents.messages import TextMessage
+from greenroom.runtime import OperationCancelled
 from greenroom.state import AlreadyAnsweredError, ConversationBusyError, OpenTurnError, StoreError
 from greenroom.teams import Conversation
 
@@ -20,6 +22,7 @@ from ._errors import logger, too_many
 
 _TICK = 0.5  # seconds between looks at what other replicas have done
 _TICKS_A_SWEEP = 4
+_READS_A_TICK = 100  # more watched conversations take turns
 _RETRY_SECONDS = 60  # before a run that could not be resumed is tried again
 _PATIENCE = 10  # seconds that a request waits for a conversation's lock
 _CANCEL_KEY = "greenroom.service/cancel"  # among the store's actors: the latest request to cancel
@@ -119,9 +122,10 @@ class _LocalRunner:
         """Keep up with the other replicas: what they write, what they ask to cancel and what they drop."""
         failing = False
         for tick in count():
-            for id in self._feed.watched:
-                if id not in self._runs:
-                    self._feed.poke(id)
+            elsewhere = [id for id in self._feed.watched if id not in self._runs]
+            stride = 1 + len(elsewhere) // _READS_A_TICK
+            for id in elsewhere[tick % stride :: stride]:
+                self._feed.poke(id)
             try:
                 await self._heed_cancel()
                 if not tick % _TICKS_A_SWEEP:
@@ -209,6 +213,13 @@ class _LocalRunner:
         except OpenTurnError:
             advice = "The last turn is unfinished. Start a run with no task to carry on, or cancel it."
             raise HTTPException(409, advice) from None
+        except OperationCancelled:
+            await chat.abandon()
+        except asyncio.CancelledError:
+            # One that an agent raised itself would stop every other run, and this one would be resumed.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            await chat.abandon()
 
     async def _heed_cancel(self) -> None:
         """A request that is new since the last look was made after the runs of that time began."""

@@ -16,7 +16,7 @@ export const randomHex = (bytes) =>
   [...crypto.getRandomValues(new Uint8Array(bytes))].map((n) => n.toString(16).padStart(2, "0")).join("");
 
 function signIn() {
-  const input = h("input", { name: "token", type: "password", required: true, pattern: "[!-~]+" });
+  const input = h("input", { name: "token", type: "password", autocomplete: "off", required: true, pattern: "[!-~]+" });
   const text = sessionStorage.getItem(TOKEN) ? "That token was refused." : "This server needs its token.";
   signingIn ??= ask({ title: "Sign in", text, fields: [["Token", input]], verb: "Sign in" }, ({ token }) =>
     keepToken(token),

@@ -1,14 +1,20 @@
 """The routes, over real HTTP."""
 
+import asyncio
 import gc
+import math
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from pathlib import Path
 
 import pytest
 
+from greenroom.agents import AssistantAgent
 from greenroom.service import create_app
 from greenroom.state import Recording
-from greenroom.teams import BaseGroupChat
+from greenroom.teams import BaseGroupChat, RoundRobinGroupChat
+from support.desk import RuleModel
+from support.postgres import Postgres
 from support.served import SECRET, TASK, TEAMS, hosting, read, until
 
 
@@ -137,6 +143,50 @@ def test_a_broken_factory_tells_no_secret():
         code, detail = refusal(client.start("t"))
         assert (code, detail) == (500, "The request failed with KeyError. The server's log has the details.")
         assert client.get("/conversations/t").status_code == 404
+
+
+def test_an_agent_that_raises_a_cancellation_ends_only_its_own_run():
+    def give_up(messages):
+        raise asyncio.CancelledError
+
+    def quitter():
+        return RoundRobinGroupChat([AssistantAgent("quitter", RuleModel(give_up))])
+
+    with hosting(create_app({"quitter": quitter, **TEAMS}, store="runs.db")) as client:
+        client.start("other", "teller")
+        assert client.finish("t", "quitter")["reason"] == "Cancelled"
+        Path("story").touch()
+        Path("ending").touch()
+        assert client.settled("other")["turns"] == 1
+        assert read("story.calls") == "."
+
+
+def test_a_state_beyond_json_is_served():
+    class Hoarder(AssistantAgent):
+        async def save_state(self):
+            return {"bytes": b"\xff", "day": date(2026, 1, 2), "nan": math.nan, "set": {1}, "half": "\ud800"}
+
+    def team():
+        return RoundRobinGroupChat([Hoarder("hoarder", RuleModel(lambda _: "Mine."))], max_turns=1)
+
+    with hosting(create_app({"team": team}, store="runs.db")) as client:
+        assert client.finish("t", "team")["status"] == "idle"
+        state = client.get("/conversations/t/actors").json()["participants"]["hoarder"]["agent_state"]
+    assert state == {"bytes": "_w==", "day": "2026-01-02", "nan": None, "set": [1], "half": "\ud800"}
+
+
+def test_a_run_outlasts_a_restart_of_the_database():
+    with Postgres() as postgres, hosting(create_app(TEAMS, store=postgres.new_database())) as client:
+        client.start("t", "gated")
+        until(lambda: read("look_up.calls"))
+        postgres.stop()
+        Path("look_up").touch()
+        Path("refund").touch()
+        for reply in (client.get("/health"), client.start("u", "echo")):
+            assert refusal(reply) == (503, "The store is unavailable. The server's log has the details.")
+        postgres.start()
+        until(lambda: client.get("/conversations/t").json().get("status") == "idle")
+        assert (len(client.messages("t")), read("refund.calls")) == (7, ".")
 
 
 def test_state_fork_and_replay(client):
