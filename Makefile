@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := .venv-peers/bin/python
 # mypy and import-linter cannot follow setuptools' folder mapping, so they read a tree of links.
 VIEW := build/view
 
 # Tests start many processes, which would each compile every library afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format view demo demo-cluster chaos
+.PHONY: test lint format view demo demo-cluster chaos bench compare
 
 test: lint
 	sh tests/install_programs.sh
@@ -36,6 +37,18 @@ demo-cluster: .venv/.cluster
 chaos: .venv/.dev
 	sh tests/install_programs.sh
 	GREENROOM_CHAOS=full $(BIN)/pytest -s tests/runtime/cluster/test_chaos.py
+
+bench: .venv/.dev .venv-peers/.installed
+	$(if $(filter cluster,$(or $(ONLY),cluster)),sh tests/install_programs.sh)
+	$(BIN)/python benchmarks/speed/run.py $(PEERS) $(ONLY)
+
+compare: .venv/.dev .venv-peers/.installed
+	$(BIN)/python benchmarks/compare/run.py $(PEERS)
+
+.venv-peers/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS) -m pip install --quiet --requirement $<
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,43 @@
+"""What the workloads measure with."""
+
+import gc
+import random
+import string
+import time
+
+import psutil
+
+
+class Cpu:
+    """The CPU time of all this process's threads inside a `with` block. The collector stays on."""
+
+    def __enter__(self):
+        gc.collect()
+        self._start = time.process_time()
+        return self
+
+    def __exit__(self, *_):
+        self.seconds = time.process_time() - self._start
+
+    def microseconds_each(self, count):
+        return self.seconds / count * 1e6
+
+
+def resident_bytes():
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+def megabytes_in(folder):
+    return sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+
+
+def random_texts(count):
+    """Distinct texts of 500 bytes, the same on every side."""
+    source = random.Random(1)
+    return ["".join(source.choices(string.ascii_letters, k=500)) for _ in range(count)]
+
+
+def expect(found, wanted):
+    if found != wanted:
+        raise RuntimeError(f"The workload gave {found!r:.200}, not {wanted!r:.200}")

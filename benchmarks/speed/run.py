@@ -1,0 +1,92 @@
+"""Measures greenroom beside its peers. A run of every bench rewrites docs/performance.md and its chart."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import page
+from table import AUTOGEN, BENCHES, PEERS, US
+
+HERE = Path(__file__).resolve().parent
+# Imports are timed with their bytecode cached, as they are once installed.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+
+def interleave(bench, peers_python):
+    """Each side's median figures. The sides take turns, so that a slow spell of the machine hits them all."""
+    with ExitStack() as stack:
+        workers = {}
+        for side, workload in bench.sides.items():
+            command = [
+                peers_python if side in PEERS else sys.executable,
+                HERE / "worker.py",
+                *workload.split(),
+            ]
+            workers[side] = stack.enter_context(
+                subprocess.Popen(command, env=ENVIRONMENT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            )
+        rounds = [{side: ask(worker) for side, worker in workers.items()} for _ in range(bench.rounds)]
+    rounds = rounds[1:] or rounds
+    return {
+        side: {name: statistics.median(each[side][name] for each in rounds) for name in figures}
+        for side, figures in rounds[0].items()
+    }
+
+
+def ask(worker):
+    worker.stdin.write(b"\n")
+    worker.stdin.flush()
+    return json.loads(worker.stdout.readline() or sys.exit(f"{worker.args[2]} failed"))
+
+
+def run_script(name, *arguments):
+    done = subprocess.run(
+        [sys.executable, HERE.parent / name, *arguments], env=ENVIRONMENT, stdout=subprocess.PIPE
+    )
+    return json.loads(done.stdout or sys.exit(f"{name} failed"))
+
+
+def cluster(_, peers_python):
+    rates = run_script("cluster.py", "--peer", peers_python, "--messages", "5000")["requests_a_second"]
+    return {side: {load: rates[load][side.lower()] for load in rates} for side in (US, AUTOGEN)}
+
+
+def service(*_):
+    found = run_script("service_load.py")
+    memory = found["rss_mib_after_each_round"]
+    figures = {
+        "faults": found["errors"] + found["mixed"] + found["conversations"] - found["streaming_at_once"],
+        "growth": 100 * (memory[-1] / max(memory[: len(memory) // 2]) - 1),
+        "memory": memory[-1],
+        "cpu": found["server_cpu_ms_per_conversation"],
+    }
+    return {US: figures}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", help="an interpreter that has benchmarks/peers.txt, and not greenroom")
+    parser.add_argument("names", nargs="*", help=f"print only these benches: {', '.join(BENCHES)}")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(BENCHES):
+        parser.error(f"There is no bench {', '.join(sorted(unknown))}. Choose from {', '.join(BENCHES)}.")
+    lines, loads = [], []
+    for name in options.names or BENCHES:
+        measure = {"cluster": cluster, "service": service}.get(name, interleave)
+        figures = measure(BENCHES[name], options.python)
+        loads.append(os.getloadavg()[0])
+        for row in BENCHES[name].rows:
+            for line in page.lines_of(name, row, figures):
+                print(line.markdown(), flush=True)
+                lines.append(line)
+    if not options.names:
+        page.write(lines, loads)
+
+
+if __name__ == "__main__":
+    main()

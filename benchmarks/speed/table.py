@@ -1,0 +1,167 @@
+"""What is measured, and against which target."""
+
+from dataclasses import dataclass, field
+
+US, AUTOGEN = "greenroom", "AutoGen"
+PEERS = {AUTOGEN, "LangGraph", "pykka", "xoscar"}
+FLAT = 1.25  # the most that a cost may grow and still count as the same
+
+
+@dataclass
+class Versus:
+    """greenroom's figure beside each peer's. `targets` says how many times better it should be."""
+
+    title: str
+    figure: str
+    unit: str
+    targets: dict[str, float | None]
+    more_is_better: bool = False
+    limit: float | None = None  # a target for the figure itself
+
+
+@dataclass
+class Limit:
+    """A figure of greenroom's alone, which should not pass `limit`."""
+
+    title: str
+    figure: str
+    unit: str
+    limit: float | None
+    side: str = US
+
+
+@dataclass
+class Flat:
+    """A cost that should be the same on the side `large` as on the side `small`."""
+
+    title: str
+    figure: str
+    unit: str
+
+
+@dataclass
+class Bench:
+    """`sides` gives the workload of each process. The first of several rounds is a warm-up."""
+
+    rows: list[Versus | Limit | Flat]
+    sides: dict[str, str] = field(default_factory=dict)
+    rounds: int = 8
+
+
+BENCHES = {
+    "request": Bench(
+        [Versus("Request and reply", "cpu", "µs", {AUTOGEN: 25, "pykka": None, "xoscar": None})],
+        {
+            US: "on_actors.requests 20000",
+            AUTOGEN: "on_actors.requests 1000",
+            "pykka": "on_pykka.requests 5000",
+            "xoscar": "on_xoscar.requests 20000",
+        },
+        rounds=12,
+    ),
+    "callers": Bench(
+        [Versus("A request, 50 callers on one actor", "cpu", "µs", {AUTOGEN: 5})],
+        {US: "on_actors.callers 100", AUTOGEN: "on_actors.callers 20"},
+    ),
+    "topic": Bench(
+        [Versus("A delivery, 100 subscribers", "cpu", "µs", {AUTOGEN: 10, "pykka": 1, "xoscar": 1})],
+        {
+            US: "on_actors.topic 100",
+            AUTOGEN: "on_actors.topic 100",
+            "pykka": "on_pykka.topic 100",
+            "xoscar": "on_xoscar.topic 100",
+        },
+    ),
+    "turn": Bench(
+        [Versus("A turn of no-op agents", "cpu", "µs", {AUTOGEN: 6, "LangGraph": 5})],
+        {
+            US: "on_teams.idle_turns 1000",
+            AUTOGEN: "on_teams.idle_turns 1000",
+            "LangGraph": "on_langgraph.idle_turns 1000",
+        },
+    ),
+    "history": Bench(
+        [Versus("A model turn, 1,000 messages of history", "cpu", "ms", {AUTOGEN: 4})],
+        {US: "on_teams.long_history 10", AUTOGEN: "on_teams.long_history 10"},
+        rounds=6,
+    ),
+    "teams": Bench(
+        [Versus("Memory of 1,000 live teams", "megabytes", "MB", {AUTOGEN: 3})],
+        {US: "on_teams.live_teams 1000", AUTOGEN: "on_teams.live_teams 1000"},
+        rounds=1,
+    ),
+    "import": Bench(
+        [Versus("Import of runtime, agents and teams", "cpu", "ms", {AUTOGEN: 2})],
+        {US: "on_teams.imports", AUTOGEN: "on_teams.imports"},
+    ),
+    "journal": Bench(
+        [
+            Versus("A saved turn", "cpu", "µs", {"LangGraph": None}),
+            Versus("What saving adds to a turn", "added", "µs", {"LangGraph": 2}),
+            Versus("Disk for 1,000 turns", "megabytes", "MB", {"LangGraph": None}, limit=2),
+        ],
+        {US: "on_journal.saved_turns 1000", "LangGraph": "on_langgraph.saved_turns 1000"},
+        rounds=6,
+    ),
+    "cluster": Bench(
+        [
+            Versus("Cluster, pipelined to 100 actors", "pipelined", "a second", {AUTOGEN: 1}, True),
+            Versus(
+                "Cluster, pipelined to one actor", "pipelined_to_one_actor", "a second", {AUTOGEN: None}, True
+            ),
+            Versus("Cluster, one request at a time", "serial", "a second", {AUTOGEN: None}, True),
+        ]
+    ),
+    "idle": Bench(
+        [Limit("Each of a million idle actors", "bytes", "bytes", 600)],
+        {US: "on_actors.idle_actors 1000000"},
+        rounds=1,
+    ),
+    "flood": Bench(
+        [Limit("A million publishes at a slow actor", "megabytes", "MB", 50)],
+        {US: "on_actors.flood 1000000"},
+        rounds=1,
+    ),
+    "subscriptions": Bench(
+        [
+            Limit("Adding 10,000 subscriptions", "adding", "s", 1, side="large"),
+            Flat("A publish, among 10 and 10,000 subscriptions", "cpu", "µs"),
+        ],
+        {"small": "on_actors.subscriptions 10", "large": "on_actors.subscriptions 10000"},
+    ),
+    "long-turn": Bench(
+        [Flat("A no-op turn, in runs of 100 and 10,000", "cpu", "µs")],
+        {"small": "on_teams.idle_turns 100 100", "large": "on_teams.idle_turns 10000"},
+        rounds=4,
+    ),
+    "long-assistant": Bench(
+        [Flat("An assistant's turn, in runs of 100 and 10,000", "cpu", "µs")],
+        {"small": "on_teams.assistant_turns 100 100", "large": "on_teams.assistant_turns 10000"},
+        rounds=4,
+    ),
+    "long-journal": Bench(
+        [
+            Flat("What saving adds to a turn, in runs of 1,000 and 10,000", "added", "µs"),
+            Flat("Disk for a turn, in runs of 1,000 and 10,000", "bytes_a_turn", "bytes"),
+            Limit("Reopening 10,000 turns", "reopening", "s", 1, side="large"),
+        ],
+        {"small": "on_journal.saved_turns 1000", "large": "on_journal.saved_turns 10000"},
+        rounds=3,
+    ),
+    "crowd": Bench(
+        [
+            Limit("Commits for a turn, 1,000 conversations at once", "commits_a_turn", "", 1),
+            Limit("Longest stall of their event loop", "stall", "ms", 100),
+        ],
+        {US: "on_journal.crowd 1000"},
+        rounds=1,
+    ),
+    "service": Bench(
+        [
+            Limit("Failed, mixed or not overlapping, of 1,000 served streams a round", "faults", "", 0),
+            Limit("Server's memory growth over the later rounds", "growth", "%", 5),
+            Limit("Server's memory after the last round", "memory", "MiB", None),
+            Limit("Server's CPU for a conversation", "cpu", "ms", None),
+        ]
+    ),
+}
