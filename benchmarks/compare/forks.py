@@ -53,12 +53,12 @@ def stop_word_in_thought(step):
 @rule
 def results_keep_their_call(step):
     """A window that holds only a tool's results: AutoGen sends neither those nor the call."""
-    return any(
-        our
-        and their
-        and our["request"]["messages"][-1]["role"] == "tool" != their["request"]["messages"][-1]["role"]
-        for _, our, their in step.first_unequal_calls("AssistantAgent")
-    )
+    for _, our, their in step.first_unequal_calls("AssistantAgent"):
+        if our and their:
+            ours, theirs = ([each["role"] for each in call["request"]["messages"]] for call in (our, their))
+            if ours[-1:] == ["tool"] != theirs[-1:]:
+                return True
+    return False
 
 
 @rule

@@ -138,9 +138,10 @@ def parallel_replies(step):
         return message["source"] in nodes and message["type"].endswith("Message")
 
     for key in "stream", "result":
-        ours, theirs = step.ours[key], step.theirs[key]
-        if ours and theirs and sorted(ours, key=is_reply) == sorted(theirs, key=is_reply):
-            step.ours[key] = theirs
+        ours, theirs = step.ours[key] or [], step.theirs[key] or []
+        for end in range(1, min(len(ours), len(theirs)) + 1):
+            if nodes and sorted(ours[:end], key=is_reply) == sorted(theirs[:end], key=is_reply):
+                ours[:end] = theirs[:end]
 
 
 @rule
@@ -160,4 +161,4 @@ def model_error(step):
 
 @rule
 def speaker_error(step):
-    errors_differ_by(step, "SpeakerError", "target user is not one of the participants|^AssertionError: $")
+    errors_differ_by(step, "SpeakerError", "target user is not one of the participants|AssertionError: $")

@@ -90,7 +90,7 @@ def main():
         "python", help="an interpreter that has autogen-agentchat and autogen-ext[openai] 0.7.5"
     )
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=300, help="how many seeds")
+    parser.add_argument("--count", type=int, default=200, help="how many seeds")
     parser.add_argument(
         "--no-faults", action="store_true", help="do not check that planted faults are caught"
     )

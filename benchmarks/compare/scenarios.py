@@ -121,7 +121,7 @@ class _Dice(random.Random):
 
     def context(self):
         if self.chance(0.6):
-            return ["BufferedChatCompletionContext", self.randint(2, 5)]
+            return ["BufferedChatCompletionContext", self.choice([1, 2, 3, 5])]
         return ["HeadAndTailChatCompletionContext", self.randint(1, 3), self.randint(2, 4)]
 
     def condition(self, names, depth=0):
