@@ -13,6 +13,13 @@ ConfigT = TypeVar("ConfigT", bound=BaseModel)
 T = TypeVar("T")
 
 
+class _Call(tuple[list[Any], dict[str, Any]]):
+    """A constructor's arguments. They may hold a key, so they do not print."""
+
+    __slots__ = ()
+    __repr__ = object.__repr__
+
+
 class ComponentToConfig:
     """Remembers its constructor's arguments, which are its config unless the class writes `_to_config`."""
 
@@ -28,7 +35,7 @@ class ComponentToConfig:
     component_risk: ClassVar[str | None] = None
     """What makes it unsafe to build from a stranger's config, as in "runs code"."""
 
-    _component_call: tuple[list[Any], dict[str, Any]]
+    _component_call: _Call
 
     if not TYPE_CHECKING:  # or a checker would take this for the constructor's signature
 
@@ -43,7 +50,7 @@ class ComponentToConfig:
             self = super().__new__(cls)
             if not writes_own_config(cls):
                 call = [_kept(each) for each in args], {name: _kept(each) for name, each in kwargs.items()}
-                object.__setattr__(self, "_component_call", call)
+                object.__setattr__(self, "_component_call", _Call(call))
             return self
 
     def _to_config(self) -> BaseModel:
