@@ -9,6 +9,7 @@ _HOMES = {
     "autogen_core": "runtime agents.models state",
     "autogen_core.code_executor": "agents.executors",
     "autogen_core.exceptions": "runtime",
+    "autogen_core.logging": "agents",
     "autogen_core.memory": "agents.memory",
     "autogen_core.model_context": "agents.context",
     "autogen_core.models": "agents.models",
@@ -42,7 +43,7 @@ _HOMES = {
 _COMPATIBLE = "use OpenAIChatCompletionClient with the server's base_url"
 _INSTEAD = {
     "autogen": "this is the API of AutoGen 0.2 and AG2, which has to be ported by hand",
-    "autogen_core.logging": "greenroom reports calls as OpenTelemetry spans",
+    "autogen_core.logging": "greenroom reports messages as OpenTelemetry spans",
     "autogen_ext.code_executors": "use SandboxedCodeExecutor",
     "autogen_ext.models.anthropic": _COMPATIBLE,
     "autogen_ext.models.azure": _COMPATIBLE,
@@ -52,7 +53,7 @@ _INSTEAD = {
     "autogen_ext.ui": "use greenroom.ui.Console",
 }
 
-_LOGGER = "names one of greenroom's loggers, which do not carry AutoGen's event objects"
+_LOGGER = "names one of greenroom's loggers, which log model and tool calls but not each message"
 _CLIENT = "refuses a setting that it does not know, and raises ModelError instead of the SDK's errors"
 _INNER = "is reset, saved and loaded with the agent that has it, so give each agent its own"
 NAME_NOTES = {
