@@ -1,21 +1,37 @@
 """Chat agents. Messages, models, contexts, tools and memory are in the submodules."""
 
+from typing import TYPE_CHECKING
+
+from greenroom.runtime import load_on_use
+
 from ._assistant import AssistantAgent
 from ._chat_agent import BaseChatAgent, Emit, EmittingAgent, take_turn
-from ._filter import MessageFilterAgent, MessageFilterConfig, PerSourceFilter
 from ._handoff import Handoff
-from ._hosted._agent import OpenAIAgent
-from ._hosted._assistant import OpenAIAssistantAgent
 from ._inference import ask_model
 from ._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, ToolCallEvent
 from ._parallel import run_parallel
 from ._protocols import ChatAgent, Response, Task, TaskResult, TaskRunner, Team, task_messages
 from ._relay import Relay
-from ._remote import RemoteAgent
-from ._society import SocietyOfMindAgent
 from ._text import content_to_str, extract_json_from_str, remove_images
 from ._user_proxy import UserProxyAgent
-from .executors._agent import ApprovalFuncType, ApprovalRequest, ApprovalResponse, CodeExecutorAgent
+
+if TYPE_CHECKING:
+    from ._filter import MessageFilterAgent, MessageFilterConfig, PerSourceFilter
+    from ._hosted._agent import OpenAIAgent
+    from ._hosted._assistant import OpenAIAssistantAgent
+    from ._remote import RemoteAgent
+    from ._society import SocietyOfMindAgent
+    from .executors._agent import ApprovalFuncType, ApprovalRequest, ApprovalResponse, CodeExecutorAgent
+else:
+    __getattr__, __dir__ = load_on_use(
+        __name__,
+        "._filter",
+        "._society",
+        "._remote",
+        ".executors._agent",
+        "._hosted._agent",
+        "._hosted._assistant",
+    )
 
 __all__ = [
     "ApprovalFuncType",

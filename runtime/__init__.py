@@ -34,6 +34,7 @@ from ._errors import (
 from ._extras import needs_extra
 from ._ids import AgentId, AgentMetadata, AgentType, TopicId
 from ._intervention import DefaultInterventionHandler, DropMessage, InterventionHandler
+from ._lazy import load_on_use
 from ._local import LocalRuntime, SingleThreadedAgentRuntime
 from ._logging import EVENT_LOGGER_NAME, ROOT_LOGGER_NAME, TRACE_LOGGER_NAME
 from ._packing import pack, unpack
@@ -100,6 +101,7 @@ __all__ = [
     "detach",
     "event",
     "future_done",
+    "load_on_use",
     "message_handler",
     "needs_extra",
     "pack",

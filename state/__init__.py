@@ -1,5 +1,9 @@
 """Saved state, component configs, and the journal that keeps a conversation."""
 
+from typing import TYPE_CHECKING
+
+from greenroom.runtime import load_on_use
+
 from ._components._base import (
     Component,
     ComponentBase,
@@ -24,12 +28,6 @@ from ._errors import (
     StoreError,
     UnknownConversationError,
 )
-from ._files import read_file
-from ._journal._compare import difference
-from ._journal._head import Status
-from ._journal._playback import Playback
-from ._journal._recording import Recording, Shown
-from ._journal._writer import Journal
 from ._keys import TeamParts
 from ._scope import Scope
 from ._shapes import (
@@ -47,9 +45,28 @@ from ._shapes import (
 )
 from ._snapshot import History, Snapshot, Snapshotted, snapshot_of, thaw
 from ._steps import Ask, Recorder, Step, Suspended, idempotency_key, step
-from ._store import ConversationSummary, Store, open_store
 from ._upgrades import upgrade_messages
 from ._values import dump_value, load_value
+
+if TYPE_CHECKING:
+    from ._files import read_file
+    from ._journal._compare import difference
+    from ._journal._head import Status
+    from ._journal._playback import Playback
+    from ._journal._recording import Recording, Shown
+    from ._journal._writer import Journal
+    from ._store import ConversationSummary, Store, open_store
+else:
+    __getattr__, __dir__ = load_on_use(
+        __name__,
+        "._store",
+        "._files",
+        "._journal._compare",
+        "._journal._head",
+        "._journal._playback",
+        "._journal._recording",
+        "._journal._writer",
+    )
 
 __all__ = [
     "AlreadyAnsweredError",

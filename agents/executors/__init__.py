@@ -1,6 +1,8 @@
 """Running the code that a model writes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from greenroom.runtime import load_on_use
 
 from ._base import CodeBlock, CodeExecutor, CodeResult, CommandLineCodeResult
 from ._functions import (
@@ -11,11 +13,13 @@ from ._functions import (
     ImportFromModule,
     with_requirements,
 )
-from ._local import LocalCommandLineCodeExecutor
-from ._sandbox import SandboxedCodeExecutor
 
 if TYPE_CHECKING:
+    from ._local import LocalCommandLineCodeExecutor
+    from ._sandbox import SandboxedCodeExecutor
     from ._tool import CodeExecutionInput, CodeExecutionResult, PythonCodeExecutionTool
+else:
+    __getattr__, __dir__ = load_on_use(__name__, "._local", "._sandbox", "._tool")
 
 __all__ = [
     "Alias",
@@ -34,12 +38,3 @@ __all__ = [
     "SandboxedCodeExecutor",
     "with_requirements",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    # Tools import messages, which import this package, so the tool's names load on first use.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import _tool
-
-    return getattr(_tool, name)

@@ -1,6 +1,9 @@
 """Model clients, and the messages they exchange with a model."""
 
-from ._cache import CHAT_CACHE_VALUE_TYPE, CacheStore, ChatCompletionCache, InMemoryStore
+from typing import TYPE_CHECKING
+
+from greenroom.runtime import load_on_use
+
 from ._client import ChatCompletionClient
 from ._errors import (
     ContextOverflowError,
@@ -13,14 +16,6 @@ from ._errors import (
 )
 from ._image import Image
 from ._info import ModelCapabilities, ModelFamily, ModelInfo, validate_model_info
-from ._local import LocalChatCompletionClient
-from ._openai import (
-    AzureOpenAIChatCompletionClient,
-    BaseOpenAIChatCompletionClient,
-    OpenAIChatCompletionClient,
-)
-from ._replay import ReplayChatCompletionClient
-from ._responses import OpenAIResponsesClient
 from ._types import (
     AssistantMessage,
     ChatCompletionTokenLogprob,
@@ -38,6 +33,19 @@ from ._types import (
     TopLogprob,
     UserMessage,
 )
+
+if TYPE_CHECKING:
+    from ._cache import CHAT_CACHE_VALUE_TYPE, CacheStore, ChatCompletionCache, InMemoryStore
+    from ._local import LocalChatCompletionClient
+    from ._openai import (
+        AzureOpenAIChatCompletionClient,
+        BaseOpenAIChatCompletionClient,
+        OpenAIChatCompletionClient,
+    )
+    from ._replay import ReplayChatCompletionClient
+    from ._responses import OpenAIResponsesClient
+else:
+    __getattr__, __dir__ = load_on_use(__name__, "._openai", "._replay", "._responses", "._cache", "._local")
 
 __all__ = [
     "CHAT_CACHE_VALUE_TYPE",
