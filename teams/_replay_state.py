@@ -155,7 +155,7 @@ class _Source:
                     return {"value": message.to_text()}
         reply = self._reply(actor) if is_own and step.kind == "model" else None
         if reply is None:
-            self.lack(actor, f"it does not hold the outcome of this participant's {step.kind} call")
+            self.lack(actor, f"it does not hold the outcome of this participant's {step.name!r} step")
         return {"value": reply}
 
     async def commit(self, step: Step, outcome: dict[str, Any]) -> None:
