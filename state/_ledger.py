@@ -25,8 +25,8 @@ _SCHEMA = f"""
     END $$
 """
 _CLAIM = """
-    INSERT INTO greenroom_cluster_actors AS old VALUES ($1, 1, 0)
-    ON CONFLICT (actor) DO UPDATE SET epoch = old.epoch + 1, commits = 0 RETURNING epoch, state
+    INSERT INTO greenroom_cluster_actors AS old SELECT unnest($1::text[]), 1, 0
+    ON CONFLICT (actor) DO UPDATE SET epoch = old.epoch + 1, commits = 0 RETURNING actor, epoch, state
 """
 # The update locks the actor's row, so a claim comes wholly before this or wholly after.
 _COMMIT = """
@@ -61,6 +61,8 @@ _PRUNE = f"""
     SELECT count(*) FROM pruned
 """
 
+# What a caller hands to a shared query, to be filled in.
+_Claimed = list[tuple[int, bytes | None]]
 _Found = dict[tuple[str, str], dict[str, bytes]]
 
 
@@ -75,8 +77,8 @@ class _Commit(NamedTuple):
 class PostgresLedger:
     def __init__(self, database: Database) -> None:
         self._fetch = database.fetch
-        self._commits = GroupCommit(self._commit_all)
-        self._reads: dict[str | None, GroupCommit[_Found]] = {}  # they share queries too
+        self._claims, self._commits = GroupCommit(self._claim_all), GroupCommit(self._commit_all)
+        self._reads: dict[str | None, GroupCommit[_Found]] = {}
 
     @classmethod
     async def open(cls, database: Database) -> Self:
@@ -88,8 +90,14 @@ class PostgresLedger:
         return cls(database)
 
     async def claim(self, actor: str) -> tuple[int, bytes | None]:
-        [[epoch, state]] = await self._fetch(_CLAIM, actor)
-        return epoch, state
+        claimed: _Claimed = []
+        await self._claims.submit(actor, claimed)
+        return claimed[0]
+
+    async def _claim_all(self, claims: dict[str, _Claimed]) -> set[str]:
+        for actor, epoch, state in await self._fetch(_CLAIM, sorted(claims)):
+            claims[actor].append((epoch, state))
+        return set(claims)
 
     async def epochs(self, actors: Sequence[str]) -> dict[str, int]:
         query = "SELECT actor, epoch FROM greenroom_cluster_actors WHERE actor = ANY($1::text[])"

@@ -19,7 +19,7 @@ import asyncio
 import json
 from base64 import b64decode
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from time import monotonic
@@ -48,6 +48,7 @@ _STREAMS: dict[str, dict[str, Any]] = {
     },
 }
 _RELEASES = "releases"
+_BATCH = 8
 # JetStream's codes
 _NO_CONSUMER, _NO_MESSAGE, _NO_STREAM, _NOT_STORED = 10014, 10037, 10059, 10077
 
@@ -74,7 +75,7 @@ class Broker:
         client, errors = Client(), list[Exception]()
 
         async def on_error(error: Exception) -> None:
-            errors[:] = [error]
+            errors[:] = errors or [error]
             logger.info("NATS: %r", error)
 
         defaults = {"error_cb": on_error, "reconnect_time_wait": 0.25, "ping_interval": max(lease / 4, 1)}
@@ -153,28 +154,33 @@ class Broker:
     async def pull(
         self, agent_type: str | None, take: Callable[[Token], None], wanted: Callable[[], bool]
     ) -> None:
-        """Take from a queue, one at a time so that workers share it, for as long as that is `wanted`."""
+        """Take from a queue for as long as that is `wanted`.
+
+        One at a time, so that workers share it; in batches while there is a backlog, as after a failover.
+        """
         # A frozen worker is still given what it has asked for, so it asks for a short while only.
-        wait = min(self.lease / 4, 0.5)
-        ask = json.dumps({"batch": 1, "expires": int(wait * 1e9)}).encode()
+        wait, batch = min(self.lease / 4, 0.5), 1
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{_WAKE}.{_queue(agent_type)}"
         if not wanted():
             return
-        inbox = await self._client.subscribe(self._client.new_inbox())
-        try:
+        reply_to, inbox = self._client.new_inbox(), asyncio.Queue[Msg]()
+        async with self._subscribed(reply_to, inbox.put):
             while wanted():
                 expires = monotonic() + self.lease
-                await self._client.publish(subject, ask, inbox.subject)
-                message = await inbox.next_msg(wait + PATIENCE)
-                if message.reply:
+                ask = json.dumps({"batch": batch, "expires": int(wait * 1e9)}).encode()
+                await self._client.publish(subject, ask, reply_to)
+                for _ in range(batch):
+                    async with asyncio.timeout(wait + PATIENCE):
+                        message = await inbox.get()
+                    if not message.reply:
+                        if (message.headers or {}).get("Status") != "408":
+                            raise ConnectionError(f"JetStream refused to deliver: {message.headers}")
+                        batch = 1
+                        break
                     address, about = message.subject.split(".", 2)[2], message.metadata
                     again = about.num_delivered > 1
+                    batch = _BATCH if again or about.num_pending > 4 * _BATCH else 1
                     take(Token(address, about.sequence.stream, again, message.reply, message.data, expires))
-                elif (message.headers or {}).get("Status") != "408":
-                    raise ConnectionError(f"JetStream refused to deliver: {message.headers}")
-        finally:
-            with suppress(nats.errors.Error):
-                await inbox.unsubscribe()
 
     async def renew(self, token: Token) -> None:
         await self._client.publish(token.ack_subject, b"+WPI")
@@ -209,12 +215,17 @@ class Broker:
         with suppress(nats.errors.Error):
             await self._client.publish(f"greenroom.{subject}", data)
 
-    @asynccontextmanager
-    async def listening(self, subject: str, hear: Callable[[bytes], Awaitable[None]]) -> AsyncIterator[None]:
+    def listening(
+        self, subject: str, hear: Callable[[bytes], Awaitable[None]]
+    ) -> AbstractAsyncContextManager[None]:
         async def on_message(message: Msg) -> None:
             await hear(message.data)
 
-        subscription = await self._client.subscribe(f"greenroom.{subject}", cb=on_message)
+        return self._subscribed(f"greenroom.{subject}", on_message)
+
+    @asynccontextmanager
+    async def _subscribed(self, subject: str, hear: Callable[[Msg], Awaitable[None]]) -> AsyncIterator[None]:
+        subscription = await self._client.subscribe(subject, cb=hear)
         try:
             yield
         finally:

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 MAX_TAKEOVERS = 5  # of one letter, before it is taken to be what kills its workers
 _TAKEOVERS = "takeovers"
-_TRIM_EVERY = 16  # parcels
+_TRIM_EVERY = 4  # parcels: a successor has to read through those that are left
 
 
 @dataclass(frozen=True, slots=True)

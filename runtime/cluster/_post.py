@@ -21,9 +21,9 @@ from typing import TYPE_CHECKING
 
 import msgpack
 
-from .._errors import RuntimeStoppedError, SerializationError
+from .._errors import SerializationError, UnknownRecipientError
 from ._ledger import BLOB, CANCEL, RECEIPT, Ledger
-from ._letters import Letter, dump_letters, encode_error, load_letters
+from ._letters import Letter, dump_letters, encode_error, id_at, load_letters
 from ._tasks import Tasks, persist
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ class Post:
         self.errands = Tasks()
         self._lanes: dict[str, deque[_Parcel]] = {}  # by address: the parcels that have not left yet
         self._requests: dict[str, _Request] = {}
+        self._types: set[str] = set()
 
     # Letters
 
@@ -87,11 +88,25 @@ class Post:
             await stored.wait()
 
     async def _carry(self, address: str, lane: deque[_Parcel]) -> None:
+        agent_type = id_at(address).type
         while lane:
             parcel = lane.popleft()
-            await self.broker.post(address, await self._wrap(dump_letters(parcel.letters)))
+            # Checked here, as a sender that waited for this before it joined the lane could be overtaken.
+            if error := await self.unknown(agent_type):
+                for letter in parcel.letters:
+                    self._deliver(letter.id, encode_error(error))
+                parcel.letters = [letter for letter in parcel.letters if not letter.reply_to]
+            if parcel.letters:
+                await self.broker.post(address, await self._wrap(dump_letters(parcel.letters)))
             parcel.stored.set()
         del self._lanes[address]
+
+    async def unknown(self, agent_type: str) -> UnknownRecipientError | None:
+        """The error for a request to this type, if no worker has ever registered it."""
+        if agent_type in self._types or await persist(self.broker.is_declared, agent_type):
+            self._types.add(agent_type)
+            return None
+        return UnknownRecipientError(f"Recipient not found: no worker has registered the type {agent_type!r}")
 
     async def _wrap(self, data: bytes) -> bytes:
         if len(data) < self.broker.max_bytes:
@@ -161,11 +176,6 @@ class Post:
                 found = await persist(self.ledger.read, [(each.to, each.id) for each in overdue], RECEIPT)
                 for (_, id), parts in found.items():
                     self._deliver(id, load_receipt(parts[RECEIPT])[0])
-
-    def end_requests(self) -> None:
-        stopped = RuntimeStoppedError("The runtime closed before the reply came. The message is still sent.")
-        for id in self._requests:
-            self._deliver(id, encode_error(stopped))
 
     async def _tell_owner(self, letter: Letter) -> None:
         await self.broker.notify(f"call.{letter.to}", await self._wrap(dump_letters([letter])))

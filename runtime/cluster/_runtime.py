@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager, nullcontext
+from contextvars import Context
 from secrets import token_hex
 from typing import Any, Self
 
 import anyio
 
-from .._backend import threadsafe
+from .._backend import detach, threadsafe
 from .._cancellation import CancellationToken
-from .._errors import NotAccessibleError, RuntimeStoppedError, UnknownRecipientError
+from .._errors import NotAccessibleError, RuntimeStoppedError
 from .._ids import AgentId, AgentMetadata, AgentType, TopicId
 from .._logging import report_dead_letter
 from .._packing import unpack
@@ -81,9 +82,8 @@ class NatsRuntime(Registry):
         self._on_dead_letter = on_dead_letter
         self._dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTER_LIMIT)
         self._hosted: dict[str, Kind] = {}  # also those that were unregistered, whose actors may be leaving
-        self._declared: set[str] = set()  # types that the cluster is known to have
-        self._declaring = asyncio.Lock()
         self._patterns: dict[str, tuple[str, str]] = {}  # by subscription id
+        self._waits: set[anyio.CancelScope] = set()
         self._background = Tasks()
         self._exits = AsyncExitStack()
         self._parts: tuple[Post, Host] | None = None
@@ -107,8 +107,7 @@ class NatsRuntime(Registry):
             exits.push_async_callback(post.errands.cancel)
             exits.push_async_callback(post.errands.wait, PATIENCE)
             exits.push_async_callback(self._background.cancel)
-            exits.callback(post.end_requests)
-            exits.callback(setattr, self, "_parts", None)
+            exits.callback(self._end_waits)
             exits.push_async_callback(host.close, self._shutdown_timeout)
             self._parts = post, host
             self._background.start(post.chase())
@@ -124,6 +123,9 @@ class NatsRuntime(Registry):
 
     async def close(self) -> None:
         """Finish the running handlers, hand this worker's actors on, and disconnect. Mail is kept."""
+        if self._parts and self._handler():  # which cannot wait for its own end
+            Context().run(detach, self.close)
+            return
         with anyio.CancelScope(shield=True):
             await self._exits.aclose()
 
@@ -168,36 +170,42 @@ class NatsRuntime(Registry):
         body, chain = encode(self.codec, message), handler.chain(id) if handler else ()
         letter = Letter(id, to, body, verb, _checked(message_id), _text(sender), None, post.id, chain)
         timeout = self._request_timeout if timeout is None else timeout
-        outcome = None
-        with anyio.move_on_after(timeout) as deadline:
+        late = TimeoutError(f"{recipient} did not reply within {timeout} s")
+        with self._waiting(timeout, late) as deadline:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            await self._require_declared(recipient.type)
             if handler:
                 await handler.prepare(id)
             try:
-                with self._post.request(letter) as inbox:
+                with post.request(letter) as inbox:
                     while isinstance(item := await inbox.get(), Letter):
                         if handler:
                             await handler.reenter(id, item)
-                    outcome = item
-            finally:
-                if outcome is None and not (handler and handler.work.abandoned):
-                    late = deadline.cancel_called
-                    post.give_up(letter, encode_error(_late(recipient, timeout)) if late else CANCELLED)
-        if outcome is None:
-            raise _late(recipient, timeout)
-        return result_of(self.codec, outcome)
+            except BaseException:
+                if self._parts and not (handler and handler.work.abandoned):
+                    post.give_up(letter, encode_error(late) if deadline.cancel_called else CANCELLED)
+                raise
+        return result_of(self.codec, item)
 
-    async def _require_declared(self, agent_type: str) -> None:
-        if agent_type not in self._declared:
-            async with self._declaring:  # in turn, so that requests that were made in order stay in order
-                if agent_type not in self._declared and not await persist(
-                    self._post.broker.is_declared, agent_type
-                ):
-                    raise UnknownRecipientError(
-                        f"Recipient not found: no worker has registered the agent type {agent_type!r}"
-                    )
-                self._declared.add(agent_type)
+    @contextmanager
+    def _waiting(self, timeout: float | None, late: TimeoutError) -> Iterator[anyio.CancelScope]:
+        """A wait on the cluster, which the timeout or `close` ends."""
+        with anyio.move_on_after(timeout) as scope:
+            self._waits.add(scope)
+            try:
+                yield scope
+            finally:
+                self._waits.remove(scope)
+        if scope.cancelled_caught:
+            raise (
+                late
+                if self._parts
+                else RuntimeStoppedError("The runtime closed. The message may yet arrive.")
+            )
+
+    def _end_waits(self) -> None:
+        self._parts = None
+        for scope in self._waits:
+            scope.cancel()
 
     async def publish_message(
         self,
@@ -215,7 +223,8 @@ class NatsRuntime(Registry):
         id = handler.next_id() if handler else token_hex(16)
         details = _checked(message_id) or id, _text(sender), _checked(str(topic_id))
         cancellable = cancellation_token.scope() if cancellation_token else nullcontext()
-        with cancellable, anyio.fail_after(None if handler else self._request_timeout):
+        late = TimeoutError(f"A publish to {topic_id} was not stored within {self._request_timeout} s")
+        with cancellable, self._waiting(None if handler else self._request_timeout, late):
             letters = [
                 Letter(derived_id(id, pattern, name), address_of(recipient), body, "handle", *details)
                 for pattern, name in await persist(post.ledger.subscribers, topic_id.type)
@@ -224,7 +233,7 @@ class NatsRuntime(Registry):
             if handler and handler.is_open:
                 handler.work.outbox.update((letter.id, letter) for letter in letters)
             else:
-                await self._post.send_all(letters)
+                await post.send_all(letters)
 
     def send_later(
         self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
@@ -243,8 +252,10 @@ class NatsRuntime(Registry):
             with anyio.CancelScope() as scope:
                 timer.add_callback(threadsafe(scope.cancel))
                 await anyio.sleep(delay)
-                await self._require_declared(recipient.type)
-                post.send(letter)
+                if error := await post.unknown(recipient.type):
+                    self._report(DeadLetter(message, recipient, sender, error))
+                else:
+                    post.send(letter)
 
         self._background.start(fire())
         return timer
@@ -341,7 +352,7 @@ class NatsRuntime(Registry):
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """Load what `save_state` gave. Ids whose type the cluster does not know are skipped."""
         for id, agent_state in [(AgentId.from_str(key), value) for key, value in state.items()]:
-            if await self._post.broker.is_declared(id.type):
+            if not await self._post.unknown(id.type):
                 await self.agent_load_state(id, agent_state)
 
     # Dead letters
@@ -357,12 +368,11 @@ class NatsRuntime(Registry):
         return [load_dead_letter(self.codec, data) for data in stored]
 
     def _bury(self, data: bytes) -> None:
-        self._dead_letters.append(letter := load_dead_letter(self.codec, data))
+        self._report(load_dead_letter(self.codec, data))
+
+    def _report(self, letter: DeadLetter) -> None:
+        self._dead_letters.append(letter)
         report_dead_letter(letter, self._on_dead_letter)
-
-
-def _late(recipient: AgentId, timeout: float) -> TimeoutError:
-    return TimeoutError(f"{recipient} did not reply within {timeout} s")
 
 
 def _text(sender: AgentId | None) -> str | None:

@@ -48,7 +48,7 @@ class Traffic:
         for _ in range(rounds):
             self.calls += [asyncio.ensure_future(self._ask(key, self.number)) for key in self.replies]
             self.number += 1
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.4 if FULL else 0.1)
 
     async def _ask(self, key, number):
         reply = await self.client.send_message(Numbered(number), AgentId("front", key), timeout=100)

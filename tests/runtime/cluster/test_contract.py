@@ -73,8 +73,11 @@ async def refuse(self, ctx):
 
 async def test_requests_keep_their_order_and_each_key_its_state(runtime):
     assert isinstance(runtime, AgentRuntime)
-    replies = await asyncio.gather(*(runtime.send_message(write(n), A) for n in range(120)))
-    assert replies == [list(range(n + 1)) for n in range(120)]
+    calls = []
+    for n in range(120):
+        calls.append(asyncio.ensure_future(runtime.send_message(write(n), A)))
+        await asyncio.sleep(0 if n < 60 else 0.001)  # some come while the first is still on its way
+    assert await asyncio.gather(*calls) == [list(range(n + 1)) for n in range(120)]
     for key in "", "*", ">", "a.b c\r\n\0", "%", "ключ/1":
         assert await runtime.send_message(write(key, date.max), AgentId("a", key)) == [key, date.max]
 

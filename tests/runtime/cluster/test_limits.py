@@ -169,9 +169,35 @@ async def test_credentials_and_tls_pass_through(cluster, tmp_path):
     subprocess.run([*make.split(), *names], check=True, capture_output=True)
     options = {"tls": ssl.create_default_context(cafile=certificate)}
     with Nats("-js", "--auth", "right", "--tls", "--tlscert", certificate, "--tlskey", key) as server:
-        with pytest.raises(ConnectionError, match="Authorization") as caught:
+        with pytest.raises(ConnectionError, match="Cannot use the NATS server") as caught:
             await cluster.join(url=server.url.replace("//", "//hunter2@"), connect_options=options)
         assert "hunter2" not in str(caught.value)
         runtime = await cluster.join("a", url=server.url, connect_options={**options, "token": "right"})
         assert await runtime.send_message(write(1), A) == [1]
         await runtime.close()
+
+
+async def test_a_call_ends_while_the_server_is_away(cluster):
+    hasty, patient = await cluster.join(request_timeout=0.5), await cluster.join("a")
+    cluster.nats.stop()
+    for call in hasty.send_message(write(), A), hasty.publish_message(write(), TopicId("a:", "1")):
+        with pytest.raises(TimeoutError, match=r"within 0\.5 s"):
+            await call
+    publish = asyncio.ensure_future(patient.publish_message(write(), TopicId("a:", "1")))
+    await asyncio.gather(hasty.close(), patient.close())
+    with pytest.raises(RuntimeStoppedError):
+        await publish
+
+
+async def test_a_handler_can_close_its_runtime(cluster):
+    @action
+    async def shut_down(self, ctx):
+        await self.runtime.close()
+        self.entries.append("committed")
+
+    await cluster.join("a", shutdown_timeout=60)
+    client = await cluster.join()
+    await client.send_message(shut_down(), A)
+    await cluster.join("a", "next")
+    assert await client.send_message(where(), A) == "next"
+    assert await client.send_message(write(), A) == ["committed"]
