@@ -85,7 +85,7 @@ class Relay(Generic[T]):
         finally:
             if self._stopped:
                 self._items.clear()
-                self._error = RuntimeError("This run was stopped: its team was closed, or its reader left.")
+                self._error = RuntimeError("This run was stopped: its team closed, or its reader moved on.")
             if unlink:
                 unlink()
             self._ended.set()

@@ -93,7 +93,7 @@ class SqliteDatabase(Database):
         if not self._create and not self._path.exists():
             raise StoreError(f"There is no store at {self._path}")
         self._writer, self._reader = (
-            sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             for _ in range(2)
         )
         try:
