@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -70,7 +69,8 @@ class LocalRuntime(Messaging):
         self._shutdown_timeout = shutdown_timeout
         self._interventions = tuple(intervention_handlers or ())
         self._timers = set()
-        self._dead_letters = deque(maxlen=dead_letter_limit)
+        self._dead_letters = []  # an empty deque is 760 bytes, and each team has a runtime
+        self._dead_letter_limit = dead_letter_limit
         self._dead_letter_count = 0
         self._on_dead_letter = on_dead_letter
 

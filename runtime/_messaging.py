@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
@@ -48,7 +47,8 @@ class Messaging(Registry):
     _mailbox_size: float
     _interventions: Sequence[InterventionHandler]
     _timers: set[CancellationToken]
-    _dead_letters: deque[DeadLetter]
+    _dead_letters: list[DeadLetter]
+    _dead_letter_limit: int
     _dead_letter_count: int
     _on_dead_letter: Callable[[DeadLetter], object] | None
 
@@ -275,5 +275,7 @@ class Messaging(Registry):
 
     def _bury(self, letter: DeadLetter) -> None:
         self._dead_letters.append(letter)
+        if len(self._dead_letters) > self._dead_letter_limit:
+            del self._dead_letters[0]
         self._dead_letter_count += 1
         report_dead_letter(letter, self._on_dead_letter)

@@ -145,21 +145,24 @@ class Scheduler:
     ) -> Generator[Any, Any, None]:
         """Await a handler that has suspended with `signal`, running each of its steps in `context`."""
         step: Callable[[Any], Any]
+        # Two for one, so that a burst of slow handlers is under way within a few turns of the loop.
+        if self.ready and self._allowance:
+            for _ in range(min(2, len(self.ready) - len(self._spares))):
+                self._hire(self.loop())
         while True:
-            # Two for one, so that a burst of slow handlers is under way within a few turns of the loop.
-            if self.ready and self._allowance:
-                for _ in range(min(2, len(self.ready) - len(self._spares))):
-                    self._hire(self.loop())
+            slice_end = self.slice_end
             try:
                 step, value = handler.send, (yield signal)
             except BaseException as error:
                 step, value = handler.throw, error
+            self._renew(slice_end)  # the loop has just had a turn
             try:
                 signal = context.run(step, value)
             except StopIteration:
                 return
             finally:
                 del value
+            self.wake()
 
 
 _RETURNED = object()

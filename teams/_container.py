@@ -40,7 +40,7 @@ class Container(Snapshotted, BaseAgent):
         self._committed: Snapshot | None = None  # the participant at the last boundary, during a run
         self._proposed: Snapshot | None = None  # and after its turn, until the news of that
         self._touched = False
-        self._news_heard = 0  # in this run
+        self.news_heard = 0  # in this run
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Speech | Snapshot | None:
         match message:
@@ -79,9 +79,9 @@ class Container(Snapshotted, BaseAgent):
 
     async def recover(self, news: Sequence[News]) -> None:
         """After a run, make up for what a runtime that stopped under it has dropped."""
-        for missed in news[self._news_heard :]:
+        for missed in news[self.news_heard :]:
             self._hear(missed)
-        self._news_heard = 0
+        self.news_heard = 0
         if self._committed is not None:
             await self._settle(running=False)
 
@@ -89,7 +89,7 @@ class Container(Snapshotted, BaseAgent):
         self._buffer, self._committed, self._proposed, self._touched = buffer, None, None, False
 
     def _hear(self, news: News) -> None:
-        self._news_heard += 1
+        self.news_heard += 1
         if self._proposed is not None:
             self._buffer, self._committed, self._proposed, self._touched = [], self._proposed, None, False
         for speech in news.speeches:

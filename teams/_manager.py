@@ -28,7 +28,7 @@ from greenroom.state import (
 
 from ._catalog import Catalog
 from ._errors import SpeakerError, blame
-from ._mail import News, Report, Restart, Settle, Speak, Speech, Start
+from ._mail import News, Restart, Settle, Speak, Speech, Start
 from ._policy import Floor, SpeakerPolicy
 from ._progress import Progress
 from ._run import Boundary, Run
@@ -125,9 +125,6 @@ class Manager(Snapshotted, BaseAgent):
                 await self._wait_while_paused(run)
             with run.scope():
                 reason = await self._turn(run)
-            if run.streaming and reason is None:
-                # One request takes the queued news along. Left to itself, each copy would cost a task.
-                await self.send_message(Report(), next(iter(self._members.values())))
         return reason
 
     def _is_retry(self, task: Sequence[BaseChatMessage]) -> bool:

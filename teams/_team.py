@@ -140,7 +140,7 @@ class BaseGroupChat(Snapshotted, Team):
         async with manager.between_commits:
             states = {}
             for name, container in self._containers.items():
-                if manager.running:  # queue behind any news that is still on its way
+                if manager.running and container.news_heard < len(manager.news):  # queue behind the rest
                     states[name] = await runtime.send_message(Report(), container.id, sender=manager.id)
                 else:
                     states[name] = await container.snapshot()
