@@ -36,7 +36,7 @@ def thaw(snapshot: Any) -> Any:
     if kind in _SCALARS:
         return snapshot
     if kind is dict:
-        return {key: thaw(value) for key, value in snapshot.items()}
+        return {key: value if type(value) in _SCALARS else thaw(value) for key, value in snapshot.items()}
     if kind is list:
         return [thaw(value) for value in snapshot]
     if kind is History:

@@ -21,7 +21,7 @@ from ._errors import (
     UnknownConversationError,
 )
 from ._journal._head import Status
-from ._journal._recording import Recording
+from ._journal._recording import Present, Recording
 from ._journal._writer import Journal
 from ._ledger import PostgresLedger
 from ._stores._database import Database
@@ -144,11 +144,11 @@ class Store:
     async def journal(self, id: str) -> AsyncIterator[Journal]:
         """Be the one writer of a conversation, which may be new. `Conversation` is built on this."""
         async with self._locked(id):
-            recording = Recording(id)
+            recording = Present(id)
             with suppress(UnknownConversationError):
                 await self.refresh(recording)
             journal = Journal(self._database, recording)
-            del recording  # its records are not needed to go on
+            del recording  # its rows are not needed to go on
             yield journal
 
     @asynccontextmanager

@@ -17,10 +17,12 @@ def diff(old: Any, new: Any) -> Any:
     if old is new:
         return None
     if type(old) is dict and type(new) is dict:
-        patch = {key: None for key in old if key not in new}
+        patch: dict[Any, Any] = {key: None for key in old if key not in new}
         for key, value in new.items():
-            if change := diff(old[key], value) if key in old else [value]:
-                patch[key] = change  # type: ignore[assignment]
+            if key not in old:
+                patch[key] = [value]
+            elif old[key] is not value and (change := diff(old[key], value)):
+                patch[key] = change
         return patch or None
     if type(old) in _LISTS and type(new) in _LISTS:
         keep = _shared_start(old, new)

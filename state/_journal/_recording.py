@@ -125,13 +125,16 @@ class Recording:
                 raise self._decoder.damage(f"{type(error).__name__}: {error}") from error
 
     def _absorb(self, record: Record) -> None:
-        kind, head = record["kind"], self._head
-        head.absorb(record)
-        self._records.append(record)
+        self._head.absorb(record)
         if record.get("patch"):
             self._state = apply(self._state, record["patch"])
         if "prompt_patch" in record:
             _follow_prompt(self._prompts, record)
+        self._keep(record)
+
+    def _keep(self, record: Record) -> None:
+        kind, head = record["kind"], self._head
+        self._records.append(record)
         for message in record.get("messages", ()):
             self.transcript.append(Shown(head.chapter.turn if kind == "shown" else head.turns, message))
         if kind == "open" or kind == "turn":
@@ -159,6 +162,13 @@ class Recording:
             head.absorb(record)
             if record["kind"] in BOUNDARIES:
                 yield Playback(self.id, chapter)
+
+
+class Present(Recording):
+    """Only where a conversation stands, which is all that its writer needs, and is quicker to read."""
+
+    def _keep(self, record: Record) -> None:
+        pass
 
 
 def _follow_prompt(prompts: dict[str, Any], step: Record) -> Any:
