@@ -1,7 +1,9 @@
 """greenroom's conversations, in SQLite."""
 
 import asyncio
+import gc
 import random
+import sqlite3
 import sys
 import time
 from contextlib import AsyncExitStack
@@ -40,6 +42,21 @@ async def saved_turns(turns):
     }
 
 
+async def bare_commits(turns):
+    """The least that a saved turn can cost: two synced commits of one row each, off the event loop."""
+    with TemporaryDirectory() as folder:
+        database = sqlite3.connect(f"{folder}/bare.db", isolation_level=None, check_same_thread=False)
+        database.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE rows (data)"
+        )
+        with Cpu() as cpu:
+            for _ in range(2 * turns):
+                await asyncio.to_thread(database.execute, "INSERT INTO rows VALUES (?)", [bytes(500)])
+        expect(database.execute("SELECT count(*) FROM rows").fetchone(), (2 * turns,))
+        database.close()
+    return {"floor": cpu.microseconds_each(turns)}
+
+
 class SlowScript(Script):
     """Takes from one to three seconds over each reply."""
 
@@ -53,11 +70,25 @@ class SlowScript(Script):
 
 
 async def watch_loop(gaps):
-    """Note how much CPU time the event loop's thread spends between two turns of this task."""
-    while True:
-        start = time.thread_time()
-        await asyncio.sleep(0.001)
-        gaps.append(time.thread_time() - start)
+    """Note the CPU time between each two turns of this task, with and without the garbage collector's."""
+
+    def on_collection(phase, _):
+        nonlocal collecting, began
+        if phase == "start":
+            began = time.process_time()
+        else:
+            collecting += time.process_time() - began
+
+    collecting = began = 0
+    gc.callbacks.append(on_collection)
+    try:
+        while True:
+            start, collecting = time.process_time(), 0
+            await asyncio.sleep(0.001)
+            gap = time.process_time() - start
+            gaps.append((gap, gap - collecting))
+    finally:
+        gc.callbacks.remove(on_collection)
 
 
 def commits_in(wal_index):
@@ -84,4 +115,5 @@ async def crowd(count, turns=3):
             commits = commits_in(wal_index) - before
     for result in results:
         expect_turns(result, texts)
-    return {"commits_a_turn": commits / (count * turns), "stall": max(gaps) * 1e3}
+    stall, own_stall = (max(column) * 1e3 for column in zip(*gaps, strict=True))
+    return {"commits_a_turn": commits / (count * turns), "stall": stall, "own_stall": own_stall}

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import repeat
 from pathlib import Path
 
 from library import IMPORTS, OpenAIClient, ReplayClient, Response, agents, context, messages, models, teams
@@ -35,6 +36,10 @@ class Script(ReplayClient):
         return models.CreateResult(finish_reason="stop", content=next(self._texts), usage=usage, cached=False)
 
 
+def idlers(turns):
+    return teams.RoundRobinGroupChat([Idler(name, "Says ok") for name in NAMES], max_turns=turns)
+
+
 def assistants(model, turns, window=None):
     members = [
         agents.AssistantAgent(
@@ -59,11 +64,7 @@ async def time_turns(squads, texts):
 
 
 async def idle_turns(turns, runs=1):
-    squads = [
-        teams.RoundRobinGroupChat([Idler(name, "Says ok") for name in NAMES], max_turns=turns)
-        for _ in range(runs)
-    ]
-    return await time_turns(squads, ["ok"] * turns)
+    return await time_turns([idlers(turns) for _ in range(runs)], ["ok"] * turns)
 
 
 async def assistant_turns(turns, runs=1):
@@ -71,17 +72,25 @@ async def assistant_turns(turns, runs=1):
     return await time_turns([assistants(Script(texts), turns, window=10) for _ in range(runs)], texts)
 
 
-async def live_teams(count):
+async def weigh_teams(count, make):
     async def played():
-        team = assistants(Script(texts), len(texts))
-        expect_turns(await team.run(task="go"), texts)
+        team = make()
+        expect_turns(await team.run(task="go"), ["ok"] * 6)
         return team
 
-    texts = random_texts(6)
     alive = [await played()]
     before = resident_bytes()
     alive += [await played() for _ in range(count)]
     return {"megabytes": (resident_bytes() - before) / 1e6}
+
+
+async def live_idlers(count):
+    return await weigh_teams(count, lambda: idlers(6))
+
+
+async def live_assistants(count):
+    model = Script(repeat("ok"))
+    return await weigh_teams(count, lambda: assistants(model, 6))
 
 
 async def long_history(turns):

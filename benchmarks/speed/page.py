@@ -41,7 +41,7 @@ def at_most(row, value):
 
 
 def lines_of(bench, row, figures):
-    found = {side: each[row.figure] for side, each in figures.items()}
+    found = {side: each[row.figure] for side, each in figures.items() if row.figure in each}
     if isinstance(row, Limit):
         yield Line(bench, row.title, [amount(found[row.side], row.unit)], *at_most(row, found[row.side]))
     elif isinstance(row, Flat):

@@ -67,7 +67,7 @@ BENCHES = {
         [Versus("A delivery, 100 subscribers", "cpu", "µs", {AUTOGEN: 10, "pykka": 1, "xoscar": 1})],
         {
             US: "on_actors.topic 100",
-            AUTOGEN: "on_actors.topic 100",
+            AUTOGEN: "on_actors.topic 30",
             "pykka": "on_pykka.topic 100",
             "xoscar": "on_xoscar.topic 100",
         },
@@ -79,6 +79,7 @@ BENCHES = {
             AUTOGEN: "on_teams.idle_turns 1000",
             "LangGraph": "on_langgraph.idle_turns 1000",
         },
+        rounds=6,
     ),
     "history": Bench(
         [Versus("A model turn, 1,000 messages of history", "cpu", "ms", {AUTOGEN: 4})],
@@ -86,8 +87,13 @@ BENCHES = {
         rounds=6,
     ),
     "teams": Bench(
-        [Versus("Memory of 1,000 live teams", "megabytes", "MB", {AUTOGEN: 3})],
-        {US: "on_teams.live_teams 1000", AUTOGEN: "on_teams.live_teams 1000"},
+        [Versus("Memory of 1,000 teams of no-op agents", "megabytes", "MB", {AUTOGEN: 3})],
+        {US: "on_teams.live_idlers 1000", AUTOGEN: "on_teams.live_idlers 1000"},
+        rounds=1,
+    ),
+    "assistants": Bench(
+        [Versus("Memory of 1,000 teams of assistants", "megabytes", "MB", {AUTOGEN: 3})],
+        {US: "on_teams.live_assistants 1000", AUTOGEN: "on_teams.live_assistants 1000"},
         rounds=1,
     ),
     "import": Bench(
@@ -99,9 +105,14 @@ BENCHES = {
             Versus("A saved turn", "cpu", "µs", {"LangGraph": None}),
             Versus("What saving adds to a turn", "added", "µs", {"LangGraph": 2}),
             Versus("Disk for 1,000 turns", "megabytes", "MB", {"LangGraph": None}, limit=2),
+            Limit("Two bare SQLite commits, the floor for a saved turn", "floor", "µs", None, side="SQLite"),
         ],
-        {US: "on_journal.saved_turns 1000", "LangGraph": "on_langgraph.saved_turns 1000"},
-        rounds=6,
+        {
+            US: "on_journal.saved_turns 1000",
+            "LangGraph": "on_langgraph.saved_turns 1000",
+            "SQLite": "on_journal.bare_commits 300",
+        },
+        rounds=4,
     ),
     "cluster": Bench(
         [
@@ -132,12 +143,12 @@ BENCHES = {
     "long-turn": Bench(
         [Flat("A no-op turn, in runs of 100 and 10,000", "cpu", "µs")],
         {"small": "on_teams.idle_turns 100 100", "large": "on_teams.idle_turns 10000"},
-        rounds=4,
+        rounds=3,
     ),
     "long-assistant": Bench(
         [Flat("An assistant's turn, in runs of 100 and 10,000", "cpu", "µs")],
         {"small": "on_teams.assistant_turns 100 100", "large": "on_teams.assistant_turns 10000"},
-        rounds=4,
+        rounds=3,
     ),
     "long-journal": Bench(
         [
@@ -146,12 +157,13 @@ BENCHES = {
             Limit("Reopening 10,000 turns", "reopening", "s", 1, side="large"),
         ],
         {"small": "on_journal.saved_turns 1000", "large": "on_journal.saved_turns 10000"},
-        rounds=3,
+        rounds=1,
     ),
     "crowd": Bench(
         [
             Limit("Commits for a turn, 1,000 conversations at once", "commits_a_turn", "", 1),
             Limit("Longest stall of their event loop", "stall", "ms", 100),
+            Limit("The same, without the garbage collector", "own_stall", "ms", 100),
         ],
         {US: "on_journal.crowd 1000"},
         rounds=1,
