@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -19,12 +18,11 @@ from greenroom.state import Recording, Store, open_store, read_file
 from ..service import create_app
 from ..service._app import TOKEN_VARIABLE
 from ..service._guard import is_loopback
-from ..service._teams import Teams
 from ._cluster import NATS, Lease, check_cluster
 from ._options import DEFAULT_STORE, Location
 from ._output import note
 from ._saved import is_team_state
-from ._teams import _blaming, _import_file, _import_module
+from ._teams import build_team, find_factories
 from ._transcript import last_turn, read_turns
 
 with needs_extra("service"):
@@ -73,21 +71,9 @@ async def serve(
 
 async def _load_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
     """Each is called once, so that one that is broken stops the server from starting."""
-    sys.path.insert(0, os.getcwd())
-    factories, modules = {}, {}
-    for name in names:
-        where, _, attribute = name.rpartition(":")
-        if not where or not attribute.isidentifier():
-            raise ValueError(f"A team is module:factory or path/to/file.py:factory, not {name!r}")
-        if attribute in factories:
-            raise ValueError(f"Two teams would be named {attribute!r}")
-        if where not in modules:
-            modules[where] = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
-        if not callable(factory := getattr(modules[where], attribute, None)):
-            raise ValueError(f"{where} has no function {attribute!r}: name one that returns the team")
-        factories[attribute] = factory
-        with _blaming(name):
-            await (await Teams(factories).build(attribute)).close()
+    factories = find_factories(names)
+    for name, factory in zip(names, factories.values(), strict=True):
+        await (await build_team(name, factory)).close()
     return factories
 
 

@@ -3,13 +3,14 @@
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from greenroom.agents import ChatAgent
 from greenroom.state import ComponentLoader, StateError, read_file
@@ -24,16 +25,30 @@ async def load_team(name: str, trusted: bool) -> BaseGroupChat:
     """Load `config.json`, or call `module:factory` or `path/to/file.py:factory`, which may be async."""
     if is_config(name):
         return _load_config(name, trusted)
-    where, _, attribute = name.rpartition(":")
-    is_file = where.endswith(".py")
-    if not attribute.isidentifier() or not (is_file or all(map(str.isidentifier, where.split(".")))):
-        raise ValueError(
-            f"A team is module:factory or path/to/file.py:factory, or a .json config, not {name!r}"
-        )
+    [factory] = find_factories([name]).values()
+    return await build_team(name, factory)
+
+
+def find_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
+    """The functions that the names lead to, under their own names."""
     sys.path.insert(0, os.getcwd())
-    module = _import_file(Path(where)) if is_file else _import_module(where)
-    if not callable(factory := getattr(module, attribute, None)):
-        raise ValueError(f"{where} has no function {attribute!r}: name one that returns the team")
+    factories, modules = {}, {}
+    for name in names:
+        where, _, attribute = name.rpartition(":")
+        is_file = where.endswith(".py")
+        if not attribute.isidentifier() or not (is_file or all(map(str.isidentifier, where.split(".")))):
+            raise ValueError(f"A team is module:factory or path/to/file.py:factory, not {name!r}")
+        if attribute in factories:
+            raise ValueError(f"Two teams would be named {attribute!r}")
+        if where not in modules:
+            modules[where] = _import_file(Path(where)) if is_file else _import_module(where)
+        if not callable(factory := getattr(modules[where], attribute, None)):
+            raise ValueError(f"{where} has no function {attribute!r}: name one that returns the team")
+        factories[attribute] = factory
+    return factories
+
+
+async def build_team(name: str, factory: Callable[[], Any]) -> BaseGroupChat:
     with _blaming(name):
         team = factory()
         team = await team if inspect.isawaitable(team) else team
