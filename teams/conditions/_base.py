@@ -39,7 +39,7 @@ class TerminationCondition(ABC, ComponentBase[Any]):
     def __or__(self, other: "TerminationCondition") -> "TerminationCondition":
         return OrTerminationCondition(self, other)
 
-    def _begin(self, alarm: CancellationToken | None) -> None:  # noqa: B027
+    def _begin(self, alarm: CancellationToken | None) -> None:
         """A run starts. Cancelling `alarm`, if there is one, ends it without waiting for a person."""
 
     def _saves_itself(self) -> bool:
