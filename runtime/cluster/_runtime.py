@@ -4,45 +4,34 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
 from contextvars import Context
-from secrets import token_hex
 from typing import Any, Self
 
 import anyio
 
-from .._backend import detach, threadsafe
-from .._cancellation import CancellationToken
-from .._errors import NotAccessibleError, RuntimeStoppedError
-from .._ids import AgentId, AgentMetadata, AgentType, TopicId
-from .._logging import report_dead_letter
+from .._backend import detach
+from .._errors import NotAccessibleError
+from .._ids import AgentId, AgentMetadata, AgentType
 from .._packing import unpack
 from .._protocols import Agent, AgentT
-from .._registry import Kind, Registry
+from .._registry import Kind
 from .._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
 from .._supervision import DeadLetter
 from ._host import DEAD_LETTER_LIMIT, Host
 from ._ledger import ClusterStore
 from ._letters import (
-    CANCELLED,
-    Letter,
-    Verb,
-    address_of,
-    derived_id,
-    encode,
-    encode_error,
     id_at,
     load_dead_letter,
-    result_of,
 )
+from ._messaging import Messaging
 from ._owner import Home
 from ._post import Post
-from ._tasks import Tasks, persist
-from ._work import Handler, current_handler
+from ._tasks import Tasks
 
 
-class NatsRuntime(Registry):
+class NatsRuntime(Messaging):
     """One process of a cluster. It hosts the agent types that are registered on it, if any. Needs asyncio.
 
     Args:
@@ -80,13 +69,13 @@ class NatsRuntime(Registry):
         self._lease, self._idle_timeout = lease, idle_timeout
         self._request_timeout, self._shutdown_timeout = request_timeout, shutdown_timeout
         self._on_dead_letter = on_dead_letter
-        self._dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTER_LIMIT)
+        self._dead_letters = deque(maxlen=DEAD_LETTER_LIMIT)
         self._hosted: dict[str, Kind] = {}  # also those that were unregistered, whose actors may be leaving
         self._patterns: dict[str, tuple[str, str]] = {}  # by subscription id
-        self._waits: set[anyio.CancelScope] = set()
+        self._waits = set()
         self._background = Tasks()
         self._exits = AsyncExitStack()
-        self._parts: tuple[Post, Host] | None = None
+        self._parts = None
 
     # Starting and stopping
 
@@ -128,142 +117,6 @@ class NatsRuntime(Registry):
             return
         with anyio.CancelScope(shield=True):
             await self._exits.aclose()
-
-    @property
-    def _post(self) -> Post:
-        if self._parts is None:
-            raise RuntimeStoppedError("The runtime is not open: use `async with NatsRuntime(...)`")
-        return self._parts[0]
-
-    # Messages
-
-    async def send_message(
-        self,
-        message: Any,
-        recipient: AgentId,
-        *,
-        sender: AgentId | None = None,
-        cancellation_token: CancellationToken | None = None,
-        message_id: str | None = None,
-        timeout: float | None = None,
-    ) -> Any:
-        """Ask an actor on any worker, and return or raise what its handler does, once that is committed.
-
-        Cancelling the call cancels the handler. So does the timeout, which raises TimeoutError.
-        """
-        with cancellation_token.scope() if cancellation_token else nullcontext():
-            return await self._ask("handle", message, recipient, sender, message_id, timeout)
-
-    async def _ask(
-        self,
-        verb: Verb,
-        message: Any,
-        recipient: AgentId,
-        sender: AgentId | None = None,
-        message_id: str | None = None,
-        timeout: float | None = None,
-    ) -> Any:
-        if not isinstance(recipient, AgentId):
-            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
-        post, handler, to = self._post, self._handler(), address_of(recipient)
-        id = derived_id(handler.next_id(), to) if handler else token_hex(16)
-        body, chain = encode(self.codec, message), handler.chain(id) if handler else ()
-        letter = Letter(id, to, body, verb, _checked(message_id), _text(sender), None, post.id, chain)
-        timeout = self._request_timeout if timeout is None else timeout
-        late = TimeoutError(f"{recipient} did not reply within {timeout} s")
-        with self._waiting(timeout, late) as deadline:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            if handler:
-                await handler.prepare(id)
-            try:
-                with post.request(letter) as inbox:
-                    while isinstance(item := await inbox.get(), Letter):
-                        if handler:
-                            await handler.reenter(id, item)
-            except BaseException:
-                if self._parts and not (handler and handler.work.abandoned):
-                    post.give_up(letter, encode_error(late) if deadline.cancel_called else CANCELLED)
-                raise
-        return result_of(self.codec, item)
-
-    @contextmanager
-    def _waiting(self, timeout: float | None, late: TimeoutError) -> Iterator[anyio.CancelScope]:
-        """A wait on the cluster, which the timeout or `close` ends."""
-        with anyio.move_on_after(timeout) as scope:
-            self._waits.add(scope)
-            try:
-                yield scope
-            finally:
-                self._waits.remove(scope)
-        if scope.cancelled_caught:
-            raise (
-                late
-                if self._parts
-                else RuntimeStoppedError("The runtime closed. The message may yet arrive.")
-            )
-
-    def _end_waits(self) -> None:
-        self._parts = None
-        for scope in self._waits:
-            scope.cancel()
-
-    async def publish_message(
-        self,
-        message: Any,
-        topic_id: TopicId,
-        *,
-        sender: AgentId | None = None,
-        cancellation_token: CancellationToken | None = None,
-        message_id: str | None = None,
-    ) -> None:
-        """Store a message for every subscriber but `sender`. A handler's waits for its commit."""
-        if not isinstance(topic_id, TopicId):
-            raise TypeError(f"A topic must be a TopicId, not {topic_id!r}")
-        post, handler, body = self._post, self._handler(), encode(self.codec, message)
-        id = handler.next_id() if handler else token_hex(16)
-        details = _checked(message_id) or id, _text(sender), _checked(str(topic_id))
-        cancellable = cancellation_token.scope() if cancellation_token else nullcontext()
-        late = TimeoutError(f"A publish to {topic_id} was not stored within {self._request_timeout} s")
-        with cancellable, self._waiting(None if handler else self._request_timeout, late):
-            letters = [
-                Letter(derived_id(id, pattern, name), address_of(recipient), body, "handle", *details)
-                for pattern, name in await persist(post.ledger.subscribers, topic_id.type)
-                if (recipient := AgentId(name, topic_id.source)) != sender
-            ]
-            if handler and handler.is_open:
-                handler.work.outbox.update((letter.id, letter) for letter in letters)
-            else:
-                await post.send_all(letters)
-
-    def send_later(
-        self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
-    ) -> CancellationToken:
-        """Send a message after `delay` seconds, unless the token is cancelled or this process ends first."""
-        if not delay >= 0:
-            raise ValueError(f"A delay must be 0 seconds or more, not {delay!r}")
-        if not isinstance(recipient, AgentId):
-            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
-        post, timer = self._post, CancellationToken()
-        letter = Letter(
-            token_hex(16), address_of(recipient), encode(self.codec, message), sender=_text(sender)
-        )
-
-        async def fire() -> None:
-            with anyio.CancelScope() as scope:
-                timer.add_callback(threadsafe(scope.cancel))
-                await anyio.sleep(delay)
-                if error := await post.unknown(recipient.type):
-                    self._report(DeadLetter(message, recipient, sender, error))
-                else:
-                    post.send(letter)
-
-        self._background.start(fire())
-        return timer
-
-    def _handler(self) -> Handler | None:
-        """The handler of this runtime that the running code is part of."""
-        handler = current_handler.get()
-        return handler if handler and handler.is_open and handler.work.post is self._post else None
 
     # Agent types and subscriptions
 
@@ -369,16 +222,3 @@ class NatsRuntime(Registry):
 
     def _bury(self, data: bytes) -> None:
         self._report(load_dead_letter(self.codec, data))
-
-    def _report(self, letter: DeadLetter) -> None:
-        self._dead_letters.append(letter)
-        report_dead_letter(letter, self._on_dead_letter)
-
-
-def _text(sender: AgentId | None) -> str | None:
-    return _checked(str(sender)) if sender else None
-
-
-def _checked(text: str | None) -> str | None:
-    """Refuse now what could not be packed later, in a parcel that others share."""
-    return None if text is None else str.encode(text).decode()

@@ -71,6 +71,12 @@ class Cluster(AsyncExitStack):
         self.nats, self.location, self._runtimes = nats, location, []
 
     async def __aenter__(self):
+        import asyncpg
+
+        # Tests share a database: one each would take far longer to make and to delete.
+        connection = await asyncpg.connect(self.location)
+        await connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        await connection.close()
         self.store = await self.enter_async_context(open_store(self.location))
         self.push_async_callback(lambda: asyncio.gather(*(each.close() for each in self._runtimes)))
         return self

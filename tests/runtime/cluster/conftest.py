@@ -15,7 +15,12 @@ def nats():
         yield server
 
 
+@pytest.fixture(scope="session")
+def database(postgres):
+    return postgres.new_database()
+
+
 @pytest.fixture
-async def cluster(nats, postgres):
-    async with Cluster(nats, postgres.new_database()) as cluster:
+async def cluster(nats, database):
+    async with Cluster(nats, database) as cluster:
         yield cluster

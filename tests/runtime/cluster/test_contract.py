@@ -44,7 +44,7 @@ async def runtime(request, dead):
             for type in "abc":
                 await Diary.register(runtime, type, Diary)
         else:
-            location = request.getfixturevalue("postgres").new_database()
+            location = request.getfixturevalue("database")
             cluster = await stack.enter_async_context(Cluster(stack.enter_context(Nats()), location))
             for type in "abc":
                 await cluster.join(type, on_dead_letter=dead.append)

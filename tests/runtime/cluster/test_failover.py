@@ -147,7 +147,7 @@ async def test_what_was_committed_but_never_sent_is_sent_by_the_successor(cluste
         return "reply"
 
     with Proxy(cluster.nats.port) as proxy:
-        await cluster.join("a", "first", url=proxy.url, lease=LEASE)
+        first = await cluster.join("a", "first", url=proxy.url, lease=LEASE)
         client = await cluster.join("b", lease=LEASE)
         await client.add_subscription(TypeSubscription("news", "b"))
         assert await client.send_message(announce(), A) == "reply"  # from the ledger
@@ -155,6 +155,7 @@ async def test_what_was_committed_but_never_sent_is_sent_by_the_successor(cluste
         assert await client.send_message(write(), A) == ["done"]
         proxy.flowing.set()  # and now the first worker's copy arrives too
         assert await client.send_message(write(), B) == ["news"]
+        await first.close()
     assert runs == ["first"]
 
 

@@ -21,7 +21,7 @@ TESTS = Path(__file__).parents[2]
 
 
 @pytest.mark.timeout(300)
-def test_survivors_finish_the_run_of_a_frozen_and_a_killed_worker(nats, postgres, tmp_path, monkeypatch):
+def test_survivors_finish_the_run_of_workers_that_freeze_die_or_stop(nats, postgres, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     location = postgres.new_database()
     options = "support.cluster:refunds", "--nats", nats.url, "--lease", "4"
@@ -51,10 +51,12 @@ def test_survivors_finish_the_run_of_a_frozen_and_a_killed_worker(nats, postgres
         frozen.send_signal(signal.SIGCONT)
         calls = callers("refund", 2)
         processes[calls[-1]].kill()
-        callers("refund", len(calls) + 1)
-        if calls[-1] == server.process.pid:
+        last = processes[callers("refund", len(calls) + 1)[-1]]
+        last.terminate()  # it ends its turn, and the next turn is another's
+        if server.process in (last, processes[calls[-1]]):
             client = stack.enter_context(Server(*options, store=location)).client
         Path("refund").touch()
+        assert last.wait(PATIENCE) == 0
 
         [ask] = client.settled("a.b *")["waiting"]
         assert client.answer("a.b *", ask, True).status_code == 422
@@ -67,10 +69,6 @@ def test_survivors_finish_the_run_of_a_frozen_and_a_killed_worker(nats, postgres
         assert client.start("stuck", "refunds").status_code == 202
         callers("look_up", 2)
         assert client.post("/conversations/stuck/cancel").json()["status"] == "idle"
-        for worker in workers:
-            if worker.pid != calls[-1]:
-                worker.terminate()
-                assert worker.wait(PATIENCE) == 0
 
 
 async def test_a_remote_participant_is_saved_replayed_and_failed_over(cluster):
