@@ -16,7 +16,7 @@ import greenroom.teams
 from greenroom import agents, teams
 from greenroom.agents import context, executors, memory, messages, models, surfers, tools
 from greenroom.agents.tools import mcp
-from greenroom.runtime import CancellationToken
+from greenroom.runtime import CancellationToken, LocalRuntime
 from greenroom.state import ComponentLoader, ConfigError, is_component_class, read_file
 from greenroom.teams import conditions
 from support.chat import calls, said
@@ -109,6 +109,7 @@ def arguments():
         | {"extra_body": {"provider": {"order": ["a"]}}, "logit_bias": {50256: -100}, "model_info": INFO},
         "OpenAIResponsesClient": {"model": "m", "reasoning": {"effort": "low"}},
         "PythonCodeExecutionTool": {"executor": executor()},
+        "RemoteAgent": {"name": "far", "runtime": LocalRuntime()},
         "ReplayChatCompletionClient": {"chat_completions": ["Hi.", calls(("double", {"n": 1}))]},
         "RoundRobinGroupChat": {
             "participants": [agent(), team()],
@@ -138,7 +139,7 @@ def arguments():
 
 
 # What these must be given is alive.
-REFUSED = {"BaseOpenAIChatCompletionClient", "OpenAIAgent", "OpenAIAssistantAgent"}
+REFUSED = {"BaseOpenAIChatCompletionClient", "OpenAIAgent", "OpenAIAssistantAgent", "RemoteAgent"}
 
 
 def built_in_classes():
@@ -164,7 +165,7 @@ def folder(tmp_path, monkeypatch):
 def test_every_built_in_class_keeps_each_argument_or_refuses(cls):
     given = arguments().get(cls.__name__, {})
     if cls.__name__ in REFUSED:
-        with pytest.raises(ConfigError, match=r"config\.client: .*AsyncOpenAI"):
+        with pytest.raises(ConfigError, match=r"config\.(client: .*AsyncOpenAI|runtime: .*LocalRuntime)"):
             cls(**given).dump_component()
         return
     config = cls(**given).dump_component()
