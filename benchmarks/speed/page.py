@@ -93,7 +93,7 @@ def chart(lines):
         parts.append(text(x(ratio), bottom + 16, f"{ratio}x", "middle"))
     for number, line in enumerate(lines):
         top, colour = 56 + 24 * number, MISSED if line.missed else MET if line.target else PLAIN
-        end = x(min(max(line.ratio, 0.4), 60))
+        end = x(min(max(line.ratio, 0.32), 60))
         parts += [text(16, top + 4, line.title), text(300, top + 4, line.peer)]
         parts.append(f'<path d="M{x(1)} {top}H{end}" stroke="{colour}" stroke-width="14"/>')
         if line.goal:
