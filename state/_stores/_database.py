@@ -14,6 +14,9 @@ from .._errors import StoreError
 
 T = TypeVar("T")
 
+# All who share a commit go on in one pass of the event loop, which a larger batch would stall.
+_LARGEST_BATCH = 64
+
 
 class Append(NamedTuple):
     """Rows for a journal that still has `position` rows and the checksum `previous`, with its new summary."""
@@ -48,7 +51,8 @@ class GroupCommit(Generic[T]):
 
     async def submit(self, key: str, write: T) -> bool:
         """Whether the database accepted the write. Cancelling the wait does not withdraw it."""
-        batch = next((batch for batch in self._waiting if key not in batch.writes), None)
+        roomy = (batch for batch in self._waiting if len(batch.writes) < _LARGEST_BATCH)
+        batch = next((batch for batch in roomy if key not in batch.writes), None)
         if batch is None:
             if not self._waiting and not self._running:
                 detach(self._drain)
