@@ -81,7 +81,9 @@ def test_a_private_import_is_found(source, found):
 
 def test_importing_the_library_loads_no_sdk_or_extra():
     core = [name for name in PUBLIC if layer(name) != "greenroom"]
-    code = f"import sys, greenroom.ui, {', '.join(core)}; print(*sys.modules)"
+    code = (
+        "".join(f"from {name} import *; " for name in core) + "import sys, greenroom.ui; print(*sys.modules)"
+    )
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "greenroom.teams" in loaded
     assert HEAVY.intersection(loaded) == set()
