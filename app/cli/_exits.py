@@ -64,13 +64,13 @@ def as_command(function: Callable[..., Coroutine[Any, Any, Exit | None]]) -> Cal
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit
             code = Exit.PIPE_CLOSED
         except Exception as error:
-            code = _report(error)
+            code = report(error)
         sys.exit(int(code or Exit.DONE))
 
     return command
 
 
-def _report(error: Exception) -> Exit:
+def report(error: Exception) -> Exit:
     code = next((code for kinds, code in _EXITS if isinstance(error, kinds)), None)
     note(f"Error: {error}" if code else f"Error: {type(error).__name__}: {error}")
     origin = error.__cause__ if isinstance(error, TeamCodeError | AgentError) else error

@@ -36,12 +36,16 @@ def main(args: Sequence[str] | None = None) -> None:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    asked = next((arg for arg in args if not arg.startswith("-")), None)
     for name, target, summary in COMMANDS:
-        app.command(name, short_help=summary)(_load(target) if name in args else lambda: None)
+        app.command(name, short_help=summary)(_load(target) if name == asked else lambda: None)
     app(args, prog_name="greenroom")
 
 
 def _load(target: str) -> Callable[..., None]:
-    from ._exits import as_command
+    from ._exits import as_command, report
 
-    return as_command(resolve_name(f"{__package__}.{target}"))
+    try:
+        return as_command(resolve_name(f"{__package__}.{target}"))
+    except ImportError as error:  # the command's extra is missing
+        sys.exit(int(report(error)))

@@ -367,3 +367,13 @@ def test_the_example_replays_in_pytest_with_no_key():
     command = [sys.executable, "-m", "pytest", "test_refund_desk.py"]
     done = subprocess.run(command, cwd="example", env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [(["migrate", "."], ".[migrate]"), (["serve"], ".[service]"), (["show", "serve"], "no store")],
+)
+def test_a_missing_extra_is_named_and_stops_only_its_own_command(args, complaint):
+    code = "import sys; sys.modules.update(libcst=None, fastapi=None); from greenroom.cli import main; main()"
+    ended = subprocess.run([sys.executable, "-c", code, *args], capture_output=True, text=True)
+    assert ended.returncode and complaint in ended.stderr and "Traceback" not in ended.stderr
