@@ -34,13 +34,15 @@ from ._team import BaseGroupChat
 
 
 async def replay_state(team: BaseGroupChat, state: Mapping[str, Any], until: int | None) -> TaskResult:
+    if TeamParts.split(await team.save_state()).manager["message_thread"]:
+        await team.reset()  # a new team is left as it is, since a reset drops a context's initial messages
+    opening = await team.save_state()
     await team.load_state(state)  # checks it, and brings it up to date
     state = await team.save_state()
-    manager = TeamParts.split(state).manager
-    source = _Source(team, state, team._catalog.load(manager["message_thread"]), until)
-    if manager["type"] == "MagenticOneOrchestratorState":
-        source.lack("MagenticOneOrchestrator", "it does not hold the orchestrator's plans and ledgers")
-    await team.reset()
+    source = _Source(team, opening, state, until)
+    if TeamParts.split(state).manager["type"] == "MagenticOneOrchestratorState":
+        source.lack("MagenticOneOrchestrator", "the orchestrator's plans and ledgers")
+    await team.load_state(opening)
     messages: list[AnyMessage] = []
     reason = None
     while not source.done:
@@ -88,14 +90,16 @@ class _Source:
     conversation, closed = "replay", False
 
     def __init__(
-        self, team: BaseGroupChat, state: Mapping[str, Any], thread: Sequence[AnyMessage], until: int | None
+        self, team: BaseGroupChat, opening: Mapping[str, Any], state: Mapping[str, Any], until: int | None
     ) -> None:
-        self.thread = deque(thread)
+        self.thread = deque(team._catalog.load(TeamParts.split(state).manager["message_thread"]))
         self.turns, self.started = 0, False
         self._team, self._until = team, until
-        self._paths = [path for path, _ in _members(state)]
+        self._kinds = {path: member.get("type") for path, member in _members(state)}
         self._saved = {path: _parse(messages) for path, messages in _contexts(state)}
-        self._unread = {path: deque(messages) for path, messages in self._saved.items()}
+        self._unread = {
+            path: deque(self._saved[path][len(_parse(own)) :]) for path, own in _contexts(opening)
+        }
         self._checked = dict.fromkeys(self._saved, (0, 0))
         self._results: dict[str, list[tuple[Any, Any]]] = {}
         self._fault: ConversationError | None = None
@@ -106,15 +110,15 @@ class _Source:
 
     def owner(self, message: AnyMessage, within: str = "") -> str | None:
         """The participant, of the team at the path `within`, from which a message came."""
-        paths = (path for path in self._paths if path.startswith(within))
+        paths = (path for path in self._kinds if path.startswith(within))
         path = next((path for path in paths if path.rpartition("/")[2] == message.source), None)
         return path and path.removeprefix(within).partition("/")[0]
 
     def next_task(self) -> list[BaseChatMessage]:
-        """Between runs, a message from "user" is a task, even if a participant has that name."""
+        """A participant's name is on a task if it is "user", or opens the thread and used no tokens."""
         task: list[BaseChatMessage] = []
         for message in self.thread:
-            first = not task and (not self.started or message.source == "user")
+            first = not task and (message.source == "user" or not (self.started or message.models_usage))
             if not isinstance(message, BaseChatMessage) or not (first or self.owner(message) is None):
                 break
             task.append(message)
@@ -149,14 +153,11 @@ class _Source:
             return {"error": error} if result.is_error else {"value": {"plain": result.content}}
         # A step further in, as of an agent used as a tool, has left no trace.
         is_own = step.scope.key.endswith(f"/{actor.rpartition('/')[2]}")
-        if is_own and step.kind == "input":
-            for message in self.thread:  # not always the first, where several speak at once
-                if message.source == step.name:
-                    return {"value": message.to_text()}
-        reply = self._reply(actor) if is_own and step.kind == "model" else None
-        if reply is None:
-            self.lack(actor, f"it does not hold the outcome of this participant's {step.name!r} step")
-        return {"value": reply}
+        value = self._derive(step) if is_own else None
+        if value is None:
+            missing = {"model": "the reply to this model call", "input": "what this person typed"}
+            self.lack(actor, missing.get(step.kind, f"the result of this call to {step.name}"))
+        return {"value": value}
 
     async def commit(self, step: Step, outcome: dict[str, Any]) -> None:
         """No step runs."""
@@ -165,7 +166,7 @@ class _Source:
         """No step runs."""
 
     async def answer(self, step: Step, ask: Ask) -> NoReturn:
-        self.lack(ask.actor, "it holds no answers")
+        self.lack(ask.actor, "the answer to this ask")
 
     def check(self) -> None:
         if self._fault is not None:
@@ -175,12 +176,24 @@ class _Source:
         self._fault = DivergenceError(self.turns + 1, actor, problem)
         raise self._fault
 
-    def lack(self, actor: str, problem: str) -> NoReturn:
+    def lack(self, actor: str, missing: str) -> NoReturn:
         self._fault = ReplayError(
-            f"Turn {self.turns + 1}, {actor}: a plain TeamState cannot replay this, as {problem}. "
-            "Record the team in a Conversation instead."
+            f"Turn {self.turns + 1}, {actor}: a plain TeamState does not hold {missing}. "
+            "To replay this team, record it in a Conversation."
         )
         raise self._fault
+
+    def _derive(self, step: Step) -> Any:
+        actor = step.scope.actor
+        if step.kind == "model":
+            return self._reply(actor)
+        # Not always the first in the thread, where several speak at once.
+        said = next((each for each in self.thread if each.source == actor.rpartition("/")[2]), None)
+        if said and step.kind == "input":
+            return said.to_text()
+        if said and (self._kinds.get(actor), step.name) == ("CodeExecutorAgentState", "execute_code_blocks"):
+            return {"exit_code": 0, "output": said.to_text()}  # its reply has any failure worded already
+        return None
 
     def _reply(self, actor: str) -> dict[str, Any] | None:
         within, _, name = actor.rpartition("/")

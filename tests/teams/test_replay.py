@@ -5,8 +5,10 @@ import json
 import anyio
 import pytest
 
-from greenroom.agents import AssistantAgent, UserProxyAgent
+from greenroom.agents import AssistantAgent, CodeExecutorAgent, UserProxyAgent
 from greenroom.agents.context import BufferedChatCompletionContext
+from greenroom.agents.executors import LocalCommandLineCodeExecutor
+from greenroom.agents.models import AssistantMessage, UserMessage
 from greenroom.agents.tools import AgentTool
 from greenroom.state import DivergenceError, ReplayError, UnknownConversationError
 from greenroom.teams import Conversation, RoundRobinGroupChat, SelectorGroupChat, replay
@@ -160,6 +162,43 @@ async def test_a_plain_state_checks_speakers_and_contexts():
         await replay(pair("a", "b", max_turns=2), state)
 
 
+async def test_a_plain_state_may_begin_with_no_task():
+    team = pair("a", "b", max_turns=3)
+    messages = (await team.run()).messages
+    assert (await replay(pair("a", "b", max_turns=3), await team.save_state())).messages == messages
+
+
+async def test_a_contexts_initial_messages_are_not_taken_for_replies():
+    def team():
+        example = [UserMessage(content="2 + 2", source="user"), AssistantMessage(content="4", source="a")]
+        context = BufferedChatCompletionContext(9, initial_messages=example)
+        member = AssistantAgent("a", RuleModel(lambda _: "6"), model_context=context)
+        return RoundRobinGroupChat([member], max_turns=1)
+
+    original = team()
+    messages = (await original.run(task="3 + 3")).messages
+    assert (await replay(team(), await original.save_state())).messages == messages
+
+
+async def test_a_team_that_has_run_replays_its_own_state():
+    team = pair("a", "b", max_turns=3)
+    messages = (await team.run(task="go")).messages
+    assert (await replay(team, await team.save_state())).messages == messages
+
+
+@pytest.mark.parametrize("code", [0, 3])
+async def test_a_plain_state_supplies_the_output_of_code(tmp_path, code):
+    def team():
+        script = f"```sh\necho ran | tee -a log; exit {code}\n```"
+        runner = CodeExecutorAgent("runner", LocalCommandLineCodeExecutor(work_dir=tmp_path))
+        return RoundRobinGroupChat([agent("coder", lambda _: script), runner], max_turns=3)
+
+    original = team()
+    messages = (await original.run(task="go")).messages
+    assert (await replay(team(), await original.save_state())).messages == messages
+    assert (tmp_path / "log").read_text() == "ran\n"
+
+
 async def test_what_a_plain_state_cannot_supply_is_named():
     def team():
         helper = AgentTool(AssistantAgent("helper", RuleModel(lambda _: "42")))
@@ -168,7 +207,7 @@ async def test_what_a_plain_state_cannot_supply_is_named():
 
     original = team()
     await original.run(task="go")
-    with pytest.raises(ReplayError, match="Turn 1, boss"):
+    with pytest.raises(ReplayError, match=r"Turn 1, boss.*does not hold the reply to this model call"):
         await replay(team(), await original.save_state())
 
 
