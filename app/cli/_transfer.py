@@ -1,15 +1,14 @@
 """`export` and `import`."""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from uuid import uuid4
 
 from typer import Argument, Option
 
 from greenroom.state import Recording, TeamParts, open_store, read_file
 
+from .._replace import replace_file
 from ._options import DEFAULT_STORE, Location
 from ._output import say
 from ._sources import read_source
@@ -32,7 +31,10 @@ async def export(
     if file.exists() and not force:
         raise ValueError(f"{file} exists. Add --force to replace it.")
     recording = _recording(source, await read_source(source, location))
-    _write(file, _encode(recording.state_at(turn), keys) if state else recording.export())
+    try:
+        replace_file(file, _encode(recording.state_at(turn), keys) if state else recording.export())
+    except OSError as error:
+        raise OSError(f"Cannot write {file}: {error.strerror}") from error
     say(f"Wrote {file}.")
 
 
@@ -61,20 +63,3 @@ def _encode(state: dict[str, Any], keys: str) -> bytes:
     except TypeError as error:
         raise ValueError(f"An agent's state cannot be written as JSON: {error}") from error
     return f"{text}\n".encode(errors="backslashreplace")  # for a lone surrogate, that is JSON's escape
-
-
-def _write(file: Path, data: bytes) -> None:
-    target = file.resolve()
-    partial = target.with_name(f".{uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as stream:
-            if target.exists():
-                partial.chmod(target.stat().st_mode)
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise OSError(f"Cannot write {file}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)

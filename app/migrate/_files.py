@@ -1,18 +1,15 @@
 """Finds the files to migrate, works out what each becomes, and writes it whole or not at all."""
 
 import json
-import os
 import re
-import shutil
-import tempfile
 import tokenize
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from greenroom.runtime import needs_extra
 
+from .._replace import replace_file
 from ._findings import Edit, Finding, Remark, apply
 from ._notebook import code_cells, without_magics
 
@@ -37,23 +34,10 @@ class Migration:
 
     def write(self) -> None:
         """Replace the file in one step, keeping its mode and any symbolic link to it."""
-        target = self.path.resolve()
-        with target.open("r+b") as current:  # a rename alone would overwrite a read-only file
+        with self.path.open("r+b") as current:  # a rename alone would overwrite a read-only file
             if current.read() != self.before:
                 raise ValueError("it changed while it was being migrated")
-        handle, temporary = tempfile.mkstemp(dir=target.parent, prefix=".migrate-")
-        try:
-            with open(handle, "wb") as file:
-                file.write(self.after)
-                file.flush()
-                os.fsync(handle)
-            with suppress(PermissionError, AttributeError):  # only root may; Windows has no owners
-                os.chown(temporary, target.stat().st_uid, target.stat().st_gid)
-            shutil.copymode(target, temporary)
-            os.replace(temporary, target)
-        except BaseException:
-            os.unlink(temporary)
-            raise
+        replace_file(self.path, self.after)
 
 
 def find_sources(path: Path) -> Iterator[Path]:
