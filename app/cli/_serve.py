@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,7 +22,7 @@ from ._cluster import NATS, Lease, check_cluster
 from ._options import DEFAULT_STORE, Location
 from ._output import note
 from ._saved import is_team_state
-from ._teams import build_team, find_factories
+from ._teams import load_factories
 from ._transcript import last_turn, read_turns
 
 with needs_extra("service"):
@@ -51,7 +51,7 @@ async def serve(
     names = teams or []
     if len(names) == 1 and ":" not in names[0] and not names[0].endswith(".py") and os.path.isfile(names[0]):
         location, names = names[0], []
-    factories = await _load_factories(names)
+    factories = await load_factories(names)
     async with _as_store(location, viewing=not factories) as store:
         cluster = await check_cluster(nats, store, lease) if nats else None
         app = create_app(factories, store=store, cluster=cluster)
@@ -67,14 +67,6 @@ async def serve(
             for stop in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(stop, server.handle_exit)
             await server.serve([listener])
-
-
-async def _load_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
-    """Each is called once, so that one that is broken stops the server from starting."""
-    factories = find_factories(names)
-    for name, factory in zip(names, factories.values(), strict=True):
-        await (await build_team(name, factory)).close()
-    return factories
 
 
 @asynccontextmanager

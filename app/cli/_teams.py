@@ -6,8 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,11 +24,19 @@ async def load_team(name: str, trusted: bool) -> BaseGroupChat:
     """Load `config.json`, or call `module:factory` or `path/to/file.py:factory`, which may be async."""
     if is_config(name):
         return _load_config(name, trusted)
-    [factory] = find_factories([name]).values()
-    return await build_team(name, factory)
+    [factory] = _find_factories([name]).values()
+    return await _build(name, factory)
 
 
-def find_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
+async def load_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
+    """Each is called once, so that one that is broken stops a server from starting."""
+    factories = _find_factories(names)
+    for name, factory in zip(names, factories.values(), strict=True):
+        await (await _build(name, factory)).close()
+    return factories
+
+
+def _find_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
     """The functions that the names lead to, under their own names."""
     sys.path.insert(0, os.getcwd())
     factories, modules = {}, {}
@@ -48,7 +55,7 @@ def find_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
     return factories
 
 
-async def build_team(name: str, factory: Callable[[], Any]) -> BaseGroupChat:
+async def _build(name: str, factory: Callable[[], Any]) -> BaseGroupChat:
     with _blaming(name):
         team = factory()
         team = await team if inspect.isawaitable(team) else team
@@ -92,12 +99,11 @@ def _import_file(path: Path) -> ModuleType:
         raise ValueError(f"There is no file {path}")
     sys.path.insert(0, str(path.resolve().parent))  # as for a script, so that it finds its neighbours
     name = f"_{path.stem}_team" if path.stem in sys.modules else path.stem
-    loader = SourceFileLoader(name, str(path.resolve()))
-    spec = spec_from_loader(name, loader)
-    assert spec is not None
+    spec = spec_from_file_location(name, path.resolve())
+    assert spec and spec.loader
     module = sys.modules[name] = module_from_spec(spec)
     with _blaming(str(path)):
-        loader.exec_module(module)
+        spec.loader.exec_module(module)
     return module
 
 

@@ -10,7 +10,7 @@ from ..service import create_app
 from ._cluster import NATS, Lease, check_cluster
 from ._options import Location
 from ._output import note
-from ._serve import _load_factories
+from ._teams import load_factories
 
 
 async def worker(
@@ -25,7 +25,7 @@ async def worker(
 
     On SIGTERM or Ctrl-C it ends its open turns, and hands its runs to other workers.
     """
-    factories = await _load_factories(teams)
+    factories = await load_factories(teams)
     app = create_app(factories, store=location, cluster=await check_cluster(nats, location, lease))
     async with app.lifespan():
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
