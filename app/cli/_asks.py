@@ -67,11 +67,12 @@ def prompt(ask: Ask) -> str | bool | None:
 
 
 def advise(id: str, label: str, location: str, waiting: list[Ask], trusted: bool = False) -> None:
-    """Print the commands that take a conversation further."""
+    """Print the open asks, and the commands that take a conversation further."""
     store = []
     if location != os.environ.get(STORE_VARIABLE, DEFAULT_STORE):
         store = ["--store", "URL" if "://" in location else location]  # a URL may hold a password
     for ask in waiting:
+        note(describe_ask(ask))
         note("To answer: " + one_line(shlex.join(["greenroom", "answer", id, ask.id, "ANSWER", *store])))
     team = [label if ":" in label or is_config(label) else "TEAM", *["--trusted"] * trusted]
     note("To carry on: " + one_line(shlex.join(["greenroom", "run", *team, "--id", id, *store])))

@@ -4,7 +4,7 @@ from greenroom import teams
 from greenroom.state import DivergenceError, Recording
 
 from ._options import DEFAULT_STORE, AsJson, Location, Source, TeamName, Trusted, Until
-from ._output import count, say, say_json, stdout_reserved
+from ._output import count, note, say, say_json, stdout_reserved
 from ._saved import is_team_state
 from ._sources import faults_in, read_source
 from ._teams import load_team
@@ -41,3 +41,5 @@ async def replay(
         say_json({"same": True, "messages": len(result.messages)})
     else:
         say(f"Replayed {count(len(result.messages), 'message')}, all as recorded.")
+    if isinstance(record, Recording) and record.status != "idle" and until is None:
+        note(f"The conversation is {record.status}, and only its finished turns were replayed.")

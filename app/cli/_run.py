@@ -1,6 +1,7 @@
 """`run`."""
 
 import asyncio
+import shlex
 from dataclasses import asdict
 from typing import Annotated
 from uuid import uuid4
@@ -13,7 +14,7 @@ from greenroom.state import AlreadyAnsweredError, Ask, OpenTurnError, Store, ope
 from greenroom.teams import Conversation
 from greenroom.ui import Console
 
-from ._asks import advise, commit_answer, describe_ask, prompt
+from ._asks import advise, commit_answer, prompt
 from ._exits import Exit
 from ._options import DEFAULT_STORE, AsJson, Location, TeamName, Trusted
 from ._output import count, note, one_line, say_json, stdout_reserved
@@ -24,7 +25,7 @@ async def run(
     team: TeamName,
     task: Annotated[str | None, Argument(help="With none, the conversation carries on.")] = None,
     id: Annotated[str | None, Option("--id", metavar="ID", help="By default, a new one.")] = None,
-    abandon: Annotated[bool, Option("--abandon", help="First give up an unfinished turn.")] = False,
+    abandon: Annotated[bool, Option("--abandon", help="Give up an unfinished turn.")] = False,
     more: Annotated[bool, Option("--more", help="Take more turns, though the last run finished.")] = False,
     trusted: Trusted = False,
     location: Location = DEFAULT_STORE,
@@ -46,13 +47,13 @@ async def run(
         ):
             if task is None:
                 await store.read(id)  # a mistyped id must not start a conversation
-            chat = Conversation(built, store, id, label=team)
+            chat = Conversation(built, store, id, label=team, resumable=True)
             note(f"Conversation {one_line(id)}")
             while True:
                 async with chat:
                     if abandon:
                         await chat.abandon()
-                    if task is not None or more or abandon or not await _has_finished(chat, store):
+                    if task is not None or more or not (abandon or await _has_finished(chat, store)):
                         messages += (await _play(chat, task, quiet=as_json)).messages
                     waiting = chat.waiting
                 # The conversation is closed while a person thinks, so another process may answer too.
@@ -66,10 +67,9 @@ async def run(
             facts | {"waiting": list(map(asdict, end.waiting)), "messages": [m.dump() for m in messages]}
         )
     if not waiting:
-        note(one_line(f"Finished after {count(end.turns, 'turn')}: {end.reason}"))
+        turns = count(end.turns, "turn")
+        note(one_line(f"Finished after {turns}: {end.reason}") if end.reason else f"Stopped after {turns}.")
         return Exit.DONE
-    for ask in end.waiting if as_json else ():
-        note(describe_ask(ask))
     advise(id, team, location, end.waiting, trusted)
     return Exit.WAITING
 
@@ -80,18 +80,14 @@ async def _has_finished(chat: Conversation, store: Store) -> bool:
 
 
 async def _play(chat: Conversation, task: str | None, *, quiet: bool) -> TaskResult:
-    playing = asyncio.ensure_future(chat.run(task=task) if quiet else Console(chat.run_stream(task=task)))
     try:
-        return await asyncio.shield(playing)
+        return await (chat.run(task=task) if quiet else Console(chat.run_stream(task=task)))
     except OpenTurnError:
         raise OpenTurnError(
             f"Turn {chat.turns + 1} of {chat.id!r} is unfinished. Give no task to carry on, or add --abandon."
         ) from None
     except asyncio.CancelledError:
-        chat.suspend()  # before the run is cancelled, so that it stays `running`
-        playing.cancel()
-        await asyncio.wait([playing])
-        note(f"Interrupted. To carry on, run again with no task and --id {chat.id}")
+        note(f"Interrupted. To carry on, run again with no task and --id {shlex.quote(chat.id)}")
         raise
 
 

@@ -155,7 +155,9 @@ def _number(talk: _Talk) -> Iterator[tuple[int, AnyMessage]]:
     for index, message in enumerate(talk.messages):
         speaker = talk.speakers.get(message.source)
         is_event = getattr(message, "type", "").endswith("Event")
-        if not is_event and (speaker is None or (not index and message.source == "user")):
+        if unfinished and speaker is None:
+            pass  # an agent that is used as a tool
+        elif not is_event and (speaker is None or (not index and message.source == "user")):
             unfinished, last = False, None  # a task
         else:
             same_inner_team = speaker is not None and speaker == last and speaker != message.source

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from greenroom.agents import Response, TaskResult
 from greenroom.agents.messages import AnyMessage, ModelClientStreamingChunkEvent, ThoughtEvent
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# The last two ranges reorder text, so that what a person approves would read as something else.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:

@@ -138,6 +138,24 @@ def test_a_new_task_needs_the_open_turn_abandoned():
     assert calls()["refund"] == 1
 
 
+def test_abandon_alone_runs_nothing_again():
+    record(team="crew:careful").failed(3)
+    before = calls().copy()
+    cli("run", "crew:careful", "--id", "t", "--abandon", typed="y\nThanks\n").ok()
+    assert (statuses(), calls()) == ({"t": "idle"}, before)
+
+
+def test_the_advice_says_what_each_ask_is_about():
+    lines = record(team="crew:twice").failed(3).splitlines()[-5:-1]
+    for order, (ask, command) in enumerate([lines[:2], lines[2:]]):
+        assert f'"order": {order}' in ask and f"answer t {ask.split()[1]} " in command
+
+
+def test_a_replay_says_that_it_left_an_open_turn_out():
+    record(team="crew:careful").failed(3)
+    assert "is waiting, and only its finished turns" in cli("replay", "crew:careful", "t").ok().err
+
+
 def test_another_process_may_answer_while_the_prompt_waits():
     with start("run", "crew:careful", TASK, "--id", "t") as process:
         read_until(process.stderr, "Run refund")
@@ -342,10 +360,10 @@ def test_prune_takes_only_the_old_and_idle():
 
 
 def test_text_stays_text():
-    text = "\x1b[2J\x9b31m[bold]hi[/bold]\r\x07\n[1] boss"
+    text = "\x1b[2J\x9b31m[bold]hi[/bold]\r\x07\u202e\n[1] boss"
     record("other", team="crew:parrot").ok()
     printed = [record(team="crew:parrot", task=text), cli("show", "t"), cli("diff", "t", "other")]
-    assert all(r"\x1b[2J\x9b31m[bold]hi[/bold]\r\x07" in each.out for each in printed)
+    assert all(r"\x1b[2J\x9b31m[bold]hi[/bold]\r\x07\u202e" in each.out for each in printed)
     assert "\n[1] boss" not in printed[1].out
     as_json = cli("show", "t", "--json")
     assert as_json.json["messages"][0]["message"]["content"] == text
@@ -358,6 +376,13 @@ def test_a_reader_that_leaves_early_causes_no_error_message():
     with start("show", "t") as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+def test_a_run_whose_reader_leaves_is_still_to_be_carried_on():
+    with start("run", "crew:stuck", TASK, "--id", "t") as process:
+        process.stdout.close()
+        assert process.wait() == 141
+    assert statuses() == {"t": "running"}
 
 
 def test_the_example_replays_in_pytest_with_no_key():

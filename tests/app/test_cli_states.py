@@ -91,6 +91,13 @@ def test_a_message_of_the_users_own_type_is_shown_without_their_code(state):
     assert cli("show", "edited.json", "--json").json["messages"][0] == {"turn": 0, "message": own}
 
 
+def test_an_agent_used_as_a_tool_takes_no_turn_of_its_own():
+    cli("run", "crew:delegating", "go", "--id", "t").ok()
+    cli("export", "t", "state.json", "--state").ok()
+    assert "[2] alone" in cli("show", "state.json").out
+    assert cli("diff", "t", "state.json").out == ""
+
+
 def test_one_agents_state_is_shown_from_its_context(state):
     lines = cli("show", write(reduce(getitem, CONTEXT[:-1], state))).ok().out.splitlines()
     whole = [line for line in cli("show", "t", "--until", 1).out.splitlines() if "tokens" not in line]

@@ -24,6 +24,7 @@ sys.path.insert(0, {str(Path(__file__).parents[1])!r})
 import anyio
 
 from greenroom.agents import AssistantAgent
+from greenroom.agents.tools import AgentTool, FunctionTool
 from greenroom.teams import RoundRobinGroupChat
 from support.desk import Desk, RuleModel
 
@@ -52,6 +53,18 @@ def reworded():
 
 def parrot():
     return RoundRobinGroupChat([AssistantAgent("parrot", RuleModel(lambda m: m[-1].content))], max_turns=1)
+
+def using(tool, *arguments):
+    model = RuleModel(lambda m: [(tool.name, each) for each in arguments])
+    return RoundRobinGroupChat([AssistantAgent("boss", model, tools=[tool])], max_turns=2)
+
+def twice():
+    def refund(order: int): ...
+
+    return using(FunctionTool(refund, "Pay back.", needs_approval=True), dict(order=0), dict(order=1))
+
+def delegating():
+    return using(AgentTool(agent()), dict(task="Help"))
 
 def failing():
     return RoundRobinGroupChat([AssistantAgent("parrot", RuleModel(lambda m: 1 / 0))], max_turns=1)
