@@ -74,8 +74,11 @@ class ChatReply(Transcript):
         if reason == "error":
             raise server_error(choice.get("error"))
         # A whole message is the reply, unless it only repeats what the deltas have said.
-        whole = "delta" not in choice and bool(choice.get("message")) and not (self.text or self._calls)
-        delta = choice["message"] if whole else choice.get("delta") or {}
+        # Some servers put a blank delta beside it.
+        message, delta = choice.get("message"), choice.get("delta") or {}
+        stands_alone = "delta" not in choice or (_says(message or {}) and not _says(delta))
+        if whole := bool(message and stands_alone and not (self.text or self._calls)):
+            delta = choice["message"]
         yield from self.think(delta.get("reasoning_content") or delta.get("reasoning") or "")
         yield from self._add_content(delta.get("content"))
         self.refusal += delta.get("refusal") or ""
@@ -140,3 +143,7 @@ class ChatReply(Transcript):
             candidates = self._calls
         candidates = [call for call in candidates if id and call.id == id] or candidates
         return candidates[-1] if candidates else None
+
+
+def _says(message: dict[str, Any]) -> bool:
+    return any(value for name, value in message.items() if name != "role")

@@ -180,3 +180,10 @@ async def test_opaque_fields_are_sent_back_after_a_save_and_a_load(stream):
         result = await complete(client, stream)
         await client.create([*ask(), *answered(result.content, thought=result.thought)])
     assert server.requests[1]["messages"][1] == {"role": "assistant", **message}
+
+
+@pytest.mark.parametrize("delta", [None, {"role": "assistant", "content": "", "tool_calls": None}])
+async def test_a_whole_reply_beside_a_blank_delta(delta):
+    choice = {"message": {"role": "assistant", "content": "Yes."}, "delta": delta, "finish_reason": "stop"}
+    with ModelServer(Raw({"choices": [choice]})) as server:
+        assert (await server.client().create(ask())).content == "Yes."
