@@ -59,10 +59,10 @@ class Toolbox:
         return results, UserMessage(content=shown, source=TOOL_SOURCE) if shown else None
 
     async def snapshot(self) -> Snapshot:
-        """The state of each workbench that has one, by its position."""
+        """The state of each workbench, by its position. Only a static one's is left out while it is empty."""
         states = {}
         for position, workbench in enumerate(self._workbenches):
-            if state := await snapshot_of(workbench):
+            if (state := await snapshot_of(workbench)) or not isinstance(workbench, StaticWorkbench):
                 states[str(position)] = state
         return states
 

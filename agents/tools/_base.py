@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import cached_property
+from inspect import isfunction
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from pydantic import BaseModel
@@ -13,7 +14,7 @@ from greenroom.runtime import CancellationToken, trace_tool_span
 from greenroom.state import ComponentBase
 
 from ..models import ParametersSchema, ToolSchema
-from ._recording import ToolCall
+from ._recording import ToolCall, as_recorded
 from ._schema import parameters_schema
 
 ArgsT = TypeVar("ArgsT", bound=BaseModel)
@@ -69,6 +70,11 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
     at_most_once = False
     """Whether a call that a crash cut off waits for a person's word, instead of running again."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if isfunction(own := vars(cls).get("return_value_as_string")):
+            cls.return_value_as_string = as_recorded(own)  # type: ignore[method-assign]
+
     def __init__(
         self,
         args_type: type[ArgsT],
@@ -111,6 +117,7 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
     def state_type(self) -> type[BaseModel] | None:
         return None
 
+    @as_recorded
     def return_value_as_string(self, value: Any) -> str:
         if isinstance(value, BaseModel):
             return json.dumps(value.model_dump(mode="json"), ensure_ascii=False)

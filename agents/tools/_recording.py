@@ -1,14 +1,19 @@
-"""One call of a tool: its approval, and its record in a conversation."""
+"""One call of a tool or a workbench: its approval, and its record in a conversation."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakKeyDictionary
 
-from greenroom.state import Step, dump_value, load_value
+import anyio
+
+from greenroom.state import Step, Suspended, dump_value, load_value
 
 from .._log_events import ToolCallEvent, log_event
 from ..messages import AnyMessage, MessageFactory, ModelClientStreamingChunkEvent
@@ -17,88 +22,204 @@ from ._pictures import Content, pictured
 if TYPE_CHECKING:
     from ._base import BaseTool
 
+Record = dict[str, Any]
+
+_owners: ContextVar[tuple[object, ...]] = ContextVar("call_owners", default=())
+_read_back: ContextVar[tuple[object, object, str]] = ContextVar("read_back", default=(None, None, ""))
+
 
 class NotApprovedError(PermissionError):
     """A tool that needs approval did not get it, and was not run."""
 
 
-class ToolCall:
-    def __init__(self, tool: BaseTool[Any, Any], args: Mapping[str, Any]) -> None:
-        self._tool, self._args = tool, args
-        self._step = Step.begin("tool", tool.name, lambda: json.loads(self._arguments()))
+class Turns:
+    """Lets in one call at a time, in order, for calls that each start from what the last one left."""
+
+    def __init__(self) -> None:
+        self._queue = anyio.Semaphore(1, fast_acquire=True)
+        self.suspensions = 0
+
+    @asynccontextmanager
+    async def take(self, known_suspensions: int = 0) -> AsyncIterator[None]:
+        async with self._queue:
+            if self.suspensions > known_suspensions:
+                raise Suspended  # a call ahead waits for a person, and this one needs what it will leave
+            try:
+                yield
+            except Suspended:
+                self.suspensions += 1
+                raise
+
+
+class Call(ABC):
+    """Its record holds the result, the built-in messages that came before it, and the state of `owner`."""
+
+    def __init__(
+        self, owner: object, kind: Literal["tool", "step"], name: str, args: Mapping[str, Any]
+    ) -> None:
+        self._owner, self._args = owner, args
+        self._step = Step.begin(kind, name, lambda: json.loads(self._arguments(), parse_constant=str))
+        self._had_state = False
 
     async def run(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        if settled := await self._settled():
-            return settled[-1]
-        value = await self._inside(call)
-        await self._commit([value])
-        return value
+        async with self._turn():
+            if settled := await self._settled():
+                return settled[-1]
+            value = await self._inside(call)
+            await self._commit([value])
+            return value
 
     async def stream(self, call: Callable[[], AsyncGenerator[Any, None]]) -> AsyncGenerator[Any, None]:
-        if settled := await self._settled():
-            for item in settled:
-                yield item
+        async with self._turn():
+            if settled := await self._settled():
+                for item in settled:
+                    yield item
+                return
+            items, end = [], object()
+            async with aclosing(call()) as source:
+                while (item := await self._inside(lambda: anext(source, end))) is not end:
+                    items.append(item)
+                    yield item
+            if items:
+                await self._commit(items)
+
+    @abstractmethod
+    def _dump(self, result: Any) -> Record: ...
+
+    @abstractmethod
+    def _load(self, record: Record) -> Any: ...
+
+    @abstractmethod
+    async def _save_state(self) -> Mapping[str, Any]: ...
+
+    @abstractmethod
+    async def _load_state(self, state: Mapping[str, Any]) -> None: ...
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Records are read back in the order of the calls, so the states in them must be made in it."""
+        if self._step is None or is_in_call(self._owner) or not await self._save_state():
+            yield
             return
-        items, end = [], object()
-        async with aclosing(call()) as source:
-            while (item := await self._inside(lambda: anext(source, end))) is not end:
-                items.append(item)
-                yield item
-        await self._commit(items)
+        self._had_state = True
+        turns = vars(self._owner).setdefault("_turns_by_recorder", WeakKeyDictionary())
+        async with turns.setdefault(self._step.recorder, Turns()).take():
+            yield
 
     async def _settled(self) -> list[Any] | None:
-        """What the call gave, if the record or a person can tell. None means that it may run now."""
-        tool, step = self._tool, self._step
-        if step is None:
-            if tool.needs_approval:
-                raise NotApprovedError(f"{tool.name} needs approval, which only a Conversation can ask for")
+        """What the call gave, if that is known. None means that it may run now."""
+        if self._step is None or not (recorded := self._step.recall()):
             return None
-        if recorded := step.recall():
-            return await self._load(recorded[0])
-        if tool.needs_approval and not await step.ask("approval", f"Run {self._title()}?"):
-            raise NotApprovedError(f"A person declined this call of {tool.name}, so it was not run.")
-        if tool.at_most_once and (told := await step.claim(self._title())) is not None:
-            await self._commit([told])
-            return [told]
-        return None
+        record = recorded[0]
+        if "state" in record:
+            await self._load_state(record["state"])
+        return [*map(MessageFactory().create, record.get("messages", ())), self._load(record)]
 
     async def _inside(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        with Step.effect(self._step):
+        with within_call(self._owner), Step.effect(self._step):
             return await (self._step.attempt(call) if self._step else call())
 
     async def _commit(self, items: list[Any]) -> None:
-        """Record the result, the built-in messages that came before it, and the tool's state."""
-        if not items:
-            return
-        tool, text = self._tool, partial(self._tool.return_value_as_string, items[-1])
-        log_event(lambda: ToolCallEvent(tool_name=tool.name, arguments=dict(self._args), result=text()))
         if self._step is None:
             return
-        try:
-            record = dump_value(items[-1], self._tool.return_type())
-        except TypeError:  # then keep what the model saw
-            seen = pictured(items[-1]) or text()
-            record = {"seen": dump_value(seen, Content)}
-        known = MessageFactory()
-        if messages := [item.dump() for item in items[:-1] if _is_kept(item, known)]:
-            record["messages"] = messages
-        if state := await self._tool.save_state_json():
-            record["state"] = dict(state)
-        await self._step.commit(record)
 
-    async def _load(self, record: dict[str, Any]) -> list[Any]:
-        if "state" in record:
-            await self._tool.load_state_json(record["state"])
-        messages = map(MessageFactory().create, record.get("messages", ()))
-        if "seen" in record:
-            return [*messages, load_value(record["seen"], Content)]
-        return [*messages, load_value(record, self._tool.return_type())]
+        async def record() -> Record:
+            record, known = self._dump(items[-1]), MessageFactory()
+            if messages := [item.dump() for item in items[:-1] if _is_kept(item, known)]:
+                record["messages"] = messages
+            if (state := await self._save_state()) or self._had_state:
+                record["state"] = dict(state)
+            return record
+
+        # The call has had its effect, so a result that can't be put in words is recorded as its failure.
+        await self._step.commit(await self._step.attempt(record))
 
     def _arguments(self) -> str:
         return json.dumps(dict(self._args), ensure_ascii=False, default=str)
 
+
+class ToolCall(Call):
+    def __init__(self, tool: BaseTool[Any, Any], args: Mapping[str, Any]) -> None:
+        super().__init__(tool, "tool", tool.name, args)
+        self._tool = tool
+
+    async def get_approval(self) -> None:
+        name = self._tool.name
+        if self._step is None:
+            raise NotApprovedError(f"{name} needs approval, which only a Conversation can ask for")
+        if not await self._step.ask("approval", f"Run {self._title()}?"):
+            raise NotApprovedError(f"A person declined this call of {name}, so it was not run.")
+
+    async def _settled(self) -> list[Any] | None:
+        tool, step = self._tool, self._step
+        if recorded := await super()._settled():
+            return recorded
+        if tool.needs_approval:
+            await self.get_approval()
+        if step and tool.at_most_once and (told := await step.claim(self._title())) is not None:
+            await step.commit(record := dump_value(told, str))
+            return [self._load(record)]
+        return None
+
+    async def _commit(self, items: list[Any]) -> None:
+        await super()._commit(items)
+        tool = self._tool
+        log_event(
+            lambda: ToolCallEvent(
+                tool_name=tool.name, arguments=dict(self._args), result=tool.return_value_as_string(items[-1])
+            )
+        )
+
+    def _dump(self, result: Any) -> Record:
+        text = self._tool.return_value_as_string(result)
+        try:
+            record = dump_value(result, self._tool.return_type())
+        except TypeError:  # then keep what the model saw
+            return {"seen": dump_value(pictured(result) or text, Content)}
+        # An equal value may read differently, as a set does in another process.
+        return record if text is result else {**record, "text": text}
+
+    def _load(self, record: Record) -> Any:
+        if "seen" in record:
+            value = load_value(record["seen"], Content)
+        else:
+            value = load_value(record, self._tool.return_type())
+        if isinstance(text := record.get("text", value), str):
+            _read_back.set((self._tool, value, text))
+        return value
+
+    async def _save_state(self) -> Mapping[str, Any]:
+        return await self._tool.save_state_json()
+
+    async def _load_state(self, state: Mapping[str, Any]) -> None:
+        await self._tool.load_state_json(state)
+
     def _title(self) -> str:
         return f"{self._tool.name}({self._arguments()})"
+
+
+@contextmanager
+def within_call(owner: object) -> Iterator[None]:
+    token = _owners.set((*_owners.get(), owner))
+    try:
+        yield
+    finally:
+        _owners.reset(token)
+
+
+def is_in_call(owner: object) -> bool:
+    return any(each is owner for each in _owners.get())
+
+
+def as_recorded(to_text: Callable[[Any, Any], str]) -> Callable[[Any, Any], str]:
+    """Make a tool's `return_value_as_string` give, for a result just read back, its recorded text."""
+
+    @wraps(to_text)
+    def wrapper(tool: Any, value: Any) -> str:
+        known_tool, known_value, text = _read_back.get()
+        return text if known_tool is tool and known_value is value else to_text(tool, value)
+
+    return wrapper
 
 
 def _is_kept(item: Any, known: MessageFactory) -> bool:

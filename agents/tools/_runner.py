@@ -4,15 +4,15 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from typing import Any
 
-import anyio
 from pydantic import BaseModel, ConfigDict
 
 from greenroom.runtime import CancellationToken, trace_tool_span
-from greenroom.state import Snapshot, Snapshotted, Suspended, snapshot_of
+from greenroom.state import Snapshot, Snapshotted, snapshot_of
 
 from .._protocols import ChatAgent, TaskResult, Team
 from ..messages import AnyMessage, BaseChatMessage
 from ._base import BaseStreamTool
+from ._recording import ToolCall, Turns
 
 
 class TaskRunnerToolArgs(BaseModel):
@@ -29,8 +29,7 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
     ) -> None:
         super().__init__(TaskRunnerToolArgs, TaskResult, name, description, strict=True)
         self.runner, self._last_only = runner, return_value_as_last_message
-        self._queue = anyio.Semaphore(1, fast_acquire=True)
-        self._suspensions = 0
+        self._turns = Turns()
 
     async def run(self, args: TaskRunnerToolArgs, cancellation_token: CancellationToken) -> TaskResult:
         *_, result = [item async for item in self.run_stream(args, cancellation_token)]
@@ -40,18 +39,13 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
     async def run_stream(
         self, args: TaskRunnerToolArgs, cancellation_token: CancellationToken
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
-        suspensions = self._suspensions
-        async with self._queue:
-            if self._suspensions != suspensions:
-                raise Suspended  # the call ahead waits for a person, and this one needs what it will leave
-            try:
-                stream = self.runner.run_stream(task=args.task, cancellation_token=cancellation_token)
-                async with aclosing(stream):
-                    async for item in stream:
-                        yield item
-            except Suspended:
-                self._suspensions += 1
-                raise
+        async with self._turns.take(self._turns.suspensions):
+            if self.needs_approval:
+                await ToolCall(self, args.model_dump()).get_approval()
+            stream = self.runner.run_stream(task=args.task, cancellation_token=cancellation_token)
+            async with aclosing(stream):
+                async for item in stream:
+                    yield item
 
     async def run_json(
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None

@@ -1,8 +1,7 @@
 """The interface of a workbench: a set of tools that may change, or share a connection."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from functools import partial, wraps
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,8 +12,7 @@ from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase, Step
 
 from ..models import Image, ToolSchema
-
-_in_call: ContextVar[object] = ContextVar("in_workbench", default=None)
+from ._recording import Call, Record, is_in_call, within_call
 
 
 class _Deferred(BaseModel):
@@ -64,9 +62,12 @@ class Workbench(ABC, ComponentBase[Any]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name, record in (("list_tools", _record_listing), ("call_tool", _record_call)):
-            if name in vars(cls) and not cls._records_itself:
-                setattr(cls, name, _outermost(vars(cls)[name], record))
+        if cls._records_itself:
+            return
+        for name, record in _RECORDERS.items():
+            method = getattr(cls, name, None)
+            if method and not hasattr(method, "__isabstractmethod__") and not hasattr(method, "_recorded"):
+                setattr(cls, name, _outermost(method, record))
 
     @abstractmethod
     async def list_tools(self) -> list[ToolSchema]: ...
@@ -103,35 +104,55 @@ class Workbench(ABC, ComponentBase[Any]):
         await self.stop()
 
 
+class _WorkbenchCall(Call):
+    def __init__(
+        self,
+        workbench: Workbench,
+        /,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        *_: Any,
+        **__: Any,
+    ) -> None:
+        # Not of the kind "tool": what a workbench raises fails the turn, so it has to be tried again.
+        super().__init__(workbench, "step", name, arguments or {})
+        self._workbench = workbench
+
+    def _dump(self, result: Any) -> Record:
+        return ToolResult.model_validate(result).model_dump(mode="json")
+
+    def _load(self, record: Record) -> ToolResult:
+        return ToolResult.model_validate(record)
+
+    async def _save_state(self) -> Mapping[str, Any]:
+        return await self._workbench.save_state()
+
+    async def _load_state(self, state: Mapping[str, Any]) -> None:
+        await self._workbench.load_state(state)
+
+
+async def _record_listing(workbench: Workbench, call: Callable[[], Any], *_: Any, **__: Any) -> Any:
+    step = Step.begin("step", "list_tools", list)
+    with within_call(workbench):
+        return await (step.run(call, to_jsonable_python, list) if step else call())
+
+
+_RECORDERS: dict[str, Callable[..., Any]] = {
+    "list_tools": _record_listing,
+    "call_tool": lambda bench, call, *args, **named: _WorkbenchCall(bench, *args, **named).run(call),
+    "call_tool_stream": lambda bench, call, *args, **named: _WorkbenchCall(bench, *args, **named).stream(
+        call
+    ),
+}
+
+
 def _outermost(method: Callable[..., Any], record: Callable[..., Any]) -> Callable[..., Any]:
     """A workbench's calls to itself, through `super()` say, belong to the call that made them."""
 
     @wraps(method)
-    async def wrapper(workbench: Workbench, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(workbench: Workbench, *args: Any, **kwargs: Any) -> Any:
         call = partial(method, workbench, *args, **kwargs)
-        if _in_call.get() is workbench:
-            return await call()
-        token = _in_call.set(workbench)
-        try:
-            return await record(call, *args, **kwargs)
-        finally:
-            _in_call.reset(token)
+        return call() if is_in_call(workbench) else record(workbench, call, *args, **kwargs)
 
+    vars(wrapper)["_recorded"] = True
     return wrapper
-
-
-async def _record_listing(call: Callable[[], Awaitable[list[ToolSchema]]]) -> list[ToolSchema]:
-    step = Step.begin("step", "list_tools", list)
-    return await (step.run(call, to_jsonable_python, list) if step else call())
-
-
-async def _record_call(
-    call: Callable[[], Awaitable[ToolResult]],
-    name: str,
-    arguments: Mapping[str, Any] | None = None,
-    *_: Any,
-    **__: Any,
-) -> ToolResult:
-    step = Step.begin("tool", name, lambda: to_jsonable_python(arguments or {}, fallback=str))
-    with Step.effect(step):
-        return await (step.run(call, to_jsonable_python, ToolResult.model_validate) if step else call())
