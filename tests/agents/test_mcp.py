@@ -13,6 +13,9 @@ from pathlib import Path
 
 import anyio
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from greenroom.agents.models import Image
 from greenroom.agents.tools import ToolOverride
@@ -26,7 +29,7 @@ from greenroom.agents.tools.mcp import (
     create_mcp_server_session,
     mcp_server_tools,
 )
-from greenroom.runtime import CancellationToken
+from greenroom.runtime import CancellationToken, LocalRuntime
 from greenroom.state import open_store
 from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, replay
 from support import model_server
@@ -275,3 +278,13 @@ def test_the_example_uses_its_own_server(tmp_path):
     with model_server.ModelServer(*script) as server:
         output = run_example("mcp_tools.py", tmp_path, OPENAI_BASE_URL=server.url)
     assert output.rstrip().endswith("12 bags of flour")
+
+
+@on_asyncio
+async def test_a_call_is_traced_as_any_tools(http):
+    spans, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    async with LocalRuntime(tracer_provider=provider) as runtime, McpWorkbench(http) as workbench:
+        agent = assistant("a", calls(("add", {"a": 1, "b": 2})), workbench=workbench)
+        await RoundRobinGroupChat([agent], max_turns=1, runtime=runtime).run(task="Add.")
+    assert "execute_tool add" in [span.name for span in spans.get_finished_spans()]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from greenroom.runtime import CancellationToken
+from greenroom.runtime import CancellationToken, trace_tool_span
 
 from ...models import ChatCompletionClient, ToolSchema
 from .._static import _failure
@@ -77,7 +77,7 @@ class McpWorkbench(Workbench):
         cancellation_token: CancellationToken | None = None,
         call_id: str | None = None,
     ) -> ToolResult:
-        with (cancellation_token or CancellationToken()).scope():
+        with trace_tool_span(name, tool_call_id=call_id), (cancellation_token or CancellationToken()).scope():
             try:
                 if name not in self._server_names:  # as after a listing that was read from a record
                     await self.list_tools()
