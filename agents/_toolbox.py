@@ -13,7 +13,8 @@ from ._chat_agent import Emit
 from ._parallel import run_parallel
 from .messages import AnyMessage
 from .models import FunctionCall, FunctionExecutionResult, Image, ToolSchema, UserMessage
-from .tools import StaticWorkbench, TextResultContent, ToolResult, Workbench
+from .tools import StaticWorkbench, ToolResult, Workbench
+from .tools._workbench import result_of
 
 Offer = dict[str, tuple[Workbench, ToolSchema]]
 
@@ -109,4 +110,4 @@ async def _run_call(offer: Offer, call: FunctionCall, token: CancellationToken, 
 
 
 def _error(call: FunctionCall, text: str) -> ToolResult:
-    return ToolResult(name=call.name, result=[TextResultContent(content=f"Error: {text}")], is_error=True)
+    return result_of(call.name, [f"Error: {text}"], is_error=True)

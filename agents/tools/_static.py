@@ -12,7 +12,7 @@ from ..models import ToolSchema
 from ._base import BaseTool
 from ._pictures import pictured
 from ._runner import TaskRunnerTool
-from ._workbench import ImageResultContent, TextResultContent, ToolOverride, ToolResult, Workbench
+from ._workbench import ToolOverride, ToolResult, Workbench, result_of
 
 
 class StaticWorkbench(Snapshotted, Workbench):
@@ -41,7 +41,7 @@ class StaticWorkbench(Snapshotted, Workbench):
     ) -> ToolResult:
         tool = self._by_name.get(name)
         if tool is None:
-            return _error(name, f"Tool {name} not found.")
+            return result_of(name, [f"Tool {name} not found."], is_error=True)
         try:
             value = await tool.run_json(
                 arguments or {}, cancellation_token or CancellationToken(), call_id=call_id
@@ -120,21 +120,13 @@ class StaticStreamWorkbench(StaticWorkbench):
 
 
 def _success(name: str, tool: BaseTool[Any, Any], value: Any) -> ToolResult:
-    parts = [
-        TextResultContent(content=part) if isinstance(part, str) else ImageResultContent(content=part)
-        for part in pictured(value) or [tool.return_value_as_string(value)]
-    ]
-    return ToolResult(name=name, result=parts)
-
-
-def _error(name: str, text: str) -> ToolResult:
-    return ToolResult(name=name, result=[TextResultContent(content=text)], is_error=True)
+    return result_of(name, pictured(value) or [tool.return_value_as_string(value)])
 
 
 def _failure(name: str, error: Exception) -> ToolResult:
     if isinstance(error, ConversationError):
         raise error
-    return _error(name, _explain(error))
+    return result_of(name, [_explain(error)], is_error=True)
 
 
 def _explain(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """The interface of a workbench: a set of tools that may change, or share a connection."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -44,6 +44,14 @@ class ToolResult(_Deferred):
             return f"[Image: {content.to_base64()}]" if replace_image is None else replace_image
 
         return "\n".join(show(part.content) for part in self.result)
+
+
+def result_of(name: str, parts: Iterable[str | Image], is_error: bool = False) -> ToolResult:
+    contents = [
+        TextResultContent(content=part) if isinstance(part, str) else ImageResultContent(content=part)
+        for part in parts
+    ]
+    return ToolResult(name=name, result=contents, is_error=is_error)
 
 
 class ToolOverride(_Deferred):

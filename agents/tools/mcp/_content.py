@@ -18,7 +18,7 @@ from ...models import (
     UserMessage,
 )
 from ...models._encoding import wire_name
-from .._workbench import ImageResultContent, TextResultContent, ToolResult
+from .._workbench import ToolResult, result_of
 
 if TYPE_CHECKING:
     from mcp import types
@@ -31,11 +31,7 @@ def tool_schema(tool: types.Tool) -> ToolSchema:
 
 
 def tool_result(name: str, result: types.CallToolResult) -> ToolResult:
-    parts = [
-        TextResultContent(content=part) if isinstance(part, str) else ImageResultContent(content=part)
-        for part in map(_part, blocks_of(result))
-    ]
-    return ToolResult(name=name, result=parts, is_error=result.is_error)
+    return result_of(name, map(_part, blocks_of(result)), result.is_error)
 
 
 def blocks_of(result: types.CallToolResult) -> list[types.ContentBlock]:
