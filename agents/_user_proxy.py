@@ -116,7 +116,8 @@ class UserProxyAgent(EmittingAgent):
         function: Any = self.input_func
         if function is None or function is input:
             return await self._read_console(prompt)
-        if inspect.iscoroutinefunction(function) and len(inspect.signature(function).parameters) > 1:
+        is_async = any(map(inspect.iscoroutinefunction, (function, function.__call__)))
+        if is_async and len(inspect.signature(function).parameters) > 1:
             return await function(prompt, token)  # type: ignore[no-any-return]
         text: str = await call_function(partial(function, prompt))
         return text

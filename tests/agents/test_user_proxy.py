@@ -20,7 +20,12 @@ def blocking(prompt):
     return UserProxyAgent.InputRequestContext.request_id()
 
 
-@pytest.mark.parametrize("input_func", [with_token, without_token, blocking])
+class Inbox:
+    async def __call__(self, prompt, cancellation_token):
+        return UserProxyAgent.InputRequestContext.request_id()
+
+
+@pytest.mark.parametrize("input_func", [with_token, without_token, blocking, Inbox()])
 async def test_a_request_is_announced_and_then_answered(input_func):
     *items, _ = [item async for item in UserProxyAgent("me", input_func=input_func).run_stream()]
     assert kinds(items) == ["UserInputRequestedEvent", "TextMessage"]
