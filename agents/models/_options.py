@@ -90,9 +90,9 @@ class ChatModelOptions(TypedDict, total=False):
 
 
 def take(options: dict[str, Any], kind: type) -> dict[str, Any]:
-    """Remove the keys of a TypedDict from `options`, and return those that have a value."""
-    taken = {name: options.pop(name, None) for name in kind.__annotations__}
-    return {name: value for name, value in taken.items() if value is not None}
+    """Move the keys of a TypedDict out of `options`. None means the default, or for `timeout`, no limit."""
+    taken = {name: options.pop(name) for name in kind.__annotations__ if name in options}
+    return {name: value for name, value in taken.items() if value is not None or name == "timeout"}
 
 
 def read_key(key: str | SecretStr | None) -> str | None:

@@ -270,3 +270,10 @@ def test_token_estimates_cover_text_images_and_tools():
     assert client.count_tokens(ask("four" * 100)) == 104
     assert client.remaining_tokens(ask([Image.from_base64(PIXEL)])) == 235
     assert client.count_tokens([], tools=[WEATHER]) > 20
+
+
+async def test_a_timeout_of_none_lifts_the_sdks_limit():
+    with ModelServer("a", "b") as server:
+        await server.client().create(ask())
+        await server.client(timeout=None).create(ask())
+    assert [headers["x-stainless-read-timeout"] for headers in server.headers] == ["600", None]
