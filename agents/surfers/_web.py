@@ -124,8 +124,8 @@ class MultimodalWebSurfer(AssistantAgent):
     ) -> Response:
         response = await super().respond(messages, token, emit)
         if isinstance(reply := response.chat_message, ToolCallSummaryMessage):
-            last = (await self.model_context.get_messages())[-1].content
-            if pictures := [part for part in last if isinstance(part, Image)]:
+            last = (await self.model_context.get_messages())[-1:]  # a token limit may leave none
+            if pictures := [part for each in last for part in each.content if isinstance(part, Image)]:
                 shown = MultiModalMessage(content=[reply.content, pictures[-1]], source=self.name)
                 return Response(chat_message=shown, inner_messages=response.inner_messages)
         return response

@@ -11,12 +11,13 @@ import anyio
 import psutil
 import pytest
 
+from greenroom.agents.context import TokenLimitedChatCompletionContext
 from greenroom.agents.messages import MultiModalMessage
 from greenroom.agents.models import Image
 from greenroom.agents.surfers import AddressPolicy, MultimodalWebSurfer
 from greenroom.state import open_store
 from greenroom.teams import Conversation, replay
-from support.chat import calls
+from support.chat import Model, calls, said
 from support.programs import need
 from support.site import Site, attachment, redirect, silence
 from support.surfing import Driver, Script, alone, call, children, colour_of, cut_off, until
@@ -339,3 +340,11 @@ async def test_a_missing_browser_is_named(surf, site, tmp_path):
 def test_a_setting_that_cannot_hold_is_refused(options, error):
     with pytest.raises(ValueError, match=error):
         MultimodalWebSurfer("surfer", Script(), **options)
+
+
+async def test_a_result_that_is_too_long_for_the_context_is_still_the_reply():
+    model = Model(calls(("read_page", {})))
+    model.count_tokens = lambda messages, **_: 10 * len(messages)
+    context = TokenLimitedChatCompletionContext(model, token_limit=15)
+    surfer = MultimodalWebSurfer("surfer", model, address_policy=POLICY, model_context=context)
+    assert said(await surfer.run(task="Read."))[-1] == "No page is open. Use visit_url."
