@@ -28,13 +28,6 @@ from ..messages._base import new_id
 from ..models import AssistantMessage, ChatCompletionClient, LLMMessage, SystemMessage, UserMessage
 from ._base import CodeBlock, CodeExecutor, CodeResult
 
-_RUNS = "A terminal. It runs the code blocks that it is sent, and replies with their output."
-_WRITES = "A programmer that writes code for a task, runs it, and reports the result."
-_SYSTEM_MESSAGE = (
-    "You solve tasks by writing code. Put each whole script in a Markdown code block marked with its "
-    "language, such as ```python, and print the results. The code is run and you are shown its output. "
-    "Then answer from that output, in plain words."
-)
 _SHOULD_RETRY = "The code failed. Could corrected code succeed? Answer in JSON, with `reason` and `retry`."
 
 # A fence closes at the start or the end of a line. An open one takes the rest, which keeps this linear.
@@ -81,6 +74,16 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
     `max_retries_on_error` times, and replies with what the model makes of the output.
     """
 
+    DEFAULT_TERMINAL_DESCRIPTION = (
+        "A terminal. It runs the code blocks that it is sent, and replies with their output."
+    )
+    DEFAULT_AGENT_DESCRIPTION = "A programmer that writes code for a task, runs it, and reports the result."
+    DEFAULT_SYSTEM_MESSAGE = (
+        "You solve tasks by writing code. Put each whole script in a Markdown code block marked with its "
+        "language, such as ```python, and print the results. The code is run and you are shown its output. "
+        "Then answer from that output, in plain words."
+    )
+
     def __init__(
         self,
         name: str,
@@ -91,12 +94,13 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
         model_client_stream: bool = False,
         max_retries_on_error: int = 0,
         description: str | None = None,
-        system_message: str | None = _SYSTEM_MESSAGE,
+        system_message: str | None = DEFAULT_SYSTEM_MESSAGE,
         sources: Sequence[str] | None = None,
         supported_languages: Sequence[str] | None = None,
         approval_func: ApprovalFuncType | None = None,
     ) -> None:
-        super().__init__(name, description or (_WRITES if model_client else _RUNS))
+        default = self.DEFAULT_AGENT_DESCRIPTION if model_client else self.DEFAULT_TERMINAL_DESCRIPTION
+        super().__init__(name, description or default)
         if max_retries_on_error < 0:
             raise ValueError(f"max_retries_on_error must be at least 0, not {max_retries_on_error}")
         if max_retries_on_error and model_client and not model_client.model_info["structured_output"]:
