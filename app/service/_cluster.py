@@ -16,7 +16,6 @@ from functools import partial
 from typing import Any, Literal
 
 import anyio
-from anyio.abc import TaskGroup
 from fastapi import HTTPException
 
 from greenroom.agents.messages import TextMessage
@@ -34,7 +33,7 @@ from greenroom.state import Store, StoreError
 from ._admission import admit
 from ._backend import Backend, Runner
 from ._errors import explain, logger
-from ._local import _LocalRunner, _Run
+from ._local import LocalRunner, open_local_runner
 
 Cluster = Callable[[Store], NatsRuntime]
 
@@ -65,19 +64,17 @@ class _Watch:
 
 @asynccontextmanager
 async def open_cluster_runner(cluster: Cluster, backend: Backend) -> AsyncIterator[Runner]:
-    async with cluster(backend.store) as runtime, anyio.create_task_group() as tasks:
-        worker = _Worker(backend, tasks)
-        tasks.start_soon(worker.patrol)
+    async with cluster(backend.store) as runtime, open_local_runner(backend, sweeps=False) as local:
         for team in backend.teams.names:
-            await _Conversation.register(runtime, _type_of(team), partial(_Conversation, worker, team))
+            await _Conversation.register(
+                runtime, _type_of(team), partial(_Conversation, backend, local, team)
+            )
         for each in await backend.store.conversations(status="running"):  # perhaps from before the cluster
             if (name := backend.teams.find(each.label)) and not await backend.store.is_open(each.id):
                 await runtime.publish_message(_Command("look"), TopicId(f"{_type_of(name)}:", each.id))
         yield _Front(backend, runtime)
         for team in backend.teams.names:
             runtime.unregister(_type_of(team))
-        await worker.stop()
-        tasks.cancel_scope.cancel()
 
 
 class _Front:
@@ -110,71 +107,10 @@ class _Front:
             raise HTTPException(refusal.status, refusal.detail, refusal.headers)
 
 
-class _Worker(_LocalRunner):
-    """A local runner that resumes a run when its actor says so, and stops it when its actor moves."""
-
-    def __init__(self, backend: Backend, tasks: TaskGroup) -> None:
-        super().__init__(backend, tasks)
-        self._leases: dict[str, anyio.CancelScope] = {}
-
-    async def obey(self, id: str, team: str, command: _Command) -> None:
-        await self._take_over(id)
-        match command.verb:
-            case "start":
-                await self.start(id, team, command.task)
-            case "answer":
-                await self.answer(id, command.ask, command.answer)
-            case "cancel":
-                await self.cancel(id)
-
-    async def watch(self, id: str, team: str) -> bool:
-        """See to it that an unfinished run is going, and wait for it a while. False if there is none."""
-        try:
-            if id not in self._runs:
-                reading = await self._readings.find(id)
-                if reading is None or reading.summary["status"] != "running":
-                    self._retry_at.pop(id, None)
-                    return False
-                if self._retry_at.get(id, 0) < anyio.current_time():
-                    await self._take_over(id)
-                    self._resume(id, team)
-        except StoreError as error:
-            logger.error("Cannot read %r, and will keep trying: %s", id, error)
-        with anyio.move_on_after(_WATCH_SECONDS):
-            await (self._runs[id].ended.wait() if id in self._runs else anyio.sleep_forever())
-        return True
-
-    async def let_go(self, id: str) -> None:
-        """Leave a run to the actor's next owner: at once or, in a shutdown, after its turn."""
-        if run := self._runs.get(id):
-            if not self._stopping:
-                self._leases[id].cancel()
-            await run.ended.wait()
-
-    async def _take_over(self, id: str) -> None:
-        if id not in self._runs and await self._store.is_open(id):
-            await anyio.sleep(_LOCK_SECONDS)
-            await self._store.break_lock(id)
-
-    def _launch(self, id: str, team: str, task: TextMessage | None) -> _Run:
-        self._leases[id] = anyio.CancelScope()
-        return super()._launch(id, team, task)
-
-    async def _own(self, run: _Run) -> None:
-        with self._leases[run.id]:
-            try:
-                await super()._own(run)
-            finally:
-                del self._leases[run.id]
-
-    async def _sweep(self) -> None:
-        """Mail takes the place of this."""
-
-
 class _Conversation(RoutedAgent):
-    def __init__(self, worker: _Worker, team: str) -> None:
+    def __init__(self, backend: Backend, local: LocalRunner, team: str) -> None:
         super().__init__("A conversation")
-        self._worker, self._team, self._commands = worker, team, 0
+        self._backend, self._local, self._team, self._commands = backend, local, team, 0
 
     @message_handler
     async def on_command(self, message: _Command, ctx: MessageContext) -> _Refusal | None:
@@ -183,7 +119,7 @@ class _Conversation(RoutedAgent):
             self._commands += 1
             await self._watch()
             try:
-                await self._worker.obey(self.id.key, self._team, message)
+                await self._obey(self.id.key, message)
             except Exception as error:
                 reply = explain(error)
                 return _Refusal(reply.status_code, reply.detail, dict(reply.headers or {}))
@@ -191,8 +127,41 @@ class _Conversation(RoutedAgent):
 
     @message_handler
     async def on_watch(self, message: _Watch, ctx: MessageContext) -> None:
-        if message.after == self._commands and await self._worker.watch(self.id.key, self._team):
+        if message.after == self._commands and await self._keep_going(self.id.key):
+            ending = self._local.ending(self.id.key)
+            with anyio.move_on_after(_WATCH_SECONDS):
+                await (ending.wait() if ending else anyio.sleep_forever())
             await self._watch()
+
+    async def _obey(self, id: str, command: _Command) -> None:
+        await self._take_over(id)
+        match command.verb:
+            case "start":
+                await self._local.start(id, self._team, command.task)
+            case "answer":
+                await self._local.answer(id, command.ask, command.answer)
+            case "cancel":
+                await self._local.cancel(id)
+
+    async def _keep_going(self, id: str) -> bool:
+        """See to it that an unfinished run is going. False if there is none."""
+        if self._local.ending(id):
+            return True
+        try:
+            reading = await self._backend.readings.find(id)
+            if reading is None or reading.summary["status"] != "running":
+                return False
+            if not self._local.is_resting(id):
+                await self._take_over(id)
+                self._local.resume(id, self._team)
+        except StoreError as error:
+            logger.error("Cannot read %r, and will keep trying: %s", id, error)
+        return True
+
+    async def _take_over(self, id: str) -> None:
+        if not self._local.ending(id) and await self._backend.store.is_open(id):
+            await anyio.sleep(_LOCK_SECONDS)
+            await self._backend.store.break_lock(id)
 
     async def _watch(self) -> None:
         await self.runtime.publish_message(_Watch(self._commands), TopicId(f"{self.type}:", self.id.key))
@@ -204,7 +173,7 @@ class _Conversation(RoutedAgent):
         self._commands = state["commands"]
 
     async def close(self) -> None:
-        await self._worker.let_go(self.id.key)
+        await self._local.let_go(self.id.key)
 
 
 def _type_of(team: str) -> str:

@@ -17,7 +17,7 @@ from greenroom.state import AlreadyAnsweredError, ConversationBusyError, OpenTur
 from greenroom.teams import Conversation
 
 from ._admission import admit
-from ._backend import Backend, Runner
+from ._backend import Backend
 from ._errors import logger, too_many
 
 _TICK = 0.5  # seconds between looks at what other replicas have done
@@ -32,7 +32,8 @@ class _Run:
     def __init__(self, id: str, team: str, task: TextMessage | None) -> None:
         self.id, self.team, self.task = id, team, task
         self.chat: Conversation | None = None
-        self.scope = anyio.CancelScope()
+        self.scope = anyio.CancelScope()  # cancelled to give the turn up
+        self.lease = anyio.CancelScope()  # cancelled to leave the turn to another process
         self.settled = anyio.Event()  # the task is committed, or has met with `refusal`
         self.refusal: Exception | None = HTTPException(409, "The run was stopped as it started")
         self.ended = anyio.Event()
@@ -43,16 +44,17 @@ class _Run:
 
 
 @asynccontextmanager
-async def open_local_runner(backend: Backend) -> AsyncIterator[Runner]:
+async def open_local_runner(backend: Backend, *, sweeps: bool = True) -> AsyncIterator["LocalRunner"]:
+    """Unless it `sweeps` the store for runs that were cut off, it resumes only those it is told to."""
     async with anyio.create_task_group() as tasks:
-        runner = _LocalRunner(backend, tasks)
-        tasks.start_soon(runner.patrol)
+        runner = LocalRunner(backend, tasks)
+        tasks.start_soon(runner.patrol, sweeps)
         yield runner
         await runner.stop()
         tasks.cancel_scope.cancel()
 
 
-class _LocalRunner:
+class LocalRunner:
     def __init__(self, backend: Backend, tasks: TaskGroup) -> None:
         self._backend, self._tasks = backend, tasks
         self._store, self._feed, self._readings = backend.store, backend.feed, backend.readings
@@ -94,7 +96,7 @@ class _LocalRunner:
                     await journal.answer(ask, answer)
                 except ValueError as error:
                     raise HTTPException(422, str(error)) from None
-            self._resume(id, team)
+            self.resume(id, team)
 
         await patiently(attempt)
 
@@ -118,7 +120,28 @@ class _LocalRunner:
         await patiently(attempt)
         self._feed.poke(id)
 
-    async def patrol(self) -> None:
+    def resume(self, id: str, team: str) -> None:
+        """Carry on if the journal says `running`. What can't be done now is left to a later try."""
+        self._feed.poke(id)
+        if id not in self._runs and self._has_room():
+            self._launch(id, team, None)
+
+    def ending(self, id: str) -> anyio.Event | None:
+        """What is set when the conversation's run in this process ends. None if it has none."""
+        return self._runs[id].ended if id in self._runs else None
+
+    def is_resting(self, id: str) -> bool:
+        """Whether the conversation failed here too lately to be resumed unasked."""
+        return id in self._retry_at
+
+    async def let_go(self, id: str) -> None:
+        """Leave a run to another process: at once or, in a shutdown, after its turn."""
+        if run := self._runs.get(id):
+            if not self._stopping:
+                run.lease.cancel()
+            await run.ended.wait()
+
+    async def patrol(self, sweeps: bool) -> None:
         """Keep up with the other replicas: what they write, what they ask to cancel and what they drop."""
         failing = False
         for tick in count():
@@ -126,9 +149,10 @@ class _LocalRunner:
             stride = 1 + len(elsewhere) // _READS_A_TICK
             for id in elsewhere[tick % stride :: stride]:
                 self._feed.poke(id)
+            self._retry_at = {id: at for id, at in self._retry_at.items() if at > anyio.current_time()}
             try:
                 await self._heed_cancel()
-                if not tick % _TICKS_A_SWEEP:
+                if sweeps and not tick % _TICKS_A_SWEEP:
                     await self._sweep()
                 failing = False
             except StoreError as error:
@@ -156,28 +180,23 @@ class _LocalRunner:
         self._tasks.start_soon(self._own, run)
         return run
 
-    def _resume(self, id: str, team: str) -> None:
-        """Carry on if the journal says `running`. What can't be done now is left to a sweep."""
-        self._feed.poke(id)
-        if id not in self._runs and self._has_room():
-            self._launch(id, team, None)
-
     async def _carry_on(self, id: str, team: str) -> None:
         async with self._store.journal(id) as journal:
             admit(await self._readings.find(id), self._backend.teams, team, None)
             journal.begin_run()
             await journal.flush()
-        self._resume(id, team)
+        self.resume(id, team)
 
     async def _own(self, run: _Run) -> None:
         try:
-            async with await self._backend.teams.build(run.team) as team:
-                run.chat = Conversation(team, self._store, run.id, label=run.team, resumable=True)
-                async with run.chat as chat:
-                    with run.scope:
-                        await self._play(run, chat)
-                    if run.scope.cancelled_caught:
-                        await chat.abandon()
+            with run.lease:
+                async with await self._backend.teams.build(run.team) as team:
+                    run.chat = Conversation(team, self._store, run.id, label=run.team, resumable=True)
+                    async with run.chat as chat:
+                        with run.scope:
+                            await self._play(run, chat)
+                        if run.scope.cancelled_caught:
+                            await chat.abandon()
         except Exception as error:
             if run.task is not None and not run.settled.is_set():
                 run.refusal = error
@@ -233,15 +252,13 @@ class _LocalRunner:
 
     async def _sweep(self) -> None:
         """Resume each conversation that is `running` while nobody has its lock."""
-        now = anyio.current_time()
-        self._retry_at = {id: at for id, at in self._retry_at.items() if at > now}
         for each in await self._store.conversations(status="running"):
             team = self._backend.teams.find(each.label)
-            if team is None or not self._has_room() or each.id in self._runs or each.id in self._retry_at:
+            if team is None or not self._has_room() or each.id in self._runs or self.is_resting(each.id):
                 continue
             # Asking for the lock first spares building a team for every run of every other replica.
             if not await self._store.is_open(each.id):
-                self._resume(each.id, team)
+                self.resume(each.id, team)
 
 
 async def patiently(attempt: Callable[[], Awaitable[None]]) -> None:
