@@ -11,6 +11,7 @@ from greenroom.state import (
     ConversationExistsError,
     DamagedJournalError,
     ReplayError,
+    StateError,
     StoreError,
     UnknownConversationError,
 )
@@ -35,6 +36,8 @@ def explain(error: Exception) -> HTTPException:
     logger.error("A request failed", exc_info=error)
     if isinstance(error, DamagedJournalError):
         return HTTPException(500, f"The conversation's journal is damaged. {_SEE_LOG}")
+    if isinstance(error, StateError):
+        return HTTPException(409, f"The conversation's state does not fit today's team. {_SEE_LOG}")
     if isinstance(error, StoreError):
         return HTTPException(503, f"The store is unavailable. {_SEE_LOG}", {"Retry-After": "5"})
     return HTTPException(500, f"The request failed with {type(error).__name__}. {_SEE_LOG}")

@@ -263,6 +263,18 @@ def test_a_conversation_keeps_its_team(client):
     assert refusal(client.start("t", "plain")) == (409, "The conversation belongs to the team 'echo'")
 
 
+def test_a_team_whose_members_have_changed_is_named_as_the_cause():
+    def team():
+        return TEAMS[read("team") or "echo"]()
+
+    with hosting(create_app({"team": team}, store="runs.db")) as client:
+        client.finish("t", "team")
+        Path("team").write_text("plain")
+        for code, detail in map(refusal, (client.start("t"), client.post("/conversations/t/replay"))):
+            assert code == 409 and "does not fit today's team" in detail
+        assert client.summary("t")["status"] == "idle"
+
+
 def test_idle_and_waiting_conversations_hold_no_memory():
     def alive():
         gc.collect()
