@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 
 from ._errors import StoreError
 from ._handler_steps import HandlerSteps
-from ._stores._database import Database, GroupCommit, lock_number
+from ._stores._database import Database, lock_number
+from ._stores._group_commit import GroupCommit
 
 _SCHEMA = f"""
     DO $$ BEGIN

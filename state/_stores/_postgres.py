@@ -9,6 +9,7 @@ from greenroom.runtime import needs_extra
 
 from .._errors import StoreError
 from ._database import Append, Database, lock_number, schema
+from ._group_commit import GroupCommit
 
 with needs_extra("postgres"):
     import asyncpg
@@ -56,7 +57,7 @@ class PostgresDatabase(Database):
     is_shared = True
 
     def __init__(self, url: str, pool: Any) -> None:
-        super().__init__()
+        self._appends, self._saves = GroupCommit(self._append_all), GroupCommit(self._save_all)
         self._url, self._pool = url, pool
         self._session: Any = None  # the connection that holds this store's advisory locks
         self._session_turn = asyncio.Lock()
@@ -88,6 +89,15 @@ class PostgresDatabase(Database):
             rows: list[Sequence[Any]] = await self._pool.fetch(query, *values)
         return rows
 
+    async def append(self, append: Append) -> bool:
+        return await self._appends.submit(append.id, append)
+
+    async def save_actor(self, key: str, data: bytes) -> None:
+        await self._saves.submit(key, data)
+
+    async def settle(self, id: str) -> None:
+        await self._appends.settle(id)
+
     async def delete(self, id: str) -> None:
         await self.fetch(_DELETE, id)
 
@@ -113,7 +123,8 @@ class PostgresDatabase(Database):
         await self.fetch(_BREAK_LOCK, lock_number(id))
 
     async def close(self) -> None:
-        await super().close()
+        await self._appends.settle()
+        await self._saves.settle()
         self._held.clear()
         with suppress(StoreError), _naming_errors():
             if self._session is not None:
