@@ -10,7 +10,7 @@ from greenroom.state import AssistantAgentState, Snapshot, Snapshotted, StateErr
 
 from ._chat_agent import Emit, EmittingAgent
 from ._handoff import Handoff
-from ._inference import ask_model
+from ._inference import Prompter, ask_model
 from ._protocols import Response
 from ._toolbox import Offer, Toolbox
 from .context import ChatCompletionContext, UnboundedChatCompletionContext
@@ -102,6 +102,11 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         self._output_type, self._output_format = output_content_type, output_content_type_format
         self._memory, self._metadata = memory or (), metadata
         self._unanswered: list[LLMMessage] | None = None
+        self._prompter = Prompter()
+        # Then no code of the user's stands between a reply and the message that is made of it.
+        self._is_built_in = not (workbench or output_content_type) and all(
+            type(part).__module__.startswith("greenroom.") for part in (self, self._model_context)
+        )
 
     @property
     def model_context(self) -> ChatCompletionContext:
@@ -140,7 +145,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         return Response(chat_message=reply, inner_messages=inner)
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
-        self._unanswered = None
+        self._unanswered, self._prompter = None, Prompter()
         await self._model_context.clear()
         await self._toolbox.forget()
 
@@ -159,7 +164,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         except Exception:
             await self._load(thaw(before))
             raise
-        self._unanswered = None
+        self._unanswered, self._prompter = None, Prompter()
 
     async def _load(self, state: Mapping[str, Any]) -> None:
         with StateError.at("llm_context"):
@@ -213,7 +218,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         message_id = new_id()
         result = await ask_model(
             self._model_client,
-            [*self._system_messages, *await self._model_context.get_messages()],
+            await self._prompt(),
             stream_to=report if self._model_client_stream else None,
             source=self.name,
             message_id=message_id,
@@ -225,6 +230,14 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         if result.thought:
             await report(ThoughtEvent(content=result.thought, source=self.name))
         return result, message_id
+
+    async def _prompt(self) -> list[LLMMessage]:
+        messages = [*self._system_messages, *await self._model_context.get_messages()]
+        if not self._model_context.append_only:
+            return messages
+        prompt = self._prompter.ready(messages, self._model_client)
+        prompt.is_shown_next = self._is_built_in
+        return prompt
 
     async def _answer(self, text: str, result: CreateResult, message_id: str) -> BaseChatMessage:
         fields: dict[str, Any] = {"id": message_id, "source": self.name, "models_usage": result.usage}

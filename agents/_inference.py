@@ -7,6 +7,25 @@ from typing import Any
 from ._chat_agent import Emit
 from .messages import ModelClientStreamingChunkEvent
 from .models import ChatCompletionClient, CreateResult, LLMMessage, ModelUnavailableError, UserMessage
+from .models._recording import KeptPrompt
+
+
+class Prompter:
+    """Readies one prompt after another from messages that nobody edits, reading only those that are new."""
+
+    __slots__ = ("_given", "_ready")
+
+    def __init__(self) -> None:
+        self._given: list[LLMMessage] = []
+        self._ready: list[LLMMessage] = []
+
+    def ready(self, messages: list[LLMMessage], client: ChatCompletionClient) -> KeptPrompt:
+        new = messages[len(self._given) :]
+        self._given += new  # lists of the same objects compare without reading them
+        if self._given != messages:
+            self._given, self._ready, new = messages, [], messages
+        self._ready += new if client.model_info["vision"] else map(_without_images, new)
+        return KeptPrompt(self._ready)
 
 
 async def ask_model(
@@ -22,8 +41,8 @@ async def ask_model(
 
     A model that cannot see gets a placeholder for each image.
     """
-    if not client.model_info["vision"]:
-        messages = [_without_images(m) if type(m.content) is list else m for m in messages]
+    if not client.model_info["vision"] and type(messages) is not KeptPrompt:
+        messages = list(map(_without_images, messages))
     if stream_to is None:
         return await client.create(messages, **options)
     result = None
@@ -41,7 +60,7 @@ async def ask_model(
 
 
 def _without_images(message: LLMMessage) -> LLMMessage:
-    if not isinstance(message, UserMessage):
+    if isinstance(message.content, str) or not isinstance(message, UserMessage):
         return message
     text = "\n".join(part if isinstance(part, str) else "<image>" for part in message.content)
     return UserMessage(content=text, source=message.source)

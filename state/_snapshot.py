@@ -26,8 +26,8 @@ class History:
 
 
 def dump_item(item: Any) -> Any:
-    """One member of a `History` as plain data."""
-    return item.dump() if hasattr(type(item), "dump") else item.model_dump(mode="json")
+    """One member of a `History`, which is a message or a dump of one, as plain data."""
+    return thaw(item) if type(item) is dict else item.dump()
 
 
 def thaw(snapshot: Any) -> Any:

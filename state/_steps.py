@@ -71,6 +71,8 @@ class Step:
     kind: StepKind
     name: str
     input: Any
+    is_shown_next: bool = False
+    """Whether its value goes straight into a message, whose commit it may then share."""
     _inside: Scope | None = None
 
     @classmethod

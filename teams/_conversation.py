@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import anyio
 
-from greenroom.agents import Task, TaskResult
+from greenroom.agents import AssistantAgent, Task, TaskResult
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
 from greenroom.runtime import CancellationToken
 from greenroom.state import (
@@ -181,6 +181,9 @@ class _RecordedRun(Run):
         self._chat, self._journal = chat, chat._journal
         self._turn = self._journal.open_turn()
         self.opening: Mapping[str, Any] | None = None
+        # Those whose reply reaches the turn's commit through no code of the user's.
+        members = chat.team._participants if chat.team._manager.is_built_in else ()
+        self._direct = {each.name for each in members if type(each) is AssistantAgent}
 
     async def play(self, turns: Callable[[], Awaitable[str | None]]) -> TaskResult:
         chat, journal = self._chat, self._journal
@@ -227,6 +230,8 @@ class _RecordedRun(Run):
 
     def chose(self, speakers: Sequence[str]) -> None:
         self._turn.check_speakers(speakers)
+        if len(speakers) == 1 and speakers[0] in self._direct:
+            self._turn.share_commits(speakers[0])
 
     def verdict(self, boundary: Boundary, stop_reason: str | None) -> str | None:
         self._turn.finish(whole=boundary == "turn")

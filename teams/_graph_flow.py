@@ -59,6 +59,9 @@ class _Flow(SpeakerPolicy[GraphManagerState]):
                 self.state.remaining[node][group] = saved.remaining.get(node, {}).get(group, size)
                 self.state.enqueued_any[node][group] = saved.enqueued_any.get(node, {}).get(group, False)
 
+    def _is_built_in(self) -> bool:
+        return not any(edge.condition_function for edges in self._edges.values() for edge in edges)
+
     def _start(self) -> GraphManagerState:
         idle = {node: dict.fromkeys(groups, False) for node, groups in self._sizes.items()}
         return GraphManagerState(remaining=self._sizes, enqueued_any=idle, ready=self._starts)

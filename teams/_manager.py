@@ -65,6 +65,11 @@ class Manager(Snapshotted, BaseAgent):
     def running(self) -> bool:
         return self._committed is not None
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether a turn is judged with no code of the user's."""
+        return self._policy._is_built_in() and self._progress.is_built_in
+
     def pause(self, paused: bool) -> None:
         self._paused = paused
         if self._wake is not None:

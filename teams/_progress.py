@@ -38,6 +38,10 @@ class Progress:
     def spent(self) -> bool:
         return self._condition is not None and self._condition.terminated
 
+    @property
+    def is_built_in(self) -> bool:
+        return self._condition is None or self._condition._is_built_in()
+
     def begin(self, alarm: CancellationToken) -> None:
         if self._max_turns is not None and self._max_turns <= 0:
             raise ValueError("The maximum number of turns must be greater than 0.")

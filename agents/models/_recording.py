@@ -1,6 +1,6 @@
 """Makes the outermost call to a model client a recorded step and a span."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial, wraps
@@ -12,11 +12,22 @@ from greenroom.runtime import trace_model_span
 from greenroom.state import History, Step
 
 from .._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, log_event
-from ._types import CreateResult, schema_of
+from ._types import CreateResult, LLMMessage, schema_of
 
 Stream = AsyncGenerator[str | CreateResult, None]
 
 _in_call: ContextVar[bool] = ContextVar("in_model_call", default=False)
+
+
+class KeptPrompt(list[LLMMessage]):
+    """A copy of a list that only grows, of messages that nobody edits. A journal reads just the new ones."""
+
+    is_shown_next = False
+    """Whether the caller makes a message of the reply before any code of the user's can see it."""
+
+    def __init__(self, messages: Sequence[LLMMessage]) -> None:
+        super().__init__(messages)
+        self.history = History(messages)
 
 
 def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[..., Any]:
@@ -27,10 +38,11 @@ def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[
 
         async def call() -> CreateResult:
             result = await create(client, *args, **options)
-            log_event(lambda: LLMCallEvent(messages=_messages(args, options), **_outcome(result)))
+            log_event(lambda: LLMCallEvent(messages=list(_messages(args, options)), **_outcome(result)))
             return result
 
-        step = _begin(args, options)
+        if step := _begin(args, options):
+            step.is_shown_next = getattr(_messages(args, options), "is_shown_next", False)
         with _span(client) as span, _calling():
             result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
             _annotate(span, result)
@@ -48,7 +60,7 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
             yield CreateResult.model_validate(recorded[0])
             return
         if outermost:
-            log_event(lambda: LLMStreamStartEvent(messages=_messages(args, options)))
+            log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
         with _span(client) if outermost else nullcontext() as span:
             async with aclosing(create_stream(client, *args, **options)) as stream:
                 while (item := await _next(stream, step)) is not None:
@@ -85,8 +97,9 @@ def _calling() -> Iterator[None]:
 def _begin(args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
     def request() -> dict[str, Any]:
         choice, output = options.get("tool_choice", "auto"), options.get("json_output")
+        prompt = _messages(args, options)
         fields = {
-            "messages": History(_messages(args, options)),
+            "messages": prompt.history if type(prompt) is KeptPrompt else History([m.dump() for m in prompt]),
             "tools": [schema_of(tool) for tool in options.get("tools") or ()],
             "tool_choice": choice if isinstance(choice, str) else choice.schema["name"],
             "json_output": output if isinstance(output, bool | None) else output.model_json_schema(),
@@ -100,8 +113,9 @@ def _begin(args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
     return Step.begin("model", "model", request)
 
 
-def _messages(args: tuple[Any, ...], options: Mapping[str, Any]) -> list[Any]:
-    return list(args[0] if args else options["messages"])
+def _messages(args: tuple[Any, ...], options: Mapping[str, Any]) -> Sequence[LLMMessage]:
+    messages: Sequence[LLMMessage] = args[0] if args else options["messages"]
+    return messages
 
 
 def _outcome(result: CreateResult) -> dict[str, Any]:

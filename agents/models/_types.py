@@ -30,6 +30,10 @@ class Message(BaseModel):
     # and is freed with the message.
     __slots__ = ("_encoded",)
 
+    def dump(self) -> dict[str, Any]:
+        """The message as JSON data."""
+        return self.model_dump(mode="json")
+
 
 class SystemMessage(Message):
     """Instructions from the developer."""

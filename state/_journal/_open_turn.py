@@ -22,6 +22,11 @@ class OpenTurn(Playback):
         super().__init__(journal.id, journal.head.chapter)
         self._journal, self._used = journal, used
         self._held: dict[Scope, tuple[Step, dict[str, Any]]] = {}
+        self._direct: str | None = None
+
+    def share_commits(self, speaker: str) -> None:
+        """Promise that `speaker`'s messages are committed as soon as they are made."""
+        self._direct = f"{self.chapter.key}/{speaker}"
 
     def recall(self, step: Step) -> dict[str, Any] | None:
         if step.scope in self._held:
@@ -35,7 +40,8 @@ class OpenTurn(Playback):
     async def commit(self, step: Step, outcome: dict[str, Any]) -> None:
         if self.chapter is self._journal.head.chapter:  # unless a stray task has outlived its turn
             self._note(step, outcome)
-            await self._journal.flush()
+            if not (step.is_shown_next and step.scope.key == self._direct):
+                await self._journal.flush()
 
     def hold(self, step: Step, outcome: dict[str, Any]) -> None:
         self._held[step.scope] = step, outcome

@@ -1,8 +1,4 @@
-"""The change from one snapshot to the next, at a cost that follows the change and not the history.
-
-A patch is `[value]` to replace, `[keep, tail]` to cut a list or a text to `keep` and extend it, or a
-mapping of patches by key, in which None removes the key.
-"""
+"""The change from one snapshot to the next, at a cost that follows the change and not the history."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,47 +7,76 @@ from .._snapshot import History, dump_item
 
 _LISTS = (list, History)
 
+Path = tuple[Any, ...]
 
-def diff(old: Any, new: Any) -> Any:
-    """The patch from `old` to `new`, or None if they are equal."""
-    if old is new:
+
+class Patch(list[tuple[Any, ...]]):
+    """Changes to nested mappings, each at a path of keys.
+
+    `(path, value)` sets, `(path,)` removes, and `(path, keep, tail)` cuts a list or a text and extends it.
+    """
+
+
+def diff(old: Any, new: Any) -> Patch:
+    """The patch from one mapping to another."""
+    patch = Patch()
+    _compare(old, new, (), patch)
+    return patch
+
+
+def _compare(old: dict[Any, Any], new: dict[Any, Any], path: Path, patch: Patch) -> None:
+    if old.keys() != new.keys():
+        patch += [((*path, key),) for key in old if key not in new]
+    for key, after in new.items():
+        before = old.get(key, ...)
+        if before is after:
+            continue
+        kind = type(after)
+        if kind is dict and type(before) is dict:
+            _compare(before, after, (*path, key), patch)
+        elif kind in _LISTS and type(before) in _LISTS:
+            if splice := _splice(before, after):
+                patch.append(((*path, key), *splice))
+        elif kind is not type(before) or before != after:
+            grew = kind is str and type(before) is str and before and after.startswith(before)
+            change = (len(before), after[len(before) :]) if grew else (after,)
+            patch.append(((*path, key), *change))
+
+
+def _splice(old: list[Any] | History, new: list[Any] | History) -> tuple[int, Any] | None:
+    before, had = (old.items, old.length) if isinstance(old, History) else (old, len(old))
+    after, has = (new.items, new.length) if isinstance(new, History) else (new, len(new))
+    keep = min(had, has)
+    if keep and before is not after:
+        if type(old) is not type(new):
+            before, after = _as_data(old, keep), _as_data(new, keep)
+        if before[:keep] != after[:keep]:
+            keep = next((index for index in range(keep) if before[index] != after[index]), keep)
+    if keep == had == has:
         return None
-    if type(old) is dict and type(new) is dict:
-        patch: dict[Any, Any] = {key: None for key in old if key not in new}
-        for key, value in new.items():
-            if key not in old:
-                patch[key] = [value]
-            elif old[key] is not value and (change := diff(old[key], value)):
-                patch[key] = change
-        return patch or None
-    if type(old) in _LISTS and type(new) in _LISTS:
-        keep = _shared_start(old, new)
-        if keep == _length(old) == _length(new):
-            return None
-        return [keep, History(new.since(keep)) if type(new) is History else new[keep:]]
-    if type(old) is type(new) and old == new:
-        return None
-    if type(old) is str and type(new) is str and old and new.startswith(old):
-        return [len(old), new[len(old) :]]
-    return [new]
+    return keep, History(new.since(keep)) if isinstance(new, History) else new[keep:]
 
 
-def apply(old: Any, patch: Any) -> Any:
-    """The patched value. `old` is used up; `patch` is not."""
-    if type(patch) is dict:
-        for key, change in patch.items():
-            if change is None:
-                del old[key]
-            else:
-                old[key] = apply(old.get(key), change)
-        return old
-    if len(patch) == 1:
-        return outline(patch[0])
-    keep, tail = patch
-    if type(old) is str:
-        return old[:keep] + tail
-    old[keep:] = tail
-    return old
+def _as_data(items: list[Any] | History, size: int) -> Sequence[Any]:
+    return list(map(dump_item, items.items[:size])) if isinstance(items, History) else items
+
+
+def apply(state: dict[str, Any], patch: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    """Edit `state`, and return it. The patch can be used again."""
+    for change in patch:
+        holder, path = state, change[0]
+        for key in path[:-1]:
+            holder = holder[key]
+        key = path[-1]
+        if len(change) == 2:
+            holder[key] = outline(change[1])
+        elif len(change) == 1:
+            del holder[key]
+        elif type(holder[key]) is str:
+            holder[key] = holder[key][: change[1]] + change[2]
+        else:
+            holder[key][change[1] :] = change[2]
+    return state
 
 
 def outline(value: Any) -> Any:
@@ -68,23 +93,3 @@ def rebase(saved: Any, loaded: Any) -> Any:
     return (
         loaded if type(loaded) is History and type(saved) is list and len(saved) == loaded.length else saved
     )
-
-
-def _length(items: list[Any] | History) -> int:
-    return items.length if isinstance(items, History) else len(items)
-
-
-def _shared_start(old: list[Any] | History, new: list[Any] | History) -> int:
-    size = min(_length(old), _length(new))
-    before, after = (each.items if isinstance(each, History) else each for each in (old, new))
-    if before is after or not size:
-        return size
-    if type(old) is not type(new):
-        before, after = _as_data(old, size), _as_data(new, size)
-    elif before[:size] == after[:size]:
-        return size
-    return next((index for index in range(size) if before[index] != after[index]), size)
-
-
-def _as_data(items: list[Any] | History, size: int) -> Sequence[Any]:
-    return list(map(dump_item, items.items[:size])) if isinstance(items, History) else items

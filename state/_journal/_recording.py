@@ -80,8 +80,7 @@ class Recording:
         start = max(at for at in self._checkpoints if at <= end)
         state: dict[str, Any] = outline(self._checkpoints[start])
         for done, record in enumerate(self._records[start:end], 1):
-            if record.get("patch"):
-                state = apply(state, record["patch"])
+            apply(state, record.get("patch", ()))
             if not done % stride:
                 self._checkpoints[start + done] = outline(state)
         return state
@@ -126,8 +125,8 @@ class Recording:
 
     def _absorb(self, record: Record) -> None:
         self._head.absorb(record)
-        if record.get("patch"):
-            self._state = apply(self._state, record["patch"])
+        if "patch" in record:
+            apply(self._state, record["patch"])
         if "prompt_patch" in record:
             _follow_prompt(self._prompts, record)
         self._keep(record)
@@ -172,6 +171,4 @@ class Present(Recording):
 
 
 def _follow_prompt(prompts: dict[str, Any], step: Record) -> Any:
-    actor = step["actor"]
-    prompts[actor] = apply(prompts.get(actor, {}), step["prompt_patch"])
-    return prompts[actor]
+    return apply(prompts.setdefault(step["actor"], {}), step["prompt_patch"])

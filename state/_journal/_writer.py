@@ -44,7 +44,7 @@ class Journal:
         self.fault: ConversationError | None = None
         decoder = recording._decoder
         self._database, self._prompts = database, recording._prompts
-        self._encoder = Encoder(decoder.pool, decoder.checksum)
+        self._encoder = Encoder(decoder)
         self._unstored = list(unstored)
         self._stored = (0, 0) if unstored else (decoder.rows, decoder.checksum)
         self._used: set[str] = set()
@@ -99,7 +99,7 @@ class Journal:
         await self.flush()
 
     def prompt_patch(self, actor: str, prompt: Any) -> Any:
-        patch = diff(self._prompts.get(actor, {}), prompt) or {}
+        patch = diff(self._prompts.get(actor, {}), prompt)
         self._prompts[actor] = prompt
         return patch
 

@@ -42,6 +42,10 @@ class TerminationCondition(ABC, ComponentBase[Any]):
     def _begin(self, alarm: CancellationToken | None) -> None:
         """A run starts. Cancelling `alarm`, if there is one, ends it without waiting for a person."""
 
+    def _is_built_in(self) -> bool:
+        """Whether it runs no code of the user's."""
+        return type(self).__module__.startswith("greenroom.")
+
     def _saves_itself(self) -> bool:
         """Whether `save_state` is there, and no older than the `__call__` whose progress it must hold."""
         for base in type(self).__mro__:
@@ -86,6 +90,9 @@ class _Combination(TerminationCondition):
         self._stops = [(source, reason) for source, reason in state["stops"]]
         for condition, part in zip(self._conditions, state["conditions"], strict=True):
             await condition.load_state(part)
+
+    def _is_built_in(self) -> bool:
+        return super()._is_built_in() and all(condition._is_built_in() for condition in self._conditions)
 
     def _saves_itself(self) -> bool:
         return super()._saves_itself() and all(condition._saves_itself() for condition in self._conditions)

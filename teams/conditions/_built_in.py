@@ -166,6 +166,9 @@ class FunctionalTermination(_Counting):
         super().__init__()
         self._func = func
 
+    def _is_built_in(self) -> bool:
+        return False
+
     async def _reason(self, messages: Messages) -> str | None:
         met = self._func(messages)
         return (

@@ -129,14 +129,15 @@ async def test_structured_output():
 
 async def test_images_are_saved_and_hidden_from_a_model_that_cannot_see():
     task = MultiModalMessage(content=["look", Image.from_base64(PIXEL)], source="user")
-    seeing, model = assistant("a", "ok"), Model("ok", vision=False)
+    seeing, model = assistant("a", "ok"), Model("ok", "ok", vision=False)
     await seeing.run(task=task)
     blind = AssistantAgent("a", model, system_message=None)
     await blind.load_state(through_json(await seeing.save_state()))
     assert await blind.save_state() == await seeing.save_state()
     await blind.run()
     assert isinstance(seeing.model.prompts[0][0][1], Image)
-    assert model.prompts == [["look\n<image>", "ok"]]
+    await blind.run(task=task)
+    assert model.prompts == [["look\n<image>", "ok"], ["look\n<image>", "ok", "ok", "look\n<image>"]]
 
 
 async def test_a_handoff_carries_the_other_calls_to_its_target():
