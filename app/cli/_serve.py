@@ -22,6 +22,7 @@ from ._cluster import NATS, Lease, check_cluster
 from ._options import DEFAULT_STORE, Location
 from ._output import note
 from ._saved import is_team_state
+from ._sources import is_database
 from ._teams import load_factories
 from ._transcript import last_turn, read_turns
 
@@ -72,7 +73,7 @@ async def serve(
 @asynccontextmanager
 async def _as_store(location: str, *, viewing: bool) -> AsyncIterator[str]:
     """A store that is known to open. A file to view is copied into a temporary one."""
-    if not (viewing and _is_record(location)):
+    if not (viewing and os.path.isfile(location) and not is_database(location)):
         async with open_store(location, create=not viewing):
             pass
         yield location
@@ -84,13 +85,6 @@ async def _as_store(location: str, *, viewing: bool) -> AsyncIterator[str]:
                 store.add(record) if isinstance(record, Recording) else _add_state(store, location, record)
             )
         yield path
-
-
-def _is_record(location: str) -> bool:
-    if not os.path.isfile(location):
-        return False
-    with open(location, "rb") as file:
-        return file.read(16) != b"SQLite format 3\0"
 
 
 async def _add_state(store: Store, source: str, state: dict[str, Any]) -> None:

@@ -23,6 +23,11 @@ async def read_source(source: str, location: str) -> Recording | dict[str, Any]:
         raise ValueError(f"There is no file {source!r}, and no store at {location}") from error
 
 
+def is_database(path: str | os.PathLike[str]) -> bool:
+    with open(path, "rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
 @contextmanager
 def faults_in(source: str) -> Iterator[None]:
     """Add the source's name to a fault in its state."""

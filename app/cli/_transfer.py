@@ -11,7 +11,7 @@ from greenroom.state import Recording, TeamParts, open_store, read_file
 from .._replace import replace_file
 from ._options import DEFAULT_STORE, Location
 from ._output import say
-from ._sources import read_source
+from ._sources import is_database, read_source
 
 
 async def export(
@@ -28,6 +28,8 @@ async def export(
         raise ValueError("--turn and --keys need --state. To export part of a journal, fork it first.")
     if file.exists() and not file.is_file():
         raise ValueError(f"{file} is not a regular file")
+    if file.exists() and is_database(file):
+        raise ValueError(f"{file} is a database. To copy a conversation into a store, export and import it.")
     if file.exists() and not force:
         raise ValueError(f"{file} exists. Add --force to replace it.")
     recording = _recording(source, await read_source(source, location))
