@@ -164,6 +164,7 @@ class Conversation:
                 f"Turn {self.turns + 1} of {self.id!r} is unfinished. "
                 "Carry on with run() and no task, or abandon() it."
             )
+        self.team._manager.admit(messages)  # a run that is refused leaves no record
         self._suspended = False
         return _RecordedRun(self, messages, token, streaming, echo)
 
@@ -199,7 +200,8 @@ class _RecordedRun(Run):
             reason = await turns()
         except Suspended:
             self._turn.check()
-            reason = "Waiting for " + ", ".join(f"{ask.kind} in {ask.actor}" for ask in journal.head.waiting)
+            waits = dict.fromkeys(f"{ask.kind} in {ask.actor}" for ask in journal.head.waiting)
+            reason = f"Waiting for {', '.join(waits)}"
             await journal.end_run("waiting", reason)
         except Exception as error:
             fault = self._turn.fault

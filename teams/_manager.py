@@ -75,6 +75,9 @@ class Manager(Snapshotted, BaseAgent):
         if self._wake is not None:
             self._wake.set()
 
+    def admit(self, task: Sequence[BaseChatMessage]) -> None:
+        self._policy.admit(task, self._thread)
+
     async def snapshot(self) -> Snapshot:
         return {**(self._committed or await self._take()), "message_thread": History(self._thread)}
 
@@ -95,7 +98,7 @@ class Manager(Snapshotted, BaseAgent):
         run = message.run
         if self._progress.spent:
             return "The group chat has already terminated."
-        self._policy.admit(run.task, self._thread)
+        self.admit(run.task)
         self._committed = await self._take()
         try:
             await self._tell_all(Settle(running=True))

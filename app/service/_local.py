@@ -10,12 +10,13 @@ import anyio
 from anyio.abc import TaskGroup
 from fastapi import HTTPException
 
-from greenroom.agents import TaskResult
+from greenroom.agents import Task, TaskResult
 from greenroom.agents.messages import TextMessage
 from greenroom.runtime import OperationCancelled
 from greenroom.state import AlreadyAnsweredError, ConversationBusyError, OpenTurnError, StoreError
 from greenroom.teams import Conversation
 
+from .._handoff import as_reply
 from ._admission import admit
 from ._backend import Backend
 from ._errors import logger, too_many
@@ -213,14 +214,17 @@ class LocalRunner:
 
     async def _play(self, run: _Run, chat: Conversation) -> None:
         # Judged again now that the lock is held: another replica may have been quicker.
+        task: Task = run.task
         if run.task is None:
             if chat.status != "running":
                 return
-        elif not admit(await self._readings.find(run.id), self._backend.teams, run.team, run.task):
-            run.accept()
-            return
+        elif reading := await self._readings.find(run.id):
+            if not admit(reading, self._backend.teams, run.team, run.task):
+                run.accept()
+                return
+            task = as_reply(run.task, reading.recording)
         try:
-            async with aclosing(chat.run_stream(task=run.task)) as stream:
+            async with aclosing(chat.run_stream(task=task)) as stream:
                 async for item in stream:
                     if self._stopping:
                         chat.suspend()
@@ -236,7 +240,7 @@ class LocalRunner:
             await chat.abandon()
         except asyncio.CancelledError:
             # One that an agent raised itself would stop every other run, and this one would be resumed.
-            if (task := asyncio.current_task()) and task.cancelling():
+            if (current := asyncio.current_task()) and current.cancelling():
                 raise
             await chat.abandon()
 

@@ -80,6 +80,8 @@ class Head:
             case "end":
                 self._status, self.reason = record["status"], record["reason"]
             case "abandon":
+                if self._status in ("waiting", "failed"):  # that reason goes with the turn
+                    self.reason = None
                 self._status, self.chapter = "idle", Chapter(chapter.turn, chapter.attempt + 1)
             case "open":
                 self.label = record["label"]

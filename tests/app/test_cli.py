@@ -403,3 +403,14 @@ def test_a_missing_extra_is_named_and_stops_only_its_own_command(args, complaint
     code = "import sys; sys.modules.update(libcst=None, fastapi=None); from greenroom.cli import main; main()"
     ended = subprocess.run([sys.executable, "-c", code, *args], capture_output=True, text=True)
     assert ended.returncode and complaint in ended.stderr and "Traceback" not in ended.stderr
+
+
+def test_a_task_answers_a_swarms_handoff():
+    record(team="crew:concierge").ok()
+    assert "You said Room 12" in record(team="crew:concierge", task="Room 12").ok().out
+    cli("replay", "crew:concierge", "t").ok()
+
+
+def test_an_abandoned_turn_leaves_no_reason_behind():
+    assert record(team="crew:twice").code == 3
+    assert cli("run", "crew:twice", "--id", "t", "--abandon", "--json").ok().json["reason"] is None

@@ -26,7 +26,7 @@ import anyio
 from greenroom.agents import AssistantAgent
 from greenroom.agents.tools import AgentTool, FunctionTool
 from greenroom.teams import RoundRobinGroupChat
-from support.desk import Desk, RuleModel
+from support.desk import Desk, RuleModel, concierge
 
 desk = Desk()
 

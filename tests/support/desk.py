@@ -13,8 +13,8 @@ from greenroom.agents.models import (
 )
 from greenroom.agents.tools import FunctionTool
 from greenroom.state import idempotency_key
-from greenroom.teams import RoundRobinGroupChat
-from greenroom.teams.conditions import TextMentionTermination
+from greenroom.teams import RoundRobinGroupChat, Swarm
+from greenroom.teams.conditions import HandoffTermination, TextMentionTermination
 
 INFO = {
     "vision": True,
@@ -95,6 +95,23 @@ class Desk:
         self.log[name] += 1
         if name in self.before:
             await self.before.pop(name)()
+
+
+def concierge():
+    """A Swarm whose second member asks the user, and repeats the reply."""
+
+    def ask(messages):
+        return (
+            f"You said {messages[-1].content}"
+            if messages[-1].source == "user"
+            else [("transfer_to_user", {})]
+        )
+
+    door = AssistantAgent("door", RuleModel(lambda _: [("transfer_to_desk", {})]), handoffs=["desk"])
+    desk = AssistantAgent("desk", RuleModel(ask), handoffs=["user"])
+    return Swarm(
+        [door, desk], termination_condition=HandoffTermination("user") | TextMentionTermination("said")
+    )
 
 
 def said(messages):

@@ -17,7 +17,7 @@ import uvicorn
 
 from greenroom.agents import AssistantAgent
 from greenroom.teams import RoundRobinGroupChat
-from support.desk import Desk, RuleModel
+from support.desk import Desk, RuleModel, concierge
 
 TASK = "Refund order 7"
 SECRET = "sk-very-secret"
@@ -74,7 +74,7 @@ def fragile():
     return RoundRobinGroupChat([AssistantAgent("oracle", RuleModel(reply))], max_turns=1)
 
 
-TEAMS = {team.__name__: team for team in (plain, careful, gated, teller, echo, fragile)}
+TEAMS = {team.__name__: team for team in (plain, careful, gated, teller, echo, fragile, concierge)}
 
 
 def read(name):

@@ -25,7 +25,7 @@ from greenroom.state import (
 )
 from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, SelectorGroupChat, replay
 from greenroom.teams.conditions import MaxMessageTermination
-from support.desk import Desk, RuleModel, said, transcript
+from support.desk import Desk, RuleModel, concierge, said, transcript
 
 TASK = "Refund order 7"
 
@@ -425,3 +425,12 @@ async def test_an_ask_unwinds_through_an_agents_own_task_group(store):
         await chat.answer(chat.waiting[0].id, True)
         await chat.run()
     assert paid == [1]
+
+
+async def test_a_task_that_the_team_refuses_leaves_no_record(store):
+    async with Conversation(concierge(), store, "t") as chat:
+        await chat.run(task=TASK)
+        before = (await store.read("t")).export()
+        with pytest.raises(ValueError, match="HandoffMessage"):
+            await chat.run(task="Room 12")
+        assert (chat.status, (await store.read("t")).export()) == ("idle", before)

@@ -297,3 +297,8 @@ def test_markdown_keeps_text_as_text(client):
         "<p><strong>a</strong> &lt;b&gt;b&lt;/b&gt; [c](javascript:c) [d](data:d) "
         '!<a href="http://localhost/e.png">e</a></p>\n'
     )
+
+
+def test_a_task_answers_a_swarms_handoff(client):
+    assert client.finish("t", "concierge")["reason"] == "Handoff to user from desk detected."
+    assert client.finish("t", None, "Room 12")["reason"] == "Text 'said' mentioned"
