@@ -97,6 +97,13 @@ class _Source:
         self._team, self._until = team, until
         self._kinds = {path: member.get("type") for path, member in _members(state)}
         self._saved = {path: _parse(messages) for path, messages in _contexts(state)}
+        # A wrapper such as `MessageFilterAgent` speaks under the name of the agent within.
+        self._voices = {path: path.rpartition("/")[2] for path in self._kinds}
+        spoken = {message.source for message in self.thread}
+        for path, saved in self._saved.items():
+            own = [message.source for message in saved if isinstance(message, AssistantMessage)]
+            if own and own[-1] not in self._voices.values() and self._voices[path] not in spoken:
+                self._voices[path] = own[-1]
         self._unread = {
             path: deque(self._saved[path][len(_parse(own)) :]) for path, own in _contexts(opening)
         }
@@ -111,7 +118,7 @@ class _Source:
     def owner(self, message: AnyMessage, within: str = "") -> str | None:
         """The participant, of the team at the path `within`, from which a message came."""
         paths = (path for path in self._kinds if path.startswith(within))
-        path = next((path for path in paths if path.rpartition("/")[2] == message.source), None)
+        path = next((path for path in paths if self._voices[path] == message.source), None)
         return path and path.removeprefix(within).partition("/")[0]
 
     def next_task(self) -> list[BaseChatMessage]:
@@ -205,7 +212,7 @@ class _Source:
         unread = self._unread.get(actor, deque())
         while unread:
             message = unread.popleft()
-            if isinstance(message, AssistantMessage) and message.source == name:
+            if isinstance(message, AssistantMessage) and message.source == self._voices[actor]:
                 if isinstance(message.content, list) and unread:
                     after = unread[0]
                     results = after.content if isinstance(after, FunctionExecutionResultMessage) else []

@@ -5,7 +5,14 @@ import json
 import anyio
 import pytest
 
-from greenroom.agents import AssistantAgent, CodeExecutorAgent, UserProxyAgent
+from greenroom.agents import (
+    AssistantAgent,
+    CodeExecutorAgent,
+    MessageFilterAgent,
+    MessageFilterConfig,
+    PerSourceFilter,
+    UserProxyAgent,
+)
 from greenroom.agents.context import BufferedChatCompletionContext
 from greenroom.agents.executors import LocalCommandLineCodeExecutor
 from greenroom.agents.models import AssistantMessage, UserMessage
@@ -177,6 +184,17 @@ async def test_a_contexts_initial_messages_are_not_taken_for_replies():
 
     original = team()
     messages = (await original.run(task="3 + 3")).messages
+    assert (await replay(team(), await original.save_state())).messages == messages
+
+
+async def test_a_plain_state_replays_an_agent_wrapped_under_another_name():
+    def team():
+        only_user = MessageFilterConfig(per_source=[PerSourceFilter(source="user")])
+        wrapped = MessageFilterAgent("outer", agent("inner", lambda _: "Yes"), only_user)
+        return RoundRobinGroupChat([wrapped], max_turns=2)
+
+    original = team()
+    messages = (await original.run(task="go")).messages
     assert (await replay(team(), await original.save_state())).messages == messages
 
 
