@@ -1,7 +1,7 @@
 """A team as its user sees it: a handle on a manager and its containers."""
 
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence, Set
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -157,12 +157,7 @@ class BaseGroupChat(Snapshotted, Team):
         """Replace all history with a saved state. If any of it is bad, raise `StateError` instead."""
         async with self._at_rest("loaded"):
             parts = TeamParts.split(state)
-            if parts.participants.keys() != self._containers.keys():
-                missing = sorted(self._containers.keys() - parts.participants.keys())
-                extra = sorted(parts.participants.keys() - self._containers.keys())
-                raise StateError(
-                    f"participants differ: only the team has {missing}; only the state has {extra}"
-                )
+            _check_same(self._containers.keys(), parts.participants.keys())
             before = await self.snapshot()
             async with self._manager.between_commits:
                 try:
@@ -295,6 +290,12 @@ def _check(participants: Sequence[Participant]) -> None:
         raise ValueError(f"The participant names must be unique: {names}")
     if reserved := TeamParts.RESERVED_NAMES.intersection(names):
         raise ValueError(f"A participant may not be named {min(reserved)}: a saved state uses that key")
+
+
+def _check_same(ours: Set[str], saved: Set[str]) -> None:
+    sides = {"team": ours - saved, "state": saved - ours}
+    if problems := [f"only the {side} has {sorted(names)}" for side, names in sides.items() if names]:
+        raise StateError(f"participants differ: {'; '.join(problems)}")
 
 
 def _unregister(runtime: weakref.ref[LocalRuntime], types: Sequence[str]) -> None:
