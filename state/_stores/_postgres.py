@@ -69,7 +69,7 @@ class PostgresDatabase(Database):
             raise StoreError("The PostgreSQL store needs asyncio")
         with _naming_errors():
             database = cls(
-                url, await asyncpg.create_pool(url, min_size=1, max_size=4, reset=_no_reset, **_TIMEOUTS)
+                url, await asyncpg.create_pool(url, min_size=0, max_size=4, reset=_no_reset, **_TIMEOUTS)
             )
         try:
             [[exists]] = await database.fetch("SELECT to_regclass('greenroom_actors') IS NOT NULL")
