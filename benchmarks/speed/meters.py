@@ -1,5 +1,6 @@
 """What the workloads measure with."""
 
+import asyncio
 import gc
 import random
 import string
@@ -21,6 +22,26 @@ class Cpu:
 
     def microseconds_each(self, count):
         return self.seconds / count * 1e6
+
+
+async def longest_stall(runs):
+    """The runs' results, and the most CPU time, in ms, between two turns of a task that only sleeps."""
+    longest, tasks = 0, []
+
+    async def watch():
+        nonlocal longest
+        while True:
+            start = time.process_time()
+            await asyncio.sleep(0.001)
+            longest = max(longest, time.process_time() - start)
+
+    watcher = asyncio.create_task(watch())
+    for run in runs:
+        tasks.append(asyncio.create_task(run))
+        await asyncio.sleep(0)  # as requests reach a server: not all in one pass of the loop
+    results = await asyncio.gather(*tasks)
+    watcher.cancel()
+    return results, longest * 1e3
 
 
 def resident_bytes():

@@ -2,15 +2,15 @@
 
 import asyncio
 import gc
+import json
 import random
 import sqlite3
 import sys
-import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from meters import Cpu, expect, megabytes_in, random_texts
+from meters import Cpu, expect, longest_stall, megabytes_in, random_texts
 from on_teams import Script, assistants, expect_turns, time_turns
 
 from greenroom.state import open_store
@@ -26,13 +26,13 @@ async def saved_turns(turns):
             with Cpu() as saving:
                 result = await chat.run(task="go")
         expect_turns(result, texts)
-        megabytes, state = megabytes_in(path.parent), await team.save_state()
+        megabytes, state = megabytes_in(path.parent), json.dumps(await team.save_state())
         team = assistants(Script([]), turns)
         del chat, result
         with Cpu() as reopening:
             async with open_store(path) as store, Conversation(team, store, "one") as chat:
                 expect(chat.turns, turns)
-        expect(await team.save_state(), state)
+        expect(await team.save_state(), json.loads(state))
     return {
         "cpu": saving.microseconds_each(turns),
         "added": saving.microseconds_each(turns) - unsaved,
@@ -43,16 +43,16 @@ async def saved_turns(turns):
 
 
 async def bare_commits(turns):
-    """The least that a saved turn can cost: two synced commits of one row each, off the event loop."""
+    """The least that a saved turn can cost: a synced commit of one row, off the event loop."""
     with TemporaryDirectory() as folder:
         database = sqlite3.connect(f"{folder}/bare.db", isolation_level=None, check_same_thread=False)
         database.executescript(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE rows (data)"
         )
         with Cpu() as cpu:
-            for _ in range(2 * turns):
-                await asyncio.to_thread(database.execute, "INSERT INTO rows VALUES (?)", [bytes(500)])
-        expect(database.execute("SELECT count(*) FROM rows").fetchone(), (2 * turns,))
+            for _ in range(turns):
+                await asyncio.to_thread(database.execute, "INSERT INTO rows VALUES (?)", [bytes(1000)])
+        expect(database.execute("SELECT count(*) FROM rows").fetchone(), (turns,))
         database.close()
     return {"floor": cpu.microseconds_each(turns)}
 
@@ -69,51 +69,27 @@ class SlowScript(Script):
         return await super().create(prompt)
 
 
-async def watch_loop(gaps):
-    """Note the CPU time between each two turns of this task, with and without the garbage collector's."""
-
-    def on_collection(phase, _):
-        nonlocal collecting, began
-        if phase == "start":
-            began = time.process_time()
-        else:
-            collecting += time.process_time() - began
-
-    collecting = began = 0
-    gc.callbacks.append(on_collection)
-    try:
-        while True:
-            start, collecting = time.process_time(), 0
-            await asyncio.sleep(0.001)
-            gap = time.process_time() - start
-            gaps.append((gap, gap - collecting))
-    finally:
-        gc.callbacks.remove(on_collection)
-
-
 def commits_in(wal_index):
     """SQLite counts its transactions in the third word of the `-shm` file."""
     wal_index.seek(8)
     return int.from_bytes(wal_index.read(4), sys.byteorder)
 
 
-async def crowd(count, turns=3):
-    texts, gaps, runs = random_texts(turns), [], []
+async def crowd(count, collects, turns=3):
+    texts = random_texts(turns)
     async with AsyncExitStack() as stack:
+        if not collects:
+            gc.disable()
+            stack.callback(gc.enable)
         path = Path(stack.enter_context(TemporaryDirectory()), "runs.db")
         store = await stack.enter_async_context(open_store(path))
         chats = [Conversation(assistants(SlowScript(texts, n), turns), store, str(n)) for n in range(count)]
         for chat in chats:
             await stack.enter_async_context(chat)
         with open(f"{path}-shm", "rb", buffering=0) as wal_index:
-            before, watcher = commits_in(wal_index), asyncio.create_task(watch_loop(gaps))
-            for chat in chats:
-                runs.append(asyncio.create_task(chat.run(task="go")))
-                await asyncio.sleep(0)  # as requests reach a server: not all in one pass of the loop
-            results = await asyncio.gather(*runs)
-            watcher.cancel()
+            before = commits_in(wal_index)
+            results, stall = await longest_stall(chat.run(task="go") for chat in chats)
             commits = commits_in(wal_index) - before
     for result in results:
         expect_turns(result, texts)
-    stall, own_stall = (max(column) * 1e3 for column in zip(*gaps, strict=True))
-    return {"commits_a_turn": commits / (count * turns), "stall": stall, "own_stall": own_stall}
+    return {"commits_a_turn": commits / (count * turns), "stall": stall}

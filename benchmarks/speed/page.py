@@ -50,12 +50,9 @@ def lines_of(bench, row, figures):
         yield Line(bench, row.title, [both], "flat", large > FLAT * small)
     else:
         for peer, goal in row.targets.items():
-            ratio = found[US] / found[peer] if row.more_is_better else found[peer] / found[US]
-            cells = [
-                amount(found[US], row.unit),
-                f"{peer} {amount(found[peer], row.unit)}",
-                f"{amount(ratio)}x",
-            ]
+            ours, theirs = found[US], figures[peer][row.peers_figure or row.figure]
+            ratio = ours / theirs if row.more_is_better else theirs / ours
+            cells = [amount(ours, row.unit), f"{peer} {amount(theirs, row.unit)}", f"{amount(ratio)}x"]
             verdict = (f"{goal}x", ratio < goal) if goal else at_most(row, found[US])
             yield Line(bench, row.title, cells, *verdict, peer, ratio, goal)
 

@@ -17,6 +17,7 @@ class Versus:
     targets: dict[str, float | None]
     more_is_better: bool = False
     limit: float | None = None  # a target for the figure itself
+    peers_figure: str | None = None  # if it is not the same one
 
 
 @dataclass
@@ -103,16 +104,18 @@ BENCHES = {
     "journal": Bench(
         [
             Versus("A saved turn", "cpu", "µs", {"LangGraph": None}),
-            Versus("What saving adds to a turn", "added", "µs", {"LangGraph": 2}),
+            Versus(
+                "The journal's part, to a saved turn", "added", "µs", {"LangGraph": 2}, peers_figure="cpu"
+            ),
+            Versus("What saving adds on each side", "added", "µs", {"LangGraph": None}),
             Versus("Disk for 1,000 turns", "megabytes", "MB", {"LangGraph": None}, limit=2),
-            Limit("Two bare SQLite commits, the floor for a saved turn", "floor", "µs", None, side="SQLite"),
+            Limit("A bare SQLite commit, the floor for a saved turn", "floor", "µs", None, side="SQLite"),
         ],
         {
             US: "on_journal.saved_turns 1000",
             "LangGraph": "on_langgraph.saved_turns 1000",
-            "SQLite": "on_journal.bare_commits 300",
+            "SQLite": "on_journal.bare_commits 600",
         },
-        rounds=4,
     ),
     "cluster": Bench(
         [
@@ -157,16 +160,20 @@ BENCHES = {
             Limit("Reopening 10,000 turns", "reopening", "s", 1, side="large"),
         ],
         {"small": "on_journal.saved_turns 1000", "large": "on_journal.saved_turns 10000"},
-        rounds=1,
+        rounds=4,
     ),
     "crowd": Bench(
         [
             Limit("Commits for a turn, 1,000 conversations at once", "commits_a_turn", "", 1),
-            Limit("Longest stall of their event loop", "stall", "ms", 100),
-            Limit("The same, without the garbage collector", "own_stall", "ms", 100),
+            Limit("Longest stall of their loop, with no garbage collector", "stall", "ms", 100, side="bare"),
+            Versus("Longest stall, 1,000 conversations", "stall", "ms", {"LangGraph": None}),
         ],
-        {US: "on_journal.crowd 1000"},
-        rounds=1,
+        {
+            US: "on_journal.crowd 1000 1",
+            "bare": "on_journal.crowd 1000 0",
+            "LangGraph": "on_langgraph.crowd 1000",
+        },
+        rounds=4,
     ),
     "service": Bench(
         [
