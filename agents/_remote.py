@@ -6,7 +6,14 @@ from inspect import isawaitable
 from typing import Any
 from uuid import uuid4
 
-from greenroom.runtime import AgentId, AgentRuntime, BaseAgent, CancellationToken, MessageContext
+from greenroom.runtime import (
+    AgentId,
+    AgentRuntime,
+    BaseAgent,
+    CancellationToken,
+    LocalRuntime,
+    MessageContext,
+)
 from greenroom.state import BaseState, Step, thaw
 
 from ._chat_agent import BaseChatAgent, take_turn
@@ -52,7 +59,8 @@ class RemoteAgent(BaseChatAgent):
         custom_message_types: Sequence[type[AnyMessage]] = (),
     ) -> None:
         """Take turns for every `RemoteAgent` of this name. `factory` makes an agent for each turn."""
-        await _Host.register(runtime, _type_of(name), partial(_Host, factory, _knowing(custom_message_types)))
+        host = _SharedHost if isinstance(runtime, LocalRuntime) else _Host
+        await host.register(runtime, _type_of(name), partial(host, factory, _knowing(custom_message_types)))
 
     @property
     def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
@@ -63,7 +71,10 @@ class RemoteAgent(BaseChatAgent):
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> Response:
         step = Step.begin("step", self.name, lambda: [[each.source, each.to_text()] for each in messages])
-        key = f"{step.recorder.conversation}/{step.scope.actor}" if step else self._key
+        if isinstance(self._runtime, LocalRuntime):
+            key = "shared"
+        else:  # a cluster's actor takes one turn at a time, and is dropped when it idles
+            key = f"{step.recorder.conversation}/{step.scope.actor}" if step else self._key
         ask = partial(
             self._runtime.send_message,
             {"state": self._state, "messages": [message.dump() for message in messages]},
@@ -105,6 +116,12 @@ class _Host(BaseAgent):
             return {"state": thaw(await agent.save_state()), "messages": [each.dump() for each in said]}
         finally:
             await agent.close()
+
+
+class _SharedHost(_Host):
+    """Takes all turns in a local runtime, which would keep an actor for each `RemoteAgent` for ever."""
+
+    max_concurrency = None
 
 
 def _type_of(name: str) -> str:
