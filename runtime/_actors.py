@@ -1,77 +1,34 @@
 """The life of an actor: built on demand, supervised, saved, passivated and closed."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import Context
-from enum import Enum, auto
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
-from ._agent import BaseAgent
+from ._actor import Actor, Fate, close_agent, has_state
 from ._backend import detach
 from ._context import being_built
-from ._errors import ActorStoppedError, DeadlockError, UnknownRecipientError
+from ._errors import DeadlockError, UnknownRecipientError
 from ._ids import AgentId
 from ._logging import logger
-from ._mailbox import Mailbox
+from ._mailbox import Delivery
 from ._packing import pack, unpack
 from ._protocols import ActorStore, Agent, AgentRuntime
 from ._registry import Kind
-from ._supervision import Restart, Resume, Stop, Supervision
+from ._supervision import Restart, Resume, Stop, Supervision, add_failure
 
-_BATCH = 100  # actors passivated at once
-
-
-class Fate(Enum):
-    RESTART = auto()  # once its running handlers have ended
-    STOPPED = auto()
-    UNREGISTERED = auto()
-
-
-class Actor(Mailbox):
-    """An id's mailbox, and the agent behind it while there is one. Without one, `limit` is 1."""
-
-    __slots__ = ("agent", "changing", "durable", "failures", "fate", "kind")
-
-    def __init__(self, id: AgentId, kind: Kind) -> None:
-        super().__init__(id)
-        self.kind = kind
-        self.agent: Agent | None = None
-        self.durable = False
-        self.fate: Fate | None = None
-        self.failures: tuple[float, ...] = ()  # when it was lately restarted
-        self.changing: anyio.Event | None = None  # while the agent is being built or closed
-
-    def refusal(self) -> UnknownRecipientError | None:
-        """Why it takes no more messages, if it does not."""
-        if self.fate is Fate.STOPPED:
-            return ActorStoppedError(f"{self.id} was stopped after a failure")
-        if self.fate is Fate.UNREGISTERED:
-            return UnknownRecipientError(f"The agent type {self.id.type!r} was unregistered")
-        return None
-
-    def drop_if_unused(self) -> None:
-        in_use = self.agent or self.running or self.line or self.changing or self.fate or self.failures
-        if not in_use and self.kind.actors.get(self.id.key) is self:
-            del self.kind.actors[self.id.key]
-
-    @contextmanager
-    def change(self) -> Iterator[None]:
-        self.changing = changed = anyio.Event()
-        try:
-            yield
-        finally:
-            self.changing = None
-            changed.set()
-            self.drop_if_unused()
+_BATCH = 100  # actors saved at once, so that a store can commit them together
 
 
 class Actors:
     """Finds, builds and retires the actors of one runtime."""
+
+    occupy: Callable[[Actor], AbstractContextManager[None]]  # the dispatcher sets it
 
     def __init__(
         self,
@@ -89,6 +46,8 @@ class Actors:
         self._store = store
         self._last_used: OrderedDict[Actor, float] = OrderedDict()  # oldest first
         self._sweeper: anyio.CancelScope | None = None
+        self._unclosed: deque[Actor] | None = None  # from when `close` is first called
+        self._one_closer: anyio.Lock | None = None
 
     def all(self) -> list[Actor]:
         # Copies, because a finalizer may unregister a type at any moment.
@@ -127,7 +86,7 @@ class Actors:
         """The agent with this id, built if need be. This does not queue behind its messages."""
         while (actor := self.find(id.type, id.key)).changing:
             await self._await_change(actor)
-        agent = actor.agent or await self.activate(actor)
+        agent = await self.activate(actor) if actor.agent is None else actor.agent
         self.touch(actor)
         return agent
 
@@ -166,7 +125,8 @@ class Actors:
         if not isinstance(getattr(agent, "supervision", Resume()), Supervision):
             raise ValueError(f"{type(agent).__name__}.supervision must be Resume(), Restart(...) or Stop()")
         if durable and (limit != 1 or not has_state(agent)):
-            raise ValueError(f"The durable {type(agent).__name__} needs save_state, and max_concurrency of 1")
+            needs = "save_state, load_state and a max_concurrency of 1"
+            raise ValueError(f"The durable {type(agent).__name__} needs {needs}")
         return limit or math.inf
 
     # Supervision
@@ -178,8 +138,7 @@ class Actors:
             return
         actor.fate, actor.limit = Fate.STOPPED, 1
         if isinstance(policy, Restart):
-            now = anyio.current_time()
-            actor.failures = (*(then for then in actor.failures if now - then < policy.within), now)
+            actor.failures = add_failure(actor.failures, policy)
             if len(actor.failures) <= policy.limit:
                 actor.fate = Fate.RESTART
                 self.restarts += 1
@@ -224,6 +183,14 @@ class Actors:
             else:
                 await self._store.save_actor(str(actor.id), data)
 
+    async def commit(self, actor: Actor, agent: Agent, caller: Delivery | None) -> None:
+        """Save a durable actor after a message. A call that came back commits with the one that led to it."""
+        actor.reentered = True
+        if not actor.callers_here(caller):
+            while actor.reentered:  # another may come back during the save
+                actor.reentered = False
+                await self.save(actor, agent)
+
     async def load_state(self, id: AgentId, state: Mapping[str, Any]) -> None:
         agent = await self.agent(id)
         actor = self.find(id.type, id.key)
@@ -256,7 +223,7 @@ class Actors:
 
     def touch(self, actor: Actor) -> None:
         """Note that an actor was just used, so that it is passivated `idle_timeout` from now."""
-        if self.idle_timeout is not None and actor.kind.factory and actor.agent and has_state(actor.agent):
+        if self.idle_timeout is not None and self._unclosed is None and actor.can_rest():
             self._last_used[actor] = anyio.current_time()
             self._last_used.move_to_end(actor)
             if self._sweeper is None:
@@ -269,7 +236,7 @@ class Actors:
             with scope:
                 while self._last_used:
                     await anyio.sleep_until(next(iter(self._last_used.values())) + idle_timeout)
-                    async with anyio.create_task_group() as group:  # together, so a store can batch them
+                    async with anyio.create_task_group() as group:
                         for actor in self._take_idle(anyio.current_time() - idle_timeout):
                             group.start_soon(self._passivate, actor)
         finally:
@@ -283,39 +250,50 @@ class Actors:
         return idle
 
     async def _passivate(self, actor: Actor) -> None:
-        if self.idle_timeout is not None and not (actor.running or actor.fate or actor in self._last_used):
-            try:
-                await self._retire(actor, save=True)
-            except Exception:
-                logger.exception("%s stays in memory, because its state could not be saved", actor.id)
-                self.touch(actor)
+        if self._unclosed is None and not (actor.running or actor.fate or actor in self._last_used):
+            with self.occupy(actor):
+                try:
+                    await self._retire(actor, save=True)
+                except Exception:
+                    logger.exception("%s stays in memory, because its state could not be saved", actor.id)
+
+    # Closing
 
     async def close(self) -> None:
-        """Close every agent. With a store, those that would be passivated are saved first."""
+        """Close every agent once. A second call waits for the first, or finishes what that left.
+
+        With a store, those that would be passivated are saved first, and a failure is raised at the end.
+        """
+        if self._unclosed is None:
+            self._unclosed, self._one_closer = deque(self.all()), anyio.Lock(fast_acquire=True)
+            self._last_used.clear()
+            if self._sweeper is not None:
+                self._sweeper.cancel()
+        errors: list[Exception] = []
+        if self._unclosed and self._one_closer:
+            async with self._one_closer:
+                while batch := list(islice(self._unclosed, _BATCH)):
+                    await self._save_at_close(batch, errors)
+                    for actor in batch:
+                        if actor.agent is not None:
+                            await close_agent(actor.agent, actor.id)
+                        self._unclosed.popleft()
+        if errors:
+            raise errors[0]
+
+    async def _save_at_close(self, actors: list[Actor], errors: list[Exception]) -> None:
+        async def save(actor: Actor, agent: Agent) -> None:
+            try:
+                await self.save(actor, agent)
+            except Exception as error:
+                logger.exception("The state of %s could not be saved", actor.id)
+                error.add_note(f"The state of {actor.id} could not be saved.")
+                errors.append(error)
+
         saving = self._store is not None and self.idle_timeout is not None
-        self.idle_timeout = None  # no passivation begins from here on
-        self._last_used.clear()
-        if self._sweeper is not None:
-            self._sweeper.cancel()
-        for actor in self.all():
-            while actor.changing:
-                await actor.changing.wait()
-            if (agent := actor.agent) is not None:
-                if saving and actor.kind.factory and has_state(agent) and not (actor.durable or actor.fate):
-                    try:
-                        await self.save(actor, agent)
-                    except Exception:
-                        logger.exception("The state of %s could not be saved", actor.id)
-                await close_agent(agent, actor.id)
-
-
-def has_state(agent: Agent) -> bool:
-    return type(agent).save_state is not BaseAgent.save_state
-
-
-async def close_agent(agent: Agent, id: AgentId) -> None:
-    with anyio.CancelScope(shield=True):
-        try:
-            await agent.close()
-        except Exception:
-            logger.exception("%s failed to close", id)
+        async with anyio.create_task_group() as group:
+            for actor in actors:
+                while actor.changing:
+                    await actor.changing.wait()
+                if saving and actor.can_rest() and not (actor.durable or actor.fate):
+                    group.start_soon(save, actor, cast(Agent, actor.agent))

@@ -108,7 +108,7 @@ class BaseAgent(ABC):
         return self.runtime.send_later(delay, message, recipient or self._id, sender=self._id)
 
     async def save_state(self) -> Mapping[str, Any]:
-        """The actor's state, as plain data. An actor that does not override this is never passivated."""
+        """The actor's state, as plain data. To be passivated, an actor overrides this and `load_state`."""
         return {}
 
     async def load_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from ._actors import Actor, Actors, Fate
+from ._actor import Actor, Fate
+from ._actors import Actors
 from ._backend import Loop, Signal, cancellation, threadsafe
 from ._cancellation import CancellationToken
-from ._context import current, handling
+from ._context import MessageContext, current, handling
 from ._errors import OperationCancelled
 from ._mailbox import Delivery, Place, Wait, find_deadlock
 from ._protocols import Agent
@@ -33,7 +34,7 @@ class Dispatcher:
         self.pending = 0  # deliveries that are not done, and senders that are about to make one
         self.handled = 0
         self.failures = 0
-        self._actors = actors
+        self._actors, actors.occupy = actors, self.occupy
         self._on_dead_letter = on_dead_letter
         self._unregistered: set[Actor] = set()  # while they still have messages, which a stop must end
         # These two are bound to an event loop, so they go when the runtime falls idle.
@@ -47,6 +48,20 @@ class Dispatcher:
             delivery.caller.begin_wait(delivery)
         if delivery.actor.put(delivery):
             self.scheduler.ready.append(delivery)
+
+    @contextmanager
+    def occupy(self, actor: Actor) -> Iterator[None]:
+        """Count this task as a handler of an idle actor, so that a deadlock which runs through it is seen."""
+        delivery = Delivery(None, MessageContext(None, None, True), actor, None)
+        delivery.scope = anyio.CancelScope()  # it has started, so a stop waits for it
+        self.pending += 1
+        actor.put(delivery)
+        current.set(delivery)
+        try:
+            yield
+        finally:
+            self._finish(delivery, None)
+            self.scheduler.wake()
 
     # Handling
 
@@ -96,7 +111,7 @@ class Dispatcher:
             self._start_next(actor)
             result = await agent.on_message(delivery.message, delivery.ctx)
             if actor.durable:
-                await self._actors.save(actor, agent)
+                await self._actors.commit(actor, agent, delivery.caller)
             return result
 
     def _on_error(self, delivery: Delivery, error: BaseException) -> BaseException:
@@ -113,7 +128,7 @@ class Dispatcher:
             self._actors.supervise(actor)
             if actor.fate:
                 self._reconsider_queue(actor)
-        if actor.durable and actor.agent and not actor.fate:
+        if actor.durable and actor.agent is not None and not actor.fate:
             actor.fate = Fate.RESTART  # what it changed was not committed, so go back to what was
         return error
 

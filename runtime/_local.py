@@ -29,7 +29,7 @@ class LocalRuntime(Messaging):
 
     Args:
         mailbox_size: How many messages may wait for one actor before senders do. None is unbounded.
-        idle_timeout: Seconds after which an unused actor that has a factory and `save_state` is passivated.
+        idle_timeout: Seconds after which an unused actor that has a factory and a state is passivated.
         store: Where durable and passivated actors keep their state. Without one, that is in memory.
         shutdown_timeout: Seconds for which `close` lets work drain before it cancels the rest.
         dead_letter_limit: How many of the latest dead letters are kept.
@@ -138,10 +138,9 @@ class LocalRuntime(Messaging):
                 Phase.DRAINING, self._shutdown_timeout if self._phase is not Phase.NEW else 0
             )
         finally:
-            if self._phase is not Phase.CLOSED:
-                self._phase = Phase.CLOSED
-                with anyio.CancelScope(shield=True):
-                    await self._actors.close()
+            self._phase = Phase.CLOSED
+            with anyio.CancelScope(shield=True):
+                await self._actors.close()
 
     async def _shut_down(self, phase: Phase, timeout: float) -> None:
         dispatcher = self._dispatcher

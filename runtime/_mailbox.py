@@ -16,7 +16,7 @@ from ._errors import DeadlockError
 from ._ids import AgentId
 
 if TYPE_CHECKING:
-    from ._actors import Actor
+    from ._actor import Actor
 
 
 class Delivery:

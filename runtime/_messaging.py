@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import IntEnum
 from time import monotonic
 from typing import Any
@@ -11,12 +11,13 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint
 
-from ._actors import Actor, Actors
+from ._actor import Actor
+from ._actors import Actors
 from ._backend import detach, threadsafe
 from ._cancellation import CancellationToken
 from ._context import MessageContext, current
 from ._dispatch import Dispatcher
-from ._errors import MessageDroppedException, RuntimeStoppedError, UnknownRecipientError
+from ._errors import MessageDroppedException, OperationCancelled, RuntimeStoppedError, UnknownRecipientError
 from ._ids import AgentId, TopicId
 from ._intervention import InterventionHandler, intervene
 from ._logging import report_dead_letter
@@ -191,7 +192,8 @@ class Messaging(Registry):
                 self._timers.discard(timer)
             if not timer.is_cancelled():
                 try:
-                    await self.send_message(message, recipient, sender=sender)
+                    with suppress(OperationCancelled):  # as asyncio ignores a task that is cancelled
+                        await self.send_message(message, recipient, sender=sender)
                 except Exception as error:
                     self._bury(DeadLetter(message, recipient, sender, error))
 

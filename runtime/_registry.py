@@ -15,7 +15,7 @@ from ._protocols import Agent, AgentRuntime, AgentT
 from ._subscriptions import Subscription, SubscriptionIndex
 
 if TYPE_CHECKING:
-    from ._actors import Actor
+    from ._actor import Actor
 
 
 @dataclass(slots=True)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
+
 from ._ids import AgentId, TopicId
 
 
@@ -29,6 +31,12 @@ class Stop:
 
 
 Supervision = Resume | Restart | Stop
+
+
+def add_failure(times: tuple[float, ...], policy: Restart) -> tuple[float, ...]:
+    """The times of the failures that count against the policy's limit, with one more just now."""
+    now = anyio.current_time()
+    return (*(then for then in times if now - then < policy.within), now)
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,13 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from .._actors import close_agent, has_state
+from .._actor import close_agent, has_state
 from .._codec import Codec
 from .._errors import ActorStoppedError, SerializationError, UndeliverableException
 from .._ids import AgentId
 from .._packing import pack, unpack
 from .._protocols import Agent
-from .._supervision import Restart, Stop
+from .._supervision import Restart, Stop, add_failure
 from ._ledger import CANCEL, DEAD, RECEIPT, Parts
 from ._letters import Letter, derived_id, dump_dead_letter, encode_error, id_at, load_letters
 from ._post import Post, dump_receipt, load_receipt
@@ -70,7 +70,7 @@ class Owner:
         self._agent: Agent | None = None
         self._work: Work | None = None
         self._cancelled: dict[str, bytes] = {}  # since the parcel's records were read
-        self._failures: list[float] = []
+        self._failures: tuple[float, ...] = ()
         self._stopped = False
 
     async def run(self) -> None:
@@ -181,7 +181,7 @@ class Owner:
         """Handle a letter, and commit. Returns its receipt."""
         try:
             await self._admit(letter, parts)
-            agent = self._agent = self._agent or await self._build()
+            agent = self._agent = await self._build() if self._agent is None else self._agent
         except Exception as error:
             return await self._conclude(letter, encode_error(error))
         if outcome := parts.get(CANCEL) or self._cancelled.get(letter.id):
@@ -253,8 +253,7 @@ class Owner:
         """Apply the class's supervision. An agent with state always goes back to what was committed."""
         policy = getattr(agent, "supervision", None) if isinstance(failure, Exception) else None
         if isinstance(policy, Restart):
-            now = monotonic()
-            self._failures = [*(then for then in self._failures if now - then < policy.within), now]
+            self._failures = add_failure(self._failures, policy)
             self._stopped = len(self._failures) > policy.limit
         elif isinstance(policy, Stop):
             self._stopped = True

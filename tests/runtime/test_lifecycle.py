@@ -247,6 +247,21 @@ async def test_timers_fire_unless_cancelled_or_stopped():
     assert [letter.message for letter in runtime.dead_letters] == [fail]
 
 
+async def test_a_timer_whose_handler_is_cancelled_is_no_failure(caplog):
+    tokens = []
+
+    async def give_up(self, ctx):
+        tokens.append(ctx.cancellation_token)
+        tokens[0].cancel()
+        tokens[0].raise_if_cancelled()
+
+    async with puppets() as runtime:
+        tasks = task_count()
+        runtime.send_later(0, give_up, A)
+        await until(lambda: tokens and task_count() <= tasks)
+    assert not caplog.records
+
+
 async def test_interventions_change_and_drop_messages():
     log = []
 

@@ -75,6 +75,9 @@ class World:
                 await anyio.sleep(0)
                 return {}
 
+            async def load_state(self, state):
+                await anyio.sleep(0)
+
             async def close(self):
                 world.check(not world.running.get(self.id), "closed while handling")
                 await anyio.sleep(0)

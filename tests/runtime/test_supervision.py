@@ -1,7 +1,5 @@
 """Failures, durable actors and passivation."""
 
-from datetime import date
-
 import anyio
 import pytest
 
@@ -27,30 +25,7 @@ from support.actors import (
     start,
     until,
 )
-
-
-class Counter(Puppet):
-    count = 0
-    closed = False
-
-    async def save_state(self):
-        return {"count": self.count, "since": (date(2020, 1, 1), b"\xff")}
-
-    async def load_state(self, state):
-        assert state["since"] == (date(2020, 1, 1), b"\xff")
-        self.count = state["count"]
-
-    async def close(self):
-        self.closed = True
-
-
-class Durable(Counter):
-    durable = True
-
-
-async def add(self, ctx):
-    self.count += 1
-    return self.count
+from support.counters import Counter, Durable, add
 
 
 async def add_and_fail(self, ctx):
@@ -214,6 +189,18 @@ async def test_an_actor_that_cannot_be_saved_stays_and_is_saved_at_close():
         assert await runtime.send_message(add, A) == 2
     async with puppets(Counter, idle_timeout=60, store=store) as runtime:
         assert await runtime.send_message(add, A) == 3
+
+
+async def test_an_actor_that_is_an_empty_container_is_kept_and_saved():
+    class Empty(Counter):
+        def __len__(self):
+            return 0
+
+    store = Store()
+    async with puppets(Empty, idle_timeout=60, store=store) as runtime:
+        agent = await runtime.try_get_underlying_agent_instance(A)
+        assert await runtime.send_message(myself, A) is agent
+    assert set(store.data) == {"a/1"}
 
 
 async def test_the_runtimes_state_includes_passivated_actors():
