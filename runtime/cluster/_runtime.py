@@ -21,10 +21,7 @@ from .._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscr
 from .._supervision import DeadLetter
 from ._host import DEAD_LETTER_LIMIT, Host
 from ._ledger import ClusterStore
-from ._letters import (
-    id_at,
-    load_dead_letter,
-)
+from ._letters import id_at, load_dead_letter
 from ._messaging import Messaging
 from ._owner import Home
 from ._post import Post
@@ -74,7 +71,7 @@ class NatsRuntime(Messaging):
         self._patterns: dict[str, tuple[str, str]] = {}  # by subscription id
         self._waits = set()
         self._background = Tasks()
-        self._exits = AsyncExitStack()
+        self._exits, self._one_closer = AsyncExitStack(), anyio.Lock()
         self._parts = None
 
     # Starting and stopping
@@ -116,7 +113,8 @@ class NatsRuntime(Messaging):
             Context().run(detach, self.close)
             return
         with anyio.CancelScope(shield=True):
-            await self._exits.aclose()
+            async with self._one_closer:  # a second would disconnect while the first lets handlers finish
+                await self._exits.aclose()
 
     # Agent types and subscriptions
 

@@ -189,6 +189,25 @@ async def test_a_call_ends_while_the_server_is_away(cluster):
         await publish
 
 
+async def test_a_second_close_lets_handlers_finish_too(cluster):
+    gate, entered = anyio.Event(), anyio.Event()
+
+    @action
+    async def wait_and_ask(self, ctx):
+        entered.set()
+        await gate.wait()
+        return await self.send_message(write(1), B)
+
+    worker, client = await cluster.join("a", shutdown_timeout=60), await cluster.join("b")
+    reply = asyncio.ensure_future(client.send_message(wait_and_ask(), A, timeout=15))
+    await entered.wait()
+    closing = [asyncio.ensure_future(worker.close()) for _ in range(2)]
+    done, _ = await asyncio.wait(closing, timeout=0.5)
+    gate.set()
+    assert (done, await reply) == (set(), [1])
+    await asyncio.gather(*closing)
+
+
 async def test_a_handler_can_close_its_runtime(cluster):
     @action
     async def shut_down(self, ctx):
