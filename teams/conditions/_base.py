@@ -1,7 +1,7 @@
 """The interface of a termination condition, and its combinations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from greenroom.agents.messages import AnyMessage, StopMessage
@@ -58,24 +58,29 @@ class TerminationCondition(ABC, ComponentBase[Any]):
 
 class _Combination(TerminationCondition):
     _spent: type[BaseException] = TerminatedException
+    _is_met: Callable[[Iterable[bool]], bool]
 
     def __init__(self, *conditions: TerminationCondition) -> None:
         self._conditions: tuple[Any, ...] = conditions
         self._stops: list[tuple[str, str]] = []
 
+    @property
+    def terminated(self) -> bool:
+        return self._is_met(condition.terminated for condition in self._conditions)
+
     async def __call__(self, messages: Sequence[AnyMessage]) -> StopMessage | None:
         if self.terminated:
             raise self._spent("The termination condition has already been reached")
+        met = []
         for condition in self._conditions:
-            if not condition.terminated and (stop := await condition(messages)):
+            stop = None if condition.terminated else await condition(messages)
+            if stop:
                 self._stops.append((stop.source, stop.content))
-        if not self._stops or not self._is_met():
+            met.append(bool(stop) or condition.terminated)
+        if not self._stops or not self._is_met(met):
             return None
         sources, reasons = zip(*self._stops, strict=True)
         return StopMessage(source=", ".join(sources), content=", ".join(reasons))
-
-    def _is_met(self) -> bool:
-        return True
 
     async def reset(self) -> None:
         self._stops = []
@@ -101,12 +106,7 @@ class _Combination(TerminationCondition):
 class AndTerminationCondition(_Combination):
     """Fires once all of its conditions have, not necessarily on one turn."""
 
-    @property
-    def terminated(self) -> bool:
-        return all(condition.terminated for condition in self._conditions)
-
-    def _is_met(self) -> bool:
-        return len(self._stops) == len(self._conditions)
+    _is_met = staticmethod(all)
 
     def _begin(self, alarm: CancellationToken | None) -> None:
         for condition in self._conditions:
@@ -117,10 +117,7 @@ class OrTerminationCondition(_Combination):
     """Fires when any of its conditions does."""
 
     _spent = RuntimeError
-
-    @property
-    def terminated(self) -> bool:
-        return any(condition.terminated for condition in self._conditions)
+    _is_met = staticmethod(any)
 
     def _begin(self, alarm: CancellationToken | None) -> None:
         for condition in self._conditions:

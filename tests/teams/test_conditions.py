@@ -140,3 +140,23 @@ async def test_a_condition_that_fails_undoes_its_turn():
     with pytest.raises(AgentError, match="boom"):
         await chat.run(task="go")
     assert said(await chat.run()) == ["a1", "b2"]
+
+
+async def test_a_condition_may_be_part_of_two_combinations():
+    looked = c.FunctionCallTermination("look")
+    either = (looked & c.TextMentionTermination("never")) | (looked & c.TextMentionTermination("bye"))
+    assert "Text 'bye' mentioned" in (await team(either).run(task="go")).stop_reason
+
+
+async def test_one_condition_that_fires_twice_does_not_stand_for_two():
+    class Always(c.TerminationCondition):
+        terminated = False
+
+        async def __call__(self, messages):
+            return StopMessage(content="always", source="Always")
+
+        async def reset(self):
+            pass
+
+    result = await team(Always() & c.TextMentionTermination("bye")).run(task="go")
+    assert said(result)[-1] == "bye" and "Text 'bye' mentioned" in result.stop_reason
