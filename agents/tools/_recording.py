@@ -38,6 +38,8 @@ class Turns:
     def __init__(self) -> None:
         self._queue = anyio.Semaphore(1, fast_acquire=True)
         self.suspensions = 0
+        self.version = 0
+        """Of the newest state that a call has recorded or read back."""
 
     @asynccontextmanager
     async def take(self, known_suspensions: int = 0) -> AsyncIterator[None]:
@@ -95,15 +97,22 @@ class Call(ABC):
     @abstractmethod
     async def _load_state(self, state: Mapping[str, Any]) -> None: ...
 
+    async def _has_state(self) -> bool:
+        return bool(await self._save_state())
+
+    def _turns(self, step: Step) -> Turns:
+        by_recorder = vars(self._owner).setdefault("_turns_by_recorder", WeakKeyDictionary())
+        turns: Turns = by_recorder.setdefault(step.recorder, Turns())
+        return turns
+
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
-        """Records are read back in the order of the calls, so the states in them must be made in it."""
-        if self._step is None or is_in_call(self._owner) or not await self._save_state():
+        """Records are read back in the order of the calls, so the states in them should be made in it."""
+        if self._step is None or is_in_call(self._owner) or not await self._has_state():
             yield
             return
         self._had_state = True
-        turns = vars(self._owner).setdefault("_turns_by_recorder", WeakKeyDictionary())
-        async with turns.setdefault(self._step.recorder, Turns()).take():
+        async with self._turns(self._step).take():
             yield
 
     async def _settled(self) -> list[Any] | None:
@@ -112,7 +121,11 @@ class Call(ABC):
             return None
         record = recorded[0]
         if "state" in record:
-            await self._load_state(record["state"])
+            # Calls that began with no state to be seen did not take turns, so a later one may be staler.
+            turns, version = self._turns(self._step), record.get("state_version", 0)
+            if version >= turns.version:
+                turns.version = version
+                await self._load_state(record["state"])
         return [*map(MessageFactory().create, record.get("messages", ())), self._load(record)]
 
     async def _inside(self, call: Callable[[], Awaitable[Any]]) -> Any:
@@ -120,7 +133,7 @@ class Call(ABC):
             return await (self._step.attempt(call) if self._step else call())
 
     async def _commit(self, items: list[Any]) -> None:
-        if self._step is None:
+        if (step := self._step) is None:
             return
 
         async def record() -> Record:
@@ -128,11 +141,13 @@ class Call(ABC):
             if messages := [item.dump() for item in items[:-1] if _is_kept(item, known)]:
                 record["messages"] = messages
             if (state := await self._save_state()) or self._had_state:
-                record["state"] = dict(state)
+                turns = self._turns(step)
+                turns.version += 1
+                record |= {"state": dict(state), "state_version": turns.version}
             return record
 
         # The call has had its effect, so a result that can't be put in words is recorded as its failure.
-        await self._step.commit(await self._step.attempt(record))
+        await step.commit(await step.attempt(record))
 
     def _arguments(self) -> str:
         return json.dumps(dict(self._args), ensure_ascii=False, default=str)
@@ -187,6 +202,12 @@ class ToolCall(Call):
         if isinstance(text := record.get("text", value), str):
             _read_back.set((self._tool, value, text))
         return value
+
+    async def _has_state(self) -> bool:
+        """Its class says so, even while the state is empty."""
+        from ._base import BaseTool  # which imports this module
+
+        return type(self._tool).save_state_json is not BaseTool.save_state_json
 
     async def _save_state(self) -> Mapping[str, Any]:
         return await self._tool.save_state_json()

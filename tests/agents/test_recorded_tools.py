@@ -224,3 +224,52 @@ async def test_an_agent_as_a_tool_may_need_approval(approved):
             await chat.run()
         await replay(made()[0], store, "c")
     assert len(prompts) == approved
+
+
+class Tally(BaseTool):
+    """Its state is empty until something is added."""
+
+    def __init__(self):
+        super().__init__(Item, str, "add", "")
+        self.items = {}
+
+    async def run(self, args, cancellation_token):
+        await anyio.sleep(0.05 if args.item == "slow" else 0)
+        self.items[args.item] = len(self.items)
+        return "added"
+
+    async def save_state_json(self):
+        return dict(self.items)
+
+    async def load_state_json(self, state):
+        self.items = dict(state)
+
+
+async def test_parallel_calls_take_turns_though_the_tools_state_starts_empty():
+    _, state = await resumed(lambda: StaticWorkbench([Tally()]), adding("slow", "quick"))
+    assert state == {"tools": {"add": {"slow": 0, "quick": 1}}}
+
+
+async def test_parallel_calls_lose_none_of_a_workbenchs_state_that_starts_empty():
+    class Overtaken(Shelf):
+        async def call_tool(self, name, arguments=None, cancellation_token=None, call_id=None):
+            while arguments["item"] == "slow" and not self.items:
+                await anyio.sleep(0.01)
+            return await super().call_tool(name, arguments)
+
+    _, state = await resumed(lambda: Overtaken([]), adding("slow", "quick"))
+    assert state == {"slow": 1, "quick": 1}
+
+
+async def test_parallel_calls_to_a_tool_with_no_state_overlap():
+    arrived = []
+
+    async def add(item: str) -> str:
+        arrived.append(item)
+        while len(arrived) < 2:
+            await anyio.sleep(0.01)
+        return item
+
+    with anyio.fail_after(30):
+        texts, _ = await resumed(lambda: StaticWorkbench([FunctionTool(add, "")]), adding("one", "two"))
+    assert texts == ["one", "two"]
