@@ -32,11 +32,13 @@ class _Handoffs(SpeakerPolicy[SwarmManagerState]):
 
     def recover(self, thread: Sequence[AnyMessage]) -> None:
         """AutoGen saves the last speaker, and leaves a handoff that is still to be taken in the thread."""
-        handoffs = [message for message in thread if isinstance(message, HandoffMessage)]
+        speaker = self.state.current_speaker
+        last_reply = max((at for at, each in enumerate(thread) if each.source == speaker), default=0)
+        handoffs = [message for message in thread[last_reply:] if isinstance(message, HandoffMessage)]
         ours = [each for each in handoffs if each.source in self._names or each.target in self._names]
         if target := _last_target(ours):
             self.state.current_speaker = target
-        elif self.state.current_speaker not in self._names:
+        elif speaker not in self._names:
             raise StateError(f"must be one of {self._names}", "current_speaker")
 
     def _require(self, target: str) -> str:

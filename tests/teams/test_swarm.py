@@ -103,3 +103,16 @@ async def test_what_cannot_be_a_swarm_is_refused():
     part(state, "group_chat_manager")["current_speaker"] = "nobody"
     with pytest.raises(StateError, match="current_speaker"):
         await desk().load_state(state)
+
+
+async def test_a_load_takes_no_handoff_of_a_tools_team_whose_target_has_a_namesake_here():
+    def team():
+        tool = TeamTool(desk("Done", **until_done()), "desk", "The desk.")
+        boss = assistant("boss", calls(("desk", {"task": "Go"})), tools=[tool], handoffs=["refunds"])
+        return Swarm([boss, assistant("refunds")], max_turns=1)
+
+    first, restored = team(), team()
+    await first.run(task="Go")
+    await restored.load_state(state := await first.save_state())
+    assert part(state, "group_chat_manager")["current_speaker"] == "boss"
+    assert await restored.save_state() == state
