@@ -1,6 +1,7 @@
 """What Magentic-One's orchestrator asks its model, and how it reads the answer."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, Literal
@@ -104,7 +105,9 @@ def ledger_schema(names: tuple[str, ...]) -> type[Ledger]:
 
 def read_ledger(reply: str, names: Sequence[str]) -> Ledger:
     """The ledger in `reply`, whatever text is around it. Raises `ValueError` if there is none to act on."""
-    data, _ = json.JSONDecoder().raw_decode(reply, max(reply.find("{"), 0))
+    keys = "|".join(Ledger.model_fields)
+    opening = re.search(rf'{{\s*"(?:{keys})"', reply)
+    data, _ = json.JSONDecoder().raw_decode(reply, opening.start() if opening else max(reply.find("{"), 0))
     ledger = Ledger.model_validate(data)
     if len(names) == 1:
         ledger.next_speaker.answer = names[0]

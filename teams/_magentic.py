@@ -108,7 +108,8 @@ class _Orchestrator(SpeakerPolicy[MagenticOneOrchestratorState]):
         raise SpeakerError(f"Failed to parse the ledger in {_LEDGER_ATTEMPTS} attempts: {problem}")
 
     async def _finish(self, floor: Floor, reason: str) -> StopMessage:
-        answer = await self._ask(floor, [*_history(floor), self._prompt(self._final_answer_prompt)])
+        prompt = self._final_answer_prompt.replace("{task}", self.state.task)  # it may show JSON
+        answer = await self._ask(floor, [*_history(floor), UserMessage(content=prompt, source=_NAME)])
         floor.say(TextMessage(content=answer, source=_NAME))
         self.state.n_rounds = self.state.n_stalls = 0
         return StopMessage(content=reason, source=_NAME)

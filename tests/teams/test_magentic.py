@@ -119,3 +119,15 @@ async def test_the_preset_writes_code_runs_it_and_asks(tmp_path):
         _, brief, *rest = said(await team.run(task="go"))
     assert "FileSurfer: " in brief and "WebSurfer: " in brief
     assert [text.strip() for text in rest[3:]] == ["42", "Go on.", "Fine.", "Answer."]
+
+
+async def test_a_final_answer_prompt_may_hold_braces():
+    model = Model(*PLANNING, *ENDING)
+    prompt = 'Answer {task} as {"answer": text}'
+    await MagenticOneGroupChat([Talker("a")], model, final_answer_prompt=prompt).run(task="it")
+    assert model.prompts[-1][-1] == 'Answer it as {"answer": text}'
+
+
+async def test_a_ledger_is_found_after_other_braces():
+    chat = led(*PLANNING, 'The code printed {"n": 1}, in {braces}. So: ' + ENDING[0], "Answer.")
+    assert said(await chat.run(task="go"))[-1] == "Answer."
