@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
+from inspect import iscoroutinefunction
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -33,6 +34,8 @@ class DiGraphEdge(BaseModel):
     def _fill_in(self) -> Self:
         if callable(self.condition):
             self.condition, self.condition_function = None, self.condition
+        if iscoroutinefunction(self.condition_function):
+            raise ValueError(f"The condition on the edge to {self.target!r} cannot be async.")
         self.activation_group = self.activation_group or self.target
         return self
 

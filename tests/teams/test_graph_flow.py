@@ -140,3 +140,11 @@ async def test_a_graph_must_fit_its_team_and_its_state():
     part(state, "group_chat_manager")["ready"] = ["z"]
     with pytest.raises(StateError, match="ready: the graph has no node 'z'"):
         await team.load_state(state)
+
+
+def test_an_async_condition_is_refused_since_it_would_always_hold():
+    async def never(message):
+        return False
+
+    with pytest.raises(ValueError, match="cannot be async"):
+        flow(talkers(["ab"]), [("a", "b", never)])
