@@ -7,7 +7,6 @@ import inspect
 import linecache
 import symtable
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
@@ -92,7 +91,7 @@ def _source(function: Callable[..., Any]) -> str:
     if name == "<lambda>":
         raise ConfigError("a lambda cannot be written in a config")
     try:
-        source = textwrap.dedent(inspect.getsource(function.__code__))
+        source = _dedent(inspect.getsource(function.__code__))
         [node] = ast.parse(source).body
     except (OSError, SyntaxError, ValueError):
         raise ConfigError(f"the source of {name} is not to be had") from None
@@ -100,6 +99,14 @@ def _source(function: Callable[..., Any]) -> str:
         raise ConfigError(f"{name} is more than its source, as it is decorated or has attributes")
     imports = "".join(f"{line}\n" for line in sorted(set(_imports(function, source))))
     return f"{imports}\n{source}" if imports else source
+
+
+def _dedent(source: str) -> str:
+    """Through the syntax tree, since to trim each line would change a string that spans lines."""
+    if not source[:1].isspace():
+        return source
+    [block] = ast.parse(f"if True:\n{source}").body
+    return f"{ast.unparse(block.body)}\n"  # type: ignore[attr-defined]
 
 
 def _imports(function: FunctionType, source: str) -> Iterator[str]:

@@ -436,3 +436,12 @@ def test_what_counts_as_a_component():
     assert not is_component_instance(Holder)
     with pytest.raises(TypeError, match="takes no arguments"):
         type("Bare", (ComponentBase,), {})(1)
+
+
+async def test_an_inner_functions_text_keeps_its_indentation():
+    def letter() -> str:
+        return """Dear all,
+        goodbye."""
+
+    loaded = FunctionTool.load_component(FunctionTool(letter, "").dump_component(), trusted=True)
+    assert await loaded.run_json({}, CancellationToken()) == letter()
