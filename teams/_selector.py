@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Literal, Unpack
@@ -21,7 +21,7 @@ from greenroom.agents.models import (
     SystemMessage,
     UserMessage,
 )
-from greenroom.state import SelectorManagerState, StateError
+from greenroom.state import SelectorManagerState, StateError, thaw
 
 from ._errors import SpeakerError
 from ._policy import Floor, SpeakerPolicy
@@ -104,6 +104,7 @@ class _Judge:
         # The context follows the thread, so it needs no saving. A load or a reset makes a new thread.
         self._thread: Thread | None = None
         self._seen = 0
+        self._initial: Mapping[str, Any] | None = None  # the context's state as it was given
 
     async def pick(self, candidates: Sequence[str], floor: Floor) -> str | None:
         messages = await self._question(candidates, floor.thread)
@@ -150,16 +151,19 @@ class _Judge:
         return [UserMessage(content=prompt, source="user")]
 
     async def _history(self, thread: Thread) -> list[LLMMessage]:
-        if self._thread is not None and self._thread is not thread:
+        if self._initial is None:
+            self._initial = thaw(await self._context.save_state())
+        elif self._thread is not thread:
             await self._context.clear()
+            await self._context.load_state(thaw(self._initial))
             self._seen = 0
-        self._thread = thread
+        self._thread = None  # if this is cut off, start again
         for message in thread[self._seen :]:
             if isinstance(message, BaseChatMessage):
                 passed = message.context if isinstance(message, HandoffMessage) else []
                 for each in (*passed, message.to_model_message()):
                     await self._context.add_message(each)
-            self._seen += 1
+        self._thread, self._seen = thread, len(thread)
         return await self._context.get_messages()
 
 

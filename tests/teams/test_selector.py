@@ -2,7 +2,7 @@ import pytest
 
 from greenroom.agents.context import BufferedChatCompletionContext
 from greenroom.agents.messages import HandoffMessage
-from greenroom.agents.models import AssistantMessage, ModelRequestError, ModelUnavailableError
+from greenroom.agents.models import AssistantMessage, ModelRequestError, ModelUnavailableError, UserMessage
 from greenroom.teams import AgentError, SelectorGroupChat
 from support.chat import Model, Talker, calls, failing, kinds, through_json
 
@@ -120,3 +120,32 @@ async def test_the_history_shows_the_calls_that_travel_with_a_handoff_as_one_lis
     task = HandoffMessage(content="Yours.", source="bob", target="ann", context=context)
     await team(model, selector_prompt="{history}").run(task=task)
     assert model.prompts[0][0].startswith(f"bob: {made}\n")
+
+
+async def test_a_contexts_first_messages_outlast_a_load():
+    model = Model("ann", "bob", "bob")
+    context = BufferedChatCompletionContext(9, [UserMessage(content="Prefer ann.", source="boss")])
+    chat = team(model, selector_prompt="{history}", model_context=context)
+    await chat.run(task="go")
+    state = await chat.save_state()
+    await chat.run()
+    await chat.load_state(state)
+    await chat.run()
+    assert model.prompts[2] == model.prompts[1]
+    assert model.prompts[2][0].startswith("boss: Prefer ann.")
+
+
+async def test_a_context_that_fails_part_way_holds_nothing_twice():
+    fail = failing(2)
+
+    class Flaky(BufferedChatCompletionContext):
+        async def add_message(self, message):
+            await fail()
+            await super().add_message(message)
+
+    model, passed = Model("ann"), [UserMessage(content="earlier", source="user")]
+    chat = team(model, selector_prompt="{history}", model_context=Flaky(9))
+    with pytest.raises(AgentError, match="boom"):
+        await chat.run(task=HandoffMessage(content="go", source="user", target="ann", context=passed))
+    await chat.run()
+    assert model.prompts[0][0].count("earlier") == 1
