@@ -105,7 +105,8 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         self._prompter = Prompter()
         # Then no code of the user's stands between a reply and the message that is made of it.
         self._is_built_in = not (workbench or output_content_type) and all(
-            type(part).__module__.startswith("greenroom.") for part in (self, self._model_context)
+            type(part).__module__.startswith("greenroom.") and not isinstance(part, TaskRunnerTool)
+            for part in (self, self._model_context, *self._tools)
         )
 
     @property

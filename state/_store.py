@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
+from operator import itemgetter
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +15,7 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
+from ._errand import Errand
 from ._errors import (
     ConversationBusyError,
     ConversationExistsError,
@@ -71,15 +74,16 @@ class Store:
     async def refresh(self, recording: Recording) -> None:
         """Add to `recording` what has been committed since it was read."""
         id, known = recording.id, recording._decoder
-        found = await self._database.fetch(_READ, id, known.rows)
-        if not found:
-            raise UnknownConversationError(f"There is no conversation {id!r}")
-        heads = [(length, checksum) for length, checksum, data in found if data is None]
-        rows = [bytes(data) for _, data in sorted((at, data) for at, _, data in found if data is not None)]
-        if len(rows) > _ROWS_ON_THE_LOOP:
-            await anyio.to_thread.run_sync(recording._extend, rows)
-        else:
-            recording._extend(rows)
+        async with recording._refreshing:
+            found = await self._database.fetch(_READ, id, known.rows)
+            if not found:
+                raise UnknownConversationError(f"There is no conversation {id!r}")
+            heads = [(length, checksum) for length, checksum, data in found if data is None]
+            rows = [data for _, _, data in sorted(found, key=itemgetter(0)) if data is not None]
+            if len(rows) > _ROWS_ON_THE_LOOP:
+                await anyio.to_thread.run_sync(recording._extend, rows)
+            else:
+                recording._extend(rows)
         if heads != [(known.rows, known.checksum)]:
             raise DamagedJournalError(f"The journal of {id!r} is incomplete: it ends after {known.rows} rows")
 
@@ -90,7 +94,7 @@ class Store:
     async def fork(self, id: str, turn: int | None = None, *, to: str) -> None:
         """Start the conversation `to` from a turn of another, by default its last. It has its own copy."""
         parent = await self.read(id)
-        rows = parent._rows[: parent._end_of(parent.turns if turn is None else turn)[0]]
+        rows = parent._rows[: parent._settled_rows if turn is None else parent._end_of(turn)[0]]
         await self._create(to, rows, {"kind": "fork", "at": time.time(), "parent": id})
 
     async def add(self, recording: Recording, *, to: str | None = None) -> None:
@@ -153,15 +157,19 @@ class Store:
 
     @asynccontextmanager
     async def _locked(self, id: str) -> AsyncIterator[None]:
-        with anyio.CancelScope(shield=True):
-            if not await self._database.lock(_checked(id)):
-                raise ConversationBusyError(f"The conversation {id!r} is open elsewhere")
-        try:
-            yield
-        finally:
-            with anyio.CancelScope(shield=True):
+        taking = Errand(partial(self._database.lock, _checked(id)))
+
+        async def release() -> None:
+            if await taking.result():
                 await self._database.settle(id)
                 await self._database.unlock(id)
+
+        try:
+            if not await taking.result():
+                raise ConversationBusyError(f"The conversation {id!r} is open elsewhere")
+            yield
+        finally:
+            await Errand(release).result()
 
     async def _exists(self, id: str) -> bool:
         return bool(await self._database.fetch("SELECT 1 FROM greenroom_journals WHERE id = $1", id))

@@ -1,7 +1,7 @@
 """A team whose every turn and step is committed to a store."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from datetime import datetime
 from typing import Any, Self
 
@@ -43,6 +43,8 @@ class Conversation:
             )
         self.team, self.id = team, id
         self._store, self._label, self._resumable = store, label or team.name, resumable
+        if not self._label.isprintable():
+            raise ValueError(f"A conversation's label is printable text, not {self._label!r}")
         self._stack: AsyncExitStack | None = None
         self._opened: Journal | None = None
         self._run: _RecordedRun | None = None
@@ -66,6 +68,8 @@ class Conversation:
     async def __aenter__(self) -> Self:
         if self._stack is not None:
             raise RuntimeError("The conversation is open already")
+        if self.team._witness is not None:
+            raise RuntimeError("The team is in another conversation, which is still open")
         await self._open()
         return self
 
@@ -77,6 +81,7 @@ class Conversation:
         finally:
             self._run = None
             if stack is not None:
+                self.team._witness = None
                 await stack.aclose()
 
     async def run(
@@ -134,11 +139,29 @@ class Conversation:
             journal = await stack.enter_async_context(self._store.journal(self.id))
             await self._load(journal, journal.state)
             self._opened, self._stack = journal, stack.pop_all()
+        self.team._witness = self._recording_load
 
     async def _load(self, journal: Journal, state: Mapping[str, Any]) -> None:
         if state:
-            await self.team.load_state(state)
+            await self._restore(state)
             journal.adopt(await snapshot_of(self.team))
+
+    async def _restore(self, state: Mapping[str, Any]) -> None:
+        """Load the team, with no record of it."""
+        witness, self.team._witness = self.team._witness, None
+        try:
+            await self.team.load_state(state)
+        finally:
+            self.team._witness = witness
+
+    @asynccontextmanager
+    async def _recording_load(self) -> AsyncIterator[None]:
+        """Around the user's own `reset` or `load_state` of the team."""
+        journal = await self._ready()
+        self._refuse_open_turn()
+        yield
+        if journal.state:
+            await journal.commit("load", [], await snapshot_of(self.team), None)
 
     async def _ready(self) -> Journal:
         """The journal. After a failure of the store, it and the team go back to what was committed."""
@@ -148,22 +171,26 @@ class Conversation:
             first = self._run.opening if self._run else None
             await self._open()
             if first and not self._journal.state:  # not even the task was committed
-                await self.team.load_state(thaw(first))
+                await self._restore(thaw(first))
         return self._journal
 
     async def _make_way(self) -> None:
         if not await self.team._make_way():
             raise ValueError("The conversation is already running.")
 
-    async def _prepare(self, task: Task, token: CancellationToken | None, streaming: bool, echo: bool) -> Run:
-        messages = self.team._task(task)
-        await self._make_way()
-        journal = await self._ready()
-        if messages and journal.head.turn_is_open:
+    def _refuse_open_turn(self) -> None:
+        if self._journal.head.turn_is_open:
             raise OpenTurnError(
                 f"Turn {self.turns + 1} of {self.id!r} is unfinished. "
                 "Carry on with run() and no task, or abandon() it."
             )
+
+    async def _prepare(self, task: Task, token: CancellationToken | None, streaming: bool, echo: bool) -> Run:
+        messages = self.team._task(task)
+        await self._make_way()
+        await self._ready()
+        if messages:
+            self._refuse_open_turn()
         self.team._manager.admit(messages)  # a run that is refused leaves no record
         self._suspended = False
         return _RecordedRun(self, messages, token, streaming, echo)
@@ -183,7 +210,7 @@ class _RecordedRun(Run):
         self._turn = self._journal.open_turn()
         self.opening: Mapping[str, Any] | None = None
         # Those whose reply reaches the turn's commit through no code of the user's.
-        members = chat.team._participants if chat.team._manager.is_built_in else ()
+        members = chat.team._participants if chat.team._is_built_in else ()
         self._direct = {each.name for each in members if type(each) is AssistantAgent}
 
     async def play(self, turns: Callable[[], Awaitable[str | None]]) -> TaskResult:
@@ -210,7 +237,7 @@ class _RecordedRun(Run):
                 raise
             raise fault from None
         except BaseException:
-            if journal.fault is None:
+            if journal.fault is None and journal.head.status == "running":  # or its last turn has ended it
                 status: Status = "waiting" if journal.head.waiting else "idle"
                 goes_on = chat._suspended or chat._resumable
                 with anyio.CancelScope(shield=True):

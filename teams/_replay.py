@@ -41,6 +41,10 @@ async def replay(
     messages: list[AnyMessage] = []
     result = TaskResult(messages=[])
     while (first := script.turn) is not None:
+        if script.end["kind"] == "load":
+            await team.load_state(script.end["state"])
+            script.advance()
+            continue
         task = team._catalog.load(script.end["messages"]) if script.end["kind"] == "task" else []
         try:
             result = await team._result(_ReplayRun(task, script))
@@ -87,7 +91,7 @@ class _ReplayRun(Run):
 
     async def proceed(self) -> bool:
         script = self._script
-        if script.turn is None or script.end["kind"] == "task":
+        if script.turn is None or script.end["kind"] in ("task", "load"):
             return False
         if script.is_cut_short and script.now.chapter.speakers is None:
             self.alarm.cancel()

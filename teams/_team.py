@@ -1,8 +1,8 @@
 """A team as its user sees it: a handle on a manager and its containers."""
 
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence, Set
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence, Set
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal, Self, TypedDict, cast
@@ -78,6 +78,7 @@ class BaseGroupChat(Snapshotted, Team):
         self._run: Run | None = None
         self._reader: int | None = None
         self._changing = self._closed = False
+        self._witness: Callable[[], AbstractAsyncContextManager[None]] | None = None  # of resets and loads
 
     @property
     def name(self) -> str:
@@ -245,11 +246,18 @@ class BaseGroupChat(Snapshotted, Team):
         await self._attach()
         if not await self._make_way():
             raise RuntimeError(f"The team cannot be {verb} while it is running.")
-        self._changing = True
-        try:
-            yield
-        finally:
-            self._changing = False
+        async with (self._witness or nullcontext)():
+            self._changing = True
+            try:
+                yield
+            finally:
+                self._changing = False
+
+    @property
+    def _is_built_in(self) -> bool:
+        """Whether a turn goes from its speaker to its commit through no code of the user's."""
+        is_ours = type(self).__module__.startswith("greenroom.") and self._given_runtime is None
+        return is_ours and self._manager.is_built_in
 
     def _require_started(self, verb: str) -> None:
         if self._runtime is None:

@@ -126,6 +126,8 @@ class Decoder:
         self._values: list[Any] = []
 
     def read(self, row: bytes) -> list[Record]:
+        if type(row) is not bytes:  # SQLite lets a column hold anything
+            raise self.damage("it is not binary")
         body = memoryview(row)[5:]
         self._check_format(row)
         checksum = zlib.crc32(body, self.checksum)

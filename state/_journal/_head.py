@@ -8,7 +8,7 @@ from ._format import Record
 
 Status = Literal["running", "waiting", "idle", "failed"]
 
-BOUNDARIES = ("task", "turn", "stop")
+BOUNDARIES = ("task", "turn", "stop", "load")
 
 
 @dataclass(slots=True)
@@ -66,7 +66,7 @@ class Head:
             case "turn":
                 chapter.end, self.turns = record, self.turns + 1
                 self.chapter = Chapter(self.turns + 1)
-            case "task" | "stop":
+            case "task" | "stop" | "load":
                 chapter.end = record
                 begun = bool(chapter.speakers or chapter.steps)
                 self.chapter = Chapter(chapter.turn, chapter.attempt + begun)

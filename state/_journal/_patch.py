@@ -1,86 +1,148 @@
 """The change from one snapshot to the next, at a cost that follows the change and not the history."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import dropwhile
 from typing import Any
 
 from .._snapshot import History, dump_item
 
 _LISTS = (list, History)
+_BLOCK = 64  # characters of a text that are looked for at a time
+_MOST_EDITS = 16  # a reader copies the text for each
 
 Path = tuple[Any, ...]
 
 
 class Patch(list[tuple[Any, ...]]):
-    """Changes to nested mappings, each at a path of keys.
+    """Changes to be made in order, each at a path of keys and indexes.
 
-    `(path, value)` sets, `(path,)` removes, and `(path, keep, tail)` cuts a list or a text and extends it.
+    `(path,)` removes, `(path, value)` sets, `(path, None, None)` moves a key to the end, and
+    `(path, start, stop, new)` replaces a slice of a list or a text.
     """
 
+    def compare(self, old: Any, new: Any, path: Path) -> None:
+        kind = type(new)
+        if kind is dict and type(old) is dict:
+            self._compare_mappings(old, new, path)
+        elif kind in _LISTS and type(old) in _LISTS:
+            self._compare_lists(old, new, path)
+        elif kind is not type(old) or old != new:
+            is_text = kind is str and type(old) is str
+            edits = _edits(old, new) if is_text else None
+            self += [(path, *edit) for edit in edits] if edits else [(path, new)]
 
-def diff(old: Any, new: Any) -> Patch:
-    """The patch from one mapping to another."""
+    def _compare_mappings(self, old: dict[Any, Any], new: dict[Any, Any], path: Path) -> None:
+        for key, value in new.items():
+            if (before := old.get(key, ...)) is not value:
+                self.compare(before, value, (*path, key))
+        if list(old) != list(new):
+            self += [((*path, key),) for key in old if key not in new]
+            patched = iter(old | new)
+            self += [((*path, key), None, None) for key in dropwhile(lambda key: key in patched, new)]
+
+    def _compare_lists(self, old: list[Any] | History, new: list[Any] | History, path: Path) -> None:
+        if (
+            isinstance(old, History)
+            and isinstance(new, History)
+            and (old.items is new.items or not old.length)
+        ):
+            had, has = old.length, new.length
+            keep = min(had, has)
+        else:
+            before, after = _members(old, like=new), _members(new, like=old)
+            keep = self._compare_members(before, after, path)
+            had, has = len(before), len(after)
+        if keep < had or keep < has:
+            self.append(
+                (path, keep, had, History(new.since(keep)) if isinstance(new, History) else new[keep:])
+            )
+
+    def _compare_members(self, before: list[Any], after: list[Any], path: Path) -> int:
+        """Patch as many members as is worthwhile, and count them. Those removed leave `before` too."""
+        may_slide = True
+        for index, item in enumerate(after):
+            if may_slide and index < len(before) and before[index] is not item and before[index] != item:
+                may_slide = False
+                with suppress(ValueError):  # a window that has moved on
+                    stop = before.index(item, index)
+                    del before[index:stop]
+                    self.append((path, index, stop, []))
+            if index == len(before):
+                return index
+            if (was := before[index]) is not item:
+                if type(was) is not type(item) or not (_has_parts(was) or was == item):
+                    return index
+                self.compare(was, item, (*path, index))
+        return len(after)
+
+
+def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> Patch:
     patch = Patch()
-    _compare(old, new, (), patch)
+    patch.compare(old, new, ())
     return patch
 
 
-def _compare(old: dict[Any, Any], new: dict[Any, Any], path: Path, patch: Patch) -> None:
-    if old.keys() != new.keys():
-        patch += [((*path, key),) for key in old if key not in new]
-    for key, after in new.items():
-        before = old.get(key, ...)
-        if before is after:
+def _members(items: list[Any] | History, like: list[Any] | History) -> list[Any]:
+    if not isinstance(items, History):
+        return items.copy()
+    return list(items.since() if isinstance(like, History) else map(dump_item, items.since()))
+
+
+def _has_parts(value: Any) -> bool:
+    return type(value) in (dict, list) or (type(value) is str and len(value) > _BLOCK)
+
+
+def _edits(old: str, new: str) -> list[tuple[int, int, str]] | None:
+    """The slices to replace, one after another, or None if the texts share nothing.
+
+    A prompt that holds a whole talk changes only here and there, and must not be stored whole each turn.
+    """
+    if len(old) > _BLOCK and new.startswith(old):
+        return [(len(old), len(old), new[len(old) :])]
+    edits: list[tuple[int, int, str]] = []
+    passed = done = start = 0  # `new[:done] + old[passed:]` is the text after the edits so far
+    stride = _BLOCK
+    while start + _BLOCK <= len(old) and len(edits) < _MOST_EDITS:
+        found = new.find(old[start : start + _BLOCK], done)
+        if found < 0:
+            start, stride = start + stride, stride * 2  # each miss reads all that is left of `new`
             continue
-        kind = type(after)
-        if kind is dict and type(before) is dict:
-            _compare(before, after, (*path, key), patch)
-        elif kind in _LISTS and type(before) in _LISTS:
-            if splice := _splice(before, after):
-                patch.append(((*path, key), *splice))
-        elif kind is not type(before) or before != after:
-            grew = kind is str and type(before) is str and before and after.startswith(before)
-            change = (len(before), after[len(before) :]) if grew else (after,)
-            patch.append(((*path, key), *change))
-
-
-def _splice(old: list[Any] | History, new: list[Any] | History) -> tuple[int, Any] | None:
-    before, had = (old.items, old.length) if isinstance(old, History) else (old, len(old))
-    after, has = (new.items, new.length) if isinstance(new, History) else (new, len(new))
-    keep = min(had, has)
-    if keep and before is not after:
-        if type(old) is not type(new):
-            before, after = _as_data(old, keep), _as_data(new, keep)
-        if before[:keep] != after[:keep]:
-            keep = next((index for index in range(keep) if before[index] != after[index]), keep)
-    if keep == had == has:
-        return None
-    return keep, History(new.since(keep)) if isinstance(new, History) else new[keep:]
-
-
-def _as_data(items: list[Any] | History, size: int) -> Sequence[Any]:
-    return list(map(dump_item, items.items[:size])) if isinstance(items, History) else items
+        if start > passed or found > done:
+            edits.append((done, done + start - passed, new[done:found]))
+        passed, done = start + _BLOCK, found + _BLOCK
+        start, stride = passed, _BLOCK
+    edits.append((done, done + len(old) - passed, new[done:]))
+    return edits if done else None
 
 
 def apply(state: dict[str, Any], patch: Sequence[Sequence[Any]]) -> dict[str, Any]:
     """Edit `state`, and return it. The patch can be used again."""
     for change in patch:
-        holder, path = state, change[0]
+        holder: Any = state
+        path = change[0]
         for key in path[:-1]:
+            if type(holder) is list:  # its members may be shared
+                holder[key] = outline(holder[key])
             holder = holder[key]
         key = path[-1]
-        if len(change) == 2:
+        if len(change) == 4:
+            _, start, stop, new = change
+            if type(holder) is dict and type(holder[key]) is list:
+                holder[key][start:stop] = new
+            else:
+                holder[key] = holder[key][:start] + new + holder[key][stop:]
+        elif len(change) == 2:
             holder[key] = outline(change[1])
         elif len(change) == 1:
             del holder[key]
-        elif type(holder[key]) is str:
-            holder[key] = holder[key][: change[1]] + change[2]
         else:
-            holder[key][change[1] :] = change[2]
+            holder[key] = holder.pop(key)
     return state
 
 
 def outline(value: Any) -> Any:
-    """A copy of just those containers that `apply` may edit."""
+    """A copy of just those containers that `apply` edits in place."""
     if type(value) is dict:
         return {key: outline(item) for key, item in value.items()}
     return value.copy() if type(value) is list else value

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import anyio
 import msgpack
 
 from .._errors import DamagedJournalError, UnknownConversationError
@@ -35,6 +36,8 @@ class Recording:
         self._rows: list[bytes] = []
         self._records: list[Record] = []
         self._turn_ends: list[tuple[int, int]] = []  # rows and records up to each turn's end
+        self._settled_rows = 1  # up to the last turn, and whatever ended its run
+        self._refreshing = anyio.Lock(fast_acquire=True)
         self._decoder, self._head = Decoder(id), Head()
         self._state: dict[str, Any] = {}
         self._checkpoints: dict[int, dict[str, Any]] = {0: {}}  # the state after so many records
@@ -136,6 +139,8 @@ class Recording:
         self._records.append(record)
         for message in record.get("messages", ()):
             self.transcript.append(Shown(head.chapter.turn if kind == "shown" else head.turns, message))
+        if kind in ("turn", "stop", "load") or (kind == "task" and not head.turns):
+            self._settled_rows = len(self._rows)
         if kind == "open" or kind == "turn":
             self._turn_ends.append((len(self._rows), len(self._records)))
         elif kind == "task" and not head.turns and self._records[self._turn_ends[0][1] - 1]["kind"] == "open":
@@ -152,11 +157,14 @@ class Recording:
         return state
 
     def playbacks(self, until: int | None = None) -> Iterator[Playback]:
-        """What a replay needs for each task, turn and stop, up to the end of turn `until`."""
-        head, prompts = Head(), dict[str, Any]()
+        """What a replay needs for each boundary, up to the end of turn `until`."""
+        head, prompts, state = Head(), dict[str, Any](), dict[str, Any]()
         for record in self._records[: None if until is None else self._end_of(until)[1]]:
             if "prompt_patch" in record:
                 record = {**record, "input": outline(_follow_prompt(prompts, record))}
+            apply(state, record.get("patch", ()))
+            if record["kind"] == "load":
+                record = {**record, "state": thaw(state)}
             chapter = head.chapter
             head.absorb(record)
             if record["kind"] in BOUNDARIES:

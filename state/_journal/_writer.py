@@ -69,7 +69,7 @@ class Journal:
     async def commit(
         self, boundary: str, messages: Sequence[Any], snapshot: Snapshot, stop: str | None
     ) -> None:
-        """Commit a task, a turn or a stop, with the end of the run if this is that."""
+        """Commit a task, a turn, a stop or a load, with the end of the run if this is that."""
         self.note(
             {"kind": boundary, "messages": History(messages), "patch": self._patch(snapshot), "stop": stop}
         )

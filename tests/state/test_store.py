@@ -1,5 +1,6 @@
 """One suite for both stores."""
 
+import asyncio
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
@@ -59,6 +60,28 @@ async def test_a_bad_id_is_refused(store, id):
         await ticket(store, id)
 
 
+async def test_a_label_that_a_database_cannot_hold_is_refused(store):
+    with pytest.raises(ValueError, match="printable"):
+        Conversation(Desk().team(), store, "t", label="caf\udce9")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_cancelled_task_leaves_no_lock_behind(store):
+    async def open_and_close(id):
+        async with Conversation(Desk().team(), store, id):
+            pass
+
+    for passes in range(40):
+        task = asyncio.create_task(open_and_close(id := f"t{passes}"))
+        for _ in range(passes):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        with anyio.fail_after(30):
+            while await store.is_open(id):
+                await anyio.sleep(0.01)
+
+
 async def test_a_fork_repeats_no_effect_and_outlives_its_parent(store):
     desk = Desk()
     await ticket(store, "t", desk)
@@ -109,7 +132,9 @@ async def test_a_reader_follows_a_writer(store):
         first = await chat.run(task="one")
         recording = await store.read("t")
         second = await chat.run(task="two")
-    await store.refresh(recording)
+    async with anyio.create_task_group() as group:
+        for _ in range(2):
+            group.start_soon(store.refresh, recording)
     assert [shown.message["id"] for shown in recording.transcript] == [
         m.id for m in (*first.messages, *second.messages)
     ]

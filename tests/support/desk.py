@@ -3,7 +3,8 @@
 import json
 from collections import Counter
 
-from greenroom.agents import AssistantAgent, UserProxyAgent
+from greenroom.agents import AssistantAgent, BaseChatAgent, Response, UserProxyAgent
+from greenroom.agents.messages import TextMessage
 from greenroom.agents.models import (
     CreateResult,
     FunctionCall,
@@ -46,6 +47,29 @@ class RuleModel(ReplayChatCompletionClient):
         if isinstance(result.content, str):
             yield result.content
         yield result
+
+
+class Custom(BaseChatAgent):
+    """Awaits `work(self)` in each turn, and saves `state`."""
+
+    produced_message_types = (TextMessage,)
+
+    def __init__(self, work):
+        super().__init__("custom", "Does its work.")
+        self.work, self.state = work, {}
+
+    async def on_messages(self, messages, cancellation_token):
+        await self.work(self)
+        return Response(chat_message=TextMessage(content="Done", source=self.name))
+
+    async def on_reset(self, cancellation_token):
+        self.state = {}
+
+    async def save_state(self):
+        return self.state
+
+    async def load_state(self, state):
+        self.state = state
 
 
 def clerk_rule(messages):

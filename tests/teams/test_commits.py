@@ -1,22 +1,18 @@
-"""When a reply reaches the disk, and that what is stored as changes reads back whole."""
+"""When a reply reaches the disk."""
 
-import random
 import sqlite3
 from contextlib import closing
-from copy import deepcopy
-from datetime import date
 
 import pytest
 from pydantic import BaseModel, field_validator
 
-from greenroom.agents import AssistantAgent, BaseChatAgent, Response
+from greenroom.agents import AssistantAgent
 from greenroom.agents.context import UnboundedChatCompletionContext
-from greenroom.agents.messages import TextMessage
-from greenroom.agents.models import SystemMessage
-from greenroom.state import DivergenceError, TeamParts, open_store
-from greenroom.teams import Conversation, DiGraphBuilder, GraphFlow, RoundRobinGroupChat, replay
+from greenroom.agents.tools import FunctionTool
+from greenroom.state import open_store
+from greenroom.teams import Conversation, DiGraphBuilder, GraphFlow, RoundRobinGroupChat
 from greenroom.teams.conditions import FunctionalTermination, MaxMessageTermination
-from support.desk import RuleModel
+from support.desk import Custom, RuleModel
 
 REPLY = '{"word": "heliotrope"}'
 
@@ -32,27 +28,6 @@ def ann(kind=AssistantAgent, **options):
 
 def alone(agent, **options):
     return RoundRobinGroupChat([agent], max_turns=1, **options)
-
-
-class Custom(BaseChatAgent):
-    produced_message_types = (TextMessage,)
-
-    def __init__(self, work):
-        super().__init__("custom", "Does its work.")
-        self.work, self.state = work, {}
-
-    async def on_messages(self, messages, cancellation_token):
-        await self.work(self)
-        return Response(chat_message=TextMessage(content="Done", source=self.name))
-
-    async def on_reset(self, cancellation_token):
-        self.state = {}
-
-    async def save_state(self):
-        return self.state
-
-    async def load_state(self, state):
-        self.state = state
 
 
 def in_a_function(look):
@@ -131,11 +106,37 @@ def in_a_stream(look):
     return alone(AssistantAgent("ann", Looking(lambda _: REPLY), model_client_stream=True))
 
 
+def in_a_tools_state(look):
+    model = RuleModel(lambda _: REPLY)
+
+    class Looking(FunctionTool):
+        async def save_state_json(self):
+            if model.log:
+                look()
+            return {}
+
+    def rest() -> None: ...
+
+    return alone(AssistantAgent("ann", model, tools=[Looking(rest, "Rests.")]))
+
+
+def in_a_team_subclass(look):
+    model = RuleModel(lambda _: REPLY)
+
+    class Looking(RoundRobinGroupChat):
+        async def save_state(self):
+            if model.log:
+                look()
+            return await super().save_state()
+
+    return Looking([AssistantAgent("ann", model)], max_turns=1)
+
+
 @pytest.mark.parametrize(
     "make",
     [
         *(in_a_function, in_a_condition, in_a_subclass, in_a_context, in_a_validator),
-        *(in_an_edge, in_a_wrapper, in_a_tool, in_a_stream),
+        *(in_an_edge, in_a_wrapper, in_a_tool, in_a_stream, in_a_tools_state, in_a_team_subclass),
     ],
 )
 async def test_a_reply_is_on_disk_before_your_code_sees_it(tmp_path, make):
@@ -151,59 +152,3 @@ async def test_a_plain_assistants_turn_is_one_commit(tmp_path):
     async with open_store(tmp_path / "runs.db") as store, Conversation(team, store, "t") as chat:
         await chat.run(task="Speak")
         assert len(rows(tmp_path / "runs.db")) == 1 + chat.turns == 6
-
-
-async def test_a_message_that_is_edited_between_calls_is_recorded_as_it_was_sent():
-    def team(step):
-        model, prompt = RuleModel(lambda _: "Yes"), [SystemMessage(content="Round")]
-
-        async def work(_):
-            await model.create(prompt)
-            prompt[0].content += step
-
-        return RoundRobinGroupChat([Custom(work)], max_turns=3)
-
-    async with open_store(":memory:") as store:
-        async with Conversation(team(" I"), store, "t") as chat:
-            await chat.run(task="Count")
-        await replay(team(" I"), store, "t")
-        with pytest.raises(DivergenceError, match=r"(?s)Turn 2.*-Round I\n\+Round X"):
-            await replay(team(" X"), store, "t")
-
-
-def any_value(rng, depth=3):
-    leaves = [None, True, 2, -(2**70), 1.5, "", "a", "long " * 20, b"\0", (1, "a"), {3}, date(2030, 1, 1)]
-    if not depth or rng.random() < 0.4:
-        return rng.choice(leaves)
-    items = [any_value(rng, depth - 1) for _ in range(rng.randrange(4))]
-    keys = rng.sample(["a", "b", "key " * 20, 7, (1, 2), None], len(items))
-    return items if rng.random() < 0.5 else dict(zip(keys, items, strict=True))
-
-
-def edited(rng, value):
-    if rng.random() < 0.1:
-        return any_value(rng)
-    if isinstance(value, dict):
-        kept = {key: edited(rng, item) for key, item in value.items() if rng.random() < 0.9}
-        return kept | {rng.choice("abc"): any_value(rng)} if rng.random() < 0.3 else kept
-    if isinstance(value, list):
-        return [*value[: rng.randint(0, len(value) + 3)], any_value(rng, 1)]
-    return value + "more" if isinstance(value, str) else value
-
-
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize("seed", range(5))
-async def test_any_run_of_states_reads_back_at_every_turn(seed):
-    rng, states = random.Random(seed), []
-
-    async def work(agent):
-        agent.state = {name: edited(rng, agent.state.get(name, {})) for name in "xyz"}
-        states.append(deepcopy(agent.state))
-
-    async with open_store(":memory:") as store:
-        for _ in range(4):
-            async with Conversation(RoundRobinGroupChat([Custom(work)], max_turns=15), store, "t") as chat:
-                await chat.run(task="Change")
-        recording = await store.read("t")
-    stored = [TeamParts.split(recording.state_at(turn)).participants["custom"] for turn in range(1, 61)]
-    assert [part["agent_state"] for part in stored] == states

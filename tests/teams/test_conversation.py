@@ -1,6 +1,7 @@
 """Conversations: what is committed, what runs again, and who may write."""
 
-from contextlib import aclosing
+import asyncio
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -11,7 +12,7 @@ from greenroom.agents import AssistantAgent, BaseChatAgent, Response, TaskResult
 from greenroom.agents.messages import ModelClientStreamingChunkEvent, TextMessage
 from greenroom.agents.models import FunctionExecutionResultMessage
 from greenroom.agents.tools import FunctionTool, TeamTool
-from greenroom.runtime import CancellationToken
+from greenroom.runtime import CancellationToken, OperationCancelled
 from greenroom.state import (
     AlreadyAnsweredError,
     ConversationBusyError,
@@ -434,3 +435,48 @@ async def test_a_task_that_the_team_refuses_leaves_no_record(store):
         with pytest.raises(ValueError, match="HandoffMessage"):
             await chat.run(task="Room 12")
         assert (chat.status, (await store.read("t")).export()) == ("idle", before)
+
+
+async def test_a_cancellation_during_the_last_commit_leaves_the_run_finished(store):
+    token = CancellationToken()
+
+    async def cancel_at_the_end():
+        while chat.turns < 2:
+            await anyio.lowlevel.checkpoint()
+        token.cancel()
+
+    async with (
+        Conversation(Desk().team(), store, "t", resumable=True) as chat,
+        anyio.create_task_group() as group,
+    ):
+        group.start_soon(cancel_at_the_end)
+        with suppress(asyncio.CancelledError, OperationCancelled):
+            await chat.run(task=TASK, cancellation_token=token)
+    assert (await store.read("t")).status == "idle"
+
+
+async def test_a_reset_and_a_load_are_committed_and_replayed(store):
+    team = Desk().team()
+    async with Conversation(team, store, "t") as chat:
+        await chat.run(task=TASK)
+        first = await team.save_state()
+        await team.reset()
+        assert await store.state_at("t") == await team.save_state() != first
+        await chat.run(task="Refund order 8")
+        await team.load_state(first)
+        with pytest.raises(RuntimeError, match="another conversation"):
+            await Conversation(team, store, "other").__aenter__()
+    await team.reset()  # no longer the conversation's affair
+    await store.fork("t", to="copy")
+    assert await store.state_at("t") == await store.state_at("copy") == first
+    assert len((await replay(team, store, "t")).messages) == 14
+    assert await team.save_state() == first
+
+
+async def test_a_reset_is_refused_while_a_turn_is_open(store):
+    async with Conversation(Desk().team(needs_approval=True), store, "t") as chat:
+        await chat.run(task=TASK)
+        with pytest.raises(OpenTurnError):
+            await chat.team.reset()
+        await chat.abandon()
+        await chat.team.reset()
