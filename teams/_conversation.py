@@ -160,8 +160,8 @@ class Conversation:
         journal = await self._ready()
         self._refuse_open_turn()
         yield
-        if journal.state:
-            await journal.commit("load", [], await snapshot_of(self.team), None)
+        journal.catch_up(self._label, await snapshot_of(self.team))
+        await journal.flush()
 
     async def _ready(self) -> Journal:
         """The journal. After a failure of the store, it and the team go back to what was committed."""
@@ -216,9 +216,8 @@ class _RecordedRun(Run):
     async def play(self, turns: Callable[[], Awaitable[str | None]]) -> TaskResult:
         chat, journal = self._chat, self._journal
         chat._run = self
-        if not journal.state:
-            self.opening = await snapshot_of(chat.team)
-            journal.begin(chat._label, self.opening)
+        self.opening = await snapshot_of(chat.team)
+        journal.catch_up(chat._label, self.opening)
         journal.begin_run()
         try:
             if not self.task:

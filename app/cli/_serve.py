@@ -96,7 +96,7 @@ async def _add_state(store: Store, source: str, state: dict[str, Any]) -> None:
     for turn, message in turns:
         said[turn].append(message)
     async with store.journal("state") as journal:
-        journal.begin(Path(source).name, {})
+        journal.catch_up(Path(source).name, {})
         for turn in range(last):
             journal.note({"kind": "turn" if turn else "task", "messages": [m.dump() for m in said[turn]]})
         await journal.commit("turn" if last else "task", said[last], state, None)

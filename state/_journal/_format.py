@@ -19,6 +19,7 @@ from .._snapshot import History, dump_item
 from ._patch import Patch, Path
 
 FORMAT = 1
+MAX_EXPANSION = 1000
 Record = dict[str, Any]
 
 _TEXT, _PACKED, _VALUE = 1, 2, 3  # msgpack extension codes
@@ -164,6 +165,33 @@ class Decoder:
         if code != _PACKED:
             raise ValueError(f"extension {code} is out of place")
         return unpack(data)
+
+
+class WaryDecoder(Decoder):
+    """For a file from elsewhere, whose numbers could stand for far more than the file holds."""
+
+    def __init__(self, name: str, file_size: int) -> None:
+        super().__init__(name)
+        self._room = MAX_EXPANSION * file_size
+        self._sizes: dict[bytes, int] = {}
+
+    def _resolve(self, code: int, data: bytes) -> Any:
+        value = super()._resolve(code, data)
+        if code == _VALUE:
+            if data not in self._sizes:
+                self._sizes[data] = len(repr(value))
+            self._take(self._sizes[data])
+        return value
+
+    def _resolve_leaf(self, code: int, data: bytes) -> Any:
+        value = super()._resolve_leaf(code, data)
+        self._take(len(value) if code == _TEXT else 0)
+        return value
+
+    def _take(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise ValueError(f"the file unpacks to more than the limit of {MAX_EXPANSION:,} times its size")
 
 
 def _unpack_all(parts: list[bytes], resolve: Any) -> list[Any]:

@@ -1,7 +1,6 @@
 """The change from one snapshot to the next, at a cost that follows the change and not the history."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from itertools import dropwhile
 from typing import Any
 
@@ -9,6 +8,7 @@ from .._snapshot import History, dump_item
 
 _LISTS = (list, History)
 _BLOCK = 64  # characters of a text that are looked for at a time
+_MOST_SPLICES = 4  # within a list. Each is looked for in all the rest of it
 _MOST_EDITS = 16  # a reader copies the text for each
 
 Path = tuple[Any, ...]
@@ -42,38 +42,34 @@ class Patch(list[tuple[Any, ...]]):
             self += [((*path, key), None, None) for key in dropwhile(lambda key: key in patched, new)]
 
     def _compare_lists(self, old: list[Any] | History, new: list[Any] | History, path: Path) -> None:
-        if (
-            isinstance(old, History)
-            and isinstance(new, History)
-            and (old.items is new.items or not old.length)
-        ):
+        if type(old) is History and type(new) is History and (old.items is new.items or not old.length):
             had, has = old.length, new.length
             keep = min(had, has)
         else:
             before, after = _members(old, like=new), _members(new, like=old)
-            keep = self._compare_members(before, after, path)
+            keep = self._compare_members(before, after, new, path)
             had, has = len(before), len(after)
         if keep < had or keep < has:
-            self.append(
-                (path, keep, had, History(new.since(keep)) if isinstance(new, History) else new[keep:])
-            )
+            self.append((path, keep, had, _part(new, keep, has)))
 
-    def _compare_members(self, before: list[Any], after: list[Any], path: Path) -> int:
-        """Patch as many members as is worthwhile, and count them. Those removed leave `before` too."""
-        may_slide = True
+    def _compare_members(self, before: list[Any], after: list[Any], new: Any, path: Path) -> int:
+        """Patch as many members as is worthwhile, and count them. `before` is spliced to match."""
+        tries = _MOST_SPLICES
         for index, item in enumerate(after):
-            if may_slide and index < len(before) and before[index] is not item and before[index] != item:
-                may_slide = False
-                with suppress(ValueError):  # a window that has moved on
-                    stop = before.index(item, index)
-                    del before[index:stop]
-                    self.append((path, index, stop, []))
             if index == len(before):
                 return index
-            if (was := before[index]) is not item:
-                if type(was) is not type(item) or not (_has_parts(was) or was == item):
-                    return index
-                self.compare(was, item, (*path, index))
+            if (was := before[index]) is item:
+                continue
+            is_alike = type(was) is type(item) and (_has_parts(item) or was == item)
+            if tries and not (is_alike and was == item):
+                tries -= 1
+                replacement = None if is_alike else (index + 1, index + 1)
+                if ends := _realign(before, after, index) or replacement:
+                    before[index : ends[0]] = after[index : ends[1]]
+                    self.append((path, index, ends[0], _part(new, index, ends[1])))
+            elif not is_alike:
+                return index
+            self.compare(before[index], item, (*path, index))
         return len(after)
 
 
@@ -87,6 +83,19 @@ def _members(items: list[Any] | History, like: list[Any] | History) -> list[Any]
     if not isinstance(items, History):
         return items.copy()
     return list(items.since() if isinstance(like, History) else map(dump_item, items.since()))
+
+
+def _part(items: list[Any] | History, start: int, stop: int) -> list[Any] | History:
+    return History(items.items[start:stop]) if isinstance(items, History) else items[start:stop]
+
+
+def _realign(before: list[Any], after: list[Any], index: int) -> tuple[int, int] | None:
+    """Where the lists next agree, if members were removed at `index`, as by a window, or put in."""
+    if after[index] in before[index + 1 :]:  # a failed `index` would spend long on its error's text
+        return before.index(after[index], index + 1), index
+    if before[index] in after[index + 1 :]:
+        return index, after.index(before[index], index + 1)
+    return None
 
 
 def _has_parts(value: Any) -> bool:
@@ -130,6 +139,10 @@ def apply(state: dict[str, Any], patch: Sequence[Sequence[Any]]) -> dict[str, An
             _, start, stop, new = change
             if type(holder) is dict and type(holder[key]) is list:
                 holder[key][start:stop] = new
+            elif type(holder[key]) is str and start == len(holder[key]):
+                text, holder[key] = holder[key], None
+                text += new  # with no other reference to it, this need not copy
+                holder[key] = text
             else:
                 holder[key] = holder[key][:start] + new + holder[key][stop:]
         elif len(change) == 2:

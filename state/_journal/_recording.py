@@ -10,7 +10,7 @@ import msgpack
 from .._errors import DamagedJournalError, UnknownConversationError
 from .._snapshot import thaw
 from .._steps import Ask
-from ._format import Decoder, Record
+from ._format import Decoder, Record, WaryDecoder
 from ._head import BOUNDARIES, Head, Status
 from ._patch import apply, outline
 from ._playback import Playback
@@ -113,7 +113,10 @@ class Recording:
                 f"The exported conversation is cut short or corrupt: {error}"
             ) from error
         recording = cls(id)
+        recording._decoder = WaryDecoder(id, len(data))
         recording._extend(rows)
+        if not recording._records or recording._records[0]["kind"] != "open":
+            raise DamagedJournalError("The exported conversation is corrupt: it has no beginning")
         return recording
 
     def _extend(self, rows: Sequence[bytes]) -> None:

@@ -53,8 +53,12 @@ class Journal:
         """Learn the snapshot of a team that has just loaded `state`."""
         self.state = rebase(self.state, loaded)
 
-    def begin(self, label: str, snapshot: Snapshot) -> None:
-        self.note({"kind": "open", "at": time.time(), "label": label, "patch": self._patch(snapshot)})
+    def catch_up(self, label: str, snapshot: Snapshot) -> None:
+        """Note the team's state if the journal is new, or if the state was changed between turns."""
+        if not self.state:
+            self.note({"kind": "open", "at": time.time(), "label": label, "patch": self._patch(snapshot)})
+        elif not self.head.turn_is_open and (patch := self._patch(snapshot)):
+            self.note({"kind": "load", "messages": [], "patch": patch, "stop": None})
 
     def begin_run(self) -> None:
         self.note({"kind": "run", "at": time.time()})
@@ -69,7 +73,7 @@ class Journal:
     async def commit(
         self, boundary: str, messages: Sequence[Any], snapshot: Snapshot, stop: str | None
     ) -> None:
-        """Commit a task, a turn, a stop or a load, with the end of the run if this is that."""
+        """Commit a task, a turn or a stop, with the end of the run if this is that."""
         self.note(
             {"kind": boundary, "messages": History(messages), "patch": self._patch(snapshot), "stop": stop}
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import zlib
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import anyio
 import asyncpg
+import msgpack
 import pytest
 
 from greenroom.runtime import AgentId, LocalRuntime, MessageContext, RoutedAgent, rpc
@@ -167,6 +169,20 @@ def test_an_export_that_is_cut_changed_or_newer_is_refused():
     version = data.index(b"\xc5") + 3  # the first byte of the first row
     with pytest.raises(DamagedJournalError, match=r"format 2.*newer"):
         Recording.from_export(data[:version] + b"\2" + data[version + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("values", "record", "complaint"),
+    [
+        ([], {"kind": "run", "at": 0}, "no beginning"),
+        ([[0] * 10**5], {"kind": "open", "messages": [msgpack.ExtType(3, bytes(4))] * 5000}, "1,000 times"),
+    ],
+)
+def test_an_export_made_by_hand_is_refused(values, record, complaint):
+    body = msgpack.packb([[], [msgpack.packb(value) for value in values], [msgpack.packb(record)]])
+    row = b"\1" + zlib.crc32(body).to_bytes(4) + body
+    with pytest.raises(DamagedJournalError, match=complaint):
+        Recording.from_export(b"greenroom journal\0" + msgpack.packb(["t", [row]]))
 
 
 async def test_a_writer_that_only_seemed_dead_is_fenced(tmp_path):

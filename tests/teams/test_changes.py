@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from greenroom.agents import AssistantAgent
-from greenroom.agents.context import BufferedChatCompletionContext
+from greenroom.agents.context import BufferedChatCompletionContext, HeadAndTailChatCompletionContext
 from greenroom.agents.models import SystemMessage
 from greenroom.state import DivergenceError, TeamParts, open_store, read_file
 from greenroom.teams import Conversation, RoundRobinGroupChat, SelectorGroupChat, replay
@@ -113,7 +113,20 @@ def nested_log(rng, turns):
     return RoundRobinGroupChat([Custom(work)], max_turns=turns)
 
 
-@pytest.mark.parametrize("make", [selector, window, nested_log])
+def head_and_tail(rng, turns):
+    members = talkers(rng, lambda: HeadAndTailChatCompletionContext(2, turns // 2))
+    return RoundRobinGroupChat(members, max_turns=turns)
+
+
+def newest_first(rng, turns):
+    async def work(agent):
+        count, *log = agent.state.get("log", [0])
+        agent.state["log"] = [count + 1, rng.randbytes(15).hex(), *log]
+
+    return RoundRobinGroupChat([Custom(work)], max_turns=turns)
+
+
+@pytest.mark.parametrize("make", [selector, window, head_and_tail, nested_log, newest_first])
 async def test_twice_the_turns_take_twice_the_room(make):
     sizes = []
     async with open_store(":memory:") as store:

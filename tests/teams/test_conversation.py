@@ -480,3 +480,26 @@ async def test_a_reset_is_refused_while_a_turn_is_open(store):
             await chat.team.reset()
         await chat.abandon()
         await chat.team.reset()
+
+
+async def test_a_load_into_a_new_conversation_is_kept_with_no_run(store):
+    earlier = Desk().team()
+    await earlier.run(task=TASK)
+    async with Conversation(Desk().team(), store, "t") as chat:
+        await chat.team.load_state(await earlier.save_state())
+    async with Conversation(Desk().team(), store, "t") as chat:
+        assert await chat.team.save_state() == await earlier.save_state()
+
+
+async def test_a_change_behind_the_conversations_back_is_replayed(store):
+    def team(inner):
+        return RoundRobinGroupChat([inner], max_turns=1)
+
+    inner = Desk().team()
+    async with Conversation(team(inner), store, "t") as chat:
+        await chat.run(task=TASK)
+        await inner.reset()
+        await chat.run(task=TASK)
+    replayed = team(Desk().team())
+    await replay(replayed, store, "t")
+    assert await replayed.save_state() == await store.state_at("t")
