@@ -71,12 +71,11 @@ class OpenTurn(Playback):
         super().check()
 
     def _note(self, step: Step, outcome: dict[str, Any]) -> None:
-        record = {"kind": "step", **_identity(step), **thaw(outcome)}
         if step.kind == "model":
-            record["prompt_patch"] = self._journal.prompt_patch(step.scope.actor, step.input)
+            rest = {**outcome, "prompt_patch": self._journal.prompt_patch(step.scope.actor, step.input)}
         else:
-            record["input"] = step.input
-        self._journal.note(record)
+            rest = {**thaw(outcome), "input": step.input}  # the caller has the value too, and may edit it
+        self._journal.note({"kind": "step", **_identity(step), **rest})
 
 
 def _identity(step: Step) -> Record:

@@ -1,7 +1,8 @@
 """The change from one snapshot to the next, at a cost that follows the change and not the history."""
 
 from collections.abc import Mapping, Sequence
-from itertools import dropwhile
+from itertools import compress, dropwhile
+from operator import is_not
 from typing import Any
 
 from .._snapshot import History, dump_item
@@ -33,16 +34,22 @@ class Patch(list[tuple[Any, ...]]):
             self += [(path, *edit) for edit in edits] if edits else [(path, new)]
 
     def _compare_mappings(self, old: dict[Any, Any], new: dict[Any, Any], path: Path) -> None:
+        if list(old) == list(new):  # the usual case, in which most values are the same objects
+            for key in compress(new, map(is_not, old.values(), new.values())):
+                self.compare(old[key], new[key], (*path, key))
+            return
         for key, value in new.items():
-            if (before := old.get(key, ...)) is not value:
-                self.compare(before, value, (*path, key))
-        if list(old) != list(new):
-            self += [((*path, key),) for key in old if key not in new]
-            patched = iter(old | new)
-            self += [((*path, key), None, None) for key in dropwhile(lambda key: key in patched, new)]
+            self.compare(old.get(key, ...), value, (*path, key))
+        self += [((*path, key),) for key in old if key not in new]
+        patched = iter(old | new)
+        self += [((*path, key), None, None) for key in dropwhile(lambda key: key in patched, new)]
 
     def _compare_lists(self, old: list[Any] | History, new: list[Any] | History, path: Path) -> None:
-        if type(old) is History and type(new) is History and (old.items is new.items or not old.length):
+        if (
+            type(old) is History
+            and type(new) is History
+            and (old.items is new.items or 0 in (old.length, new.length))
+        ):
             had, has = old.length, new.length
             keep = min(had, has)
         else:
