@@ -130,7 +130,7 @@ class Mailbox:
             self.running[delivery] = None
             return True
         if delivery.caller and (callers := self.callers_here(delivery.caller)):
-            if not self.returning and len(self.running) - len(callers) < self.limit:
+            if len(self.running) - len(callers) < self.limit:
                 self.running[delivery] = None
                 return True
             self.returning = self.returning or []

@@ -7,6 +7,7 @@ import pytest
 
 from greenroom.runtime import (
     AgentId,
+    BaseAgent,
     CancellationToken,
     DeadlockError,
     LocalRuntime,
@@ -283,3 +284,22 @@ async def test_a_handler_runs_in_a_copy_of_its_senders_context():
                 group.start_soon(client, name)
         await runtime.send_message(look("nobody"), A)
     assert seen == [(True, True)] * 61
+
+
+async def test_a_call_that_came_back_can_come_back_again_while_another_waits():
+    class Nesting(BaseAgent):
+        async def on_message_impl(self, depth, ctx):
+            if depth == 0:
+                async with anyio.create_task_group() as group:
+                    for _ in range(2):
+                        group.start_soon(self.send_message, 1, self.id)
+            elif depth == 1:
+                await anyio.wait_all_tasks_blocked()  # by now its twin is in the mailbox
+                await self.send_message(2, self.id)
+            ended.append(depth)
+
+    ended = []
+    async with LocalRuntime(shutdown_timeout=0) as runtime:
+        await Nesting.register(runtime, "nesting", Nesting)
+        await runtime.send_message(0, AgentId("nesting", "a"), timeout=10)
+    assert ended == [2, 1, 2, 1, 0]
