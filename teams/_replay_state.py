@@ -271,10 +271,7 @@ def _essence(message: AnyMessage) -> dict[str, Any]:
 
 
 def _dumps(messages: Sequence[LLMMessage]) -> list[Any]:
-    return [
-        {**(d := message.model_dump(mode="json")), "content": _without_flags(d["content"])}
-        for message in messages
-    ]
+    return [{**(d := message.dump()), "content": _without_flags(d["content"])} for message in messages]
 
 
 def _without_flags(content: Any) -> Any:

@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from typer import Argument, Option
 
-from greenroom.agents import Task, TaskResult
+from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, TextMessage
 from greenroom.state import AlreadyAnsweredError, Ask, OpenTurnError, Store, open_store
 from greenroom.teams import Conversation
@@ -55,7 +55,7 @@ async def run(
                     if abandon:
                         await chat.abandon()
                     if task is not None or more or not (abandon or await _has_finished(chat, store)):
-                        messages += (await _play(chat, await _address(task, chat, store), as_json)).messages
+                        messages += (await _play(chat, task, quiet=as_json)).messages
                     waiting = chat.waiting
                 # The conversation is closed while a person thinks, so another process may answer too.
                 if not waiting or as_json or not await _answer_all(store, id, waiting):
@@ -80,13 +80,8 @@ async def _has_finished(chat: Conversation, store: Store) -> bool:
     return chat.status == "idle" and (await store.read(chat.id)).reason not in (None, "Cancelled")
 
 
-async def _address(text: str | None, chat: Conversation, store: Store) -> Task:
-    if text is None or not chat.turns:
-        return text
-    return as_reply(TextMessage(source="user", content=text), await store.read(chat.id))
-
-
-async def _play(chat: Conversation, task: Task, quiet: bool) -> TaskResult:
+async def _play(chat: Conversation, text: str | None, *, quiet: bool) -> TaskResult:
+    task = None if text is None else await as_reply(TextMessage(source="user", content=text), chat.team)
     try:
         return await (chat.run(task=task) if quiet else Console(chat.run_stream(task=task)))
     except OpenTurnError:

@@ -10,7 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 from fastapi import HTTPException
 
-from greenroom.agents import Task, TaskResult
+from greenroom.agents import TaskResult
 from greenroom.agents.messages import TextMessage
 from greenroom.runtime import OperationCancelled
 from greenroom.state import AlreadyAnsweredError, ConversationBusyError, OpenTurnError, StoreError
@@ -214,15 +214,13 @@ class LocalRunner:
 
     async def _play(self, run: _Run, chat: Conversation) -> None:
         # Judged again now that the lock is held: another replica may have been quicker.
-        task: Task = run.task
         if run.task is None:
             if chat.status != "running":
                 return
-        elif reading := await self._readings.find(run.id):
-            if not admit(reading, self._backend.teams, run.team, run.task):
-                run.accept()
-                return
-            task = as_reply(run.task, reading.recording)
+        elif not admit(await self._readings.find(run.id), self._backend.teams, run.team, run.task):
+            run.accept()
+            return
+        task = None if run.task is None else await as_reply(run.task, chat.team)
         try:
             async with aclosing(chat.run_stream(task=task)) as stream:
                 async for item in stream:
