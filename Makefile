@@ -1,32 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin/python
-# mypy and import-linter cannot follow setuptools' folder mapping, so they read a tree of links.
-VIEW := build/view
 
 # Tests start many processes, which would each compile every library afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format view demo demo-cluster chaos bench compare
+.PHONY: test lint format demo demo-cluster chaos bench compare
 
 test: lint
 	sh tests/install_programs.sh
 	$(BIN)/pytest -n 2
 
-lint: .venv/.dev view
+lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	MYPYPATH=$(VIEW) $(BIN)/mypy -p greenroom
-	PYTHONPATH=$(VIEW) $(BIN)/lint-imports
+	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-
-view:
-	@mkdir -p $(VIEW)/greenroom
-	@find -L $(VIEW)/greenroom -maxdepth 1 -type l -exec rm {} +
-	@ln -sf $(abspath $(wildcard app/*) runtime state agents teams) $(VIEW)/greenroom/
 
 demo: .venv/.local
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model '$(MODEL)')

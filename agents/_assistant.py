@@ -103,11 +103,6 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         self._memory, self._metadata = memory or (), metadata
         self._unanswered: list[LLMMessage] | None = None
         self._prompter = Prompter()
-        # Then no code of the user's stands between a reply and the message that is made of it.
-        self._is_built_in = not (workbench or output_content_type) and all(
-            type(part).__module__.startswith("greenroom.") and not isinstance(part, TaskRunnerTool)
-            for part in (self, self._model_context, *self._tools)
-        )
 
     @property
     def model_context(self) -> ChatCompletionContext:
@@ -236,9 +231,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         messages = [*self._system_messages, *await self._model_context.get_messages()]
         if not self._model_context.append_only:
             return messages
-        prompt = self._prompter.ready(messages, self._model_client)
-        prompt.is_shown_next = self._is_built_in
-        return prompt
+        return self._prompter.ready(messages, self._model_client)
 
     async def _answer(self, text: str, result: CreateResult, message_id: str) -> BaseChatMessage:
         fields: dict[str, Any] = {"id": message_id, "source": self.name, "models_usage": result.usage}

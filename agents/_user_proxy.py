@@ -1,26 +1,24 @@
 """The agent that stands in for a person."""
 
 import inspect
-from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from greenroom.runtime import CancellationToken, OperationCancelled, call_function, future_done, start_daemon
-from greenroom.state import ConversationError, Step, Suspended
+from greenroom.runtime import CancellationToken, call_function, future_done, start_daemon
+from greenroom.state import ConversationError, Step
 
 from ._chat_agent import Emit, EmittingAgent
 from ._protocols import Response
+from ._waits import open_ended_wait
 from .messages import BaseChatMessage, HandoffMessage, TextMessage, UserInputRequestedEvent
 
 InputFunc = Callable[[str], str] | Callable[[str, CancellationToken | None], Awaitable[str]]
 
 _request_id: ContextVar[str] = ContextVar("input_request_id")
-_wait_enders: ContextVar[tuple[CancellationToken, ...]] = ContextVar("wait_enders", default=())
 
 
 class UserProxyAgent(EmittingAgent):
@@ -51,31 +49,6 @@ class UserProxyAgent(EmittingAgent):
     def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
         return (TextMessage, HandoffMessage)
 
-    @staticmethod
-    @contextmanager
-    def waits_end_with(token: CancellationToken) -> Iterator[None]:
-        """In this block, cancelling `token` makes each open-ended wait raise `Suspended`."""
-        restore = _wait_enders.set((*_wait_enders.get(), token))
-        try:
-            yield
-        finally:
-            _wait_enders.reset(restore)
-
-    @staticmethod
-    @contextmanager
-    def open_ended_wait(token: CancellationToken) -> Iterator[None]:
-        """Mark the block as a wait on a person, in the run that `token` cancels. See `waits_end_with`."""
-        enders = _wait_enders.get()
-        try:
-            with ExitStack() as stack:
-                for ender in enders:
-                    stack.enter_context(ender.scope())
-                yield
-        except (CancelledError, OperationCancelled):
-            if any(ender.is_cancelled() for ender in enders) and not token.is_cancelled():
-                raise Suspended from None
-            raise
-
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> Response:
@@ -103,7 +76,7 @@ class UserProxyAgent(EmittingAgent):
     async def _read(self, prompt: str, request_id: str, token: CancellationToken) -> str:
         restore = _request_id.set(request_id)
         try:
-            with self.open_ended_wait(token):
+            with open_ended_wait(token):
                 return await self._call(prompt, token)
         except ConversationError:
             raise

@@ -1,19 +1,9 @@
 """The actor runtime: ids, topics, subscriptions, mailboxes and typed handlers."""
 
 from ._agent import AgentProxy, BaseAgent, default_subscription, type_subscription
-from ._backend import detach
 from ._cancellation import CancellationToken
 from ._closure import ClosureAgent, ClosureContext
-from ._codec import (
-    JSON_DATA_CONTENT_TYPE,
-    MSGPACK_DATA_CONTENT_TYPE,
-    Codec,
-    MessageSerializer,
-    UnknownPayload,
-    try_get_known_serializers_for_type,
-)
 from ._context import (
-    AgentInstantiationContext,
     DefaultTopicId,
     MessageContext,
     MessageHandlerContext,
@@ -31,19 +21,30 @@ from ._errors import (
     UndeliverableException,
     UnknownRecipientError,
 )
-from ._extras import needs_extra
 from ._ids import AgentId, AgentMetadata, AgentType, TopicId
+from ._instantiation import AgentInstantiationContext
 from ._intervention import DefaultInterventionHandler, DropMessage, InterventionHandler
-from ._lazy import load_on_use
-from ._local import LocalRuntime, SingleThreadedAgentRuntime
-from ._logging import EVENT_LOGGER_NAME, ROOT_LOGGER_NAME, TRACE_LOGGER_NAME
-from ._packing import pack, unpack
 from ._protocols import ActorStore, Agent, AgentRuntime
 from ._routed import RoutedAgent, event, message_handler, rpc
 from ._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
 from ._supervision import DeadLetter, Restart, Resume, RuntimeStats, Stop
-from ._threads import call_function, future_done, start_daemon
+from ._support._event_loop import detach
+from ._support._extras import needs_extra
+from ._support._lazy import load_on_use
+from ._support._logging import EVENT_LOGGER_NAME, ROOT_LOGGER_NAME, TRACE_LOGGER_NAME
+from ._support._threads import call_function, future_done, start_daemon
 from ._tracing import trace_create_agent_span, trace_invoke_agent_span, trace_model_span, trace_tool_span
+from .local._runtime import LocalRuntime
+from .local._single_threaded import SingleThreadedAgentRuntime
+from .serialization._codec import (
+    JSON_DATA_CONTENT_TYPE,
+    MSGPACK_DATA_CONTENT_TYPE,
+    Codec,
+    MessageSerializer,
+    UnknownPayload,
+    try_get_known_serializers_for_type,
+)
+from .serialization._packing import pack, unpack
 
 __all__ = [
     "EVENT_LOGGER_NAME",

@@ -5,13 +5,17 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Self, TypeVar, overload
 
+import anyio
+
 from ._cancellation import CancellationToken
-from ._codec import MessageSerializer
-from ._context import MessageContext, being_built
+from ._context import MessageContext
 from ._ids import AgentId, AgentMetadata, AgentType, TopicId
-from ._protocols import AgentRuntime
+from ._instantiation import being_built
+from ._protocols import Agent, AgentRuntime
 from ._subscriptions import Subscription, TypePrefixSubscription, TypeSubscription
 from ._supervision import Resume, Supervision
+from ._support._logging import logger
+from .serialization._codec import MessageSerializer
 
 AgentClass = TypeVar("AgentClass", bound=type["BaseAgent"])
 
@@ -184,6 +188,19 @@ def default_subscription(cls: AgentClass | None = None) -> AgentClass | Callable
     """Subscribe each type that the class is registered as to the `default` topic."""
     decorate: Callable[[AgentClass], AgentClass] = type_subscription("default")
     return decorate(cls) if cls else decorate
+
+
+def has_state(agent: Agent) -> bool:
+    cls = type(agent)
+    return cls.save_state is not BaseAgent.save_state and cls.load_state is not BaseAgent.load_state
+
+
+async def close_agent(agent: Agent, id: AgentId) -> None:
+    with anyio.CancelScope(shield=True):
+        try:
+            await agent.close()
+        except Exception:
+            logger.exception("%s failed to close", id)
 
 
 class AgentProxy:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import anyio
 
-from ._backend import cancellation, threadsafe
-from ._logging import logger
+from ._support._event_loop import cancellation, threadsafe
+from ._support._logging import logger
 
 FutureT = TypeVar("FutureT", bound=asyncio.Future[Any])
 

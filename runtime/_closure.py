@@ -6,14 +6,14 @@ from typing import Any, Literal, Protocol
 
 from ._agent import BaseAgent
 from ._cancellation import CancellationToken
-from ._codec import msgpack_serializers
 from ._context import MessageContext, SubscriptionInstantiationContext
 from ._errors import CantHandleException
 from ._ids import AgentId, AgentType, TopicId
-from ._logging import logger
 from ._protocols import AgentRuntime
 from ._signatures import Signature
 from ._subscriptions import Subscription
+from ._support._logging import logger
+from .serialization._codec import msgpack_serializers
 
 
 class ClosureContext(Protocol):

@@ -1,27 +1,22 @@
-"""What a handler, a factory or a subscription can learn about where it runs."""
+"""What a handler or a subscription can learn about where it runs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from ._cancellation import CancellationToken
 from ._ids import AgentId, AgentType, TopicId
 
-if TYPE_CHECKING:
-    from ._mailbox import Delivery
-    from ._protocols import AgentRuntime
-
 T = TypeVar("T")
 
-current: ContextVar[Delivery | None] = ContextVar("greenroom.delivery", default=None)
-# How other runtimes name the running actor. The local one saves setting it, and relies on `current`.
+# What the local runtime is handling. `local` gives it its type.
+local_envelope: ContextVar[Any] = ContextVar("greenroom.envelope", default=None)
+# How other runtimes name the running actor. The local one saves setting it, and relies on its envelope.
 handling: ContextVar[AgentId | None] = ContextVar("greenroom.handling", default=None)
-# Emptied when the factory returns, because tasks and timers that it started have copied the context.
-_building: ContextVar[Sequence[tuple[AgentRuntime, AgentId]]] = ContextVar("greenroom.building", default=())
 _subscribing: ContextVar[AgentType | None] = ContextVar("greenroom.subscribing", default=None)
 
 
@@ -72,15 +67,11 @@ def _set(variable: ContextVar[T | None], value: T) -> Iterator[None]:
 
 
 def _running_actor() -> AgentId | None:
-    delivery = current.get()
-    return handling.get() or (delivery.actor.id if delivery else None)
+    envelope = local_envelope.get()
+    return handling.get() or (envelope.actor.id if envelope else None)
 
 
-def being_built() -> tuple[AgentRuntime, AgentId] | None:
-    return next(iter(_building.get()), None)
-
-
-def _known(value: T | None, what: str, where: str) -> T:
+def require(value: T | None, what: str, where: str) -> T:
     if value is None:
         raise RuntimeError(f"{what} is known only {where}")
     return value
@@ -95,33 +86,7 @@ class MessageHandlerContext:
 
     @staticmethod
     def agent_id() -> AgentId:
-        return _known(_running_actor(), "The current agent", "inside a message handler")
-
-
-class AgentInstantiationContext:
-    """The runtime and the id for which a factory is running."""
-
-    @staticmethod
-    @contextmanager
-    def populate_context(ctx: tuple[AgentRuntime, AgentId]) -> Iterator[None]:
-        token = _building.set(box := [ctx])
-        try:
-            yield
-        finally:
-            box.clear()
-            _building.reset(token)
-
-    @staticmethod
-    def current_runtime() -> AgentRuntime:
-        return _known(being_built(), "The runtime", "inside a factory that a runtime has called")[0]
-
-    @staticmethod
-    def current_agent_id() -> AgentId:
-        return _known(being_built(), "The agent's id", "inside a factory that a runtime has called")[1]
-
-    @staticmethod
-    def is_in_factory_call() -> bool:
-        return being_built() is not None
+        return require(_running_actor(), "The current agent", "inside a message handler")
 
 
 class SubscriptionInstantiationContext:
@@ -133,7 +98,7 @@ class SubscriptionInstantiationContext:
 
     @staticmethod
     def agent_type() -> AgentType:
-        return _known(_subscribing.get(), "The agent type", "while an agent is being registered")
+        return require(_subscribing.get(), "The agent type", "while an agent is being registered")
 
 
 class DefaultTopicId(TopicId):

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from ._cancellation import CancellationToken
-from ._codec import MessageSerializer
 from ._context import MessageContext
 from ._ids import AgentId, AgentMetadata, AgentType, TopicId
 from ._subscriptions import Subscription
+from .serialization._codec import MessageSerializer
 
 
 @runtime_checkable

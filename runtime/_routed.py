@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar, overload
 
 from ._agent import BaseAgent
-from ._codec import MessageSerializer, msgpack_serializers
 from ._context import MessageContext
-from ._logging import logger
 from ._signatures import Signature
+from ._support._logging import logger
+from .serialization._codec import MessageSerializer, msgpack_serializers
 
 HandlerT = TypeVar("HandlerT", bound=Callable[[Any, Any, MessageContext], Awaitable[Any]])
 Match = Callable[[Any, MessageContext], bool]

@@ -1,11 +1,13 @@
 """What happens when a handler fails, and how to see that it did."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import anyio
 
 from ._ids import AgentId, TopicId
+from ._support._logging import event_logger, logger
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,31 @@ class DeadLetter:
     recipient: AgentId | TopicId
     sender: AgentId | None
     error: BaseException
+
+
+class DeadLetterLog:
+    """Keeps the latest dead letters, and reports each one."""
+
+    __slots__ = ("_limit", "_listener", "count", "latest")
+
+    def __init__(self, limit: int, listener: Callable[[DeadLetter], object] | None) -> None:
+        self.latest: list[DeadLetter] = []  # an empty deque is 760 bytes, and each team has a runtime
+        self.count = 0
+        self._limit, self._listener = limit, listener
+
+    def add(self, letter: DeadLetter) -> None:
+        self.latest.append(letter)
+        if len(self.latest) > self._limit:
+            del self.latest[0]
+        self.count += 1
+        # Only the type: the message itself may be private.
+        kind = type(letter.message).__name__
+        event_logger.error("A %s for %s was not handled", kind, letter.recipient, exc_info=letter.error)
+        if self._listener:
+            try:
+                self._listener(letter)
+            except Exception:
+                logger.exception("on_dead_letter failed")
 
 
 @dataclass(frozen=True)

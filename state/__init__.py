@@ -4,17 +4,6 @@ from typing import TYPE_CHECKING
 
 from greenroom.runtime import load_on_use
 
-from ._components._base import (
-    Component,
-    ComponentBase,
-    ComponentFromConfig,
-    ComponentLoader,
-    ComponentSchemaType,
-    ComponentToConfig,
-    is_component_class,
-    is_component_instance,
-)
-from ._components._model import ComponentModel, ComponentType, ConfigError
 from ._errors import (
     AlreadyAnsweredError,
     ConversationBusyError,
@@ -28,8 +17,6 @@ from ._errors import (
     StoreError,
     UnknownConversationError,
 )
-from ._keys import TeamParts
-from ._scope import Scope
 from ._shapes import (
     AssistantAgentState,
     BaseGroupChatManagerState,
@@ -44,28 +31,41 @@ from ._shapes import (
     TeamState,
 )
 from ._snapshot import History, Snapshot, Snapshotted, snapshot_of, thaw
-from ._steps import Ask, Recorder, Step, Suspended, idempotency_key, step
+from ._team_parts import TeamParts
 from ._upgrades import upgrade_messages
-from ._values import dump_value, load_value
+from .components._base import (
+    Component,
+    ComponentBase,
+    ComponentFromConfig,
+    ComponentLoader,
+    ComponentSchemaType,
+    ComponentToConfig,
+    is_component_class,
+    is_component_instance,
+)
+from .components._model import ComponentModel, ComponentType, ConfigError
+from .steps._scope import Scope
+from .steps._step import Ask, Recorder, Step, Suspended, idempotency_key, step
+from .steps._values import dump_value, load_value
 
 if TYPE_CHECKING:
+    from ._compare import difference
     from ._files import read_file
-    from ._journal._compare import difference
-    from ._journal._head import Status
-    from ._journal._playback import Playback
-    from ._journal._recording import Recording, Shown
-    from ._journal._writer import Journal
-    from ._store import ConversationSummary, Store, open_store
+    from .journal._head import Status
+    from .journal._playback import Playback
+    from .journal._recording import Recording, Shown
+    from .journal._writer import Journal
+    from .stores._store import ConversationSummary, Store, open_store
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
-        "._store",
+        ".stores._store",
         "._files",
-        "._journal._compare",
-        "._journal._head",
-        "._journal._playback",
-        "._journal._recording",
-        "._journal._writer",
+        "._compare",
+        ".journal._head",
+        ".journal._playback",
+        ".journal._recording",
+        ".journal._writer",
     )
 
 __all__ = [

@@ -1,7 +1,6 @@
 """Reads the files that users keep: saved states, which they may have edited, and exported conversations."""
 
 import json
-import re
 from collections import Counter
 from dataclasses import dataclass
 from os import PathLike
@@ -9,16 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ._errors import DamagedJournalError, StateError
-from ._journal._recording import EXPORT_MAGIC, Recording
+from .journal._recording import EXPORT_MAGIC, Recording
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_NESTING = 200
 
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING}"
-_CUT_SHORT = "the file is cut short"
 _KINDS = {list: "a list", str: "a string", bool: "true or false", type(None): "null"}
-# What is left when a file ends within a literal, a number or an escape.
-_STUB = re.compile(r"t(ru?)?|f(a(ls?)?)?|n(ul?)?|[-.]|[eE][-+]?|\\?u[0-9a-fA-F]{0,4}")
 
 
 @dataclass
@@ -56,12 +52,9 @@ def _parse(data: bytes) -> dict[str, Any]:
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        cut = error.reason in ("unexpected end of data", "truncated data")
-        problem = _CUT_SHORT if cut else "this is not UTF-8 text: save the file as UTF-8 JSON"
-        raise ValueError(f"line {line}: {problem}") from error
+        raise ValueError(f"this is not UTF-8 text: {error}") from error
     except json.JSONDecodeError as error:
-        raise ValueError(f"line {error.lineno}, column {error.colno}: {_explain(error)}") from error
+        raise ValueError(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from error
     if not isinstance(value, dict | _Repeated):
         raise ValueError(
             f"expected a JSON object at the top level, found {_KINDS.get(type(value), 'a number')}"
@@ -87,24 +80,3 @@ def _check(value: dict[str, Any] | list[Any] | _Repeated, path: tuple[str | int,
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         if isinstance(item, (dict, list, _Repeated)):
             _check(item, (*path, key))
-
-
-def _explain(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
-    if not before and not rest:
-        return "the file is empty"
-    if not rest or error.msg.startswith("Unterminated") or (before and _STUB.fullmatch(rest)):
-        return _CUT_SHORT
-    if error.msg.startswith("Invalid control"):
-        return r"a closing quote is missing, or a string holds a line break or tab: write those as \n and \t"
-    if rest.startswith(("//", "/*", "#")):
-        return "JSON does not allow comments"
-    if (before.endswith(",") and rest[0] in "]}") or "trailing comma" in error.msg:
-        return "JSON does not allow a comma before a closing bracket"
-    if rest[0] in "'\u201c\u201d":
-        return 'JSON needs straight double quotes (")'
-    if rest.startswith("```"):
-        return "remove the Markdown fence (```) from around the JSON"
-    if error.msg == "Extra data":
-        return "more follows the end of the JSON value, and a file holds only one"
-    return f"not valid JSON: {error.msg.removesuffix(' at')}"

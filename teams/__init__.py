@@ -6,29 +6,29 @@ from greenroom.runtime import load_on_use
 
 from ._errors import AgentError, SpeakerError
 from ._policy import Floor, SpeakerPolicy
-from ._round_robin import RoundRobinGroupChat
 from ._team import BaseGroupChat, TeamOptions
+from .kinds._round_robin import RoundRobinGroupChat
 
 if TYPE_CHECKING:
-    from ._conversation import Conversation
-    from ._digraph import DiGraph, DiGraphBuilder, DiGraphEdge, DiGraphNode
-    from ._graph_flow import GraphFlow
-    from ._magentic import MagenticOneGroupChat
-    from ._magentic_one import MagenticOne
-    from ._replay import replay
-    from ._selector import SelectorGroupChat
-    from ._swarm import Swarm
+    from .conversation._conversation import Conversation
+    from .conversation._replay import replay
+    from .kinds._digraph import DiGraph, DiGraphBuilder, DiGraphEdge, DiGraphNode
+    from .kinds._graph_flow import GraphFlow
+    from .kinds._magentic import MagenticOneGroupChat
+    from .kinds._magentic_one import MagenticOne
+    from .kinds._selector import SelectorGroupChat
+    from .kinds._swarm import Swarm
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
-        "._selector",
-        "._swarm",
-        "._conversation",
-        "._replay",
-        "._digraph",
-        "._graph_flow",
-        "._magentic",
-        "._magentic_one",
+        ".kinds._selector",
+        ".kinds._swarm",
+        ".conversation._conversation",
+        ".conversation._replay",
+        ".kinds._digraph",
+        ".kinds._graph_flow",
+        ".kinds._magentic",
+        ".kinds._magentic_one",
     )
 
 __all__ = [

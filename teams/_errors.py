@@ -16,7 +16,7 @@ class SpeakerError(ValueError, RuntimeError):
     """The next speaker is not one of the participants, or there is none."""
 
 
-class blame:
+class attribute_errors:
     """Report the block's failure as `agent`'s."""
 
     def __init__(self, agent: str) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import anyio
 
-from greenroom.agents import UserProxyAgent, run_parallel
+from greenroom.agents import run_parallel
+from greenroom.agents._internal import open_ended_wait, waits_end_with
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, SelectSpeakerEvent, StopMessage
 from greenroom.runtime import (
     AgentId,
@@ -26,9 +27,9 @@ from greenroom.state import (
     thaw,
 )
 
-from ._catalog import Catalog
-from ._errors import SpeakerError, blame
-from ._mail import News, Restart, Settle, Speak, Speech, Start
+from ._errors import SpeakerError, attribute_errors
+from ._message_types import MessageTypes
+from ._messages import Committed, Contribution, Restart, Rollback, Start, TakeTurn
 from ._policy import Floor, SpeakerPolicy
 from ._progress import Progress
 from ._run import Boundary, Run
@@ -44,19 +45,19 @@ class Manager(Snapshotted, BaseAgent):
         self,
         policy: SpeakerPolicy[Any],
         progress: Progress,
-        catalog: Catalog,
+        message_types: MessageTypes,
         members: Mapping[str, AgentId],
         topic: TopicId,
         emits_events: bool,
     ) -> None:
         super().__init__("The manager of a team")
-        self._policy, self._progress, self._catalog = policy, progress, catalog
+        self._policy, self._progress, self._message_types = policy, progress, message_types
         self._members, self._topic, self._emits_events = members, topic, emits_events
         self._thread: list[AnyMessage] = []
         self._committed: dict[str, Any] | None = None  # the policy and progress at the last boundary
         self._wake: anyio.Event | None = None
         self._paused = False
-        self.news: list[News] = []
+        self.commits: list[Committed] = []
         """What this run has published."""
         self.between_commits = anyio.Lock(fast_acquire=True)
         """Hold this to see every actor at the same boundary."""
@@ -64,11 +65,6 @@ class Manager(Snapshotted, BaseAgent):
     @property
     def running(self) -> bool:
         return self._committed is not None
-
-    @property
-    def is_built_in(self) -> bool:
-        """Whether a turn is judged with no code of the user's."""
-        return self._policy._is_built_in() and self._progress.is_built_in
 
     def pause(self, paused: bool) -> None:
         self._paused = paused
@@ -84,7 +80,7 @@ class Manager(Snapshotted, BaseAgent):
     async def load_state(self, state: Mapping[str, Any]) -> None:
         self._policy.state.read(state, "message_thread")
         with StateError.at("message_thread"):
-            thread = self._catalog.load(state["message_thread"])
+            thread = self._message_types.load(state["message_thread"])
         await self._restore(state)
         self._policy.validate()
         self._policy.recover(thread)
@@ -101,8 +97,8 @@ class Manager(Snapshotted, BaseAgent):
         self.admit(run.task)
         self._committed = await self._take()
         try:
-            await self._tell_all(Settle(running=True))
-            with UserProxyAgent.waits_end_with(run.alarm):
+            await self._tell_all(Rollback(running=True))
+            with waits_end_with(run.external_stop):
                 return await self._play(run)
         except BaseException:
             with anyio.CancelScope(shield=True):
@@ -112,22 +108,22 @@ class Manager(Snapshotted, BaseAgent):
             try:
                 # If the runtime has stopped, the team has its containers recover.
                 with anyio.CancelScope(shield=True), suppress(RuntimeStoppedError):
-                    await self._tell_all(Settle(running=False))
+                    await self._tell_all(Rollback(running=False))
             finally:
                 self._committed = None
 
     async def _play(self, run: Run) -> str | None:
         is_retry = self._is_retry(run.task)
-        self._progress.begin(run.alarm)
+        self._progress.begin(run.external_stop)
         if run.task and (self._progress.unfinished or self._progress.turn) and not is_retry:
             await self._progress.reset()
-            self._progress.begin(run.alarm)
+            self._progress.begin(run.external_stop)
         reason = None
         if is_retry:
             await Run.commit(run, "task", self._thread[-len(run.task) :], None)
         elif run.task:
             with run.scope():
-                reason = await self._conclude(run, "task", [Speech(None, run.task, run.task, run.task)])
+                reason = await self._conclude(run, "task", [Contribution(None, run.task, run.task, run.task)])
         while reason is None and await run.proceed():
             if self._paused:
                 await self._wait_while_paused(run)
@@ -143,96 +139,100 @@ class Manager(Snapshotted, BaseAgent):
 
     async def _wait_while_paused(self, run: Run) -> None:
         try:
-            with UserProxyAgent.open_ended_wait(run.token):
+            with open_ended_wait(run.token):
                 while self._paused:
                     self._wake = anyio.Event()
                     await self._wake.wait()
         except Suspended:
-            if not run.alarm.is_cancelled():
+            if not run.external_stop.is_cancelled():
                 raise  # it is a team around this one that is to stop
         finally:
             self._wake = None
-        self._progress.begin(run.alarm)  # the pause does not count toward a timeout
+        self._progress.begin(run.external_stop)  # the pause does not count toward a timeout
 
     async def _turn(self, run: Run) -> str | None:
-        if run.alarm.is_cancelled():
+        if run.external_stop.is_cancelled():
             return await self._commit(run, "stop", [], EXTERNAL_REASON)
         floor = Floor(self._thread, run.token, run.show)
         speakers = await self._select(run, floor)
         kept, restart = floor.said[floor.restarted_at :], floor.restarted_at is not None
         if isinstance(speakers, StopMessage):
-            last_words = [Speech(None, kept, kept, floor.said)]
+            last_words = [Contribution(None, kept, kept, floor.said)]
             return await self._commit(run, "stop", last_words, speakers.content, restart)
         # Keep what the policy did: a turn that then fails is not chosen for twice.
         if floor.said or restart:
             for message in floor.said:
                 await run.show(message)
-            await self._publish([Speech(None, kept, kept)], restart)
+            await self._publish([Contribution(None, kept, kept)], restart)
         else:
             self._committed = {**(self._committed or {}), **self._policy._save()}
-        asks = [partial(self.send_message, Speak(run), self._members[name]) for name in speakers]
+        asks = [partial(self.send_message, TakeTurn(run), self._members[name]) for name in speakers]
         try:
             run.chose(speakers)
             if self._emits_events:
                 await run.show(SelectSpeakerEvent(content=list(speakers), source=self._policy.manager_name))
-            speeches = await run_parallel([(nullcontext(), ask) for ask in asks])
+            contributions = await run_parallel([(nullcontext(), ask) for ask in asks])
         except Suspended:
-            if not run.alarm.is_cancelled():
+            if not run.external_stop.is_cancelled():
                 raise
-            await self._tell_all(Settle(running=True))
+            await self._tell_all(Rollback(running=True))
             return await self._commit(run, "stop", [], EXTERNAL_REASON)
-        return await self._conclude(run, "turn", speeches)
+        return await self._conclude(run, "turn", contributions)
 
     async def _select(self, run: Run, floor: Floor) -> Sequence[str] | StopMessage:
         name = self._policy.manager_name
-        with blame(name), Scope.child(name):
+        with attribute_errors(name), Scope.child(name):
             choice = await self._policy.select(floor)
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")
-        self._catalog.check(floor.said)
+        self._message_types.check(floor.said)
         if floor.restarted_at is not None:
             await self._tell_all(Restart(run))
         return choice
 
-    async def _conclude(self, run: Run, boundary: Boundary, speeches: Sequence[Speech]) -> str | None:
-        with blame(self._policy.manager_name):
-            for speech in speeches:
-                self._policy.observe(speech.speaker, speech.thread)
+    async def _conclude(
+        self, run: Run, boundary: Boundary, contributions: Sequence[Contribution]
+    ) -> str | None:
+        with attribute_errors(self._policy.manager_name):
+            for contribution in contributions:
+                self._policy.observe(contribution.speaker, contribution.thread)
             reason = self._policy.conclude()
             if boundary == "task" and not self._policy.task_can_terminate:
                 self._progress.unfinished = True
             elif reason is None:
-                messages = [message for speech in speeches for message in speech.thread]
+                messages = [message for contribution in contributions for message in contribution.thread]
                 reason = await self._progress.advance(messages, turns=int(boundary == "turn"))
-        return await self._commit(run, boundary, speeches, reason)
+        return await self._commit(run, boundary, contributions, reason)
 
     async def _commit(
         self,
         run: Run,
         boundary: Boundary,
-        speeches: Sequence[Speech],
+        contributions: Sequence[Contribution],
         reason: str | None,
         restart: bool = False,
     ) -> str | None:
         reason = run.verdict(boundary, reason)
         if reason is not None:
             await self._progress.reset()
-        await self._publish(speeches, restart)
-        await run.commit(boundary, [message for speech in speeches for message in speech.unshown], reason)
+        await self._publish(contributions, restart)
+        await run.commit(
+            boundary, [message for contribution in contributions for message in contribution.unshown], reason
+        )
         return reason
 
-    async def _publish(self, speeches: Sequence[Speech], restart: bool) -> None:
+    async def _publish(self, contributions: Sequence[Contribution], restart: bool) -> None:
         committed = await self._take()
         async with self.between_commits:
-            await self.publish_message(news := News(speeches), self._topic)
-            self.news.append(news)
+            await self.publish_message(commit := Committed(contributions), self._topic)
+            self.commits.append(commit)
             self._committed = committed
             if restart:
                 self._thread = []
-            for speech in speeches:
-                self._thread += speech.thread
+            for contribution in contributions:
+                self._thread += contribution.thread
 
-    async def _tell_all(self, message: Settle | Restart) -> None:
+    async def _tell_all(self, message: Rollback | Restart) -> None:
         for member in self._members.values():
             await self.send_message(message, member)
 

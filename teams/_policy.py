@@ -72,10 +72,6 @@ class SpeakerPolicy(ABC, Generic[StateT]):
     def recover(self, thread: Sequence[AnyMessage]) -> None:
         """After a load, work out from the thread whatever `state` lacks."""
 
-    def _is_built_in(self) -> bool:
-        """Whether `observe` and `conclude` run no code of the user's."""
-        return type(self).__module__.startswith("greenroom.")
-
     def _save(self) -> dict[str, Any]:
         return self.state.model_dump(mode="json", exclude=_MANAGERS_OWN)
 

@@ -8,7 +8,7 @@ from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import CancellationToken
 from greenroom.state import History, StateError, thaw
 
-from ._catalog import Catalog
+from ._message_types import MessageTypes
 from .conditions import TerminationCondition
 from .conditions._base import signature
 
@@ -25,10 +25,10 @@ class Progress:
     """The turn count and the termination condition. Both start again when a run ends."""
 
     def __init__(
-        self, condition: TerminationCondition | None, max_turns: int | None, catalog: Catalog
+        self, condition: TerminationCondition | None, max_turns: int | None, message_types: MessageTypes
     ) -> None:
         self._condition: Any = condition
-        self._max_turns, self._catalog = max_turns, catalog
+        self._max_turns, self._message_types = max_turns, message_types
         self._signature = signature(condition) if condition else ""
         self._saves_itself = condition is not None and condition._saves_itself()
         self._fed: list[_Batch] = []
@@ -38,15 +38,11 @@ class Progress:
     def spent(self) -> bool:
         return self._condition is not None and self._condition.terminated
 
-    @property
-    def is_built_in(self) -> bool:
-        return self._condition is None or self._condition._is_built_in()
-
-    def begin(self, alarm: CancellationToken) -> None:
+    def begin(self, external_stop: CancellationToken) -> None:
         if self._max_turns is not None and self._max_turns <= 0:
             raise ValueError("The maximum number of turns must be greater than 0.")
         if self._condition is not None:
-            self._condition._begin(alarm)
+            self._condition._begin(external_stop)
 
     async def advance(self, messages: Sequence[AnyMessage], turns: int) -> str | None:
         """Count a task (0 turns) or a turn. Returns the reason to stop, if there is one."""
@@ -85,7 +81,7 @@ class Progress:
                 if self._saves_itself and kept.get("condition") == self._signature:
                     await self._condition.load_state(thaw(kept["state"]))
                 for batch in kept.get("messages", ()):
-                    await self.advance(self._catalog.load(batch), 0)
+                    await self.advance(self._message_types.load(batch), 0)
                 if self.spent:
                     await self.reset()
         self.turn, self.unfinished = turn, kept is not None

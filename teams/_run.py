@@ -26,7 +26,7 @@ class Run:
         self.task = task
         self.relay: Relay[AnyMessage | TaskResult] = Relay(token)
         self.token = self.relay.token
-        self.alarm = CancellationToken()
+        self.external_stop = CancellationToken()
         """Cancelled by an `ExternalTermination`."""
         self.streaming, self._echo_task = streaming, echo_task
         self._shown: list[AnyMessage] = []

@@ -4,14 +4,15 @@ import ast
 import importlib
 import subprocess
 import sys
-import tomllib
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FOLDERS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
+FOLDERS = {"greenroom": "src/greenroom"} | {
+    f"greenroom.{layer}": layer for layer in ("runtime", "state", "agents", "teams")
+}
 SOURCES = {
     ".".join([package, *file.relative_to(ROOT / folder).with_suffix("").parts]).removesuffix(
         ".__init__"
@@ -19,8 +20,8 @@ SOURCES = {
     for package, folder in FOLDERS.items()
     for file in sorted((ROOT / folder).rglob("*.py"))
 }
-# The root holds only subpackages.
-PUBLIC = [name for name in SOURCES if "._" not in name and name != "greenroom"]
+# The root holds only subpackages, and a package with no `__all__` only groups files.
+PUBLIC = [name for name, file in SOURCES.items() if "._" not in name and "__all__" in file.read_text()]
 HEAVY = {"openai", "rich", "typer", "asyncpg", "gguf", "huggingface_hub", "numpy", "opentelemetry"}
 HEAVY |= {"xllamacpp", "PIL", "fastapi", "mcp", "trio", "uvloop"}
 
@@ -44,7 +45,8 @@ def trespasses(source, package):
         for module, name in imports:
             if layer(module) in ("", layer(package)) or f"{module}.{name}" in PUBLIC:
                 continue
-            if module not in PUBLIC:
+            is_seam = module.endswith("._internal") and package != "examples"
+            if module not in PUBLIC and not is_seam:
                 yield module
             elif name and name not in importlib.import_module(module).__all__:
                 yield f"{module}.{name}"

@@ -36,7 +36,7 @@ def wheel(tracked, tmp_path_factory):
     copy, out = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("wheel")
     for name in tracked:
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, copy / name)
+        shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
     subprocess.run(
         [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", out, copy], check=True
     )
@@ -46,8 +46,9 @@ def wheel(tracked, tmp_path_factory):
 
 
 def test_the_wheel_holds_all_of_greenroom_and_nothing_else(wheel, tracked):
+    files = [name for name in tracked if name.split("/")[0] in ("src", *LAYERS)]
     expected = {
-        f"greenroom/{name.removeprefix('app/')}" for name in tracked if name.split("/")[0] in ("app", *LAYERS)
+        f"greenroom/{name.removeprefix('src/greenroom/')}" for name in files if not (ROOT / name).is_symlink()
     }
     assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
     assert "greenroom/py.typed" in expected

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..models import ModelUnavailableError, OpenAIResponsesClient
-from ..models._endpoint import Endpoint, _redact
 from ..models._errors import server_error
-from ..models._served import Request
+from ..models.openai._endpoint import Endpoint, _redact
+from ..models.openai._served import Request
 from ..tools import BaseTool
 
 if TYPE_CHECKING:

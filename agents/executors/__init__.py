@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from greenroom.runtime import load_on_use
 
-from ._base import CodeBlock, CodeExecutor, CodeResult, CommandLineCodeResult
-from ._functions import (
+from .._code_blocks import CodeBlock, CodeResult, CommandLineCodeResult
+from .._requirements import (
     Alias,
     FunctionWithRequirements,
     FunctionWithRequirementsStr,
@@ -13,6 +13,7 @@ from ._functions import (
     ImportFromModule,
     with_requirements,
 )
+from ._base import CodeExecutor
 
 if TYPE_CHECKING:
     from ._local import LocalCommandLineCodeExecutor

@@ -13,6 +13,7 @@ from greenroom.runtime import CancellationToken, call_function
 from greenroom.state import BaseState, Snapshot, Snapshotted, StateError, Step, snapshot_of, thaw
 
 from .._chat_agent import Emit, EmittingAgent
+from .._code_blocks import CodeBlock, CodeResult
 from .._inference import ask_model
 from .._protocols import Response
 from ..context import ChatCompletionContext, UnboundedChatCompletionContext
@@ -26,7 +27,7 @@ from ..messages import (
 )
 from ..messages._base import new_id
 from ..models import AssistantMessage, ChatCompletionClient, LLMMessage, SystemMessage, UserMessage
-from ._base import CodeBlock, CodeExecutor, CodeResult
+from ._base import CodeExecutor
 
 _SHOULD_RETRY = "The code failed. Could corrected code succeed? Answer in JSON, with `reason` and `retry`."
 

@@ -1,31 +1,16 @@
-"""The interface of a code executor, and what it takes and gives."""
+"""The interface of a code executor."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import wraps
 from typing import Any, Self
 
 from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase, Step
 
-
-@dataclass
-class CodeBlock:
-    code: str
-    language: str
-
-
-@dataclass
-class CodeResult:
-    exit_code: int
-    output: str
-
-
-@dataclass
-class CommandLineCodeResult(CodeResult):
-    code_file: str | None = None
-    """The file that the first block was written to."""
+from .._code_blocks import CodeBlock, CodeResult, CommandLineCodeResult
+from .._overrides import wrap_overrides
 
 
 class CodeExecutor(ABC, ComponentBase[Any]):
@@ -36,9 +21,7 @@ class CodeExecutor(ABC, ComponentBase[Any]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        method = cls.execute_code_blocks
-        if not hasattr(method, "__isabstractmethod__") and not hasattr(method, "_recorded"):
-            cls.execute_code_blocks = _recorded(method)  # type: ignore[method-assign]
+        wrap_overrides(cls, execute_code_blocks=_recorded)
 
     @abstractmethod
     async def execute_code_blocks(
@@ -82,7 +65,6 @@ def _recorded(execute: Callable[..., Awaitable[CodeResult]]) -> Callable[..., An
         with Step.effect(step):
             return await (step.run(call, _dump, _load) if step else call())
 
-    vars(wrapper)["_recorded"] = True
     return wrapper
 
 

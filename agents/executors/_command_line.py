@@ -16,9 +16,10 @@ import anyio
 
 from greenroom.runtime import CancellationToken
 
-from ._base import CodeBlock, CodeExecutor, CodeResult, CommandLineCodeResult
+from .._code_blocks import CodeBlock, CodeResult, CommandLineCodeResult
+from .._requirements import Function, module_source, stub
+from ._base import CodeExecutor
 from ._files import named_file, write_inside
-from ._functions import Function, module_source, stub
 from ._process import run_process
 
 _POWERSHELL = ("ps1", ["pwsh", "-NoProfile", "-File"])

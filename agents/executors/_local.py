@@ -3,8 +3,8 @@ from pathlib import Path
 
 from greenroom.runtime import CancellationToken
 
+from .._requirements import packages_of
 from ._command_line import CommandLineExecutor
-from ._functions import packages_of
 from ._process import run_process
 
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")

@@ -11,7 +11,7 @@ from anyio.abc import ByteReceiveStream, Process
 
 from greenroom.runtime import CancellationToken
 
-from ._base import CodeResult
+from .._code_blocks import CodeResult
 
 TIMED_OUT, CANCELLED = 124, 125
 

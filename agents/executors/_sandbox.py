@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 from greenroom.runtime import CancellationToken
 
-from ._base import CodeResult
+from .._code_blocks import CodeResult
+from .._requirements import Function
 from ._command_line import CommandLineExecutor
-from ._functions import Function
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _SETTINGS = ("/etc/alternatives", "/etc/fonts", "/etc/ld.so.cache", "/etc/localtime")

@@ -2,8 +2,9 @@ from pydantic import BaseModel, Field
 
 from greenroom.runtime import CancellationToken
 
+from .._code_blocks import CodeBlock
 from ..tools import BaseTool
-from ._base import CodeBlock, CodeExecutor
+from ._base import CodeExecutor
 
 
 class CodeExecutionInput(BaseModel):

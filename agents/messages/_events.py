@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ..executors import CodeBlock, CodeResult
+from .._code_blocks import CodeBlock, CodeResult
 from ..memory import MemoryContent
 from ..models import FunctionCall, FunctionExecutionResult
 from ._base import BaseAgentEvent

@@ -36,16 +36,18 @@ from ._types import (
 
 if TYPE_CHECKING:
     from ._cache import CHAT_CACHE_VALUE_TYPE, CacheStore, ChatCompletionCache, InMemoryStore
-    from ._local import LocalChatCompletionClient
-    from ._openai import (
+    from ._replay import ReplayChatCompletionClient
+    from .local._client import LocalChatCompletionClient
+    from .openai._chat import (
         AzureOpenAIChatCompletionClient,
         BaseOpenAIChatCompletionClient,
         OpenAIChatCompletionClient,
     )
-    from ._replay import ReplayChatCompletionClient
-    from ._responses import OpenAIResponsesClient
+    from .openai._responses import OpenAIResponsesClient
 else:
-    __getattr__, __dir__ = load_on_use(__name__, "._openai", "._replay", "._responses", "._cache", "._local")
+    __getattr__, __dir__ = load_on_use(
+        __name__, ".openai._chat", "._replay", ".openai._responses", "._cache", ".local._client"
+    )
 
 __all__ = [
     "CHAT_CACHE_VALUE_TYPE",

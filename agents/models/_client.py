@@ -8,6 +8,7 @@ from typing import Any
 from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase
 
+from .._overrides import wrap_overrides
 from ._info import ModelCapabilities, ModelInfo
 from ._recording import recorded_create, recorded_stream
 from ._types import CreateResult, JsonOutput, LLMMessage, RequestUsage, ToolChoice, Tools
@@ -20,10 +21,7 @@ class ChatCompletionClient(ABC, ComponentBase[Any]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name, wrap in (("create", recorded_create), ("create_stream", recorded_stream)):
-            method = getattr(cls, name)
-            if not getattr(method, "__isabstractmethod__", False) and not hasattr(method, "_recorded"):
-                setattr(cls, name, wrap(method))
+        wrap_overrides(cls, create=recorded_create, create_stream=recorded_stream)
 
     @abstractmethod
     async def create(

@@ -22,9 +22,6 @@ _in_call: ContextVar[bool] = ContextVar("in_model_call", default=False)
 class KeptPrompt(list[LLMMessage]):
     """A copy of a list that only grows, of messages that nobody edits. A journal reads just the new ones."""
 
-    is_shown_next = False
-    """Whether the caller makes a message of the reply before any code of the user's can see it."""
-
     def __init__(self, messages: Sequence[LLMMessage]) -> None:
         super().__init__(messages)
         self.history = History(messages)
@@ -41,14 +38,13 @@ def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[
             log_event(lambda: LLMCallEvent(messages=list(_messages(args, options)), **_outcome(result)))
             return result
 
-        if step := _begin(args, options):
-            step.is_shown_next = getattr(_messages(args, options), "is_shown_next", False)
+        step = _begin(args, options)
         with _span(client) as span, _calling():
             result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
             _annotate(span, result)
         return result
 
-    return _marked(wrapper)
+    return wrapper
 
 
 def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
@@ -71,18 +67,13 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
                             await step.commit(_dump(item))
                     yield item
 
-    return _marked(wrapper)
+    return wrapper
 
 
 async def _next(stream: Stream, step: Step | None) -> str | CreateResult | None:
     """The stream runs in its reader's context, so it is inside the call only while it is being read."""
     with _calling():
         return await (step.attempt(lambda: anext(stream, None)) if step else anext(stream, None))
-
-
-def _marked(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    vars(wrapper)["_recorded"] = True
-    return wrapper
 
 
 @contextmanager

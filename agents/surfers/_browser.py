@@ -30,7 +30,7 @@ _FLAGS = [
 ]
 _TICK, _QUIET_TICKS, _MOST_TICKS = 0.05, 6, 60
 _ELEMENT_SECONDS = 10
-_VEIL = "frame => frame.animate({visibility: 'hidden'}, {fill: 'forwards'})"  # leaves the DOM as it is
+_HIDE = "frame => frame.animate({visibility: 'hidden'}, {fill: 'forwards'})"  # leaves the DOM as it is
 
 
 class BrowserGoneError(RuntimeError):
@@ -236,16 +236,16 @@ async def _snapshot(page: Page) -> str:
     """Playwright would wait for ever on a frame that is lazy, blocked or unanswered, so those are hidden."""
     snapshot, seconds = None, _ELEMENT_SECONDS
     while snapshot is None:
-        veils = []
+        animations = []
         for frame in page.frames:
             if not frame.url:
                 with suppress(Error):  # it has been removed
-                    veils.append(await (await frame.frame_element()).evaluate_handle(_VEIL))
+                    animations.append(await (await frame.frame_element()).evaluate_handle(_HIDE))
         with suppress(PlaywrightTimeoutError):
             snapshot = await page.aria_snapshot(mode="ai", timeout=seconds * 1000)
-        for veil in veils:
+        for animation in animations:
             with suppress(Error):
-                await veil.evaluate("veil => veil.cancel()")
+                await animation.evaluate("animation => animation.cancel()")
         seconds *= 2  # for a page that is very large, or had added a frame meanwhile
     return snapshot
 

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import cached_property
-from inspect import isfunction
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from pydantic import BaseModel
@@ -13,6 +12,7 @@ from pydantic import BaseModel
 from greenroom.runtime import CancellationToken, trace_tool_span
 from greenroom.state import ComponentBase
 
+from .._overrides import wrap_overrides
 from ..models import ParametersSchema, ToolSchema
 from ._recording import ToolCall, as_recorded
 from ._schema import parameters_schema
@@ -72,8 +72,7 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if isfunction(own := vars(cls).get("return_value_as_string")):
-            cls.return_value_as_string = as_recorded(own)  # type: ignore[method-assign]
+        wrap_overrides(cls, return_value_as_string=as_recorded)
 
     def __init__(
         self,
@@ -117,7 +116,6 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
     def state_type(self) -> type[BaseModel] | None:
         return None
 
-    @as_recorded
     def return_value_as_string(self, value: Any) -> str:
         if isinstance(value, BaseModel):
             return json.dumps(value.model_dump(mode="json"), ensure_ascii=False)
@@ -133,6 +131,10 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
         valid = self._args_type.model_validate(args)
         with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
             return await ToolCall(self, args).run(lambda: self.run(valid, cancellation_token))
+
+    def _keeps_state(self) -> bool:
+        """Its class says so, even while the state is empty."""
+        return type(self).save_state_json is not BaseTool.save_state_json
 
     async def save_state_json(self) -> Mapping[str, Any]:
         return {}

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken, call_function
 
-from ..executors import Import
+from .._requirements import Import
 from ._base import BaseTool
 from ._schema import arguments_model, bind_arguments, type_hints, unwrap
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from functools import wraps
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -18,9 +18,6 @@ from greenroom.state import Step, Suspended, dump_value, load_value
 from .._log_events import ToolCallEvent, log_event
 from ..messages import AnyMessage, MessageFactory, ModelClientStreamingChunkEvent
 from ._pictures import Content, pictured
-
-if TYPE_CHECKING:
-    from ._base import BaseTool
 
 Record = dict[str, Any]
 
@@ -32,7 +29,7 @@ class NotApprovedError(PermissionError):
     """A tool that needs approval did not get it, and was not run."""
 
 
-class Turns:
+class CallQueue:
     """Lets in one call at a time, in order, for calls that each start from what the last one left."""
 
     def __init__(self) -> None:
@@ -100,9 +97,9 @@ class Call(ABC):
     async def _has_state(self) -> bool:
         return bool(await self._save_state())
 
-    def _turns(self, step: Step) -> Turns:
+    def _turns(self, step: Step) -> CallQueue:
         by_recorder = vars(self._owner).setdefault("_turns_by_recorder", WeakKeyDictionary())
-        turns: Turns = by_recorder.setdefault(step.recorder, Turns())
+        turns: CallQueue = by_recorder.setdefault(step.recorder, CallQueue())
         return turns
 
     @asynccontextmanager
@@ -154,7 +151,7 @@ class Call(ABC):
 
 
 class ToolCall(Call):
-    def __init__(self, tool: BaseTool[Any, Any], args: Mapping[str, Any]) -> None:
+    def __init__(self, tool: Any, args: Mapping[str, Any]) -> None:
         super().__init__(tool, "tool", tool.name, args)
         self._tool = tool
 
@@ -204,13 +201,10 @@ class ToolCall(Call):
         return value
 
     async def _has_state(self) -> bool:
-        """Its class says so, even while the state is empty."""
-        from ._base import BaseTool  # which imports this module
-
-        return type(self._tool).save_state_json is not BaseTool.save_state_json
+        return bool(self._tool._keeps_state())
 
     async def _save_state(self) -> Mapping[str, Any]:
-        return await self._tool.save_state_json()
+        return dict(await self._tool.save_state_json())
 
     async def _load_state(self, state: Mapping[str, Any]) -> None:
         await self._tool.load_state_json(state)

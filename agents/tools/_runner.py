@@ -12,7 +12,7 @@ from greenroom.state import Snapshot, Snapshotted, snapshot_of
 from .._protocols import ChatAgent, TaskResult, Team
 from ..messages import AnyMessage, BaseChatMessage
 from ._base import BaseStreamTool
-from ._recording import ToolCall, Turns
+from ._recording import CallQueue, ToolCall
 
 
 class TaskRunnerToolArgs(BaseModel):
@@ -29,7 +29,7 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
     ) -> None:
         super().__init__(TaskRunnerToolArgs, TaskResult, name, description, strict=True)
         self.runner, self._last_only = runner, return_value_as_last_message
-        self._turns = Turns()
+        self._turns = CallQueue()
 
     async def run(self, args: TaskRunnerToolArgs, cancellation_token: CancellationToken) -> TaskResult:
         *_, result = [item async for item in self.run_stream(args, cancellation_token)]

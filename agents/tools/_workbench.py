@@ -11,6 +11,7 @@ from pydantic_core import to_jsonable_python
 from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase, Step
 
+from .._overrides import wrap_overrides
 from ..models import Image, ToolSchema
 from ._recording import Call, Record, is_in_call, within_call
 
@@ -70,12 +71,10 @@ class Workbench(ABC, ComponentBase[Any]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls._records_itself:
-            return
-        for name, record in _RECORDERS.items():
-            method = getattr(cls, name, None)
-            if method and not hasattr(method, "__isabstractmethod__") and not hasattr(method, "_recorded"):
-                setattr(cls, name, _outermost(method, record))
+        if not cls._records_itself:
+            wrap_overrides(
+                cls, **{name: partial(_outermost, record=each) for name, each in _RECORDERS.items()}
+            )
 
     @abstractmethod
     async def list_tools(self) -> list[ToolSchema]: ...
@@ -162,5 +161,4 @@ def _outermost(method: Callable[..., Any], record: Callable[..., Any]) -> Callab
         call = partial(method, workbench, *args, **kwargs)
         return call() if is_in_call(workbench) else record(workbench, call, *args, **kwargs)
 
-    vars(wrapper)["_recorded"] = True
     return wrapper

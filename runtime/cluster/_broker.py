@@ -25,10 +25,10 @@ from datetime import UTC, datetime
 from time import monotonic
 from typing import Any, Self
 
-from .._extras import needs_extra
-from .._logging import logger
+from .._support._extras import needs_extra
+from .._support._logging import logger
 from ._letters import derived_id, subject_token
-from ._tasks import persist
+from ._tasks import retry_forever
 
 with needs_extra("cluster"):
     import nats
@@ -107,8 +107,8 @@ class Broker:
     # Mail
 
     async def post(self, address: str, data: bytes) -> None:
-        await persist(self._request, f"greenroom.mail.{address}", data)
-        await persist(self._wake, address)
+        await retry_forever(self._request, f"greenroom.mail.{address}", data)
+        await retry_forever(self._wake, address)
 
     async def next_mail(self, address: str, after: int) -> tuple[int, bytes] | None:
         query = {"seq": after + 1, "next_by_subj": f"greenroom.mail.{address}"}

@@ -12,9 +12,9 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from .._logging import logger
-from ._owner import Home, Owner
-from ._tasks import Tasks, persist
+from .._support._logging import logger
+from ._owner import HostServices, Owner
+from ._tasks import Tasks, retry_forever
 
 if TYPE_CHECKING:
     from ._broker import Token
@@ -26,8 +26,8 @@ _HANDOVER_SECONDS = 3.0
 
 
 class Host:
-    def __init__(self, home: Home) -> None:
-        self._home, self._broker, self._ledger = home, home.post.broker, home.post.ledger
+    def __init__(self, services: HostServices) -> None:
+        self._services, self._broker, self._ledger = services, services.post.broker, services.post.ledger
         self._types: dict[str | None, object] = {}  # None stands for release jobs
         self._owners: dict[str, Owner] = {}
         self._serving, self._pulling, self._chores = Tasks(), Tasks(), Tasks()
@@ -37,8 +37,8 @@ class Host:
         await self._broker.declare(agent_type)
         if None not in self._types:
             self._pull(None)
-            self._chores.start(persist(self._renew))
-            self._chores.start(persist(self._sweep))
+            self._chores.start(retry_forever(self._renew))
+            self._chores.start(retry_forever(self._sweep))
         self._pull(agent_type)
 
     def remove(self, agent_type: str) -> None:
@@ -68,14 +68,14 @@ class Host:
         mark = self._types[agent_type] = object()
         take = partial(self._own, agent_type) if agent_type else self._take_job
         self._pulling.start(
-            persist(self._broker.pull, agent_type, take, lambda: self._types.get(agent_type) is mark)
+            retry_forever(self._broker.pull, agent_type, take, lambda: self._types.get(agent_type) is mark)
         )
 
     def _own(self, agent_type: str, token: Token) -> None:
         if owner := self._owners.get(token.address):
             owner.token = token
         else:
-            owner = self._owners[token.address] = Owner(self._home, token)
+            owner = self._owners[token.address] = Owner(self._services, token)
             self._serving.start(self._serve(owner))
         if agent_type not in self._types:
             owner.leave()

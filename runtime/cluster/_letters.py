@@ -10,12 +10,12 @@ from urllib.parse import quote, unquote
 import msgpack
 from pydantic import Field, TypeAdapter
 
-from .._backend import cancellation
-from .._codec import Codec, UnknownPayload
 from .._errors import SerializationError
 from .._ids import AgentId
-from .._packing import pack, unpack
 from .._supervision import DeadLetter
+from .._support._event_loop import cancellation
+from ..serialization._codec import Codec, UnknownPayload
+from ..serialization._packing import pack, unpack
 
 MAX_ADDRESS = 2_000  # a line of the NATS protocol holds 4,096 bytes, and a key of an index about 2,700
 

@@ -22,18 +22,18 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from .._actor import close_agent, has_state
-from .._codec import Codec
+from .._agent import close_agent, has_state
 from .._errors import ActorStoppedError, SerializationError, UndeliverableException
 from .._ids import AgentId
-from .._packing import pack, unpack
 from .._protocols import Agent
 from .._supervision import Restart, Stop, add_failure
-from ._ledger import CANCEL, DEAD, RECEIPT, Parts
+from ..serialization._codec import Codec
+from ..serialization._packing import pack, unpack
+from ._attempt import Attempt, Handler
 from ._letters import Letter, derived_id, dump_dead_letter, encode_error, id_at, load_letters
 from ._post import Post, dump_receipt, load_receipt
-from ._tasks import persist
-from ._work import Handler, Work
+from ._store import CANCEL, DEAD, RECEIPT, Parts
+from ._tasks import retry_forever
 
 if TYPE_CHECKING:
     from ._broker import Token
@@ -44,7 +44,7 @@ _TRIM_EVERY = 4  # parcels: a successor has to read through those that are left
 
 
 @dataclass(frozen=True, slots=True)
-class Home:
+class HostServices:
     """What a runtime gives the actors that it hosts."""
 
     post: Post
@@ -55,20 +55,20 @@ class Home:
 
 
 class Owner:
-    def __init__(self, home: Home, token: Token) -> None:
+    def __init__(self, services: HostServices, token: Token) -> None:
         self.token = token
         """The latest: JetStream may deliver an actor's token to the worker that has it already."""
         self.id = id_at(token.address)
         self.epoch: int | None = None
-        self._home, self._post, self._address = home, home.post, token.address
-        self._broker, self._ledger = home.post.broker, home.post.ledger
+        self._services, self._post, self._address = services, services.post, token.address
+        self._broker, self._ledger = services.post.broker, services.post.ledger
         self._scope = anyio.CancelScope()
         self._news = asyncio.Event()
         self._leaving = self._fenced = self._suspicious = False
         self._commits, self._one_commit = 0, asyncio.Lock()
         self._state: bytes | None = None
         self._agent: Agent | None = None
-        self._work: Work | None = None
+        self._attempt: Attempt | None = None
         self._cancelled: dict[str, bytes] = {}  # since the parcel's records were read
         self._failures: tuple[float, ...] = ()
         self._stopped = False
@@ -86,7 +86,7 @@ class Owner:
                 await self._drop_agent()
             if not self._fenced:
                 used = self.token
-                await persist(self._broker.release, used)
+                await retry_forever(self._broker.release, used)
 
     def leave(self) -> None:
         """Hand the actor on after the current letter."""
@@ -96,8 +96,8 @@ class Owner:
     def abandon(self, *, fenced: bool) -> None:
         """Stop now. The next owner tries the current letter again."""
         self._fenced |= fenced
-        if self._work:
-            self._work.abandoned = True
+        if self._attempt:
+            self._attempt.abandoned = True
         self._scope.cancel()
 
     # The mailbox
@@ -111,7 +111,7 @@ class Owner:
             listening(f"cancel.{self._address}", self._hear_cancel),
             listening(f"call.{self._address}", self._post.hear_call),
         ):
-            if claim := await persist(self._claim):
+            if claim := await retry_forever(self._claim):
                 (self.epoch, self._state), self._suspicious = claim, self.token.redelivered
                 await self._read_mail()
             else:
@@ -122,13 +122,13 @@ class Owner:
         return await self._ledger.claim(self._address) if monotonic() < self.token.expires else None
 
     async def _read_mail(self) -> None:
-        cursor, untrimmed, idle_at = 0, 0, monotonic() + self._home.idle_timeout
+        cursor, untrimmed, idle_at = 0, 0, monotonic() + self._services.idle_timeout
         while not self._leaving:
             self._news.clear()
-            if mail := await persist(self._broker.next_mail, self._address, cursor):
+            if mail := await retry_forever(self._broker.next_mail, self._address, cursor):
                 if not await self._open_parcel(*mail):
                     break
-                cursor, untrimmed, idle_at = mail[0], untrimmed + 1, monotonic() + self._home.idle_timeout
+                cursor, untrimmed, idle_at = mail[0], untrimmed + 1, monotonic() + self._services.idle_timeout
                 if untrimmed < _TRIM_EVERY:
                     continue
             elif (left := idle_at - monotonic()) <= 0:
@@ -139,10 +139,10 @@ class Owner:
                     await self._news.wait()
                     continue
             if untrimmed:
-                await persist(self._broker.trim, self._address, cursor)
+                await retry_forever(self._broker.trim, self._address, cursor)
                 untrimmed = 0
         if untrimmed:
-            await persist(self._broker.trim, self._address, cursor)
+            await retry_forever(self._broker.trim, self._address, cursor)
 
     async def _open_parcel(self, sequence: int, data: bytes) -> bool:
         """Whether all of it was handled."""
@@ -154,7 +154,7 @@ class Owner:
             await self._conclude(Letter(derived_id(str(sequence)), self._address, data), encode_error(error))
             return True
         self._cancelled.clear()
-        records = await persist(self._ledger.read, [(self._address, letter.id) for letter in letters])
+        records = await retry_forever(self._ledger.read, [(self._address, letter.id) for letter in letters])
         for letter in letters:
             if self._leaving:
                 return False
@@ -172,8 +172,8 @@ class Owner:
     async def _hear_cancel(self, notice: bytes) -> None:
         id, outcome = notice[:32].decode(), notice[32:]
         self._cancelled[id] = outcome
-        if self._work and id in self._work.running:
-            self._work.running[id].cancel(outcome)
+        if self._attempt and id in self._attempt.running:
+            self._attempt.running[id].cancel(outcome)
 
     # One letter
 
@@ -187,10 +187,12 @@ class Owner:
         if outcome := parts.get(CANCEL) or self._cancelled.get(letter.id):
             return await self._conclude(letter, outcome)
 
-        work = self._work = Work(self._post, self._home.codec, agent, parts, partial(self._commit, letter))
-        handler = Handler(work, letter)
+        attempt = self._attempt = Attempt(
+            self._post, self._services.codec, agent, parts, partial(self._commit, letter)
+        )
+        handler = Handler(attempt, letter)
         outcome, state = await handler.run(), None
-        self._work = None
+        self._attempt = None
         failure = handler.error
         if failure is None and has_state(agent):
             try:
@@ -200,7 +202,7 @@ class Owner:
         if failure is not None:
             await self._recover(agent, failure)
             return await self._conclude(letter, outcome)
-        receipt = dump_receipt(outcome, list(work.outbox.values()))
+        receipt = dump_receipt(outcome, list(attempt.outbox.values()))
         await self._commit(letter, {RECEIPT: receipt}, None if state == self._state else state)
         return receipt
 
@@ -221,13 +223,13 @@ class Owner:
             parts[DEAD] = dead
         await self._commit(letter, parts)
         if dead:
-            self._home.on_dead_letter(dead)
+            self._services.on_dead_letter(dead)
         return parts[RECEIPT]
 
     async def _commit(self, letter: Letter, parts: Parts, state: bytes | None = None) -> None:
         async with self._one_commit:
             self._commits += 1
-            if self.epoch is None or not await persist(
+            if self.epoch is None or not await retry_forever(
                 self._ledger.commit, self._address, self.epoch, self._commits, state, letter.id, parts
             ):
                 self.abandon(fenced=True)
@@ -238,7 +240,7 @@ class Owner:
     # The agent
 
     async def _build(self) -> Agent:
-        agent = await self._home.build(self.id)
+        agent = await self._services.build(self.id)
         try:
             if getattr(agent, "max_concurrency", 1) != 1:
                 raise ValueError(f"On a cluster, {type(agent).__name__}.max_concurrency must be 1")
@@ -261,6 +263,6 @@ class Owner:
             await self._drop_agent()
 
     async def _drop_agent(self) -> None:
-        agent, self._agent, self._work = self._agent, None, None
+        agent, self._agent, self._attempt = self._agent, None, None
         if agent is not None:
             await close_agent(agent, self.id)

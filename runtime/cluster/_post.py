@@ -22,9 +22,9 @@ from typing import TYPE_CHECKING
 import msgpack
 
 from .._errors import SerializationError, UnknownRecipientError
-from ._ledger import BLOB, CANCEL, RECEIPT, Ledger
 from ._letters import Letter, dump_letters, encode_error, id_at, load_letters
-from ._tasks import Tasks, persist
+from ._store import BLOB, CANCEL, RECEIPT, Ledger
+from ._tasks import Tasks, retry_forever
 
 if TYPE_CHECKING:
     from ._broker import Broker
@@ -63,7 +63,7 @@ class Post:
     def __init__(self, broker: Broker, ledger: Ledger) -> None:
         self.broker, self.ledger = broker, ledger
         self.id = token_hex(16)
-        self.errands = Tasks()
+        self.tasks = Tasks()
         self._lanes: dict[str, deque[_Parcel]] = {}  # by address: the parcels that have not left yet
         self._requests: dict[str, _Request] = {}
         self._types: set[str] = set()
@@ -75,7 +75,7 @@ class Post:
         lane = self._lanes.get(letter.to)
         if lane is None:
             lane = self._lanes[letter.to] = deque()
-            self.errands.start(self._carry(letter.to, lane))
+            self.tasks.start(self._carry(letter.to, lane))
         full = lane and lane[-1].size + len(letter.body) > self.broker.max_bytes // 2
         if not lane or full or len(lane[-1].letters) == _PARCEL_LETTERS:
             lane.append(_Parcel())
@@ -103,7 +103,7 @@ class Post:
 
     async def unknown(self, agent_type: str) -> UnknownRecipientError | None:
         """The error for a request to this type, if no worker has ever registered it."""
-        if agent_type in self._types or await persist(self.broker.is_declared, agent_type):
+        if agent_type in self._types or await retry_forever(self.broker.is_declared, agent_type):
             self._types.add(agent_type)
             return None
         return UnknownRecipientError(f"Recipient not found: no worker has registered the type {agent_type!r}")
@@ -112,14 +112,18 @@ class Post:
         if len(data) < self.broker.max_bytes:
             return _INLINE + data
         name = token_hex(16)
-        await persist(self.ledger.put, "", name, BLOB, data)
+        await retry_forever(self.ledger.put, "", name, BLOB, data)
         return _STORED + name.encode()
 
     async def unwrap(self, data: bytes) -> bytes:
         if data[:1] == _INLINE:
             return data[1:]
         key = "", data[1:33].decode("latin-1")
-        if data[:1] == _STORED and key[1].isalnum() and (found := await persist(self.ledger.read, [key])):
+        if (
+            data[:1] == _STORED
+            and key[1].isalnum()
+            and (found := await retry_forever(self.ledger.read, [key]))
+        ):
             return found[key][BLOB]
         raise SerializationError("Cannot decode the mail: it holds no letters, and refers to none")
 
@@ -130,7 +134,7 @@ class Post:
         """Send a request. The queue gets the letters that re-enter by way of it, and then its outcome."""
         request = self._requests[letter.id] = _Request(letter)
         if letter.reenters:
-            self.errands.start(self._tell_owner(letter))
+            self.tasks.start(self._tell_owner(letter))
         else:
             self.send(letter)
         try:
@@ -143,10 +147,10 @@ class Post:
         """Have a request end with `outcome`, whether its handler is running or has yet to start."""
 
         async def cancel() -> None:
-            await persist(self.ledger.put, letter.to, letter.id, CANCEL, outcome)
+            await retry_forever(self.ledger.put, letter.to, letter.id, CANCEL, outcome)
             await self.broker.notify(f"cancel.{letter.to}", letter.id.encode() + outcome)
 
-        self.errands.start(cancel())
+        self.tasks.start(cancel())
 
     async def reply(self, letter: Letter, outcome: bytes) -> None:
         if letter.reply_to:
@@ -173,7 +177,9 @@ class Post:
                 if letter.reenters:
                     await self._tell_owner(letter)
             if overdue:
-                found = await persist(self.ledger.read, [(each.to, each.id) for each in overdue], RECEIPT)
+                found = await retry_forever(
+                    self.ledger.read, [(each.to, each.id) for each in overdue], RECEIPT
+                )
                 for (_, id), parts in found.items():
                     self._deliver(id, load_receipt(parts[RECEIPT])[0])
 

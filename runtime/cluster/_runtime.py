@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, nullcontext
 from contextvars import Context
 from typing import Any, Self
 
 import anyio
 
-from .._backend import detach
+from .._cancellation import CancellationToken
 from .._errors import NotAccessibleError
-from .._ids import AgentId, AgentMetadata, AgentType
-from .._packing import unpack
+from .._ids import AgentId, AgentMetadata, AgentType, TopicId
 from .._protocols import Agent, AgentT
-from .._registry import Kind
-from .._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
-from .._supervision import DeadLetter
+from .._registry import Registration, new_type_name
+from .._subscriptions import (
+    DefaultSubscription,
+    Subscription,
+    SubscriptionIndex,
+    TypePrefixSubscription,
+    TypeSubscription,
+)
+from .._supervision import DeadLetter, DeadLetterLog
+from .._support._event_loop import detach
+from ..serialization._codec import Codec, MessageSerializer
+from ..serialization._packing import unpack
 from ._host import DEAD_LETTER_LIMIT, Host
-from ._ledger import ClusterStore
 from ._letters import id_at, load_dead_letter
-from ._messaging import Messaging
-from ._owner import Home
+from ._owner import HostServices
 from ._post import Post
-from ._tasks import Tasks
+from ._sender import Sender
+from ._store import ClusterStore
 
 
-class NatsRuntime(Messaging):
+class NatsRuntime:
     """One process of a cluster. It hosts the agent types that are registered on it, if any. Needs asyncio.
 
     Args:
@@ -61,25 +67,67 @@ class NatsRuntime(Messaging):
                 raise ValueError(f"{name} must be more than 0, not {seconds!r}")
         if not shutdown_timeout >= 0:
             raise ValueError(f"shutdown_timeout must be 0 or more, not {shutdown_timeout!r}")
-        super().__init__()
-        self._url, self._store, self._connect_options = url, store, connect_options or {}
-        self._lease, self._idle_timeout = lease, idle_timeout
-        self._request_timeout, self._shutdown_timeout = request_timeout, shutdown_timeout
-        self._on_dead_letter = on_dead_letter
-        self._dead_letters = deque(maxlen=DEAD_LETTER_LIMIT)
-        self._hosted: dict[str, Kind] = {}  # also those that were unregistered, whose actors may be leaving
+        self.codec = Codec()
+        self._url = url
+        self._store = store
+        self._connect_options = connect_options or {}
+        self._lease = lease
+        self._idle_timeout = idle_timeout
+        self._shutdown_timeout = shutdown_timeout
+        self._dead_letters = DeadLetterLog(DEAD_LETTER_LIMIT, on_dead_letter)
+        self._sender = Sender(self.codec, request_timeout, self._dead_letters)
+        self._subscriptions = SubscriptionIndex()
+        self._types: set[str] = set()
+        # Also of the types that were unregistered, whose actors may still be leaving.
+        self._registrations: dict[str, Registration] = {}
         self._patterns: dict[str, tuple[str, str]] = {}  # by subscription id
-        self._waits = set()
-        self._background = Tasks()
-        self._exits, self._one_closer = AsyncExitStack(), anyio.Lock()
-        self._parts = None
+        self._exits = AsyncExitStack()
+        self._one_closer = anyio.Lock()
+        self._host: Host | None = None  # while it is open
+
+    # Sending
+
+    async def send_message(
+        self,
+        message: Any,
+        recipient: AgentId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Ask an actor on any worker, and return or raise what its handler does, once that is committed.
+
+        Cancelling the call cancels the handler. So does the timeout, which raises TimeoutError.
+        """
+        with cancellation_token.scope() if cancellation_token else nullcontext():
+            return await self._sender.ask("handle", message, recipient, sender, message_id, timeout)
+
+    async def publish_message(
+        self,
+        message: Any,
+        topic_id: TopicId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+    ) -> None:
+        """Store a message for every subscriber but `sender`. A handler's waits for its commit."""
+        await self._sender.publish(message, topic_id, sender, cancellation_token, message_id)
+
+    def send_later(
+        self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
+    ) -> CancellationToken:
+        """Send a message after `delay` seconds, unless the token is cancelled or this process ends first."""
+        return self._sender.send_later(delay, message, recipient, sender)
 
     # Starting and stopping
 
     async def __aenter__(self) -> Self:
         if asyncio._get_running_loop() is None:
             raise RuntimeError("NatsRuntime needs asyncio")
-        if self._parts:
+        if self._host:
             raise RuntimeError("The runtime is open already")
         from ._broker import PATIENCE, Broker
 
@@ -89,17 +137,20 @@ class NatsRuntime(Messaging):
             exits.push_async_callback(broker.close)
             post = Post(broker, ledger)
             await exits.enter_async_context(broker.listening(f"reply.{post.id}", post.hear_reply))
-            host = Host(Home(post, self.codec, self._idle_timeout, self._build, self._bury))
-            exits.push_async_callback(post.errands.cancel)
-            exits.push_async_callback(post.errands.wait, PATIENCE)
-            exits.push_async_callback(self._background.cancel)
-            exits.callback(self._end_waits)
+            host = Host(
+                HostServices(post, self.codec, self._idle_timeout, self._build, self._add_dead_letter)
+            )
+            exits.push_async_callback(post.tasks.cancel)
+            exits.push_async_callback(post.tasks.wait, PATIENCE)
+            exits.push_async_callback(self._sender.background.cancel)
+            exits.callback(self._stop_sending)
             exits.push_async_callback(host.close, self._shutdown_timeout)
-            self._parts = post, host
-            self._background.start(post.chase())
+            self._host = host
+            self._sender.open(post)
+            self._sender.background.start(post.chase())
             for pattern in list(self._patterns.values()):
                 await ledger.subscribe(*pattern)
-            for name in list(self._kinds):
+            for name in list(self._types):
                 await host.add(name)
             self._exits = exits.pop_all()
         return self
@@ -109,12 +160,16 @@ class NatsRuntime(Messaging):
 
     async def close(self) -> None:
         """Finish the running handlers, hand this worker's actors on, and disconnect. Mail is kept."""
-        if self._parts and self._handler():  # which cannot wait for its own end
+        if self._host and self._sender.handler():  # which cannot wait for its own end
             Context().run(detach, self.close)
             return
         with anyio.CancelScope(shield=True):
             async with self._one_closer:  # a second would disconnect while the first lets handlers finish
                 await self._exits.aclose()
+
+    def _stop_sending(self) -> None:
+        self._host = None
+        self._sender.close()
 
     # Agent types and subscriptions
 
@@ -126,15 +181,16 @@ class NatsRuntime(Messaging):
         expected_class: type[AgentT] | None = None,
     ) -> AgentType:
         """Host a share of the actors of `type`. The cluster knows the type from then on."""
-        registered = await super().register_factory(type, agent_factory, expected_class=expected_class)
-        self._hosted[registered.type] = self._kinds[registered.type]
-        if self._parts:
+        name = new_type_name(type, agent_factory, self._types)
+        self._types.add(name)
+        self._registrations[name] = Registration(agent_factory, expected_class)
+        if self._host:
             try:
-                await self._parts[1].add(registered.type)
+                await self._host.add(name)
             except BaseException:
-                del self._kinds[registered.type]
+                self._types.remove(name)
                 raise
-        return registered
+        return AgentType(name)
 
     async def register_agent_instance(self, agent_instance: Agent, agent_id: AgentId) -> AgentId:
         raise ValueError(f"{agent_id} may move to another worker, so it needs a factory to build it there")
@@ -143,8 +199,9 @@ class NatsRuntime(Messaging):
         """Stop hosting a type here. Its actors move to other workers, or their mail waits for one."""
         name = type.type if isinstance(type, AgentType) else type
         self._subscriptions.forget(name)
-        if self._kinds.pop(name, None) and self._parts:
-            self._parts[1].remove(name)
+        self._types.discard(name)
+        if self._host:
+            self._host.remove(name)
 
     async def add_subscription(self, subscription: Subscription) -> None:
         """Subscribe a type for the whole cluster, until any worker removes the subscription."""
@@ -154,19 +211,24 @@ class NatsRuntime(Messaging):
             pattern = f"{subscription.topic_type_prefix}*", subscription.agent_type
         else:
             raise TypeError(f"Other workers cannot run {subscription!r}: subscribe to a type or to a prefix")
-        if self._parts:
-            await self._post.ledger.subscribe(*pattern)
-        await super().add_subscription(subscription)
+        if self._host:
+            await self._sender.post.ledger.subscribe(*pattern)
+        self._subscriptions.add(subscription)
         self._patterns[subscription.id] = pattern
 
     async def remove_subscription(self, id: str) -> None:
-        if self._parts and id in self._patterns:
-            await self._post.ledger.unsubscribe(*self._patterns[id])
-        await super().remove_subscription(id)
+        if self._host and id in self._patterns:
+            await self._sender.post.ledger.unsubscribe(*self._patterns[id])
+        self._subscriptions.remove(id)
         del self._patterns[id]
 
+    def add_message_serializer(
+        self, serializer: MessageSerializer[Any] | Sequence[MessageSerializer[Any]]
+    ) -> None:
+        self.codec.add(serializer)
+
     async def _build(self, id: AgentId) -> Agent:
-        return await self._hosted[id.type].build(self, id)
+        return await self._registrations[id.type].build(self, id)
 
     # Actors. These calls queue like messages.
 
@@ -186,24 +248,24 @@ class NatsRuntime(Messaging):
         raise NotAccessibleError(f"{id} may be on any worker, so only messages can reach it")
 
     async def agent_metadata(self, agent: AgentId) -> AgentMetadata:
-        metadata: AgentMetadata = await self._ask("metadata", None, agent)
+        metadata: AgentMetadata = await self._sender.ask("metadata", None, agent)
         return metadata
 
     async def agent_save_state(self, agent: AgentId) -> Mapping[str, Any]:
-        return dict(await self._ask("save_state", None, agent))
+        return dict(await self._sender.ask("save_state", None, agent))
 
     async def agent_load_state(self, agent: AgentId, state: Mapping[str, Any]) -> None:
-        await self._ask("load_state", dict(state), agent)
+        await self._sender.ask("load_state", dict(state), agent)
 
     async def save_state(self) -> Mapping[str, Any]:
         """The committed state of every actor in the cluster, by `type/key`. This does not queue."""
-        states = await self._post.ledger.states()
+        states = await self._sender.post.ledger.states()
         return {str(id_at(address)): unpack(data) for address, data in states.items()}
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """Load what `save_state` gave. Ids whose type the cluster does not know are skipped."""
         for id, agent_state in [(AgentId.from_str(key), value) for key, value in state.items()]:
-            if not await self._post.unknown(id.type):
+            if not await self._sender.post.unknown(id.type):
                 await self.agent_load_state(id, agent_state)
 
     # Dead letters
@@ -211,12 +273,12 @@ class NatsRuntime(Messaging):
     @property
     def dead_letters(self) -> list[DeadLetter]:
         """The latest messages that failed on this worker with no caller to tell, oldest first."""
-        return list(self._dead_letters)
+        return list(self._dead_letters.latest)
 
     async def all_dead_letters(self) -> list[DeadLetter]:
         """The same for the whole cluster, from the store."""
-        stored = await self._post.ledger.dead_letters(DEAD_LETTER_LIMIT)
+        stored = await self._sender.post.ledger.dead_letters(DEAD_LETTER_LIMIT)
         return [load_dead_letter(self.codec, data) for data in stored]
 
-    def _bury(self, data: bytes) -> None:
-        self._report(load_dead_letter(self.codec, data))
+    def _add_dead_letter(self, data: bytes) -> None:
+        self._dead_letters.add(load_dead_letter(self.codec, data))

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import Context
 from typing import Any, TypeVar, TypeVarTuple
 
-from .._logging import logger
+from .._support._logging import logger
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -38,7 +38,7 @@ class Tasks:
             logger.error("A task of the cluster failed", exc_info=error)
 
 
-async def persist(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+async def retry_forever(call: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
     """Call until it succeeds. The call must be safe to repeat, even if it only seemed to fail."""
     failures = 0
     while True:

@@ -39,12 +39,8 @@ class TerminationCondition(ABC, ComponentBase[Any]):
     def __or__(self, other: "TerminationCondition") -> "TerminationCondition":
         return OrTerminationCondition(self, other)
 
-    def _begin(self, alarm: CancellationToken | None) -> None:
-        """A run starts. Cancelling `alarm`, if there is one, ends it without waiting for a person."""
-
-    def _is_built_in(self) -> bool:
-        """Whether it runs no code of the user's."""
-        return type(self).__module__.startswith("greenroom.")
+    def _begin(self, external_stop: CancellationToken | None) -> None:
+        """A run starts. Cancelling `external_stop`, if there is one, ends it without waiting for a person."""
 
     def _saves_itself(self) -> bool:
         """Whether `save_state` is there, and no older than the `__call__` whose progress it must hold."""
@@ -96,9 +92,6 @@ class _Combination(TerminationCondition):
         for condition, part in zip(self._conditions, state["conditions"], strict=True):
             await condition.load_state(part)
 
-    def _is_built_in(self) -> bool:
-        return super()._is_built_in() and all(condition._is_built_in() for condition in self._conditions)
-
     def _saves_itself(self) -> bool:
         return super()._saves_itself() and all(condition._saves_itself() for condition in self._conditions)
 
@@ -108,7 +101,7 @@ class AndTerminationCondition(_Combination):
 
     _is_met = staticmethod(all)
 
-    def _begin(self, alarm: CancellationToken | None) -> None:
+    def _begin(self, external_stop: CancellationToken | None) -> None:
         for condition in self._conditions:
             condition._begin(None)  # no one of them can end the run alone
 
@@ -119,9 +112,9 @@ class OrTerminationCondition(_Combination):
     _spent = RuntimeError
     _is_met = staticmethod(any)
 
-    def _begin(self, alarm: CancellationToken | None) -> None:
+    def _begin(self, external_stop: CancellationToken | None) -> None:
         for condition in self._conditions:
-            condition._begin(alarm)
+            condition._begin(external_stop)
 
 
 def signature(condition: TerminationCondition) -> str:

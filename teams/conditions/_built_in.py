@@ -130,7 +130,7 @@ class TimeoutTermination(_Counting):
         await super().reset()
         self._since = time.monotonic()
 
-    def _begin(self, alarm: CancellationToken | None) -> None:
+    def _begin(self, external_stop: CancellationToken | None) -> None:
         self._since = time.monotonic()
 
 
@@ -153,10 +153,10 @@ class ExternalTermination(_Counting):
         await super().reset()
         self._requested = CancellationToken()
 
-    def _begin(self, alarm: CancellationToken | None) -> None:
+    def _begin(self, external_stop: CancellationToken | None) -> None:
         if self._unlink:
             self._unlink()
-        self._unlink = self._requested.add_callback(alarm.cancel) if alarm else None
+        self._unlink = self._requested.add_callback(external_stop.cancel) if external_stop else None
 
 
 class FunctionalTermination(_Counting):
@@ -165,9 +165,6 @@ class FunctionalTermination(_Counting):
     def __init__(self, func: Callable[[Messages], bool | Awaitable[bool]]) -> None:
         super().__init__()
         self._func = func
-
-    def _is_built_in(self) -> bool:
-        return False
 
     async def _reason(self, messages: Messages) -> str | None:
         met = self._func(messages)

@@ -147,7 +147,11 @@ def built_in_classes():
     for package in (greenroom.agents, greenroom.teams):
         names = [each.name for each in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
         for module in map(importlib.import_module, [package.__name__, *(n for n in names if "._" not in n)]):
-            found |= {each for name in module.__all__ if inspect.isclass(each := getattr(module, name))}
+            found |= {
+                each
+                for name in getattr(module, "__all__", ())
+                if inspect.isclass(each := getattr(module, name))
+            }
     return sorted(filter(is_component_class, found - {teams.BaseGroupChat}), key=lambda cls: cls.__name__)
 
 

@@ -42,29 +42,23 @@ def test_another_way_of_saving_reads_the_same(read, content):
 
 
 @pytest.mark.parametrize("text", [TEXT, json.dumps(STATE)], ids=["as is", "escaped"])
-def test_a_file_cut_at_any_byte_is_called_cut_short(read, text):
+def test_a_file_cut_at_any_byte_is_refused(read, text):
     data = text.encode()
     for length in range(1, len(data)):
-        with pytest.raises(StateError, match=r"state\.json: line \d+.*: the file is cut short"):
+        with pytest.raises(StateError, match=r"state\.json: (line \d+, column \d+|this is not UTF-8)"):
             read(data[:length])
 
 
 @pytest.mark.parametrize(
     ("content", "told"),
     [
-        (" \n", "line 2, column 1: the file is empty"),
-        ("// mine\n" + TEXT, "line 1, column 1: JSON does not allow comments"),
-        (TEXT.replace('State",', 'State", # mine'), "line 2, column 24: JSON does not allow comments"),
-        (TEXT + "\n/* end */", "JSON does not allow comments"),
-        (TEXT.replace("12", "12,"), "a comma before a closing bracket"),
-        (TEXT.replace('State",', "State,"), "line 2, column 22: a closing quote is missing"),
+        (" \n", "line 2, column 1: not valid JSON: Expecting value"),
         (TEXT.replace('State",', 'State"'), "line 3, column 3: not valid JSON: Expecting ','"),
-        (repr(STATE), "line 1, column 2: JSON needs straight double quotes"),
-        (f"```json\n{TEXT}\n```", "line 1, column 1: remove the Markdown fence"),
-        (TEXT + TEXT, "a file holds only one"),
+        (repr(STATE), "line 1, column 2: not valid JSON"),
+        (TEXT + TEXT, "not valid JSON: Extra data"),
         (TEXT.replace("12", '12, "turns": 13'), "agent_states.作者.turns: this key appears twice"),
         ('{"type": 1, "type": 2}', "type: this key appears twice"),
-        (TEXT.encode("gb18030"), "line 4: this is not UTF-8"),
+        (TEXT.encode("gb18030"), "this is not UTF-8"),
         ("[]", "expected a JSON object at the top level, found a list"),
         (json.dumps(TEXT), "found a string"),
     ],

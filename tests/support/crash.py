@@ -127,9 +127,9 @@ class LoggedDesk(Desk):
 async def committed_calls(store, id):
     """How many model and tool calls the store has the outcome of."""
     async with store.journal(id) as journal:
-        chapters = [journal.head.chapter]
+        chapters = [journal.head.turn_record]
         with suppress(UnknownConversationError):
-            chapters += [playback.chapter for playback in (await store.read(id)).playbacks()]
+            chapters += [playback.turn_record for playback in (await store.read(id)).playbacks()]
     return sum(step["step"] in ("model", "tool") for each in chapters for step in each.steps.values())
 
 

@@ -1,0 +1,36 @@
+"""Waits with no end in sight, as for a person or a paused team, which a stop from outside interrupts."""
+
+from asyncio import CancelledError
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+
+from greenroom.runtime import CancellationToken, OperationCancelled
+from greenroom.state import Suspended
+
+_wait_enders: ContextVar[tuple[CancellationToken, ...]] = ContextVar("wait_enders", default=())
+
+
+@contextmanager
+def waits_end_with(token: CancellationToken) -> Iterator[None]:
+    """In this block, cancelling `token` makes each open-ended wait raise `Suspended`."""
+    restore = _wait_enders.set((*_wait_enders.get(), token))
+    try:
+        yield
+    finally:
+        _wait_enders.reset(restore)
+
+
+@contextmanager
+def open_ended_wait(token: CancellationToken) -> Iterator[None]:
+    """Mark the block as a wait on a person, in the run that `token` cancels. See `waits_end_with`."""
+    enders = _wait_enders.get()
+    try:
+        with ExitStack() as stack:
+            for ender in enders:
+                stack.enter_context(ender.scope())
+            yield
+    except (CancelledError, OperationCancelled):
+        if any(ender.is_cancelled() for ender in enders) and not token.is_cancelled():
+            raise Suspended from None
+        raise

@@ -1,0 +1,157 @@
+"""Clients for the Chat Completions API."""
+
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, Unpack
+from urllib.parse import quote
+
+from pydantic import SecretStr
+
+from .._errors import ModelAuthenticationError
+from .._info import ModelCapabilities, ModelFamily, ModelInfo, assumed_info, checked
+from ._chat_dialect import ChatDialect
+from ._chat_reply import ChatReply
+from ._endpoint import Endpoint
+from ._options import ChatModelOptions, ChatOptions, ConnectionOptions, openai_endpoint, read_key, take
+from ._served import DEFAULT_CONTEXT_WINDOW, Request, ServedClient, json_format
+
+if TYPE_CHECKING:
+    import openai
+
+
+class ChatClientOptions(ConnectionOptions, ChatModelOptions, ChatOptions):
+    pass
+
+
+class BaseOpenAIChatCompletionClient(ServedClient):
+    """Chat Completions through an SDK client that you built. `create_args` has `model` and any settings."""
+
+    _history_key = "messages"
+    _option_names = frozenset(ChatOptions.__annotations__)
+
+    def __init__(
+        self,
+        client: "openai.AsyncOpenAI | Endpoint",
+        *,
+        create_args: Mapping[str, Any],
+        model_capabilities: ModelCapabilities | None = None,
+        model_info: ModelInfo | None = None,
+        add_name_prefixes: bool = False,
+        include_name_in_message: bool = True,
+        context_window: int = DEFAULT_CONTEXT_WINDOW,
+    ) -> None:
+        options = dict(create_args)
+        model = options.pop("model", None)
+        if not model:
+            raise ValueError("A model name is required.")
+        if model_capabilities and model_info:
+            raise ValueError("Pass model_info or the older model_capabilities, not both.")
+        info = checked(model_info) if model_info else assumed_info(model)
+        if model_capabilities:
+            info = {**info, **model_capabilities}
+        endpoint = (
+            client
+            if isinstance(client, Endpoint)
+            else Endpoint(lambda: client, str(client.base_url), owned=False)
+        )
+        dialect = ChatDialect(info["family"], include_name_in_message, add_name_prefixes)
+        super().__init__(endpoint, dialect, model, info, context_window, options)
+
+    def _path(self, sdk: "openai.AsyncOpenAI", model: str) -> str:
+        import openai
+
+        # The SDK would find the deployment's name in the body, but ours is already encoded.
+        if isinstance(sdk, openai.AsyncAzureOpenAI) and "/deployments" not in sdk.base_url.path:
+            return f"/deployments/{quote(model, safe='')}/chat/completions"
+        return "/chat/completions"
+
+    def _fields(self, request: Request) -> dict[str, Any]:
+        fields = {**self._usage_options(True), **request.options}
+        if not request.stream:
+            del fields["stream_options"]
+        output = fields.get("response_format") if request.json_output is None else request.json_output
+        if isinstance(output, bool):
+            fields["response_format"] = {"type": "json_object" if output else "text"}
+        elif isinstance(output, type):
+            fields["response_format"] = {"type": "json_schema", "json_schema": json_format(output)}
+        if request.tools:
+            blank = {"description": "", "parameters": {}, "strict": False}
+            fields["tools"] = [{"type": "function", "function": {**blank, **tool}} for tool in request.tools]
+            choice = request.tool_choice
+            fields["tool_choice"] = (
+                choice
+                if isinstance(choice, str)
+                else {"type": "function", "function": {"name": choice["name"]}}
+            )
+        return fields
+
+    def _usage_options(self, include_usage: bool) -> dict[str, Any]:
+        return {"stream_options": {"include_usage": True} if include_usage else None}
+
+    def _reply(self) -> ChatReply:
+        return ChatReply(think_tags=self.model_info["family"] == ModelFamily.R1)
+
+
+class OpenAIChatCompletionClient(BaseOpenAIChatCompletionClient):
+    """A model at OpenAI or, with `base_url`, on any compatible server.
+
+    `api_key` and `base_url` default to OPENAI_API_KEY and OPENAI_BASE_URL.
+    """
+
+    def __init__(self, model: str, **options: Unpack[ChatClientOptions]) -> None:
+        rest: dict[str, Any] = {"model": model, **options}
+        endpoint = openai_endpoint(model, take(rest, ConnectionOptions))
+        super().__init__(endpoint, **take(rest, ChatModelOptions), create_args=rest)
+
+
+class AzureOpenAIChatCompletionClient(BaseOpenAIChatCompletionClient):
+    """A deployment on Azure OpenAI, by default the one named like the model.
+
+    The endpoint, the API version and the credentials default to the SDK's environment variables.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        azure_endpoint: str | None = None,
+        azure_deployment: str | None = None,
+        api_version: str | None = None,
+        azure_ad_token: str | SecretStr | None = None,
+        azure_ad_token_provider: Callable[[], str | Awaitable[str]] | None = None,
+        **options: Unpack[ChatClientOptions],
+    ) -> None:
+        rest: dict[str, Any] = {"model": model, **options}
+        connection = take(rest, ConnectionOptions)
+        if not (azure_ad_token or azure_ad_token_provider or "api_key" in connection):
+            azure_ad_token = os.environ.get("AZURE_OPENAI_AD_TOKEN")
+        if "base_url" not in connection:
+            azure_endpoint = azure_endpoint or os.environ.get("AZURE_OPENAI_ENDPOINT")
+        fixed_token = read_key(azure_ad_token)
+
+        async def token() -> str:
+            given = azure_ad_token_provider() if azure_ad_token_provider else fixed_token or ""
+            text = given if isinstance(given, str) else await given
+            if text not in endpoint.tokens:
+                endpoint.tokens.append(text)
+            return text
+
+        connection.update(
+            api_key=read_key(connection.get("api_key")),
+            azure_endpoint=azure_endpoint,
+            azure_deployment=azure_deployment,
+            api_version=api_version,
+            azure_ad_token_provider=token if azure_ad_token_provider or fixed_token else None,
+        )
+
+        def make_sdk() -> "openai.AsyncOpenAI":
+            import openai
+
+            try:
+                return openai.AsyncAzureOpenAI(**connection)
+            except openai.OpenAIError as error:
+                raise ModelAuthenticationError(str(error)) from None
+
+        address = f"{azure_endpoint or connection.get('base_url')} {azure_deployment}"
+        endpoint = Endpoint(make_sdk, address, owned="http_client" not in connection)
+        super().__init__(endpoint, **take(rest, ChatModelOptions), create_args=rest)

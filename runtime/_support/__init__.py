@@ -1,0 +1,1 @@
+"""Helpers that know nothing of actors: event loops, threads, loggers and optional imports."""

@@ -1,0 +1,283 @@
+"""What anyio does not offer, written once for asyncio and once for trio."""
+
+import asyncio
+import math
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol, TypeVarTuple, cast
+
+import anyio
+
+from .._errors import OperationCancelled
+from ._logging import logger
+
+if TYPE_CHECKING:
+    from anyio.abc import AsyncBackend
+
+Args = TypeVarTuple("Args")
+
+# asyncio holds its tasks weakly, so one that nobody awaits could be collected halfway.
+_detached: set[asyncio.Task[None]] = set()
+
+
+def detach(async_fn: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
+    """Start a task outside every task group and cancel scope, in a copy of the caller's context.
+
+    It always starts, and is cancelled when `asyncio.run` or `trio.run` ends. An exception that escapes
+    it is logged.
+    """
+    if loop := asyncio._get_running_loop():
+        coroutine = _start_even_if_cancelled(async_fn, args)
+        coroutine.send(None)
+        _spawn(coroutine, loop, copy_context())
+    else:
+        import trio
+
+        trio.lowlevel.spawn_system_task(_log_failure, async_fn, args, context=copy_context())
+
+
+def _spawn(
+    coroutine: Coroutine[Any, Any, None], loop: asyncio.AbstractEventLoop, context: Context
+) -> asyncio.Task[None]:
+    # Not `create_task`: an eager task factory would run it before the caller has finished its step.
+    task = asyncio.Task(coroutine, loop=loop, context=context)
+    _detached.add(task)
+    task.add_done_callback(_detached.discard, context=context)
+    return task
+
+
+async def _start_even_if_cancelled(async_fn: Callable[..., Awaitable[object]], args: tuple[Any, ...]) -> None:
+    try:
+        await asyncio.sleep(0)  # `detach` has run it this far, so the task's first step lands here
+    except asyncio.CancelledError:
+        task = cast(asyncio.Task[None], asyncio.current_task())
+        task.uncancel()
+        task.cancel()
+    await _log_failure(async_fn, args)
+
+
+async def _log_failure(async_fn: Callable[..., Awaitable[object]], args: tuple[Any, ...]) -> None:
+    try:
+        await async_fn(*args)
+    except (GeneratorExit, KeyboardInterrupt, SystemExit):
+        raise
+    except anyio.get_cancelled_exc_class():
+        raise
+    except BaseException:  # on trio it would end the whole run
+        logger.exception("The detached task %r failed", async_fn)
+
+
+def cancellation() -> BaseException:
+    """The exception that a cancelled token raises here. Only trio itself may raise `trio.Cancelled`."""
+    return asyncio.CancelledError() if asyncio._get_running_loop() else OperationCancelled()
+
+
+def threadsafe(fn: Callable[[], object], loop: asyncio.AbstractEventLoop | None = None) -> Callable[[], None]:
+    """Wrap `fn` so that a call from any thread, or a signal handler, runs it in this event loop."""
+    if home := loop or asyncio._get_running_loop():
+
+        def call() -> None:
+            if asyncio._get_running_loop() is home and asyncio.current_task():
+                fn()
+            elif not home.is_closed():
+                home.call_soon_threadsafe(fn)
+
+    else:
+        import trio
+
+        token = trio.lowlevel.current_trio_token()
+
+        def call() -> None:
+            if trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is token:
+                fn()
+            else:
+                with suppress(trio.RunFinishedError):
+                    token.run_sync_soon(fn)
+
+    return call
+
+
+class Signal(Protocol):
+    """An event for one waiter."""
+
+    def set(self) -> None: ...
+
+    def wait(self) -> Awaitable[None]: ...
+
+
+class Worker:
+    """A detached task in an empty context. The loop starts it on its next turn."""
+
+    started = False
+    run_early: Callable[[], bool] | None = None
+    """Run it now, until it suspends. Returns whether that cancelled the calling task. Not on trio."""
+
+    def cancelling(self) -> int:
+        """Outside its own cancel scopes: whether something has cancelled this task."""
+        return anyio.current_effective_deadline() == -math.inf
+
+
+WorkerBody = Callable[[Worker], Coroutine[Any, Any, None]]
+
+
+class Loop(Protocol):
+    """The running event loop. Looking it up costs more than many a handler, so a busy scheduler keeps it."""
+
+    def is_running(self) -> bool: ...
+
+    def checkpoint_if_cancelled(self) -> Awaitable[None]: ...
+
+    def signal(self) -> Signal: ...
+
+    def call_soon(self, fn: Callable[[], object]) -> object:
+        """Safe on any thread and in a finalizer. Raises RuntimeError if the loop has ended."""
+
+    def call_unless_exiting(self, fn: Callable[[], object]) -> None:
+        """Call `fn` shortly, unless the current task was cancelled because the loop is closing."""
+
+    def start_worker(self, work: WorkerBody, on_start: Callable[[Worker], None]) -> Worker: ...
+
+
+def current_loop() -> Loop:
+    """Raises `anyio.NoEventLoopError` outside one."""
+    if loop := asyncio._get_running_loop():
+        return _AsyncioLoop(loop)
+    if "trio" in sys.modules and sys.modules["trio"].lowlevel.in_trio_run():
+        return _TrioLoop()
+    raise anyio.NoEventLoopError("No event loop is running")
+
+
+class _TrioLoop:
+    def __init__(self) -> None:
+        import trio
+
+        self.checkpoint_if_cancelled = trio.lowlevel.checkpoint_if_cancelled
+        self.signal = trio.Event
+        self.call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+        self._spawn = trio.lowlevel.spawn_system_task
+
+    def is_running(self) -> bool:
+        return True  # trio ends every task before it stops
+
+    def call_unless_exiting(self, fn: Callable[[], object]) -> None:
+        """Nothing but the end of the run cancels a system task."""
+
+    def start_worker(self, work: WorkerBody, on_start: Callable[[Worker], None]) -> Worker:
+        async def main() -> None:
+            worker.started = True
+            on_start(worker)
+            await work(worker)
+
+        worker = Worker()
+        self._spawn(_log_failure, main, (), context=Context())
+        return worker
+
+
+class _AsyncioLoop:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.is_running = loop.is_running
+        self.checkpoint_if_cancelled = _asyncio_backend().checkpoint_if_cancelled
+        self.call_soon = loop.call_soon_threadsafe
+        self._loop = loop
+
+    def signal(self) -> Signal:
+        return _AsyncioSignal(self._loop)
+
+    def call_unless_exiting(self, fn: Callable[[], object]) -> None:
+        # asyncio does not say why a task was cancelled, but a closing loop is gone before this is due.
+        self._loop.call_later(0.05, fn, context=Context())
+
+    def start_worker(self, work: WorkerBody, on_start: Callable[[Worker], None]) -> Worker:
+        return _AsyncioWorker(self._loop, work, on_start)
+
+
+@cache
+def _asyncio_backend() -> type["AsyncBackend"]:
+    return anyio.lowlevel.current_token().backend_class
+
+
+class _AsyncioSignal:
+    __slots__ = ("_future",)
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._future: asyncio.Future[None] = loop.create_future()
+
+    def set(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
+
+    def wait(self) -> Awaitable[None]:
+        return self._future
+
+
+class _AsyncioWorker(Worker, Coroutine[Any, Any, None]):
+    """Can run before its first turn, like an eager task, and do so again each time that it parks.
+
+    While it does, it is asyncio's current task, so timeouts and cancel scopes bind to it and not to the
+    caller. This object is the coroutine that asyncio drives: it picks up where the early runs left off.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, work: WorkerBody, on_start: Callable[[Worker], None]):
+        self._loop = loop
+        self._on_start = on_start
+        self._awaited: asyncio.Future[Any] | None = None
+        self._finished = False
+        self._coroutine = work(self)
+        self._task = _spawn(self, loop, Context())
+        self.cancelling = self._task.cancelling  # type: ignore[method-assign]
+
+    def run_early(self) -> bool:
+        loop, task = self._loop, self._task
+        caller: asyncio.Task[Any] = asyncio.current_task(loop)  # type: ignore[assignment]
+        cancellations = caller.cancelling()
+        asyncio._leave_task(loop, caller)
+        asyncio._enter_task(loop, task)
+        try:
+            self._awaited = self._coroutine.send(None)
+            if self._awaited is not None:
+                self._awaited._asyncio_future_blocking = False  # as a task does, or nobody else may await it
+        except BaseException as end:
+            self._finished = True
+            if not isinstance(end, StopIteration):
+                raise
+        finally:
+            asyncio._leave_task(loop, task)
+            asyncio._enter_task(loop, caller)
+        return caller.cancelling() > cancellations
+
+    def send(self, value: Any) -> Any:
+        if not self.started and (awaited := self._start()) is not None:
+            awaited._asyncio_future_blocking = True
+            return awaited
+        return self._coroutine.send(value)
+
+    def throw(self, error: Any, *_: Any) -> Any:
+        if not self.started and (awaited := self._start()) is not None and awaited.cancel(*error.args):
+            awaited._asyncio_future_blocking = True
+            return awaited
+        return self._coroutine.throw(error)
+
+    def _start(self) -> asyncio.Future[Any] | None:
+        self.started = True
+        self._on_start(self)
+        awaited = self._awaited
+        del self._awaited, self._task
+        if self._finished:
+            raise StopIteration
+        return awaited
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._coroutine.__await__()
+
+    # Debuggers and anyio read these.
+    cr_await = property(lambda self: self._coroutine.cr_await)
+    cr_code = property(lambda self: self._coroutine.cr_code)
+    cr_frame = property(lambda self: self._coroutine.cr_frame)
+    cr_running = property(lambda self: self._coroutine.cr_running)
+    cr_suspended = property(lambda self: self._coroutine.cr_suspended)

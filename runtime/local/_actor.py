@@ -1,0 +1,78 @@
+"""One actor: its mailbox, and the agent behind it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import anyio
+
+from .._agent import has_state
+from .._context import local_envelope
+from .._errors import ActorStoppedError, UnknownRecipientError
+from .._ids import AgentId
+from .._protocols import Agent
+from .._registry import Registration
+from ._mailbox import Envelope, Mailbox
+
+
+class Directive(Enum):
+    RESTART = auto()  # once its running handlers have ended
+    STOPPED = auto()
+    UNREGISTERED = auto()
+
+
+@dataclass(slots=True)
+class ActorType:
+    """The actors of one registered type."""
+
+    registration: Registration
+    actors: dict[str, "Actor"] = field(default_factory=dict)
+    passivated: dict[str, bytes] = field(default_factory=dict)  # saved states, where there is no store
+
+
+class Actor(Mailbox):
+    """An id's mailbox, and the agent behind it while there is one. Without one, `limit` is 1."""
+
+    __slots__ = ("agent", "changing", "directive", "durable", "failures", "kind", "reentered")
+
+    def __init__(self, id: AgentId, kind: ActorType) -> None:
+        super().__init__(id)
+        self.kind = kind
+        self.agent: Agent | None = None
+        self.durable = False
+        self.reentered = False  # by a call whose changes the message that led to it has yet to commit
+        self.directive: Directive | None = None
+        self.failures: tuple[float, ...] = ()  # when it was lately restarted
+        self.changing: anyio.Event | None = None  # while the agent is being built or closed
+
+    def refusal(self) -> UnknownRecipientError | None:
+        """Why it takes no more messages, if it does not."""
+        if self.directive is Directive.STOPPED:
+            return ActorStoppedError(f"{self.id} was stopped after a failure")
+        if self.directive is Directive.UNREGISTERED:
+            return UnknownRecipientError(f"The agent type {self.id.type!r} was unregistered")
+        return None
+
+    def can_passivate(self) -> bool:
+        """Whether it has an agent that could be built again from a saved state."""
+        return bool(self.kind.registration.factory) and self.agent is not None and has_state(self.agent)
+
+    def drop_if_unused(self) -> None:
+        in_use = self.running or self.line or self.changing or self.directive or self.failures
+        if self.agent is None and not in_use and self.kind.actors.get(self.id.key) is self:
+            del self.kind.actors[self.id.key]
+
+    @contextmanager
+    def change(self) -> Iterator[None]:
+        self.changing = changed = anyio.Event()
+        try:
+            yield
+        finally:
+            self.changing = None
+            changed.set()
+            self.drop_if_unused()
+
+
+current: ContextVar[Envelope[Actor] | None] = local_envelope

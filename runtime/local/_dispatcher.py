@@ -1,0 +1,317 @@
+"""Carries each envelope from its mailbox, through its handler, to exactly one end."""
+
+from __future__ import annotations
+
+from asyncio import CancelledError
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from .._cancellation import CancellationToken
+from .._context import MessageContext, handling
+from .._errors import OperationCancelled
+from .._protocols import Agent
+from .._supervision import DeadLetter
+from .._support._event_loop import Loop, Signal, cancellation, threadsafe
+from .._tracing import message_span
+from ._actor import Actor, Directive, current
+from ._lifecycle import Actors
+from ._mailbox import BlockedSender, Envelope, Wait, find_deadlock
+from ._scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
+
+
+class Dispatcher:
+    def __init__(self, actors: Actors, on_dead_letter: Callable[[DeadLetter], None]) -> None:
+        self.scheduler = Scheduler(self._handle)
+        self.tracer: Tracer | None = None
+        self.pending = 0  # envelopes that are not done, and senders that are about to make one
+        self.handled = 0
+        self.failures = 0
+        self._actors, actors.occupy = actors, self.occupy
+        self._on_dead_letter = on_dead_letter
+        self._unregistered: set[Actor] = set()  # while they still have messages, which a stop must end
+        # These two are bound to an event loop, so they go when the runtime falls idle.
+        self._idle: anyio.Event | None = None
+        self._waiters_loop: Loop | None = None
+
+    def post(self, envelope: Envelope[Actor]) -> None:
+        """Put an envelope in its mailbox. The caller must then wake the scheduler."""
+        self.pending += 1
+        if envelope.caller is not None:
+            envelope.caller.begin_wait(envelope)
+        if envelope.actor.put(envelope):
+            self.scheduler.ready.append(envelope)
+
+    @contextmanager
+    def occupy(self, actor: Actor) -> Iterator[None]:
+        """Count this task as a handler of an idle actor, so that a deadlock which runs through it is seen."""
+        envelope = Envelope(None, MessageContext(None, None, True), actor, None)
+        envelope.scope = anyio.CancelScope()  # it has started, so a stop waits for it
+        self.pending += 1
+        actor.put(envelope)
+        current.set(envelope)
+        try:
+            yield
+        finally:
+            self._finish(envelope, None)
+            self.scheduler.wake()
+
+    # Handling
+
+    async def _handle(self, envelope: Envelope[Actor]) -> None:
+        actor = envelope.actor
+        current.set(envelope)
+        if handling.get() is not None:
+            handling.set(None)
+        error = None
+        try:
+            agent, token = actor.agent, envelope.token
+            if token is not None:
+                token.raise_if_cancelled()
+            unusual = actor.directive or actor.durable or self.tracer or (token and not envelope.ctx.is_rpc)
+            if agent is None or unusual:
+                envelope.result = await self._handle_slowly(envelope)
+            else:
+                if actor.queue and actor.limit > 1:  # it may have been built since these were queued
+                    self._start_next(actor)
+                envelope.result = await agent.on_message(envelope.message, envelope.ctx)
+        except GeneratorExit:
+            raise
+        except BaseException as raised:
+            error = self._on_error(envelope, raised)
+        try:
+            if actor.directive:
+                await self._actors.settle(actor)
+        finally:
+            self.handled += 1
+            self._finish(envelope, error)
+        if isinstance(error, KeyboardInterrupt | SystemExit) and not envelope.ctx.is_rpc:
+            raise error
+
+    async def _handle_slowly(self, envelope: Envelope[Actor]) -> Any:
+        """The steps that most messages need none of: activation, a publisher's token, a span, a commit."""
+        actor = envelope.actor
+        with ExitStack() as stack:
+            if envelope.token and not envelope.ctx.is_rpc:  # a caller watches its token itself
+                stack.callback(envelope.token.add_callback(threadsafe(partial(self.cancel, envelope))))
+            if self.tracer:
+                stack.enter_context(
+                    message_span(self.tracer, "process", actor.id, envelope.message, envelope.ctx)
+                )
+            agent: Agent | None = actor.agent
+            if agent is None or actor.directive:
+                agent = await self._actors.activate(actor)
+            self._start_next(actor)
+            result = await agent.on_message(envelope.message, envelope.ctx)
+            if actor.durable:
+                await self._actors.commit(actor, agent, envelope.caller)
+            return result
+
+    def _on_error(self, envelope: Envelope[Actor], error: BaseException) -> BaseException:
+        actor = envelope.actor
+        if isinstance(error, BaseExceptionGroup):
+            cancelled, rest = error.split(anyio.get_cancelled_exc_class())
+            if cancelled:
+                error = rest or cancellation()
+        if type(error) in (anyio.get_cancelled_exc_class(), OperationCancelled):
+            envelope.ctx.cancellation_token.cancel()
+            error = envelope.cancelled_with or cancellation()  # the original belongs to the worker's scope
+        elif isinstance(error, Exception):
+            self.failures += 1
+            self._actors.supervise(actor)
+            if actor.directive:
+                self._reconsider_queue(actor)
+        if actor.durable and actor.agent is not None and not actor.directive:
+            actor.directive = Directive.RESTART  # what it changed was not committed, so go back to what was
+        return error
+
+    def _finish(self, envelope: Envelope[Actor], error: BaseException | None) -> None:
+        actor = envelope.actor
+        envelope.done = True
+        actor.remove(envelope)
+        if actor.queue:
+            self._start_next(actor)
+        if actor.directive and not actor.running:
+            self._unregistered.discard(actor)
+        if actor.agent is None:
+            actor.drop_if_unused()
+        elif self._actors.idle_timeout is not None:
+            self._actors.touch(actor)
+        if error is not None:
+            if envelope.ctx.is_rpc:
+                envelope.error = error
+            elif not isinstance(error, CancelledError | OperationCancelled):
+                self._dead_letter(envelope, error)
+        if envelope.waiters:
+            for waiter in envelope.waiters:
+                waiter.set()
+            envelope.waiters = ()
+        del envelope.context  # it refers back to the envelope
+        if envelope.caller is not None:
+            envelope.caller.end_wait(envelope)
+            envelope.caller = None
+        self.pending -= 1
+        if not self.pending and (self._idle or self._waiters_loop):
+            self._signal_idle()
+
+    def _start_next(self, actor: Actor) -> None:
+        while envelope := actor.next_to_start():
+            self.scheduler.ready.append(envelope)
+        # A call that came back too late is now an ordinary one, and may close a cycle.
+        for envelope in list(actor.returning or ()):
+            if not envelope.done and not actor.callers_here(envelope.caller):
+                self._end_if_stuck(envelope)
+
+    def _reconsider_queue(self, actor: Actor) -> None:
+        """An actor that is to stop refuses its queue; one that is to restart now lets less in at once."""
+        for envelope in list(actor.queue or ()):
+            if refusal := actor.refusal():
+                self.cancel(envelope, refusal)
+            elif envelope.caller and not envelope.done and len(actor.running) > 1:
+                self._end_if_stuck(envelope)
+        for blocked in actor.line or ():
+            blocked.turn.set()
+
+    def _end_if_stuck(self, envelope: Envelope[Actor]) -> None:
+        if deadlock := find_deadlock(envelope):
+            self.cancel(envelope, deadlock)
+
+    def _dead_letter(self, envelope: Envelope[Actor], error: BaseException) -> None:
+        self._on_dead_letter(DeadLetter(envelope.message, envelope.actor.id, envelope.ctx.sender, error))
+
+    # Ending early
+
+    def cancel(self, envelope: Envelope[Actor], reason: BaseException | None = None) -> None:
+        """End an envelope with `reason`: now if it has not started, or else when its handler has unwound."""
+        if envelope.done or envelope.cancelled_with:
+            return
+        envelope.cancelled_with = reason or cancellation()
+        if envelope.scope is None:
+            self._finish(envelope, envelope.cancelled_with)
+            self.scheduler.wake()
+        else:
+            envelope.scope.cancel()
+            envelope.ctx.cancellation_token.cancel()
+
+    def refuse_waiting(self, actors: list[Actor], reason: Callable[[Actor], BaseException | None]) -> None:
+        """End the envelopes to `actors` that have not started."""
+        for actor in actors:
+            for envelope in [*(actor.queue or ()), *actor.running]:
+                if envelope.scope is None:
+                    self.cancel(envelope, reason(actor))
+
+    async def abort(self, reason: Callable[[Actor], BaseException]) -> None:
+        """End every envelope, and wait until the handlers have unwound."""
+        actors = [*self._actors.all(), *self._unregistered.copy()]
+        self.refuse_waiting(actors, reason)
+        running = [envelope for actor in actors for envelope in actor.running]
+        for envelope in running:
+            self.cancel(envelope, reason(envelope.actor))
+        for envelope in running:
+            await self._unwound(envelope)
+
+    def refuse_unregistered(self, actors: list[Actor]) -> None:
+        """Safe in a finalizer: it only marks the actors, and leaves the rest to the event loop."""
+        for actor in actors:
+            actor.directive = Directive.UNREGISTERED
+            if actor.running:
+                self._unregistered.add(actor)
+        if loop := self._waiters_loop:
+            with suppress(RuntimeError):
+                loop.call_soon(partial(self.refuse_waiting, actors, Actor.refusal))
+
+    # Waiting
+
+    async def wait_for_reply(self, envelope: Envelope[Actor], token: CancellationToken | None) -> None:
+        """Wait until a request is done. If the wait is cancelled, so is the request, and it unwinds first."""
+        finished = self._signal_when_done(envelope)
+        try:
+            self._before_waiting(envelope, envelope.caller)
+            if token is None:
+                await finished.wait()
+            else:
+                with token.scope():
+                    await finished.wait()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            self.cancel(envelope)
+            await self._unwound(envelope)
+            if isinstance(envelope.error, Exception):
+                self._dead_letter(envelope, envelope.error)
+            raise
+
+    async def _unwound(self, envelope: Envelope[Actor]) -> None:
+        """Wait until an envelope is done, whatever cancels the wait."""
+        interruption = None
+        while not envelope.done:
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._signal_when_done(envelope).wait()
+            except CancelledError as error:  # `Task.cancel` ignores shields
+                interruption = error
+        if interruption:
+            raise interruption
+
+    def _signal_when_done(self, envelope: Envelope[Actor]) -> Signal:
+        signal = self.scheduler.loop().signal()
+        envelope.waiters += (signal,)
+        return signal
+
+    async def wait_for_room(
+        self, actor: Actor, size: float, caller: Envelope[Actor] | None, token: CancellationToken | None
+    ) -> None:
+        """Wait in line until an actor's mailbox holds fewer than `size` messages."""
+        blocked = BlockedSender(actor, size)
+        line = actor.line = actor.line or deque()
+        line.append(blocked)
+        if caller:
+            caller.begin_wait(blocked)
+        try:
+            with self.busy(), token.scope() if token else nullcontext():
+                while line[0] is not blocked or blocked.room() <= 0:
+                    self._before_waiting(blocked, caller)
+                    await blocked.turn.wait()
+                    blocked.turn = anyio.Event()
+        finally:
+            if caller:
+                caller.end_wait(blocked)
+            line.remove(blocked)
+            actor.line = line or None
+            actor.wake_next_sender()
+
+    def _before_waiting(self, wait: Wait, caller: Envelope[Actor] | None) -> None:
+        self._waiters_loop = self.scheduler.loop()
+        if caller and wait not in wait.actor.running and (deadlock := find_deadlock(wait)):
+            raise deadlock
+
+    # Idleness
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Keep the runtime from looking idle while a sender is on its way to a mailbox."""
+        self.pending += 1
+        try:
+            yield
+        finally:
+            self.pending -= 1
+            if not self.pending:
+                self._signal_idle()
+
+    async def until_idle(self) -> None:
+        self.scheduler.wake()  # for what an earlier event loop left
+        while self.pending:
+            self._idle = self._idle or anyio.Event()
+            await self._idle.wait()
+
+    def _signal_idle(self) -> None:
+        if self._idle:
+            self._idle.set()
+        self._idle = self._waiters_loop = None

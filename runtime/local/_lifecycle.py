@@ -1,0 +1,299 @@
+"""The life of an actor: built on demand, supervised, saved, passivated and closed."""
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from contextvars import Context
+from itertools import islice
+from typing import Any, cast
+
+import anyio
+
+from .._agent import close_agent, has_state
+from .._errors import DeadlockError, UnknownRecipientError
+from .._ids import AgentId
+from .._instantiation import being_built
+from .._protocols import ActorStore, Agent, AgentRuntime
+from .._registry import Registration
+from .._supervision import Restart, Resume, Stop, Supervision, add_failure
+from .._support._event_loop import detach
+from .._support._logging import logger
+from ..serialization._packing import pack, unpack
+from ._actor import Actor, ActorType, Directive
+from ._mailbox import Envelope
+
+_BATCH = 100  # actors saved at once, so that a store can commit them together
+
+
+class Actors:
+    """Finds, builds and retires the actors of one runtime."""
+
+    occupy: Callable[[Actor], AbstractContextManager[None]]  # the dispatcher sets it
+
+    def __init__(
+        self,
+        runtime: AgentRuntime,
+        max_concurrency: int | None,
+        idle_timeout: float | None,
+        store: ActorStore | None,
+    ) -> None:
+        self.idle_timeout = idle_timeout
+        self.restarts = 0
+        self._runtime = runtime
+        self.types: dict[str, ActorType] = {}
+        self._max_concurrency = max_concurrency
+        self._store = store
+        self._last_used: OrderedDict[Actor, float] = OrderedDict()  # oldest first
+        self._sweeper: anyio.CancelScope | None = None
+        self._unclosed: deque[Actor] | None = None  # from when `close` is first called
+        self._one_closer: anyio.Lock | None = None
+
+    def all(self) -> list[Actor]:
+        # Copies, because a finalizer may unregister a type at any moment.
+        return [actor for kind in self.types.copy().values() for actor in kind.actors.values()]
+
+    def find(self, type: str, key: str) -> Actor:
+        """The actor with this id, which may have no agent yet. Use it before the next `await`."""
+        kind = self.types.get(type)
+        if kind is None:
+            raise UnknownRecipientError(f"Recipient not found: no agent type {type!r} is registered")
+        actor = kind.actors.get(key)
+        if actor is None:
+            if kind.registration.factory is None:
+                raise UnknownRecipientError(f"Recipient not found: no instance is registered as {type}/{key}")
+            actor = kind.actors[key] = Actor(AgentId(type, key), kind)
+        elif actor.directive and (refusal := actor.refusal()):
+            raise refusal
+        return actor
+
+    async def add_instance(self, agent: Agent, id: AgentId) -> None:
+        kind = self.types.get(id.type) or ActorType(Registration(None, type(agent)))
+        if kind.registration.factory is not None:
+            raise ValueError(f"The agent type {id.type!r} is already registered, with a factory")
+        if id.key in kind.actors:
+            raise ValueError(f"An instance is already registered as {id}")
+        if kind.registration.expected_class is not type(agent):
+            raise ValueError(f"The instances of the agent type {id.type!r} must all be of one class")
+        if getattr(agent, "durable", False) or isinstance(getattr(agent, "supervision", None), Restart):
+            raise ValueError(f"{id} is durable or restarts, so it needs a factory to build it again")
+        actor = Actor(id, kind)
+        actor.agent, actor.limit = agent, self._limit(agent)
+        await agent.bind_id_and_runtime(id, self._runtime)
+        self.types.setdefault(id.type, kind).actors[id.key] = actor
+
+    async def agent(self, id: AgentId) -> Agent:
+        """The agent with this id, built if need be. This does not queue behind its messages."""
+        while (actor := self.find(id.type, id.key)).changing:
+            await self._await_change(actor)
+        agent = await self.activate(actor) if actor.agent is None else actor.agent
+        self.touch(actor)
+        return agent
+
+    async def activate(self, actor: Actor) -> Agent:
+        """Give an actor the agent that should handle its next message."""
+        while actor.changing:
+            await self._await_change(actor)
+        await self.settle(actor)
+        if refusal := actor.refusal():
+            raise refusal
+        if actor.agent is None:
+            with actor.change():
+                agent = await actor.kind.registration.build(self._runtime, actor.id)
+                try:
+                    limit = self._limit(agent)
+                    if self._is_saved(agent) and (data := await self._read(actor)) is not None:
+                        await agent.load_state(unpack(data))
+                except BaseException:
+                    await close_agent(agent, actor.id)
+                    raise
+                actor.agent, actor.limit, actor.durable = agent, limit, getattr(agent, "durable", False)
+        return actor.agent
+
+    async def _await_change(self, actor: Actor) -> None:
+        if len(actor.running) > 1 or being_built() == (self._runtime, actor.id):
+            raise DeadlockError(f"{actor.id} was called by its own factory, `load_state` or `close`")
+        if actor.changing:
+            await actor.changing.wait()
+
+    def _limit(self, agent: Agent) -> float:
+        """How many messages an agent handles at once. Its class's settings are checked here."""
+        durable = getattr(agent, "durable", False)
+        limit = getattr(agent, "max_concurrency", 1 if durable else self._max_concurrency)
+        if limit is not None and (not isinstance(limit, int) or limit < 1):
+            raise ValueError(f"{type(agent).__name__}.max_concurrency must be None, or 1 or more")
+        if not isinstance(getattr(agent, "supervision", Resume()), Supervision):
+            raise ValueError(f"{type(agent).__name__}.supervision must be Resume(), Restart(...) or Stop()")
+        if durable and (limit != 1 or not has_state(agent)):
+            needs = "save_state, load_state and a max_concurrency of 1"
+            raise ValueError(f"The durable {type(agent).__name__} needs {needs}")
+        return limit or math.inf
+
+    # Supervision
+
+    def supervise(self, actor: Actor) -> None:
+        """Decide what becomes of an actor whose handler has raised."""
+        policy = getattr(actor.agent, "supervision", Resume())
+        if actor.directive or not isinstance(policy, Restart | Stop):
+            return
+        actor.directive, actor.limit = Directive.STOPPED, 1
+        if isinstance(policy, Restart):
+            actor.failures = add_failure(actor.failures, policy)
+            if len(actor.failures) <= policy.limit:
+                actor.directive = Directive.RESTART
+                self.restarts += 1
+
+    async def settle(self, actor: Actor) -> None:
+        """Close an agent that is to restart or stop, unless other handlers are still using it."""
+        if actor.directive in (Directive.RESTART, Directive.STOPPED) and len(actor.running) <= 1:
+            if actor.directive is Directive.RESTART:
+                actor.directive = None
+            await self._deactivate(actor, save=False)
+
+    async def _deactivate(self, actor: Actor, *, save: bool) -> None:
+        agent, limit = actor.agent, actor.limit
+        if agent is None:
+            return
+        with actor.change():
+            actor.agent, actor.limit = None, 1
+            if save and not actor.durable:
+                try:
+                    await self.save(actor, agent)
+                except BaseException:
+                    actor.agent, actor.limit = agent, limit
+                    raise
+            self._last_used.pop(actor, None)
+            await close_agent(agent, actor.id)
+
+    # Saved state
+
+    def _is_saved(self, agent: Agent) -> bool:
+        return getattr(agent, "durable", False) or (self.idle_timeout is not None and has_state(agent))
+
+    async def _read(self, actor: Actor) -> bytes | None:
+        if self._store is None:
+            return actor.kind.passivated.get(actor.id.key)
+        return await self._store.load_actor(str(actor.id))
+
+    async def save(self, actor: Actor, agent: Agent) -> None:
+        with anyio.CancelScope(shield=True):
+            data = pack(await agent.save_state())
+            if self._store is None:
+                actor.kind.passivated[actor.id.key] = data
+            else:
+                await self._store.save_actor(str(actor.id), data)
+
+    async def commit(self, actor: Actor, agent: Agent, caller: Envelope[Actor] | None) -> None:
+        """Save a durable actor after a message. A call that came back commits with the one that led to it."""
+        actor.reentered = True
+        if not actor.callers_here(caller):
+            while actor.reentered:  # another may come back during the save
+                actor.reentered = False
+                await self.save(actor, agent)
+
+    async def load_state(self, id: AgentId, state: Mapping[str, Any]) -> None:
+        agent = await self.agent(id)
+        actor = self.find(id.type, id.key)
+        try:
+            await agent.load_state(state)
+            if actor.durable:
+                await self.save(actor, agent)
+        except BaseException:
+            if actor.durable and not actor.directive:
+                actor.directive = Directive.RESTART
+                if not actor.running:
+                    await self.settle(actor)
+            raise
+
+    async def states(self) -> dict[str, Mapping[str, Any]]:
+        """The state of each actor in memory, live or packed."""
+        states: dict[str, Mapping[str, Any]] = {}
+        for actor in self.all():
+            while actor.changing:
+                await self._await_change(actor)
+            if actor.agent is not None:
+                states[str(actor.id)] = dict(await actor.agent.save_state())
+        for type, kind in self.types.copy().items():
+            for key, data in kind.passivated.items():
+                if f"{type}/{key}" not in states:
+                    states[f"{type}/{key}"] = unpack(data)
+        return states
+
+    # Passivation
+
+    def touch(self, actor: Actor) -> None:
+        """Note that an actor was just used, so that it is passivated `idle_timeout` from now."""
+        if self.idle_timeout is not None and self._unclosed is None and actor.can_passivate():
+            self._last_used[actor] = anyio.current_time()
+            self._last_used.move_to_end(actor)
+            if self._sweeper is None:
+                self._sweeper = anyio.CancelScope()
+                # In an empty context, so that no actor is saved in that of another's caller.
+                Context().run(detach, self._sweep, self._sweeper, self.idle_timeout)
+
+    async def _sweep(self, scope: anyio.CancelScope, idle_timeout: float) -> None:
+        try:
+            with scope:
+                while self._last_used:
+                    await anyio.sleep_until(next(iter(self._last_used.values())) + idle_timeout)
+                    async with anyio.create_task_group() as group:
+                        for actor in self._take_idle(anyio.current_time() - idle_timeout):
+                            group.start_soon(self._passivate, actor)
+        finally:
+            self._sweeper = None
+
+    def _take_idle(self, since: float) -> list[Actor]:
+        oldest = islice(self._last_used.items(), _BATCH)
+        idle = [actor for actor, used in oldest if used <= since]
+        for actor in idle:
+            del self._last_used[actor]
+        return idle
+
+    async def _passivate(self, actor: Actor) -> None:
+        if self._unclosed is None and not (actor.running or actor.directive or actor in self._last_used):
+            with self.occupy(actor):
+                try:
+                    await self._deactivate(actor, save=True)
+                except Exception:
+                    logger.exception("%s stays in memory, because its state could not be saved", actor.id)
+
+    # Closing
+
+    async def close(self) -> None:
+        """Close every agent once. A second call waits for the first, or finishes what that left.
+
+        With a store, those that would be passivated are saved first, and a failure is raised at the end.
+        """
+        if self._unclosed is None:
+            self._unclosed, self._one_closer = deque(self.all()), anyio.Lock(fast_acquire=True)
+            self._last_used.clear()
+            if self._sweeper is not None:
+                self._sweeper.cancel()
+        errors: list[Exception] = []
+        if self._unclosed and self._one_closer:
+            async with self._one_closer:
+                while batch := list(islice(self._unclosed, _BATCH)):
+                    await self._save_at_close(batch, errors)
+                    for actor in batch:
+                        if actor.agent is not None:
+                            await close_agent(actor.agent, actor.id)
+                        self._unclosed.popleft()
+        if errors:
+            raise errors[0]
+
+    async def _save_at_close(self, actors: list[Actor], errors: list[Exception]) -> None:
+        async def save(actor: Actor, agent: Agent) -> None:
+            try:
+                await self.save(actor, agent)
+            except Exception as error:
+                logger.exception("The state of %s could not be saved", actor.id)
+                error.add_note(f"The state of {actor.id} could not be saved.")
+                errors.append(error)
+
+        saving = self._store is not None and self.idle_timeout is not None
+        async with anyio.create_task_group() as group:
+            for actor in actors:
+                while actor.changing:
+                    await actor.changing.wait()
+                if saving and actor.can_passivate() and not (actor.durable or actor.directive):
+                    group.start_soon(save, actor, cast(Agent, actor.agent))

@@ -1,0 +1,389 @@
+"""The runtime for actors in one process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import anyio
+
+from .._cancellation import CancellationToken
+from .._context import MessageContext
+from .._errors import MessageDroppedException, RuntimeStoppedError
+from .._ids import AgentId, AgentMetadata, AgentType, TopicId
+from .._intervention import InterventionHandler, intervene
+from .._protocols import ActorStore, Agent, AgentT
+from .._registry import Registration, new_type_name
+from .._subscriptions import Subscription, SubscriptionIndex
+from .._supervision import DeadLetter, DeadLetterLog, RuntimeStats
+from .._support._event_loop import detach
+from .._tracing import find_tracer, message_span
+from ..serialization._codec import Codec, MessageSerializer
+from ._actor import ActorType, current
+from ._dispatcher import Dispatcher
+from ._lifecycle import Actors
+from ._sender import Phase, Sender
+from ._timers import Timers
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+
+
+class LocalRuntime:
+    """Runs actors in the host's event loop. While it is idle and has no timers, it holds no task.
+
+    Args:
+        mailbox_size: How many messages may wait for one actor before senders do. None is unbounded.
+        idle_timeout: Seconds after which an unused actor that has a factory and a state is passivated.
+        store: Where durable and passivated actors keep their state. Without one, that is in memory.
+        shutdown_timeout: Seconds for which `close` lets work drain before it cancels the rest.
+        dead_letter_limit: How many of the latest dead letters are kept.
+        on_dead_letter: Called with each dead letter.
+        intervention_handlers: See each message, and may change or drop it.
+        tracer_provider: Gets the spans, in place of OpenTelemetry's global provider.
+    """
+
+    _max_concurrency: ClassVar[int | None] = 1
+
+    def __init__(
+        self,
+        *,
+        mailbox_size: int | None = 10_000,
+        idle_timeout: float | None = None,
+        store: ActorStore | None = None,
+        shutdown_timeout: float = 30.0,
+        dead_letter_limit: int = 1_000,
+        on_dead_letter: Callable[[DeadLetter], object] | None = None,
+        intervention_handlers: Sequence[InterventionHandler] | None = None,
+        tracer_provider: TracerProvider | None = None,
+    ) -> None:
+        if mailbox_size is not None and mailbox_size < 1:
+            raise ValueError(f"mailbox_size must be None, or 1 or more, not {mailbox_size!r}")
+        if idle_timeout is not None and not idle_timeout > 0:
+            raise ValueError(f"idle_timeout must be None, or more than 0, not {idle_timeout!r}")
+        if not shutdown_timeout >= 0:
+            raise ValueError(f"shutdown_timeout must be 0 or more, not {shutdown_timeout!r}")
+        if dead_letter_limit < 0:
+            raise ValueError(f"dead_letter_limit must be 0 or more, not {dead_letter_limit!r}")
+        self.codec = Codec()
+        self._subscriptions = SubscriptionIndex()
+        self._dead_letters = DeadLetterLog(dead_letter_limit, on_dead_letter)
+        self._actors = Actors(self, self._max_concurrency, idle_timeout, store)
+        self._dispatcher = Dispatcher(self._actors, self._dead_letters.add)
+        self._dispatcher.tracer = find_tracer(tracer_provider)
+        self._sender = Sender(
+            self._actors, self._dispatcher, self._subscriptions, self._dead_letters, mailbox_size or math.inf
+        )
+        self._timers = Timers()
+        self._shutdown_timeout = shutdown_timeout
+        self._interventions = tuple(intervention_handlers or ())
+
+    # Sending
+
+    async def send_message(
+        self,
+        message: Any,
+        recipient: AgentId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Ask an actor, and return what its handler returns, or raise what it raises.
+
+        Cancelling the call cancels the handler, and the call ends once that has unwound. After `timeout`
+        seconds the same happens, and the call raises TimeoutError.
+        """
+        if not isinstance(recipient, AgentId):
+            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
+        ctx = MessageContext(sender, None, True, None, message_id)
+        if timeout is None and not self._interventions and not self._dispatcher.tracer:
+            return await self._sender.request(message, recipient, ctx, cancellation_token)
+
+        with self._span("send", recipient, message, ctx), self._dispatcher.busy():
+            token = cancellation_token
+            with anyio.move_on_after(timeout):
+                message = await self._intervene(
+                    "on_send", message, token, message_context=ctx, recipient=recipient
+                )
+                reply = await self._sender.request(message, recipient, ctx, token)
+                return await self._intervene("on_response", reply, token, sender=recipient, recipient=sender)
+            raise TimeoutError(f"{recipient} did not reply within {timeout} s")
+
+    async def publish_message(
+        self,
+        message: Any,
+        topic_id: TopicId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+    ) -> None:
+        """Put a message in the mailbox of every subscriber but `sender`, or, if this raises, of none.
+
+        It waits while one of them is full. Once it has returned, only the token can cancel the handlers.
+        """
+        if not isinstance(topic_id, TopicId):
+            raise TypeError(f"A topic must be a TopicId, not {topic_id!r}")
+        ctx = MessageContext(sender, topic_id, False, None, message_id)
+        if not self._interventions and not self._dispatcher.tracer:
+            return await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
+
+        with self._span("publish", topic_id, message, ctx), self._dispatcher.busy():
+            try:
+                message = await self._intervene(
+                    "on_publish", message, cancellation_token, message_context=ctx
+                )
+            except MessageDroppedException:
+                return None
+            except Exception as error:
+                return self._dead_letters.add(DeadLetter(message, topic_id, sender, error))
+            return await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
+
+    def send_later(
+        self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
+    ) -> CancellationToken:
+        """Send a message after `delay` seconds, unless the token is cancelled or the runtime stops first.
+
+        The reply is dropped, and a failure becomes a dead letter.
+        """
+        if not delay >= 0:
+            raise ValueError(f"A delay must be 0 seconds or more, not {delay!r}")
+        if not isinstance(recipient, AgentId):
+            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
+        self._sender.admit(is_rpc=True)
+
+        async def send() -> None:
+            try:
+                await self.send_message(message, recipient, sender=sender)
+            except Exception as error:
+                self._dead_letters.add(DeadLetter(message, recipient, sender, error))
+
+        return self._timers.start(delay, send)
+
+    async def _intervene(
+        self, hook: str, message: Any, token: CancellationToken | None, **details: Any
+    ) -> Any:
+        if not self._interventions:
+            return message
+        with token.scope() if token else nullcontext():
+            return await intervene(self._interventions, hook, message, **details)
+
+    def _span(
+        self, operation: str, destination: AgentId | TopicId, message: Any, ctx: MessageContext
+    ) -> AbstractContextManager[None, None]:
+        tracer = self._dispatcher.tracer
+        return message_span(tracer, operation, destination, message, ctx) if tracer else nullcontext()  # type: ignore[return-value]
+
+    # Starting and stopping
+
+    async def __aenter__(self) -> Self:
+        self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def start(self) -> None:
+        """Let messages be handled, those that are already waiting too. A stopped runtime can start again."""
+        if self._sender.phase not in (Phase.NEW, Phase.STOPPED):
+            raise RuntimeError(f"The runtime cannot start: it is {self._sender.phase.name.lower()}")
+        self._sender.phase = Phase.RUNNING
+        self._dispatcher.tracer = self._dispatcher.tracer or find_tracer()
+        self._dispatcher.scheduler.allow()
+
+    async def stop_when_idle(self) -> None:
+        """Wait until no message is queued or being handled, then stop. Timers are not waited for."""
+        self._require_started()
+        await self._from_outside(self._stop_when_idle)
+
+    async def stop_when(self, condition: Callable[[], bool], check_period: float = 0.02) -> None:
+        """Check `condition` every `check_period` seconds, and `stop` once it holds."""
+        self._require_started()
+        while not condition():
+            await anyio.sleep(check_period)
+        await self.stop()
+
+    async def stop(self, *, grace: float = 1.0) -> None:
+        """End queued messages with `RuntimeStoppedError`, and running ones too after `grace` seconds."""
+        self._require_started()
+        await self._from_outside(lambda: self._shut_down(Phase.STOPPING, grace))
+
+    async def close(self) -> None:
+        """Refuse new work, drain for up to `shutdown_timeout`, cancel the rest, and close every actor."""
+        await self._from_outside(self._close)
+
+    def _require_started(self) -> None:
+        if not Phase.RUNNING <= self._sender.phase < Phase.STOPPED:
+            raise RuntimeError("The runtime is not started")
+
+    async def _from_outside(self, shut_down: Callable[[], Awaitable[None]]) -> None:
+        """A handler cannot wait for its own end, so it only sets a shutdown going."""
+
+        async def detached() -> None:
+            current.set(None)
+            await shut_down()
+
+        if self._sender.in_own_handler():
+            detach(detached)
+        else:
+            await shut_down()
+
+    async def _stop_when_idle(self) -> None:
+        await self._dispatcher.until_idle()
+        await self._shut_down(Phase.STOPPING, 0)
+
+    async def _close(self) -> None:
+        try:
+            await self._shut_down(
+                Phase.DRAINING, self._shutdown_timeout if self._sender.phase is not Phase.NEW else 0
+            )
+        finally:
+            self._sender.phase = Phase.CLOSED
+            with anyio.CancelScope(shield=True):
+                await self._actors.close()
+
+    async def _shut_down(self, phase: Phase, timeout: float) -> None:
+        dispatcher = self._dispatcher
+        self._sender.phase = max(self._sender.phase, phase)
+        self._timers.cancel_all()
+        try:
+            if dispatcher.pending and self._sender.phase < Phase.STOPPED:
+                if phase is Phase.STOPPING:
+                    dispatcher.refuse_waiting(self._actors.all(), _stopped)
+                with anyio.move_on_after(timeout):
+                    await dispatcher.until_idle()
+        finally:
+            self._sender.phase = max(self._sender.phase, Phase.STOPPED)
+            dispatcher.scheduler.allow(0)
+            self._timers.cancel_all()
+            if dispatcher.pending:
+                await dispatcher.abort(_stopped)
+            if not dispatcher.pending:
+                dispatcher.scheduler.ready.clear()  # of those that were refused
+
+    # Agent types and subscriptions. All of it works before the runtime is started.
+
+    async def register_factory(
+        self,
+        type: str | AgentType,
+        agent_factory: Callable[[], AgentT | Awaitable[AgentT]],
+        *,
+        expected_class: type[AgentT] | None = None,
+    ) -> AgentType:
+        """Have `agent_factory` build the actor for each key of `type`, when it is first needed."""
+        name = new_type_name(type, agent_factory, self._actors.types)
+        self._actors.types[name] = ActorType(Registration(agent_factory, expected_class))
+        return AgentType(name)
+
+    async def add_subscription(self, subscription: Subscription) -> None:
+        """Raises ValueError if it, or one with the same topic and agent type, is already there."""
+        self._subscriptions.add(subscription)
+
+    async def remove_subscription(self, id: str) -> None:
+        self._subscriptions.remove(id)
+
+    def add_message_serializer(
+        self, serializer: MessageSerializer[Any] | Sequence[MessageSerializer[Any]]
+    ) -> None:
+        """Teach `codec` a message type. Those that handlers are annotated with are added for you."""
+        self.codec.add(serializer)
+
+    async def register_agent_instance(self, agent_instance: Agent, agent_id: AgentId) -> AgentId:
+        """Make an existing object the actor `agent_id`. It is never passivated or restarted."""
+        await self._actors.add_instance(agent_instance, agent_id)
+        return agent_id
+
+    def unregister(self, type: str | AgentType) -> None:
+        """Forget an agent type, with its subscriptions and its actors, which are not closed.
+
+        Running handlers finish, and queued messages end with `UnknownRecipientError`. This is safe at any
+        moment and on any thread, as a finalizer needs, and does nothing for an unknown type.
+        """
+        name = type.type if isinstance(type, AgentType) else type
+        self._subscriptions.forget(name)
+        if kind := self._actors.types.pop(name, None):
+            self._dispatcher.refuse_unregistered(list(kind.actors.copy().values()))
+
+    # Actors
+
+    async def get(
+        self, id_or_type: AgentId | AgentType | str, /, key: str = "default", *, lazy: bool = True
+    ) -> AgentId:
+        """The id for a type and key. Unless `lazy`, its actor is built too."""
+        id = id_or_type if isinstance(id_or_type, AgentId) else AgentId(id_or_type, key)
+        if not lazy:
+            await self._actors.agent(id)
+        return id
+
+    async def try_get_underlying_agent_instance(
+        self,
+        id: AgentId,
+        type: type[AgentT] = Agent,  # type: ignore[assignment]
+    ) -> AgentT:
+        """The object behind an id, built if need be. Calls on it bypass the mailbox."""
+        agent = await self._actors.agent(id)
+        if not isinstance(agent, type):
+            raise TypeError(f"{id} is a {agent.__class__.__name__}, not a {type.__name__}")
+        return agent
+
+    async def agent_metadata(self, agent: AgentId) -> AgentMetadata:
+        return (await self._actors.agent(agent)).metadata
+
+    async def agent_save_state(self, agent: AgentId) -> Mapping[str, Any]:
+        """An actor's state right now, even halfway through a message."""
+        return await (await self._actors.agent(agent)).save_state()
+
+    async def agent_load_state(self, agent: AgentId, state: Mapping[str, Any]) -> None:
+        await self._actors.load_state(agent, state)
+
+    async def save_state(self) -> Mapping[str, Any]:
+        """The state of each actor by `type/key`, except those that are passivated to a store."""
+        return await self._actors.states()
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        """Load what `save_state` gave. Ids whose type is not registered here are skipped."""
+        for id, agent_state in [(AgentId.from_str(key), value) for key, value in state.items()]:
+            if id.type in self._actors.types:
+                await self._actors.load_state(id, agent_state)
+
+    # Watching
+
+    @property
+    def dead_letters(self) -> list[DeadLetter]:
+        """The latest messages that failed with no caller to tell, oldest first."""
+        return list(self._dead_letters.latest)
+
+    @property
+    def unprocessed_messages_count(self) -> int:
+        """How many messages have not started."""
+        return self.stats().queued
+
+    def stats(self) -> RuntimeStats:
+        """Counts of actors, messages and failures. It takes time in proportion to the number of actors."""
+        actors = self._actors.all()
+        running, depths = 0, {}
+        for actor in actors:
+            if actor.running:
+                started = sum(envelope.scope is not None for envelope in actor.running)
+                running += started
+                if depth := len(actor.running) - started + len(actor.queue or ()):
+                    depths[actor.id] = depth
+        return RuntimeStats(
+            actors=sum(actor.agent is not None for actor in actors),
+            running=running,
+            queued=sum(depths.values()),
+            queue_depths=depths,
+            timers=len(self._timers),
+            handled=self._dispatcher.handled,
+            failures=self._dispatcher.failures,
+            restarts=self._actors.restarts,
+            dead_letters=self._dead_letters.count,
+        )
+
+
+def _stopped(_: object) -> RuntimeStoppedError:
+    return RuntimeStoppedError("The runtime stopped before the message was handled")

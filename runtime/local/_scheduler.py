@@ -1,0 +1,177 @@
+"""Runs handlers on reused tasks, without starving the event loop.
+
+A task costs several times as much as a typical handler. So one worker runs ready messages back to back,
+and more are started only when a handler suspends. Workers end when nothing is ready.
+"""
+
+import math
+import types
+from collections import deque
+from collections.abc import Callable, Coroutine, Generator
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from time import monotonic
+from typing import Any
+
+import anyio
+
+from .._support._event_loop import Loop, Worker, current_loop
+from ._mailbox import Envelope
+
+_SLICE = 0.002  # seconds of work between turns of the event loop
+_MAX_NESTING = 12  # requests run on top of their caller's stack
+
+
+class Scheduler:
+    def __init__(self, handle: Callable[[Envelope[Any]], Coroutine[Any, Any, None]]) -> None:
+        self.ready: deque[Envelope[Any]] = deque()
+        self.slice_end = 0.0
+        self._handle = handle
+        self._allowance = 0.0  # how many more messages may start
+        self._free_workers: list[Worker] = []  # free workers, which the loop starts on its next turn
+        self._busy_workers = 0
+        self._loop: Loop | None = None  # while there are workers
+        self._nesting = 0
+
+    def loop(self) -> Loop:
+        if self._loop is not None:
+            if self._loop.is_running():
+                return self._loop
+            self._loop, self._free_workers, self._busy_workers = None, [], 0  # it stopped without ending them
+        return current_loop()
+
+    def allow(self, count: float = math.inf) -> None:
+        """Let `count` messages start from now on."""
+        self._allowance = count
+        with suppress(anyio.NoEventLoopError):  # then the next sender or waiter wakes it
+            self.wake()
+
+    def wake(self) -> None:
+        """See to it that what is ready will run."""
+        if self.ready and self._allowance:
+            loop = self.loop()
+            if not self._free_workers:
+                self._start_worker(loop)
+
+    def run_now(self) -> bool:
+        """Run what is ready without a turn of the loop, as far as that is possible.
+
+        Returns whether a handler cancelled the calling task, which must then take a checkpoint.
+        """
+        if not self._free_workers:
+            self.wake()
+        if not (self.ready and self._free_workers) or self._nesting == _MAX_NESTING:
+            return False
+        run_early = self._free_workers[-1].run_early
+        if run_early is None:
+            return False
+        del self._free_workers[-1]
+        self._nesting += 1
+        try:
+            return run_early()
+        finally:
+            self._nesting -= 1
+
+    async def give_way(self) -> None:
+        """Let the event loop take a turn. For a sender to call once `slice_end` has passed."""
+        slice_end = self.slice_end
+        await anyio.lowlevel.checkpoint()
+        self._renew(slice_end)
+
+    async def until_taken(self) -> None:
+        """Wait until workers have started as many of the ready messages as a finite allowance lets them."""
+        await anyio.lowlevel.checkpoint()
+        while self.ready and 0 < self._allowance < math.inf:
+            await anyio.lowlevel.checkpoint()
+
+    def _renew(self, old_slice_end: float) -> None:
+        # Only the first to wake in a turn starts a new slice, or many tasks would each take one.
+        if self.slice_end == old_slice_end:
+            self.slice_end = monotonic() + _SLICE
+
+    def _start_worker(self, loop: Loop) -> None:
+        self._free_workers.append(loop.start_worker(self._work, partial(self._on_start, self.slice_end)))
+        self._loop = loop
+
+    def _on_start(self, slice_end: float, worker: Worker) -> None:
+        self._renew(slice_end)
+        if worker in self._free_workers:
+            self._free_workers.remove(worker)
+        self._release_loop()
+
+    def _release_loop(self) -> None:
+        if not (self._free_workers or self._busy_workers):
+            self._loop = None
+
+    async def _work(self, worker: Worker) -> None:
+        ready = self.ready
+        loop = self._loop = self.loop()
+        self._busy_workers += 1
+        try:
+            # One scope serves many messages. To cancel one is to cancel the scope, and retire the worker.
+            with anyio.CancelScope() as scope:
+                while True:
+                    while ready and self._allowance:
+                        envelope = ready.popleft()
+                        if envelope.done:
+                            continue
+                        self._allowance -= 1
+                        envelope.scope = scope
+                        context, handler = envelope.context, self._handle(envelope)
+                        signal = context.run(next, handler.__await__(), _RETURNED)
+                        if signal is not _RETURNED:
+                            await self._drive(handler, context, signal)
+                        if envelope.cancelled_with is not None or worker.cancelling():
+                            return
+                        if monotonic() > self.slice_end:
+                            break
+                    if worker.started:
+                        return
+                    envelope = context = handler = None  # type: ignore[assignment]
+                    self._free_workers.append(worker)
+                    await _PARK
+        finally:
+            if not worker.cancelling():
+                self.wake()
+            elif ready:
+                loop.call_unless_exiting(self.wake)
+            self._busy_workers -= 1
+            self._release_loop()
+
+    @types.coroutine
+    def _drive(
+        self, handler: Coroutine[Any, Any, None], context: Context, signal: Any
+    ) -> Generator[Any, Any, None]:
+        """Await a handler that has suspended with `signal`, running each of its steps in `context`."""
+        step: Callable[[Any], Any]
+        # Two for one, so that a burst of slow handlers is under way within a few turns of the loop.
+        if self.ready and self._allowance:
+            for _ in range(min(2, len(self.ready) - len(self._free_workers))):
+                self._start_worker(self.loop())
+        while True:
+            slice_end = self.slice_end
+            try:
+                step, value = handler.send, (yield signal)
+            except BaseException as error:
+                step, value = handler.throw, error
+            self._renew(slice_end)  # the loop has just had a turn
+            try:
+                signal = context.run(step, value)
+            except StopIteration:
+                return
+            finally:
+                del value
+            self.wake()
+
+
+_RETURNED = object()
+
+
+class _Park:
+    """Suspends a worker until its next `run_early`, or until the event loop starts it."""
+
+    __await__: Any = (None,).__iter__  # yields once, as `asyncio.sleep(0)` does
+
+
+_PARK = _Park()

@@ -1,0 +1,1 @@
+"""Values and messages as bytes. Decoding never imports a module or runs code."""

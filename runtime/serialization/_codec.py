@@ -1,0 +1,154 @@
+"""Typed messages as bytes, under registered type names. Decoding never imports or unpickles."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, is_dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, runtime_checkable
+
+from .._errors import SerializationError
+from ._packing import pack, unpack
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+T = TypeVar("T")
+
+JSON_DATA_CONTENT_TYPE = "application/json"
+MSGPACK_DATA_CONTENT_TYPE = "application/msgpack"
+
+
+@runtime_checkable
+class MessageSerializer(Protocol[T]):
+    """Turns the messages whose class is called `type_name` into bytes and back."""
+
+    @property
+    def data_content_type(self) -> str: ...
+
+    @property
+    def type_name(self) -> str: ...
+
+    def deserialize(self, payload: bytes) -> T: ...
+
+    def serialize(self, message: T) -> bytes: ...
+
+
+@dataclass
+class UnknownPayload:
+    """A message of a type that is not registered here. It encodes to the bytes it came from."""
+
+    type_name: str
+    data_content_type: str
+    payload: bytes
+
+
+class _ModelSerializer(Generic[T]):
+    """For a dataclass or a pydantic model. Its schema is built on first use, which may be never."""
+
+    def __init__(self, cls: type[T], data_content_type: str) -> None:
+        self.cls = cls
+        self.type_name = cls.__name__
+        self.data_content_type = data_content_type
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[T]:
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(self.cls)
+
+    def serialize(self, message: T) -> bytes:
+        from pydantic_core import to_jsonable_python
+
+        with self._naming_errors("encode"):
+            if self.data_content_type == JSON_DATA_CONTENT_TYPE:
+                return self._adapter.dump_json(message, by_alias=False, round_trip=True)
+            fields = self._adapter.dump_python(message, by_alias=False, round_trip=True, warnings="error")
+            return pack(fields, to_jsonable_python)  # URLs, paths and the like go as text
+
+    def deserialize(self, payload: bytes) -> T:
+        with self._naming_errors("decode"):
+            if self.data_content_type == JSON_DATA_CONTENT_TYPE:
+                return self._adapter.validate_json(payload, by_alias=False, by_name=True)
+            return self._adapter.validate_python(unpack(payload), strict=False, by_alias=False, by_name=True)
+
+    @contextmanager
+    def _naming_errors(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise SerializationError(f"Cannot {verb} a {self.type_name}: {error}") from error
+
+
+def msgpack_serializers(*classes: type) -> list[MessageSerializer[Any]]:
+    """One for each of `classes` that is a dataclass or a pydantic model."""
+    return [
+        _ModelSerializer(cls, MSGPACK_DATA_CONTENT_TYPE)
+        for cls in classes
+        if is_dataclass(cls) or hasattr(cls, "__pydantic_validator__")
+    ]
+
+
+def try_get_known_serializers_for_type(cls: type[T]) -> list[MessageSerializer[T]]:
+    """A JSON and a msgpack serializer for a dataclass or a pydantic model; none for other classes."""
+    serializers = msgpack_serializers(cls)
+    return [_ModelSerializer(cls, JSON_DATA_CONTENT_TYPE), *serializers] if serializers else []
+
+
+class Codec:
+    """Encodes a message as the msgpack array `[type name, content type, payload]`."""
+
+    __slots__ = ("_serializers",)
+
+    def __init__(self) -> None:
+        self._serializers: dict[str, tuple[MessageSerializer[Any], ...]] = {}
+
+    def add(self, serializer: MessageSerializer[Any] | Sequence[MessageSerializer[Any]]) -> None:
+        """Register serializers. A type is encoded by the one added last."""
+        for new in serializer if isinstance(serializer, Sequence) else [serializer]:
+            others = [
+                old
+                for old in self._serializers.get(new.type_name, ())
+                if old.data_content_type != new.data_content_type or len(_class_names([old, new])) > 1
+            ]
+            self._serializers[new.type_name] = (new, *others)
+
+    def encode(self, message: Any) -> bytes:
+        """Encode a message of a registered type, or None."""
+        if message is None:
+            return pack(None)
+        if isinstance(message, UnknownPayload):
+            return pack([message.type_name, message.data_content_type, message.payload])
+        name = type(message).__name__
+        for serializer in self._named(name):
+            if isinstance(message, getattr(serializer, "cls", object)):
+                return pack([name, serializer.data_content_type, serializer.serialize(message)])
+        raise SerializationError(
+            f"The message type {name} is not registered: annotate a handler with it, or add a serializer"
+        )
+
+    def decode(self, data: bytes) -> Any:
+        """Decode and validate a message. One of an unregistered type comes back as an `UnknownPayload`."""
+        match unpack(data):
+            case None:
+                return None
+            case [str(name), str(content_type), bytes(payload)]:
+                for serializer in self._named(name):
+                    if serializer.data_content_type == content_type:
+                        return serializer.deserialize(payload)
+                return UnknownPayload(name, content_type, payload)
+        raise SerializationError("Cannot decode the data: it is not an encoded message")
+
+    def _named(self, name: str) -> tuple[MessageSerializer[Any], ...]:
+        # A clash is harmless until a message has to be encoded, so registering does not refuse it.
+        serializers = self._serializers.get(name, ())
+        if len(classes := _class_names(serializers)) > 1:
+            raise SerializationError(f"The type name {name} is ambiguous: {' and '.join(sorted(classes))}")
+        return serializers
+
+
+def _class_names(serializers: Sequence[MessageSerializer[Any]]) -> set[str]:
+    return {
+        f"{s.cls.__module__}.{s.cls.__qualname__}" for s in serializers if isinstance(s, _ModelSerializer)
+    }

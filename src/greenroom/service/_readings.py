@@ -1,0 +1,84 @@
+"""Conversations as read from the store. Those who read one at the same time share a copy."""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+import anyio
+import anyio.to_thread
+
+from greenroom.state import DamagedJournalError, Recording, Store, UnknownConversationError
+
+from ._errors import redact
+from ._shapes import Summary, Usage
+
+
+class Reading:
+    """A recording and its summary, as of the last refresh."""
+
+    summary: Summary
+
+    def __init__(self, id: str) -> None:
+        self.recording = Recording(id)
+        self._lock = anyio.Lock(fast_acquire=True)  # a long refresh changes the recording from a thread
+        self._counted = 0
+        self._usage = Usage(prompt_tokens=0, completion_tokens=0)
+
+    async def refresh(self, store: Store) -> None:
+        async with self._lock:
+            await store.refresh(self.recording)
+            self.summary = self._summarise()
+
+    async def moment(self, turn: int | None) -> tuple[Any, list[str]]:
+        """The state after a turn, which must not be edited, and who was chosen to speak next."""
+        async with self._lock:
+            state = await anyio.to_thread.run_sync(self.recording.peek, turn)
+            return state, self.recording.speakers((self.recording.turns if turn is None else turn) + 1)
+
+    def _summarise(self) -> Summary:
+        record, usage = self.recording, self._usage
+        for shown in record.transcript[self._counted :]:
+            if used := shown.message.get("models_usage"):
+                usage["prompt_tokens"] += used["prompt_tokens"]
+                usage["completion_tokens"] += used["completion_tokens"]
+        self._counted = len(record.transcript)
+        return Summary(
+            id=record.id,
+            team=record.label,
+            status=record.status,
+            reason=redact(record.reason or "") if record.status == "failed" else record.reason,
+            turns=record.turns,
+            messages=self._counted,
+            # An ask can be answered only once the steps beside it have ended.
+            waiting=record.waiting if record.status != "running" else [],
+            usage=usage.copy(),
+            parent=record.parent and {"id": record.parent[0], "turn": record.parent[1]},
+        )
+
+
+class Readings:
+    """Keeps a conversation only while a request or an event stream holds it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._held = WeakValueDictionary[str, Reading]()
+
+    async def get(self, id: str) -> Reading:
+        """The conversation, up to date. It is a new object if its id was deleted and used again."""
+        if (held := self._held.get(id)) is not None:
+            try:
+                await held.refresh(self._store)
+                return held
+            except (DamagedJournalError, UnknownConversationError):
+                if self._held.get(id) is held:
+                    del self._held[id]
+        fresh = Reading(id)
+        await fresh.refresh(self._store)
+        if (held := self._held.setdefault(id, fresh)) is not fresh:  # someone else read it meanwhile
+            await held.refresh(self._store)
+        return held
+
+    async def find(self, id: str) -> Reading | None:
+        try:
+            return await self.get(id)
+        except UnknownConversationError:
+            return None

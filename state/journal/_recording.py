@@ -1,0 +1,185 @@
+"""A conversation as it was recorded. Reading one runs no team code."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import anyio
+import msgpack
+
+from .._errors import DamagedJournalError, UnknownConversationError
+from .._patch import apply, outline
+from .._snapshot import thaw
+from ..steps._step import Ask
+from ._format import Decoder, Record, WaryDecoder
+from ._head import BOUNDARIES, Head, Status
+from ._playback import Playback
+
+EXPORT_MAGIC = b"greenroom journal\0"
+_CHECKPOINTS, _LEAST_STRIDE = 32, 500  # about so many states are kept, at least so many records apart
+
+
+@dataclass(frozen=True, slots=True)
+class Shown:
+    """A message that a caller was given, as its dump. A task counts with the turn before it."""
+
+    turn: int
+    message: Mapping[str, Any]
+
+
+class Recording:
+    """Get one from `Store.read` or `Recording.from_export`. Treat what it holds as read-only."""
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+        self.transcript: list[Shown] = []
+        self._rows: list[bytes] = []
+        self._records: list[Record] = []
+        self._turn_ends: list[tuple[int, int]] = []  # rows and records up to each turn's end
+        self._settled_rows = 1  # up to the last turn, and whatever ended its run
+        self._refreshing = anyio.Lock(fast_acquire=True)
+        self._decoder, self._head = Decoder(id), Head()
+        self._state: dict[str, Any] = {}
+        self._checkpoints: dict[int, dict[str, Any]] = {0: {}}  # the state after so many records
+        self._prompts: dict[str, Any] = {}  # each actor's last request to a model
+
+    @property
+    def label(self) -> str:
+        """The name that the team had here."""
+        return self._head.label
+
+    @property
+    def parent(self) -> tuple[str, int] | None:
+        """For a fork, the conversation and turn that it came from."""
+        return self._head.parent
+
+    @property
+    def status(self) -> Status:
+        return self._head.status
+
+    @property
+    def reason(self) -> str | None:
+        """Why the last run stopped or failed."""
+        return self._head.reason
+
+    @property
+    def turns(self) -> int:
+        return self._head.turns
+
+    @property
+    def waiting(self) -> list[Ask]:
+        return self._head.waiting
+
+    def state_at(self, turn: int | None = None) -> dict[str, Any]:
+        """The `TeamState` just after a turn, or the latest. Turn 0 is just after the first task."""
+        copy: dict[str, Any] = thaw(self.peek(turn))
+        return copy
+
+    def peek(self, turn: int | None = None) -> Mapping[str, Any]:
+        """Like `state_at`, but quick in a long conversation: the messages are shared, so edit nothing."""
+        if turn is None:
+            return dict(outline(self._state))
+        end, stride = self._end_of(turn)[1], max(_LEAST_STRIDE, len(self._records) // _CHECKPOINTS)
+        start = max(at for at in self._checkpoints if at <= end)
+        state: dict[str, Any] = outline(self._checkpoints[start])
+        for done, record in enumerate(self._records[start:end], 1):
+            apply(state, record.get("patch", ()))
+            if not done % stride:
+                self._checkpoints[start + done] = outline(state)
+        return state
+
+    def speakers(self, turn: int) -> list[str]:
+        """Who took a turn, or has the open one. Empty if nobody has been chosen for it."""
+        if turn == self.turns + 1:
+            return list(self._head.turn_record.speakers or ())
+        records = self._records[self._end_of(turn - 1)[1] : self._end_of(turn)[1]]
+        return next((list(each["names"]) for each in reversed(records) if each["kind"] == "speakers"), [])
+
+    def export(self) -> bytes:
+        """The whole journal as the content of one file."""
+        body: bytes = msgpack.packb([self.id, self._rows])
+        return EXPORT_MAGIC + body
+
+    @classmethod
+    def from_export(cls, data: bytes) -> Self:
+        if not data.startswith(EXPORT_MAGIC):
+            raise DamagedJournalError("This is not an exported conversation")
+        try:
+            id, rows = msgpack.unpackb(memoryview(data)[len(EXPORT_MAGIC) :])
+            if type(id) is not str or not rows or any(type(row) is not bytes for row in rows):
+                raise ValueError("it holds no journal")
+        except (ValueError, TypeError) as error:
+            raise DamagedJournalError(
+                f"The exported conversation is cut short or corrupt: {error}"
+            ) from error
+        recording = cls(id)
+        recording._decoder = WaryDecoder(id, len(data))
+        recording._extend(rows)
+        if not recording._records or recording._records[0]["kind"] != "open":
+            raise DamagedJournalError("The exported conversation is corrupt: it has no beginning")
+        return recording
+
+    def _extend(self, rows: Sequence[bytes]) -> None:
+        for row in rows:
+            records = self._decoder.read(row)
+            self._rows.append(row)
+            try:
+                for record in records:
+                    self._absorb(record)
+            except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+                raise self._decoder.damage(f"{type(error).__name__}: {error}") from error
+
+    def _absorb(self, record: Record) -> None:
+        self._head.absorb(record)
+        if "patch" in record:
+            apply(self._state, record["patch"])
+        if "prompt_patch" in record:
+            _follow_prompt(self._prompts, record)
+        self._keep(record)
+
+    def _keep(self, record: Record) -> None:
+        kind, head = record["kind"], self._head
+        self._records.append(record)
+        for message in record.get("messages", ()):
+            self.transcript.append(Shown(head.turn_record.turn if kind == "shown" else head.turns, message))
+        if kind in ("turn", "stop", "load") or (kind == "task" and not head.turns):
+            self._settled_rows = len(self._rows)
+        if kind == "open" or kind == "turn":
+            self._turn_ends.append((len(self._rows), len(self._records)))
+        elif kind == "task" and not head.turns and self._records[self._turn_ends[0][1] - 1]["kind"] == "open":
+            self._turn_ends[0] = (len(self._rows), len(self._records))
+
+    def _end_of(self, turn: int) -> tuple[int, int]:
+        if not 0 <= turn < len(self._turn_ends):
+            raise UnknownConversationError(f"{self.id!r} has turns 0 to {self.turns}, and no turn {turn}")
+        return self._turn_ends[turn]
+
+    def opening_state(self) -> dict[str, Any]:
+        """The `TeamState` before the first task."""
+        state: dict[str, Any] = thaw(apply({}, self._records[0]["patch"]))
+        return state
+
+    def playbacks(self, until: int | None = None) -> Iterator[Playback]:
+        """What a replay needs for each boundary, up to the end of turn `until`."""
+        head, prompts, state = Head(), dict[str, Any](), dict[str, Any]()
+        for record in self._records[: None if until is None else self._end_of(until)[1]]:
+            if "prompt_patch" in record:
+                record = {**record, "input": outline(_follow_prompt(prompts, record))}
+            apply(state, record.get("patch", ()))
+            if record["kind"] == "load":
+                record = {**record, "state": thaw(state)}
+            turn_record = head.turn_record
+            head.absorb(record)
+            if record["kind"] in BOUNDARIES:
+                yield Playback(self.id, turn_record)
+
+
+class LatestState(Recording):
+    """Only where a conversation stands, which is all that its writer needs, and is quicker to read."""
+
+    def _keep(self, record: Record) -> None:
+        pass
+
+
+def _follow_prompt(prompts: dict[str, Any], step: Record) -> Any:
+    return apply(prompts.setdefault(step["actor"], {}), step["prompt_patch"])

@@ -1,0 +1,1 @@
+"""Calls whose results are recorded, and read back instead of being made again."""

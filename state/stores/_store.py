@@ -1,0 +1,227 @@
+"""A store of conversations and actors."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from operator import itemgetter
+from os import PathLike, fspath
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from .._errors import (
+    ConversationBusyError,
+    ConversationExistsError,
+    DamagedJournalError,
+    StoreError,
+    UnknownConversationError,
+)
+from ..journal._head import Status
+from ..journal._recording import LatestState, Recording
+from ..journal._writer import Journal
+from ._cluster_tables import PostgresLedger
+from ._database import Database
+from ._shielded import ShieldedTask
+
+MAX_ID_LENGTH = 200
+_ROWS_ON_THE_LOOP = 100  # more are decoded in a thread
+
+_READ = """
+    SELECT position, checksum, data FROM (
+        SELECT position, 0 AS checksum, data FROM greenroom_rows WHERE id = $1 AND position >= $2
+        UNION ALL SELECT length, checksum, NULL FROM greenroom_journals WHERE id = $1
+    ) AS journal
+"""
+_LIST = """
+    SELECT id, label, status, turns, updated FROM greenroom_journals
+    WHERE id > $1 AND (status = $2 OR $2 = '') ORDER BY id LIMIT $3
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class ConversationSummary:
+    id: str
+    label: str
+    status: Status
+    turns: int
+    updated: datetime
+
+
+class Store:
+    """Get one from `open_store`. Reading needs no lock, and never waits for a writer."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def conversations(
+        self, *, status: Status | None = None, after: str = "", limit: int | None = None
+    ) -> list[ConversationSummary]:
+        """In order of id. For the next page, pass the last id as `after`."""
+        rows = await self._database.fetch(_LIST, after, status or "", 2**62 if limit is None else limit)
+        return [ConversationSummary(id, label, now, turns, _date(at)) for id, label, now, turns, at in rows]
+
+    async def read(self, id: str) -> Recording:
+        recording = Recording(_checked(id))
+        await self.refresh(recording)
+        return recording
+
+    async def refresh(self, recording: Recording) -> None:
+        """Add to `recording` what has been committed since it was read."""
+        id, known = recording.id, recording._decoder
+        async with recording._refreshing:
+            found = await self._database.fetch(_READ, id, known.rows)
+            if not found:
+                raise UnknownConversationError(f"There is no conversation {id!r}")
+            heads = [(length, checksum) for length, checksum, data in found if data is None]
+            rows = [data for _, _, data in sorted(found, key=itemgetter(0)) if data is not None]
+            if len(rows) > _ROWS_ON_THE_LOOP:
+                await anyio.to_thread.run_sync(recording._extend, rows)
+            else:
+                recording._extend(rows)
+        if heads != [(known.rows, known.checksum)]:
+            raise DamagedJournalError(f"The journal of {id!r} is incomplete: it ends after {known.rows} rows")
+
+    async def state_at(self, id: str, turn: int | None = None) -> dict[str, Any]:
+        """The `TeamState` just after a turn, or the latest. Turn 0 is just after the first task."""
+        return (await self.read(id)).state_at(turn)
+
+    async def fork(self, id: str, turn: int | None = None, *, to: str) -> None:
+        """Start the conversation `to` from a turn of another, by default its last. It has its own copy."""
+        parent = await self.read(id)
+        rows = parent._rows[: parent._settled_rows if turn is None else parent._end_of(turn)[0]]
+        await self._create(to, rows, {"kind": "fork", "at": time.time(), "parent": id})
+
+    async def add(self, recording: Recording, *, to: str | None = None) -> None:
+        """Store a copy of a recording, such as an exported one, under its own id or as `to`."""
+        await self._create(recording.id if to is None else to, recording._rows)
+
+    async def is_open(self, id: str) -> bool:
+        """Whether anyone has the conversation's lock. Finding out takes it for a moment."""
+        with suppress(ConversationBusyError):
+            async with self._locked(id):
+                return False
+        return True
+
+    async def break_lock(self, id: str) -> None:
+        """Free a conversation from a frozen process, on PostgreSQL. That loses its other locks too.
+
+        The journal refuses its writes once anyone else has written.
+        """
+        await self._database.break_lock(_checked(id))
+
+    async def delete(self, id: str) -> None:
+        async with self._locked(id):
+            if not await self._exists(id):
+                raise UnknownConversationError(f"There is no conversation {id!r}")
+            await self._database.delete(id)
+
+    async def prune(self, older_than: timedelta) -> list[str]:
+        """Delete the idle conversations that nobody has open or has written to for so long, and list them."""
+        stale = "SELECT id FROM greenroom_journals WHERE status = 'idle' AND updated <= $1"
+        cutoff, pruned = time.time() - older_than.total_seconds(), []
+        for [id] in await self._database.fetch(f"{stale} ORDER BY id", cutoff):
+            with suppress(ConversationBusyError):
+                async with self._locked(id):
+                    if await self._database.fetch(f"{stale} AND id = $2", cutoff, id):
+                        await self._database.delete(id)
+                        pruned.append(id)
+        return pruned
+
+    async def load_actor(self, key: str) -> bytes | None:
+        rows = await self._database.fetch("SELECT data FROM greenroom_actors WHERE key = $1", key)
+        return bytes(rows[0][0]) if rows else None
+
+    async def save_actor(self, key: str, data: bytes) -> None:
+        await self._database.save_actor(key, data)
+
+    async def ledger(self) -> PostgresLedger:
+        """The tables of a cluster. `NatsRuntime` is built on this."""
+        return await PostgresLedger.open(self._database)
+
+    @asynccontextmanager
+    async def journal(self, id: str) -> AsyncIterator[Journal]:
+        """Be the one writer of a conversation, which may be new. `Conversation` is built on this."""
+        async with self._locked(id):
+            recording = LatestState(id)
+            with suppress(UnknownConversationError):
+                await self.refresh(recording)
+            journal = Journal(self._database, recording)
+            del recording  # its rows are not needed to go on
+            yield journal
+
+    @asynccontextmanager
+    async def _locked(self, id: str) -> AsyncIterator[None]:
+        taking = ShieldedTask(partial(self._database.lock, _checked(id)))
+
+        async def release() -> None:
+            if await taking.result():
+                await self._database.settle(id)
+                await self._database.unlock(id)
+
+        try:
+            if not await taking.result():
+                raise ConversationBusyError(f"The conversation {id!r} is open elsewhere")
+            yield
+        finally:
+            await ShieldedTask(release).result()
+
+    async def _exists(self, id: str) -> bool:
+        return bool(await self._database.fetch("SELECT 1 FROM greenroom_journals WHERE id = $1", id))
+
+    async def _create(self, id: str, rows: list[bytes], *records: dict[str, Any]) -> None:
+        async with self._locked(id):
+            if await self._exists(id):
+                raise ConversationExistsError(f"There is a conversation {id!r} already")
+            copy = Recording(id)
+            await anyio.to_thread.run_sync(copy._extend, rows)
+            journal = Journal(self._database, copy, unstored=rows)
+            for record in records:
+                journal.note(record)
+            await journal.flush()
+
+
+@asynccontextmanager
+async def open_store(location: str | PathLike[str], *, create: bool = True) -> AsyncIterator[Store]:
+    """Open a SQLite file, by path or `sqlite:///path`, or a `postgresql://` database.
+
+    `:memory:` is a store that ends with the block. Unless `create`, a store that is missing is an error.
+    """
+    async with AsyncExitStack() as stack:
+        where = fspath(location)
+        if where == ":memory:":
+            where = f"{stack.enter_context(TemporaryDirectory())}/store.db"
+        database = await _connect(where, create)
+        try:
+            yield Store(database)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await database.close()
+
+
+async def _connect(where: str, create: bool) -> Database:
+    if where.startswith(("postgresql://", "postgres://")):
+        from ._postgres import PostgresDatabase
+
+        return await PostgresDatabase.open(where, create)
+    path = where.removeprefix("sqlite:///")
+    if "://" in path or not path:
+        raise StoreError("A store is a path, a sqlite:///path URL or a postgresql:// URL")
+    from ._sqlite import SqliteDatabase
+
+    return await SqliteDatabase.open(Path(path).expanduser(), create)
+
+
+def _checked(id: str) -> str:
+    if not (isinstance(id, str) and 0 < len(id) <= MAX_ID_LENGTH and id.isprintable()):
+        raise ValueError(f"A conversation id is 1 to {MAX_ID_LENGTH} printable characters, not {id!r:.80}")
+    return id
+
+
+def _date(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp, UTC)

@@ -1,0 +1,60 @@
+"""The messages between a team's actors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from greenroom.agents.messages import AnyMessage, BaseChatMessage
+
+from ._run import Run
+
+
+@dataclass(slots=True)
+class Start:
+    """To the manager: play this run. The reply is the reason that it stopped."""
+
+    run: Run
+
+
+@dataclass(slots=True)
+class Rollback:
+    """To a container: undo any turn that was not committed. If `running`, keep a snapshot."""
+
+    running: bool
+
+
+@dataclass(slots=True)
+class TakeTurn:
+    """To a container: take a turn."""
+
+    run: Run
+
+
+@dataclass(slots=True)
+class Restart:
+    """To a container: reset, as part of the turn under way."""
+
+    run: Run
+
+
+@dataclass(slots=True)
+class GetSnapshot:
+    """To a container: reply with a snapshot, which includes every commit published so far."""
+
+
+@dataclass(slots=True)
+class Contribution:
+    """What one speaker, or with none the task or the manager, adds to the talk."""
+
+    speaker: str | None
+    thread: Sequence[AnyMessage]
+    heard: Sequence[BaseChatMessage]
+    """What the other participants receive."""
+    unshown: Sequence[AnyMessage] = ()
+    """What the caller sees only once it is committed."""
+
+
+@dataclass(slots=True)
+class Committed:
+    """On the group topic: these contributions are committed."""
+
+    contributions: Sequence[Contribution]

@@ -1,0 +1,1 @@
+"""A team whose runs are committed to a store, and replayed from it."""

@@ -1,0 +1,1 @@
+"""The kinds of team. Each is a policy that picks speakers."""
