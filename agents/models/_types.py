@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import not_
 from typing import Annotated, Any, Literal, NotRequired, Protocol
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict  # pydantic refuses typing.TypedDict before Python 3.12
 
 from ._image import Image
@@ -25,7 +25,11 @@ class FunctionCall:
     provider_data: Annotated[dict[str, Any] | None, Field(exclude_if=not_)] = field(default=None, repr=False)
 
 
-class Message(BaseModel):
+class _Deferred(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Message(_Deferred):
     # A client keeps its encoding of the message here: a slot is no part of a dump, a copy or a comparison,
     # and is freed with the message.
     __slots__ = ("_encoded",)
@@ -59,7 +63,7 @@ class AssistantMessage(Message):
     type: Literal["AssistantMessage"] = "AssistantMessage"
 
 
-class FunctionExecutionResult(BaseModel):
+class FunctionExecutionResult(_Deferred):
     """The outcome of the tool call whose id is `call_id`."""
 
     content: str
@@ -100,7 +104,7 @@ class TopLogprob:
     bytes: list[int] | None = None
 
 
-class ChatCompletionTokenLogprob(BaseModel):
+class ChatCompletionTokenLogprob(_Deferred):
     """A token that the model chose, and its likeliest alternatives."""
 
     token: str
@@ -109,7 +113,7 @@ class ChatCompletionTokenLogprob(BaseModel):
     bytes: list[int] | None = None
 
 
-class CreateResult(BaseModel):
+class CreateResult(_Deferred):
     """A model's whole reply. `thought` is its reasoning, or the text it wrote beside tool calls."""
 
     finish_reason: FinishReasons

@@ -11,7 +11,6 @@ from threading import Thread, get_ident
 from typing import Any, TypeVar
 
 import anyio
-import anyio.from_thread
 import anyio.lowlevel
 
 T = TypeVar("T")
@@ -40,6 +39,8 @@ def start_daemon(function: Callable[[], T]) -> Future[T]:
 
 async def future_done(future: Future[T]) -> Future[T]:
     """Wait for a future that another thread completes. Cancelling the wait leaves the future alone."""
+    from anyio import from_thread  # slow to import, and many programs start no thread
+
     done, loop, home = anyio.Event(), anyio.lowlevel.current_token(), get_ident()
 
     def wake(_: object) -> None:
@@ -47,7 +48,7 @@ async def future_done(future: Future[T]) -> Future[T]:
             done.set()
         else:
             with suppress(RuntimeError):  # the event loop has ended
-                anyio.from_thread.run_sync(done.set, token=loop)
+                from_thread.run_sync(done.set, token=loop)
 
     future.add_done_callback(wake)
     try:

@@ -12,12 +12,11 @@ Invariant: while an actor has mail, WAKE holds its token or a job that will make
 - A sender that dies between its two writes was never told that it had sent. `sweep` mends that case.
 
 Every call here is safe to repeat. Nothing here keeps two workers from both believing that they own an
-actor: the ledger does.
+actor: the epoch in the store does.
 """
 
 import asyncio
 import json
-from base64 import b64decode
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -34,6 +33,8 @@ with needs_extra("cluster"):
     import nats
     from nats.aio.client import Client
     from nats.aio.msg import Msg
+    from nats.js.api import AckPolicy, RawStreamMsg
+    from nats.js.errors import APIError, NotFoundError
 
 PATIENCE = 2.0  # seconds for which one call to the server is waited for
 _MAIL, _WAKE = "GREENROOM_MAIL", "GREENROOM_WAKE"
@@ -49,8 +50,7 @@ _STREAMS: dict[str, dict[str, Any]] = {
 }
 _RELEASES = "releases"
 _BATCH = 8
-# JetStream's codes
-_NO_CONSUMER, _NO_MESSAGE, _NO_STREAM, _NOT_STORED = 10014, 10037, 10059, 10077
+_NO_MESSAGE, _NOT_STORED = 10037, 10077  # JetStream's codes
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,9 @@ class Token:
 
 class Broker:
     def __init__(self, client: Client, lease: float) -> None:
-        self._client, self.lease = client, lease
+        self._client = client
+        self._jetstream = client.jetstream(timeout=PATIENCE)
+        self.lease = lease
 
     @classmethod
     async def connect(cls, url: str, lease: float, options: Mapping[str, Any]) -> Self:
@@ -87,11 +89,13 @@ class Broker:
             )
             client.options["max_reconnect_attempts"] = -1
             for name, config in _STREAMS.items():
-                if await broker._api(f"STREAM.INFO.{name}", unless=_NO_STREAM) is None:
-                    await broker._api(f"STREAM.CREATE.{name}", {"name": name, **config})
+                try:
+                    await broker._jetstream.stream_info(name)
+                except NotFoundError:
+                    await broker._jetstream.add_stream(name=name, **config)
         except (nats.errors.Error, OSError) as error:
             await broker.close()
-            no_jetstream = isinstance(error, nats.errors.NoRespondersError)
+            no_jetstream = isinstance(error, APIError) and error.code is None  # nothing answered
             cause = "JetStream is not enabled" if no_jetstream else str([error, *errors][-1]) or "no reply"
             raise ConnectionError(f"Cannot use the NATS server: {cause}") from error
         return broker
@@ -107,49 +111,49 @@ class Broker:
     # Mail
 
     async def post(self, address: str, data: bytes) -> None:
-        await retry_forever(self._request, f"greenroom.mail.{address}", data)
+        await retry_forever(self._jetstream.publish, f"greenroom.mail.{address}", data)
         await retry_forever(self._wake, address)
 
     async def next_mail(self, address: str, after: int) -> tuple[int, bytes] | None:
-        query = {"seq": after + 1, "next_by_subj": f"greenroom.mail.{address}"}
-        found = await self._api(f"STREAM.MSG.GET.{_MAIL}", query, unless=_NO_MESSAGE)
-        return (found["message"]["seq"], b64decode(found["message"].get("data", ""))) if found else None
+        found = await self._find(_MAIL, seq=after + 1, subject=f"greenroom.mail.{address}", next=True)
+        return (found.seq or 0, found.data or b"") if found else None
 
     async def trim(self, address: str, through: int) -> None:
-        await self._api(f"STREAM.PURGE.{_MAIL}", {"filter": f"greenroom.mail.{address}", "seq": through + 1})
+        await self._jetstream.purge_stream(_MAIL, subject=f"greenroom.mail.{address}", seq=through + 1)
 
     async def sweep(self) -> datetime:
         """Wake the actors that have mail and no token. Returns a time before which no mail is left."""
         now = datetime.now(UTC)
-        mail, tokens = await self._contents(_MAIL, "mail"), await self._contents(_WAKE, "wake")
-        for subject in mail.get("subjects", ()):
+        mail = (await self._jetstream.stream_info(_MAIL, "greenroom.mail.>")).state
+        tokens = (await self._jetstream.stream_info(_WAKE, "greenroom.wake.>")).state.subjects or {}
+        for subject in mail.subjects or ():
             address = subject.removeprefix("greenroom.mail.")
-            if f"greenroom.wake.{address}" not in tokens.get("subjects", ()):
+            if f"greenroom.wake.{address}" not in tokens:
                 await self._wake(address)
-        return min(now, datetime.fromisoformat(mail["first_ts"])) if mail["messages"] else now
-
-    async def _contents(self, stream: str, kind: str) -> Any:
-        info = await self._api(f"STREAM.INFO.{stream}", {"subjects_filter": f"greenroom.{kind}.>"})
-        return info["state"]
+        oldest = await self._find(_MAIL, seq=1, subject="greenroom.mail.>", next=True)
+        return min(now, oldest.time) if oldest and oldest.time else now
 
     # Tokens
 
     async def declare(self, agent_type: str | None) -> None:
         """Make the queue of a type's tokens, or with None that of release jobs. It outlives all workers."""
-        name = _queue(agent_type)
         subject = f"wake.{subject_token(agent_type)}.*" if agent_type else "release.*"
-        config = {
-            "durable_name": name,
-            "filter_subject": f"greenroom.{subject}",
-            "ack_policy": "explicit",
-            "ack_wait": int(self.lease * 1e9),
-            "max_ack_pending": -1,
-            "max_waiting": 65_536,
-        }
-        await self._api(f"CONSUMER.DURABLE.CREATE.{_WAKE}.{name}", {"stream_name": _WAKE, "config": config})
+        await self._jetstream.add_consumer(
+            _WAKE,
+            durable_name=_queue(agent_type),
+            filter_subject=f"greenroom.{subject}",
+            ack_policy=AckPolicy.EXPLICIT,
+            ack_wait=self.lease,
+            max_ack_pending=-1,
+            max_waiting=65_536,
+        )
 
     async def is_declared(self, agent_type: str) -> bool:
-        return bool(await self._api(f"CONSUMER.INFO.{_WAKE}.{_queue(agent_type)}", unless=_NO_CONSUMER))
+        try:
+            await self._jetstream.consumer_info(_WAKE, _queue(agent_type))
+        except NotFoundError:
+            return False
+        return True
 
     async def pull(
         self, agent_type: str | None, take: Callable[[Token], None], wanted: Callable[[], bool]
@@ -157,6 +161,7 @@ class Broker:
         """Take from a queue for as long as that is `wanted`.
 
         One at a time, so that workers share it; in batches while there is a backlog, as after a failover.
+        nats-py's `fetch` holds a batch back until it is full or expires, which would use up the leases.
         """
         # A frozen worker is still given what it has asked for, so it asks for a short while only.
         wait, batch = min(self.lease / 4, 0.5), 1
@@ -194,7 +199,7 @@ class Broker:
         address, sequence, ack_subject = json.loads(job.data)
         await self._client.request(ack_subject, b"+ACK", PATIENCE)
         # The acknowledgement is confirmed before the token has left the stream.
-        while await self._api(f"STREAM.MSG.GET.{_WAKE}", {"seq": sequence}, unless=_NO_MESSAGE):
+        while await self._find(_WAKE, seq=sequence):
             if monotonic() > job.expires:
                 return
             await self._client.publish(ack_subject, b"+ACK")
@@ -207,7 +212,19 @@ class Broker:
         await self._add_once(f"greenroom.wake.{address}", b"")
 
     async def _add_once(self, subject: str, data: bytes) -> None:
-        await self._request(subject, data, (_NOT_STORED, "per subject"))
+        try:
+            await self._jetstream.publish(subject, data)
+        except APIError as error:
+            if error.err_code != _NOT_STORED or "per subject" not in (error.description or ""):
+                raise
+
+    async def _find(self, stream: str, **query: Any) -> RawStreamMsg | None:
+        try:
+            return await self._jetstream.get_msg(stream, **query)
+        except NotFoundError as error:
+            if error.err_code != _NO_MESSAGE:
+                raise
+            return None
 
     # Notices, which are not stored and may be lost
 
@@ -231,19 +248,6 @@ class Broker:
         finally:
             with suppress(nats.errors.Error):
                 await subscription.unsubscribe()
-
-    async def _api(self, call: str, body: Any = None, *, unless: int = 0) -> Any:
-        data = json.dumps(body).encode() if body else b""
-        return await self._request(f"$JS.API.{call}", data, (unless, ""))
-
-    async def _request(self, subject: str, data: bytes, expected: tuple[int, str] = (0, "")) -> Any:
-        """JetStream's reply, or None for the `expected` error: a code, and words from its description."""
-        reply = json.loads((await self._client.request(subject, data, PATIENCE)).data)
-        if error := reply.get("error"):
-            if error.get("err_code") == expected[0] and expected[1] in error["description"]:
-                return None
-            raise ConnectionError(f"JetStream refused: {error['description']}")
-        return reply
 
 
 def _queue(agent_type: str | None) -> str:

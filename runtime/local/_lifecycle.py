@@ -231,7 +231,7 @@ class Actors:
                 # In an empty context, so that no actor is saved in that of another's caller.
                 Context().run(detach, self._sweep, self._sweeper, self.idle_timeout)
 
-    async def _sweep(self, scope: anyio.CancelScope, idle_timeout: float) -> None:
+    async def _sweep(self, scope: "anyio.CancelScope", idle_timeout: float) -> None:
         try:
             with scope:
                 while self._last_used:
