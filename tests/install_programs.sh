@@ -3,7 +3,8 @@
 set -u
 PATH=$PATH:/usr/sbin$(printf ':%s' /usr/lib/postgresql/*/bin)
 missing=
-for pair in initdb:postgresql bwrap:bubblewrap chromium:chromium espeak-ng:espeak-ng nats-server:nats-server; do
+for pair in initdb:postgresql bwrap:bubblewrap chromium:chromium espeak-ng:espeak-ng nats-server:nats-server \
+    pgbouncer:pgbouncer; do
     command -v "${pair%:*}" >/dev/null || missing="$missing ${pair#*:}"
 done
 [ -n "$missing" ] || exit 0

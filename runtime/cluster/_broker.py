@@ -161,7 +161,7 @@ class Broker:
         """Take from a queue for as long as that is `wanted`.
 
         One at a time, so that workers share it; in batches while there is a backlog, as after a failover.
-        nats-py's `fetch` holds a batch back until it is full or expires, which would use up the leases.
+        nats-py's `fetch` will not do: it may return what an earlier call asked for, with its lease half gone.
         """
         # A frozen worker is still given what it has asked for, so it asks for a short while only.
         wait, batch = min(self.lease / 4, 0.5), 1
