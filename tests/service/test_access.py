@@ -13,7 +13,7 @@ from greenroom.state import open_store
 from support.model_server import ModelServer, calls
 from support.served import TEAMS, Client, hosting, read, until
 
-EXAMPLES = Path(__file__).parents[3] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
