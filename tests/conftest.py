@@ -1,6 +1,7 @@
 import pytest
 
 from greenroom.state import open_store
+from support import programs
 from support.postgres import Postgres
 
 
@@ -30,10 +31,29 @@ async def store(location):
         yield store
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out the tests that need a system program, and those that set their own timeout",
+    )
+
+
+def pytest_configure(config):
+    programs.quick = config.getoption("quick")
+
+
+def pytest_collection_modifyitems(config, items):
     # asyncpg needs asyncio.
     items[:] = [
         item
         for item in items
         if not {"postgres", "trio"} <= set(item.name.strip("]").replace("[", "-").split("-"))
     ]
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if is_slow(item)])
+        items[:] = [item for item in items if not is_slow(item)]
+
+
+def is_slow(item):
+    return item.get_closest_marker("timeout") is not None

@@ -31,7 +31,8 @@ FAULTS = {
 
 
 def play(python, player, seeds):
-    environment = os.environ | {"PYTHONPATH": str(HERE), "PYTHONHASHSEED": "0"}
+    path = os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "0"}
     lines = subprocess.check_output([python, player, *map(str, seeds)], env=environment).splitlines()
     return dict(zip(seeds, map(json.loads, lines), strict=True))
 

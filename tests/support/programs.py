@@ -2,15 +2,26 @@
 
 import os
 import socket
+from pathlib import Path
 
 import pytest
+
+quick = False  # set by `pytest --quick`
 
 
 def need(found, package):
     """`found`, or a skip that names the Debian package. In CI a missing package is a failure."""
+    if quick:
+        pytest.skip(f"--quick leaves out the tests that need {package}")
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the system package {package}")
     return found
+
+
+def child_environment(**variables):
+    """For a Python process that imports `support`, and the same greenroom as this process does."""
+    path = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path)), **variables}
 
 
 def free_port():

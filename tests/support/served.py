@@ -1,7 +1,6 @@
 """Teams to serve, and `greenroom serve` as a process. The teams meet their test through files."""
 
 import json
-import os
 import re
 import socket
 import subprocess
@@ -18,6 +17,7 @@ import uvicorn
 from greenroom.agents import AssistantAgent
 from greenroom.teams import RoundRobinGroupChat
 from support.desk import Desk, RuleModel, concierge
+from support.programs import child_environment
 
 TASK = "Refund order 7"
 SECRET = "sk-very-secret"
@@ -147,7 +147,7 @@ class Server:
         return self._log.read_text()
 
     def __enter__(self):
-        env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "GREENROOM_TOKEN": self._token}
+        env = child_environment(GREENROOM_TOKEN=self._token)
         with self._log.open("w") as log:
             self.process = subprocess.Popen(self._command, env=env, stdout=log, stderr=log)
         try:

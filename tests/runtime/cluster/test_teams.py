@@ -1,7 +1,6 @@
 """Teams on a cluster: `serve --nats` with `worker` processes, and a participant on another worker."""
 
 import asyncio
-import os
 import signal
 import subprocess
 import sys
@@ -15,9 +14,8 @@ from greenroom.agents import AssistantAgent, RemoteAgent
 from greenroom.runtime import UnknownRecipientError
 from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, replay
 from support.desk import RuleModel
+from support.programs import child_environment
 from support.served import PATIENCE, Server, read, until
-
-TESTS = Path(__file__).parents[2]
 
 
 @pytest.mark.timeout(300)
@@ -26,7 +24,7 @@ def test_survivors_finish_the_run_of_workers_that_freeze_die_or_stop(nats, postg
     location = postgres.new_database()
     options = "support.cluster:refunds", "--nats", nats.url, "--lease", "4"
     command = [sys.executable, "-m", "greenroom", "worker", *options, "--store", location]
-    env = {**os.environ, "PYTHONPATH": str(TESTS)}
+    env = child_environment()
 
     def callers(tool, at_least):
         until(lambda: len(read(f"{tool}.calls").split()) >= at_least)
