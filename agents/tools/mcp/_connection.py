@@ -92,17 +92,18 @@ async def all_pages(session: ClientSession, field: str) -> Any:
     """The SDK's result for `list_{field}`, with the items of every page."""
     from mcp.types import PaginatedRequestParams
 
-    items, params, cursors = [], None, set[str]()
-    while len(cursors) < _MAX_PAGES:
-        page = await getattr(session, f"list_{field}")(params=params)
+    list_page = getattr(session, f"list_{field}")
+    first = page = await list_page(params=None)
+    items, cursors = list(getattr(first, field)), set[str]()
+    while (cursor := page.next_cursor) is not None:  # an empty string is a cursor like any other
+        if cursor in cursors or len(cursors) + 1 >= _MAX_PAGES:
+            raise ValueError(f"The MCP server repeats its pages of {field}, or has over {_MAX_PAGES}")
+        cursors.add(cursor)
+        page = await list_page(params=PaginatedRequestParams(cursor=cursor))
+        if cursor == "" and getattr(page, field) == getattr(first, field):
+            break  # this server writes "no cursor" as an empty string, and has started again
         items += getattr(page, field)
-        if not page.next_cursor:
-            return page.model_copy(update={field: items})
-        if page.next_cursor in cursors:
-            break
-        cursors.add(page.next_cursor)
-        params = PaginatedRequestParams(cursor=page.next_cursor)
-    raise ValueError(f"The MCP server repeats its pages of {field}, or has over {_MAX_PAGES}")
+    return page.model_copy(update={field: items, "next_cursor": None})
 
 
 class _Link:
