@@ -6,25 +6,30 @@ A parser cannot be interrupted, but a process can be killed.
 import io
 import sys
 
-CONVERTERS = {
+PAGES = (".htm", ".html")
+_WORKBOOKS = (".xlsm", ".xlsx")
+_CONVERTERS = {
     ".docx": "DocxConverter",
-    ".htm": "HtmlConverter",
-    ".html": "HtmlConverter",
     ".pdf": "PdfConverter",
     ".pptx": "PptxConverter",
-    ".xlsx": "XlsxConverter",
+    **dict.fromkeys(PAGES, "HtmlConverter"),
 }
+SUFFIXES = sorted([*_CONVERTERS, *_WORKBOOKS])
 
 
 def convert(data: bytes, suffix: str) -> str:
-    import markitdown
-    import pandas
+    """A page must be in UTF-8."""
+    if suffix in _WORKBOOKS:  # markitdown reads them through pandas, which retypes cells
+        from greenroom.agents.surfers._workbook import workbook_markdown
 
-    pandas.set_option("display.float_format", "{:.15g}".format)  # as Excel does; the default rounds to 6
+        return workbook_markdown(data)
+
+    import markitdown
+
     # With every converter on, a damaged document passes for text, and sound is sent to a web service.
     reader = markitdown.MarkItDown(enable_builtins=False)
-    reader.register_converter(getattr(markitdown.converters, CONVERTERS[suffix])())
-    info = markitdown.StreamInfo(extension=suffix)
+    reader.register_converter(getattr(markitdown.converters, _CONVERTERS[suffix])())
+    info = markitdown.StreamInfo(extension=suffix, charset="utf-8" if suffix in PAGES else None)
     return reader.convert_stream(io.BytesIO(data), stream_info=info).markdown
 
 

@@ -2,9 +2,9 @@
 
 import codecs
 import os
+import stat
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Unpack
 
 from pydantic import BaseModel, PositiveInt
@@ -12,7 +12,7 @@ from pydantic import BaseModel, PositiveInt
 from .._assistant import AssistantAgent
 from ..models import ChatCompletionClient
 from ._documents import read
-from ._folder import Folder
+from ._folder import CheckedPath, Folder
 from ._pages import Pages, checked_page_size
 from ._viewer import LoopOptions, Viewer
 
@@ -26,6 +26,7 @@ _SYSTEM_MESSAGE = (
 class FileSurfer(AssistantAgent):
     """Reads the files under `base_path`, by default the working directory. It needs the `files` extra.
 
+    A file or a folder whose name starts with a dot is read only with `include_hidden`.
     A turn is one round of tool calls, and its reply is the page that they led to, unless
     `max_tool_iterations` or `reflect_on_tool_use` say otherwise.
     """
@@ -40,13 +41,14 @@ class FileSurfer(AssistantAgent):
         base_path: str | os.PathLike[str] | None = None,
         *,
         system_message: str | None = _SYSTEM_MESSAGE,
+        include_hidden: bool = False,
         encoding: str = "utf-8",
         page_size: int = 8000,
         max_file_size: int = 50_000_000,
         timeout: float = 120,
         **options: Unpack[LoopOptions],
     ) -> None:
-        folder = Folder(base_path)
+        folder = Folder(base_path, include_hidden=include_hidden)
         reader = partial(
             read, folder, max_size=max_file_size, timeout=timeout, encoding=codecs.lookup(encoding).name
         )
@@ -68,7 +70,9 @@ class _Place(BaseModel, frozen=True, defer_build=True):
 
 
 class _FileViewer(Viewer[_Place]):
-    def __init__(self, folder: Folder, reader: Callable[[Path], Awaitable[str]], page_size: int) -> None:
+    def __init__(
+        self, folder: Folder, reader: Callable[[CheckedPath], Awaitable[str]], page_size: int
+    ) -> None:
         actions = [self.open_path, self.page_down, self.page_up, self.find_on_page_ctrl_f, self.find_next]
         super().__init__(_Place(), actions)  # type: ignore[arg-type]
         self._folder, self._read, self._page_size = folder, reader, page_size
@@ -107,9 +111,9 @@ class _FileViewer(Viewer[_Place]):
     async def _pages(self, name: str) -> Pages:
         path = self._folder.locate(name)
         try:
-            status = path.stat()
+            status = os.lstat(path)
             version = (path, status.st_mtime_ns, status.st_size)
-            if self._last is None or self._last[0] != version or path.is_dir():
+            if self._last is None or self._last[0] != version or stat.S_ISDIR(status.st_mode):
                 self._last = version, Pages(await self._read(path), self._page_size)
         except FileNotFoundError:
             raise FileNotFoundError(f"There is no {name!r}. Open '.' to see the files.") from None

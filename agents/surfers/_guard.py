@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 from greenroom.state import ComponentBase
 
+BLANK = "about:blank"
+
 # These IPv6 networks end in an IPv4 address, which is where a packet goes: mapped, compatible and NAT64.
 _CARRY_IPV4 = [ip_network(each) for each in ("::ffff:0:0/96", "::/96", "64:ff9b::/96")]
 
@@ -35,6 +37,8 @@ class AddressPolicy(ComponentBase[Any]):
         self._schemes = ("http", "https", "file") if allow_files else ("http", "https")
 
     def check_url(self, url: str) -> None:
+        if url == BLANK:  # the browser's empty page, which no address serves
+            return
         parts = urlsplit(url)
         if parts.scheme not in self._schemes:
             raise PermissionError(f"Only {', '.join(self._schemes)} addresses are allowed, not {url!r}.")

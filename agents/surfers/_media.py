@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from greenroom.runtime import CancellationToken, needs_extra
 
+from ._folder import opener
+
 with needs_extra("video"):
     import av
     import PIL.Image
@@ -33,7 +35,7 @@ def _opened(path: str) -> Iterator[InputContainer]:
     # FFmpeg gets an open file and no protocols, so neither a path nor a playlist can lead it elsewhere.
     try:
         with (
-            open(path, "rb") as file,
+            open(path, "rb", opener=opener) as file,
             av.open(
                 file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="replace"
             ) as media,

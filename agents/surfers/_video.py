@@ -57,7 +57,7 @@ class VideoSurfer(AssistantAgent):
         }
         if tools is None:
             tools = [tool for tool in given if model_client.model_info["vision"] or tool not in _NEED_EYES]
-        folder = Folder(base_path)
+        folder = Folder(base_path, include_hidden=True)
         super().__init__(
             name,
             model_client,
@@ -76,7 +76,7 @@ class _Confined(FunctionTool):
         self._folder = folder
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
-        paths = {name: str(self._folder.locate(value)) for name, value in args if name.endswith("_path")}
+        paths = {name: self._folder.locate(value) for name, value in args if name.endswith("_path")}
         ended = CancellationToken()  # tells the function's thread to stop, however the call is cancelled
         try:
             with cancellation_token.scope():

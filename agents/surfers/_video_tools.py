@@ -7,6 +7,7 @@ from typing import Annotated
 from greenroom.runtime import CancellationToken, call_function
 
 from ..models import ChatCompletionClient, Image, UserMessage
+from ._folder import opener
 from ._transcribers import LocalTranscriber, Transcriber
 
 VideoPath = Annotated[str, "The path of the video"]
@@ -66,7 +67,7 @@ def save_screenshot(
     from . import _media
 
     picture = _media.frame_at(video_path, timestamp, cancellation_token or CancellationToken())
-    return _save(Path(output_path), _media.encoded_picture(picture, Path(output_path).suffix.lower()))
+    return _save(output_path, _media.encoded_picture(picture, Path(output_path).suffix.lower()))
 
 
 def extract_audio(
@@ -77,8 +78,9 @@ def extract_audio(
     """Save the sound of a video as a file of its own."""
     from . import _media
 
-    target, token = Path(audio_output_path), cancellation_token or CancellationToken()
-    return _save(target, _media.encoded_sound(video_path, target.suffix.lower(), token))
+    suffix = Path(audio_output_path).suffix.lower()
+    sound = _media.encoded_sound(video_path, suffix, cancellation_token or CancellationToken())
+    return _save(audio_output_path, sound)
 
 
 def transcribe_audio_with_timestamps(
@@ -98,10 +100,11 @@ def transcribe_audio_with_timestamps(
     return "\n".join(lines) or "Nothing is said."
 
 
-def _save(target: Path, data: bytes) -> str:
+def _save(path: str, data: bytes) -> str:
+    name = Path(path).name
     try:
-        with target.open("xb") as file:
+        with open(path, "xb", opener=opener) as file:
             file.write(data)
     except OSError as error:
-        raise OSError(f"Cannot write {target.name!r}: {error.strerror}.") from error
-    return f"Saved {target.name!r}."
+        raise OSError(f"Cannot write {name!r}: {error.strerror}.") from error
+    return f"Saved {name!r}."

@@ -13,6 +13,7 @@ from pydantic import BaseModel, PositiveInt
 from greenroom.runtime import needs_extra
 
 from ..models import Image, ToolSchema
+from ._guard import BLANK
 from ._hosted import Hosted
 from ._outline import Outline
 from ._pages import Pages
@@ -28,7 +29,6 @@ Target = Annotated[int, "The id of an element on the page"]
 Action = Callable[["Browser"], Awaitable[object]]
 
 _HISTORY = 50
-_BLANK = "about:blank"
 _HAS_SCHEME = re.compile(r"\s*[a-z][a-z0-9+.-]*:(?!\d)", re.IGNORECASE)
 _CHANGED = "Nothing was done: the page is no longer as you saw it. Here it is now."
 
@@ -73,7 +73,7 @@ class WebViewer(Viewer[Place]):
     async def visit_url(self, url: Annotated[str, "The full address"]) -> Sight:
         """Open a web address."""
         address = url.strip() if _HAS_SCHEME.match(url) else f"https://{url.strip()}"
-        return await self._act(lambda browser: browser.open(address), in_place=False)
+        return await self._act(lambda browser: browser.open(address), opens=address)
 
     async def web_search(self, query: Annotated[str, "The words to search for"]) -> Sight:
         """Search the web."""
@@ -84,7 +84,7 @@ class WebViewer(Viewer[Place]):
         if not self.place.earlier:
             raise LookupError("There is no earlier page.")
         *earlier, url = self.place.earlier
-        sight = await self._act(lambda browser: browser.open(url), in_place=False)
+        sight = await self._act(lambda browser: browser.open(url), opens=url)
         self.move(earlier=tuple(earlier))
         return sight
 
@@ -156,12 +156,16 @@ class WebViewer(Viewer[Place]):
         self,
         action: Action,
         *,
-        in_place: bool = True,
+        opens: str | None = None,
         by_id: bool = False,
         part: Callable[[Pages], int] | None = None,
     ) -> Sight:
-        """Do `action`, and show where it led. `part` chooses which part of the page to show."""
+        """Do `action`, and show where it led. `part` chooses which part of the page to show.
+
+        An action works on the open page, unless it `opens` an address.
+        """
         before = self.place
+        in_place = opens is None
         if in_place and before.url is None:
             raise LookupError("No page is open. Use visit_url.")
 
@@ -180,7 +184,7 @@ class WebViewer(Viewer[Place]):
             heading = f"{outline.title[:200]} <{outline.url[:500]}>, part {number} of {len(parts)}:"
             text = "\n\n".join([*notes, heading.lstrip(), parts[number].rstrip()])
             picture = await self._picture(browser)
-            return _after(before, outline, number), [text, picture] if picture else text
+            return _after(before, outline, number, opens == BLANK), [text, picture] if picture else text
 
         self.place, sight = await self._in_browser(work)
         return sight
@@ -215,8 +219,8 @@ async def _return_to(place: Place, browser: "Browser") -> bool:
     return (await browser.read()).digest == place.digest
 
 
-def _after(place: Place, outline: Outline, part: int) -> Place:
-    if outline.url == _BLANK and not outline.text:  # a download leaves a new tab empty
+def _after(place: Place, outline: Outline, part: int, asked_for_blank: bool) -> Place:
+    if outline.url == BLANK and not outline.text and not asked_for_blank:  # a download leaves a new tab empty
         return place
     left = (place.url,) if place.url and place.url != outline.url else ()
     return Place(

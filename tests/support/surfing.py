@@ -1,6 +1,7 @@
 """Drives a surfer one action at a time, and makes the documents and videos that surfers read."""
 
 import json
+import os
 import shutil
 import subprocess
 import wave
@@ -93,6 +94,20 @@ def children(word):
         except psutil.Error:
             continue
     return found
+
+
+def swap_before_open(monkeypatch, path, target):
+    """Make `path` a link to `target` at the last moment: as a surfer starts to open what it has checked."""
+    real_open = os.open
+
+    def swapping_open(*args, **options):
+        if not path.is_symlink():
+            path.rename(path.with_name("moved"))
+            path.symlink_to(target)
+        return real_open(*args, **options)
+
+    monkeypatch.setattr(os, "open", swapping_open)
+    monkeypatch.setattr(os, "supports_dir_fd", {*os.supports_dir_fd, swapping_open})
 
 
 async def until(condition):

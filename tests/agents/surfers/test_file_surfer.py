@@ -8,7 +8,7 @@ from greenroom.agents.surfers import FileSurfer
 from greenroom.state import StateError, open_store
 from greenroom.teams import Conversation, replay
 from support.chat import calls, said
-from support.surfing import Driver, Script, alone, call, children, cut_off, pdf, until
+from support.surfing import Driver, Script, alone, call, children, cut_off, pdf, swap_before_open, until
 
 one_backend = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 BOOK = "".join(f"line {n:03} {'Needle  here' if n in (25, 85) else 'hay and straw'}\n" for n in range(100))
@@ -56,7 +56,7 @@ def slides(path):
     ("name", "make", "text"),
     [
         ("a.docx", word, "# Minutes"),
-        ("a.xlsx", excel, "| tea | 1.2345e-05 |\n| café | 1234567.891 |"),
+        ("a.xlsx", excel, "| tea | 0.000012345 |\n| café | 1234567.891 |"),
         ("a.pptx", slides, "# Roadmap"),
         ("A.PDF", lambda path: path.write_bytes(pdf("Invoice 42")), "Invoice 42"),
     ],
@@ -66,13 +66,67 @@ async def test_documents_are_read(do, base, name, make, text):
     assert text in await do("open_path", path=name)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-async def test_a_table_in_text_is_shown_as_written(do, base, encoding):
-    (base / "a.csv").write_bytes("nom;prix\r\ncafé;1,50\r\n".encode(encoding))
-    if not encoding.startswith("utf-8"):
-        assert "is not utf-8 text" in await do.refused("open_path", path="a.csv")
-        do = Driver(FileSurfer, base_path=base, encoding=encoding)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("setting", ["utf-8", "cp1252"])
+async def test_a_byte_order_mark_decides_the_encoding(base, encoding, setting):
+    (base / "a.csv").write_bytes("\ufeffnom;prix\r\ncafé;1,50\r\n".encode(encoding))
+    do = Driver(FileSurfer, base_path=base, encoding=setting)
     assert await do("open_path", path="a.csv") == "a.csv, page 1 of 1:\n\nnom;prix\ncafé;1,50"
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text", "reason"),
+    [("cp1252", "café", "byte 3 is not utf-8"), ("utf-16-le", "tea", "null"), ("cp437", "½", "byte 0")],
+)
+async def test_an_encoding_is_never_guessed(do, base, encoding, text, reason):
+    (base / "a.csv").write_bytes(text.encode(encoding))
+    assert reason in await do.refused("open_path", path="a.csv")
+    told = Driver(FileSurfer, base_path=base, encoding=encoding)
+    assert await told("open_path", path="a.csv") == f"a.csv, page 1 of 1:\n\n{text}"
+
+
+@one_backend
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1251"])
+async def test_a_page_is_read_by_its_mark_or_else_by_what_it_declares(do, base, encoding):
+    (base / "a.html").write_bytes('<meta charset="windows-1251"><h1>Чай</h1>'.encode(encoding))
+    assert (await do("open_path", path="a.html")).endswith("# Чай")
+
+
+async def test_hidden_files_are_read_only_on_request(do, base):
+    (base / "sub" / ".git").mkdir()
+    for name in (".env", "sub/.git/config"):
+        (base / name).write_text("secret")
+    (base / "plain.txt").symlink_to(".env")
+    (base / ".alias").symlink_to("book.txt")
+    for path in (
+        ".env",
+        "sub/../.env",
+        str(base / ".env"),
+        "sub/.git/config",
+        "plain.txt",
+        ".alias",
+        ".none",
+    ):
+        assert "is hidden" in await do.refused("open_path", path=path)
+    assert (await do("open_path", path="./sub/..")).splitlines()[2:] == ["book.txt (2,298 bytes)", "sub/"]
+    allowed = Driver(FileSurfer, base_path=base, include_hidden=True)
+    assert ".env (6 bytes)" in await allowed("open_path", path=".")
+    assert "secret" in await allowed("open_path", path=".env")
+    assert "secret" in await Driver(FileSurfer, base_path=base / "sub" / ".git")("open_path", path="config")
+
+
+@pytest.mark.parametrize(
+    ("swapped", "path"), [("sub", "sub/a.txt"), ("sub/a.txt", "sub/a.txt"), ("sub", "sub")]
+)
+async def test_a_link_swapped_in_after_the_check_leads_nowhere(
+    do, base, tmp_path, monkeypatch, swapped, path
+):
+    (base / "sub" / "a.txt").write_text("open")
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub" / "a.txt").write_text("secret")
+    swap_before_open(monkeypatch, base / swapped, tmp_path / swapped)
+    assert "Cannot read" in await do.refused("open_path", path=path)
+    assert (base / swapped).is_symlink()
 
 
 async def test_a_folder_is_listed_afresh(do, base):

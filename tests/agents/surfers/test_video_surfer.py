@@ -23,7 +23,17 @@ from greenroom.agents.surfers import (
 from greenroom.state import open_store
 from greenroom.teams import Conversation, replay
 from support.site import Site
-from support.surfing import Driver, Script, alone, call, colour_of, cut_off, make_video, until
+from support.surfing import (
+    Driver,
+    Script,
+    alone,
+    call,
+    colour_of,
+    cut_off,
+    make_video,
+    swap_before_open,
+    until,
+)
 
 
 @pytest.fixture(scope="module")
@@ -183,3 +193,14 @@ async def test_a_cut_off_turn_resumes_and_replays_without_the_video(base, tmp_pa
         assert colours(model.prompts[0]) == ["blue"]
         result = await replay(alone(surfer(Script(vision=True))), store, "chat")
     assert result.messages[-1].content == "It ends in blue."
+
+
+@pytest.mark.parametrize("swapped", ["talk.mp4", "out"])
+async def test_a_link_swapped_in_after_the_check_leads_nowhere(base, tmp_path, monkeypatch, swapped):
+    (base / "out").mkdir()
+    outside = shutil.copytree(base, tmp_path / "outside")
+    swap_before_open(monkeypatch, base / swapped, outside / swapped)
+    do = Driver(VideoSurfer, base_path=base)
+    await do.refused("save_screenshot", video_path="talk.mp4", timestamp=1, output_path="out/a.png")
+    assert (base / swapped).is_symlink()
+    assert not list(tmp_path.rglob("a.png"))

@@ -348,3 +348,12 @@ async def test_a_result_that_is_too_long_for_the_context_is_still_the_reply():
     context = TokenLimitedChatCompletionContext(model, token_limit=15)
     surfer = MultimodalWebSurfer("surfer", model, address_policy=POLICY, model_context=context)
     assert said(await surfer.run(task="Read."))[-1] == "No page is open. Use visit_url."
+
+
+async def test_it_may_start_on_the_blank_page_and_go_back_there(surf, site):
+    do = surf(start_page="about:blank")
+    assert "<about:blank>" in await do("read_page")
+    assert "4 euros" in await do("visit_url", url=f"{site.url}/tea")
+    assert "<about:blank>" in await do("history_back")
+    assert "<about:blank>" in await do("read_page")
+    assert "Only http, https" in await do.refused("visit_url", url="about:version")
