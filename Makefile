@@ -5,11 +5,18 @@ PEERS := .venv-peers/bin/python
 # Tests start many processes, which would each compile every library afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint format demo demo-cluster chaos bench compare
+.PHONY: test quick newest lint format demo demo-cluster chaos bench compare
 
 test: lint
 	sh tests/install_programs.sh
 	$(BIN)/pytest -n 2
+	$(MAKE) newest
+
+quick: lint
+	$(BIN)/pytest -n 2 --quick -rfE
+
+newest: | $(BIN)/python
+	sh tests/newest_python.sh $(BIN)/python
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

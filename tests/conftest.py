@@ -4,6 +4,9 @@ from greenroom.state import open_store
 from support import programs
 from support.postgres import Postgres
 
+# Their tests run whole programs or servers as processes.
+SLOW_FILES = ["test_*examples.py", "test_mcp*.py", "cluster/*.py"]
+
 
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
@@ -32,11 +35,7 @@ async def store(location):
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--quick",
-        action="store_true",
-        help="leave out the tests that need a system program, and those that set their own timeout",
-    )
+    parser.addoption("--quick", action="store_true", help="leave out tests that need a server or a model")
 
 
 def pytest_configure(config):
@@ -56,4 +55,5 @@ def pytest_collection_modifyitems(config, items):
 
 
 def is_slow(item):
-    return item.get_closest_marker("timeout") is not None
+    """A test that loads a model sets its own timeout. One that needs a system program skips in `need`."""
+    return item.get_closest_marker("timeout") is not None or any(map(item.path.match, SLOW_FILES))

@@ -1,10 +1,12 @@
-"""The wheel holds the whole library and nothing else, and works away from the checkout."""
+"""A wheel holds the whole library and nothing else, and an editable install keeps its types."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import venv
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -32,16 +34,31 @@ def tracked():
 
 
 @pytest.fixture(scope="module")
-def wheel(tracked, tmp_path_factory):
-    copy, out = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("wheel")
+def clone(tracked, tmp_path_factory):
+    copy = tmp_path_factory.mktemp("clone")
     for name in tracked:
         (copy / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, copy / name, follow_symlinks=False)
-    subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", out, copy], check=True
-    )
+    return copy
+
+
+def build(kind, source, out):
+    """Call the build backend as pip does, for a wheel, an sdist or an editable wheel."""
+    code = f"import sys, hatchling.build; hatchling.build.build_{kind}(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", code, out], cwd=source, check=True)
     [file] = out.iterdir()
-    with ZipFile(file) as archive:
+    return file
+
+
+@pytest.fixture(scope="module", params=["clone", "sdist"])
+def wheel(request, clone, tmp_path_factory):
+    source = clone
+    if request.param == "sdist":
+        unpacked = tmp_path_factory.mktemp("unpacked")
+        sdist = build("sdist", clone, tmp_path_factory.mktemp("sdist"))
+        subprocess.run(["tar", "-xzf", sdist], cwd=unpacked, check=True)
+        [source] = unpacked.iterdir()
+    with ZipFile(build("wheel", source, tmp_path_factory.mktemp("wheel"))) as archive:
         yield archive
 
 
@@ -56,7 +73,7 @@ def test_the_wheel_holds_all_of_greenroom_and_nothing_else(wheel, tracked):
 
 def test_a_team_runs_from_the_wheel(wheel, tmp_path):
     wheel.extractall(tmp_path / "site")
-    # -S leaves out the editable install's import hook, which would fill any gap from the checkout.
+    # -S leaves out the editable install's path, which would fill any gap from the checkout.
     path = os.pathsep.join(
         [str(tmp_path / "site"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
     )
@@ -66,3 +83,15 @@ def test_a_team_runs_from_the_wheel(wheel, tmp_path):
     *_, heading, reply, origin = output.splitlines()
     assert (heading, reply) == ("---------- TextMessage (second) ----------", "pong")
     assert Path(origin).is_relative_to(tmp_path)
+
+
+def test_mypy_sees_real_types_through_an_editable_install(clone, tmp_path):
+    venv.create(tmp_path / "env")
+    [site] = tmp_path.glob("env/lib/*/site-packages")
+    with ZipFile(build("editable", clone, tmp_path / "wheel")) as archive:
+        archive.extractall(site)
+    code = "from greenroom.runtime import AgentId; reveal_type(AgentId('a', 'b').key)"
+    command = [sys.executable, "-m", "mypy", "--python-executable", "env/bin/python", "-c", code]
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert re.search(r'Revealed type is "(builtins\.)?str"', done.stdout), done.stdout + done.stderr
