@@ -55,10 +55,12 @@ if TYPE_CHECKING:
     from .journal._playback import Playback
     from .journal._recording import Recording, Shown
     from .journal._writer import Journal
+    from .stores._errors import UnstorableError
     from .stores._store import ConversationSummary, Store, open_store
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
+        ".stores._errors",
         ".stores._store",
         "._files",
         "._compare",
@@ -116,6 +118,7 @@ __all__ = [
     "TeamParts",
     "TeamState",
     "UnknownConversationError",
+    "UnstorableError",
     "difference",
     "dump_value",
     "idempotency_key",

@@ -21,4 +21,18 @@ class Append(NamedTuple):
 
 class AppendLog(Protocol):
     async def append(self, append: Append) -> bool:
-        """Whether the journal stood where `append` expects. Cancelling the wait does not withdraw it."""
+        """Store the rows, or give False if the journal holds anything else from `position` on.
+
+        It is safe to repeat, also with more rows: those that an earlier try stored are skipped. It raises
+        `StoreError` once an outage has outlasted the store's timeout, and the rows may then be stored or not.
+        `UnstorableError` comes at once, and stores nothing. Cancelling the wait does not withdraw the rows.
+        """
+
+    def holds(self, id: str) -> bool:
+        """Whether this store is sure that it still has the conversation's lock. If not, ask `regain`."""
+
+    async def regain(self, id: str) -> bool:
+        """Wait until the lock is held again, or give False: someone took or broke it, and it stays lost.
+
+        It raises `StoreError` if neither is known within the store's outage timeout.
+        """

@@ -7,36 +7,48 @@ from typing import Any
 
 from .._errors import StoreError
 from ..journal._log import Append
+from ._group_commit import GroupCommit
+
+READ_JOURNAL = """
+    SELECT position, checksum, data FROM (
+        SELECT position, 0 AS checksum, data FROM greenroom_rows WHERE id = $1 AND position >= $2
+        UNION ALL SELECT length, checksum, NULL FROM greenroom_journals WHERE id = $1
+    ) AS journal
+"""
+"""A journal's rows from a position on, and its head, which has no data, as of one moment."""
 
 
 class Database(ABC):
-    """Each method raises `StoreError` when the database fails."""
+    """Each method raises `StoreError` when the database fails. A write first waits out an outage."""
 
     is_shared = False  # between machines
-
-    @abstractmethod
-    async def append(self, append: Append) -> bool:
-        """Whether the journal stood where `append` expects. Cancelling the wait does not withdraw it."""
-
-    @abstractmethod
-    async def save_actor(self, key: str, data: bytes) -> None: ...
-
-    @abstractmethod
-    async def settle(self, id: str) -> None:
-        """Wait for a conversation's appends that are on their way."""
-
-    @abstractmethod
-    async def close(self) -> None: ...
-
-    async def break_lock(self, id: str) -> None:
-        raise StoreError("Only PostgreSQL can take a lock from a process that lives")
+    _appends: GroupCommit[Append]
+    _saves: GroupCommit[bytes]
+    _deletes: GroupCommit[None]
 
     @abstractmethod
     async def fetch(self, query: str, *values: Any) -> Sequence[Sequence[Any]]:
         """Run a query, whose parameters are `$1`, `$2` and so on."""
 
-    @abstractmethod
-    async def delete(self, id: str) -> None: ...
+    async def append(self, append: Append) -> bool:
+        """As `AppendLog` says."""
+        return await self._appends.submit(append.id, append, sum(map(len, append.rows)))
+
+    async def save_actor(self, key: str, data: bytes) -> None:
+        await self._saves.submit(key, data, len(key) + len(data))
+
+    async def delete(self, id: str) -> bool:
+        """Delete a conversation whose lock was taken. False if the lock has been lost since."""
+        return await self._deletes.submit(id, None)
+
+    async def settle(self, id: str) -> None:
+        """Wait for a conversation's writes that are on their way."""
+        await self._appends.settle(id)
+        await self._deletes.settle(id)
+
+    async def close(self) -> None:
+        for writes in (self._appends, self._saves, self._deletes):
+            await writes.close()
 
     @abstractmethod
     async def lock(self, id: str) -> bool:
@@ -45,17 +57,39 @@ class Database(ABC):
     @abstractmethod
     async def unlock(self, id: str) -> None: ...
 
+    @abstractmethod
+    def holds(self, id: str) -> bool:
+        """As `AppendLog` says."""
 
-def schema(blob: str, id_type: str) -> str:
-    return f"""
-        CREATE TABLE IF NOT EXISTS greenroom_journals (
-            id {id_type} PRIMARY KEY, length BIGINT NOT NULL, checksum BIGINT NOT NULL, label TEXT NOT NULL,
-            status TEXT NOT NULL, turns BIGINT NOT NULL, updated DOUBLE PRECISION NOT NULL);
-        CREATE TABLE IF NOT EXISTS greenroom_rows (
-            id {id_type} NOT NULL, position BIGINT NOT NULL, data {blob} NOT NULL,
-            PRIMARY KEY (id, position));
-        CREATE TABLE IF NOT EXISTS greenroom_actors (key TEXT PRIMARY KEY, data {blob} NOT NULL);
+    @abstractmethod
+    async def regain(self, id: str) -> bool:
+        """As `AppendLog` says."""
+
+    @abstractmethod
+    async def is_locked(self, id: str) -> bool:
+        """Whether anyone has the lock. Looking does not disturb those who take it."""
+
+    @abstractmethod
+    async def is_unattended(self, id: str) -> bool:
+        """Whether the lock is free, and its last holder has had time to come back from an outage."""
+
+    async def break_lock(self, id: str) -> None:
+        raise StoreError("Only PostgreSQL can take a lock from a process that lives")
+
+
+def unstored_part(append: Append, journal: Sequence[Sequence[Any]]) -> Append | None:
+    """What earlier tries have left of an append, given `READ_JOURNAL` from its position.
+
+    That has no rows if they stored them all. It is None if the journal holds anything else.
     """
+    heads = [(length, checksum) for length, checksum, data in journal if data is None]
+    stored = {position: data for position, _, data in journal if data is not None}
+    if not stored or stored != dict(enumerate(append.rows[: len(stored)], append.position)):
+        return None
+    length = append.position + len(stored)
+    if not heads or heads[0][0] != length:
+        return None
+    return append._replace(position=length, previous=heads[0][1], rows=append.rows[len(stored) :])
 
 
 def lock_number(id: str) -> int:

@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import struct
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -38,6 +40,30 @@ def release(path: str, name: str) -> None:
         fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, lock_number(name))
         held.remove(name)
         _close_if_unused(path)
+
+
+def is_held(path: str, name: str) -> bool:
+    """Whether any process has the lock. This takes nothing and creates nothing."""
+    with _guard:
+        if path in _files:
+            descriptor, held = _files[path]
+            return name in held or _is_held_elsewhere(descriptor, name)
+        try:
+            with open(path, "rb") as file:
+                return _is_held_elsewhere(file.fileno(), name)
+        except FileNotFoundError:
+            return False
+
+
+def _is_held_elsewhere(descriptor: int, name: str) -> bool:
+    # The fields of `struct flock` have one order on Linux, and another on macOS and the BSDs.
+    if sys.platform == "linux":
+        asked = struct.pack("hhqqii", fcntl.F_WRLCK, os.SEEK_SET, lock_number(name), 1, 0, 0)
+        [kind] = struct.unpack_from("h", fcntl.fcntl(descriptor, fcntl.F_GETLK, asked))
+    else:
+        asked = struct.pack("qqihhq", lock_number(name), 1, 0, fcntl.F_WRLCK, os.SEEK_SET, 0)
+        [kind] = struct.unpack_from("20xh", fcntl.fcntl(descriptor, fcntl.F_GETLK, asked))
+    return bool(kind != fcntl.F_UNLCK)
 
 
 def _close_if_unused(path: str) -> None:

@@ -1,31 +1,26 @@
 """PostgreSQL, through asyncpg, and so on asyncio only."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
-
-from greenroom.runtime import needs_extra
 
 from .._errors import StoreError
 from ..journal._log import Append
-from ._database import Database, lock_number, schema
-from ._group_commit import GroupCommit
+from ._database import READ_JOURNAL, Database, lock_number, unstored_part
+from ._group_commit import GroupCommit, Retry
+from ._postgres_locks import ADVISORY_HOLDERS, PostgresLocks
+from ._postgres_server import Server, is_outage
+from ._upgrades import READ_VERSION, VERSION, checked_version, statements_from
 
-with needs_extra("postgres"):
-    import asyncpg
-
-_TIMEOUTS = {"timeout": 10, "command_timeout": 60}
-# So that the server frees a vanished host's locks in half a minute, rather than in hours.
-_KEEPALIVE = {"tcp_keepalives_idle": "15", "tcp_keepalives_interval": "5", "tcp_keepalives_count": "3"}
-_APPEND = """
+_SECONDS_A_TRY, _BYTES_A_SECOND = 10, 1_000_000  # a write that is slower is tried again on a new connection
+_APPEND = f"""
     WITH batch AS (
         SELECT * FROM unnest(
             $1::text[], $2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[],
             $6::text[], $7::text[], $8::bigint[], $9::float8[]
         ) AS batch (id, position, previous, length, checksum, label, status, turns, updated)
     ), created AS (
-        INSERT INTO greenroom_journals
+        INSERT INTO greenroom_journals (id, length, checksum, label, status, turns, updated)
         SELECT id, length, checksum, label, status, turns, updated FROM batch WHERE position = 0
         ON CONFLICT DO NOTHING RETURNING id
     ), advanced AS (
@@ -35,127 +30,153 @@ _APPEND = """
         FROM batch WHERE (head.id, head.length, head.checksum) = (batch.id, batch.position, batch.previous)
         RETURNING head.id
     )
-    INSERT INTO greenroom_rows
-    SELECT * FROM unnest($10::text[], $11::bigint[], $12::bytea[]) AS new (id, position, data)
+    INSERT INTO greenroom_rows (id, position, data, store_version)
+    SELECT *, {VERSION} FROM unnest($10::text[], $11::bigint[], $12::bytea[]) AS new (id, position, data)
     WHERE id IN (SELECT id FROM created UNION SELECT id FROM advanced)
     RETURNING id
 """
-_SAVE = """
-    INSERT INTO greenroom_actors SELECT * FROM unnest($1::text[], $2::bytea[])
-    ON CONFLICT (key) DO UPDATE SET data = excluded.data
+_SAVE = f"""
+    INSERT INTO greenroom_actors (key, data, store_version)
+    SELECT *, {VERSION} FROM unnest($1::text[], $2::bytea[])
+    ON CONFLICT (key) DO UPDATE SET data = excluded.data, store_version = excluded.store_version
 """
-_BREAK_LOCK = """
-    SELECT pg_terminate_backend(pid) FROM pg_locks
-    WHERE locktype = 'advisory' AND granted AND objsubid = 1 AND (classid::bigint << 32 | objid::bigint) = $1
-    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-"""
-_DELETE = """
-    WITH head AS (DELETE FROM greenroom_journals WHERE id = $1) DELETE FROM greenroom_rows WHERE id = $1
+_STILL_HELD = (
+    "SELECT id FROM greenroom_locks WHERE holder = $1 AND id = ANY($2::text[]) ORDER BY id FOR SHARE"
+)
+# Not `to_regclass`, whose cache may not know yet what another process has just created.
+_TABLES = """
+    SELECT relname FROM pg_class
+    WHERE relname IN ('greenroom_store', 'greenroom_actors') AND pg_table_is_visible(oid)
 """
 
 
 class PostgresDatabase(Database):
     is_shared = True
 
-    def __init__(self, url: str, pool: Any) -> None:
-        self._appends, self._saves = GroupCommit(self._append_all), GroupCommit(self._save_all)
-        self._url, self._pool = url, pool
-        self._session: Any = None  # the connection that holds this store's advisory locks
-        self._session_turn = asyncio.Lock()
-        self._held: set[str] = set()
+    def __init__(self, server: Server, outage_timeout: float, grace_period: float) -> None:
+        self._server = server
+        self._locks = PostgresLocks(server, outage_timeout, grace_period)
+        retry = Retry(outage_timeout, is_outage)
+        self._appends = GroupCommit(self._append_all, retry)
+        self._saves = GroupCommit(self._save_all, retry)
+        self._deletes = GroupCommit(self._delete_all, retry)
+        self._version = 0
+        self._upgrading = asyncio.Lock()
 
     @classmethod
-    async def open(cls, url: str, create: bool) -> Self:
+    async def open(cls, location: str, create: bool, outage_timeout: float, grace_period: float) -> Self:
         if asyncio._get_running_loop() is None:
             raise StoreError("The PostgreSQL store needs asyncio")
-        with _naming_errors():
-            database = cls(
-                url, await asyncpg.create_pool(url, min_size=0, max_size=4, reset=_no_reset, **_TIMEOUTS)
-            )
+        database = cls(await Server.open(location), outage_timeout, grace_period)
         try:
-            [[exists]] = await database.fetch("SELECT to_regclass('greenroom_actors') IS NOT NULL")
-            if not exists and not create:
-                raise StoreError("The database holds no greenroom store")
-            if not exists:
-                tables = schema("BYTEA", 'TEXT COLLATE "C"')
-                with _naming_errors():
-                    await database._pool.execute(f"SELECT pg_advisory_xact_lock({lock_number('')}); {tables}")
+            database._version = await _read_version(database._server)
+            if not database._version:
+                if not create:
+                    raise StoreError("The database holds no greenroom store")
+                await database.upgrade()
         except BaseException:
-            database._pool.terminate()
+            await database.close()
             raise
         return database
 
     async def fetch(self, query: str, *values: Any) -> Sequence[Sequence[Any]]:
-        with _naming_errors():
-            rows: list[Sequence[Any]] = await self._pool.fetch(query, *values)
-        return rows
+        return await self._server.fetch(query, *values)
 
-    async def append(self, append: Append) -> bool:
-        return await self._appends.submit(append.id, append)
-
-    async def save_actor(self, key: str, data: bytes) -> None:
-        await self._saves.submit(key, data)
-
-    async def settle(self, id: str) -> None:
-        await self._appends.settle(id)
-
-    async def delete(self, id: str) -> None:
-        await self.fetch(_DELETE, id)
-
-    async def lock(self, id: str) -> bool:
-        async with self._session_turn:
-            if id in self._held:  # a session may take its own lock twice
-                return False
-            with _naming_errors():
-                if self._session is None or self._session.is_closed():
-                    self._session = await asyncpg.connect(self._url, server_settings=_KEEPALIVE, **_TIMEOUTS)
-                if taken := await self._session.fetchval("SELECT pg_try_advisory_lock($1)", lock_number(id)):
-                    self._held.add(id)
-            return bool(taken)
-
-    async def unlock(self, id: str) -> None:
-        async with self._session_turn:
-            if id in self._held:
-                self._held.remove(id)
-                with suppress(StoreError), _naming_errors():  # a lost session has lost its locks too
-                    await self._session.execute("SELECT pg_advisory_unlock($1)", lock_number(id))
-
-    async def break_lock(self, id: str) -> None:
-        await self.fetch(_BREAK_LOCK, lock_number(id))
+    async def upgrade(self) -> None:
+        async with self._upgrading:
+            if self._version == VERSION:
+                return
+            async with self._server.transaction() as connection:
+                await connection.execute("SELECT pg_advisory_xact_lock($1)", lock_number(""))
+                # While this waits for a table, as behind a backup, every reader waits behind it.
+                await connection.execute("SET LOCAL lock_timeout = '5s'")
+                for statement in statements_from(await _read_version(connection), "postgres"):
+                    await connection.execute(statement)
+            self._version = VERSION
 
     async def close(self) -> None:
-        await self._appends.settle()
-        await self._saves.settle()
-        self._held.clear()
-        with suppress(StoreError), _naming_errors():
-            if self._session is not None:
-                await self._session.close(timeout=5)
-        with suppress(StoreError), _naming_errors():
-            await asyncio.wait_for(self._pool.close(), 5)
+        await super().close()
+        await self._locks.close()
+        await self._server.close()
+
+    # Locks
+
+    async def lock(self, id: str) -> bool:
+        await self.upgrade()
+        return await self._locks.lock(id)
+
+    async def unlock(self, id: str) -> None:
+        await self._locks.unlock(id)
+
+    def holds(self, id: str) -> bool:
+        return self._locks.holds(id)
+
+    async def regain(self, id: str) -> bool:
+        return await self._locks.regain(id)
+
+    async def is_locked(self, id: str) -> bool:
+        if await self._has_lock_table():
+            return await self._locks.is_locked(id)
+        return bool(await self.fetch(f"SELECT 1 {ADVISORY_HOLDERS}", lock_number(id)))
+
+    async def is_unattended(self, id: str) -> bool:
+        if await self._has_lock_table():
+            return await self._locks.is_unattended(id)
+        return not await self.is_locked(id)
+
+    async def break_lock(self, id: str) -> None:
+        await self.upgrade()
+        await self._locks.break_lock(id)
+
+    async def _has_lock_table(self) -> bool:
+        """In version 1, each conversation has an advisory lock instead."""
+        if self._version < 2:
+            version = await _read_version(self._server)
+            self._version = max(self._version, version)
+        return self._version >= 2
+
+    # Writes
 
     async def _append_all(self, appends: dict[str, Append]) -> set[str]:
+        await self.upgrade()
         heads = [(*append[:5], *append[6:]) for append in appends.values()]
         rows = [
-            (id, at, row)
+            (id, position, row)
             for id, append in appends.items()
-            for at, row in enumerate(append.rows, append.position)
+            for position, row in enumerate(append.rows, append.position)
         ]
-        return {id for [id] in await self.fetch(_APPEND, *zip(*heads, strict=True), *zip(*rows, strict=True))}
+        timeout = _time_for(row for _, _, row in rows)
+        columns = [*zip(*heads, strict=True), *zip(*rows, strict=True)]
+        accepted = {id for [id] in await self._server.fetch(_APPEND, *columns, timeout=timeout)}
+        for id in appends.keys() - accepted:
+            rest = unstored_part(appends[id], await self.fetch(READ_JOURNAL, id, appends[id].position))
+            if rest is not None and (not rest.rows or await self._append_all({id: rest})):
+                accepted.add(id)
+        return accepted
 
     async def _save_all(self, states: dict[str, bytes]) -> set[str]:
-        await self.fetch(_SAVE, list(states), list(states.values()))
+        await self.upgrade()
+        await self._server.fetch(
+            _SAVE, list(states), list(states.values()), timeout=_time_for(states.values())
+        )
         return set(states)
 
+    async def _delete_all(self, ids: dict[str, None]) -> set[str]:
+        async with self._server.transaction() as connection:
+            held = [id for [id] in await connection.fetch(_STILL_HELD, self._locks.holder, list(ids))]
+            await connection.execute("DELETE FROM greenroom_rows WHERE id = ANY($1::text[])", held)
+            await connection.execute("DELETE FROM greenroom_journals WHERE id = ANY($1::text[])", held)
+        return set(held)
 
-async def _no_reset(connection: Any) -> None:
-    """Queries leave nothing on a connection, so the pool can save a round trip."""
+
+async def _read_version(source: Any) -> int:
+    """`source` is the server or a connection."""
+    tables = {name for [name] in await source.fetch(_TABLES)}
+    if "greenroom_store" not in tables:
+        return int("greenroom_actors" in tables)
+    [[version]] = await source.fetch(READ_VERSION)
+    return checked_version(version)
 
 
-@contextmanager
-def _naming_errors() -> Iterator[None]:
-    try:
-        yield
-    except (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError) as error:
-        raise StoreError(f"PostgreSQL failed: {str(error) or 'no reply in time'}") from error
-    except ValueError:  # its text may quote the password
-        raise StoreError("The PostgreSQL URL is not valid") from None
+def _time_for(values: Iterable[bytes]) -> float:
+    return _SECONDS_A_TRY + sum(map(len, values)) / _BYTES_A_SECOND

@@ -26,18 +26,13 @@ from ..journal._head import Status
 from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal
 from ._cluster_tables import PostgresLedger
-from ._database import Database
+from ._database import READ_JOURNAL, Database
+from ._postgres_url import is_postgres
 from ._shielded import ShieldedTask
 
 MAX_ID_LENGTH = 200
 _ROWS_ON_THE_LOOP = 100  # more are decoded in a thread
 
-_READ = """
-    SELECT position, checksum, data FROM (
-        SELECT position, 0 AS checksum, data FROM greenroom_rows WHERE id = $1 AND position >= $2
-        UNION ALL SELECT length, checksum, NULL FROM greenroom_journals WHERE id = $1
-    ) AS journal
-"""
 _LIST = """
     SELECT id, label, status, turns, updated FROM greenroom_journals
     WHERE id > $1 AND (status = $2 OR $2 = '') ORDER BY id LIMIT $3
@@ -75,7 +70,7 @@ class Store:
         """Add to `recording` what has been committed since it was read."""
         id, known = recording.id, recording._decoder
         async with recording._refreshing:
-            found = await self._database.fetch(_READ, id, known.rows)
+            found = await self._database.fetch(READ_JOURNAL, id, known.rows)
             if not found:
                 raise UnknownConversationError(f"There is no conversation {id!r}")
             heads = [(length, checksum) for length, checksum, data in found if data is None]
@@ -102,16 +97,20 @@ class Store:
         await self._create(recording.id if to is None else to, recording._rows)
 
     async def is_open(self, id: str) -> bool:
-        """Whether anyone has the conversation's lock. Finding out takes it for a moment."""
-        with suppress(ConversationBusyError):
-            async with self._locked(id):
-                return False
-        return True
+        """Whether anyone has the conversation's lock. Looking never gets in the way of an opener."""
+        return await self._database.is_locked(_checked(id))
+
+    async def is_unattended(self, id: str) -> bool:
+        """Whether a run may be resumed unasked: nobody has it open, or may be coming back from an outage.
+
+        Ask repeatedly. A holder that has vanished from PostgreSQL gets the grace period, from the first ask.
+        """
+        return await self._database.is_unattended(_checked(id))
 
     async def break_lock(self, id: str) -> None:
-        """Free a conversation from a frozen process, on PostgreSQL. That loses its other locks too.
+        """Free a conversation from a frozen process, on PostgreSQL. Its other locks are free until it wakes.
 
-        The journal refuses its writes once anyone else has written.
+        It never gets this lock back, and the journal refuses its writes once anyone else has written.
         """
         await self._database.break_lock(_checked(id))
 
@@ -119,7 +118,8 @@ class Store:
         async with self._locked(id):
             if not await self._exists(id):
                 raise UnknownConversationError(f"There is no conversation {id!r}")
-            await self._database.delete(id)
+            if not await self._database.delete(id):
+                raise ConversationBusyError(f"The conversation {id!r} was opened elsewhere meanwhile")
 
     async def prune(self, older_than: timedelta) -> list[str]:
         """Delete the idle conversations that nobody has open or has written to for so long, and list them."""
@@ -128,8 +128,8 @@ class Store:
         for [id] in await self._database.fetch(f"{stale} ORDER BY id", cutoff):
             with suppress(ConversationBusyError):
                 async with self._locked(id):
-                    if await self._database.fetch(f"{stale} AND id = $2", cutoff, id):
-                        await self._database.delete(id)
+                    is_stale = await self._database.fetch(f"{stale} AND id = $2", cutoff, id)
+                    if is_stale and await self._database.delete(id):
                         pruned.append(id)
         return pruned
 
@@ -187,16 +187,23 @@ class Store:
 
 
 @asynccontextmanager
-async def open_store(location: str | PathLike[str], *, create: bool = True) -> AsyncIterator[Store]:
-    """Open a SQLite file, by path or `sqlite:///path`, or a `postgresql://` database.
+async def open_store(
+    location: str | PathLike[str], *, create: bool = True, outage_timeout: float = 30, grace_period: float = 5
+) -> AsyncIterator[Store]:
+    """Open a SQLite file, by path or `sqlite:///path`, or PostgreSQL, by a URL or string that `psql` takes.
 
     `:memory:` is a store that ends with the block. Unless `create`, a store that is missing is an error.
+    While the store is away, a write is tried for `outage_timeout` seconds, then raises `StoreError`.
+    `grace_period` is the seconds that `Store.is_unattended` gives a holder to come back.
     """
+    for name, seconds in {"outage_timeout": outage_timeout, "grace_period": grace_period}.items():
+        if not (isinstance(seconds, int | float) and seconds >= 0):
+            raise ValueError(f"{name} is a number of seconds from 0 up, not {seconds!r}")
     async with AsyncExitStack() as stack:
         where = fspath(location)
         if where == ":memory:":
             where = f"{stack.enter_context(TemporaryDirectory())}/store.db"
-        database = await _connect(where, create)
+        database = await _connect(where, create, outage_timeout, grace_period)
         try:
             yield Store(database)
         finally:
@@ -204,17 +211,17 @@ async def open_store(location: str | PathLike[str], *, create: bool = True) -> A
                 await database.close()
 
 
-async def _connect(where: str, create: bool) -> Database:
-    if where.startswith(("postgresql://", "postgres://")):
+async def _connect(where: str, create: bool, outage_timeout: float, grace_period: float) -> Database:
+    if is_postgres(where):
         from ._postgres import PostgresDatabase
 
-        return await PostgresDatabase.open(where, create)
+        return await PostgresDatabase.open(where, create, outage_timeout, grace_period)
     path = where.removeprefix("sqlite:///")
     if "://" in path or not path:
         raise StoreError("A store is a path, a sqlite:///path URL or a postgresql:// URL")
     from ._sqlite import SqliteDatabase
 
-    return await SqliteDatabase.open(Path(path).expanduser(), create)
+    return await SqliteDatabase.open(Path(path).expanduser(), create, outage_timeout)
 
 
 def _checked(id: str) -> str:

@@ -1,15 +1,12 @@
 """One suite for both stores."""
 
 import asyncio
-import sqlite3
 import zlib
-from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
 import anyio
-import asyncpg
 import msgpack
 import pytest
 
@@ -26,6 +23,7 @@ from greenroom.state import (
 from greenroom.teams import Conversation, replay
 from support.desk import Desk, transcript
 from support.programs import free_port
+from support.stores import execute
 
 FROZEN = Path(__file__).parent / "saved" / "format-1.journal"
 
@@ -33,16 +31,6 @@ FROZEN = Path(__file__).parent / "saved" / "format-1.journal"
 async def ticket(store, id, desk=None, **options):
     async with Conversation((desk or Desk()).team(**options), store, id) as chat:
         await chat.run(task="Refund order 7")
-
-
-async def execute(location, statement):
-    if location.startswith("postgresql://"):
-        connection = await asyncpg.connect(location)
-        await connection.execute(statement)
-        await connection.close()
-    else:
-        with closing(sqlite3.connect(location)) as connection, connection:
-            connection.execute(statement)
 
 
 async def test_listing_is_paged_and_filtered(store):

@@ -253,13 +253,13 @@ class LocalRunner:
         self._last_cancel, self._runs_at_last_look = request, runs
 
     async def _sweep(self) -> None:
-        """Resume each conversation that is `running` while nobody has its lock."""
+        """Resume each conversation that is `running` while nobody has its lock, or may return for it."""
         for each in await self._store.conversations(status="running"):
             team = self._backend.teams.find(each.label)
             if team is None or not self._has_room() or each.id in self._runs or self.is_resting(each.id):
                 continue
             # Asking for the lock first spares building a team for every run of every other replica.
-            if not await self._store.is_open(each.id):
+            if await self._store.is_unattended(each.id):
                 self.resume(each.id, team)
 
 

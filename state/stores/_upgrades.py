@@ -1,0 +1,85 @@
+"""The tables of a store, as the numbered steps that build them.
+
+Step N takes a store from version N - 1 to N. The first writer runs those that are due, in one transaction.
+To change the tables, add a step, and never edit one that is released. A release's steps must make the writes
+of older releases fail, also in processes that are running: each insert gives its `store_version` for that.
+Readers upgrade nothing, so their queries must suit every version.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+from .._errors import StoreError
+
+Dialect = Literal["sqlite", "postgres"]
+
+
+def _create_tables(dialect: Dialect) -> list[str]:
+    name, blob = ("TEXT", "BLOB") if dialect == "sqlite" else ('TEXT COLLATE "C"', "BYTEA")
+    return [
+        f"""CREATE TABLE greenroom_journals (
+            id {name} PRIMARY KEY, length BIGINT NOT NULL, checksum BIGINT NOT NULL, label TEXT NOT NULL,
+            status TEXT NOT NULL, turns BIGINT NOT NULL, updated DOUBLE PRECISION NOT NULL)""",
+        f"""CREATE TABLE greenroom_rows (
+            id {name} NOT NULL, position BIGINT NOT NULL, data {blob} NOT NULL,
+            PRIMARY KEY (id, position))""",
+        f"CREATE TABLE greenroom_actors (key TEXT PRIMARY KEY, data {blob} NOT NULL)",
+    ]
+
+
+def _add_versions_and_locks(dialect: Dialect) -> list[str]:
+    """Version 1 then fails to insert, for it lacks a column, and to delete, for it takes the head first."""
+    refusal = "'A newer greenroom has upgraded this store. It deletes the rows of a journal before its head'"
+    statements = [
+        "CREATE TABLE greenroom_store (version INTEGER NOT NULL)",
+        "INSERT INTO greenroom_store VALUES (2)",
+        "ALTER TABLE greenroom_rows ADD COLUMN store_version SMALLINT NOT NULL DEFAULT 1",
+        "ALTER TABLE greenroom_actors ADD COLUMN store_version SMALLINT NOT NULL DEFAULT 1",
+    ]
+    if dialect == "sqlite":
+        return [
+            *statements,
+            f"""CREATE TRIGGER greenroom_rows_first BEFORE DELETE ON greenroom_rows
+                WHEN old.id NOT IN (SELECT id FROM greenroom_journals)
+                BEGIN SELECT RAISE(ABORT, {refusal}); END""",
+        ]
+    return [
+        *statements,
+        "ALTER TABLE greenroom_rows ALTER COLUMN store_version DROP DEFAULT",
+        "ALTER TABLE greenroom_actors ALTER COLUMN store_version DROP DEFAULT",
+        f"""CREATE OR REPLACE FUNCTION greenroom_rows_first() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF NOT EXISTS (SELECT FROM greenroom_journals WHERE id = old.id) THEN RAISE {refusal}; END IF;
+            RETURN NULL;
+        END $$""",
+        """CREATE TRIGGER greenroom_rows_first AFTER DELETE ON greenroom_rows
+            FOR EACH ROW WHEN (old.position = 0) EXECUTE FUNCTION greenroom_rows_first()""",
+        """CREATE TABLE greenroom_locks (
+            id TEXT COLLATE "C" PRIMARY KEY, holder BIGINT NOT NULL, returns BIGINT NOT NULL DEFAULT 0)""",
+    ]
+
+
+_STEPS: dict[int, Callable[[Dialect], list[str]]] = {1: _create_tables, 2: _add_versions_and_locks}
+VERSION = max(_STEPS)
+
+READ_VERSION = "SELECT coalesce(max(version), 0) FROM greenroom_store"
+"""For a store that has this table. Without it, one that has `greenroom_actors` is of version 1."""
+
+
+def checked_version(version: int) -> int:
+    """What `READ_VERSION` gave, if this release can work with it."""
+    if version > VERSION:
+        raise StoreError(
+            f"The store is of version {version}, and this release knows up to {VERSION}. "
+            "A newer greenroom has written to it, so upgrade greenroom."
+        )
+    if version < 2:
+        raise StoreError("The store is damaged: the table greenroom_store does not give its version")
+    return version
+
+
+def statements_from(version: int, dialect: Dialect) -> list[str]:
+    """What takes a store from `version`, which is 0 if it has no tables, to `VERSION`."""
+    if version == VERSION:
+        return []
+    due = [statement for number in range(version + 1, VERSION + 1) for statement in _STEPS[number](dialect)]
+    return [*due, f"UPDATE greenroom_store SET version = {VERSION}"]

@@ -1,0 +1,113 @@
+"""A store that 0.1.0 wrote is upgraded by its first writer, and by nothing else."""
+
+import asyncio
+import sqlite3
+from contextlib import AsyncExitStack
+
+import asyncpg
+import pytest
+
+from greenroom.state import StoreError, open_store
+from support.stores import execute
+
+# As 0.1.0 makes them. On PostgreSQL it appends and deletes in one statement each.
+OLD_WRITES = {
+    "sqlite": [
+        "INSERT INTO greenroom_rows VALUES ('finished', 999, x'01')",
+        "INSERT OR REPLACE INTO greenroom_actors VALUES ('local/alice', x'01')",
+        """DELETE FROM greenroom_journals WHERE id = 'finished';
+           DELETE FROM greenroom_rows WHERE id = 'finished'""",
+    ],
+    "postgres": [
+        "INSERT INTO greenroom_rows SELECT 'finished', 999, 'x'::bytea",
+        """INSERT INTO greenroom_actors SELECT 'local/alice', 'x'::bytea
+           ON CONFLICT (key) DO UPDATE SET data = excluded.data""",
+        """WITH head AS (DELETE FROM greenroom_journals WHERE id = 'finished')
+           DELETE FROM greenroom_rows WHERE id = 'finished'""",
+    ],
+}
+
+
+async def tables(location):
+    is_postgres = location.startswith("postgresql://")
+    query = "SELECT tablename FROM pg_tables" if is_postgres else "SELECT name FROM sqlite_master"
+    return {name for [name] in await execute(location, query) if name.startswith("greenroom_")}
+
+
+async def old_writes_that_work(location):
+    """Each is rolled back."""
+    worked = 0
+    if location.startswith("postgresql://"):
+        for statement in OLD_WRITES["postgres"]:
+            connection = await asyncpg.connect(location)
+            try:
+                await connection.execute(f"BEGIN; {statement}")
+                worked += 1
+            except asyncpg.PostgresError:
+                pass
+            await connection.close()
+    else:
+        for statement in OLD_WRITES["sqlite"]:
+            connection = sqlite3.connect(location)
+            try:
+                connection.executescript(f"BEGIN; {statement}")
+                worked += 1
+            except sqlite3.Error:
+                pass
+            connection.close()
+    return worked
+
+
+async def everything_in(store):
+    ids = [each.id for each in await store.conversations()]
+    return {id: (await store.read(id)).export() for id in ids}, await store.load_actor("local/alice")
+
+
+async def test_reading_upgrades_nothing_and_goes_on_through_an_upgrade(location):
+    before = await tables(location)
+    async with open_store(location) as reader:
+        content = await everything_in(reader)
+        assert not await reader.is_open("finished")
+        assert await reader.is_unattended("finished")
+        assert await tables(location) == before
+        assert await old_writes_that_work(location) == 3
+
+        async with open_store(location) as writer, writer.journal("finished"):
+            await writer.save_actor("new", b"state")
+            assert await reader.is_open("finished")
+        assert await execute(location, "SELECT version FROM greenroom_store") == [(2,)]
+        assert await old_writes_that_work(location) == 0
+        assert await everything_in(reader) == content
+        await reader.delete("finished")
+        assert "finished" not in (await everything_in(reader))[0]
+
+
+async def test_writers_that_start_at_once_upgrade_it_once(location):
+    async with AsyncExitStack() as stack:
+        stores = [await stack.enter_async_context(open_store(location, outage_timeout=5)) for _ in range(6)]
+        await asyncio.gather(*(store.save_actor(f"new/{n}", b"state") for n, store in enumerate(stores)))
+    assert await execute(location, "SELECT count(*) FROM greenroom_actors WHERE store_version = 2") == [(6,)]
+    assert await execute(location, "SELECT version FROM greenroom_store") == [(2,)]
+
+
+async def test_an_upgrade_that_fails_changes_nothing(location):
+    await execute(location, "ALTER TABLE greenroom_actors ADD COLUMN store_version TEXT")
+    before = await tables(location)
+    async with open_store(location) as store:
+        with pytest.raises(StoreError, match="store_version"):
+            await store.save_actor("new", b"state")
+        assert await tables(location) == before
+        await execute(location, "ALTER TABLE greenroom_actors DROP COLUMN store_version")
+        await store.save_actor("new", b"state")
+
+
+async def test_a_newer_store_is_refused(location):
+    newer = r"version 99, and this release knows up to \d+\. A newer greenroom"
+    async with open_store(location) as opened_before:
+        async with open_store(location) as store:
+            await store.save_actor("new", b"state")
+        await execute(location, "UPDATE greenroom_store SET version = 99")
+        with pytest.raises(StoreError, match=newer):
+            await opened_before.save_actor("new", b"other")
+    with pytest.raises(StoreError, match=newer):
+        await open_store(location, create=False).__aenter__()

@@ -1,0 +1,165 @@
+"""Writes through outages, repeated writes, and writes that can never be stored."""
+
+import asyncio
+import random
+import resource
+import sqlite3
+from contextlib import asynccontextmanager, closing, contextmanager
+
+import anyio
+import pytest
+
+from greenroom.state import StoreError, UnstorableError, open_store
+from support.postgres import Link
+from support.stores import execute, log_of, rows_after, stored_rows
+
+on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+
+
+@contextmanager
+def room_for(size):
+    """A disk on which no file can grow past `size`."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@asynccontextmanager
+async def fragile_store(location, **options):
+    """A store, and a block during which it is away: its network is cut, or its disk is full."""
+    if not location.startswith("postgresql://"):
+        async with open_store(location, **options) as store:
+            yield store, lambda: room_for(0)
+        return
+
+    @contextmanager
+    def away():
+        link.cut()
+        yield
+        link.mend()
+
+    async with Link(location) as link, open_store(link.url, **options) as store:
+        yield store, away
+
+
+async def test_writes_outlast_an_outage_and_keep_their_order(location):
+    async with fragile_store(location) as (store, away), anyio.create_task_group() as group:
+        with away():
+            for number in range(60):
+                group.start_soon(store.save_actor, f"a{number % 3}", b"%d" % number)
+                await anyio.wait_all_tasks_blocked()
+            group.start_soon(log_of(store).append, rows_after([], b"one"))
+            with anyio.move_on_after(0.2) as waiting:
+                await store.save_actor("cancelled", b"kept")
+            assert waiting.cancelled_caught
+    saved = dict(await execute(location, "SELECT key, data FROM greenroom_actors"))
+    assert saved == {"a0": b"57", "a1": b"58", "a2": b"59", "cancelled": b"kept"}
+    assert await stored_rows(location) == [b"one"]
+
+
+async def test_queued_writes_share_the_timeout_and_the_store_recovers(location):
+    async def refused(key):
+        with pytest.raises(StoreError, match="failed") as caught:
+            await store.save_actor(key, b"lost")
+        assert caught.type is StoreError
+
+    async with fragile_store(location, outage_timeout=0.3) as (store, away):
+        with away(), anyio.fail_after(60):  # 0.3 s each would be five minutes
+            async with anyio.create_task_group() as group:
+                for number in range(1000):
+                    group.start_soon(refused, f"a{number % 500}")
+        await store.save_actor("a1", b"kept")
+    assert await execute(location, "SELECT key, data FROM greenroom_actors") == [("a1", b"kept")]
+
+
+async def test_a_write_waits_for_a_file_that_is_busy(tmp_path):
+    async with open_store(path := tmp_path / "runs.db") as store:
+        with closing(sqlite3.connect(path)) as rival:
+            rival.execute("BEGIN IMMEDIATE")
+            with anyio.move_on_after(1.2) as waiting:  # longer than SQLite itself waits
+                await store.save_actor("a", b"kept")
+        assert waiting.cancelled_caught
+    assert await execute(str(path), "SELECT data FROM greenroom_actors") == [(b"kept",)]
+
+
+@on_asyncio
+async def test_a_write_that_the_disk_has_no_room_for_holds_up_no_other(tmp_path):
+    async with open_store(tmp_path / "runs.db") as store:
+        with room_for(1_000_000):
+            large = asyncio.create_task(store.save_actor("large", bytes(2_000_000)))
+            await asyncio.gather(*(store.save_actor(f"a{number}", b"small") for number in range(10)))
+            assert not large.done()
+        await large
+        assert await store.load_actor("large") == bytes(2_000_000)
+
+
+@on_asyncio
+async def test_a_bad_key_fails_at_once_and_alone(location):
+    bad = ["half \ud800"]
+    if location.startswith("postgresql://"):
+        bad += ["a\0b", random.Random(0).randbytes(4000).hex()]
+    keys = [f"a{number}" for number in range(100)] + bad
+    random.Random(0).shuffle(keys)
+    async with open_store(location, outage_timeout=float("inf")) as store:
+        done = await asyncio.gather(*(store.save_actor(key, b"x") for key in keys), return_exceptions=True)
+    failed = {key: type(error) for key, error in zip(keys, done, strict=True) if error}
+    assert failed == dict.fromkeys(bad, UnstorableError)
+    assert await execute(location, "SELECT count(*) FROM greenroom_actors") == [(100,)]
+
+
+async def test_a_write_past_the_limit_is_refused(store):
+    with pytest.raises(UnstorableError, match="limit of 900,000,000"):
+        await log_of(store).append(rows_after([], b"")._replace(rows=[bytes(1_000_000)] * 901))
+    assert await store.conversations() == []
+
+
+@pytest.mark.parametrize("before", [[], [b"zero"]])
+async def test_an_append_can_be_repeated_with_more_rows_and_no_others(store, location, before):
+    append = log_of(store).append
+    if before:
+        assert await append(rows_after([], *before))
+    assert await append(rows_after(before, b"a", b"b"))
+    assert await append(rows_after(before, b"a", b"b"))
+    assert not await append(rows_after(before, b"a"))
+    assert not await append(rows_after(before, b"a", b"other", b"c"))
+    assert await append(rows_after(before, b"a", b"b", b"c"))
+    assert not await append(rows_after([*before, b"a", b"b", b"other"], b"d"))
+    assert await append(rows_after([*before, b"a", b"b", b"c"], b"d"))
+    assert await stored_rows(location) == [*before, b"a", b"b", b"c", b"d"]
+
+
+@on_asyncio
+@pytest.mark.parametrize("comes_back_in_time", [True, False])
+async def test_an_append_whose_reply_is_lost_is_stored_once(postgres, comes_back_in_time):
+    location = postgres.new_database()
+    timeout = 30 if comes_back_in_time else 0
+    async with Link(location) as link, open_store(link.url, outage_timeout=timeout) as store:
+        link.cut_at_reply(b"INSERT 0 1")
+        first = asyncio.create_task(log_of(store).append(rows_after([], b"a")))
+        if comes_back_in_time:
+            await link.refused.wait()
+            link.mend()
+            assert await first
+        else:
+            with pytest.raises(StoreError):
+                await first
+            link.mend()
+        assert await stored_rows(location) == [b"a"]
+        assert await log_of(store).append(rows_after([], b"a", b"b"))
+    assert await stored_rows(location) == [b"a", b"b"]
+
+
+async def test_a_closed_store_refuses_writes(store, location):
+    async with open_store(location) as closed:
+        pass
+    with pytest.raises(StoreError, match="closed"):
+        await closed.save_actor("a", b"")
+
+
+@pytest.mark.parametrize("seconds", [-1, float("nan"), None, "30"])
+async def test_a_timeout_that_is_no_time_is_refused(seconds):
+    with pytest.raises(ValueError, match="outage_timeout is a number of seconds"):
+        await open_store(":memory:", outage_timeout=seconds).__aenter__()
