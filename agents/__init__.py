@@ -13,7 +13,6 @@ from ._parallel import run_parallel
 from ._protocols import ChatAgent, Response, Task, TaskResult, TaskRunner, Team, task_messages
 from ._relay import Relay
 from ._text import content_to_str, extract_json_from_str, remove_images
-from ._user_proxy import UserProxyAgent
 
 if TYPE_CHECKING:
     from ._filter import MessageFilterAgent, MessageFilterConfig, PerSourceFilter
@@ -21,10 +20,12 @@ if TYPE_CHECKING:
     from ._hosted._assistant import OpenAIAssistantAgent
     from ._remote import RemoteAgent
     from ._society import SocietyOfMindAgent
+    from ._user_proxy import UserProxyAgent
     from .executors._agent import ApprovalFuncType, ApprovalRequest, ApprovalResponse, CodeExecutorAgent
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
+        "._user_proxy",
         "._filter",
         "._society",
         "._remote",

@@ -1,8 +1,9 @@
 """The actor runtime: ids, topics, subscriptions, mailboxes and typed handlers."""
 
+from typing import TYPE_CHECKING
+
 from ._agent import AgentProxy, BaseAgent, default_subscription, type_subscription
 from ._cancellation import CancellationToken
-from ._closure import ClosureAgent, ClosureContext
 from ._context import (
     DefaultTopicId,
     MessageContext,
@@ -25,7 +26,6 @@ from ._ids import AgentId, AgentMetadata, AgentType, TopicId
 from ._instantiation import AgentInstantiationContext
 from ._intervention import DefaultInterventionHandler, DropMessage, InterventionHandler
 from ._protocols import ActorStore, Agent, AgentRuntime
-from ._routed import RoutedAgent, event, message_handler, rpc
 from ._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
 from ._supervision import DeadLetter, Restart, Resume, RuntimeStats, Stop
 from ._support._event_loop import detach
@@ -35,7 +35,6 @@ from ._support._logging import EVENT_LOGGER_NAME, ROOT_LOGGER_NAME, TRACE_LOGGER
 from ._support._threads import call_function, future_done, start_daemon
 from ._tracing import trace_create_agent_span, trace_invoke_agent_span, trace_model_span, trace_tool_span
 from .local._runtime import LocalRuntime
-from .local._single_threaded import SingleThreadedAgentRuntime
 from .serialization._codec import (
     JSON_DATA_CONTENT_TYPE,
     MSGPACK_DATA_CONTENT_TYPE,
@@ -45,6 +44,13 @@ from .serialization._codec import (
     try_get_known_serializers_for_type,
 )
 from .serialization._packing import pack, unpack
+
+if TYPE_CHECKING:
+    from ._closure import ClosureAgent, ClosureContext
+    from ._routed import RoutedAgent, event, message_handler, rpc
+    from .local._single_threaded import SingleThreadedAgentRuntime
+else:
+    __getattr__, __dir__ = load_on_use(__name__, "._routed", "._closure", ".local._single_threaded")
 
 __all__ = [
     "EVENT_LOGGER_NAME",

@@ -1,5 +1,9 @@
 """Chat messages, which agents exchange, and events, which they report."""
 
+from typing import TYPE_CHECKING
+
+from greenroom.runtime import load_on_use
+
 from ._base import AnyMessage, BaseAgentEvent, BaseChatMessage, BaseMessage, BaseTextChatMessage
 from ._chat import (
     HandoffMessage,
@@ -23,7 +27,11 @@ from ._events import (
     UserInputRequestedEvent,
 )
 from ._factory import AgentEvent, ChatMessage, MessageFactory
-from ._structured import StructuredMessageFactory, schema_to_pydantic_model
+
+if TYPE_CHECKING:
+    from ._structured import StructuredMessageFactory, schema_to_pydantic_model
+else:
+    __getattr__, __dir__ = load_on_use(__name__, "._structured")
 
 __all__ = [
     "AgentEvent",

@@ -1,20 +1,28 @@
 """Tools that a model may call, and workbenches that hold them."""
 
+from typing import TYPE_CHECKING
+
+from greenroom.runtime import load_on_use
+
 from ..models import ParametersSchema, ToolSchema
-from ._agent import (
-    InvalidToolArgumentsException,
-    ToolAgent,
-    ToolException,
-    ToolExecutionException,
-    ToolNotFoundException,
-    tool_agent_caller_loop,
-)
 from ._base import BaseStreamTool, BaseTool, BaseToolWithState, StreamTool, Tool
 from ._function import FunctionTool
 from ._recording import NotApprovedError
 from ._runner import AgentTool, TeamTool
 from ._static import StaticStreamWorkbench, StaticWorkbench
 from ._workbench import ImageResultContent, TextResultContent, ToolOverride, ToolResult, Workbench
+
+if TYPE_CHECKING:
+    from ._agent import (
+        InvalidToolArgumentsException,
+        ToolAgent,
+        ToolException,
+        ToolExecutionException,
+        ToolNotFoundException,
+        tool_agent_caller_loop,
+    )
+else:
+    __getattr__, __dir__ = load_on_use(__name__, "._agent")
 
 __all__ = [
     "AgentTool",

@@ -7,8 +7,6 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
-import msgpack
-
 from .._errors import SerializationError
 
 MAX_BYTES = 64 * 2**20
@@ -36,6 +34,8 @@ def pack(value: Any, fallback: Callable[[Any], Any] | None = None) -> bytes:
 
     `fallback` turns a value of any other type into plain data.
     """
+    import msgpack
+
     try:
         data: bytes = msgpack.packb(_flatten(value, MAX_DEPTH, fallback))
     except (ValueError, TypeError) as error:
@@ -46,6 +46,8 @@ def pack(value: Any, fallback: Callable[[Any], Any] | None = None) -> bytes:
 
 def unpack(data: bytes) -> Any:
     """Decode what `pack` made. It builds only plain data, whatever the bytes say."""
+    import msgpack
+
     _check_size(data)
     try:
         return _restore(msgpack.unpackb(data), MAX_DEPTH)
@@ -64,6 +66,12 @@ def _deeper(depth: int) -> int:
     return depth - 1
 
 
+def _extension(code: int, data: bytes = b"") -> Any:
+    import msgpack
+
+    return msgpack.ExtType(code, data)
+
+
 def _flatten(value: Any, depth: int, fallback: Callable[[Any], Any] | None) -> Any:
     if type(value) in _NATIVE or (type(value) is int and -(2**63) <= value < 2**64):
         return value
@@ -72,7 +80,7 @@ def _flatten(value: Any, depth: int, fallback: Callable[[Any], Any] | None) -> A
         if all(type(key) is str for key in value):
             return {key: _flatten(item, depth, fallback) for key, item in value.items()}
         parts = [_flatten(part, depth, fallback) for pair in value.items() for part in pair]
-        return [msgpack.ExtType(_PAIRS, b""), *parts]
+        return [_extension(_PAIRS), *parts]
     if isinstance(value, list):
         depth = _deeper(depth)
         return [_flatten(item, depth, fallback) for item in value]
@@ -82,30 +90,32 @@ def _flatten(value: Any, depth: int, fallback: Callable[[Any], Any] | None) -> A
         return value
     for code, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
-            return [msgpack.ExtType(code, b""), *_flatten([*value], depth, fallback)]  # type: ignore[misc]
+            return [_extension(code), *_flatten([*value], depth, fallback)]  # type: ignore[misc]
     for code, (kind, to_text, _) in _SCALARS.items():
         if isinstance(value, kind):
-            return msgpack.ExtType(code, to_text(value).encode())
+            return _extension(code, to_text(value).encode())
     if fallback is None:
         raise TypeError(f"{type(value).__qualname__} is not plain data")
     return _flatten(fallback(value), depth, None)
 
 
 def _restore(value: Any, depth: int) -> Any:
+    """msgpack gives arrays as lists, so a tuple is an extension value."""
     if type(value) is dict:
         depth = _deeper(depth)
         return {key: _restore(item, depth) for key, item in value.items()}
     if type(value) is list:
         depth = _deeper(depth)
-        code = value[0].code if value and type(value[0]) is msgpack.ExtType else None
+        code = value[0][0] if value and isinstance(value[0], tuple) else None
         if code != _PAIRS and code not in _COLLECTIONS:
             return [_restore(item, depth) for item in value]
         items = [_restore(item, depth) for item in value[1:]]
         return (
             dict(zip(items[::2], items[1::2], strict=True)) if code == _PAIRS else _COLLECTIONS[code](items)
         )
-    if type(value) is msgpack.ExtType:
-        if value.code not in _SCALARS:
-            raise ValueError(f"extension type {value.code} is unknown")
-        return _SCALARS[value.code][2](value.data.decode())
+    if isinstance(value, tuple):
+        code, data = value
+        if code not in _SCALARS:
+            raise ValueError(f"extension type {code} is unknown")
+        return _SCALARS[code][2](data.decode())
     return value
