@@ -6,6 +6,7 @@ from greenroom.runtime import load_on_use
 
 from ._assistant import AssistantAgent
 from ._chat_agent import BaseChatAgent, Emit, EmittingAgent, take_turn
+from ._coder import MagenticOneCoderAgent
 from ._handoff import Handoff
 from ._inference import ask_model
 from ._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, ToolCallEvent
@@ -48,6 +49,7 @@ __all__ = [
     "LLMCallEvent",
     "LLMStreamEndEvent",
     "LLMStreamStartEvent",
+    "MagenticOneCoderAgent",
     "MessageFilterAgent",
     "MessageFilterConfig",
     "OpenAIAgent",

@@ -1,5 +1,8 @@
 """What other layers need of this one. None of it is promised to users."""
 
+from .components._code import read_function, write_function
+from .components._names import find, name_of
+from .components._trust import need_trust
 from .journal._open_turn import OpenTurn
 
-__all__ = ["OpenTurn"]
+__all__ = ["OpenTurn", "find", "name_of", "need_trust", "read_function", "write_function"]

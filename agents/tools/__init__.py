@@ -21,8 +21,10 @@ if TYPE_CHECKING:
         ToolNotFoundException,
         tool_agent_caller_loop,
     )
+    from ._http import HttpTool
+    from ._langchain import LangChainToolAdapter
 else:
-    __getattr__, __dir__ = load_on_use(__name__, "._agent")
+    __getattr__, __dir__ = load_on_use(__name__, "._agent", "._http", "._langchain")
 
 __all__ = [
     "AgentTool",
@@ -30,8 +32,10 @@ __all__ = [
     "BaseTool",
     "BaseToolWithState",
     "FunctionTool",
+    "HttpTool",
     "ImageResultContent",
     "InvalidToolArgumentsException",
+    "LangChainToolAdapter",
     "NotApprovedError",
     "ParametersSchema",
     "StaticStreamWorkbench",

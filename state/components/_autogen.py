@@ -15,7 +15,7 @@ _SHORT_NAMES = {
     "AzureOpenAIChatCompletionClient": "AzureOpenAIChatCompletionClient",
     "azure_openai_chat_completion_client": "AzureOpenAIChatCompletionClient",
 }
-_RENAMED = {"MagenticOneCoderAgent": "AssistantAgent"}  # its config is a whole assistant's
+_SAME_CONFIG = {"MagenticOneCoderAgent": "AssistantAgent"}
 _NEWEST = {"AssistantAgent": 2}
 
 # AutoGen leaves None out of a config, even where the constructor's default is something else.
@@ -31,9 +31,9 @@ def translate(model: ComponentModel) -> ComponentModel:
     if model.provider not in _SHORT_NAMES and not model.provider.startswith(_PACKAGES):
         return model
     name = _SHORT_NAMES.get(model.provider) or model.provider.rpartition(".")[2]
-    name = _RENAMED.get(name, name)
     if not (provider := built_in(name)):
         raise ConfigError(f"greenroom has no counterpart of {model.provider!r}", "provider")
+    name = _SAME_CONFIG.get(name, name)
     version, newest = max(model.version or 0, model.component_version or 0), _NEWEST.get(name, 1)
     if version > newest:
         raise ConfigError(f"{version} is newer than version {newest} of AutoGen's {name}", "version")

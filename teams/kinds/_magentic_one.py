@@ -2,16 +2,18 @@
 
 from collections.abc import Awaitable, Callable
 
-from greenroom.agents import ApprovalFuncType, AssistantAgent, ChatAgent, CodeExecutorAgent, UserProxyAgent
+from greenroom.agents import (
+    ApprovalFuncType,
+    ChatAgent,
+    CodeExecutorAgent,
+    MagenticOneCoderAgent,
+    UserProxyAgent,
+)
 from greenroom.agents.executors import CodeExecutor, SandboxedCodeExecutor
 from greenroom.agents.models import ChatCompletionClient
 from greenroom.runtime import CancellationToken
 
 from ._magentic import MagenticOneGroupChat
-
-_CODER = """You solve problems by reasoning and by writing code, which another member of the team runs.
-Give a whole script in one fenced block marked python or sh, and have it print its result.
-If it fails, give the whole script again, corrected."""
 
 
 class MagenticOne(MagenticOneGroupChat):
@@ -36,7 +38,7 @@ class MagenticOne(MagenticOneGroupChat):
         members: list[ChatAgent] = [
             FileSurfer("FileSurfer", client),
             MultimodalWebSurfer("WebSurfer", client),
-            AssistantAgent("Coder", client, description="Reasons, and writes code.", system_message=_CODER),
+            MagenticOneCoderAgent("Coder", client),
             CodeExecutorAgent("ComputerTerminal", executor, approval_func=approval_func),
         ]
         if hil_mode:

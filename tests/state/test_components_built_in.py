@@ -20,6 +20,7 @@ from greenroom.runtime import CancellationToken, LocalRuntime
 from greenroom.state import ComponentLoader, ConfigError, is_component_class, read_file
 from greenroom.teams import conditions
 from support.chat import calls, said
+from support.langchain_tools import add
 from support.model_server import ModelServer
 from support.model_server import calls as wire_calls
 
@@ -93,10 +94,13 @@ def arguments():
         "GraphFlow": graph(),
         "HandoffTermination": {"target": "user"},
         "HeadAndTailChatCompletionContext": {"head_size": 1, "tail_size": 2},
+        "HttpTool": {"name": "t", "host": "127.0.0.1", "port": 1, "json_schema": MCP_TOOL["inputSchema"]},
+        "LangChainToolAdapter": {"langchain_tool": add},
         "ListMemory": {"memory_contents": [memory.MemoryContent(content=b"\xff", mime_type="a/b")]},
         "LocalChatCompletionClient": {"model": Path("m.gguf"), "threads": 1, "seed": 1},
         "LocalCommandLineCodeExecutor": {"timeout": 5, "work_dir": Path("work"), "functions": [double]},
         "MagenticOne": {"client": model(), "hil_mode": True, "code_executor": executor()},
+        "MagenticOneCoderAgent": named | {"model_context": context.BufferedChatCompletionContext(3)},
         "MagenticOneGroupChat": {"participants": [agent()], "model_client": model(), "max_turns": None},
         "MaxMessageTermination": {"max_messages": 3, "include_agent_event": True},
         "McpWorkbench": {"server_params": stdio, "tool_overrides": {"a": tools.ToolOverride(name="b")}},
@@ -240,7 +244,7 @@ def test_each_part_from_autogen_loads(name, monkeypatch):
         with pytest.raises(ConfigError, match="trusted=True"):
             load(PARTS[name])
     loaded = load(PARTS[name], trusted=risky)
-    assert type(loaded).__name__ == PARTS[name]["label"].replace("MagenticOneCoder", "Assistant")
+    assert type(loaded).__name__ == PARTS[name]["label"]
     if name != "openai_agent":
         config = loaded.dump_component()
         assert load(config, trusted=risky).dump_component() == config

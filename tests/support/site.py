@@ -68,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.answer(200, {"Content-Type": "text/html; charset=utf-8"}, page.encode())
 
-    do_POST = do_GET
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
 
     def answer(self, status, headers, body=b""):
         self.send_response(status)
