@@ -93,7 +93,10 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         self._tools = [as_tool(tool) for tool in tools or ()]
         exits = [Handoff(target=each) if isinstance(each, str) else each for each in handoffs or ()]
         self._handoffs = {handoff.name: handoff for handoff in exits}
-        self._toolbox = _toolbox(self._tools, workbench, exits)
+        self._workbenches = [workbench] if isinstance(workbench, Workbench) else list(workbench or ())
+        if self._tools:
+            self._workbenches.append(StaticStreamWorkbench(self._tools))
+        self._toolbox = _toolbox(self._tools, self._workbenches, exits)
         self._reflect_on_tool_use = (
             bool(output_content_type) if reflect_on_tool_use is None else reflect_on_tool_use
         )
@@ -120,6 +123,14 @@ class AssistantAgent(Snapshotted, EmittingAgent):
             k for t in self._tools if isinstance(t, TaskRunnerTool) for k in t.runner.produced_message_types
         ]
         return kinds + [kind for kind in inner if not MessageFactory().is_registered(kind)]
+
+    def get_tools(self) -> Sequence[BaseTool[Any, Any]]:
+        """What was given as `tools`, with each function made a tool."""
+        return tuple(self._tools)
+
+    def get_workbenches(self) -> Sequence[Workbench]:
+        """What was given as `workbench`, or else the one that holds the tools."""
+        return tuple(self._workbenches)
 
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
@@ -280,12 +291,10 @@ class AssistantAgent(Snapshotted, EmittingAgent):
 
 def _toolbox(
     tools: Sequence[BaseTool[Any, Any]],
-    given: Workbench | Sequence[Workbench] | None,
+    given: Sequence[Workbench],
     handoffs: Sequence[Handoff],
 ) -> Toolbox:
-    workbenches = [given] if isinstance(given, Workbench) else list(given or ())
-    if tools:
-        workbenches.append(StaticStreamWorkbench(tools))
+    workbenches = list(given)
     if handoffs:
         if clash := {tool.name for tool in tools} & {handoff.name for handoff in handoffs}:
             raise ValueError(f"Handoff names must be unique from tool names: {sorted(clash)}")

@@ -53,6 +53,7 @@ class BaseGroupChat(Snapshotted, Team):
         _check(participants)
         self._name, self._description = name or type(self).__name__, description or "A team of agents."
         self._participants = list(participants)
+        self.__termination_condition = termination_condition
         produced = [kind for each in participants for kind in each.produced_message_types]
         message_types = MessageTypes([*(custom_message_types or ()), *produced])
         self._team_engine = Engine(
@@ -76,6 +77,9 @@ class BaseGroupChat(Snapshotted, Team):
     @property
     def produced_message_types(self) -> Sequence[type[AnyMessage]]:
         return self._team_engine.message_types.custom
+
+    def get_termination_condition(self) -> TerminationCondition | None:
+        return self.__termination_condition
 
     async def run(
         self,

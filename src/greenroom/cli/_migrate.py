@@ -21,7 +21,7 @@ async def migrate(
 ) -> Exit:
     """Rewrite AutoGen's imports in programs and notebooks, and list what needs a look.
 
-    Exits with 1 while anything still needs AutoGen, and with 2 if a file could not be read or written.
+    Exits with 1 while anything is left to do, and with 2 if a file could not be read or written.
     """
     dry = check or diff
     tell = note if diff else say

@@ -20,7 +20,8 @@ with needs_extra("migrate"):
 _SUFFIXES = {".py", ".pyi", ".ipynb"}
 _NOT_YOURS = {".git", ".ipynb_checkpoints", "node_modules", "site-packages"}
 _MARKS_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
-_MENTION = re.compile(r"\b(py)?autogen\b|\bautogen_(core|agentchat|ext)\b")
+_LIBRARY = re.compile(rb"autogen|(from|import) greenroom")
+_MENTION = re.compile(r"\b(py)?autogen(studio)?\b|\bautogen_(core|agentchat|ext)\b")
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,9 @@ def find_sources(path: Path) -> Iterator[Path]:
 
 
 def migrate_file(path: Path) -> Migration:
-    """Raises `OSError`, or `ValueError` for a file that names AutoGen but cannot be read as code."""
+    """Raises `OSError`, or `ValueError` for a file that uses either library but cannot be read as code."""
     data = path.read_bytes()
-    if b"autogen" not in data.replace(b"\0", b""):  # so that UTF-16 is refused, not passed over
+    if not _LIBRARY.search(data.replace(b"\0", b"")):  # so that UTF-16 is refused, not passed over
         return Migration(path, data, data, [])
     try:
         after, findings = _notebook(data) if path.suffix.lower() == ".ipynb" else _program(data)

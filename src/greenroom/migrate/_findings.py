@@ -9,7 +9,8 @@ from typing import NamedTuple
 class Finding:
     """Something to look at. `cell` counts a notebook's cells from 1, and is 0 in a program.
 
-    `line` is that of the rewritten code. `blocking` means that the code there still needs AutoGen.
+    `line` is that of the rewritten code. `blocking` means that the code there still needs AutoGen, or
+    will fail on greenroom.
     """
 
     cell: int

@@ -44,6 +44,8 @@ _HOMES = {
     "autogen_ext.tools.mcp": "agents.tools.mcp",
 }
 
+ALL_HOMES = {f"greenroom.{home}" for each in _HOMES.values() for home in each.split()}
+
 _COMPATIBLE = "use OpenAIChatCompletionClient with the server's base_url"
 _INSTEAD = {
     "autogen": "this is the API of AutoGen 0.2 and AG2, which has to be ported by hand",
@@ -55,6 +57,8 @@ _INSTEAD = {
     "autogen_ext.models.ollama": _COMPATIBLE,
     "autogen_ext.runtimes.grpc": "use the cluster runtime",
     "autogen_ext.ui": "use greenroom.ui.Console",
+    "autogenstudio": "load a team's JSON with Team.load_component, or serve it with `greenroom serve`",
+    "autogenstudio.gallery": "copy the tool or the team into your project, as a function or a config",
 }
 
 _LOGGER = "names one of greenroom's loggers, which log model and tool calls but not each message"
@@ -90,7 +94,7 @@ METHOD_NOTES = {
     "pause": "also holds a team at its next turn boundary",
 }
 
-AUTOGEN = re.compile(r"autogen(_core|_agentchat|_ext)?(\.\w+)*")
+AUTOGEN = re.compile(r"autogen(_core|_agentchat|_ext|studio)?(\.\w+)*")
 
 
 def homes(module: str) -> list[str]:
@@ -113,4 +117,4 @@ def is_module(path: str) -> bool:
 
 def no_counterpart(path: str) -> str:
     advice = [text for module, text in _INSTEAD.items() if f"{path}.".startswith(f"{module}.")]
-    return ": ".join([f"{path} has no counterpart", *advice])
+    return ": ".join([f"{path} has no counterpart", *advice[-1:]])

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import libcst as cst
-from libcst.helpers import get_full_name_for_node
 from libcst.metadata import Assignment, FunctionScope, Scope
 
 from ._findings import Edit, Remark
 from ._homes import AUTOGEN, METHOD_NOTES, NAME_NOTES, exports, home_of, homes, is_module, no_counterpart
-from ._source import Source
+from ._source import Source, module_of
 from ._statements import Item, Statement, item_of, rewrite
+from ._uses import check_uses
 
 _ATTRIBUTE = re.compile(r"\s*\.\s*(\w+)")
 
@@ -41,7 +41,7 @@ class _Use(NamedTuple):
 def migrate_code(text: str) -> tuple[list[Edit], list[Remark]]:
     migrator = _Migrator(Source(text))
     migrator.run()
-    return migrator.edits, migrator.remarks
+    return migrator.edits, [*migrator.remarks, *check_uses(migrator.source, guess=bool(migrator.edits))]
 
 
 class _Migrator:
@@ -61,7 +61,7 @@ class _Migrator:
         for bindings in self._bindings.values():
             self._rebind(bindings)
         for each, plan in self._plans.items():
-            module = _module_of(each)
+            module = module_of(each)
             if any(items != [_unchanged(module, name)] for name, items in plan.items()):
                 self.edits += rewrite(self.source, each, plan)
                 self._check_order(each)
@@ -76,7 +76,7 @@ class _Migrator:
                 self._bind(_Binding(statement, alias, name or root, path, path if name else root))
 
     def _import_from(self, statement: cst.ImportFrom) -> None:
-        if statement.relative or not AUTOGEN.fullmatch(module := _module_of(statement)):
+        if statement.relative or not AUTOGEN.fullmatch(module := module_of(statement)):
             return
         plan = self._plans[statement] = {}
         if isinstance(statement.names, cst.ImportStar):
@@ -179,7 +179,7 @@ class _Migrator:
             )
             if earlier and home_of(module, own.name):
                 self.remarks.append(Remark(at, f"this star import now replaces your {own.name}"))
-        stars = [_module_of(each) for each in self.source.all(cst.ImportFrom) if _is_star(each)]
+        stars = [module_of(each) for each in self.source.all(cst.ImportFrom) if _is_star(each)]
         known = {name for star in stars for home in homes(star) for name in exports(home)}
         known.update(dir(builtins), ["__file__"])
         for access in (access for each in self.source.scopes for access in each.accesses):
@@ -213,11 +213,6 @@ class _Migrator:
             for call in self.source.all(cst.Call):
                 if isinstance(call.func, cst.Attribute) and (name := call.func.attr.value) in METHOD_NOTES:
                     self.remarks.append(Remark(self.source.start(call), f"{name}() {METHOD_NOTES[name]}"))
-
-
-def _module_of(statement: Statement) -> str:
-    module = statement.module if isinstance(statement, cst.ImportFrom) else None
-    return (module and get_full_name_for_node(module)) or ""
 
 
 def _unchanged(module: str, name: cst.CSTNode) -> Item:

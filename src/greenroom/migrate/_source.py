@@ -8,10 +8,12 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TypeVar
 
 import libcst as cst
-from libcst.metadata import MetadataWrapper, PositionProvider, Scope, ScopeProvider
+from libcst.helpers import get_full_name_for_node
+from libcst.metadata import Assignment, MetadataWrapper, PositionProvider, Scope, ScopeProvider
 
 MAX_CODE = 1_000_000
 NEWLINE = re.compile(r"\r\n?|\n")
@@ -25,6 +27,11 @@ def check_syntax(text: str) -> None:
         raise ValueError(f"it has more code than the limit of {MAX_CODE:,} characters")
     with warnings.catch_warnings(action="ignore"):
         ast.parse(text)
+
+
+def module_of(statement: cst.Import | cst.ImportFrom) -> str:
+    module = statement.module if isinstance(statement, cst.ImportFrom) else None
+    return (module and get_full_name_for_node(module)) or ""
 
 
 class Source:
@@ -53,6 +60,18 @@ class Source:
         scope = self._scopes[node]
         assert scope
         return scope
+
+    def values(self, node: cst.CSTNode) -> list[cst.BaseExpression]:
+        """What plain assignments give to this name."""
+        found = self.scope(node)[node.value] if isinstance(node, cst.Name) else ()
+        values = (self._assigned.get(each.node) for each in found if isinstance(each, Assignment))
+        return [value for value in values if value]
+
+    @cached_property
+    def _assigned(self) -> dict[cst.CSTNode, cst.BaseExpression | None]:
+        plain = [(to.target, each.value) for each in self.all(cst.Assign) for to in each.targets]
+        annotated = [(each.target, each.value) for each in self.all(cst.AnnAssign)]
+        return dict([*plain, *annotated])
 
     def start(self, node: cst.CSTNode) -> int:
         return self.span(node)[0]
