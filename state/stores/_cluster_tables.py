@@ -5,46 +5,35 @@ from datetime import datetime
 from functools import partial
 from typing import NamedTuple, Self
 
-from .._errors import StoreError
 from ..steps._handler import HandlerSteps
-from ._database import Database, lock_number
+from ._database import Database
 from ._group_commit import GroupCommit
+from ._upgrades import VERSION
 
-_SCHEMA = f"""
-    DO $$ BEGIN
-        PERFORM pg_advisory_xact_lock({lock_number("")});
-        CREATE TABLE IF NOT EXISTS greenroom_cluster_actors (
-            actor TEXT COLLATE "C" PRIMARY KEY, epoch BIGINT NOT NULL, commits BIGINT NOT NULL, state BYTEA);
-        CREATE TABLE IF NOT EXISTS greenroom_cluster_letters (
-            actor TEXT COLLATE "C", letter TEXT COLLATE "C", part TEXT COLLATE "C", data BYTEA NOT NULL,
-            written TIMESTAMPTZ NOT NULL DEFAULT now(), PRIMARY KEY (letter, actor, part));
-        CREATE INDEX IF NOT EXISTS greenroom_cluster_by_age ON greenroom_cluster_letters (written);
-        CREATE INDEX IF NOT EXISTS greenroom_cluster_dead ON greenroom_cluster_letters (written)
-            WHERE part = 'dead';
-        CREATE TABLE IF NOT EXISTS greenroom_cluster_subscriptions (
-            pattern TEXT COLLATE "C", agent_type TEXT, PRIMARY KEY (pattern, agent_type));
-    END $$
-"""
-_CLAIM = """
-    INSERT INTO greenroom_cluster_actors AS old SELECT unnest($1::text[]), 1, 0
+_CLAIM = f"""
+    INSERT INTO greenroom_cluster_actors AS old SELECT unnest($1::text[]), 1, 0, NULL, {VERSION}
     ON CONFLICT (actor) DO UPDATE SET epoch = old.epoch + 1, commits = 0 RETURNING actor, epoch, state
 """
 # The update locks the actor's row, so a claim comes wholly before this or wholly after.
-_COMMIT = """
+_COMMIT = f"""
     WITH accepted AS (
         UPDATE greenroom_cluster_actors AS old
-        SET commits = new.number, state = coalesce(new.state, old.state)
+        SET commits = new.number, state = coalesce(new.state, old.state), store_version = {VERSION}
         FROM unnest($1::text[], $2::bigint[], $3::bigint[], $4::bytea[]) AS new (actor, epoch, number, state)
         WHERE old.actor = new.actor AND old.epoch = new.epoch AND old.commits <= new.number
         RETURNING old.actor
     ), written AS (
         INSERT INTO greenroom_cluster_letters
-        SELECT * FROM unnest($5::text[], $6::text[], $7::text[], $8::bytea[]) AS new (actor)
+        SELECT *, now(), {VERSION} FROM unnest($5::text[], $6::text[], $7::text[], $8::bytea[]) AS new (actor)
         WHERE actor IN (SELECT actor FROM accepted)
-        ON CONFLICT (letter, actor, part) DO UPDATE SET data = excluded.data
+        ON CONFLICT (letter, actor, part) DO UPDATE SET data = excluded.data, store_version = {VERSION}
     )
     SELECT actor FROM accepted
 """
+_PUT = f"""
+    INSERT INTO greenroom_cluster_letters VALUES ($1, $2, $3, $4, now(), {VERSION}) ON CONFLICT DO NOTHING
+"""
+_SUBSCRIBE = f"INSERT INTO greenroom_cluster_subscriptions VALUES ($1, $2, {VERSION}) ON CONFLICT DO NOTHING"
 _READ = """
     SELECT actor, letter, part, data FROM greenroom_cluster_letters
     WHERE letter = ANY($1::text[]) AND (part = $2 OR $2 IS NULL)
@@ -83,11 +72,7 @@ class PostgresLedger:
 
     @classmethod
     async def open(cls, database: Database) -> Self:
-        if not database.is_shared:
-            raise StoreError("A cluster needs a PostgreSQL store, which all of its machines can reach")
-        [[exists]] = await database.fetch("SELECT to_regclass('greenroom_cluster_subscriptions') IS NOT NULL")
-        if not exists:
-            await database.fetch(_SCHEMA)
+        await database.prepare_for_cluster()
         return cls(database)
 
     async def claim(self, actor: str) -> tuple[int, bytes | None]:
@@ -118,8 +103,7 @@ class PostgresLedger:
         return {actor for [actor] in accepted}
 
     async def put(self, actor: str, letter: str, part: str, data: bytes) -> None:
-        query = "INSERT INTO greenroom_cluster_letters VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING"
-        await self._fetch(query, actor, letter, part, data)
+        await self._fetch(_PUT, actor, letter, part, data)
 
     async def read(
         self, letters: Sequence[tuple[str, str]], part: str | None = None
@@ -152,8 +136,7 @@ class PostgresLedger:
             pass
 
     async def subscribe(self, pattern: str, agent_type: str) -> None:
-        query = "INSERT INTO greenroom_cluster_subscriptions VALUES ($1, $2) ON CONFLICT DO NOTHING"
-        await self._fetch(query, pattern, agent_type)
+        await self._fetch(_SUBSCRIBE, pattern, agent_type)
 
     async def unsubscribe(self, pattern: str, agent_type: str) -> None:
         query = "DELETE FROM greenroom_cluster_subscriptions WHERE pattern = $1 AND agent_type = $2"

@@ -21,7 +21,6 @@ READ_JOURNAL = """
 class Database(ABC):
     """Each method raises `StoreError` when the database fails. A write first waits out an outage."""
 
-    is_shared = False  # between machines
     _appends: GroupCommit[Append]
     _saves: GroupCommit[bytes]
     _deletes: GroupCommit[None]
@@ -72,6 +71,9 @@ class Database(ABC):
     @abstractmethod
     async def is_unattended(self, id: str) -> bool:
         """Whether the lock is free, and its last holder has had time to come back from an outage."""
+
+    async def prepare_for_cluster(self) -> None:
+        raise StoreError("A cluster needs a PostgreSQL store, which all of its machines can reach")
 
     async def break_lock(self, id: str) -> None:
         raise StoreError("Only PostgreSQL can take a lock from a process that lives")

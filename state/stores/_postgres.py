@@ -51,8 +51,6 @@ _TABLES = """
 
 
 class PostgresDatabase(Database):
-    is_shared = True
-
     def __init__(self, server: Server, outage_timeout: float, grace_period: float) -> None:
         self._server = server
         self._locks = PostgresLocks(server, outage_timeout, grace_period)
@@ -93,6 +91,9 @@ class PostgresDatabase(Database):
                 for statement in statements_from(await _read_version(connection), "postgres"):
                     await connection.execute(statement)
             self._version = VERSION
+
+    async def prepare_for_cluster(self) -> None:
+        await self.upgrade()
 
     async def close(self) -> None:
         await super().close()

@@ -27,14 +27,31 @@ def _create_tables(dialect: Dialect) -> list[str]:
     ]
 
 
+# Version 1 made these only when a cluster first ran.
+_CLUSTER_TABLES = [
+    """CREATE TABLE IF NOT EXISTS greenroom_cluster_actors (
+        actor TEXT COLLATE "C" PRIMARY KEY, epoch BIGINT NOT NULL, commits BIGINT NOT NULL, state BYTEA)""",
+    """CREATE TABLE IF NOT EXISTS greenroom_cluster_letters (
+        actor TEXT COLLATE "C", letter TEXT COLLATE "C", part TEXT COLLATE "C", data BYTEA NOT NULL,
+        written TIMESTAMPTZ NOT NULL DEFAULT now(), PRIMARY KEY (letter, actor, part))""",
+    "CREATE INDEX IF NOT EXISTS greenroom_cluster_by_age ON greenroom_cluster_letters (written)",
+    """CREATE INDEX IF NOT EXISTS greenroom_cluster_dead ON greenroom_cluster_letters (written)
+        WHERE part = 'dead'""",
+    """CREATE TABLE IF NOT EXISTS greenroom_cluster_subscriptions (
+        pattern TEXT COLLATE "C", agent_type TEXT, PRIMARY KEY (pattern, agent_type))""",
+]
+
+
 def _add_versions_and_locks(dialect: Dialect) -> list[str]:
     """Version 1 then fails to insert, for it lacks a column, and to delete, for it takes the head first."""
     refusal = "'A newer greenroom has upgraded this store. It deletes the rows of a journal before its head'"
+    tables = ["rows", "actors"]
+    if dialect == "postgres":
+        tables += ["cluster_actors", "cluster_letters", "cluster_subscriptions"]
     statements = [
         "CREATE TABLE greenroom_store (version INTEGER NOT NULL)",
         "INSERT INTO greenroom_store VALUES (2)",
-        "ALTER TABLE greenroom_rows ADD COLUMN store_version SMALLINT NOT NULL DEFAULT 1",
-        "ALTER TABLE greenroom_actors ADD COLUMN store_version SMALLINT NOT NULL DEFAULT 1",
+        *(f"ALTER TABLE greenroom_{table} ADD store_version SMALLINT NOT NULL DEFAULT 1" for table in tables),
     ]
     if dialect == "sqlite":
         return [
@@ -44,9 +61,9 @@ def _add_versions_and_locks(dialect: Dialect) -> list[str]:
                 BEGIN SELECT RAISE(ABORT, {refusal}); END""",
         ]
     return [
+        *_CLUSTER_TABLES,
         *statements,
-        "ALTER TABLE greenroom_rows ALTER COLUMN store_version DROP DEFAULT",
-        "ALTER TABLE greenroom_actors ALTER COLUMN store_version DROP DEFAULT",
+        *(f"ALTER TABLE greenroom_{table} ALTER store_version DROP DEFAULT" for table in tables),
         f"""CREATE OR REPLACE FUNCTION greenroom_rows_first() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
             IF NOT EXISTS (SELECT FROM greenroom_journals WHERE id = old.id) THEN RAISE {refusal}; END IF;
             RETURN NULL;

@@ -2,12 +2,16 @@
 
 import asyncio
 import sqlite3
+import sys
 from contextlib import AsyncExitStack
 
 import asyncpg
+import httpx2
 import pytest
 
+from greenroom.service import create_app
 from greenroom.state import StoreError, open_store
+from support.cli import cli
 from support.stores import execute
 
 # As 0.1.0 makes them. On PostgreSQL it appends and deletes in one statement each.
@@ -24,8 +28,18 @@ OLD_WRITES = {
            ON CONFLICT (key) DO UPDATE SET data = excluded.data""",
         """WITH head AS (DELETE FROM greenroom_journals WHERE id = 'finished')
            DELETE FROM greenroom_rows WHERE id = 'finished'""",
+        """INSERT INTO greenroom_cluster_actors AS old SELECT 'account.alice', 1, 0
+           ON CONFLICT (actor) DO UPDATE SET epoch = old.epoch + 1""",
+        "INSERT INTO greenroom_cluster_letters VALUES ('a', 'b', 'receipt', 'x') ON CONFLICT DO NOTHING",
+        "INSERT INTO greenroom_cluster_subscriptions VALUES ('notes', 'account') ON CONFLICT DO NOTHING",
     ],
 }
+TEAM = """
+from support.released import World
+
+def desk():
+    return World().team("desk")
+"""
 
 
 async def tables(location):
@@ -70,7 +84,7 @@ async def test_reading_upgrades_nothing_and_goes_on_through_an_upgrade(location)
         assert not await reader.is_open("finished")
         assert await reader.is_unattended("finished")
         assert await tables(location) == before
-        assert await old_writes_that_work(location) == 3
+        assert await old_writes_that_work(location) == (6 if location.startswith("postgresql://") else 3)
 
         async with open_store(location) as writer, writer.journal("finished"):
             await writer.save_actor("new", b"state")
@@ -80,6 +94,35 @@ async def test_reading_upgrades_nothing_and_goes_on_through_an_upgrade(location)
         assert await everything_in(reader) == content
         await reader.delete("finished")
         assert "finished" not in (await everything_in(reader))[0]
+
+
+async def test_the_commands_that_read_and_the_viewer_upgrade_nothing(location, tmp_path, monkeypatch):
+    (team := tmp_path / "old_desk.py").write_text(TEAM)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    before = await tables(location)
+    for command in [
+        ["list"],
+        ["show", "finished"],
+        ["diff", "finished", "finished"],
+        ["export", "finished", tmp_path / "finished.journal"],
+        ["replay", f"{team}:desk", "finished"],
+    ]:
+        (await asyncio.to_thread(cli, *command, "--store", location)).ok()
+    viewer = create_app({}, store=location)
+    transport = httpx2.ASGITransport(viewer)
+    async with (
+        viewer.lifespan(),
+        httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client,
+    ):
+        for path in ["/health", "/conversations", "/conversations/finished", "/conversations/approval"]:
+            assert (await client.get(path)).status_code == 200
+    assert await tables(location) == before
+
+
+@pytest.mark.parametrize("location", ["postgres"], indirect=True)
+async def test_a_cluster_upgrades_its_store_as_it_starts(store, location):
+    await store.ledger()
+    assert await old_writes_that_work(location) == 0
 
 
 async def test_writers_that_start_at_once_upgrade_it_once(location):

@@ -7,6 +7,7 @@ import pytest
 
 from greenroom.state import ConversationBusyError, StoreError, open_store
 from greenroom.teams import Conversation
+from support.cli import TASK, TEAMS, cli, start
 from support.desk import Desk
 from support.postgres import find_binaries
 from support.programs import free_port
@@ -73,6 +74,26 @@ async def test_a_location_that_cannot_be_honoured_is_refused_without_its_passwor
     with pytest.raises(StoreError, match=complaint) as caught:
         await open_store(form.format(url=url)).__aenter__()
     assert "secret" not in str(caught.value)
+
+
+async def test_a_location_may_name_a_service(postgres, url, tmp_path, monkeypatch):
+    database = url.rpartition("/")[2]
+    (file := tmp_path / "services").write_text(
+        f"[desk]\nhost=127.0.0.1\nport={postgres.port}\nuser=postgres\ndbname={database}\n"
+    )
+    monkeypatch.setenv("PGSERVICEFILE", str(file))
+    async with open_store("service=desk") as store:
+        assert (await log_of(store).fetch("SELECT current_database()"))[0][0] == database
+
+
+def test_the_command_line_never_prints_a_password(postgres, url, tmp_path):
+    address = f"host=127.0.0.1 user=postgres password=secret dbname={url.rpartition('/')[2]} port="
+    assert "secret" not in cli("show", "t", "--store", f"{address}{free_port()}").failed(6)
+    (tmp_path / "crew.py").write_text(TEAMS)
+    with start("run", f"{tmp_path}/crew.py:careful", TASK, "--store", f"{address}{postgres.port}") as run:
+        _, advice = run.communicate()
+    assert "--store URL" in advice
+    assert "secret" not in advice
 
 
 async def test_pgbouncer_works_with_its_defaults(postgres):

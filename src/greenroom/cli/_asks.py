@@ -10,7 +10,7 @@ from typer import Argument
 
 from greenroom.state import Ask, Store, open_store
 
-from ._options import DEFAULT_STORE, STORE_VARIABLE, Id, Location, is_config
+from ._options import DEFAULT_STORE, STORE_VARIABLE, Id, Location, is_address, is_config
 from ._output import note, one_line, say
 
 _WORDS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
@@ -70,7 +70,7 @@ def advise(id: str, label: str, location: str, waiting: list[Ask], trusted: bool
     """Print the open asks, and the commands that take a conversation further."""
     store = []
     if location != os.environ.get(STORE_VARIABLE, DEFAULT_STORE):
-        store = ["--store", "URL" if "://" in location else location]  # a URL may hold a password
+        store = ["--store", "URL" if is_address(location) else location]
     for ask in waiting:
         note(describe_ask(ask))
         note("To answer: " + one_line(shlex.join(["greenroom", "answer", id, ask.id, "ANSWER", *store])))

@@ -21,3 +21,8 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 def is_config(team: str) -> bool:
     return team.lower().endswith(".json")
+
+
+def is_address(location: str) -> bool:
+    """Whether a store may be a URL or a `key=value` string. Never print one: it may hold a password."""
+    return "://" in location or "=" in location

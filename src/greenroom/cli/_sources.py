@@ -7,6 +7,8 @@ from typing import Any
 
 from greenroom.state import Recording, StateError, StoreError, UnknownConversationError, open_store, read_file
 
+from ._options import is_address
+
 
 async def read_source(source: str, location: str) -> Recording | dict[str, Any]:
     """The content of the file `source` or, if there is none, the conversation with that id."""
@@ -18,7 +20,7 @@ async def read_source(source: str, location: str) -> Recording | dict[str, Any]:
     except UnknownConversationError:
         raise UnknownConversationError(f"There is no file or conversation {source!r}") from None
     except StoreError as error:
-        if "://" in location or os.path.exists(os.path.expanduser(location)):
+        if is_address(location) or os.path.exists(os.path.expanduser(location)):
             raise
         raise ValueError(f"There is no file {source!r}, and no store at {location}") from error
 
