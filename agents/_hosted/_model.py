@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..models import ModelUnavailableError, OpenAIResponsesClient
 from ..models._errors import server_error
-from ..models.openai._endpoint import Endpoint, _redact
-from ..models.openai._served import Request
+from ..models.http._endpoint import Endpoint
+from ..models.http._exchange import redact
+from ..models.http._served import Request
 from ..tools import BaseTool
 
 if TYPE_CHECKING:
@@ -79,6 +80,6 @@ def model_errors(sdk: openai.AsyncOpenAI) -> Iterator[None]:
     try:
         yield
     except openai.APIStatusError as error:
-        raise _redact(server_error(error.body, error.status_code), [sdk.api_key]) from None
+        raise redact(server_error(error.body, error.status_code), [sdk.api_key]) from None
     except openai.APIConnectionError as error:
         raise ModelUnavailableError(f"The connection to {sdk.base_url.host} failed: {error}") from None

@@ -6,7 +6,7 @@ from typing import Any
 from ._configurable import Configurable, writes_own_config
 from ._model import ComponentModel, ConfigError
 from ._names import provider_of
-from ._secrets import Unmasker, mask
+from ._secrets import MASK, Unmasker, keep_secrets, mask
 from ._signature import Constructor
 from ._values import write
 
@@ -51,6 +51,9 @@ class _Writer:
         for name, value in constructor.settings(component).items():
             with ConfigError.at(name):
                 config[name] = write(value, constructor.hint(name), self.write)
+        if getattr(component, "_component_lost_key", False):
+            # Or the next load would take this for a config that never had a key.
+            config.setdefault("api_key", MASK)
         return config
 
 
@@ -58,5 +61,5 @@ def _own_config(component: Configurable) -> dict[str, Any]:
     config = component._to_config()
     # Any other None is a setting, and must be written.
     unset = {name for name, field in type(config).model_fields.items() if field.default is None}
-    data = config.model_dump(mode="json")
+    data = keep_secrets(config.model_dump(mode="json"), config)
     return {name: value for name, value in data.items() if value is not None or name not in unset}

@@ -10,7 +10,7 @@ from ._model import ComponentModel, ConfigError
 from ._names import find, overrider_of
 from ._secrets import Unmasker
 from ._signature import Constructor
-from ._trust import is_trusted
+from ._trust import is_trusted, lost_secret
 from ._values import read, validate
 
 # The model clients look for these in the environment.
@@ -20,11 +20,13 @@ _FROM_ENVIRONMENT = ("api_key", "azure_ad_token")
 def load(model: ComponentModel | Mapping[str, Any], expected: type, trusted: bool) -> Any:
     if not isinstance(model, ComponentModel | Mapping):
         raise ConfigError(f"a config is a ComponentModel or a dict, not {type(model).__name__}")
+    # An application may keep fields of its own beside these.
+    model = {name: value for name, value in dict(model).items() if name in ComponentModel.model_fields}
     unmasker = Unmasker()
     token = is_trusted.set(trusted is True or bool(is_trusted.get()))
     try:
         with ConfigError.at():
-            component = _Reader().read(unmasker.copy(model), (expected,))
+            component = _Reader(unmasker).read(unmasker.copy(model), (expected,))
     except ConfigError as error:
         if error.path in unmasker.absent:
             raise ConfigError("this secret is masked: put its value in the config", *error.path) from None
@@ -38,10 +40,20 @@ def load(model: ComponentModel | Mapping[str, Any], expected: type, trusted: boo
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, unmasker: Unmasker) -> None:
+        self._unmasker = unmasker
+        # A load inside `_from_config` is given a config whose masks are gone already.
+        self._lost_already = lost_secret.get()
         self._shared: list[tuple[ComponentModel, Any]] = []
 
     def read(self, data: dict[str, Any], expected: tuple[type, ...]) -> Any:
+        token = lost_secret.set(self._lost_already or self._unmasker.lost_secret(data))
+        try:
+            return self._read(data, expected)
+        finally:
+            lost_secret.reset(token)
+
+    def _read(self, data: dict[str, Any], expected: tuple[type, ...]) -> Any:
         model = ComponentModel.model_validate(data)
         if not overrider_of(model.provider):
             model = _autogen.translate(model)
@@ -78,7 +90,10 @@ class _Reader:
         for name, data in config.items():
             with ConfigError.at(name):
                 settings[name] = read(data, constructor.hint(name), self.read)
-        return constructor.build(settings)
+        component = constructor.build(settings)
+        if lost_secret.get() and constructor.names("api_key"):
+            object.__setattr__(component, "_component_lost_key", True)
+        return component
 
 
 def _class(provider: str, expected: tuple[type, ...]) -> type[Configurable]:

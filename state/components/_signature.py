@@ -59,6 +59,9 @@ class Constructor:
             raise ConfigError(f"{self._cls.__name__} has no such setting. It takes: {takes}")
         return self._hints.get(name, Unknown)
 
+    def names(self, setting: str) -> bool:
+        return setting in self._names
+
     def settings(self, component: Configurable) -> dict[str, Any]:
         """What the component was given. Defaults are left out."""
         args, kwargs = component._component_call

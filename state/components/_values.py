@@ -14,7 +14,7 @@ from typing_extensions import is_protocol, is_typeddict
 from ._code import read_class, read_function, write_class, write_function
 from ._configurable import Configurable, Loadable
 from ._model import ConfigError
-from ._secrets import MASK
+from ._secrets import MASK, Masked, keep_secrets
 from ._signature import Unknown, members
 from ._trust import need_trust
 
@@ -62,7 +62,7 @@ def write(value: Any, hint: Any, write_component: Callable[[Any], Any]) -> Any:
             return write(item, hint, write_component)
 
     if isinstance(value, SecretStr):
-        return MASK
+        return Masked(value.get_secret_value())
     if isinstance(value, Configurable) and isinstance(value, tuple(options.components)):
         return write_component(value)
     if isinstance(value, type) and options.classes:
@@ -84,7 +84,7 @@ def write(value: Any, hint: Any, write_component: Callable[[Any], Any]) -> Any:
         masked = f'"{MASK}"' in json.dumps(data, allow_nan=False)
         loaded = _read_leaf(data, options)
         if loaded == value or (masked and type(loaded) is type(value)):
-            return data
+            return keep_secrets(data, value)
     raise ConfigError(f"this {type(value).__name__} cannot be written in a config and loaded back the same")
 
 

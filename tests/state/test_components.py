@@ -140,7 +140,12 @@ async def test_a_loaded_client_sends_the_same_request(monkeypatch):
             await client.close()
     assert server.requests[0] == server.requests[1] and server.requests[1]["top_k"] == 7
     assert server.headers[1]["x-title"] == "t"
-    assert server.headers[1]["authorization"] == "Bearer from-the-environment"
+    assert server.headers[1]["authorization"] is None
+
+
+def test_an_application_may_keep_its_own_fields_at_the_top():
+    config = as_json(TextMentionTermination("DONE"))
+    assert as_json(load({**config, "name": "mine"})) == config
 
 
 async def test_a_setting_that_changed_is_dumped_as_it_is_now():

@@ -14,11 +14,11 @@ from greenroom.runtime import needs_extra
 
 from .._errors import ModelUnavailableError
 from .._info import ModelFamily, ModelInfo
+from ..http._endpoint import Endpoint
+from ..http._served import Request
 from ..openai._chat import BaseOpenAIChatCompletionClient
 from ..openai._chat_dialect import ChatDialect
-from ..openai._endpoint import Endpoint
 from ..openai._options import ChatOptions
-from ..openai._served import Request
 
 if TYPE_CHECKING:
     import openai

@@ -9,11 +9,20 @@ from pydantic import SecretStr
 
 from .._errors import ModelAuthenticationError
 from .._info import ModelCapabilities, ModelFamily, ModelInfo, assumed_info, checked
+from ..http._access import NO_KEY, grant, may_use_environment, openai_headers, read_key
+from ..http._endpoint import Endpoint, Sdk
+from ..http._served import DEFAULT_CONTEXT_WINDOW, Request, ServedClient
 from ._chat_dialect import ChatDialect
 from ._chat_reply import ChatReply
-from ._endpoint import Endpoint
-from ._options import ChatModelOptions, ChatOptions, ConnectionOptions, openai_endpoint, read_key, take
-from ._served import DEFAULT_CONTEXT_WINDOW, Request, ServedClient, json_format
+from ._options import (
+    ChatModelOptions,
+    ChatOptions,
+    ConnectionOptions,
+    json_format,
+    openai_endpoint,
+    own_headers,
+    take,
+)
 
 if TYPE_CHECKING:
     import openai
@@ -57,7 +66,7 @@ class BaseOpenAIChatCompletionClient(ServedClient):
         dialect = ChatDialect(info["family"], include_name_in_message, add_name_prefixes)
         super().__init__(endpoint, dialect, model, info, context_window, options)
 
-    def _path(self, sdk: "openai.AsyncOpenAI", model: str) -> str:
+    def _path(self, sdk: Sdk, model: str) -> str:
         import openai
 
         # The SDK would find the deployment's name in the body, but ours is already encoded.
@@ -123,11 +132,25 @@ class AzureOpenAIChatCompletionClient(BaseOpenAIChatCompletionClient):
     ) -> None:
         rest: dict[str, Any] = {"model": model, **options}
         connection = take(rest, ConnectionOptions)
-        if not (azure_ad_token or azure_ad_token_provider or "api_key" in connection):
-            azure_ad_token = os.environ.get("AZURE_OPENAI_AD_TOKEN")
+        home = os.environ.get("AZURE_OPENAI_ENDPOINT")
         if "base_url" not in connection:
-            azure_endpoint = azure_endpoint or os.environ.get("AZURE_OPENAI_ENDPOINT")
+            azure_endpoint = azure_endpoint or home
+        url = connection.get("base_url") or azure_endpoint
+        borrow = may_use_environment(url, home)
+        given = connection.pop("api_key", None)
+        if borrow and given is None and not (azure_ad_token or azure_ad_token_provider):
+            azure_ad_token = os.environ.get("AZURE_OPENAI_AD_TOKEN")
         fixed_token = read_key(azure_ad_token)
+        by_token = bool(azure_ad_token_provider or fixed_token)
+        own = own_headers(connection) + ["Authorization"] * by_token
+        access = grant(
+            (given or "") if by_token else given,
+            "AZURE_OPENAI_API_KEY",
+            borrow=borrow,
+            ambient=openai_headers(),
+            own=own,
+            header="api-key",
+        )
 
         async def token() -> str:
             given = azure_ad_token_provider() if azure_ad_token_provider else fixed_token or ""
@@ -137,11 +160,11 @@ class AzureOpenAIChatCompletionClient(BaseOpenAIChatCompletionClient):
             return text
 
         connection.update(
-            api_key=read_key(connection.get("api_key")),
+            api_key=access.key or (None if by_token else NO_KEY),
             azure_endpoint=azure_endpoint,
             azure_deployment=azure_deployment,
             api_version=api_version,
-            azure_ad_token_provider=token if azure_ad_token_provider or fixed_token else None,
+            azure_ad_token_provider=token if by_token else None,
         )
 
         def make_sdk() -> "openai.AsyncOpenAI":
@@ -152,6 +175,6 @@ class AzureOpenAIChatCompletionClient(BaseOpenAIChatCompletionClient):
             except openai.OpenAIError as error:
                 raise ModelAuthenticationError(str(error)) from None
 
-        address = f"{azure_endpoint or connection.get('base_url')} {azure_deployment}"
-        endpoint = Endpoint(make_sdk, address, owned="http_client" not in connection)
+        address = f"{url}/openai/deployments/{azure_deployment}" if azure_deployment else url
+        endpoint = Endpoint(make_sdk, address, "http_client" not in connection, access)
         super().__init__(endpoint, **take(rest, ChatModelOptions), create_args=rest)

@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from pydantic import BaseModel, SecretStr
 
+from .._encoding import wire_name
 from .._errors import ModelAuthenticationError
 from .._info import ModelCapabilities, ModelInfo
-from ._endpoint import Endpoint
+from ..http._access import NO_KEY, grant, may_use_environment, openai_headers
+from ..http._endpoint import Endpoint
 
 if TYPE_CHECKING:
     import httpx2
     import openai
 
-_OPENAI = ("OPENAI_API_KEY", None)
+_OPENAI = ("OPENAI_API_KEY", "https://api.openai.com/v1")
 # Models whose makers have a compatible server of their own, by the start of their names.
 _MAKERS = {
     "gemini-": ("GEMINI_API_KEY", "https://generativelanguage.googleapis.com/v1beta/openai/"),
@@ -95,28 +97,37 @@ def take(options: dict[str, Any], kind: type) -> dict[str, Any]:
     return {name: value for name, value in taken.items() if value is not None or name == "timeout"}
 
 
-def read_key(key: str | SecretStr | None) -> str | None:
-    text = (key.get_secret_value() if isinstance(key, SecretStr) else key or "").strip()
-    if not (text.isascii() and text.isprintable()):
-        raise ValueError("The key has a character that cannot be sent in an HTTP header.")
-    return text or None
+def json_format(output: type[BaseModel]) -> dict[str, Any]:
+    """A pydantic model as the strict schema that both APIs take."""
+    import openai
+
+    schema = openai.pydantic_function_tool(output)["function"]["parameters"]
+    return {"name": wire_name(output.__name__), "schema": schema, "strict": True}
+
+
+def own_headers(connection: Mapping[str, Any]) -> list[str]:
+    """The names of the headers that the client's settings give."""
+    accounts = [f"OpenAI-{name}" for name in ("organization", "project") if name in connection]
+    return [*connection.get("default_headers", ()), *accounts]
 
 
 def openai_endpoint(model: str, connection: dict[str, Any]) -> Endpoint:
     """The environment is read now, and a missing key is reported at the first request."""
-    url = connection.pop("base_url", None) or os.environ.get("OPENAI_BASE_URL")
+    home = os.environ.get("OPENAI_BASE_URL")
+    url = connection.pop("base_url", None) or home
     maker = (
         None if url else next((found for start, found in _MAKERS.items() if model.startswith(start)), None)
     )
     variable, makers_url = maker or _OPENAI
-    key = read_key(connection.pop("api_key", None) or os.environ.get(variable))
+    borrow = may_use_environment(url, home or makers_url)
+    given = connection.pop("api_key", None)
+    access = grant(given, variable, borrow=borrow, ambient=openai_headers(), own=own_headers(connection))
 
     def make_sdk() -> "openai.AsyncOpenAI":
         import openai
 
-        if not (key or url):
+        if not (access.key or url):
             raise ModelAuthenticationError(f"There is no key for {model!r}: pass api_key or set {variable}.")
-        # The SDK insists on a key, though a server of one's own may need none.
-        return openai.AsyncOpenAI(api_key=key or "no-key", base_url=url or makers_url, **connection)
+        return openai.AsyncOpenAI(api_key=access.key or NO_KEY, base_url=url or makers_url, **connection)
 
-    return Endpoint(make_sdk, url, owned="http_client" not in connection)
+    return Endpoint(make_sdk, url or makers_url, "http_client" not in connection, access)

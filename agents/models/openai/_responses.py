@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from .._encoding import wire_name, with_speaker
 from .._errors import server_error
 from .._info import ModelInfo, assumed_info
 from .._transcript import Transcript
 from .._types import CreateResult, FunctionCall, LLMMessage
-from ._options import ConnectionOptions, ResponsesOptions, openai_endpoint, take
-from ._served import DEFAULT_CONTEXT_WINDOW, Request, ServedClient, json_format
-
-if TYPE_CHECKING:
-    import openai
+from ..http._endpoint import Sdk
+from ..http._served import DEFAULT_CONTEXT_WINDOW, Request, ServedClient
+from ._options import ConnectionOptions, ResponsesOptions, json_format, openai_endpoint, take
 
 
 class ResponsesClientOptions(ConnectionOptions, ResponsesOptions):
@@ -44,7 +42,7 @@ class OpenAIResponsesClient(ServedClient):
         dialect = _ResponsesDialect(add_name_prefixes)
         super().__init__(endpoint, dialect, model, model_info or assumed_info(model), context_window, rest)
 
-    def _path(self, sdk: "openai.AsyncOpenAI", model: str) -> str:
+    def _path(self, sdk: Sdk, model: str) -> str:
         return "/responses"
 
     def _fields(self, request: Request) -> dict[str, Any]:

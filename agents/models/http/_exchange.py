@@ -1,24 +1,20 @@
-"""HTTP to a model server, through the openai SDK's authentication and retries."""
+"""One request to a model server, and the events of its reply."""
 
 import json
 import re
-import threading
-from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
-import anyio.lowlevel
-import anyio.to_thread
 
-from .._errors import ModelError, ModelUnavailableError, server_error
+from .._errors import ModelAuthenticationError, ModelError, ModelUnavailableError, server_error
 from .._types import CreateResult
+from ._endpoint import Endpoint
 
 if TYPE_CHECKING:
     import httpx2
-    import openai
 
 _MAX_EVENT_BYTES = 64 * 2**20
 _DRAIN_SECONDS = 0.2
@@ -36,81 +32,18 @@ class Reply(Protocol):
     def result(self) -> CreateResult: ...
 
 
-@dataclass
-class _Session:
-    loop: object
-    lock: anyio.Lock = field(default_factory=anyio.Lock)
-    sdk: "openai.AsyncOpenAI | None" = None
-    keeper: AsyncGenerator[None, None] | None = None
-
-
-class Endpoint:
-    """Gives each event loop an SDK client of its own, since connections cannot move between loops.
-
-    Connections that are not `owned` are the user's, and stay open until `close` is called.
-    """
-
-    def __init__(
-        self, make_sdk: Callable[[], "openai.AsyncOpenAI"], address: str | None, owned: bool = True
-    ) -> None:
-        self.tokens: deque[str] = deque(maxlen=8)  # credentials in use that the SDK does not reveal
-        self._owned = owned
-        self.address = address
-        self._make_sdk = make_sdk
-        self._thread = threading.local()
-
-    async def connect(self) -> "openai.AsyncOpenAI":
-        session = self._session()
-        if session.sdk is None:
-            async with session.lock:
-                if session.sdk is None:
-                    # Importing the SDK takes a second, and starting a local model far longer.
-                    session.sdk = await anyio.to_thread.run_sync(self._make_sdk, abandon_on_cancel=True)
-                    if self._owned:
-                        session.keeper = _keep_open(session.sdk)
-                        await anext(session.keeper)
-        return session.sdk
-
-    async def close(self) -> None:
-        """Close this loop's connections. If they were owned, a later request opens new ones."""
-        session = self._session()
-        del self._thread.session
-        if session.keeper is not None:
-            await session.keeper.aclose()
-        elif session.sdk is not None:
-            await session.sdk.close()
-
-    def _session(self) -> _Session:
-        loop = anyio.lowlevel.current_token().native_token
-        session: _Session | None = getattr(self._thread, "session", None)
-        if session is None or session.loop is not loop:
-            session = self._thread.session = _Session(loop)
-        return session
-
-
-async def _keep_open(sdk: "openai.AsyncOpenAI") -> AsyncGenerator[None, None]:
-    # A loop closes its suspended generators as it ends, so the sockets are freed even without close().
-    try:
-        yield
-    finally:
-        with anyio.CancelScope(shield=True):
-            await sdk.close()
-
-
 async def exchange(
-    sdk: "openai.AsyncOpenAI",
-    path: str,
-    body: bytes,
-    options: "openai.RequestOptions",
-    reply: Reply,
-    stream: bool,
-    tokens: Iterable[str],
+    endpoint: Endpoint, path: str, body: bytes, options: Mapping[str, Any], reply: Reply, stream: bool
 ) -> AsyncGenerator[str | CreateResult, None]:
     """Post `body`, yield the reply's text and then its result. Failures are ModelErrors that hold no key."""
+    sdk: Any = await endpoint.connect()
     import httpx2
-    import openai
 
-    options = {**options, "security": {"bearer_auth": True}}  # never fall back on an admin key
+    package = import_module(endpoint.package)  # the SDKs come from one generator, and have the same names
+    headers = {name: value or package.omit for name, value in endpoint.access.headers.items()}
+    options = {**options, "headers": headers | {name.lower(): v for name, v in options["headers"].items()}}
+    if endpoint.package == "openai":
+        options["security"] = {"bearer_auth": True}  # never fall back on an admin key
     response: httpx2.Response | None = None
     try:
         response = await sdk.post(path, cast_to=httpx2.Response, content=body, options=options, stream=stream)
@@ -123,22 +56,24 @@ async def exchange(
         if not reply.complete:
             raise ModelUnavailableError("The server ended its reply before it was complete.")
         result = reply.result()
-    except openai.APIStatusError as error:
+    except package.APIStatusError as error:
         failure = server_error(error.body, error.status_code)
-    except (openai.APIConnectionError, httpx2.RequestError) as error:
-        cause = error.__cause__ if isinstance(error, openai.APIError) and error.__cause__ else error
+    except (package.APIConnectionError, httpx2.RequestError) as error:
+        cause = error.__cause__ if isinstance(error, package.APIError) and error.__cause__ else error
         text = f"The connection to {sdk.base_url.netloc.decode()} failed: {type(cause).__name__}: {cause}"
         failure = ModelUnavailableError(text.rstrip(": "))
     except (ModelError, ValueError, TypeError, LookupError, AttributeError) as error:
         if response is None:
             raise
-        unreadable = ModelUnavailableError(f"The server's reply does not follow the OpenAI protocol: {error}")
+        unreadable = ModelUnavailableError(f"The server's reply does not follow its protocol: {error}")
         failure = error if isinstance(error, ModelError) else unreadable
     else:
         yield result
         return
+    if isinstance(failure, ModelAuthenticationError) and endpoint.access.advice:
+        failure = ModelAuthenticationError(f"{endpoint.access.advice} {failure}")
     # Raised outside the handlers, so that the unredacted original is not chained to it.
-    raise _redact(failure, [*_credentials(sdk, options), *tokens])
+    raise redact(failure, [*_credentials(sdk, options), *endpoint.tokens])
 
 
 async def _events(response: "httpx2.Response", reply: Reply) -> AsyncGenerator[dict[str, Any], None]:
@@ -174,15 +109,15 @@ async def _events(response: "httpx2.Response", reply: Reply) -> AsyncGenerator[d
                 pass
 
 
-def _credentials(sdk: "openai.AsyncOpenAI", options: "openai.RequestOptions") -> Iterator[str]:
-    yield sdk.api_key
+def _credentials(sdk: Any, options: Mapping[str, Any]) -> Iterator[str]:
+    yield sdk.api_key or ""
     for fields in sdk.default_query, sdk.default_headers, options.get("headers", {}):
         for name, value in fields.items():
             if isinstance(value, str) and _SECRET_HEADER.search(name.lower()):
                 yield value.strip().rpartition(" ")[2]  # after a scheme such as "Bearer"
 
 
-def _redact(error: ModelError, secrets: Iterable[str]) -> ModelError:
+def redact(error: ModelError, secrets: Iterable[str]) -> ModelError:
     """A new error like this one, without the credentials that a server may have echoed."""
     text = str(error)
     for secret in secrets:

@@ -1,11 +1,11 @@
-"""What the clients of OpenAI's two APIs have in common."""
+"""What the clients of model servers have in common."""
 
 import json
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
@@ -17,10 +17,8 @@ from .._image import Image
 from .._info import ModelInfo
 from .._metered import MeteredClient
 from .._types import CreateResult, JsonOutput, LLMMessage, ToolChoice, Tools, ToolSchema, schema_of
-from ._endpoint import Endpoint, Reply, exchange
-
-if TYPE_CHECKING:
-    import openai
+from ._endpoint import Endpoint, Sdk
+from ._exchange import Reply, exchange
 
 DEFAULT_CONTEXT_WINDOW = 128_000
 
@@ -61,7 +59,7 @@ class ServedClient(MeteredClient):
         self._options = dict(options)
 
     @abstractmethod
-    def _path(self, sdk: "openai.AsyncOpenAI", model: str) -> str: ...
+    def _path(self, sdk: Sdk, model: str) -> str: ...
 
     @abstractmethod
     def _fields(self, request: Request) -> dict[str, Any]:
@@ -169,9 +167,9 @@ class ServedClient(MeteredClient):
                 if not request.tools:
                     raise
 
-    def _send(self, sdk: "openai.AsyncOpenAI", request: Request) -> AsyncGenerator[str | CreateResult, None]:
+    def _send(self, sdk: Sdk, request: Request) -> AsyncGenerator[str | CreateResult, None]:
         fields = {name: value for name, value in self._fields(request).items() if value is not None}
-        options: openai.RequestOptions = {"headers": fields.pop("extra_headers")}
+        options = {"headers": fields.pop("extra_headers")}
         if "timeout" in fields:
             options["timeout"] = fields.pop("timeout")
         if not request.tools:
@@ -180,15 +178,7 @@ class ServedClient(MeteredClient):
         history = encode_history(request.messages, self._dialect)
         body = b'{"%b":%b,%b' % (self._history_key.encode(), history, json.dumps(fields)[1:].encode())
         path = self._path(sdk, fields["model"])
-        return exchange(sdk, path, body, options, self._reply(), request.stream, self._endpoint.tokens)
-
-
-def json_format(output: type[BaseModel]) -> dict[str, Any]:
-    """A pydantic model as the strict schema that both APIs take."""
-    import openai
-
-    schema = openai.pydantic_function_tool(output)["function"]["parameters"]
-    return {"name": wire_name(output.__name__), "schema": schema, "strict": True}
+        return exchange(self._endpoint, path, body, options, self._reply(), request.stream)
 
 
 def _unknown(names: set[str]) -> str:

@@ -1,0 +1,1 @@
+"""What the clients of model servers share, whatever their API."""
