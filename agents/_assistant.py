@@ -93,19 +93,22 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         self._tools = [as_tool(tool) for tool in tools or ()]
         exits = [Handoff(target=each) if isinstance(each, str) else each for each in handoffs or ()]
         self._handoffs = {handoff.name: handoff for handoff in exits}
-        self._workbenches = [workbench] if isinstance(workbench, Workbench) else list(workbench or ())
+        self.__workbenches = [workbench] if isinstance(workbench, Workbench) else list(workbench or ())
         if self._tools:
-            self._workbenches.append(StaticStreamWorkbench(self._tools))
-        self._toolbox = _toolbox(self._tools, self._workbenches, exits)
+            self.__workbenches.append(StaticStreamWorkbench(self._tools))
+        self.__toolbox = _toolbox(self._tools, self.__workbenches, exits)
         self._reflect_on_tool_use = (
             bool(output_content_type) if reflect_on_tool_use is None else reflect_on_tool_use
         )
         self._max_tool_iterations = max_tool_iterations
-        self._summary_format, self._summary_formatter = tool_call_summary_format, tool_call_summary_formatter
-        self._output_type, self._output_format = output_content_type, output_content_type_format
+        self.__summary_format, self.__summary_formatter = (
+            tool_call_summary_format,
+            tool_call_summary_formatter,
+        )
+        self.__output_type, self.__output_format = output_content_type, output_content_type_format
         self._memory, self._metadata = memory or (), metadata
-        self._unanswered: list[LLMMessage] | None = None
-        self._prompter = Prompter()
+        self.__unanswered: list[LLMMessage] | None = None
+        self.__prompter = Prompter()
 
     @property
     def model_context(self) -> ChatCompletionContext:
@@ -113,14 +116,17 @@ class AssistantAgent(Snapshotted, EmittingAgent):
 
     @property
     def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
-        kinds: list[Any] = [StructuredMessage[self._output_type] if self._output_type else TextMessage]  # type: ignore[name-defined]
-        if self._toolbox:
+        kinds: list[Any] = [StructuredMessage[self.__output_type] if self.__output_type else TextMessage]  # type: ignore[name-defined]
+        if self.__toolbox:
             kinds.append(ToolCallSummaryMessage)
         if self._handoffs:
             kinds.append(HandoffMessage)
         # What an agent or team used as a tool says passes through this agent into the team's thread.
         inner = [
-            k for t in self._tools if isinstance(t, TaskRunnerTool) for k in t.runner.produced_message_types
+            k
+            for t in self._tools
+            if isinstance(t, TaskRunnerTool)
+            for k in t._greenroom_runner.produced_message_types
         ]
         return kinds + [kind for kind in inner if not MessageFactory().is_registered(kind)]
 
@@ -130,7 +136,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
 
     def get_workbenches(self) -> Sequence[Workbench]:
         """What was given as `workbench`, or else the one that holds the tools."""
-        return tuple(self._workbenches)
+        return tuple(self.__workbenches)
 
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
@@ -142,24 +148,24 @@ class AssistantAgent(Snapshotted, EmittingAgent):
                 inner.append(message)
             await emit(message)
 
-        await self._hear(messages)
+        await self.__hear(messages)
         for memory in self._memory:
             update = await memory.update_context(self._model_context)
             if update and update.memories.results:
                 await report(MemoryQueryEvent(content=update.memories.results, source=self.name))
-        reply = await self._work(token, report)
-        self._unanswered = None
+        reply = await self.__work(token, report)
+        self.__unanswered = None
         return Response(chat_message=reply, inner_messages=inner)
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
-        self._unanswered, self._prompter = None, Prompter()
+        self.__unanswered, self.__prompter = None, Prompter()
         await self._model_context.clear()
-        await self._toolbox.forget()
+        await self.__toolbox.forget()
 
     async def snapshot(self) -> Snapshot:
         context = await snapshot_of(self._model_context)
         state = {"type": "AssistantAgentState", "version": "1.0.0", "llm_context": context}
-        if workbenches := await self._toolbox.snapshot():
+        if workbenches := await self.__toolbox.snapshot():
             state["workbenches"] = workbenches
         return state
 
@@ -167,70 +173,70 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         AssistantAgentState.read(state, "llm_context")
         before = await AssistantAgent.snapshot(self)
         try:
-            await self._load(state)
+            await self.__load(state)
         except Exception:
-            await self._load(thaw(before))
+            await self.__load(thaw(before))
             raise
-        self._unanswered, self._prompter = None, Prompter()
+        self.__unanswered, self.__prompter = None, Prompter()
 
-    async def _load(self, state: Mapping[str, Any]) -> None:
+    async def __load(self, state: Mapping[str, Any]) -> None:
         with StateError.at("llm_context"):
             await self._model_context.load_state(state["llm_context"])
         with StateError.at("workbenches"):
-            await self._toolbox.load_state(state.get("workbenches", {}))
+            await self.__toolbox.load_state(state.get("workbenches", {}))
 
-    async def _hear(self, messages: Sequence[BaseChatMessage]) -> None:
+    async def __hear(self, messages: Sequence[BaseChatMessage]) -> None:
         heard: list[LLMMessage] = []
         for message in messages:
             if isinstance(message, HandoffMessage):
                 heard += message.context
             heard.append(message.to_model_message())
         # The same messages again, after a turn that failed, are a retry: the context has them already.
-        if heard == self._unanswered and heard[-1] in await self._model_context.get_messages():
+        if heard == self.__unanswered and heard[-1] in await self._model_context.get_messages():
             return
         for each in heard:
             await self._model_context.add_message(each)
-        self._unanswered = heard or self._unanswered
+        self.__unanswered = heard or self.__unanswered
 
-    async def _work(self, token: CancellationToken, report: Emit) -> BaseChatMessage:
+    async def __work(self, token: CancellationToken, report: Emit) -> BaseChatMessage:
         for _ in range(self._max_tool_iterations):
-            offer = await self._toolbox.offer()
-            result, message_id = await self._ask(offer, token, report)
+            offer = await self.__toolbox.offer()
+            result, message_id = await self._greenroom_ask(offer, token, report)
             if isinstance(result.content, str):
-                return await self._answer(result.content, result, message_id)
+                return await self.__answer(result.content, result, message_id)
             calls = result.content
             await report(ToolCallRequestEvent(content=calls, source=self.name, models_usage=result.usage))
-            results, pictures = await self._toolbox.run(offer, calls, token, report)
+            results, pictures = await self.__toolbox.run(offer, calls, token, report)
             # Together, so that no failure between them leaves a call without its results.
-            for message in self._exchange(calls, results, result.thought):
+            for message in self.__exchange(calls, results, result.thought):
                 await self._model_context.add_message(message)
             if pictures and self._model_client.model_info["vision"]:
                 await self._model_context.add_message(pictures)
             await report(ToolCallExecutionEvent(content=results, source=self.name))
-            if handoff := self._handoff(calls, results, result.thought):
+            if handoff := self.__handoff(calls, results, result.thought):
                 return handoff
         if self._reflect_on_tool_use:
             # The tools go along: some servers refuse a history of calls without them.
-            result, message_id = await self._ask(offer, token, report, tool_choice="none")
+            result, message_id = await self._greenroom_ask(offer, token, report, tool_choice="none")
             if not isinstance(result.content, str):
                 raise RuntimeError("Asked to reflect on its tool results, the model called more tools.")
-            return await self._answer(result.content, result, message_id)
-        text = "\n".join(map(self._summarize, calls, results))
+            return await self.__answer(result.content, result, message_id)
+        text = "\n".join(map(self.__summarize, calls, results))
         return ToolCallSummaryMessage(content=text, source=self.name, tool_calls=calls, results=results)
 
-    async def _ask(
+    async def _greenroom_ask(
         self, offer: Offer, token: CancellationToken, report: Emit, **options: Any
     ) -> tuple[CreateResult, str]:
         """The model's reply, and the id that its chunks gave the message to come."""
         message_id = new_id()
         result = await ask_model(
             self._model_client,
-            await self._prompt(),
+            await self.__prompt(),
             stream_to=report if self._model_client_stream else None,
             source=self.name,
             message_id=message_id,
             tools=[schema for _, schema in offer.values()],
-            json_output=self._output_type,
+            json_output=self.__output_type,
             cancellation_token=token,
             **options,
         )
@@ -238,18 +244,18 @@ class AssistantAgent(Snapshotted, EmittingAgent):
             await report(ThoughtEvent(content=result.thought, source=self.name))
         return result, message_id
 
-    async def _prompt(self) -> list[LLMMessage]:
+    async def __prompt(self) -> list[LLMMessage]:
         messages = [*self._system_messages, *await self._model_context.get_messages()]
         if not self._model_context.append_only:
             return messages
-        return self._prompter.ready(messages, self._model_client)
+        return self.__prompter.ready(messages, self._model_client)
 
-    async def _answer(self, text: str, result: CreateResult, message_id: str) -> BaseChatMessage:
+    async def __answer(self, text: str, result: CreateResult, message_id: str) -> BaseChatMessage:
         fields: dict[str, Any] = {"id": message_id, "source": self.name, "models_usage": result.usage}
-        if self._output_type:
-            content = self._output_type.model_validate_json(text)
-            kind: Any = StructuredMessage[self._output_type]  # type: ignore[name-defined]
-            reply: BaseChatMessage = kind(content=content, format_string=self._output_format, **fields)
+        if self.__output_type:
+            content = self.__output_type.model_validate_json(text)
+            kind: Any = StructuredMessage[self.__output_type]  # type: ignore[name-defined]
+            reply: BaseChatMessage = kind(content=content, format_string=self.__output_format, **fields)
         else:
             reply = TextMessage(content=text, **fields)
         await self._model_context.add_message(
@@ -257,7 +263,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         )
         return reply
 
-    def _exchange(
+    def __exchange(
         self, calls: list[FunctionCall], results: list[FunctionExecutionResult], thought: str | None
     ) -> list[LLMMessage]:
         return [
@@ -265,7 +271,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
             FunctionExecutionResultMessage(content=results),
         ]
 
-    def _handoff(
+    def __handoff(
         self, calls: list[FunctionCall], results: list[FunctionExecutionResult], thought: str | None
     ) -> HandoffMessage | None:
         """The first handoff among the calls. The other tool calls travel with it."""
@@ -274,17 +280,17 @@ class AssistantAgent(Snapshotted, EmittingAgent):
             return None
         context: list[LLMMessage] = []
         if others := [call for call in calls if call.name not in self._handoffs]:
-            context = self._exchange(others, [r for r in results if r.name not in self._handoffs], thought)
+            context = self.__exchange(others, [r for r in results if r.name not in self._handoffs], thought)
         elif thought:
             context = [AssistantMessage(content=thought, source=self.name)]
         return HandoffMessage(
             content=handoff.message, target=handoff.target, source=self.name, context=context
         )
 
-    def _summarize(self, call: FunctionCall, result: FunctionExecutionResult) -> str:
-        if self._summary_formatter:
-            return self._summary_formatter(call, result)
-        return self._summary_format.format(
+    def __summarize(self, call: FunctionCall, result: FunctionExecutionResult) -> str:
+        if self.__summary_formatter:
+            return self.__summary_formatter(call, result)
+        return self.__summary_format.format(
             tool_name=call.name, arguments=call.arguments, result=result.content, is_error=result.is_error
         )
 

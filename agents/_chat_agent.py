@@ -3,9 +3,10 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from greenroom.runtime import CancellationToken, trace_invoke_agent_span
+from greenroom.runtime._support._internal import implementer
 from greenroom.state import BaseState
 
 from ._protocols import ChatAgent, Response, Task, TaskResult, task_messages
@@ -100,6 +101,12 @@ class BaseChatAgent(ChatAgent):
 class EmittingAgent(BaseChatAgent):
     """An agent written as one coroutine, `respond`, from which both `on_messages` and its stream follow."""
 
+    _greenroom_responder: ClassVar[type["EmittingAgent"]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._greenroom_responder = implementer(cls, "respond")
+
     @abstractmethod
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
@@ -112,14 +119,16 @@ class EmittingAgent(BaseChatAgent):
         token = cancellation_token or CancellationToken()
         with token.scope():
             if _stream_of(self) is EmittingAgent.on_messages_stream:
-                return await self.respond(messages, token, _ignore)
+                return await _respond(self, messages, token, _ignore)
             return await _read(self, self.on_messages_stream(messages, token), _ignore)
 
     async def on_messages_stream(
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> AsyncGenerator[AnyMessage | Response, None]:
         relay: Relay[AnyMessage | Response] = Relay(cancellation_token)
-        async with aclosing(relay.stream(lambda: self.respond(messages, relay.token, relay.send))) as stream:
+        async with aclosing(
+            relay.stream(lambda: _respond(self, messages, relay.token, relay.send))
+        ) as stream:
             async for item in stream:
                 yield item
 
@@ -131,7 +140,7 @@ async def take_turn(
     stream = _stream_of(agent)
     with trace_invoke_agent_span(agent.name, agent_description=agent.description):
         if stream is EmittingAgent.on_messages_stream:
-            return await cast(EmittingAgent, agent).respond(messages, token, emit)
+            return await _respond(cast(EmittingAgent, agent), messages, token, emit)
         if stream is not BaseChatAgent.on_messages_stream:
             return await _read(agent, agent.on_messages_stream(messages, token), emit)
         response = await agent.on_messages(messages, token)
@@ -140,6 +149,12 @@ async def take_turn(
         for message in response.inner_messages or ():
             await emit(message)
         return response
+
+
+def _respond(
+    agent: EmittingAgent, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
+) -> Awaitable[Response]:
+    return agent._greenroom_responder.respond(agent, messages, token, emit)
 
 
 def _stream_of(agent: ChatAgent) -> object:

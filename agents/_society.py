@@ -55,8 +55,8 @@ class SocietyOfMindAgent(Snapshotted, EmittingAgent):
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> Response:
-        async with self._all_or_nothing():
-            reply = await self._sum_up(await self._consult(messages, token, emit), token)
+        async with self.__all_or_nothing():
+            reply = await self.__sum_up(await self.__consult(messages, token, emit), token)
             for message in messages:
                 passed = message.context if isinstance(message, HandoffMessage) else []
                 for each in (*passed, message.to_model_message()):
@@ -80,10 +80,10 @@ class SocietyOfMindAgent(Snapshotted, EmittingAgent):
         }
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
-        async with self._all_or_nothing():
-            await self._load(state)
+        async with self.__all_or_nothing():
+            await self.__load(state)
 
-    async def _consult(
+    async def __consult(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> list[BaseChatMessage]:
         task = list(messages)
@@ -102,30 +102,30 @@ class SocietyOfMindAgent(Snapshotted, EmittingAgent):
                     await emit(item)
         return [message for message in result.messages if isinstance(message, BaseChatMessage)]
 
-    async def _sum_up(self, said: Sequence[BaseChatMessage], token: CancellationToken) -> TextMessage:
+    async def __sum_up(self, said: Sequence[BaseChatMessage], token: CancellationToken) -> TextMessage:
         if not said:
             return TextMessage(content="No response.", source=self.name)
         talk = [message.to_model_message() for message in said]
-        prompt = [self._direct(self._instruction), *talk, self._direct(self._response_prompt)]
+        prompt = [self.__direct(self._instruction), *talk, self.__direct(self._response_prompt)]
         result = await ask_model(self._model_client, prompt, cancellation_token=token)
         return TextMessage(content=str(result.content), source=self.name, models_usage=result.usage)
 
-    def _direct(self, text: str) -> SystemMessage | UserMessage:
+    def __direct(self, text: str) -> SystemMessage | UserMessage:
         if self._model_client.model_info.get("multiple_system_messages"):
             return SystemMessage(content=text)
         return UserMessage(content=text, source="user")
 
     @asynccontextmanager
-    async def _all_or_nothing(self) -> AsyncIterator[None]:
+    async def __all_or_nothing(self) -> AsyncIterator[None]:
         before = await SocietyOfMindAgent.snapshot(self)
         try:
             yield
         except BaseException:
             with anyio.CancelScope(shield=True):
-                await self._load(thaw(before))
+                await self.__load(thaw(before))
             raise
 
-    async def _load(self, state: Mapping[str, Any]) -> None:
+    async def __load(self, state: Mapping[str, Any]) -> None:
         saved = SocietyOfMindAgentState.read(state, "inner_team_state")
         with StateError.at("inner_team_state"):
             await self._team.load_state(saved.inner_team_state)

@@ -43,7 +43,7 @@ class UserProxyAgent(EmittingAgent):
     ) -> None:
         super().__init__(name, description)
         self.input_func = input_func
-        self._line: Future[str] | None = None
+        self.__line: Future[str] | None = None
 
     @property
     def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
@@ -60,7 +60,7 @@ class UserProxyAgent(EmittingAgent):
         step = Step.begin("input", self.name, lambda: prompt)
         request_id = step.ask_id("input") if step else str(uuid4())
         await emit(UserInputRequestedEvent(request_id=request_id, source=self.name))
-        read = partial(self._read, prompt, request_id, token)
+        read = partial(self.__read, prompt, request_id, token)
         if step and self.input_func is None:
             read = partial(step.ask, "input", prompt)
         text = await (step.run(read, str, str) if step else read())
@@ -73,11 +73,11 @@ class UserProxyAgent(EmittingAgent):
     async def on_reset(self, cancellation_token: CancellationToken | None = None) -> None:
         """A proxy keeps nothing."""
 
-    async def _read(self, prompt: str, request_id: str, token: CancellationToken) -> str:
+    async def __read(self, prompt: str, request_id: str, token: CancellationToken) -> str:
         restore = _request_id.set(request_id)
         try:
             with open_ended_wait(token):
-                return await self._call(prompt, token)
+                return await self.__call(prompt, token)
         except ConversationError:
             raise
         except Exception as error:
@@ -85,22 +85,22 @@ class UserProxyAgent(EmittingAgent):
         finally:
             _request_id.reset(restore)
 
-    async def _call(self, prompt: str, token: CancellationToken) -> str:
+    async def __call(self, prompt: str, token: CancellationToken) -> str:
         function: Any = self.input_func
         if function is None or function is input:
-            return await self._read_console(prompt)
+            return await self.__read_console(prompt)
         is_async = any(map(inspect.iscoroutinefunction, (function, function.__call__)))
         if is_async and len(inspect.signature(function).parameters) > 1:
             return await function(prompt, token)  # type: ignore[no-any-return]
         text: str = await call_function(partial(function, prompt))
         return text
 
-    async def _read_console(self, prompt: str) -> str:
+    async def __read_console(self, prompt: str) -> str:
         # A read that was cancelled still waits, and will get the next line: take it over.
-        if self._line is None:
-            self._line = start_daemon(partial(input, prompt))
+        if self.__line is None:
+            self.__line = start_daemon(partial(input, prompt))
         else:
             print(prompt, end="", flush=True)
-        await future_done(self._line)
-        line, self._line = self._line, None
+        await future_done(self.__line)
+        line, self.__line = self.__line, None
         return line.result()

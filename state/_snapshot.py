@@ -6,7 +6,9 @@ A snapshot is a tree of plain data whose long lists are `History` views. Nothing
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
+
+from greenroom.runtime._support._internal import implementer
 
 Snapshot = Mapping[str, Any]
 
@@ -47,12 +49,18 @@ def thaw(snapshot: Any) -> Any:
 class Snapshotted(ABC):
     """Something that derives `save_state` from a cheap `snapshot`."""
 
+    _greenroom_snapshotter: ClassVar[type["Snapshotted"]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._greenroom_snapshotter = implementer(cls, "snapshot")
+
     @abstractmethod
     async def snapshot(self) -> Snapshot: ...
 
     async def save_state(self) -> Mapping[str, Any]:
         """The state as plain JSON data."""
-        state: dict[str, Any] = thaw(await self.snapshot())
+        state: dict[str, Any] = thaw(await self._greenroom_snapshotter.snapshot(self))
         return state
 
 
@@ -65,8 +73,8 @@ async def snapshot_of(owner: Stateful) -> Snapshot:
     if isinstance(owner, Snapshotted):
         # Whichever of the two methods was defined last knows the whole state.
         for base in type(owner).__mro__:
-            if "snapshot" in vars(base):
-                return await owner.snapshot()
+            if base is owner._greenroom_snapshotter:
+                return await owner._greenroom_snapshotter.snapshot(owner)
             if "save_state" in vars(base):
                 break
     copied: Snapshot = thaw(await owner.save_state())

@@ -56,7 +56,7 @@ class BaseGroupChat(Snapshotted, Team):
         self.__termination_condition = termination_condition
         produced = [kind for each in participants for kind in each.produced_message_types]
         message_types = MessageTypes([*(custom_message_types or ()), *produced])
-        self._team_engine = Engine(
+        self._greenroom_engine = Engine(
             self._participants,
             [engine_of(each) for each in participants if isinstance(each, BaseGroupChat)],
             policy,
@@ -76,7 +76,7 @@ class BaseGroupChat(Snapshotted, Team):
 
     @property
     def produced_message_types(self) -> Sequence[type[AnyMessage]]:
-        return self._team_engine.message_types.custom
+        return self._greenroom_engine.message_types.custom
 
     def get_termination_condition(self) -> TerminationCondition | None:
         return self.__termination_condition
@@ -88,7 +88,7 @@ class BaseGroupChat(Snapshotted, Team):
         cancellation_token: CancellationToken | None = None,
         output_task_messages: bool = True,
     ) -> TaskResult:
-        engine = self._team_engine
+        engine = self._greenroom_engine
         run = Run(engine.read_task(task), cancellation_token, streaming=False, echo_task=output_task_messages)
         return await engine.result(run)
 
@@ -100,7 +100,7 @@ class BaseGroupChat(Snapshotted, Team):
         output_task_messages: bool = True,
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
         """A reader that stops reading holds the team between turns. Closing the stream stops the team."""
-        engine = self._team_engine
+        engine = self._greenroom_engine
         run = Run(engine.read_task(task), cancellation_token, streaming=True, echo_task=output_task_messages)
         async with aclosing(engine.stream(run)) as stream:
             async for item in stream:
@@ -108,38 +108,38 @@ class BaseGroupChat(Snapshotted, Team):
 
     async def reset(self) -> None:
         """Forget everything that was said."""
-        await self._team_engine.reset()
+        await self._greenroom_engine.reset()
 
     async def pause(self) -> None:
         """Hold the team at the next turn boundary, and tell each participant now."""
-        _require_started(self._team_engine, "paused")
-        self._team_engine.pause(True)
+        _require_started(self._greenroom_engine, "paused")
+        self._greenroom_engine.pause(True)
         for each in self._participants:
             await (each.pause() if isinstance(each, Team) else each.on_pause(CancellationToken()))
 
     async def resume(self) -> None:
-        _require_started(self._team_engine, "resumed")
+        _require_started(self._greenroom_engine, "resumed")
         for each in self._participants:
             await (each.resume() if isinstance(each, Team) else each.on_resume(CancellationToken()))
-        self._team_engine.pause(False)
+        self._greenroom_engine.pause(False)
 
     async def snapshot(self) -> Snapshot:
-        return await self._team_engine.snapshot()
+        return await self._greenroom_engine.snapshot()
 
     async def save_state(self, *, keys: Literal["id", "name"] = "id") -> Mapping[str, Any]:
         """The `TeamState` at the last turn boundary, as JSON data. AutoGen loads it with `keys="name"`."""
         if keys not in ("id", "name"):
             raise ValueError(f'keys must be "id" or "name", not {keys!r}')
-        state: Mapping[str, Any] = thaw(await self.snapshot())
+        state: Mapping[str, Any] = thaw(await self._greenroom_engine.snapshot())
         return state if keys == "id" else TeamParts.split(state).by_name()
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """Replace all history with a saved state. If any of it is bad, raise `StateError` instead."""
-        await self._team_engine.load_state(state)
+        await self._greenroom_engine.load_state(state)
 
     async def close(self) -> None:
         """Stop any run, close the participants and free the actors. The state can still be saved."""
-        await self._team_engine.close()
+        await self._greenroom_engine.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -150,7 +150,7 @@ class BaseGroupChat(Snapshotted, Team):
 
 
 def engine_of(team: BaseGroupChat) -> Engine:
-    return team._team_engine
+    return team._greenroom_engine
 
 
 def _require_started(engine: Engine, verb: str) -> None:

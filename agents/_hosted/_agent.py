@@ -64,11 +64,11 @@ class OpenAIAgent(AssistantAgent):
     async def load_state(self, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and state.get("type") == "OpenAIAgentState":  # as AutoGen saves it
             with StateError.at("history"):
-                messages = [self._from_history(entry) for entry in thaw(state["history"])]
+                messages = [self.__from_history(entry) for entry in thaw(state["history"])]
             state = {"type": "AssistantAgentState", "llm_context": {"messages": messages}}
         await super().load_state(state)
 
-    def _from_history(self, entry: Mapping[str, Any]) -> dict[str, Any]:
+    def __from_history(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         if entry["role"] == "assistant":
             return AssistantMessage(content=entry["content"], source=self.name).model_dump()
         return UserMessage(content=entry["content"], source=entry["role"]).model_dump()

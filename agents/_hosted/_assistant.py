@@ -75,15 +75,15 @@ class OpenAIAssistantAgent(AssistantAgent):
             raise ValueError(f"The assistant {assistant_id!r} {_NO_ASSISTANTS}")
         if thread_id is not None and thread_id.startswith("thread_"):
             raise ValueError(f"The thread {thread_id!r} {_NO_THREADS}")
-        self._hosted, local = split_tools(tools)
-        self._resources, self._given_thread, self._remote = tool_resources or {}, thread_id, _Remote()
-        for kind in self._resources:
-            self._require(kind)
-        self._model = ThreadedModel(
+        self.__hosted, local = split_tools(tools)
+        self.__resources, self.__given_thread, self.__remote = tool_resources or {}, thread_id, _Remote()
+        for kind in self.__resources:
+            self.__require(kind)
+        self.__model = ThreadedModel(
             name,
             client,
             model,
-            self._hosted_tools,
+            self.__hosted_tools,
             metadata=metadata,
             text=_text_format(response_format),
             temperature=temperature,
@@ -93,7 +93,7 @@ class OpenAIAssistantAgent(AssistantAgent):
         )
         super().__init__(
             name,
-            self._model,
+            self.__model,
             tools=local,
             description=description,
             system_message=instructions or "",
@@ -105,41 +105,41 @@ class OpenAIAssistantAgent(AssistantAgent):
     @property
     def thread_id(self) -> str | None:
         """The conversation on the server. It changes if the agent's history and the server's part ways."""
-        return self._model.thread.id if self._model.thread else None
+        return self.__model.thread.id if self.__model.thread else None
 
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> Response:
-        if self._given_thread and not await self.model_context.get_messages():
-            self._model.thread, earlier = await step("read_thread", self._read_thread)
+        if self.__given_thread and not await self.model_context.get_messages():
+            self.__model.thread, earlier = await step("read_thread", self.__read_thread)
             for message in earlier:
                 await self.model_context.add_message(message)
-        self._model.forget_reply(len(await self.model_context.get_messages()))
+        self.__model.forget_reply(len(await self.model_context.get_messages()))
         return await super().respond(messages, token, emit)
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
         """Forget the talk. The files stay, and a thread that was given is read again as it then stands."""
-        self._model.thread = None
+        self.__model.thread = None
         await super().on_reset(cancellation_token)
 
     async def on_upload_for_code_interpreter(
         self, file_paths: FilePaths, cancellation_token: CancellationToken
     ) -> None:
-        self._require("code_interpreter")
-        with cancellation_token.scope(), model_errors(self._model.sdk):
+        self.__require("code_interpreter")
+        with cancellation_token.scope(), model_errors(self.__model.sdk):
             for path in _existing(file_paths):
-                self._remote.code_files.append(await self._upload(path))
+                self.__remote.code_files.append(await self.__upload(path))
 
     async def on_upload_for_file_search(
         self, file_paths: FilePaths, cancellation_token: CancellationToken
     ) -> None:
         """Upload the files to the agent's own vector store, and wait until they can be searched."""
-        self._require("file_search")
-        remote, stores = self._remote, self._model.sdk.vector_stores
-        with cancellation_token.scope(), model_errors(self._model.sdk):
+        self.__require("file_search")
+        remote, stores = self.__remote, self.__model.sdk.vector_stores
+        with cancellation_token.scope(), model_errors(self.__model.sdk):
             for path in _existing(file_paths):
                 remote.vector_store = remote.vector_store or (await stores.create(name=self.name)).id
-                remote.search_files.append(id := await self._upload(path))
+                remote.search_files.append(id := await self.__upload(path))
                 indexed = await stores.files.create_and_poll(id, vector_store_id=remote.vector_store)
                 if indexed.status != "completed":
                     reason = indexed.last_error.message if indexed.last_error else indexed.status
@@ -147,29 +147,29 @@ class OpenAIAssistantAgent(AssistantAgent):
 
     async def delete_uploaded_files(self, cancellation_token: CancellationToken) -> None:
         """Delete the files that this agent uploaded. Those in `tool_resources` stay."""
-        for ids in self._remote.code_files, self._remote.search_files:
+        for ids in self.__remote.code_files, self.__remote.search_files:
             while ids:
-                await self._delete(self._model.sdk.files.delete, ids[-1], cancellation_token)
+                await self.__delete(self.__model.sdk.files.delete, ids[-1], cancellation_token)
                 ids.pop()
 
     async def delete_vector_store(self, cancellation_token: CancellationToken) -> None:
         """Delete the vector store that this agent made. Those in `tool_resources` stay."""
-        if id := self._remote.vector_store:
-            await self._delete(self._model.sdk.vector_stores.delete, id, cancellation_token)
-            self._remote.vector_store = None
+        if id := self.__remote.vector_store:
+            await self.__delete(self.__model.sdk.vector_stores.delete, id, cancellation_token)
+            self.__remote.vector_store = None
 
     async def delete_assistant(self, cancellation_token: CancellationToken) -> None:
         """Delete the threads that this agent made, which are all that the server has of it."""
-        model = self._model
+        model = self.__model
         if model.thread and model.thread.own:
             model.made.add(model.thread.id)
             model.thread = None
         for id in sorted(model.made):
-            await self._delete(model.sdk.conversations.delete, id, cancellation_token)
+            await self.__delete(model.sdk.conversations.delete, id, cancellation_token)
             model.made.remove(id)
 
     async def snapshot(self) -> Snapshot:
-        remote = self._remote.model_copy(update={"thread": self._model.thread})
+        remote = self.__remote.model_copy(update={"thread": self.__model.thread})
         return {**await super().snapshot(), "remote": remote.model_dump()}
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
@@ -184,26 +184,26 @@ class OpenAIAssistantAgent(AssistantAgent):
         with StateError.at("remote"):
             remote = _Remote.model_validate(state.get("remote", {}) if isinstance(state, Mapping) else {})
         await super().load_state(state)
-        self._remote, self._model.thread = remote, remote.thread
+        self.__remote, self.__model.thread = remote, remote.thread
 
-    async def _ask(self, *args: Any, **options: Any) -> tuple[CreateResult, str]:
-        reply = await super()._ask(*args, **options)
+    async def _greenroom_ask(self, *args: Any, **options: Any) -> tuple[CreateResult, str]:
+        reply = await super()._greenroom_ask(*args, **options)
         # A reply that is read from a record moves no thread, so where the thread stood is recorded too.
-        self._model.thread = await step("thread", self._current_thread)
+        self.__model.thread = await step("thread", self.__current_thread)
         return reply
 
-    async def _current_thread(self) -> Thread | None:
-        return self._model.thread
+    async def __current_thread(self) -> Thread | None:
+        return self.__model.thread
 
-    async def _read_thread(self) -> tuple[Thread, list[LLMMessage]]:
-        assert self._given_thread is not None
-        return await self._model.adopt(self._given_thread)
+    async def __read_thread(self) -> tuple[Thread, list[LLMMessage]]:
+        assert self.__given_thread is not None
+        return await self.__model.adopt(self.__given_thread)
 
-    def _hosted_tools(self) -> list[dict[str, Any]]:
+    def __hosted_tools(self) -> list[dict[str, Any]]:
         """The server's tools, each with the files that it was given and those uploaded since."""
-        tools, remote = [], self._remote
-        for tool in self._hosted:
-            given = self._resources.get(tool["type"], {})
+        tools, remote = [], self.__remote
+        for tool in self.__hosted:
+            given = self.__resources.get(tool["type"], {})
             if tool["type"] == "file_search":
                 ids = [*tool.get("vector_store_ids", ()), *given.get("vector_store_ids", ())]
                 ids += [remote.vector_store] if remote.vector_store else []
@@ -216,23 +216,23 @@ class OpenAIAssistantAgent(AssistantAgent):
             tools.append(tool)
         return tools
 
-    def _require(self, kind: str) -> None:
+    def __require(self, kind: str) -> None:
         """Raise unless the agent has a tool of this kind that can be given files."""
-        tool = next((tool for tool in self._hosted if tool["type"] == kind), None)
+        tool = next((tool for tool in self.__hosted if tool["type"] == kind), None)
         if tool is None:
             raise ValueError(f"The agent has no {kind} to use these files: add {kind!r} to its tools.")
         if isinstance(tool.get("container"), str):
             raise ValueError("Files cannot be added to a container that is given by its id.")
 
-    async def _upload(self, path: Path) -> str:
-        return (await self._model.sdk.files.create(file=path, purpose="assistants")).id
+    async def __upload(self, path: Path) -> str:
+        return (await self.__model.sdk.files.create(file=path, purpose="assistants")).id
 
-    async def _delete(
+    async def __delete(
         self, delete: Callable[[str], Awaitable[object]], id: str, token: CancellationToken
     ) -> None:
         import openai
 
-        with token.scope(), model_errors(self._model.sdk), suppress(openai.NotFoundError):
+        with token.scope(), model_errors(self.__model.sdk), suppress(openai.NotFoundError):
             await delete(id)
 
 

@@ -114,7 +114,7 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
         self._system_messages = [] if system_message is None else [SystemMessage(content=system_message)]
         self._max_retries_on_error, self._sources = max_retries_on_error, sources
         languages = ("python", "sh") if supported_languages is None else supported_languages
-        self._languages = [language.lower() for language in languages]
+        self.__languages = [language.lower() for language in languages]
 
     @property
     def model_context(self) -> ChatCompletionContext:
@@ -128,10 +128,10 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> Response:
         if self._model_client is None:
-            return Response(chat_message=await self._run_for_others(messages, token))
+            return Response(chat_message=await self.__run_for_others(messages, token))
         before = await snapshot_of(self._model_context)
         try:
-            return Response(chat_message=await self._solve(messages, token, emit))
+            return Response(chat_message=await self.__solve(messages, token, emit))
         except BaseException:
             with anyio.CancelScope(shield=True):  # so that a second try does not hear its task twice
                 await self._model_context.load_state(thaw(before))
@@ -139,14 +139,14 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
 
     async def extract_code_blocks_from_messages(self, messages: Sequence[BaseChatMessage]) -> list[CodeBlock]:
         heeded = [m for m in messages if self._sources is None or m.source in self._sources]
-        return [block for m in heeded if isinstance(m, TextMessage) for block in self._blocks(m.content)]
+        return [block for m in heeded if isinstance(m, TextMessage) for block in self.__blocks(m.content)]
 
     async def execute_code_block(
         self, code_blocks: list[CodeBlock], cancellation_token: CancellationToken
     ) -> CodeResult:
         """Get approval, run the blocks, and word the output so that a failure or a silence is plain."""
         if self._approval_func:
-            verdict = await self._seek_approval(self._approval_func, code_blocks)
+            verdict = await self.__seek_approval(self._approval_func, code_blocks)
             if not verdict.approved:
                 return CodeResult(1, f"Code execution was not approved. Reason: {verdict.reason}")
         result = await self._code_executor.execute_code_blocks(code_blocks, cancellation_token)
@@ -174,14 +174,14 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
         with StateError.at("llm_context"):
             await self._model_context.load_state(state["llm_context"])
 
-    def _blocks(self, text: str) -> list[CodeBlock]:
+    def __blocks(self, text: str) -> list[CodeBlock]:
         return [
             CodeBlock(textwrap.dedent(match["code"].replace("\r\n", "\n")), match["language"].lower())
             for match in _FENCE.finditer(text)
-            if match["closed"] and match["language"].lower() in self._languages
+            if match["closed"] and match["language"].lower() in self.__languages
         ]
 
-    async def _seek_approval(self, judge: ApprovalFuncType, blocks: Iterable[CodeBlock]) -> ApprovalResponse:
+    async def __seek_approval(self, judge: ApprovalFuncType, blocks: Iterable[CodeBlock]) -> ApprovalResponse:
         code = "\n\n".join(f"```{block.language}\n{block.code}\n```" for block in blocks)
         request = ApprovalRequest(code=code, context=await self._model_context.get_messages())
 
@@ -192,17 +192,17 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
         with Step.effect(step):
             return await (step.run(ask, dict, ApprovalResponse.model_validate) if step else ask())
 
-    async def _run_for_others(
+    async def __run_for_others(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken
     ) -> TextMessage:
         if blocks := await self.extract_code_blocks_from_messages(messages):
             text = (await self.execute_code_block(blocks, token)).output
         else:
-            fences = " or ".join(f"```{language}" for language in self._languages)
+            fences = " or ".join(f"```{language}" for language in self.__languages)
             text = f"No code blocks found in the thread. Send code in a Markdown block marked {fences}."
         return TextMessage(content=text, source=self.name)
 
-    async def _solve(
+    async def __solve(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> TextMessage:
         for message in messages:
@@ -210,40 +210,40 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
             for heard in (*handed, message.to_model_message()):
                 await self._model_context.add_message(heard)
         for attempt in range(self._max_retries_on_error + 1):
-            reply = await self._speak(token, emit)
-            if not (blocks := self._blocks(reply.content)):
+            reply = await self.__speak(token, emit)
+            if not (blocks := self.__blocks(reply.content)):
                 return reply
-            await emit(self._generated(reply, attempt, blocks))
+            await emit(self.__generated(reply, attempt, blocks))
             result = await self.execute_code_block(blocks, token)
             await self._model_context.add_message(UserMessage(content=result.output, source=self.name))
             await emit(CodeExecutionEvent(retry_attempt=attempt, result=result, source=self.name))
             if not result.exit_code or attempt == self._max_retries_on_error:
                 break
-            if not await self._should_retry(attempt, token, emit):
+            if not await self.__should_retry(attempt, token, emit):
                 break
-        return await self._speak(token, emit)
+        return await self.__speak(token, emit)
 
-    async def _speak(self, token: CancellationToken, emit: Emit) -> TextMessage:
-        reply, thought = await self._ask(token, stream_to=emit if self._model_client_stream else None)
+    async def __speak(self, token: CancellationToken, emit: Emit) -> TextMessage:
+        reply, thought = await self.__ask(token, stream_to=emit if self._model_client_stream else None)
         if thought:
             await emit(ThoughtEvent(content=thought, source=self.name))
         said = AssistantMessage(content=reply.content, thought=thought, source=self.name)
         await self._model_context.add_message(said)
         return reply
 
-    async def _should_retry(self, attempt: int, token: CancellationToken, emit: Emit) -> bool:
+    async def __should_retry(self, attempt: int, token: CancellationToken, emit: Emit) -> bool:
         question = UserMessage(content=_SHOULD_RETRY, source=self.name)
-        reply, _ = await self._ask(token, question, json_output=RetryDecision)
+        reply, _ = await self.__ask(token, question, json_output=RetryDecision)
         try:
             decision = RetryDecision.model_validate_json(reply.content)
         except ValidationError:
             return True  # only a clear no gives up a try that the user allowed
         if decision.retry:
             reply.content = f"Trying again: {decision.reason}"
-            await emit(self._generated(reply, attempt, []))
+            await emit(self.__generated(reply, attempt, []))
         return decision.retry
 
-    async def _ask(
+    async def __ask(
         self, token: CancellationToken, *aside: LLMMessage, **options: Any
     ) -> tuple[TextMessage, str | None]:
         """The model's reply and its thought. What is said `aside` stays out of the context."""
@@ -257,7 +257,7 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
         reply = TextMessage(id=id, content=result.content, source=self.name, models_usage=result.usage)
         return reply, result.thought
 
-    def _generated(self, reply: TextMessage, attempt: int, blocks: list[CodeBlock]) -> CodeGenerationEvent:
+    def __generated(self, reply: TextMessage, attempt: int, blocks: list[CodeBlock]) -> CodeGenerationEvent:
         return CodeGenerationEvent(
             id=reply.id,
             content=reply.content,

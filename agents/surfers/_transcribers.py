@@ -12,6 +12,8 @@ from greenroom.state import ComponentBase
 if TYPE_CHECKING:
     import openai
 
+_loading = threading.Lock()  # not on the transcriber, which could then not be copied
+
 
 class Segment(NamedTuple):
     """What was said between two times, in seconds."""
@@ -36,12 +38,11 @@ class LocalTranscriber(ComponentBase[Any]):
     ) -> None:
         self._model, self._language = os.fspath(model), language
         self._whisper: Any = None
-        self._loading = threading.Lock()
 
     def __call__(self, sound: bytes, /) -> Iterator[Segment]:
         from ._whisper import load
 
-        with self._loading:
+        with _loading:
             self._whisper = self._whisper or load(self._model)
         # Without the filter, Whisper makes up words for silence.
         segments, _ = self._whisper.transcribe(io.BytesIO(sound), language=self._language, vad_filter=True)

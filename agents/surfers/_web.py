@@ -96,7 +96,7 @@ class MultimodalWebSurfer(AssistantAgent):
             **({"viewport": {"width": 1440, "height": 900}} if to_resize_viewport else {"no_viewport": True}),
         }
         folder = Path(downloads_folder).absolute() if downloads_folder else None
-        self._viewer = WebViewer(
+        self.__viewer = WebViewer(
             partial(_launch, policy, launch, folder, max_download_size, timeout),
             start_page=start_page,
             search_url=search_url if search_url and _allows(policy, search_url) else None,
@@ -109,7 +109,7 @@ class MultimodalWebSurfer(AssistantAgent):
         super().__init__(
             name,
             model_client,
-            workbench=self._viewer,
+            workbench=self.__viewer,
             description=description,
             system_message=system_message,
             **options,
@@ -131,7 +131,7 @@ class MultimodalWebSurfer(AssistantAgent):
         return response
 
     async def close(self) -> None:
-        await self._viewer.stop()
+        await self.__viewer.stop()
         await super().close()
 
 

@@ -96,11 +96,11 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
     @property
     def schema(self) -> ToolSchema:
         return ToolSchema(
-            name=self.name, description=self.description, parameters=self._parameters, strict=self._strict
+            name=self.name, description=self.description, parameters=self.__parameters, strict=self._strict
         )
 
     @cached_property
-    def _parameters(self) -> ParametersSchema:
+    def __parameters(self) -> ParametersSchema:
         parameters = parameters_schema(self._args_type)
         optional = set(parameters["properties"]) - set(parameters["required"])
         if self._strict and (optional or parameters["additionalProperties"]):
@@ -132,7 +132,7 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
         with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
             return await ToolCall(self, args).run(lambda: self.run(valid, cancellation_token))
 
-    def _keeps_state(self) -> bool:
+    def _greenroom_keeps_state(self) -> bool:
         """Its class says so, even while the state is empty."""
         return type(self).save_state_json is not BaseTool.save_state_json
 

@@ -52,50 +52,50 @@ class HttpTool(BaseTool[BaseModel, Any]):
         _check_choice("scheme", scheme, ("http", "https"))
         _check_choice("method", method, _METHODS)
         _check_choice("return_type", return_type, ("text", "json"))
-        self._json_schema = {"type": "object", "properties": {}, **json_schema}
-        super().__init__(schema_to_pydantic_model(self._json_schema, name), object, name, description)
-        self._origin = _origin(scheme, host, port)
-        self._path = _checked_path(path, self._json_schema["properties"])
-        self._headers = _checked_headers(headers or {})
-        self._method = method
-        self._returns_json = return_type == "json"
-        self._timeout = timeout
-        self._max_response_size = max_response_size
+        self.__json_schema = {"type": "object", "properties": {}, **json_schema}
+        super().__init__(schema_to_pydantic_model(self.__json_schema, name), object, name, description)
+        self.__origin = _origin(scheme, host, port)
+        self.__path = _checked_path(path, self.__json_schema["properties"])
+        self.__headers = _checked_headers(headers or {})
+        self.__method = method
+        self.__returns_json = return_type == "json"
+        self.__timeout = timeout
+        self.__max_response_size = max_response_size
 
     @property
     def schema(self) -> ToolSchema:
-        parameters = cast(ParametersSchema, self._json_schema)
+        parameters = cast(ParametersSchema, self.__json_schema)
         return ToolSchema(name=self.name, description=self.description, parameters=parameters, strict=False)
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
         given = args.model_dump(mode="json", exclude_unset=True)
         defaults = args.model_dump(mode="json", exclude=set(given), exclude_none=True)
-        path, rest = _fill_path(self._path, given | defaults)
-        with cancellation_token.scope(), anyio.move_on_after(self._timeout):
-            if self._method in ("GET", "DELETE"):
-                return await self._request(path + _query(rest), None)
-            return await self._request(path, rest)
-        raise TimeoutError(f"{self._origin} did not answer within {self._timeout:g} seconds")
+        path, rest = _fill_path(self.__path, given | defaults)
+        with cancellation_token.scope(), anyio.move_on_after(self.__timeout):
+            if self.__method in ("GET", "DELETE"):
+                return await self.__request(path + _query(rest), None)
+            return await self.__request(path, rest)
+        raise TimeoutError(f"{self.__origin} did not answer within {self.__timeout:g} seconds")
 
-    async def _request(self, target: str, body: dict[str, Any] | None) -> Any:
+    async def __request(self, target: str, body: dict[str, Any] | None) -> Any:
         import httpx2
 
         data = bytearray()
         try:
             async with (
-                httpx2.AsyncClient(headers=self._headers, timeout=None, verify=_tls()) as client,
-                client.stream(self._method, self._origin + target, json=body) as response,
+                httpx2.AsyncClient(headers=self.__headers, timeout=None, verify=_tls()) as client,
+                client.stream(self.__method, self.__origin + target, json=body) as response,
             ):
                 async for chunk in response.aiter_bytes():
                     data += chunk
-                    if len(data) > self._max_response_size:
-                        raise ValueError(f"The reply is over the limit of {self._max_response_size:,} bytes")
+                    if len(data) > self.__max_response_size:
+                        raise ValueError(f"The reply is over the limit of {self.__max_response_size:,} bytes")
         except httpx2.HTTPError as error:
-            raise ConnectionError(f"The request to {self._origin} failed: {error!r}") from error
+            raise ConnectionError(f"The request to {self.__origin} failed: {error!r}") from error
         text = data.decode(response.encoding or "utf-8", "replace").removeprefix("\ufeff")
         if not response.is_success:
             raise RuntimeError(f"HTTP {response.status_code} {response.reason_phrase}: {_excerpt(text)}")
-        if not self._returns_json:
+        if not self.__returns_json:
             return text
         try:
             return json.loads(text) if text else None

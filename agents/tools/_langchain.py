@@ -47,17 +47,17 @@ class LangChainToolAdapter(BaseTool[BaseModel, Any], Component[_Config]):
         super().__init__(_Arguments, object, langchain_tool.name, langchain_tool.description)
         self._langchain_tool = langchain_tool
         parameters = convert_to_openai_function(langchain_tool).get("parameters", {})
-        self._json_schema = {"type": "object", "properties": {}, **parameters}
+        self.__json_schema = {"type": "object", "properties": {}, **parameters}
 
     @property
     def schema(self) -> ToolSchema:
-        parameters = cast(ParametersSchema, self._json_schema)
+        parameters = cast(ParametersSchema, self.__json_schema)
         return ToolSchema(name=self.name, description=self.description, parameters=parameters, strict=False)
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
         tool, arguments = self._langchain_tool, args.model_dump()
         if not isinstance(tool.args_schema, dict):  # an injected argument is not the model's to give
-            shown = self._json_schema["properties"]
+            shown = self.__json_schema["properties"]
             arguments = {name: value for name, value in arguments.items() if name in shown}
         with cancellation_token.scope():
             return await call_function(partial(tool.arun if _is_async(tool) else tool.run, arguments))

@@ -38,6 +38,9 @@ class CallQueue:
         self.version = 0
         """Of the newest state that a call has recorded or read back."""
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> CallQueue:
+        return CallQueue()  # a semaphore cannot be copied, and no call waits for the copy
+
     @asynccontextmanager
     async def take(self, known_suspensions: int = 0) -> AsyncIterator[None]:
         async with self._queue:
@@ -98,7 +101,7 @@ class Call(ABC):
         return bool(await self._save_state())
 
     def _turns(self, step: Step) -> CallQueue:
-        by_recorder = vars(self._owner).setdefault("_turns_by_recorder", WeakKeyDictionary())
+        by_recorder = vars(self._owner).setdefault("_greenroom_turns_by_recorder", WeakKeyDictionary())
         turns: CallQueue = by_recorder.setdefault(step.recorder, CallQueue())
         return turns
 
@@ -201,7 +204,7 @@ class ToolCall(Call):
         return value
 
     async def _has_state(self) -> bool:
-        return bool(self._tool._keeps_state())
+        return bool(self._tool._greenroom_keeps_state())
 
     async def _save_state(self) -> Mapping[str, Any]:
         return dict(await self._tool.save_state_json())

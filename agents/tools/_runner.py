@@ -28,8 +28,8 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
         self, runner: ChatAgent | Team, name: str, description: str, return_value_as_last_message: bool
     ) -> None:
         super().__init__(TaskRunnerToolArgs, TaskResult, name, description, strict=True)
-        self.runner, self._last_only = runner, return_value_as_last_message
-        self._turns = CallQueue()
+        self._greenroom_runner, self.__last_only = runner, return_value_as_last_message
+        self.__turns = CallQueue()
 
     async def run(self, args: TaskRunnerToolArgs, cancellation_token: CancellationToken) -> TaskResult:
         *_, result = [item async for item in self.run_stream(args, cancellation_token)]
@@ -39,10 +39,10 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
     async def run_stream(
         self, args: TaskRunnerToolArgs, cancellation_token: CancellationToken
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
-        async with self._turns.take(self._turns.suspensions):
+        async with self.__turns.take(self.__turns.suspensions):
             if self.needs_approval:
                 await ToolCall(self, args.model_dump()).get_approval()
-            stream = self.runner.run_stream(task=args.task, cancellation_token=cancellation_token)
+            stream = self._greenroom_runner.run_stream(task=args.task, cancellation_token=cancellation_token)
             async with aclosing(stream):
                 async for item in stream:
                     yield item
@@ -65,22 +65,22 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
 
     def return_value_as_string(self, value: TaskResult) -> str:
         said = [message for message in value.messages if isinstance(message, BaseChatMessage)]
-        if self._last_only:
+        if self.__last_only:
             return said[-1].to_model_text() if said else ""
         return "\n\n".join(f"{m.source}: {m.to_model_text()}" for m in said if m.source != "user")
 
     async def reset(self) -> None:
-        runner = self.runner
+        runner = self._greenroom_runner
         await (runner.reset() if isinstance(runner, Team) else runner.on_reset(CancellationToken()))
 
     async def snapshot(self) -> Snapshot:
-        return await snapshot_of(self.runner)
+        return await snapshot_of(self._greenroom_runner)
 
     async def save_state_json(self) -> Mapping[str, Any]:
-        return await self.runner.save_state()
+        return await self._greenroom_runner.save_state()
 
     async def load_state_json(self, state: Mapping[str, Any]) -> None:
-        await self.runner.load_state(state)
+        await self._greenroom_runner.load_state(state)
 
 
 class AgentTool(TaskRunnerTool):

@@ -18,19 +18,19 @@ from ._workbench import ToolOverride, ToolResult, Workbench, result_of
 class StaticWorkbench(Snapshotted, Workbench):
     """A tool's failure comes back as a result with `is_error` set."""
 
-    _records_itself = True  # each tool is a step of its own
+    _greenroom_records_itself = True  # each tool is a step of its own
 
     def __init__(
         self, tools: Sequence[BaseTool[Any, Any]], tool_overrides: Mapping[str, ToolOverride] | None = None
     ) -> None:
         self._tools, self._tool_overrides = list(tools), dict(tool_overrides or {})
-        names = [self._override(tool).get("name", tool.name) for tool in self._tools]
+        names = [self.__override(tool).get("name", tool.name) for tool in self._tools]
         if len(set(names)) < len(names):
             raise ValueError(f"Tool names must be unique: {names}")
-        self._by_name = dict(zip(names, self._tools, strict=True))
+        self._greenroom_tools = dict(zip(names, self._tools, strict=True))
 
     async def list_tools(self) -> list[ToolSchema]:
-        return [tool.schema | self._override(tool) for tool in self._tools]
+        return [tool.schema | self.__override(tool) for tool in self._tools]
 
     async def call_tool(
         self,
@@ -39,7 +39,7 @@ class StaticWorkbench(Snapshotted, Workbench):
         cancellation_token: CancellationToken | None = None,
         call_id: str | None = None,
     ) -> ToolResult:
-        tool = self._by_name.get(name)
+        tool = self._greenroom_tools.get(name)
         if tool is None:
             return result_of(name, [f"Tool {name} not found."], is_error=True)
         try:
@@ -82,7 +82,7 @@ class StaticWorkbench(Snapshotted, Workbench):
                 with StateError.at("tools", name):
                     await tools[name].load_state_json(saved)
 
-    def _override(self, tool: BaseTool[Any, Any]) -> Any:
+    def __override(self, tool: BaseTool[Any, Any]) -> Any:
         override = self._tool_overrides.get(tool.name)
         return override.model_dump(exclude_none=True) if override else {}
 
@@ -96,7 +96,7 @@ class StaticStreamWorkbench(StaticWorkbench):
         call_id: str | None = None,
     ) -> AsyncGenerator[Any, None]:
         """What a streaming tool reports, then the `ToolResult`."""
-        tool: Any = self._by_name.get(name)
+        tool: Any = self._greenroom_tools.get(name)
         if not hasattr(tool, "run_json_stream"):
             yield await self.call_tool(name, arguments, cancellation_token, call_id)
             return

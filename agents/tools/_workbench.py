@@ -67,11 +67,11 @@ class Workbench(ABC, ComponentBase[Any]):
 
     component_type = "workbench"
 
-    _records_itself: ClassVar[bool] = False
+    _greenroom_records_itself: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if not cls._records_itself:
+        if not cls._greenroom_records_itself:
             wrap_overrides(
                 cls, **{name: partial(_outermost, record=each) for name, each in _RECORDERS.items()}
             )

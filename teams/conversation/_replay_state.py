@@ -145,7 +145,7 @@ class _Source:
             )
 
     async def check_contexts(self, *, whole: bool = False) -> None:
-        for path, messages in _contexts(await self._team.snapshot()):
+        for path, messages in _contexts(await engine_of(self._team).snapshot()):
             seen, matched = self._checked[path]
             new = thaw(History(messages.since(seen))) if isinstance(messages, History) else messages[seen:]
             today = _dumps(_parse(new))
