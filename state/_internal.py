@@ -2,6 +2,7 @@
 
 from .components._code import read_function, write_function
 from .components._names import find, name_of
+from .components._secrets import without_secrets
 from .components._signature import Constructor
 from .components._trust import may_borrow_secrets, need_trust
 from .journal._open_turn import OpenTurn
@@ -14,5 +15,6 @@ __all__ = [
     "name_of",
     "need_trust",
     "read_function",
+    "without_secrets",
     "write_function",
 ]

@@ -11,7 +11,7 @@ from ..models import ModelUnavailableError, OpenAIResponsesClient
 from ..models._errors import server_error
 from ..models.http._endpoint import Endpoint
 from ..models.http._exchange import redact
-from ..models.http._served import Request
+from ..models.http._request import Request
 from ..tools import BaseTool
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class HostedModel(OpenAIResponsesClient):
 
         if not isinstance(sdk, openai.AsyncOpenAI):
             raise TypeError(f"client must be an AsyncOpenAI or AsyncAzureOpenAI, not {type(sdk).__name__}")
-        super().__init__(model, **options)
+        super().__init__(model, base_url=str(sdk.base_url), api_key="", **options)
         self._endpoint = Endpoint(lambda: sdk, str(sdk.base_url), owned=False)
         self.sdk, self._hosted_tools = sdk, hosted_tools
 

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..models import AssistantMessage, CreateResult, LLMMessage, UserMessage
-from ..models.http._served import Request
+from ..models.http._request import Request
 from ._model import HostedModel, model_errors
 
 

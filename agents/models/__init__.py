@@ -16,6 +16,7 @@ from ._errors import (
 )
 from ._image import Image
 from ._info import ModelCapabilities, ModelFamily, ModelInfo, validate_model_info
+from ._prices import TokenPrices
 from ._types import (
     AssistantMessage,
     ChatCompletionTokenLogprob,
@@ -35,7 +36,6 @@ from ._types import (
 )
 
 if TYPE_CHECKING:
-    from ._cache import CHAT_CACHE_VALUE_TYPE, CacheStore, ChatCompletionCache, InMemoryStore
     from ._replay import ReplayChatCompletionClient
     from .local._client import LocalChatCompletionClient
     from .openai._chat import (
@@ -44,9 +44,20 @@ if TYPE_CHECKING:
         OpenAIChatCompletionClient,
     )
     from .openai._responses import OpenAIResponsesClient
+    from .wrappers._cache import CHAT_CACHE_VALUE_TYPE, CacheStore, ChatCompletionCache, InMemoryStore
+    from .wrappers._delegating import CreateOptions, DelegatingChatCompletionClient
+    from .wrappers._fallback import FallbackChatCompletionClient
+    from .wrappers._rate_limited import RateLimitedChatCompletionClient
 else:
     __getattr__, __dir__ = load_on_use(
-        __name__, ".openai._chat", "._replay", ".openai._responses", "._cache", ".local._client"
+        __name__,
+        ".openai._chat",
+        "._replay",
+        ".openai._responses",
+        ".wrappers._cache",
+        ".wrappers._fallback",
+        ".wrappers._rate_limited",
+        ".local._client",
     )
 
 __all__ = [
@@ -59,7 +70,10 @@ __all__ = [
     "ChatCompletionClient",
     "ChatCompletionTokenLogprob",
     "ContextOverflowError",
+    "CreateOptions",
     "CreateResult",
+    "DelegatingChatCompletionClient",
+    "FallbackChatCompletionClient",
     "FinishReasons",
     "FunctionCall",
     "FunctionExecutionResult",
@@ -81,9 +95,11 @@ __all__ = [
     "OpenAIChatCompletionClient",
     "OpenAIResponsesClient",
     "ParametersSchema",
+    "RateLimitedChatCompletionClient",
     "ReplayChatCompletionClient",
     "RequestUsage",
     "SystemMessage",
+    "TokenPrices",
     "ToolSchema",
     "TopLogprob",
     "UserMessage",

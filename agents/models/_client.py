@@ -68,6 +68,14 @@ class ChatCompletionClient(ABC, ComponentBase[Any]):
     @abstractmethod
     def model_info(self) -> ModelInfo: ...
 
+    def describe_model(self) -> dict[str, Any]:
+        """The client, its model and the settings that shape a reply, as JSON data that holds no secret."""
+        return {"client": type(self).__name__, "model": getattr(self, "model_name", None)}
+
+    def _cache_identity(self) -> object:
+        """What tells this client's replies from another's. It is hashed, so it may hold secrets."""
+        return [type(self).__qualname__, self.describe_model(), self.model_info]
+
     @property
     def capabilities(self) -> ModelCapabilities:
         warnings.warn("capabilities is deprecated: use model_info", DeprecationWarning, stacklevel=2)

@@ -12,7 +12,6 @@ from ._types import (
     FunctionExecutionResult,
     LLMMessage,
     Message,
-    SystemMessage,
     UserMessage,
 )
 
@@ -39,10 +38,11 @@ def _encode(message: LLMMessage, dialect: Dialect) -> bytes:
     # the same objects, which compare at once.
     content, fields = message.content, message.__dict__
     parts = content if isinstance(content, str) else [_snapshot(part) for part in content]
-    inputs = (dialect, parts, fields.get("source"), fields.get("thought"))
+    opaque = fields.get("provider_data")
+    inputs = (dialect, parts, fields.get("source"), fields.get("thought"), opaque and repr(opaque))
     kept: tuple[object, bytes] | None = getattr(message, "_encoded", None)
     if kept is None or kept[0] != inputs:
-        kept = (inputs, json.dumps(dialect.items(message), separators=(",", ":"))[1:-1].encode())
+        kept = (inputs, to_json(dialect.items(message))[1:-1])
         object.__setattr__(message, "_encoded", kept)
     return kept[1]
 
@@ -52,29 +52,43 @@ def _snapshot(part: Part) -> object:
         return part.id, part.name, part.arguments, part.provider_data and repr(part.provider_data)
     if isinstance(part, str | Image):
         return part
-    return part.call_id, part.content
+    return part.call_id, part.content, part.name, part.is_error
 
 
-def with_one_system_message(messages: Sequence[LLMMessage]) -> Sequence[LLMMessage]:
-    """Join the system messages into the first of them."""
-    system = [m for m in messages if m.type == "SystemMessage"]
-    if len(system) < 2:
-        return messages
-    rest: list[LLMMessage] = [m for m in messages if m.type != "SystemMessage"]
-    rest.insert(
-        messages.index(system[0]), SystemMessage(content="\n".join(m.content for m in system).rstrip())
-    )
-    return rest
+def to_json(data: object) -> bytes:
+    """Half a surrogate pair, which a model may write and no server reads, becomes U+FFFD."""
+    text = json.dumps(data, separators=(",", ":"), ensure_ascii=False)
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
-def with_speaker(message: UserMessage) -> str | list[str | Image]:
-    """The message's content, starting with who said it."""
+def with_speaker(message: UserMessage, wanted: bool) -> str | list[str | Image]:
+    """The message's content, starting with who said it if that is `wanted`."""
     label, content = f"{message.source} said:\n", message.content
+    if not (wanted and message.source):
+        return content
     if isinstance(content, str):
         return label + content
     if content and isinstance(content[0], str):
         return [label + content[0], *content[1:]]
     return [label, *content]
+
+
+def call_name(call: FunctionCall) -> str:
+    """A model may invent any name, and the server would refuse to hear it again."""
+    return wire_name(call.name) or "_"
+
+
+def call_arguments(call: FunctionCall) -> str:
+    """A JSON object, whatever the model wrote. Many servers parse the calls in a history."""
+    try:
+        parsed = json.loads(call.arguments)
+        json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return "{}"
+    return call.arguments if isinstance(parsed, dict) else "{}"
 
 
 def wire_name(name: str) -> str:

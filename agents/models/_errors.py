@@ -37,7 +37,11 @@ _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|(prompt|input) is too long|maximum (number of tokens|model length)",
     re.IGNORECASE,
 )
-_FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt")
+_FILTERED = re.compile(r"content_filter|_policy|invalid_prompt")
+_MODERATED = re.compile(r"requires moderation|input was flagged", re.IGNORECASE)
+_BAD_KEY = re.compile(r"invalid_api_key|authentication_error|api key not valid", re.IGNORECASE)
+_NO_CREDIT = re.compile(r"rate_limit|insufficient_quota|billing_error|credit balance", re.IGNORECASE)
+_BAD_REQUEST = re.compile(r"invalid_request|image|data_residency")
 
 
 def server_error(body: Any, status: int | None = None) -> ModelError:
@@ -53,14 +57,15 @@ def server_error(body: Any, status: int | None = None) -> ModelError:
         status = fields["code"]
     detail = f"{said} (HTTP {status})" if status else said
 
-    if status in (401, 403) or "invalid_api_key" in codes:
+    if _FILTERED.search(codes) or _MODERATED.search(said):
+        return ModelRefusalError(f"A content filter refused the request: {detail}")
+    if status in (401, 403) or _BAD_KEY.search(f"{codes} {said}"):
         return ModelAuthenticationError(f"The server refused the key: {detail}")
-    if status == 429 or "rate_limit" in codes or "insufficient_quota" in codes:
+    if status in (402, 429) or _NO_CREDIT.search(f"{codes} {said}"):
         return ModelRateLimitError(f"A rate limit or quota was reached: {detail}")
     if _OVERFLOW.search(f"{codes} {said}"):
         return ContextOverflowError(f"The messages do not fit in the model's context: {detail}")
-    if _FILTERED.search(codes):
-        return ModelRefusalError(f"A content filter refused the request: {detail}")
-    if (status < 500 and status != 408) if status else "invalid_request" in codes:
+    rejected = (status < 500 and status != 408) if status else _BAD_REQUEST.search(codes)
+    if rejected or "is not supported" in said:  # llama.cpp says so with a 500
         return ModelRequestError(f"The server rejected the request: {detail}")
     return ModelUnavailableError(f"The server failed: {detail}")

@@ -5,6 +5,8 @@ from typing import NotRequired, TypeAlias
 
 from typing_extensions import TypedDict
 
+from ._profiles import Profile
+
 
 class ModelFamily:
     """Names for `ModelInfo["family"]`. Any other string is allowed too."""
@@ -95,8 +97,8 @@ def checked(model_info: ModelInfo) -> ModelInfo:
     return {**model_info, "structured_output": model_info.get("structured_output", False)}
 
 
-def assumed_info(model: str) -> ModelInfo:
-    """The info for a model known only by name: it can do everything, and the server may say otherwise."""
+def assumed_info(model: str, profile: Profile) -> ModelInfo:
+    """The info for a model known only by name: it can do whatever its profile does not rule out."""
     name = model.lower()
     # The leftmost family in the name wins, as R1 does in "deepseek-r1-distill-llama-3.3-70b".
     families = {
@@ -105,12 +107,12 @@ def assumed_info(model: str) -> ModelInfo:
         if key.isupper() and key != "ANY"
     }
     found = re.search(rf"\b({'|'.join(families)})\b", name.replace(".", ""))
-    one_system_message = ModelFamily.is_claude(name) or ModelFamily.is_gemini(name)
+    is_own_family = ModelFamily.is_claude(name) or ModelFamily.is_gemini(name)
     return ModelInfo(
-        vision=True,
+        vision="images" not in profile.refuses,
         function_calling=True,
-        json_output=True,
-        structured_output=True,
-        family=families[found[1]] if found else name if one_system_message else ModelFamily.UNKNOWN,
-        multiple_system_messages=not one_system_message,
+        json_output="json_mode" not in profile.refuses,
+        structured_output="schemas" not in profile.refuses,
+        family=families[found[1]] if found else name if is_own_family else ModelFamily.UNKNOWN,
+        multiple_system_messages=not profile.one_system_message,
     )

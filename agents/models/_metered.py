@@ -29,13 +29,6 @@ class MeteredClient(ChatCompletionClient):
     def remaining_tokens(self, messages: Sequence[LLMMessage], *, tools: Tools = ()) -> int:
         return self._context_window - self.count_tokens(messages, tools=tools)
 
-    def _settings(self) -> object:
-        """What shapes a reply besides the model's name and the call. A cache adds it to its keys."""
-        return None
-
     def _spend(self, usage: RequestUsage) -> None:
         self._last = usage
-        self._total = RequestUsage(
-            self._total.prompt_tokens + usage.prompt_tokens,
-            self._total.completion_tokens + usage.completion_tokens,
-        )
+        self._total += usage

@@ -1,12 +1,14 @@
-"""The parts of a reply that both APIs have, gathered as they arrive."""
+"""The parts of a reply that every API has, gathered as they arrive."""
 
 import json
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
 from ._errors import ModelRefusalError
 from ._types import (
+    CUT_SHORT,
     ChatCompletionTokenLogprob,
     CreateResult,
     FinishReasons,
@@ -16,7 +18,7 @@ from ._types import (
 )
 
 
-class Transcript:
+class Transcript(ABC):
     """Text, reasoning, refusal, usage and log probabilities so far."""
 
     def __init__(self) -> None:
@@ -27,7 +29,17 @@ class Transcript:
         self.usage = RequestUsage(0, 0)
         self.logprobs: list[ChatCompletionTokenLogprob] = []
         self.finish_reason: FinishReasons = "unknown"
+        self.provider_data: dict[str, Any] = {}
+        self.hour_writes = 0  # the tokens cached for an hour, which cost more
+        self.price_context: dict[str, str] = {}
         self._thinking = False
+
+    @abstractmethod
+    def add(self, event: dict[str, Any]) -> Iterator[str]:
+        """Take in an event of a stream, or one whole body, and yield the text to show for it."""
+
+    @abstractmethod
+    def result(self) -> CreateResult: ...
 
     def think(self, reasoning: str) -> Iterator[str]:
         if reasoning:
@@ -46,12 +58,19 @@ class Transcript:
             self._thinking = False
             yield "</think>"
 
-    def count(self, prompt_tokens: int | None, completion_tokens: int | None) -> None:
+    def count(self, **counts: int | None) -> None:
+        """Takes the fields of a `RequestUsage`."""
         # Servers report running totals, a final total, or zeros on the chunks that have none.
-        self.usage = RequestUsage(
-            max(self.usage.prompt_tokens, prompt_tokens or 0),
-            max(self.usage.completion_tokens, completion_tokens or 0),
-        )
+        for name, count in counts.items():
+            setattr(self.usage, name, max(getattr(self.usage, name), int(count or 0)))
+
+    def note_origin(self, fields: dict[str, Any]) -> None:
+        """Which model answered, and on what terms."""
+        if isinstance(fields.get("model"), str) and fields["model"]:
+            self.usage.model = fields["model"]
+        for name in "service_tier", "speed":
+            if isinstance(fields.get(name), str):
+                self.price_context[name] = fields[name]
 
     def weigh(self, tokens: list[dict[str, Any]] | None) -> None:
         for token in tokens or ():
@@ -66,7 +85,9 @@ class Transcript:
             raise ModelRefusalError(f"The model refused: {self.refusal}")
         if reason == "content_filter" and not self.text:
             raise ModelRefusalError("A content filter withheld the model's reply.")
-        if reason in ("stop", "function_calls", "unknown") and calls:
+        if reason in CUT_SHORT:
+            calls = []  # the last is incomplete, and the others are a part of a plan
+        if calls:
             reason = "function_calls"
         elif reason == "function_calls":
             reason = "stop"
@@ -83,12 +104,13 @@ class Transcript:
             usage=self.usage,
             cached=False,
             logprobs=self.logprobs or None,
+            provider_data=None if calls or reason in CUT_SHORT else self.provider_data or None,
         )
 
 
 def is_json(text: str) -> bool:
     try:
         json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return True

@@ -1,7 +1,7 @@
 """What goes to a model and what comes back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from operator import not_
 from typing import Annotated, Any, Literal, NotRequired, Protocol
 
@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict  # pydantic refuses typing.TypedDict before Python 3.12
 
 from ._image import Image
+
+ProviderData = Annotated[dict[str, Any] | None, Field(exclude_if=not_)]
 
 
 @dataclass
@@ -22,7 +24,7 @@ class FunctionCall:
     id: str
     arguments: str
     name: str
-    provider_data: Annotated[dict[str, Any] | None, Field(exclude_if=not_)] = field(default=None, repr=False)
+    provider_data: ProviderData = field(default=None, repr=False)
 
 
 class _Deferred(BaseModel):
@@ -55,12 +57,13 @@ class UserMessage(Message):
 
 
 class AssistantMessage(Message):
-    """An earlier reply of the model: text or tool calls."""
+    """An earlier reply of the model: text or tool calls. `provider_data` is that of its `CreateResult`."""
 
     content: str | list[FunctionCall]
     thought: str | None = None
     source: str
     type: Literal["AssistantMessage"] = "AssistantMessage"
+    provider_data: ProviderData = Field(default=None, repr=False)
 
 
 class FunctionExecutionResult(_Deferred):
@@ -85,15 +88,51 @@ LLMMessage = Annotated[
 ]
 
 
+_Count = Annotated[int, Field(exclude_if=not_)]
+
+
 @dataclass
 class RequestUsage:
-    """Tokens read and written."""
+    """Tokens read and written. Only those two counts are compared, and dumps leave out what is not known.
+
+    `cached_tokens` and `cache_write_tokens` are a part of `prompt_tokens`, and `reasoning_tokens` of
+    `completion_tokens`. `cost_usd` is None where the price is unknown, and so is a sum that includes it.
+    """
 
     prompt_tokens: int
     completion_tokens: int
+    _: KW_ONLY
+    cached_tokens: _Count = field(default=0, compare=False)
+    cache_write_tokens: _Count = field(default=0, compare=False)
+    reasoning_tokens: _Count = field(default=0, compare=False)
+    model: Annotated[str | None, Field(exclude_if=not_)] = field(default=None, compare=False)
+    cost_usd: Annotated[float | None, Field(exclude_if=lambda cost: cost is None)] = field(
+        default=None, compare=False
+    )
+
+    def __add__(self, other: "RequestUsage") -> "RequestUsage":
+        """The sum names a model if both sides name the same. `RequestUsage(0, 0)` adds nothing."""
+        parts = [each for each in (self, other) if not each.is_empty]
+        models = {each.model for each in parts}
+        costs = [each.cost_usd for each in parts if each.cost_usd is not None]
+        return RequestUsage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.completion_tokens + other.completion_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+            model=models.pop() if len(models) == 1 else None,
+            cost_usd=sum(costs) if parts and len(costs) == len(parts) else None,
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether this stands for no call at all, as opposed to a call whose usage was not reported."""
+        return not (self.prompt_tokens or self.completion_tokens or self.model) and self.cost_usd is None
 
 
 FinishReasons = Literal["stop", "length", "function_calls", "content_filter", "unknown"]
+CUT_SHORT = ("length", "content_filter")
 
 
 @dataclass
@@ -114,7 +153,10 @@ class ChatCompletionTokenLogprob(_Deferred):
 
 
 class CreateResult(_Deferred):
-    """A model's whole reply. `thought` is its reasoning, or the text it wrote beside tool calls."""
+    """A model's whole reply. `thought` is its reasoning, or the text it wrote beside tool calls.
+
+    `provider_data` is what the server wants back with a reply of text. Tool calls carry their own.
+    """
 
     finish_reason: FinishReasons
     content: str | list[FunctionCall]
@@ -122,6 +164,7 @@ class CreateResult(_Deferred):
     cached: bool
     logprobs: list[ChatCompletionTokenLogprob] | None = None
     thought: str | None = None
+    provider_data: ProviderData = Field(default=None, repr=False)
 
 
 class ParametersSchema(TypedDict):

@@ -65,10 +65,28 @@ def _field_name(parameter: str) -> str:
     return f"arg_{parameter}" if parameter.startswith(("_", "model_")) or parameter in _TAKEN else parameter
 
 
-def parameters_schema(arguments: type[BaseModel]) -> ParametersSchema:
+def _close_objects(node: Any) -> None:
+    """A strict server wants each object to require every key that it has, and to allow no other."""
+    if not isinstance(node, dict):
+        return
+    if node.get("type") == "object":
+        if node.setdefault("additionalProperties", False) is not False:
+            raise ValueError("A strict tool can't take a dict, or a model that allows extra fields")
+        node["required"] = list(node.setdefault("properties", {}))
+    if node.get("default", ...) is None:
+        del node["default"]
+    members = [each for key in ("anyOf", "oneOf", "allOf", "prefixItems") for each in node.get(key, ())]
+    for child in [*node.get("properties", {}).values(), node.get("items"), *members]:
+        _close_objects(child)
+
+
+def parameters_schema(arguments: type[BaseModel], strict: bool = False) -> ParametersSchema:
     """Definitions are written in place, as many servers can't follow `$ref`. Only recursive ones remain."""
     schema = arguments.model_json_schema()
     definitions = schema.pop("$defs", {})
+    if strict:
+        for node in [*definitions.values(), *schema.get("properties", {}).values()]:
+            _close_objects(node)
     recursive = False
 
     def inline(node: Any, within: frozenset[str]) -> Any:

@@ -23,6 +23,7 @@ _NAME = (
 _SECRET = re.compile(rf"{_NAME}$", re.IGNORECASE)
 _SECRET_HEADER = re.compile(r"auth|key|token|secret|passw|cookie|credential|session|sig|jwt", re.IGNORECASE)
 _IN_URL = re.compile(rf"^[\w+]+://(?:[^\s/@]*:[^\s/@]+@|\S*[?&](?:[\w-]*{_NAME}|key|sig)=)", re.IGNORECASE)
+_URL_SECRETS = re.compile(r"^([\w+]+://)(?:[^/]*@)?([^?#]*).*", re.DOTALL)
 _IN_COMMAND = re.compile(rf"(?:^| )-[\w-]*{_NAME} [^-]|{_NAME}[=:]|\bBearer ", re.IGNORECASE)
 
 
@@ -66,6 +67,20 @@ def mask(data: Any, within: str = "") -> Any:
     if isinstance(data, dict):
         return {
             key: Masked(each) if _is_secret(key, data, within) else _mask_at(key, each, key)
+            for key, each in data.items()
+        }
+    return data
+
+
+def without_secrets(data: Any, within: str = "") -> Any:
+    """A copy for a record, from which no secret can be had back."""
+    if isinstance(data, str):
+        return _URL_SECRETS.sub(r"\1\2", data) if re.match(r"[\w+]+://", data) else data
+    if isinstance(data, list):
+        return [without_secrets(each, within) for each in data]
+    if isinstance(data, dict):
+        return {
+            key: MASK if _is_secret(key, data, within) else without_secrets(each, key)
             for key, each in data.items()
         }
     return data

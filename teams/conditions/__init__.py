@@ -2,6 +2,7 @@
 
 from ._base import AndTerminationCondition, OrTerminationCondition, TerminatedException, TerminationCondition
 from ._built_in import (
+    CostTermination,
     ExternalTermination,
     FunctionalTermination,
     FunctionCallTermination,
@@ -17,6 +18,7 @@ from ._built_in import (
 
 __all__ = [
     "AndTerminationCondition",
+    "CostTermination",
     "ExternalTermination",
     "FunctionCallTermination",
     "FunctionalTermination",

@@ -110,6 +110,35 @@ class TokenUsageTermination(_Counting):
         )
 
 
+class CostTermination(_Counting):
+    """Ends the run after the turn in which its model calls have cost `max_usd` dollars.
+
+    A call whose price is unknown ends it too, since the limit could not be kept.
+    """
+
+    _counters = ("usd",)
+
+    def __init__(self, max_usd: float) -> None:
+        super().__init__()
+        if not max_usd > 0:
+            raise ValueError(f"max_usd must be greater than 0, not {max_usd}")
+        self._max_usd = max_usd
+
+    async def _reason(self, messages: Messages) -> str | None:
+        for message in messages:
+            if (usage := message.models_usage) is None or usage.is_empty:
+                continue
+            if usage.cost_usd is None:
+                return (
+                    f"Cost unknown: there is no price for the call to {usage.model or 'a model'} by "
+                    f"{message.source}. Its client needs prices=, and a server that reports usage."
+                )
+            self._counts["usd"] += usage.cost_usd
+        if self._counts["usd"] < self._max_usd:
+            return None
+        return f"Cost limit of ${self._max_usd:g} reached, cost: ${self._counts['usd']:g}"
+
+
 class TimeoutTermination(_Counting):
     """Ends the run after the first turn to finish past the time. Time between runs does not count."""
 

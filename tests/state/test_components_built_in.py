@@ -86,6 +86,9 @@ def arguments():
         "BufferedChatCompletionContext": {"buffer_size": 2, "initial_messages": HELLO},
         "ChatCompletionCache": {"client": model(), "store": models.InMemoryStore()},
         "CodeExecutorAgent": named | {"code_executor": executor(), "max_retries_on_error": 2},
+        "CostTermination": {"max_usd": 0.5},
+        "DelegatingChatCompletionClient": {"client": model()},
+        "FallbackChatCompletionClient": {"clients": [model(), model()]},
         "FileSurfer": named | {"base_path": Path("."), "max_tool_iterations": 3},
         "FunctionCallTermination": {"function_name": "f"},
         "FunctionTool": {"func": double, "description": "", "needs_approval": True}
@@ -113,6 +116,7 @@ def arguments():
         | {"extra_body": {"provider": {"order": ["a"]}}, "logit_bias": {50256: -100}, "model_info": INFO},
         "OpenAIResponsesClient": {"model": "m", "reasoning": {"effort": "low"}},
         "PythonCodeExecutionTool": {"executor": executor()},
+        "RateLimitedChatCompletionClient": {"client": model(), "calls_per_minute": 5},
         "RemoteAgent": {"name": "far", "runtime": LocalRuntime()},
         "ReplayChatCompletionClient": {"chat_completions": ["Hi.", calls(("double", {"n": 1}))]},
         "RoundRobinGroupChat": {

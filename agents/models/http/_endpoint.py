@@ -61,7 +61,7 @@ class Endpoint:
             async with session.lock:
                 if session.sdk is None:
                     # Importing the SDK takes a second, and starting a local model far longer.
-                    session.sdk = await anyio.to_thread.run_sync(self._make_sdk, abandon_on_cancel=True)
+                    session.sdk = await anyio.to_thread.run_sync(self._open, abandon_on_cancel=True)
                     if self._owned:
                         session.keeper = _keep_open(session.sdk)
                         await anext(session.keeper)
@@ -75,6 +75,11 @@ class Endpoint:
             await session.keeper.aclose()
         elif session.sdk is not None:
             await session.sdk.close()
+
+    def _open(self) -> Sdk:
+        import genai_prices.data  # noqa: F401  Slow too, and the first reply needs it.
+
+        return self._make_sdk()
 
     def _session(self) -> _Session:
         loop = anyio.lowlevel.current_token().native_token

@@ -5,11 +5,12 @@ import re
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from .._errors import ModelAuthenticationError, ModelError, ModelUnavailableError, server_error
+from .._transcript import Transcript
 from .._types import CreateResult
 from ._endpoint import Endpoint
 
@@ -21,19 +22,8 @@ _DRAIN_SECONDS = 0.2
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie")
 
 
-class Reply(Protocol):
-    """Puts a result together from the events of a stream, or from one whole body."""
-
-    complete: bool
-
-    def add(self, event: dict[str, Any]) -> Iterator[str]:
-        """Take in an event, and yield the text to show for it."""
-
-    def result(self) -> CreateResult: ...
-
-
 async def exchange(
-    endpoint: Endpoint, path: str, body: bytes, options: Mapping[str, Any], reply: Reply, stream: bool
+    endpoint: Endpoint, path: str, body: bytes, options: Mapping[str, Any], reply: Transcript, stream: bool
 ) -> AsyncGenerator[str | CreateResult, None]:
     """Post `body`, yield the reply's text and then its result. Failures are ModelErrors that hold no key."""
     sdk: Any = await endpoint.connect()
@@ -76,7 +66,7 @@ async def exchange(
     raise redact(failure, [*_credentials(sdk, options), *endpoint.tokens])
 
 
-async def _events(response: "httpx2.Response", reply: Reply) -> AsyncGenerator[dict[str, Any], None]:
+async def _events(response: "httpx2.Response", reply: Transcript) -> AsyncGenerator[dict[str, Any], None]:
     """The JSON objects in a response. The SDK's own stream hides `[DONE]`, and fails on an empty event."""
     import httpx2
 

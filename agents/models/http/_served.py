@@ -1,62 +1,53 @@
 """What the clients of model servers have in common."""
 
 import json
+import logging
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, nullcontext
-from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import CancellationToken
+from greenroom.state._internal import without_secrets
 
-from .._encoding import Dialect, encode_history, estimate_tokens, wire_name, with_one_system_message
+from .._encoding import Dialect, encode_history, estimate_tokens, to_json
 from .._errors import ModelRequestError
-from .._image import Image
-from .._info import ModelInfo
 from .._metered import MeteredClient
-from .._types import CreateResult, JsonOutput, LLMMessage, ToolChoice, Tools, ToolSchema, schema_of
+from .._prices import list_price, own_price
+from .._profiles import Feature
+from .._transcript import Transcript
+from .._types import CreateResult, JsonOutput, LLMMessage, ToolChoice, Tools, schema_of
 from ._endpoint import Endpoint, Sdk
-from ._exchange import Reply, exchange
+from ._exchange import exchange
+from ._request import Request, check_request, conform
+from ._target import Target
+from ._workarounds import refused_feature, without
 
-DEFAULT_CONTEXT_WINDOW = 128_000
-
-
-@dataclass(frozen=True)
-class Request:
-    """One call, in no API's terms. `options` are the client's settings with the call's on top."""
-
-    messages: Sequence[LLMMessage]
-    tools: list[ToolSchema]
-    tool_choice: str | ToolSchema
-    json_output: JsonOutput
-    options: dict[str, Any]
-    stream: bool
+_logger = logging.getLogger("greenroom.models")
 
 
 class ServedClient(MeteredClient):
     """A model behind HTTP. A subclass says how its API writes a request and reads a reply."""
 
-    _history_key: ClassVar[str]
+    _history_key: ClassVar[str] = "messages"
     _option_names: ClassVar[frozenset[str]]
 
     def __init__(
-        self,
-        endpoint: Endpoint,
-        dialect: Dialect,
-        model: str,
-        model_info: ModelInfo,
-        context_window: int,
-        options: Mapping[str, Any],
+        self, endpoint: Endpoint, dialect: Dialect, target: Target, options: Mapping[str, Any]
     ) -> None:
         if unknown := options.keys() - self._option_names:
             raise TypeError(f"{type(self).__name__} got {_unknown(unknown)}")
-        super().__init__(model_info, context_window)
-        self.model_name = model
+        super().__init__(target.info, target.profile.context_window)
+        self.model_name = target.name
         self._endpoint = endpoint
         self._dialect = dialect
+        self._target = target
         self._options = dict(options)
+        # What the server has refused, by model. `model_info` stays as it is, or a replay would differ.
+        self._refused: dict[str, frozenset[Feature]] = {}
 
     @abstractmethod
     def _path(self, sdk: Sdk, model: str) -> str: ...
@@ -66,7 +57,7 @@ class ServedClient(MeteredClient):
         """The body, but for the history."""
 
     @abstractmethod
-    def _reply(self) -> Reply: ...
+    def _reply(self) -> Transcript: ...
 
     async def create(
         self,
@@ -117,11 +108,20 @@ class ServedClient(MeteredClient):
     async def close(self) -> None:
         await self._endpoint.close()
 
+    def describe_model(self) -> dict[str, Any]:
+        settings = {name: value for name, value in self._options.items() if name != "extra_headers"}
+        details = {"server": self._endpoint.address, "settings": settings}
+        return {
+            **super().describe_model(),
+            **without_secrets(to_jsonable_python(details, fallback=_described)),
+        }
+
+    def _cache_identity(self) -> object:
+        names = [self._target.name_prefixes, getattr(self._dialect, "name_field", None)]
+        return [super()._cache_identity(), self._endpoint.address, self._options, names]
+
     def _usage_options(self, include_usage: bool) -> dict[str, Any]:
         return {}
-
-    def _settings(self) -> object:
-        return [self._endpoint.address, repr(self._dialect), self._options]
 
     def _request(
         self,
@@ -139,35 +139,38 @@ class ServedClient(MeteredClient):
             options[name] = {**(self._options.get(name) or {}), **(extra.get(name) or {})}
         schemas = [schema_of(tool) for tool in tools]
         choice = tool_choice if isinstance(tool_choice, str) else schema_of(tool_choice)
-        request = Request(messages, schemas, choice, json_output, options, stream)
-        _check_tools(request)
-        _check_abilities(request, self.model_info)
-        if self.model_info.get("multiple_system_messages"):
-            return request
-        return replace(request, messages=with_one_system_message(messages))
+        info = self.model_info
+        request = Request(
+            conform(messages, self._target.profile, info), schemas, choice, json_output, options, stream
+        )
+        if "schemas" not in self._target.certain:
+            info = {**info, "json_output": True, "structured_output": True}  # the prompt can ask for these
+        check_request(request, info)
+        return request
 
     async def _call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
-        sdk = await self._endpoint.connect()
-        started = False
+        model = request.options["model"]
+        refused = known = self._refused.get(model, self._target.profile.refuses)
         while True:
+            attempt, started = without(refused, request), False
             try:
-                async with aclosing(self._send(sdk, request)) as items:
+                async with aclosing(self._send(attempt)) as items:
                     async for item in items:
                         started = True
-                        if isinstance(item, CreateResult):
-                            self._spend(item.usage)
+                        if refused != known:  # only a success shows that the complaint was read rightly
+                            lacks = ", ".join(sorted(refused - known))
+                            _logger.warning("%s refused %s, so its requests now do without.", model, lacks)
+                            self._refused[model] = known = refused
                         yield item
                 return
             except ModelRequestError as error:
-                # Some servers refuse a history with tool calls unless tools are defined. An agent that
-                # was handed such a history has none, so name the ones it shows, and forbid their use.
-                if started or request.tools or "tool" not in str(error).lower():
+                feature = refused_feature(error, attempt, self._target.certain | refused)
+                if started or feature is None:
                     raise
-                request = replace(request, tools=_tools_used(request.messages), tool_choice="none")
-                if not request.tools:
-                    raise
+                refused |= {feature}
 
-    def _send(self, sdk: Sdk, request: Request) -> AsyncGenerator[str | CreateResult, None]:
+    async def _send(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
+        sdk = await self._endpoint.connect()
         fields = {name: value for name, value in self._fields(request).items() if value is not None}
         options = {"headers": fields.pop("extra_headers")}
         if "timeout" in fields:
@@ -176,53 +179,32 @@ class ServedClient(MeteredClient):
             fields.pop("parallel_tool_calls", None)
         fields.update(fields.pop("extra_body"), stream=request.stream)
         history = encode_history(request.messages, self._dialect)
-        body = b'{"%b":%b,%b' % (self._history_key.encode(), history, json.dumps(fields)[1:].encode())
-        path = self._path(sdk, fields["model"])
-        return exchange(self._endpoint, path, body, options, self._reply(), request.stream)
+        body = b'{"%b":%b,%b' % (self._history_key.encode(), history, to_json(fields)[1:])
+        path, reply = self._path(sdk, fields["model"]), self._reply()
+        async with aclosing(exchange(self._endpoint, path, body, options, reply, request.stream)) as items:
+            async for item in items:
+                if isinstance(item, CreateResult):
+                    item.usage.model = item.usage.model or fields["model"]
+                    item.usage.cost_usd = self._price(reply, fields["model"])
+                    self._spend(item.usage)
+                yield item
+
+    def _price(self, reply: Transcript, model: str) -> float | None:
+        usage, prices = reply.usage, self._target.prices
+        if not usage.prompt_tokens and (prices is None or any(prices.values())):
+            return None  # the server reported nothing
+        if prices is not None:
+            return own_price(usage, prices)
+        return self._list_price(reply, model)
+
+    def _list_price(self, reply: Transcript, model: str) -> float | None:
+        return list_price(reply.usage, model, self._endpoint.address, reply.hour_writes, reply.price_context)
 
 
 def _unknown(names: set[str]) -> str:
     return f"unknown arguments: {', '.join(sorted(names))}. A server's own settings go in extra_body."
 
 
-def _check_tools(request: Request) -> None:
-    names = [tool["name"] for tool in request.tools]
-    for name in names:
-        if not name or name != wire_name(name):
-            raise ValueError(f"The tool name {name!r} must be 1 to 64 letters, digits, '_' or '-'.")
-    choice = request.tool_choice
-    if isinstance(choice, str):
-        if choice not in ("auto", "required", "none"):
-            raise ValueError(f"tool_choice must be 'auto', 'required', 'none' or a tool, not {choice!r}.")
-    elif choice["name"] not in names:
-        raise ValueError(f"tool_choice names {choice['name']!r}, which is not among the tools.")
-
-
-def _check_abilities(request: Request, info: ModelInfo) -> None:
-    output = request.json_output
-    structured = isinstance(output, type) and issubclass(output, BaseModel)
-    if not (structured or output is None or isinstance(output, bool)):
-        raise ValueError(f"json_output must be a bool or a pydantic model class, not {output!r}.")
-    lacking = {
-        "function_calling": request.tools and not info["function_calling"],
-        "json_output": output is True and not info["json_output"],
-        "structured_output": structured and not info["structured_output"],
-        "vision": not info["vision"] and any(map(_has_image, request.messages)),
-    }
-    for ability, lacks in lacking.items():
-        if lacks:
-            raise ValueError(f"The call needs {ability}, which the client's model_info says the model lacks.")
-
-
-def _has_image(message: LLMMessage) -> bool:
-    return isinstance(message.content, list) and any(isinstance(part, Image) for part in message.content)
-
-
-def _tools_used(messages: Sequence[LLMMessage]) -> list[ToolSchema]:
-    names = {
-        call.name
-        for message in messages
-        if message.type == "AssistantMessage" and isinstance(message.content, list)
-        for call in message.content
-    }
-    return [{"name": name, "parameters": {"type": "object", "properties": {}}} for name in sorted(names)]
+def _described(value: object) -> object:
+    is_model = isinstance(value, type) and issubclass(value, BaseModel)
+    return value.model_json_schema() if is_model else type(value).__name__  # type: ignore[attr-defined]

@@ -15,9 +15,8 @@ from greenroom.runtime import needs_extra
 from .._errors import ModelUnavailableError
 from .._info import ModelFamily, ModelInfo
 from ..http._endpoint import Endpoint
-from ..http._served import Request
+from ..http._request import Request
 from ..openai._chat import BaseOpenAIChatCompletionClient
-from ..openai._chat_dialect import ChatDialect
 from ..openai._options import ChatOptions
 
 if TYPE_CHECKING:
@@ -34,6 +33,8 @@ class LocalChatCompletionClient(BaseOpenAIChatCompletionClient):
     `model` is a Hugging Face name, a GGUF file or a folder. The first request downloads, converts and loads
     it as needed. Clients with the same model, `context_window` and `threads` share one copy in memory.
     """
+
+    _api = "local"
 
     def __init__(
         self,
@@ -56,11 +57,8 @@ class LocalChatCompletionClient(BaseOpenAIChatCompletionClient):
             create_args={"model": os.fspath(model), **defaults, **options},
             model_info=model_info or _INFO,
             context_window=context_window,
-        )
-        # Chat templates leave out the name field.
-        family = self.model_info["family"]
-        self._dialect = ChatDialect(
-            family, name_field=False, name_in_text=add_name_prefixes, parses_arguments=True
+            add_name_prefixes=add_name_prefixes,
+            prices={"input": 0, "output": 0},
         )
 
     async def close(self) -> None:

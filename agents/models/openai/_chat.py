@@ -2,30 +2,34 @@
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 from urllib.parse import quote
 
 from pydantic import SecretStr
 
 from .._errors import ModelAuthenticationError
-from .._info import ModelCapabilities, ModelFamily, ModelInfo, assumed_info, checked
+from .._info import ModelFamily
 from ..http._access import NO_KEY, grant, may_use_environment, openai_headers, read_key
 from ..http._endpoint import Endpoint, Sdk
-from ..http._served import DEFAULT_CONTEXT_WINDOW, Request, ServedClient
+from ..http._request import Request
+from ..http._served import ServedClient
+from ..http._target import ModelOptions, Target, take
 from ._chat_dialect import ChatDialect
 from ._chat_reply import ChatReply
 from ._options import (
-    ChatModelOptions,
     ChatOptions,
     ConnectionOptions,
     json_format,
     openai_endpoint,
     own_headers,
-    take,
 )
 
 if TYPE_CHECKING:
     import openai
+
+
+class ChatModelOptions(ModelOptions, total=False):
+    include_name_in_message: bool
 
 
 class ChatClientOptions(ConnectionOptions, ChatModelOptions, ChatOptions):
@@ -35,7 +39,7 @@ class ChatClientOptions(ConnectionOptions, ChatModelOptions, ChatOptions):
 class BaseOpenAIChatCompletionClient(ServedClient):
     """Chat Completions through an SDK client that you built. `create_args` has `model` and any settings."""
 
-    _history_key = "messages"
+    _api: ClassVar[str] = "openai"
     _option_names = frozenset(ChatOptions.__annotations__)
 
     def __init__(
@@ -43,28 +47,20 @@ class BaseOpenAIChatCompletionClient(ServedClient):
         client: "openai.AsyncOpenAI | Endpoint",
         *,
         create_args: Mapping[str, Any],
-        model_capabilities: ModelCapabilities | None = None,
-        model_info: ModelInfo | None = None,
-        add_name_prefixes: bool = False,
         include_name_in_message: bool = True,
-        context_window: int = DEFAULT_CONTEXT_WINDOW,
+        **about: Unpack[ModelOptions],
     ) -> None:
-        options = dict(create_args)
-        model = options.pop("model", None)
-        if not model:
-            raise ValueError("A model name is required.")
-        if model_capabilities and model_info:
-            raise ValueError("Pass model_info or the older model_capabilities, not both.")
-        info = checked(model_info) if model_info else assumed_info(model)
-        if model_capabilities:
-            info = {**info, **model_capabilities}
+        if unknown := about.keys() - ModelOptions.__annotations__.keys():
+            raise TypeError(f"{type(self).__name__} got unknown arguments: {', '.join(sorted(unknown))}.")
         endpoint = (
             client
             if isinstance(client, Endpoint)
             else Endpoint(lambda: client, str(client.base_url), owned=False)
         )
-        dialect = ChatDialect(info["family"], include_name_in_message, add_name_prefixes)
-        super().__init__(endpoint, dialect, model, info, context_window, options)
+        options = dict(create_args)
+        target = Target.of(options.pop("model", None), endpoint.address, self._api, about)
+        dialect = ChatDialect(target.profile, include_name_in_message, target.name_prefixes)
+        super().__init__(endpoint, dialect, target, options)
 
     def _path(self, sdk: Sdk, model: str) -> str:
         import openai

@@ -1,22 +1,21 @@
 """Writes messages for Chat Completions."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from .._encoding import wire_name, with_speaker
-from .._info import ModelFamily
-from .._transcript import is_json
+from .._encoding import call_arguments, call_name, wire_name, with_speaker
+from .._profiles import Profile
 from .._types import FunctionCall, LLMMessage, UserMessage
 
 
 @dataclass(frozen=True)
 class ChatDialect:
-    """A `Dialect` for Chat Completions. `parses_arguments` is for servers that fail on a call's bad JSON."""
+    """With no `name_in_text`, a speaker is named in the text where the `name` field would not tell."""
 
-    family: str
+    profile: Profile
     name_field: bool
-    name_in_text: bool
-    parses_arguments: bool = False
+    name_in_text: bool | None
 
     def items(self, message: LLMMessage) -> list[dict[str, Any]]:
         if message.type == "FunctionExecutionResultMessage":
@@ -29,41 +28,42 @@ class ChatDialect:
             item = self._user(message)
         elif isinstance(message.content, str):
             item = {"role": "assistant", "content": message.content}
+            if self.profile.reasoning == "always":
+                item["reasoning_content"] = message.thought or ""
         else:
             return [self._calls(message.content, message.thought)] if message.content else []
-        # These two families reject a message without text.
-        if ModelFamily.is_claude(self.family) and isinstance(item["content"], str):
-            return [item] if item["content"].strip() else []
-        if ModelFamily.is_gemini(self.family):
+        if self.profile.blank_text == "pad":
             item["content"] = item["content"] or " "
         return [item]
 
     def _user(self, message: UserMessage) -> dict[str, Any]:
-        content = with_speaker(message) if self.name_in_text else message.content
+        name = wire_name(message.source)
+        in_text = self.name_in_text
+        if in_text is None:
+            in_text = self.name_field and (self.profile.name_field != "read" or name != message.source)
+        content = with_speaker(message, in_text)
         item: dict[str, Any] = {"role": "user", "content": content}
         if isinstance(content, list):
             item["content"] = [
                 {"type": "text", "text": part} if isinstance(part, str) else part.to_openai_format()
                 for part in content
             ]
-        if self.name_field and message.source and not ModelFamily.is_mistral(self.family):
-            item["name"] = wire_name(message.source)
+        if name != message.source:  # or all Chinese names of one length would be the same
+            name = f"{name[:57]}-{hashlib.sha256(ascii(message.source).encode()).hexdigest()[:6]}"
+        if self.name_field and name and self.profile.name_field != "refused":
+            item["name"] = name
         return item
 
     def _calls(self, calls: list[FunctionCall], thought: str | None) -> dict[str, Any]:
         opaque = (calls[0].provider_data or {}).get("chat_message", {})
         text = None if thought == opaque.get("reasoning_content") else thought
+        if self.profile.reasoning == "always":
+            opaque = {"reasoning_content": "", **opaque}
+        elif self.profile.reasoning == "never":
+            opaque = {}
         return {**opaque, "role": "assistant", "content": text, "tool_calls": [self._call(c) for c in calls]}
 
     def _call(self, call: FunctionCall) -> dict[str, Any]:
-        usable = is_json(call.arguments) if self.parses_arguments else call.arguments.strip()
-        return {
-            **(call.provider_data or {}).get("chat_call", {}),
-            "id": call.id,
-            "type": "function",
-            # A model may invent any name, and the server would refuse to hear it again.
-            "function": {
-                "name": wire_name(call.name) or "_",
-                "arguments": call.arguments if usable else "{}",
-            },
-        }
+        opaque = {} if self.profile.reasoning == "never" else (call.provider_data or {}).get("chat_call", {})
+        function = {"name": call_name(call), "arguments": call_arguments(call)}
+        return {**opaque, "id": call.id, "type": "function", "function": function}

@@ -17,11 +17,15 @@ _FINISH_REASONS: dict[str, FinishReasons] = {
     "eos": "stop",
     "length": "length",
     "max_tokens": "length",
+    "model_length": "length",
     "tool_calls": "function_calls",
     "tool_use": "function_calls",
     "function_call": "function_calls",
     "content_filter": "content_filter",
+    "safety": "content_filter",
+    "recitation": "content_filter",
 }
+_FAILURES = ("error", "abort", "insufficient_system_resource")
 _CALL_FIELDS = ("index", "id", "type", "function")
 
 
@@ -43,7 +47,7 @@ class _Call:
 
 
 class ChatReply(Transcript):
-    """A `Reply` for Chat Completions. With `think_tags`, the text may open with reasoning in such tags."""
+    """With `think_tags`, the text may open with reasoning in such tags."""
 
     def __init__(self, think_tags: bool) -> None:
         super().__init__()
@@ -52,8 +56,9 @@ class ChatReply(Transcript):
         self._opaque: dict[str, Any] = {}
 
     def add(self, event: dict[str, Any]) -> Iterator[str]:
-        usage = event.get("usage") or {}
-        self.count(usage.get("prompt_tokens"), usage.get("completion_tokens"))
+        self.note_origin(event)
+        if usage := event.get("usage"):
+            self._add_usage(usage)
         for choice in event.get("choices") or ():
             if choice and not choice.get("index"):  # with n > 1, the first answer is the result
                 yield from self._add_choice(choice)
@@ -69,10 +74,22 @@ class ChatReply(Transcript):
             calls.append(FunctionCall(call.id, call.arguments, call.name, kept or None))
         return self.conclude(calls)
 
+    def _add_usage(self, usage: dict[str, Any]) -> None:
+        read, written = usage.get("prompt_tokens_details") or {}, usage.get("completion_tokens_details") or {}
+        self.count(
+            prompt_tokens=usage.get("prompt_tokens"),
+            completion_tokens=usage.get("completion_tokens"),
+            cached_tokens=read.get("cached_tokens") or usage.get("prompt_cache_hit_tokens"),
+            cache_write_tokens=read.get("cache_write_tokens"),
+            reasoning_tokens=written.get("reasoning_tokens"),
+        )
+        if usage.get("prompt_tokens") and usage.get("total_tokens"):  # some count reasoning only in the total
+            self.count(completion_tokens=usage["total_tokens"] - usage["prompt_tokens"])
+
     def _add_choice(self, choice: dict[str, Any]) -> Iterator[str]:
         reason = choice.get("finish_reason")
-        if reason == "error":
-            raise server_error(choice.get("error"))
+        if reason in _FAILURES:
+            raise server_error(choice.get("error") or f"its reply stopped with {reason!r}")
         # A whole message is the reply, unless it only repeats what the deltas have said.
         # Some servers put a blank delta beside it.
         message, delta = choice.get("message"), choice.get("delta") or {}

@@ -8,7 +8,7 @@ from pydantic import BaseModel, SecretStr
 
 from .._encoding import wire_name
 from .._errors import ModelAuthenticationError
-from .._info import ModelCapabilities, ModelInfo
+from .._profiles import profile_for
 from ..http._access import NO_KEY, grant, may_use_environment, openai_headers
 from ..http._endpoint import Endpoint
 
@@ -17,11 +17,6 @@ if TYPE_CHECKING:
     import openai
 
 _OPENAI = ("OPENAI_API_KEY", "https://api.openai.com/v1")
-# Models whose makers have a compatible server of their own, by the start of their names.
-_MAKERS = {
-    "gemini-": ("GEMINI_API_KEY", "https://generativelanguage.googleapis.com/v1beta/openai/"),
-    "claude-": ("ANTHROPIC_API_KEY", "https://api.anthropic.com/v1/"),
-}
 
 
 class RequestOptions(TypedDict, total=False):
@@ -81,22 +76,6 @@ class ConnectionOptions(TypedDict, total=False):
     timeout: "float | httpx2.Timeout | None"
 
 
-class ChatModelOptions(TypedDict, total=False):
-    """What the model can do, and how it learns who is speaking."""
-
-    add_name_prefixes: bool
-    context_window: int
-    include_name_in_message: bool
-    model_capabilities: ModelCapabilities | None
-    model_info: ModelInfo | None
-
-
-def take(options: dict[str, Any], kind: type) -> dict[str, Any]:
-    """Move the keys of a TypedDict out of `options`. None means the default, or for `timeout`, no limit."""
-    taken = {name: options.pop(name) for name in kind.__annotations__ if name in options}
-    return {name: value for name, value in taken.items() if value is not None or name == "timeout"}
-
-
 def json_format(output: type[BaseModel]) -> dict[str, Any]:
     """A pydantic model as the strict schema that both APIs take."""
     import openai
@@ -115,9 +94,7 @@ def openai_endpoint(model: str, connection: dict[str, Any]) -> Endpoint:
     """The environment is read now, and a missing key is reported at the first request."""
     home = os.environ.get("OPENAI_BASE_URL")
     url = connection.pop("base_url", None) or home
-    maker = (
-        None if url else next((found for start, found in _MAKERS.items() if model.startswith(start)), None)
-    )
+    maker = None if url else profile_for(model).maker
     variable, makers_url = maker or _OPENAI
     borrow = may_use_environment(url, home or makers_url)
     given = connection.pop("api_key", None)

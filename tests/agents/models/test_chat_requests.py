@@ -88,14 +88,14 @@ async def test_messages_are_those_that_autogen_sends():
 @pytest.mark.parametrize(
     ("text", "options", "expected"),
     [
-        ("hi", {}, [{"name": "Zo__B", "content": "hi"}]),
+        ("hi", {"add_name_prefixes": False}, [{"name": "Zo__B-9f7609", "content": "hi"}]),
         (
             "hi",
             {"add_name_prefixes": True, "include_name_in_message": False},
             [{"content": "Zoë B said:\nhi"}],
         ),
-        ("hi", {"model": "mistral-large-latest"}, [{"content": "hi"}]),
-        ("", {"model": "gemini-3-pro"}, [{"name": "Zo__B", "content": " "}]),
+        ("hi", {"model": "mistral-large-latest"}, [{"content": "Zoë B said:\nhi"}]),
+        ("", {"model": "gemini-3-pro", "include_name_in_message": False}, [{"content": " "}]),
         ("", {"model": "claude-sonnet-5"}, []),
     ],
 )

@@ -1,0 +1,1 @@
+"""Clients that stand in front of other clients."""
