@@ -1,7 +1,9 @@
 """Turns a history into JSON, encoding each message only once."""
 
 import json
+import math
 import re
+import string
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -16,6 +18,8 @@ from ._types import (
 )
 
 Part = str | Image | FunctionCall | FunctionExecutionResult
+
+_KINDS = (string.digits.encode(), f"{string.punctuation}\t\n".encode(), bytes(range(128, 256)))
 
 
 class Dialect(Protocol):
@@ -96,8 +100,16 @@ def wire_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
 
 
+def _text_tokens(text: str) -> int:
+    """Four letters make a token, but a digit is often a whole one, and a sign most of one."""
+    data = text.encode(errors="replace")
+    digits, signs, wide = (len(data) - len(data.translate(None, kind)) for kind in _KINDS)
+    letters = len(data) - digits - signs - wide
+    return math.ceil(letters / 4 + digits + signs * 0.7 + wide / 3)
+
+
 def estimate_tokens(message: LLMMessage) -> int:
-    """About four bytes of text to a token, and OpenAI's price for a picture of middling size."""
+    """A picture counts as one of middling size does at OpenAI."""
     parts: Sequence[Part] = [message.content] if isinstance(message.content, str) else message.content
     if isinstance(message, AssistantMessage) and message.thought and not isinstance(message.content, str):
         parts = [message.thought, *parts]
@@ -110,5 +122,5 @@ def estimate_tokens(message: LLMMessage) -> int:
             part = part.name + part.arguments
         elif isinstance(part, FunctionExecutionResult):
             part = part.content
-        total += 4 + (len(part.encode(errors="replace")) + 3) // 4
+        total += 4 + _text_tokens(part)
     return total

@@ -135,6 +135,7 @@ def arguments():
         "StreamableHttpMcpToolAdapter": {"server_params": mcp.StreamableHttpServerParams(url=URL)}
         | {"tool": MCP_TOOL},
         "StructuredMessageFactory": {"input_model": Order, "format_string": "{item}"},
+        "SummarizingChatCompletionContext": {"model_client": model(), "summary_prompt": "Sum up."},
         "Swarm": {"participants": [agent(handoffs=["user"])], "name": "desk"},
         "TeamTool": {"team": team(), "name": "crew", "description": "A crew."},
         "TextMentionTermination": {"text": "DONE", "sources": ["a"]},
