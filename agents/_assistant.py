@@ -13,7 +13,7 @@ from ._handoff import Handoff
 from ._inference import Prompter, ask_model
 from ._protocols import Response
 from ._toolbox import Offer, Toolbox
-from .context import ChatCompletionContext, UnboundedChatCompletionContext
+from .context import ChatCompletionContext, UnboundedChatCompletionContext, ask_within
 from .memory import Memory
 from .messages import (
     AnyMessage,
@@ -40,6 +40,7 @@ from .models import (
     LLMMessage,
     SystemMessage,
 )
+from .models._types import CUT_SHORT
 from .tools import BaseTool, StaticStreamWorkbench, StaticWorkbench, Workbench
 from .tools._function import as_tool
 from .tools._runner import TaskRunnerTool
@@ -229,17 +230,22 @@ class AssistantAgent(Snapshotted, EmittingAgent):
     ) -> tuple[CreateResult, str]:
         """The model's reply, and the id that its chunks gave the message to come."""
         message_id = new_id()
-        result = await ask_model(
-            self._model_client,
-            await self.__prompt(),
-            stream_to=report if self._model_client_stream else None,
-            source=self.name,
-            message_id=message_id,
-            tools=[schema for _, schema in offer.values()],
-            json_output=self.__output_type,
-            cancellation_token=token,
-            **options,
-        )
+        tools = [schema for _, schema in offer.values()]
+
+        async def ask() -> CreateResult:
+            return await ask_model(
+                self._model_client,
+                await self.__prompt(),
+                stream_to=report if self._model_client_stream else None,
+                source=self.name,
+                message_id=message_id,
+                tools=tools,
+                json_output=self.__output_type,
+                cancellation_token=token,
+                **options,
+            )
+
+        result = await ask_within(self._model_context, self._system_messages, tools, ask)
         if result.thought:
             await report(ThoughtEvent(content=result.thought, source=self.name))
         return result, message_id
@@ -252,6 +258,8 @@ class AssistantAgent(Snapshotted, EmittingAgent):
 
     async def __answer(self, text: str, result: CreateResult, message_id: str) -> BaseChatMessage:
         fields: dict[str, Any] = {"id": message_id, "source": self.name, "models_usage": result.usage}
+        if result.finish_reason in CUT_SHORT:
+            fields["metadata"] = {"finish_reason": result.finish_reason}
         if self.__output_type:
             content = self.__output_type.model_validate_json(text)
             kind: Any = StructuredMessage[self.__output_type]  # type: ignore[name-defined]
@@ -259,7 +267,9 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         else:
             reply = TextMessage(content=text, **fields)
         await self._model_context.add_message(
-            AssistantMessage(content=text, thought=result.thought, source=self.name)
+            AssistantMessage(
+                content=text, thought=result.thought, source=self.name, provider_data=result.provider_data
+            )
         )
         return reply
 

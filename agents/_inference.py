@@ -7,6 +7,7 @@ from typing import Any
 from ._chat_agent import Emit
 from .messages import ModelClientStreamingChunkEvent
 from .models import ChatCompletionClient, CreateResult, LLMMessage, ModelUnavailableError, UserMessage
+from .models._cut_short import marked_if_cut
 from .models._recording import KeptPrompt
 
 
@@ -44,7 +45,7 @@ async def ask_model(
     if not client.model_info["vision"] and type(messages) is not KeptPrompt:
         messages = list(map(_without_images, messages))
     if stream_to is None:
-        return await client.create(messages, **options)
+        return marked_if_cut(await client.create(messages, **options))
     result = None
     async with aclosing(client.create_stream(messages, **options)) as stream:
         async for item in stream:
@@ -56,7 +57,7 @@ async def ask_model(
                 )
     if result is None:
         raise ModelUnavailableError("The model's stream ended with no result")
-    return result
+    return marked_if_cut(result)
 
 
 def _without_images(message: LLMMessage) -> LLMMessage:

@@ -16,7 +16,7 @@ from .._chat_agent import Emit, EmittingAgent
 from .._code_blocks import CodeBlock, CodeResult
 from .._inference import ask_model
 from .._protocols import Response
-from ..context import ChatCompletionContext, UnboundedChatCompletionContext
+from ..context import ChatCompletionContext, UnboundedChatCompletionContext, ask_within
 from ..messages import (
     BaseChatMessage,
     CodeExecutionEvent,
@@ -26,7 +26,14 @@ from ..messages import (
     ThoughtEvent,
 )
 from ..messages._base import new_id
-from ..models import AssistantMessage, ChatCompletionClient, LLMMessage, SystemMessage, UserMessage
+from ..models import (
+    AssistantMessage,
+    ChatCompletionClient,
+    CreateResult,
+    LLMMessage,
+    SystemMessage,
+    UserMessage,
+)
 from ._base import CodeExecutor
 
 _SHOULD_RETRY = "The code failed. Could corrected code succeed? Answer in JSON, with `reason` and `retry`."
@@ -248,10 +255,15 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
     ) -> tuple[TextMessage, str | None]:
         """The model's reply and its thought. What is said `aside` stays out of the context."""
         assert self._model_client is not None
-        prompt, id = [*self._system_messages, *await self._model_context.get_messages(), *aside], new_id()
-        result = await ask_model(
-            self._model_client, prompt, source=self.name, message_id=id, cancellation_token=token, **options
-        )
+        client, id = self._model_client, new_id()
+
+        async def ask() -> CreateResult:
+            prompt = [*self._system_messages, *await self._model_context.get_messages(), *aside]
+            return await ask_model(
+                client, prompt, source=self.name, message_id=id, cancellation_token=token, **options
+            )
+
+        result = await ask_within(self._model_context, [*self._system_messages, *aside], (), ask)
         if not isinstance(result.content, str):
             raise RuntimeError(f"The model of {self.name} called a tool, but it has none.")
         reply = TextMessage(id=id, content=result.content, source=self.name, models_usage=result.usage)

@@ -101,7 +101,7 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
 
     @cached_property
     def __parameters(self) -> ParametersSchema:
-        parameters = parameters_schema(self._args_type)
+        parameters = parameters_schema(self._args_type, self._strict)
         optional = set(parameters["properties"]) - set(parameters["required"])
         if self._strict and (optional or parameters["additionalProperties"]):
             raise ValueError(f"The strict tool {self.name!r} can't have default or additional arguments")

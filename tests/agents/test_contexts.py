@@ -10,6 +10,7 @@ from greenroom.agents.context import (
 )
 from greenroom.agents.models import (
     AssistantMessage,
+    ContextOverflowError,
     FunctionCall,
     FunctionExecutionResultMessage,
     UserMessage,
@@ -51,7 +52,11 @@ async def test_no_context_parts_a_call_from_its_result_or_changes_the_order():
             await context.load_state(
                 through_json(await UnboundedChatCompletionContext(messages).save_state())
             )
-            shown = await context.get_messages()
+            try:
+                shown = await context.get_messages()
+            except ContextOverflowError:
+                assert size < 3  # a task, a call and its result
+                continue
             kept = [messages.index(message) for message in shown if message in messages]
             assert kept == sorted(set(kept))
             for at in kept:
@@ -61,7 +66,7 @@ async def test_no_context_parts_a_call_from_its_result_or_changes_the_order():
                 assert gap.content == f"Skipped {len(messages) - len(kept)} messages."
             if isinstance(context, TokenLimitedChatCompletionContext):
                 assert len(shown) <= size
-            assert not messages or size == 1 or shown[-1] == messages[-1]
+            assert not messages or shown[-1] == messages[-1]
             assert len((await context.save_state())["messages"]) == len(messages)
 
 
