@@ -3,16 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import anyio
 from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken
 from greenroom.state import AssistantAgentState, Snapshot, Snapshotted, StateError, snapshot_of, thaw
 
-from ._chat_agent import Emit, EmittingAgent
+from ._call_log import CallNote, pass_up
+from ._chat_agent import Emit, EmittingAgent, agent_scope
 from ._handoff import Handoff
 from ._inference import Prompter, ask_model
 from ._protocols import Response
 from ._toolbox import Offer, Toolbox
+from ._waits import gives_turn_up
 from .context import ChatCompletionContext, UnboundedChatCompletionContext, ask_within
 from .memory import Memory
 from .messages import (
@@ -149,12 +152,13 @@ class AssistantAgent(Snapshotted, EmittingAgent):
                 inner.append(message)
             await emit(message)
 
-        await self.__hear(messages)
-        for memory in self._memory:
-            update = await memory.update_context(self._model_context)
-            if update and update.memories.results:
-                await report(MemoryQueryEvent(content=update.memories.results, source=self.name))
-        reply = await self.__work(token, report)
+        with agent_scope(self.name):
+            await self.__hear(messages)
+            for memory in self._memory:
+                update = await memory.update_context(self._model_context)
+                if update and update.memories.results:
+                    await report(MemoryQueryEvent(content=update.memories.results, source=self.name))
+            reply = await self.__work(token, report)
         self.__unanswered = None
         return Response(chat_message=reply, inner_messages=inner)
 
@@ -207,12 +211,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
                 return await self.__answer(result.content, result, message_id)
             calls = result.content
             await report(ToolCallRequestEvent(content=calls, source=self.name, models_usage=result.usage))
-            results, pictures = await self.__toolbox.run(offer, calls, token, report)
-            # Together, so that no failure between them leaves a call without its results.
-            for message in self.__exchange(calls, results, result.thought):
-                await self._model_context.add_message(message)
-            if pictures and self._model_client.model_info["vision"]:
-                await self._model_context.add_message(pictures)
+            results = await self.__call_tools(offer, calls, result.thought, token, report)
             await report(ToolCallExecutionEvent(content=results, source=self.name))
             if handoff := self.__handoff(calls, results, result.thought):
                 return handoff
@@ -224,6 +223,39 @@ class AssistantAgent(Snapshotted, EmittingAgent):
             return await self.__answer(result.content, result, message_id)
         text = "\n".join(map(self.__summarize, calls, results))
         return ToolCallSummaryMessage(content=text, source=self.name, tool_calls=calls, results=results)
+
+    async def __call_tools(
+        self,
+        offer: Offer,
+        calls: list[FunctionCall],
+        thought: str | None,
+        token: CancellationToken,
+        report: Emit,
+    ) -> list[FunctionExecutionResult]:
+        """Run the calls, and put them in the context with what became of each, even if this is cut short."""
+        notes = [CallNote(call.name, call.arguments, started=False, awaits_call=True) for call in calls]
+        effects = [note for note in notes if note.name not in self._handoffs]
+        pass_up(effects)
+
+        async def keep() -> list[FunctionExecutionResult]:
+            results = list(map(_result, calls, notes))
+            with anyio.CancelScope(shield=True):  # a call and its result stay together
+                for message in self.__exchange(calls, results, thought):
+                    await self._model_context.add_message(message)
+            for note in notes:
+                note.is_kept = True
+            return results
+
+        try:
+            pictures = await self.__toolbox.run(offer, calls, notes, token, report)
+        except BaseException as error:
+            if effects and gives_turn_up(error):
+                await keep()
+            raise
+        results = await keep()
+        if pictures and self._model_client.model_info["vision"]:
+            await self._model_context.add_message(pictures)
+        return results
 
     async def _greenroom_ask(
         self, offer: Offer, token: CancellationToken, report: Emit, **options: Any
@@ -303,6 +335,11 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         return self.__summary_format.format(
             tool_name=call.name, arguments=call.arguments, result=result.content, is_error=result.is_error
         )
+
+
+def _result(call: FunctionCall, note: CallNote) -> FunctionExecutionResult:
+    failed = note.failed or note.result is None
+    return FunctionExecutionResult(content=note.fate(), name=call.name, call_id=call.id, is_error=failed)
 
 
 def _toolbox(

@@ -2,12 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from typing import Any, ClassVar, cast
 
 from greenroom.runtime import CancellationToken, trace_invoke_agent_span
-from greenroom.runtime._support._internal import implementer
-from greenroom.state import BaseState
+from greenroom.runtime._internal import implementer
+from greenroom.state import BaseState, Scope
 
 from ._protocols import ChatAgent, Response, Task, TaskResult, task_messages
 from ._relay import Relay
@@ -155,6 +155,11 @@ def _respond(
     agent: EmittingAgent, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
 ) -> Awaitable[Response]:
     return agent._greenroom_responder.respond(agent, messages, token, emit)
+
+
+def agent_scope(name: str) -> AbstractContextManager[None]:
+    """Sets an agent's own steps apart from those of the code around it, which a deploy may add or drop."""
+    return nullcontext() if Scope.is_positional() else Scope.child(of=name)
 
 
 def _stream_of(agent: ChatAgent) -> object:

@@ -34,40 +34,47 @@ class MessageFilterAgent(Snapshotted, EmittingAgent):
 
     def __init__(self, name: str, wrapped_agent: ChatAgent, filter: MessageFilterConfig) -> None:
         super().__init__(name, f"{wrapped_agent.description} (with message filtering)")
-        self.__wrapped, self._filter = wrapped_agent, filter
+        self._wrapped_agent, self._filter = wrapped_agent, filter
 
     @property
     def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
-        return self.__wrapped.produced_message_types
+        return self._wrapped_agent.produced_message_types
 
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> Response:
         picked = {index for rule in self._filter.per_source for index in _pick(rule, messages)}
-        return await take_turn(self.__wrapped, [messages[index] for index in sorted(picked)], token, emit)
+        return await take_turn(
+            self._wrapped_agent, [messages[index] for index in sorted(picked)], token, emit
+        )
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
-        await self.__wrapped.on_reset(cancellation_token)
+        await self._wrapped_agent.on_reset(cancellation_token)
 
     async def on_pause(self, cancellation_token: CancellationToken) -> None:
-        await self.__wrapped.on_pause(cancellation_token)
+        await self._wrapped_agent.on_pause(cancellation_token)
 
     async def on_resume(self, cancellation_token: CancellationToken) -> None:
-        await self.__wrapped.on_resume(cancellation_token)
+        await self._wrapped_agent.on_resume(cancellation_token)
 
     async def close(self) -> None:
-        await self.__wrapped.close()
+        await self._wrapped_agent.close()
 
     async def snapshot(self) -> Snapshot:
-        return await snapshot_of(self.__wrapped)
+        return await snapshot_of(self._wrapped_agent)
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """The state is the wrapped agent's. AutoGen saves an empty one in its place, which resets it."""
         empty = BaseState().model_dump()
-        if state == empty and await snapshot_of(self.__wrapped) != empty:
-            await self.__wrapped.on_reset(CancellationToken())
+        if state == empty and await snapshot_of(self._wrapped_agent) != empty:
+            await self._wrapped_agent.on_reset(CancellationToken())
         else:
-            await self.__wrapped.load_state(state)
+            await self._wrapped_agent.load_state(state)
+
+
+def unwrapped(agent: object) -> object:
+    """The agent within any filters."""
+    return unwrapped(agent._wrapped_agent) if isinstance(agent, MessageFilterAgent) else agent
 
 
 def _pick(rule: PerSourceFilter, messages: Sequence[BaseChatMessage]) -> list[int]:

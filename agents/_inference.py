@@ -8,7 +8,7 @@ from ._chat_agent import Emit
 from .messages import ModelClientStreamingChunkEvent
 from .models import ChatCompletionClient, CreateResult, LLMMessage, ModelUnavailableError, UserMessage
 from .models._cut_short import marked_if_cut
-from .models._recording import KeptPrompt
+from .models._recording import KeptPrompt, asking_as
 
 
 class Prompter:
@@ -45,16 +45,19 @@ async def ask_model(
     if not client.model_info["vision"] and type(messages) is not KeptPrompt:
         messages = list(map(_without_images, messages))
     if stream_to is None:
-        return marked_if_cut(await client.create(messages, **options))
+        with asking_as(source):
+            return marked_if_cut(await client.create(messages, **options))
     result = None
-    async with aclosing(client.create_stream(messages, **options)) as stream:
-        async for item in stream:
-            if isinstance(item, CreateResult):
-                result = item
-            else:
-                await stream_to(
-                    ModelClientStreamingChunkEvent(content=item, source=source, full_message_id=message_id)
-                )
+    with asking_as(source):
+        async with aclosing(client.create_stream(messages, **options)) as stream:
+            async for item in stream:
+                if isinstance(item, CreateResult):
+                    result = item
+                else:
+                    chunk = ModelClientStreamingChunkEvent(
+                        content=item, source=source, full_message_id=message_id
+                    )
+                    await stream_to(chunk)
     if result is None:
         raise ModelUnavailableError("The model's stream ended with no result")
     return marked_if_cut(result)

@@ -1,5 +1,17 @@
 """What other layers need of this one. None of it is promised to users."""
 
-from ._waits import open_ended_wait, waits_end_with
+from ._call_log import CallNote, pass_up, report
+from ._filter import unwrapped
+from ._waits import gives_turn_up, open_ended_wait, waits_end_with
+from .tools._call import text_of
 
-__all__ = ["open_ended_wait", "waits_end_with"]
+__all__ = [
+    "CallNote",
+    "gives_turn_up",
+    "open_ended_wait",
+    "pass_up",
+    "report",
+    "text_of",
+    "unwrapped",
+    "waits_end_with",
+]

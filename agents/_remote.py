@@ -14,8 +14,11 @@ from greenroom.runtime import (
     LocalRuntime,
     MessageContext,
 )
-from greenroom.state import BaseState, Step, thaw
+from greenroom.runtime._internal import outside_turn
+from greenroom.state import BaseState, Scope, Step, idempotency_key, thaw
+from greenroom.state._internal import record
 
+from ._call_log import note_call
 from ._chat_agent import BaseChatAgent, take_turn
 from ._protocols import ChatAgent, Response
 from .messages import (
@@ -34,7 +37,7 @@ class RemoteAgent(BaseChatAgent):
     """Stands in for the agent that some worker of `runtime` offers under `name`, with `RemoteAgent.host`.
 
     The state is kept here and sent with each turn, so a team saves, rolls back and forks it as any other.
-    In a conversation a turn is one step. Tokens are not streamed.
+    In a conversation its steps are recorded, here or on its worker. Tokens are not streamed.
     """
 
     def __init__(
@@ -71,22 +74,33 @@ class RemoteAgent(BaseChatAgent):
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> Response:
         step = Step.begin("step", self.name, lambda: [[each.source, each.to_text()] for each in messages])
-        if isinstance(self._runtime, LocalRuntime):
-            key = "shared"
-        else:  # a cluster's actor takes one turn at a time, and is dropped when it idles
-            key = f"{step.recorder.conversation}/{step.scope.actor}" if step else self._key
-        ask = partial(
-            self._runtime.send_message,
-            {"state": self._state, "messages": [message.dump() for message in messages]},
-            AgentId(_type_of(self.name), key),
-            cancellation_token=cancellation_token,
-        )
-        turn = await (step.run(ask, dict, dict) if step else ask())
+        request = {"state": self._state, "messages": [message.dump() for message in messages]}
+        if not isinstance(self._runtime, LocalRuntime):
+            # A cluster's actor takes one turn at a time, and is dropped when it idles.
+            key = f"{step.recorder.conversation}/{step.actor}" if step else self._key
+            turn = await record(step, partial(self._ask_afar, request, key, cancellation_token), dict, dict)
+        elif step and (step.entry or step.recorder.positional):
+            turn = await step.run(partial(self._ask, request, "shared", cancellation_token), dict, dict)
+        else:  # its steps are the conversation's own
+            turn = await self._ask(request, "shared", cancellation_token)
         *inner, reply = map(self._factory.create, turn["messages"])
         if not isinstance(reply, BaseChatMessage):
             raise ValueError(f"The agent {self.name} did not reply with a chat message")
         self._state = turn["state"]
         return Response(chat_message=reply, inner_messages=inner)
+
+    async def _ask(self, request: object, key: str, token: CancellationToken, id: str | None = None) -> Any:
+        host = AgentId(_type_of(self.name), key)
+        return await self._runtime.send_message(request, host, cancellation_token=token, message_id=id)
+
+    async def _ask_afar(self, request: object, key: str, token: CancellationToken) -> Any:
+        if Scope.is_positional():
+            return await self._ask(request, key, token)
+        note, id = note_call(self.name, ""), idempotency_key()
+        with outside_turn():  # the step is this call, and its id lets the worker carry on with it
+            turn = await self._ask(request, key, token, id)
+        note.end(self._factory.create(turn["messages"][-1]).to_text())
+        return turn
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
         self._state = None
@@ -122,6 +136,7 @@ class _SharedHost(_Host):
     """Takes all turns in a local runtime, which would keep an actor for each `RemoteAgent` for ever."""
 
     max_concurrency = None
+    _joins_turn = True
 
 
 def _type_of(name: str) -> str:

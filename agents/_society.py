@@ -107,7 +107,7 @@ class SocietyOfMindAgent(Snapshotted, EmittingAgent):
             return TextMessage(content="No response.", source=self.name)
         talk = [message.to_model_message() for message in said]
         prompt = [self.__direct(self._instruction), *talk, self.__direct(self._response_prompt)]
-        result = await ask_model(self._model_client, prompt, cancellation_token=token)
+        result = await ask_model(self._model_client, prompt, source=self.name, cancellation_token=token)
         return TextMessage(content=str(result.content), source=self.name, models_usage=result.usage)
 
     def __direct(self, text: str) -> SystemMessage | UserMessage:

@@ -9,12 +9,13 @@ from typing import Any
 from greenroom.runtime import CancellationToken
 from greenroom.state import Scope, Snapshot, StateError, snapshot_of
 
+from ._call_log import CallNote
 from ._chat_agent import Emit
 from ._parallel import run_parallel
 from .messages import AnyMessage
-from .models import FunctionCall, FunctionExecutionResult, Image, ToolSchema, UserMessage
+from .models import FunctionCall, Image, ToolSchema, UserMessage
 from .tools import StaticWorkbench, ToolResult, Workbench
-from .tools._workbench import result_of
+from .tools._workbench import refuse_call, result_of
 
 Offer = dict[str, tuple[Workbench, ToolSchema]]
 
@@ -39,25 +40,37 @@ class Toolbox:
         return offer
 
     async def run(
-        self, offer: Offer, calls: Sequence[FunctionCall], token: CancellationToken, emit: Emit
-    ) -> tuple[list[FunctionExecutionResult], UserMessage | None]:
-        """Run the calls at once. What a model got wrong comes back to it as an error result.
+        self,
+        offer: Offer,
+        calls: Sequence[FunctionCall],
+        notes: Sequence[CallNote],
+        token: CancellationToken,
+        emit: Emit,
+    ) -> UserMessage | None:
+        """Run the calls at once, and end each one's note. What a model got wrong is an error result.
 
-        Servers take only text as a result, so any pictures come in a message of their own.
+        Servers take only text as a result, so any pictures come back in a message of their own.
         """
-        outcomes = await run_parallel(
-            [(Scope.child(), partial(_run_call, offer, call, token, emit)) for call in calls]
-        )
-        results = []
-        shown: list[str | Image] = []
-        for call, outcome in zip(calls, outcomes, strict=True):
-            text, failed = outcome.to_text("<image>"), outcome.is_error
-            results.append(
-                FunctionExecutionResult(content=text, name=call.name, call_id=call.id, is_error=failed)
-            )
-            if pictures := [part.content for part in outcome.result if isinstance(part.content, Image)]:
-                shown += [f"The images in the result of {call.name}, in order:", *pictures]
-        return results, UserMessage(content=shown, source=TOOL_SOURCE) if shown else None
+        pictures: list[list[str | Image]] = [[] for _ in calls]
+
+        async def run(index: int) -> None:
+            call, note = calls[index], notes[index]
+            note.started = True
+            with note.around():
+                outcome = await _run_call(offer, call, token, emit)
+            note.end(outcome.to_text("<image>"), failed=outcome.is_error)
+            if images := [part.content for part in outcome.result if isinstance(part.content, Image)]:
+                pictures[index] = [f"The images in the result of {call.name}, in order:", *images]
+
+        scopes = [Scope.of_call(call.name, call.arguments) for call in calls]
+        jobs = [(scope, partial(run, index)) for index, scope in enumerate(scopes)]
+        # Finished calls go first: the states that they bring back must not undo what the others change.
+        finished = [job for job in jobs if job[0].has_result]
+        for job in finished:
+            await run_parallel([job])
+        await run_parallel([job for job in jobs if job not in finished])
+        shown = [part for parts in pictures for part in parts]
+        return UserMessage(content=shown, source=TOOL_SOURCE) if shown else None
 
     async def snapshot(self) -> Snapshot:
         """The state of each workbench, by its position. Only a static one's is left out while it is empty."""
@@ -89,7 +102,9 @@ async def _run_call(offer: Offer, call: FunctionCall, token: CancellationToken, 
     except (ValueError, RecursionError) as error:
         return _error(call, str(error))
     if call.name not in offer:
-        return _error(call, f"tool '{call.name}' not found in any workbench")
+        return await refuse_call(
+            call.name, arguments, f"Error: tool '{call.name}' not found in any workbench"
+        )
     if not isinstance(arguments, dict | None):
         return _error(call, "the arguments must be a JSON object")
     workbench = offer[call.name][0]

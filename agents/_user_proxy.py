@@ -58,11 +58,11 @@ class UserProxyAgent(EmittingAgent):
         prompt = f"Handoff received from {handoff.source}. " if handoff else ""
         prompt += "Enter your response: "
         step = Step.begin("input", self.name, lambda: prompt)
-        request_id = step.ask_id("input") if step else str(uuid4())
+        request_id = await step.request_id() if step else str(uuid4())
         await emit(UserInputRequestedEvent(request_id=request_id, source=self.name))
         read = partial(self.__read, prompt, request_id, token)
         if step and self.input_func is None:
-            read = partial(step.ask, "input", prompt)
+            read = partial(step.ask, "input", prompt, request_id)
         text = await (step.run(read, str, str) if step else read())
         if handoff:
             return Response(

@@ -44,8 +44,11 @@ from .components._base import (
     is_component_instance,
 )
 from .components._model import ComponentModel, ComponentType, ConfigError
+from .steps import _outbox  # noqa: F401 - it gives scopes their outbox
+from .steps._ask import Ask, Suspended
+from .steps._recorder import Recorder
 from .steps._scope import Scope
-from .steps._step import Ask, Recorder, Step, Suspended, idempotency_key, step
+from .steps._step import Step, idempotency_key, step
 from .steps._values import dump_value, load_value
 
 if TYPE_CHECKING:

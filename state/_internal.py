@@ -1,20 +1,32 @@
 """What other layers need of this one. None of it is promised to users."""
 
+from ._patch import diff
 from .components._code import read_function, write_function
 from .components._names import find, name_of
 from .components._secrets import without_secrets
 from .components._signature import Constructor
 from .components._trust import may_borrow_secrets, need_trust
-from .journal._open_turn import OpenTurn
+from .steps._log import Entry, Record, StepLog
+from .steps._recorder import Call
+from .steps._step import as_effect, lookup, record
+from .steps._values import describe
 
 __all__ = [
+    "Call",
     "Constructor",
-    "OpenTurn",
+    "Entry",
+    "Record",
+    "StepLog",
+    "as_effect",
+    "describe",
+    "diff",
     "find",
+    "lookup",
     "may_borrow_secrets",
     "name_of",
     "need_trust",
     "read_function",
+    "record",
     "without_secrets",
     "write_function",
 ]

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
-from greenroom.runtime._support._internal import implementer
+from greenroom.runtime._internal import implementer
 
 Snapshot = Mapping[str, Any]
 

@@ -12,6 +12,7 @@ from .kinds._round_robin import RoundRobinGroupChat
 if TYPE_CHECKING:
     from .conversation._conversation import Conversation
     from .conversation._replay import replay
+    from .conversation._result import ReplayResult
     from .kinds._digraph import DiGraph, DiGraphBuilder, DiGraphEdge, DiGraphNode
     from .kinds._graph_flow import GraphFlow
     from .kinds._magentic import MagenticOneGroupChat
@@ -25,6 +26,7 @@ else:
         ".kinds._swarm",
         ".conversation._conversation",
         ".conversation._replay",
+        ".conversation._result",
         ".kinds._digraph",
         ".kinds._graph_flow",
         ".kinds._magentic",
@@ -43,6 +45,7 @@ __all__ = [
     "GraphFlow",
     "MagenticOne",
     "MagenticOneGroupChat",
+    "ReplayResult",
     "RoundRobinGroupChat",
     "SelectorGroupChat",
     "SpeakerError",

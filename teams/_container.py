@@ -1,11 +1,13 @@
 """The actor around one participant."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from greenroom.agents import ChatAgent, TaskResult, Team, take_turn
-from greenroom.agents.messages import BaseChatMessage
+from greenroom.agents import AssistantAgent, ChatAgent, TaskResult, Team, take_turn
+from greenroom.agents._internal import CallNote, gives_turn_up, pass_up, report, unwrapped
+from greenroom.agents.messages import BaseChatMessage, TextMessage
 from greenroom.runtime import BaseAgent, CancellationToken, MessageContext
 from greenroom.state import (
     ChatAgentContainerState,
@@ -23,14 +25,18 @@ from ._message_types import MessageTypes
 from ._messages import Committed, Contribution, GetSnapshot, Restart, Rollback, TakeTurn
 from ._run import Run
 
+_EXCERPT = 200  # characters of a result that its agent has in full
+
 
 class Container(Snapshotted, BaseAgent):
     """Buffers what the group topic carries, and runs the participant when asked.
 
-    A turn changes the container's state only when it hears of the commit.
+    A turn changes the container's state only when it hears of the commit. One that is given up leaves
+    nothing behind but its calls.
     """
 
     max_concurrency = None  # a report never waits for a turn
+    _joins_turn = True
 
     def __init__(self, participant: ChatAgent | Team, message_types: MessageTypes) -> None:
         super().__init__(participant.description)
@@ -44,6 +50,11 @@ class Container(Snapshotted, BaseAgent):
         self._committed: Snapshot | None = None  # during a run: the participant at the last boundary
         self._proposed: Snapshot | None = None  # and after its turn, until that is committed
         self._touched = False
+        self._calls: list[CallNote] = []  # of the turn that is not committed
+        self._kept: list[CallNote] = []  # of the last turn, if it was given up and its agent holds them
+        self._resumes = False
+        self._unheard: list[BaseChatMessage] = []  # what a nested team said in turns that were given up
+        self._said: list[BaseChatMessage] = []  # and in this one
         self.commits_heard = 0  # in this run
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Contribution | Snapshot | None:
@@ -51,7 +62,7 @@ class Container(Snapshotted, BaseAgent):
             case Committed():
                 self._hear(message)
             case TakeTurn():
-                return await self._speak(message.run)
+                return await self._speak(message.run, message.scope)
             case GetSnapshot():
                 return await self.snapshot()
             case Rollback():
@@ -62,24 +73,41 @@ class Container(Snapshotted, BaseAgent):
 
     async def snapshot(self) -> Snapshot:
         state = await snapshot_of(self.participant) if self._committed is None else self._committed
-        return {
+        snapshot = {
             "type": "ChatAgentContainerState",
             "version": "1.0.0",
             "agent_state": state,
             "message_buffer": History(self._buffer),
         }
+        return {**snapshot, "unheard": History(self._unheard)} if self._unheard else snapshot
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         saved = ChatAgentContainerState.read(state, "agent_state", "message_buffer")
         with StateError.at("message_buffer"):
             buffer = self._message_types.load(saved.message_buffer, chat_only=True)
+        with StateError.at("unheard"):
+            unheard = self._message_types.load(state.get("unheard", []), chat_only=True)
         with StateError.at("agent_state"):
             await self.participant.load_state(thaw(saved.agent_state))  # it may keep and edit what it gets
         self._start_from(buffer)
+        self._unheard = unheard
 
     async def reset(self) -> None:
         await self._reset_participant(CancellationToken())
         self._start_from([])
+        self._unheard = []
+
+    def remind(self, calls: Sequence[CallNote]) -> None:
+        """Tell the participant, ahead of all else that it is to hear, of calls that its state lacks."""
+        if calls:
+            text = f"Your last turn was cut short, after these calls: {report(calls)}"
+            self._buffer = [TextMessage(content=text, source="tool"), *self._buffer]
+
+    def point_out(self) -> None:
+        """After `abandon`, the talk goes on without this turn, though its agent may think it was heard."""
+        if results := [call.fate()[:_EXCERPT] for call in self._kept if call.result and not call.failed]:
+            text = f"Not yet reported to anyone: {json.dumps(results, ensure_ascii=False)}"
+            self._buffer = [TextMessage(content=text, source="tool"), *self._buffer]
 
     async def recover(self, commits: Sequence[Committed]) -> None:
         """After a run, make up for what a runtime that stopped under it has dropped."""
@@ -91,28 +119,41 @@ class Container(Snapshotted, BaseAgent):
 
     def _start_from(self, buffer: list[BaseChatMessage]) -> None:
         self._buffer, self._committed, self._proposed, self._touched = buffer, None, None, False
+        self._calls, self._kept, self._said = [], [], []
 
     def _hear(self, commit: Committed) -> None:
         self.commits_heard += 1
         if self._proposed is not None:
             self._buffer, self._committed, self._proposed, self._touched = [], self._proposed, None, False
+            self._calls, self._unheard, self._said = [], [], []
         for contribution in commit.contributions:
             if contribution.speaker != self._name:
                 self._buffer += contribution.heard
 
-    async def _speak(self, run: Run) -> Contribution:
-        self._touched = True
-        with attribute_errors(self._name), Scope.child(self._name):
-            if self._is_team:
-                contribution = await self._hear_team(self.participant, run)
-            else:
-                response = await take_turn(self.participant, self._buffer.copy(), run.token, run.show)
-                reply = response.chat_message
-                contribution = Contribution(
-                    self._name, [*(response.inner_messages or ()), reply], [reply], [reply]
-                )
-            self._message_types.check(contribution.thread)
-            self._proposed = await snapshot_of(self.participant)
+    async def _speak(self, run: Run, scope: Scope) -> Contribution:
+        turn = CallNote()
+        self._touched, self._calls, self._resumes = True, turn.inner, run.resumes
+        try:
+            with attribute_errors(self._name), scope, turn.around():
+                return await self._contribute(run)
+        except BaseException as error:
+            if not gives_turn_up(error):
+                self._calls = []
+            raise
+        finally:
+            pass_up(turn.inner)
+
+    async def _contribute(self, run: Run) -> Contribution:
+        if self._is_team:
+            contribution = await self._hear_team(self.participant, run)
+        else:
+            response = await take_turn(self.participant, self._buffer.copy(), run.token, run.show)
+            reply = response.chat_message
+            contribution = Contribution(
+                self._name, [*(response.inner_messages or ()), reply], [reply], [reply]
+            )
+        self._message_types.check(contribution.thread)
+        self._proposed = await snapshot_of(self.participant)
         return contribution
 
     async def _hear_team(self, team: Team, run: Run) -> Contribution:
@@ -121,8 +162,10 @@ class Container(Snapshotted, BaseAgent):
         async with aclosing(stream):
             async for item in stream:
                 if isinstance(item, TaskResult):
-                    messages = item.messages
+                    messages = [*self._unheard, *item.messages]
                 else:
+                    if isinstance(item, BaseChatMessage):
+                        self._said.append(item)
                     await run.show(item)
         return Contribution(
             self._name, messages, [each for each in messages if isinstance(each, BaseChatMessage)]
@@ -139,8 +182,19 @@ class Container(Snapshotted, BaseAgent):
 
     async def _roll_back(self, running: bool) -> None:
         with attribute_errors(self._name):
-            if self._touched:
-                await self.participant.load_state(thaw(self._committed))
-            self._start_from(self._buffer)
+            calls = self._calls if running or not self._resumes else []
+            if calls and isinstance(unwrapped(self.participant), AssistantAgent | Team):
+                # It has heard the buffer, and holds its calls with their results.
+                self._unheard = [*self._unheard, *self._said]
+                self._start_from([])
+                self._kept = [call for call in calls if call.is_kept]
+                self.remind([call for call in calls if not call.is_kept])
+            else:
+                if self._touched:
+                    await self.participant.load_state(thaw(self._committed))
+                self._start_from(self._buffer)
+                self.remind(calls)
+            for call in calls:
+                call.is_kept = True
             if running:
                 self._committed = await snapshot_of(self.participant)

@@ -11,6 +11,7 @@ from uuid import uuid4
 import anyio
 
 from greenroom.agents import ChatAgent, Task, TaskResult, Team, task_messages
+from greenroom.agents._internal import CallNote
 from greenroom.agents.messages import AnyMessage, BaseChatMessage
 from greenroom.runtime import AgentId, CancellationToken, LocalRuntime, TopicId, TypeSubscription, detach
 from greenroom.state import Snapshot, StateError, TeamParts, thaw
@@ -69,6 +70,11 @@ class Engine:
     def admit(self, task: Sequence[BaseChatMessage]) -> None:
         """Raise if the team's policy would refuse a run with this task."""
         self._manager.admit(task)
+
+    def remind(self, name: str, calls: Sequence[CallNote]) -> None:
+        """Tell a participant whose turn was abandoned what it did, with `calls` that it has no trace of."""
+        self._containers[name].point_out()
+        self._containers[name].remind(calls)
 
     async def reset(self) -> None:
         async with self._at_rest("reset"):

@@ -1,7 +1,7 @@
 """The actor that owns a team's thread and gives out its turns."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from greenroom.runtime import (
     RuntimeStoppedError,
     TopicId,
 )
+from greenroom.runtime._internal import current_scope, outside_turn
 from greenroom.state import (
     History,
     Scope,
@@ -33,13 +34,14 @@ from ._messages import Committed, Contribution, Restart, Rollback, Start, TakeTu
 from ._policy import Floor, SpeakerPolicy
 from ._progress import Progress
 from ._run import Boundary, Run
-from .conditions._built_in import EXTERNAL_REASON
+from ._stop import EXTERNAL_STOP, Stop
 
 
 class Manager(Snapshotted, BaseAgent):
     """A turn is chosen, spoken and judged first, and committed last. One that fails leaves no trace."""
 
     max_concurrency = None
+    _joins_turn = True
 
     def __init__(
         self,
@@ -118,18 +120,18 @@ class Manager(Snapshotted, BaseAgent):
         if run.task and (self._progress.unfinished or self._progress.turn) and not is_retry:
             await self._progress.reset()
             self._progress.begin(run.external_stop)
-        reason = None
+        stop = None
         if is_retry:
             await Run.commit(run, "task", self._thread[-len(run.task) :], None)
         elif run.task:
             with run.scope():
-                reason = await self._conclude(run, "task", [Contribution(None, run.task, run.task, run.task)])
-        while reason is None and await run.proceed():
+                stop = await self._conclude(run, "task", [Contribution(None, run.task, run.task, run.task)])
+        while stop is None and await run.proceed():
             if self._paused:
                 await self._wait_while_paused(run)
             with run.scope():
-                reason = await self._turn(run)
-        return reason
+                stop = await self._turn(run)
+        return None if stop is None else stop.reason
 
     def _is_retry(self, task: Sequence[BaseChatMessage]) -> bool:
         """Whether this is the task of a run that failed before its first turn. The thread has it already."""
@@ -150,15 +152,18 @@ class Manager(Snapshotted, BaseAgent):
             self._wake = None
         self._progress.begin(run.external_stop)  # the pause does not count toward a timeout
 
-    async def _turn(self, run: Run) -> str | None:
+    async def _turn(self, run: Run) -> Stop | None:
         if run.external_stop.is_cancelled():
-            return await self._commit(run, "stop", [], EXTERNAL_REASON)
-        floor = Floor(self._thread, run.token, run.show)
+            return await self._commit(run, "stop", [], EXTERNAL_STOP)
+        choice = run.chosen()
+        if choice.earlier and (gone := set(choice.earlier) - self._members.keys()):
+            raise SpeakerError(f"This turn is {min(gone)}'s, who is no longer in the team")
+        floor = Floor(self._thread, run.token, run.show, choice.earlier)
         speakers = await self._select(run, floor)
         kept, restart = floor.said[floor.restarted_at :], floor.restarted_at is not None
         if isinstance(speakers, StopMessage):
             last_words = [Contribution(None, kept, kept, floor.said)]
-            return await self._commit(run, "stop", last_words, speakers.content, restart)
+            return await self._commit(run, "stop", last_words, Stop("policy", speakers.content), restart)
         # Keep what the policy did: a turn that then fails is not chosen for twice.
         if floor.said or restart:
             for message in floor.said:
@@ -166,23 +171,31 @@ class Manager(Snapshotted, BaseAgent):
             await self._publish([Contribution(None, kept, kept)], restart)
         else:
             self._committed = {**(self._committed or {}), **self._policy._save()}
-        asks = [partial(self.send_message, TakeTurn(run), self._members[name]) for name in speakers]
         try:
-            run.chose(speakers)
+            speakers = choice.settle(speakers)
             if self._emits_events:
                 await run.show(SelectSpeakerEvent(content=list(speakers), source=self._policy.manager_name))
-            contributions = await run_parallel([(nullcontext(), ask) for ask in asks])
+            contributions = await run_parallel([self._turn_of(run, name) for name in speakers])
         except Suspended:
             if not run.external_stop.is_cancelled():
                 raise
             await self._tell_all(Rollback(running=True))
-            return await self._commit(run, "stop", [], EXTERNAL_REASON)
+            return await self._commit(run, "stop", [], EXTERNAL_STOP)
         return await self._conclude(run, "turn", contributions)
+
+    def _turn_of(
+        self, run: Run, name: str
+    ) -> tuple[AbstractContextManager[None], Callable[[], Awaitable[Contribution]]]:
+        # Its scope is made now, so that no speaker takes another's steps for ones that were passed by.
+        return nullcontext(), partial(
+            self.send_message, TakeTurn(run, Scope.child(name)), self._members[name]
+        )
 
     async def _select(self, run: Run, floor: Floor) -> Sequence[str] | StopMessage:
         name = self._policy.manager_name
         with attribute_errors(name), Scope.child(name):
             choice = await self._policy.select(floor)
+        choice = floor.chosen or choice
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")
         self._message_types.check(floor.said)
@@ -192,39 +205,41 @@ class Manager(Snapshotted, BaseAgent):
 
     async def _conclude(
         self, run: Run, boundary: Boundary, contributions: Sequence[Contribution]
-    ) -> str | None:
+    ) -> Stop | None:
         with attribute_errors(self._policy.manager_name):
             for contribution in contributions:
                 self._policy.observe(contribution.speaker, contribution.thread)
             reason = self._policy.conclude()
+            stop = None if reason is None else Stop("policy", reason)
             if boundary == "task" and not self._policy.task_can_terminate:
                 self._progress.unfinished = True
-            elif reason is None:
+            elif stop is None:
                 messages = [message for contribution in contributions for message in contribution.thread]
-                reason = await self._progress.advance(messages, turns=int(boundary == "turn"))
-        return await self._commit(run, boundary, contributions, reason)
+                stop = await self._progress.advance(messages, turns=int(boundary == "turn"))
+        return await self._commit(run, boundary, contributions, stop)
 
     async def _commit(
         self,
         run: Run,
         boundary: Boundary,
         contributions: Sequence[Contribution],
-        reason: str | None,
+        stop: Stop | None,
         restart: bool = False,
-    ) -> str | None:
-        reason = run.verdict(boundary, reason)
-        if reason is not None:
+    ) -> Stop | None:
+        stop = run.verdict(boundary, stop)
+        if stop is not None:
             await self._progress.reset()
         await self._publish(contributions, restart)
         await run.commit(
-            boundary, [message for contribution in contributions for message in contribution.unshown], reason
+            boundary, [message for contribution in contributions for message in contribution.unshown], stop
         )
-        return reason
+        return stop
 
     async def _publish(self, contributions: Sequence[Contribution], restart: bool) -> None:
         committed = await self._take()
         async with self.between_commits:
-            await self.publish_message(commit := Committed(contributions), self._topic)
+            with outside_turn() if current_scope.get() else nullcontext():  # it is no effect
+                await self.publish_message(commit := Committed(contributions), self._topic)
             self.commits.append(commit)
             self._committed = committed
             if restart:

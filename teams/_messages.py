@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from greenroom.agents.messages import AnyMessage, BaseChatMessage
+from greenroom.state import Scope
 
 from ._run import Run
 
@@ -27,6 +28,7 @@ class TakeTurn:
     """To a container: take a turn."""
 
     run: Run
+    scope: Scope
 
 
 @dataclass(slots=True)

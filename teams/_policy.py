@@ -23,6 +23,8 @@ class Floor:
     token: CancellationToken
     show: Emit
     """Streams a message to whoever watches the run. It is not added to the thread."""
+    chosen: Sequence[str] | None = None
+    """Who was chosen when this turn was first tried. They speak, whatever the policy says now."""
     said: list[BaseChatMessage] = field(default_factory=list)
     restarted_at: int | None = None
     """How many of `said` came before the last restart. Those are shown, and not kept."""

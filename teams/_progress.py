@@ -9,6 +9,7 @@ from greenroom.runtime import CancellationToken
 from greenroom.state import History, StateError, thaw
 
 from ._message_types import MessageTypes
+from ._stop import Stop
 from .conditions import TerminationCondition
 from .conditions._base import signature
 
@@ -44,7 +45,7 @@ class Progress:
         if self._condition is not None:
             self._condition._begin(external_stop)
 
-    async def advance(self, messages: Sequence[AnyMessage], turns: int) -> str | None:
+    async def advance(self, messages: Sequence[AnyMessage], turns: int) -> Stop | None:
         """Count a task (0 turns) or a turn. Returns the reason to stop, if there is one."""
         self.unfinished = True
         self.turn += turns
@@ -52,9 +53,9 @@ class Progress:
             if not self._saves_itself:
                 self._fed.append(_Batch(messages))
             if (stop := await self._condition(list(messages))) is not None:
-                return str(stop.content)
+                return Stop(self._condition._stop_kind(), str(stop.content))
         if turns and self._max_turns is not None and self.turn >= self._max_turns:
-            return f"Maximum number of turns {self._max_turns} reached."
+            return Stop("max_turns", f"Maximum number of turns {self._max_turns} reached.")
         return None
 
     async def reset(self) -> None:

@@ -2,18 +2,29 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from greenroom.agents import Relay, TaskResult
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
 from greenroom.runtime import CancellationToken
-from greenroom.state import Scope
+from greenroom.state import Scope, Step
+
+from ._stop import Stop
 
 Boundary = Literal["task", "turn", "stop"]
 
 
+class Choice(NamedTuple):
+    earlier: Sequence[str] | None
+    settle: Callable[[Sequence[str]], Sequence[str]]
+    """Takes whom the policy has chosen, and gives who is to speak."""
+
+
 class Run:
     """Carries messages to the caller. Subclasses also write them to a journal, or check them against one."""
+
+    resumes = False
+    """Whether a turn that fails is taken again from its record. If not, its agents keep their calls."""
 
     def __init__(
         self,
@@ -45,22 +56,30 @@ class Run:
 
     def scope(self) -> AbstractContextManager[None]:
         """Where the steps up to the next boundary go. A team within a conversation's turn has steps too."""
-        return Scope.child()
+        return Scope.child(of="turn")
 
-    def chose(self, speakers: Sequence[str]) -> None:
-        """Learn who takes this turn."""
+    def chosen(self) -> Choice:
+        """The choice of this turn's speakers, which stands once it is recorded."""
+        step = Step.begin("choice", "speakers", list)
+        if step is None:
+            return Choice(None, list)
+        earlier = (
+            step.entry
+            and step.entry.outcome
+            and step.recorder.follows_choices
+            and step.entry.outcome["value"]
+        )
+        return Choice(earlier or None, lambda speakers: step.recorder.choose(step, list(speakers)))
 
-    def verdict(self, boundary: Boundary, stop_reason: str | None) -> str | None:
+    def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:
         """The last word on whether the run ends at this boundary."""
-        return stop_reason
+        return stop
 
     async def show(self, message: AnyMessage) -> None:
         """Pass on a message from within a turn."""
         self.deliver(message)
 
-    async def commit(
-        self, boundary: Boundary, messages: Sequence[AnyMessage], stop_reason: str | None
-    ) -> None:
+    async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:
         """The team has reached a boundary. Pass on the messages that led to it."""
         if boundary != "task" or self._echo_task:
             for message in messages:

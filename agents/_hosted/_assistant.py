@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import Snapshot, StateError, step
+from greenroom.state import Snapshot, StateError
+from greenroom.state._internal import lookup
 
 from .._assistant import AssistantAgent
 from .._chat_agent import Emit
@@ -111,7 +112,7 @@ class OpenAIAssistantAgent(AssistantAgent):
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> Response:
         if self.__given_thread and not await self.model_context.get_messages():
-            self.__model.thread, earlier = await step("read_thread", self.__read_thread)
+            self.__model.thread, earlier = await lookup("read_thread", self.__read_thread)
             for message in earlier:
                 await self.model_context.add_message(message)
         self.__model.forget_reply(len(await self.model_context.get_messages()))
@@ -189,7 +190,7 @@ class OpenAIAssistantAgent(AssistantAgent):
     async def _greenroom_ask(self, *args: Any, **options: Any) -> tuple[CreateResult, str]:
         reply = await super()._greenroom_ask(*args, **options)
         # A reply that is read from a record moves no thread, so where the thread stood is recorded too.
-        self.__model.thread = await step("thread", self.__current_thread)
+        self.__model.thread = await lookup("thread", self.__current_thread)
         return reply
 
     async def __current_thread(self) -> Thread | None:

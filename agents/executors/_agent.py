@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from greenroom.runtime import CancellationToken, call_function
 from greenroom.state import BaseState, Snapshot, Snapshotted, StateError, Step, snapshot_of, thaw
+from greenroom.state._internal import record
 
-from .._chat_agent import Emit, EmittingAgent
+from .._chat_agent import Emit, EmittingAgent, agent_scope
 from .._code_blocks import CodeBlock, CodeResult
 from .._inference import ask_model
 from .._protocols import Response
@@ -138,7 +139,8 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
             return Response(chat_message=await self.__run_for_others(messages, token))
         before = await snapshot_of(self._model_context)
         try:
-            return Response(chat_message=await self.__solve(messages, token, emit))
+            with agent_scope(self.name):
+                return Response(chat_message=await self.__solve(messages, token, emit))
         except BaseException:
             with anyio.CancelScope(shield=True):  # so that a second try does not hear its task twice
                 await self._model_context.load_state(thaw(before))
@@ -196,8 +198,7 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
             return ApprovalResponse.model_validate(await call_function(partial(judge, request)))
 
         step = Step.begin("step", "approval", lambda: code)
-        with Step.effect(step):
-            return await (step.run(ask, dict, ApprovalResponse.model_validate) if step else ask())
+        return await record(step, ask, dict, ApprovalResponse.model_validate)
 
     async def __run_for_others(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken

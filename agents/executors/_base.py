@@ -1,14 +1,17 @@
 """The interface of a code executor."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Self
 
 from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase, Step
+from greenroom.state._internal import record
 
+from .._call_log import note_call
 from .._code_blocks import CodeBlock, CodeResult, CommandLineCodeResult
 from .._overrides import wrap_overrides
 
@@ -54,16 +57,23 @@ def _recorded(execute: Callable[..., Awaitable[CodeResult]]) -> Callable[..., An
         cancellation_token: CancellationToken,
         **options: Any,
     ) -> CodeResult:
-        step = Step.begin("step", "execute_code_blocks", lambda: [asdict(block) for block in code_blocks])
+        blocks = [asdict(block) for block in code_blocks]
+        step = Step.begin("step", "execute_code_blocks", lambda: blocks)
+        note = note_call("execute_code_blocks", json.dumps(blocks, ensure_ascii=False))
+        note.started = bool(step and step.may_have_started)
 
         async def call() -> CodeResult:
-            result = await execute(executor, code_blocks, cancellation_token, **options)
+            note.started = True
+            with note.around():
+                result = await execute(executor, code_blocks, cancellation_token, **options)
             if step:
                 cancellation_token.raise_if_cancelled()  # a run that was cut short has no result to keep
             return result
 
-        with Step.effect(step):
-            return await (step.run(call, _dump, _load) if step else call())
+        result = await record(step, call, _dump, _load, partial(CodeResult, 0))
+        if not cancellation_token.is_cancelled():
+            note.end(result.output, failed=bool(result.exit_code))
+        return result
 
     return wrapper
 

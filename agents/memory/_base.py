@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from base64 import b64decode, b64encode
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from pydantic import (
@@ -16,8 +17,10 @@ from pydantic import (
 from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase
 
+from .._overrides import wrap_overrides
 from ..context import ChatCompletionContext
 from ..models import Image
+from ._recording import recorded_query, recorded_update
 
 
 class MemoryMimeType(Enum):
@@ -71,9 +74,20 @@ class UpdateContextResult(BaseModel):
 
 
 class Memory(ABC, ComponentBase[Any]):
-    """A store that an assistant consults before each reply. It is no part of a saved state."""
+    """A store that an assistant consults before each reply. It is no part of a saved state.
+
+    In a conversation, every subclass's lookups are recorded, with no code of its own.
+    """
 
     component_type = "memory"
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        wrap_overrides(
+            cls,
+            update_context=partial(recorded_update, result=UpdateContextResult),
+            query=partial(recorded_query, result=MemoryQueryResult),
+        )
 
     @abstractmethod
     async def update_context(self, model_context: ChatCompletionContext) -> UpdateContextResult:

@@ -2,13 +2,13 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
-from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import trace_model_span
+from greenroom.runtime._internal import turn_local
 from greenroom.state import History, Step
 
 from .._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, log_event
@@ -16,7 +16,18 @@ from ._types import CreateResult, LLMMessage, schema_of
 
 Stream = AsyncGenerator[str | CreateResult, None]
 
-_in_call: ContextVar[bool] = ContextVar("in_model_call", default=False)
+_in_call = turn_local("greenroom.in_model_call", False)
+_asker = turn_local("greenroom.asker", "model")
+
+
+@contextmanager
+def asking_as(name: str) -> Iterator[None]:
+    """Calls in the block are known by this name and their order, so a reply stands whatever the prompt."""
+    token = _asker.set(name or "model")
+    try:
+        yield
+    finally:
+        _asker.reset(token)
 
 
 class KeptPrompt(list[LLMMessage]):
@@ -52,7 +63,7 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
     async def wrapper(client: Any, *args: Any, **options: Any) -> Stream:
         outermost = not _in_call.get()
         step = _begin(args, options) if outermost else None
-        if step and (recorded := step.recall()):
+        if step and (recorded := await step.recall()):
             yield CreateResult.model_validate(recorded[0])
             return
         if outermost:
@@ -101,7 +112,7 @@ def _begin(args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
             fields["settings"] = to_jsonable_python(settings, fallback=lambda x: type(x).__name__)
         return fields
 
-    return Step.begin("model", "model", request)
+    return Step.begin("model", _asker.get(), request)
 
 
 def _messages(args: tuple[Any, ...], options: Mapping[str, Any]) -> Sequence[LLMMessage]:

@@ -65,6 +65,9 @@ class _Action(FunctionTool):
         async with self._viewer.queue:
             return await super().run_json(args, cancellation_token, call_id)
 
+    def _greenroom_state_holder(self) -> object:
+        return self._viewer
+
     async def save_state_json(self) -> Mapping[str, Any]:
         return await self._viewer.snapshot()
 

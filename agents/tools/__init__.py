@@ -6,8 +6,8 @@ from greenroom.runtime import load_on_use
 
 from ..models import ParametersSchema, ToolSchema
 from ._base import BaseStreamTool, BaseTool, BaseToolWithState, StreamTool, Tool
+from ._call import NotApprovedError
 from ._function import FunctionTool
-from ._recording import NotApprovedError
 from ._runner import AgentTool, TeamTool
 from ._static import StaticStreamWorkbench, StaticWorkbench
 from ._workbench import ImageResultContent, TextResultContent, ToolOverride, ToolResult, Workbench

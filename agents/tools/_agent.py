@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from greenroom.runtime import (
@@ -26,6 +27,7 @@ from ..models import (
     ToolSchema,
 )
 from ._base import Tool
+from ._workbench import refuse_call
 
 
 class ToolException(Exception):
@@ -55,6 +57,7 @@ class ToolAgent(RoutedAgent):
     """Answers a `FunctionCall` with its result, or raises a `ToolException`. Calls run at once."""
 
     max_concurrency = None
+    _joins_turn = True
 
     def __init__(self, description: str, tools: list[Tool]) -> None:
         super().__init__(description)
@@ -71,7 +74,12 @@ class ToolAgent(RoutedAgent):
         id, name = message.id, message.name
         tool = next((tool for tool in self._tools if tool.name == name), None)
         if tool is None:
-            raise ToolNotFoundException(id, f"Error: Tool not found: {name}", name)
+            earlier = await refuse_call(name, _parsed(message), f"Error: Tool not found: {name}")
+            if earlier.is_error:
+                raise ToolNotFoundException(id, earlier.to_text(), name)
+            return FunctionExecutionResult(
+                content=earlier.to_text("<image>"), name=name, call_id=id, is_error=False
+            )
         try:
             arguments = json.loads(message.arguments.strip() or "{}")
         except (ValueError, RecursionError) as error:
@@ -84,6 +92,12 @@ class ToolAgent(RoutedAgent):
         except Exception as error:
             raise ToolExecutionException(id, f"Error: {error}", name) from error
         return FunctionExecutionResult(content=text, name=name, call_id=id, is_error=False)
+
+
+def _parsed(call: FunctionCall) -> object:
+    with suppress(ValueError, RecursionError):
+        return json.loads(call.arguments)
+    return None
 
 
 async def tool_agent_caller_loop(
@@ -115,5 +129,7 @@ async def tool_agent_caller_loop(
         new.append(AssistantMessage(content=reply.content, thought=reply.thought, source=caller_source))
         if isinstance(reply.content, str):
             return new
-        results = await run_parallel([(Scope.child(), partial(send, call)) for call in reply.content])
+        results = await run_parallel(
+            [(Scope.of_call(call.name, call.arguments), partial(send, call)) for call in reply.content]
+        )
         new.append(FunctionExecutionResultMessage(content=results))

@@ -2,20 +2,20 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken, trace_tool_span
-from greenroom.state import ComponentBase
+from greenroom.state import ComponentBase, Scope
 
-from .._overrides import wrap_overrides
+from .._overrides import covering, is_covered, never_wrapped, wrap_overrides
 from ..models import ParametersSchema, ToolSchema
-from ._recording import ToolCall, as_recorded
 from ._schema import parameters_schema
+from ._tool_call import ToolCall, as_recorded, recorded_override
 
 ArgsT = TypeVar("ArgsT", bound=BaseModel)
 ReturnT = TypeVar("ReturnT")
@@ -72,7 +72,12 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        wrap_overrides(cls, return_value_as_string=as_recorded)
+        wrap_overrides(
+            cls,
+            return_value_as_string=as_recorded,
+            run_json=partial(recorded_override, streams=False),
+            run_json_stream=partial(recorded_override, streams=True),
+        )
 
     def __init__(
         self,
@@ -124,13 +129,28 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
     @abstractmethod
     async def run(self, args: ArgsT, cancellation_token: CancellationToken) -> ReturnT: ...
 
+    @never_wrapped
     async def run_json(
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
     ) -> Any:
         """Validate the arguments, get approval if the tool needs it, and run."""
-        valid = self._args_type.model_validate(args)
+        valid = self._greenroom_validator(args)
         with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
-            return await ToolCall(self, args).run(lambda: self.run(valid, cancellation_token))
+            if not is_covered(self):
+                return await ToolCall(self, args).run(lambda: self.run(valid(), cancellation_token), valid)
+            with covering(but=self):  # so that a call which the tool makes to itself is a new one
+                return await self.run(valid(), cancellation_token)
+
+    def _greenroom_validator(self, args: Mapping[str, Any]) -> Callable[[], ArgsT]:
+        """The arguments are checked late, since a finished call is read back even if they no longer fit."""
+        valid = cache(lambda: self._args_type.model_validate(args))
+        if Scope.is_positional():
+            valid()  # a call that is refused takes no position
+        return valid
+
+    def _greenroom_state_holder(self) -> object:
+        """Calls of tools that share a holder take turns."""
+        return self
 
     def _greenroom_keeps_state(self) -> bool:
         """Its class says so, even while the state is empty."""
@@ -151,12 +171,17 @@ class BaseStreamTool(BaseTool[ArgsT, ReturnT], Generic[ArgsT, StreamT, ReturnT])
         self, args: ArgsT, cancellation_token: CancellationToken
     ) -> AsyncGenerator[StreamT | ReturnT, None]: ...
 
+    @never_wrapped
     async def run_json_stream(
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
     ) -> AsyncGenerator[Any, None]:
-        valid = self._args_type.model_validate(args)
+        valid = self._greenroom_validator(args)
+
+        def run() -> AsyncGenerator[Any, None]:
+            return self.run_stream(valid(), cancellation_token)
+
         with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
-            items = ToolCall(self, args).stream(lambda: self.run_stream(valid, cancellation_token))
+            items = run() if is_covered(self) else ToolCall(self, args).stream(run, valid)
             async with aclosing(items):
                 async for item in items:
                     yield item

@@ -7,12 +7,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from greenroom.runtime import CancellationToken, trace_tool_span
-from greenroom.state import Snapshot, Snapshotted, snapshot_of
+from greenroom.state import Scope, Snapshot, Snapshotted, snapshot_of
 
+from .._overrides import is_covered, never_wrapped
 from .._protocols import ChatAgent, TaskResult, Team
 from ..messages import AnyMessage, BaseChatMessage
 from ._base import BaseStreamTool
-from ._recording import CallQueue, ToolCall
+from ._call import CallQueue
+from ._tool_call import ToolCall
 
 
 class TaskRunnerToolArgs(BaseModel):
@@ -40,19 +42,21 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
         self, args: TaskRunnerToolArgs, cancellation_token: CancellationToken
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
         async with self.__turns.take(self.__turns.suspensions):
-            if self.needs_approval:
-                await ToolCall(self, args.model_dump()).get_approval()
+            if not is_covered(self) and (self.needs_approval or not Scope.is_positional()):
+                await ToolCall(self, args.model_dump()).start_scope()
             stream = self._greenroom_runner.run_stream(task=args.task, cancellation_token=cancellation_token)
             async with aclosing(stream):
                 async for item in stream:
                     yield item
 
+    @never_wrapped
     async def run_json(
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
     ) -> Any:
         *_, result = [item async for item in self.run_json_stream(args, cancellation_token, call_id)]
         return result
 
+    @never_wrapped
     async def run_json_stream(
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
     ) -> AsyncGenerator[Any, None]:

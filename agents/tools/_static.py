@@ -7,9 +7,11 @@ from typing import Any
 from greenroom.runtime import CancellationToken
 from greenroom.state import ConversationError, Snapshot, Snapshotted, StateError, snapshot_of, thaw
 
+from .._overrides import never_wrapped
 from ..messages import BaseMessage
 from ..models import ToolSchema
 from ._base import BaseTool
+from ._call import explain
 from ._pictures import pictured
 from ._runner import TaskRunnerTool
 from ._workbench import ToolOverride, ToolResult, Workbench, result_of
@@ -17,8 +19,6 @@ from ._workbench import ToolOverride, ToolResult, Workbench, result_of
 
 class StaticWorkbench(Snapshotted, Workbench):
     """A tool's failure comes back as a result with `is_error` set."""
-
-    _greenroom_records_itself = True  # each tool is a step of its own
 
     def __init__(
         self, tools: Sequence[BaseTool[Any, Any]], tool_overrides: Mapping[str, ToolOverride] | None = None
@@ -29,9 +29,11 @@ class StaticWorkbench(Snapshotted, Workbench):
             raise ValueError(f"Tool names must be unique: {names}")
         self._greenroom_tools = dict(zip(names, self._tools, strict=True))
 
+    @never_wrapped
     async def list_tools(self) -> list[ToolSchema]:
         return [tool.schema | self.__override(tool) for tool in self._tools]
 
+    @never_wrapped  # each tool's call is a step of its own
     async def call_tool(
         self,
         name: str,
@@ -82,12 +84,16 @@ class StaticWorkbench(Snapshotted, Workbench):
                 with StateError.at("tools", name):
                     await tools[name].load_state_json(saved)
 
+    def _greenroom_tool_named(self, name: str) -> object:
+        return self._greenroom_tools.get(name)
+
     def __override(self, tool: BaseTool[Any, Any]) -> Any:
         override = self._tool_overrides.get(tool.name)
         return override.model_dump(exclude_none=True) if override else {}
 
 
 class StaticStreamWorkbench(StaticWorkbench):
+    @never_wrapped
     async def call_tool_stream(
         self,
         name: str,
@@ -126,10 +132,4 @@ def _success(name: str, tool: BaseTool[Any, Any], value: Any) -> ToolResult:
 def _failure(name: str, error: Exception) -> ToolResult:
     if isinstance(error, ConversationError):
         raise error
-    return result_of(name, [_explain(error)], is_error=True)
-
-
-def _explain(error: BaseException) -> str:
-    if isinstance(error, ExceptionGroup):
-        return "\n".join(map(_explain, error.exceptions))
-    return str(error) or type(error).__name__
+    return result_of(name, [explain(error)], is_error=True)

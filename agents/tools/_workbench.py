@@ -3,17 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial, wraps
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import ComponentBase, Step
+from greenroom.state import ComponentBase, ConversationError, Scope, Step
+from greenroom.state._internal import Record
 
-from .._overrides import wrap_overrides
+from .._overrides import covering, is_covered, wrap_overrides
 from ..models import Image, ToolSchema
-from ._recording import Call, Record, is_in_call, within_call
+from ._call import Call, explain, text_of
 
 
 class _Deferred(BaseModel):
@@ -67,14 +68,9 @@ class Workbench(ABC, ComponentBase[Any]):
 
     component_type = "workbench"
 
-    _greenroom_records_itself: ClassVar[bool] = False
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if not cls._greenroom_records_itself:
-            wrap_overrides(
-                cls, **{name: partial(_outermost, record=each) for name, each in _RECORDERS.items()}
-            )
+        wrap_overrides(cls, **{name: partial(_outermost, record=each) for name, each in _RECORDERS.items()})
 
     @abstractmethod
     async def list_tools(self) -> list[ToolSchema]: ...
@@ -103,6 +99,10 @@ class Workbench(ABC, ComponentBase[Any]):
     @abstractmethod
     async def load_state(self, state: Mapping[str, Any]) -> None: ...
 
+    def _greenroom_tool_named(self, name: str) -> object:
+        """The tool behind a name, if the workbench is made of tools."""
+        return NotImplemented
+
     async def __aenter__(self) -> Self:
         await self.start()
         return self
@@ -122,14 +122,27 @@ class _WorkbenchCall(Call):
         **__: Any,
     ) -> None:
         # Not of the kind "tool": what a workbench raises fails the turn, so it has to be tried again.
-        super().__init__(workbench, "step", name, arguments or {})
+        super().__init__(
+            workbench, "step", name, arguments or {}, workbench._greenroom_tool_named(name), covers=True
+        )
         self._workbench = workbench
 
     def _dump(self, result: Any) -> Record:
-        return ToolResult.model_validate(result).model_dump(mode="json")
+        return self._whole(result).model_dump(mode="json")
 
     def _load(self, record: Record) -> ToolResult:
-        return ToolResult.model_validate(record)
+        return _load_result(self._name, record)
+
+    def _text(self, result: Any) -> str:
+        return self._whole(result).to_text("<image>")
+
+    def _whole(self, result: Any) -> ToolResult:
+        if result is None:
+            return result_of(self._name, [f"Error: tool '{self._name}' gave no result"], is_error=True)
+        return ToolResult.model_validate(result)
+
+    def _result_of(self, error: Exception) -> ToolResult:
+        return result_of(self._name, [explain(error)], is_error=True)
 
     async def _save_state(self) -> Mapping[str, Any]:
         return await self._workbench.save_state()
@@ -138,9 +151,60 @@ class _WorkbenchCall(Call):
         await self._workbench.load_state(state)
 
 
+class _Refusal(Call):
+    """A call that no tool can take today. One may have taken it before a deploy."""
+
+    def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
+        super().__init__(self, "tool", name, arguments)
+
+    async def settle(self, problem: str) -> ToolResult:
+        def refuse() -> None:
+            raise LookupError(problem)
+
+        step = self._step
+        if step and step.recorder.positional and step.entry is None:
+            self._step = None  # refusals went unrecorded
+        elif step and step.entry and step.entry.effect_key:
+            step.recorder.orphans.append(step.entry)
+        try:
+            result: ToolResult = await self.run(self._save_state, refuse)
+        except Exception as error:
+            if isinstance(error, ConversationError):
+                raise
+            return self._result_of(error)
+        return result
+
+    def _dump(self, result: ToolResult) -> Record:
+        return result.model_dump(mode="json")
+
+    def _load(self, record: Record) -> ToolResult:
+        return _load_result(self._name, record)
+
+    def _text(self, result: ToolResult) -> str:
+        return result.to_text("<image>")
+
+    def _result_of(self, error: Exception) -> ToolResult:
+        return result_of(self._name, [explain(error)], is_error=True)
+
+    async def _save_state(self) -> Mapping[str, Any]:
+        return {}
+
+    async def _load_state(self, state: Mapping[str, Any]) -> None:
+        """Its tool is gone."""
+
+
+async def refuse_call(name: str, arguments: object, problem: str) -> ToolResult:
+    """The recorded result of a model's call that can't be made or, if there is none, `problem`."""
+    return await _Refusal(name, arguments if isinstance(arguments, dict) else {}).settle(problem)
+
+
+def _load_result(name: str, record: Record) -> ToolResult:
+    return ToolResult.model_validate(record) if "result" in record else result_of(name, [text_of(record)])
+
+
 async def _record_listing(workbench: Workbench, call: Callable[[], Any], *_: Any, **__: Any) -> Any:
-    step = Step.begin("step", "list_tools", list)
-    with within_call(workbench):
+    step = Step.begin("step" if Scope.is_positional() else "lookup", "list_tools", list)
+    with covering(workbench):
         return await (step.run(call, to_jsonable_python, list) if step else call())
 
 
@@ -159,6 +223,10 @@ def _outermost(method: Callable[..., Any], record: Callable[..., Any]) -> Callab
     @wraps(method)
     def wrapper(workbench: Workbench, *args: Any, **kwargs: Any) -> Any:
         call = partial(method, workbench, *args, **kwargs)
-        return call() if is_in_call(workbench) else record(workbench, call, *args, **kwargs)
+        # Release 0.1.0 recorded only the tools of a static workbench.
+        is_left_to_tools = Scope.is_positional() and workbench._greenroom_tool_named("") is not NotImplemented
+        return (
+            call() if is_left_to_tools or is_covered(workbench) else record(workbench, call, *args, **kwargs)
+        )
 
     return wrapper

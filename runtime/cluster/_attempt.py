@@ -15,7 +15,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from secrets import token_hex
 from typing import Any
 
 import anyio
@@ -24,8 +23,8 @@ from .._context import MessageContext, MessageHandlerContext
 from .._errors import OperationCancelled
 from .._ids import AgentId, TopicId
 from .._protocols import Agent
-from ..serialization._codec import Codec
-from ._letters import CANCELLED, Letter, decode, derived_id, dump_letters, encode, encode_error, load_letters
+from ..serialization._codec import Codec, decode_value, encode_value
+from ._letters import CANCELLED, Letter, derived_id, dump_letters, encode_error, load_letters
 from ._post import Post
 from ._store import Parts
 
@@ -101,7 +100,7 @@ class Handler:
         current_handler.set(self)
         with self._scope, self._steps, MessageHandlerContext.populate_context(self.attempt.agent.id):
             try:
-                self._outcome = encode(self.attempt.codec, await self._act())
+                self._outcome = encode_value(self.attempt.codec, await self._act())
             except (KeyboardInterrupt, SystemExit):
                 raise
             except (asyncio.CancelledError, OperationCancelled) as error:  # it ends this message only
@@ -114,7 +113,7 @@ class Handler:
 
     async def _act(self) -> Any:
         letter, agent = self.letter, self.attempt.agent
-        message = decode(self.attempt.codec, letter.body)
+        message = decode_value(self.attempt.codec, letter.body)
         match letter.verb:
             case "metadata":
                 return dict(agent.metadata)
@@ -129,9 +128,9 @@ class Handler:
 
     # What the handler sends
 
-    def next_id(self) -> str:
+    def next_id(self) -> str | None:
         key = self._steps.next_key()
-        return derived_id(self.letter.id, key) if key else token_hex(16)
+        return derived_id(self.letter.id, key) if key else None
 
     def chain(self, request: str) -> list[tuple[str, str]]:
         # Nobody waits for a cancelled handler, so what its clean-up sends re-enters none of its callers.

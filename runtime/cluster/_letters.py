@@ -1,7 +1,6 @@
 """What travels between workers. Decoding builds plain data, registered types and imported exceptions only."""
 
 import hashlib
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple
@@ -14,13 +13,14 @@ from .._errors import SerializationError
 from .._ids import AgentId
 from .._supervision import DeadLetter
 from .._support._event_loop import cancellation
-from ..serialization._codec import Codec, UnknownPayload
+from ..serialization._codec import Codec, decode_value
+from ..serialization._exceptions import dump_error, load_error, plain_error
 from ..serialization._packing import pack, unpack
 
 MAX_ADDRESS = 2_000  # a line of the NATS protocol holds 4,096 bytes, and a key of an index about 2,700
 
-# The first byte of a body or an outcome.
-_PLAIN, _TYPED, _ERROR, CANCELLED = b"p", b"t", b"e", b"c"
+# The first byte of an outcome that is not a value.
+_ERROR, CANCELLED = b"e", b"c"
 
 Id = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Verb = Literal["handle", "metadata", "save_state", "load_state"]
@@ -81,57 +81,25 @@ def id_at(address: str) -> AgentId:
     return AgentId(type, key)
 
 
-def encode(codec: Codec, value: Any) -> bytes:
-    """A message or a reply: plain data, or an object of a registered type."""
-    if type(value).__module__ in ("builtins", "datetime", "decimal", "uuid"):
-        return _PLAIN + pack(value)
-    return _TYPED + codec.encode(value)
-
-
-def decode(codec: Codec, body: bytes) -> Any:
-    if body[:1] not in (_PLAIN, _TYPED):
-        raise SerializationError("Cannot decode the data: it is not an encoded message")
-    value = codec.decode(body[1:]) if body[:1] == _TYPED else unpack(body[1:])
-    if isinstance(value, UnknownPayload):
-        raise SerializationError(f"The message type {value.type_name} is not registered where it arrived")
-    return value
-
-
 def result_of(codec: Codec, outcome: bytes) -> Any:
     """Return or raise what a handler did."""
     if outcome == CANCELLED:
         raise cancellation()
     if outcome[:1] == _ERROR:
         raise decode_error(outcome)
-    return decode(codec, outcome)
+    return decode_value(codec, outcome)
 
 
 def encode_error(error: BaseException) -> bytes:
-    """An exception's classes and text, with its arguments and attributes where they are plain data."""
-    classes = [[cls.__module__, cls.__qualname__] for cls in type(error).__mro__]
-    text = str(error).encode(errors="replace").decode()[:100_000]
-    fields = {name: value for name, value in vars(error).items() if _is_plain(value)}
-    return _ERROR + pack([classes, text, error.args if _is_plain(error.args) else [text], fields])
+    return _ERROR + pack(dump_error(error))
 
 
 def decode_error(outcome: bytes) -> Exception:
-    """The exception as the nearest of its classes that is imported here. No `__init__` is called."""
-    classes, text, args, fields = unpack(outcome[1:])
-    for module, name in classes:
-        cls: Any = sys.modules.get(module)
-        for part in name.split("."):
-            cls = getattr(cls, "__dict__", {}).get(part)
-        if isinstance(cls, type) and issubclass(cls, Exception):
-            with suppress(Exception):  # it cannot be made, or shown, from plain data
-                error = cls.__new__(cls, *args)
-                error.args = tuple(args)
-                vars(error).update(fields)
-                if str(error) != text:
-                    error.args = (text,)
-                if [module, name] != classes[0]:
-                    error.add_note(f"It was raised as {'.'.join(classes[0])}.")
-                return error
-    return RuntimeError(f"{classes[0][1]}: {text}")
+    data = unpack(outcome[1:])
+    if isinstance(data, list):  # as release 0.1.0 stored it
+        classes, text, args, fields = data
+        data = plain_error(classes, text, {**fields, "args": args})
+    return load_error(data)
 
 
 def dump_dead_letter(letter: Letter, outcome: bytes) -> bytes | None:
@@ -146,12 +114,5 @@ def load_dead_letter(codec: Codec, data: bytes) -> DeadLetter:
     """A message that cannot be decoded here is given as its bytes."""
     address, sender, message, outcome = msgpack.unpackb(data)
     with suppress(SerializationError):
-        message = decode(codec, message)
+        message = decode_value(codec, message)
     return DeadLetter(message, id_at(address), sender and AgentId.from_str(sender), decode_error(outcome))
-
-
-def _is_plain(value: Any) -> bool:
-    try:
-        return len(pack([[value]])) < 1_000_000
-    except SerializationError:
-        return False

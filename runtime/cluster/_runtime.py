@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from contextvars import Context
+from functools import partial
 from typing import Any, Self
 
 import anyio
@@ -24,6 +25,7 @@ from .._subscriptions import (
 )
 from .._supervision import DeadLetter, DeadLetterLog
 from .._support._event_loop import detach
+from .._turns import Outgoing, schedule_from_turn, send_from_turn
 from ..serialization._codec import Codec, MessageSerializer
 from ..serialization._packing import unpack
 from ._host import DEAD_LETTER_LIMIT, Host
@@ -101,8 +103,12 @@ class NatsRuntime:
 
         Cancelling the call cancels the handler. So does the timeout, which raises TimeoutError.
         """
+
+        def ask(key: str | None) -> Awaitable[Any]:
+            return self._sender.ask("handle", message, recipient, sender, message_id or key, timeout)
+
         with cancellation_token.scope() if cancellation_token else nullcontext():
-            return await self._sender.ask("handle", message, recipient, sender, message_id, timeout)
+            return await send_from_turn(Outgoing("send", recipient, message, self.codec), ask)
 
     async def publish_message(
         self,
@@ -114,13 +120,15 @@ class NatsRuntime:
         message_id: str | None = None,
     ) -> None:
         """Store a message for every subscriber but `sender`. A handler's waits for its commit."""
-        await self._sender.publish(message, topic_id, sender, cancellation_token, message_id)
+        publish = partial(self._sender.publish, message, topic_id, sender, cancellation_token, message_id)
+        await send_from_turn(Outgoing("publish", topic_id, message, self.codec), publish)
 
     def send_later(
         self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
     ) -> CancellationToken:
         """Send a message after `delay` seconds, unless the token is cancelled or this process ends first."""
-        return self._sender.send_later(delay, message, recipient, sender)
+        start = partial(self._sender.send_later, delay, message, recipient, sender)
+        return schedule_from_turn(Outgoing("schedule", recipient, message, self.codec), start)
 
     # Starting and stopping
 

@@ -14,7 +14,7 @@ from .._errors import RuntimeStoppedError
 from .._ids import AgentId, TopicId
 from .._supervision import DeadLetter, DeadLetterLog
 from .._support._event_loop import threadsafe
-from ..serialization._codec import Codec
+from ..serialization._codec import Codec, encode_value
 from ._attempt import Handler, current_handler
 from ._letters import (
     CANCELLED,
@@ -22,7 +22,6 @@ from ._letters import (
     Verb,
     address_of,
     derived_id,
-    encode,
     encode_error,
     result_of,
 )
@@ -59,11 +58,12 @@ class Sender:
         message_id: str | None = None,
         timeout: float | None = None,
     ) -> Any:
+        """A request with the `message_id` of an earlier one gets that one's outcome."""
         if not isinstance(recipient, AgentId):
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         post, handler, to = self.post, self.handler(), address_of(recipient)
-        id = derived_id(handler.next_id(), to) if handler else token_hex(16)
-        body, chain = encode(self.codec, message), handler.chain(id) if handler else ()
+        id = derived_id((handler and handler.next_id()) or _checked(message_id) or token_hex(16), to)
+        body, chain = encode_value(self.codec, message), handler.chain(id) if handler else ()
         letter = Letter(id, to, body, verb, _checked(message_id), _text(sender), None, post.id, chain)
         timeout = self._request_timeout if timeout is None else timeout
         late = TimeoutError(f"{recipient} did not reply within {timeout} s")
@@ -110,11 +110,12 @@ class Sender:
         sender: AgentId | None,
         cancellation_token: CancellationToken | None,
         message_id: str | None,
+        key: str | None = None,
     ) -> None:
         if not isinstance(topic_id, TopicId):
             raise TypeError(f"A topic must be a TopicId, not {topic_id!r}")
-        post, handler, body = self.post, self.handler(), encode(self.codec, message)
-        id = handler.next_id() if handler else token_hex(16)
+        post, handler, body = self.post, self.handler(), encode_value(self.codec, message)
+        id = key or (handler and handler.next_id()) or token_hex(16)
         details = _checked(message_id) or id, _text(sender), _checked(str(topic_id))
         cancellable = cancellation_token.scope() if cancellation_token else nullcontext()
         late = TimeoutError(f"A publish to {topic_id} was not stored within {self._request_timeout} s")
@@ -138,7 +139,7 @@ class Sender:
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         post, timer = self.post, CancellationToken()
         letter = Letter(
-            token_hex(16), address_of(recipient), encode(self.codec, message), sender=_text(sender)
+            token_hex(16), address_of(recipient), encode_value(self.codec, message), sender=_text(sender)
         )
 
         async def fire() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import anyio
@@ -20,6 +21,7 @@ from .._subscriptions import Subscription, SubscriptionIndex
 from .._supervision import DeadLetter, DeadLetterLog, RuntimeStats
 from .._support._event_loop import detach
 from .._tracing import find_tracer, message_span
+from .._turns import Outgoing, current_recorder, current_scope, joins_turn, schedule_from_turn, send_from_turn
 from ..serialization._codec import Codec, MessageSerializer
 from ._actor import ActorType, current
 from ._dispatcher import Dispatcher
@@ -79,6 +81,7 @@ class LocalRuntime:
         self._timers = Timers()
         self._shutdown_timeout = shutdown_timeout
         self._interventions = tuple(intervention_handlers or ())
+        self._origin = current_recorder()
 
     # Sending
 
@@ -100,11 +103,24 @@ class LocalRuntime:
         if not isinstance(recipient, AgentId):
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         ctx = MessageContext(sender, None, True, None, message_id)
+        if current_scope.get() is not None and not self._joins_turn(recipient):
+            request = partial(self._request, message, recipient, ctx, cancellation_token, timeout)
+            return await send_from_turn(self._outgoing("send", recipient, message), request)
         if timeout is None and not self._interventions and not self._dispatcher.tracer:
             return await self._sender.request(message, recipient, ctx, cancellation_token)
+        return await self._request(message, recipient, ctx, cancellation_token, timeout)
 
+    async def _request(
+        self,
+        message: Any,
+        recipient: AgentId,
+        ctx: MessageContext,
+        token: CancellationToken | None,
+        timeout: float | None,
+        key: str | None = None,
+    ) -> Any:
+        sender, ctx._id = ctx.sender, ctx._id or key
         with self._span("send", recipient, message, ctx), self._dispatcher.busy():
-            token = cancellation_token
             with anyio.move_on_after(timeout):
                 message = await self._intervene(
                     "on_send", message, token, message_context=ctx, recipient=recipient
@@ -129,9 +145,23 @@ class LocalRuntime:
         if not isinstance(topic_id, TopicId):
             raise TypeError(f"A topic must be a TopicId, not {topic_id!r}")
         ctx = MessageContext(sender, topic_id, False, None, message_id)
-        if not self._interventions and not self._dispatcher.tracer:
-            return await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
+        if current_scope.get() is not None:
+            publish = partial(self._publish, message, topic_id, ctx, cancellation_token)
+            await send_from_turn(self._outgoing("publish", topic_id, message), publish)
+        elif self._interventions or self._dispatcher.tracer:
+            await self._publish(message, topic_id, ctx, cancellation_token)
+        else:
+            await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
 
+    async def _publish(
+        self,
+        message: Any,
+        topic_id: TopicId,
+        ctx: MessageContext,
+        cancellation_token: CancellationToken | None,
+        key: str | None = None,
+    ) -> None:
+        sender, ctx._id = ctx.sender, ctx._id or key
         with self._span("publish", topic_id, message, ctx), self._dispatcher.busy():
             try:
                 message = await self._intervene(
@@ -162,7 +192,15 @@ class LocalRuntime:
             except Exception as error:
                 self._dead_letters.add(DeadLetter(message, recipient, sender, error))
 
-        return self._timers.start(delay, send)
+        start = partial(self._timers.start, delay, send)
+        return schedule_from_turn(self._outgoing("schedule", recipient, message), start)
+
+    def _outgoing(self, verb: str, to: AgentId | TopicId, message: Any) -> Outgoing:
+        return Outgoing(verb, to, message, self.codec, self._origin)
+
+    def _joins_turn(self, recipient: AgentId) -> bool:
+        kind = self._actors.types.get(recipient.type)
+        return kind is not None and joins_turn(kind.registration.expected_class)
 
     async def _intervene(
         self, hook: str, message: Any, token: CancellationToken | None, **details: Any

@@ -19,6 +19,8 @@ T = TypeVar("T")
 JSON_DATA_CONTENT_TYPE = "application/json"
 MSGPACK_DATA_CONTENT_TYPE = "application/msgpack"
 
+_PLAIN, _TYPED = b"p", b"t"  # the first byte of an encoded value
+
 
 @runtime_checkable
 class MessageSerializer(Protocol[T]):
@@ -146,6 +148,22 @@ class Codec:
         if len(classes := _class_names(serializers)) > 1:
             raise SerializationError(f"The type name {name} is ambiguous: {' and '.join(sorted(classes))}")
         return serializers
+
+
+def encode_value(codec: Codec, value: Any) -> bytes:
+    """A message or a reply: plain data, or an object of a registered type."""
+    if type(value).__module__ in ("builtins", "datetime", "decimal", "uuid"):
+        return _PLAIN + pack(value)
+    return _TYPED + codec.encode(value)
+
+
+def decode_value(codec: Codec, body: bytes) -> Any:
+    if body[:1] not in (_PLAIN, _TYPED):
+        raise SerializationError("Cannot decode the data: it is not an encoded message")
+    value = codec.decode(body[1:]) if body[:1] == _TYPED else unpack(body[1:])
+    if isinstance(value, UnknownPayload):
+        raise SerializationError(f"The message type {value.type_name} is not registered where it arrived")
+    return value
 
 
 def _class_names(serializers: Sequence[MessageSerializer[Any]]) -> set[str]:

@@ -12,15 +12,17 @@ from typing import Any
 import msgpack
 from msgpack import ExtType
 
-from greenroom.runtime import pack, unpack
+from greenroom.runtime import SerializationError, pack, unpack
 
 from .._errors import DamagedJournalError
 from .._patch import Patch, Path
 from .._snapshot import History, dump_item
+from ..steps._log import Record
+from ._format1 import upgrade
 
-FORMAT = 1
+FORMAT = 2
+MAX_RECORD = 256 * 2**20
 MAX_EXPANSION = 1000
-Record = dict[str, Any]
 
 _TEXT, _PACKED, _VALUE = 1, 2, 3  # msgpack extension codes
 _SHORTEST_POOLED = 40  # ids and times are shorter, and are not repeated
@@ -44,7 +46,22 @@ class Encoder:
         self._messages: dict[int, tuple[Any, ExtType]] = {}  # by id: one is in several actors' hands
 
     def add(self, record: Record) -> None:
-        self._records.append(self._pack(self._flatten(record)))
+        """Raise `SerializationError`, and add nothing, if it can't be stored."""
+        marks = self._texts.mark(), self._values.mark()
+        try:
+            packed = self._pack(self._flatten(record))
+            if (size := len(packed) + self._texts.size_since(marks[0])) > MAX_RECORD:
+                raise ValueError(f"{size:,} bytes is over the limit of {MAX_RECORD:,}")
+        except (SerializationError, RecursionError, ValueError) as error:
+            self._texts.roll_back(marks[0])
+            self._values.roll_back(marks[1])
+            self._paths, self._messages = {}, {}
+            raise SerializationError(str(error)) from error
+        self._records.append(packed)
+
+    @property
+    def has_records(self) -> bool:
+        return bool(self._records)
 
     def row(self) -> bytes:
         """The records added since the last row."""
@@ -107,6 +124,16 @@ class _Pool:
             self._new.append(entry)
         return _extension((self._code, number.to_bytes(4)))
 
+    def mark(self) -> int:
+        return len(self._new)
+
+    def size_since(self, mark: int) -> int:
+        return sum(map(len, self._new[mark:]))
+
+    def roll_back(self, mark: int) -> None:
+        while len(self._new) > mark:
+            del self._numbers[self._new.pop()]
+
     def take_new(self) -> list[str | bytes]:
         new, self._new = self._new, []
         return new
@@ -140,7 +167,9 @@ class Decoder:
             self.packed_values += values
             self._values += _unpack_all(values, self._resolve_leaf)
             found = _unpack_all(records, self._resolve)
-        except (ValueError, TypeError, LookupError) as error:
+            if row[0] == 1:
+                found = [upgrade(record, self._name) for record in found]
+        except (AttributeError, ValueError, TypeError, LookupError) as error:
             raise self.damage(str(error) or type(error).__name__) from error
         self.rows, self.checksum = self.rows + 1, checksum
         return found
@@ -149,10 +178,10 @@ class Decoder:
         return DamagedJournalError(f"The journal of {self._name!r} is corrupt at row {self.rows}: {problem}")
 
     def _check_format(self, row: bytes) -> None:
-        if row and row[0] != FORMAT:
+        if row and not 1 <= row[0] <= FORMAT:
             raise DamagedJournalError(
-                f"Row {self.rows} of {self._name!r} is in format {row[0]}, and this release reads {FORMAT}: "
-                "a newer greenroom wrote it, or it is corrupt"
+                f"Row {self.rows} of {self._name!r} is in format {row[0]}, and this release reads up to "
+                f"{FORMAT}: a newer greenroom wrote it, or it is corrupt"
             )
 
     def _resolve(self, code: int, data: bytes) -> Any:

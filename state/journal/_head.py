@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..steps._step import Ask
-from ._format import Record
+from ..steps._ask import Ask
+from ..steps._log import STEP_RECORDS, Entry, Record, StepLog
 
 Status = Literal["running", "waiting", "idle", "failed"]
 
@@ -17,17 +17,26 @@ class TurnRecord:
 
     turn: int
     attempt: int = 0
+    positional: bool = False
+    """It was begun in format 1, whose keys it keeps to its end."""
     speakers: list[str] | None = None
-    steps: dict[str, Record] = field(default_factory=dict)
+    log: StepLog = field(default_factory=StepLog)
     shown: list[Any] = field(default_factory=list)
-    asks: dict[str, Record] = field(default_factory=dict)
-    answers: dict[str, Any] = field(default_factory=dict)
     end: Record | None = None
 
     @property
     def key(self) -> str:
-        """The root of its steps' keys. A turn taken again after `abandon` must not reuse them."""
+        """The root of its steps' keys."""
         return f"{self.turn}.{self.attempt}" if self.attempt else str(self.turn)
+
+    @property
+    def has_calls(self) -> bool:
+        """Whether its agents would have anything to keep, if it were given up."""
+        return any(entry.kind in ("tool", "step", "message") for entry in self.log.entries.values())
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.speakers or self.log.entries or self.shown)
 
 
 class Head:
@@ -36,14 +45,22 @@ class Head:
         self.parent: tuple[str, int] | None = None
         self.turns = 0
         self.reason: str | None = None
+        self.ending: str | None = None
+        """How the last run ended: the kind of its stop, `cancelled`, or the class of its error."""
         self.turn_record = TurnRecord(1)
         self.answered: set[str] = set()
+        self.given_up: list[tuple[str | None, Entry]] = []
+        """The effects and refusals of the turns given up since the last task or turn, each with the
+        idempotency key of the effect that it lay within."""
+        self.deaths = 0
+        """How many runs in a row have died with no progress, counting one that is under way."""
         self._status: Status = "idle"
 
     @property
     def waiting(self) -> list[Ask]:
-        asks = (ask for id, ask in self.turn_record.asks.items() if id not in self.answered)
-        return [Ask(ask["id"], ask["ask"], ask["prompt"], ask["actor"]) for ask in asks]
+        log = self.turn_record.log
+        asks = (ask for ask in log.asks.values() if "answer" not in ask)
+        return [Ask(ask["id"], ask["ask"], ask["prompt"], log.entries[ask["key"]].actor) for ask in asks]
 
     @property
     def status(self) -> Status:
@@ -51,43 +68,68 @@ class Head:
 
     @property
     def turn_is_open(self) -> bool:
-        turn_record = self.turn_record
-        return self.status == "running" or bool(
-            turn_record.speakers or turn_record.steps or turn_record.shown
-        )
+        return self.status == "running" or self.turn_record.has_begun
 
     def absorb(self, record: Record) -> None:
-        turn_record = self.turn_record
-        match record["kind"]:
-            case "step":
-                turn_record.steps[record["key"]] = record
+        if "positional" in record:
+            self.turn_record.positional = True
+            self._absorb(record)
+            self.turn_record.positional = True
+        else:
+            if self.turn_record.positional and not self.turn_is_open:
+                self.turn_record.positional = False
+            self._absorb(record)
+
+    def _absorb(self, record: Record) -> None:
+        turn_record, kind = self.turn_record, record["kind"]
+        if kind in STEP_RECORDS:
+            self._absorb_step(record)
+            return
+        match kind:
             case "speakers":
                 turn_record.speakers = record["names"]
             case "shown":
                 turn_record.shown += record["messages"]
             case "turn":
                 turn_record.end, self.turns = record, self.turns + 1
-                self.turn_record = TurnRecord(self.turns + 1)
+                self.turn_record, self.given_up, self.deaths = TurnRecord(self.turns + 1), [], 0
             case "task" | "stop" | "load":
-                turn_record.end = record
-                begun = bool(turn_record.speakers or turn_record.steps)
-                self.turn_record = TurnRecord(turn_record.turn, turn_record.attempt + begun)
-            case "ask":
-                turn_record.asks[record["id"]] = record
-            case "answer":
-                turn_record.answers[record["id"]] = record["value"]
-                self.answered.add(record["id"])
+                self._give_up(record, again=bool(turn_record.speakers or turn_record.log.entries))
+                if kind != "stop":
+                    self.given_up = []
             case "run":
-                self._status, self.reason = "running", None
+                self._status, self.reason, self.ending = "running", None, None
+                self.deaths += 1
             case "end":
-                self._status, self.reason = record["status"], record["reason"]
+                self._status, self.reason, self.deaths = record["status"], record["reason"], 0
+                self.ending = record.get("ending")
             case "abandon":
                 if self._status in ("waiting", "failed"):  # that reason goes with the turn
-                    self.reason = None
-                self._status, self.turn_record = "idle", TurnRecord(turn_record.turn, turn_record.attempt + 1)
+                    self.reason = self.ending = None
+                self._status = "idle"
+                self._give_up(record, again=True)
             case "open":
                 self.label = record["label"]
             case "fork":
-                self._status, self.parent = "idle", (record["parent"], self.turns)
+                self._status, self.parent, self.given_up = "idle", (record["parent"], self.turns), []
             case unknown:
                 raise ValueError(f"unknown kind of record {unknown!r}")
+
+    def _absorb_step(self, record: Record) -> None:
+        self.turn_record.log.absorb(record)
+        match record["kind"]:
+            case "answer":
+                self.answered.add(record["id"])
+            case "step":
+                self.deaths = 0
+            case "start" if self.given_up:
+                self.given_up = [each for each in self.given_up if each[1].effect_key != record["effect_key"]]
+
+    def _give_up(self, record: Record, again: bool) -> None:
+        turn_record, log = self.turn_record, self.turn_record.log
+        for entry in log.entries.values():
+            if entry.kind != "input" and (entry.effect_key or entry.approved is False):
+                around = log.around(entry.key)
+                self.given_up.append((around.effect_key if around else None, entry))
+        turn_record.end, self.deaths = record, 0
+        self.turn_record = TurnRecord(turn_record.turn, turn_record.attempt + again)

@@ -1,74 +1,86 @@
 """The turn that a conversation is in. Finished steps are read back; the others run and are recorded."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any
 
+from .._errors import ConversationError
 from .._snapshot import thaw
-from ..steps._scope import Scope
-from ..steps._step import Ask, Step, Suspended
-from ._format import Record
-from ._playback import Playback
+from ..steps._log import EFFECTS, Entry, Record, title
+from ..steps._positions import positional_key
+from ..steps._recorder import Call
+from ._playback import TurnRecorder
 from ._writer import Journal
 
 
-class OpenTurn(Playback):
-    """One try at a turn."""
-
+class OpenTurn(TurnRecorder):
     def __init__(self, journal: Journal) -> None:
         super().__init__(journal.id, journal.head.turn_record)
-        self._journal, self._used = journal, journal.claimed
-        self._held: dict[Scope, tuple[Step, dict[str, Any]]] = {}
+        self._journal = journal
 
-    def recall(self, step: Step) -> dict[str, Any] | None:
-        if step.scope in self._held:
-            self._note(*self._held.pop(step.scope))
-        record = self._find(step)
-        if record is not None:
-            # A reply stands even if the prompt has changed: asking again could order its effects twice.
-            self._compare(step, record, input_too=step.kind != "model")
-        return record
+    @property
+    def _is_current(self) -> bool:
+        """A stray task may outlive its turn."""
+        return self.turn_record is self._journal.head.turn_record
 
-    async def commit(self, step: Step, outcome: dict[str, Any]) -> None:
-        if self.turn_record is self._journal.head.turn_record:  # unless a stray task has outlived its turn
-            self._note(step, outcome)
+    def note(self, record: Record) -> None:
+        if self._is_current:
+            if "value" in record and record.get("step") != "model":
+                record["value"] = thaw(record["value"])  # the caller has the value too, and may edit it
+            self._journal.note(record)
+
+    async def flush(self) -> None:
+        if self._is_current:
             await self._journal.flush()
-
-    def hold(self, step: Step, outcome: dict[str, Any]) -> None:
-        self._held[step.scope] = step, outcome
-
-    async def answer(self, step: Step, ask: Ask) -> Any:
-        if ask.id in self.turn_record.answers:
-            return await super().answer(step, ask)
-        if ask.id in self.turn_record.asks:
-            self._compare(step, self.turn_record.asks[ask.id])
-        else:
-            question = {"kind": "ask", "id": ask.id, "ask": ask.kind, "prompt": ask.prompt}
-            self._journal.note({**_identity(step), "input": step.input, **question})
-        raise Suspended
-
-    def check_speakers(self, speakers: Sequence[str]) -> None:
-        if self.turn_record.speakers is None:
-            self._journal.note({"kind": "speakers", "names": list(speakers)})
-        super().check_speakers(speakers)
-
-    def finish(self, *, whole: bool) -> None:
-        super().finish(whole=whole)
-        for step, outcome in self._held.values():
-            self._note(step, outcome)
 
     def check(self) -> None:
         self._journal.check()
         super().check()
 
-    def _note(self, step: Step, outcome: dict[str, Any]) -> None:
-        if step.kind == "model":
-            rest = {**outcome, "prompt_patch": self._journal.prompt_patch(step.scope.actor, step.input)}
-        else:
-            rest = {**thaw(outcome), "input": step.input}  # the caller has the value too, and may edit it
-        self._journal.note({"kind": "step", **_identity(step), **rest})
+    async def recall(self, call: Call) -> Record | None:
+        outcome = await super().recall(call)
+        if outcome is None and call.kind in EFFECTS and (earlier := self._given_up(call)):
+            return self._take_over(call, earlier)
+        return outcome
 
+    async def start(self, call: Call) -> str:
+        if not self._is_current:
+            raise ConversationError(f"The turn is over, so {title(call)} does not start")
+        await self._journal.hold_lock()
+        return await super().start(call)
 
-def _identity(step: Step) -> Record:
-    return {"key": step.key, "actor": step.scope.actor, "step": step.kind, "name": step.name}
+    def new_key(self, call: Call) -> str:
+        return positional_key(self.conversation, call.key) if self.positional else super().new_key(call)
+
+    def was_declined(self, call: Call) -> bool:
+        return any(entry.approved is False for entry in self._equals_given_up(call))
+
+    def choose_speakers(self, speakers: Sequence[str]) -> Sequence[str]:
+        if self.turn_record.speakers is None:
+            self.note({"kind": "speakers", "names": list(speakers)})
+        return self.turn_record.speakers or speakers
+
+    def _given_up(self, call: Call) -> Entry | None:
+        if call.key in self.log.entries:
+            return None
+        return next((entry for entry in self._equals_given_up(call) if entry.effect_key), None)
+
+    def _equals_given_up(self, call: Call) -> list[Entry]:
+        wanted = call.within, call.actor, call.kind, call.name, call.input
+        return [
+            entry
+            for within, entry in self._journal.head.given_up
+            if (within, entry.actor, entry.kind, entry.name, entry.input) == wanted
+        ]
+
+    def _take_over(self, call: Call, earlier: Entry) -> Record | None:
+        """Go on from where an equal call stood when its turn was given up."""
+        self.note_about(call, {"kind": "start", "effect_key": earlier.effect_key})
+        outcome = earlier.outcome
+        if outcome is not None:
+            outcome = {field: outcome[field] for field in ("value", "error") if field in outcome}
+            if isinstance(value := outcome.get("value"), dict) and "state_version" in value:
+                # Its tool has kept that state, and may have moved on.
+                outcome["value"] = {key: item for key, item in value.items() if key != "state"}
+            self.note_outcome(call, outcome)
+        elif earlier.lost:
+            self.note_about(call, {"kind": "step", "lost": True})
+        return outcome

@@ -1,58 +1,26 @@
-"""Reads a turn's steps and messages back to the code that runs its turn again."""
+"""Reads a turn's steps and messages back to code that must make no call of its own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from .._compare import difference, gist
-from .._errors import ConversationError, DivergenceError
-from .._snapshot import thaw
+from ..steps._ask import AskKind, Suspended
+from ..steps._log import EFFECTS, Entry, Record, title
+from ..steps._recorder import Call, Recorder
 from ..steps._scope import Scope
-from ..steps._step import Ask, Step
 from ._head import TurnRecord
 
 
-class Playback:
-    """A replay: all must be as recorded, and nothing may run."""
+class TurnRecorder(Recorder):
+    """One try at a turn of a conversation."""
 
     def __init__(self, conversation: str, turn_record: TurnRecord) -> None:
-        self.conversation, self.turn_record = conversation, turn_record
-        self.closed = False
-        self.fault: ConversationError | None = None
-        """Raised again and again, since the code in between may have caught it."""
-        self._used: set[str] = set()
+        super().__init__(conversation, turn_record.log, turn_record.turn)
+        self.turn_record, self.positional = turn_record, turn_record.positional
         self._unseen = list(turn_record.shown)
 
     def scope(self) -> Scope:
         return Scope(self, self.turn_record.key)
-
-    def recall(self, step: Step) -> dict[str, Any] | None:
-        record = self._find(step)
-        if record is None:
-            asks = self.turn_record.asks
-            if any(
-                asks[id]["key"] == step.key and not answer for id, answer in self.turn_record.answers.items()
-            ):
-                return None  # declined, which `answer` will say
-            self.diverge(step.scope.actor, f"{_title(step.kind, step.name)} is not in the record")
-        self._compare(step, record)
-        return record
-
-    async def commit(self, step: Step, outcome: dict[str, Any]) -> None:
-        self.diverge(step.scope.actor, f"{_title(step.kind, step.name)} ran, but was declined in the record")
-
-    def hold(self, step: Step, outcome: dict[str, Any]) -> None:
-        """No step runs, so none fails."""
-
-    async def answer(self, step: Step, ask: Ask) -> Any:
-        if ask.id not in self.turn_record.answers:
-            self.diverge(ask.actor, f"the question {ask.prompt!r} has no answer in the record")
-        self._compare(step, self.turn_record.asks[ask.id])
-        return self.turn_record.answers[ask.id]
-
-    def check_speakers(self, speakers: Sequence[str]) -> None:
-        if self.turn_record.speakers != list(speakers):
-            recorded = ", ".join(self.turn_record.speakers or ["nobody"])
-            self.diverge(", ".join(speakers), f"the speaker differs: in the record it is {recorded}")
 
     def find_shown(self, message: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """The recorded message that this one repeats, if any. Each is found once."""
@@ -63,47 +31,97 @@ class Playback:
                 return found
         return None
 
+
+class WindUp(TurnRecorder):
+    """Takes a turn as far as it is recorded, so that its agents know what happened before it is given up."""
+
+    resumable = False
+
+    def note(self, record: Record) -> None:
+        raise Suspended
+
+    async def flush(self) -> None:
+        """Nothing was noted."""
+
+    def hold(self, call: Call, outcome: Record) -> None:
+        """No step runs, so none fails."""
+
+    async def recall(self, call: Call) -> Record | None:
+        outcome, entry = await super().recall(call), self.log.entries.get(call.key)
+        if outcome is None and not (entry and entry.approved is False):  # a declined call has no outcome
+            self.miss(call, title(call))
+        return outcome
+
+    async def start(self, call: Call) -> str:
+        self.miss(call, title(call))
+
+    async def answer(self, call: Call, kind: AskKind, prompt: str, id: str | None) -> Any:
+        entry = self.log.entries.get(call.key)
+        if entry is None or "answer" not in entry.asks.get(kind, ()):
+            self.miss(call, f"the answer to {prompt!r}")
+        self.compare(call, entry)
+        return entry.asks[kind]["answer"]
+
+    def miss(self, call: Call, what: str) -> NoReturn:
+        """The code has come to the end of the record."""
+        raise Suspended
+
+
+class Playback(WindUp):
+    """A replay: all must be as recorded. A turn that is still open is followed as far as it goes."""
+
+    resumable = True
+    follows_choices = False
+
+    @property
+    def is_open(self) -> bool:
+        return self.turn_record.end is None
+
+    def note_about(self, call: Call, record: Record) -> None:
+        self.miss(call, title(call))
+
+    def nearest(self, call: Call, glimpse: Record | None) -> Entry | None:
+        """So that the error can say how its input differs."""
+        if call.kind in EFFECTS and self.claims.equals(call.key):
+            return None  # another task's, perhaps
+        return next(self.claims.beside(call.key, call.kind, call.name), None)
+
+    def compare(self, call: Call, entry: Entry) -> None:
+        self.require_same(call, entry)
+
+    def choose(self, call: Call, choice: Any) -> Any:
+        if (recorded := super().choose(call, choice)) != choice:
+            self.diverge(call.actor, difference(title(call), recorded, choice))
+        self.read_back += 1
+        return choice
+
+    def miss(self, call: Call, what: str) -> NoReturn:
+        if not self.is_open:
+            self.diverge(call.actor, f"{what} is not in the record")
+        self.claims.claim_inside(call.key)
+        raise Suspended
+
+    def check_speakers(self, speakers: Sequence[str]) -> None:
+        if self.is_open and self.turn_record.speakers is None:
+            raise Suspended
+        if self.turn_record.speakers != list(speakers):
+            recorded = ", ".join(self.turn_record.speakers or ["nobody"])
+            self.diverge(", ".join(speakers), f"the speaker differs: in the record it is {recorded}")
+
     def expect(self, message: Mapping[str, Any], among: Sequence[Any] | None = None) -> Mapping[str, Any]:
         """The recorded message that this one repeats, from `among` or else from those shown."""
         if among is not None:
             self._unseen = list(among)
         if (found := self.find_shown(message)) is None:
             nearest = next((gist(each) for each in self._unseen if each["source"] == message["source"]), ...)
+            if nearest is ... and self.is_open:
+                raise Suspended
             self.diverge(message["source"], difference("the message", nearest, gist(message)))
         return found
 
-    def finish(self, *, whole: bool) -> None:
-        """The turn is over. If it was taken `whole`, it may not have skipped a recorded effect."""
+    def finish_open(self) -> None:
+        """The code has come to the end of an open turn's record. It must have come by all of it."""
         self.check()
-        for key, record in self.turn_record.steps.items() if whole else ():
-            if record["step"] != "model" and key not in self._used and not self._within_used(key):
-                self.diverge(record["actor"], f"{_title(record['step'], record['name'])} is no longer called")
-        self.closed = True
-
-    def check(self) -> None:
-        if self.fault is not None:
-            raise self.fault
-
-    def diverge(self, actor: str, problem: str) -> NoReturn:
-        self.fault = DivergenceError(self.turn_record.turn, actor or "the team", problem)
-        raise self.fault
-
-    def _find(self, step: Step) -> dict[str, Any] | None:
-        self.check()
-        self._used.add(step.key)
-        return self.turn_record.steps.get(step.key)
-
-    def _within_used(self, key: str) -> bool:
-        """Whether a step lies inside one that was read back whole."""
-        return any(key[:at] in self._used for at, mark in enumerate(key) if mark in "/#")
-
-    def _compare(self, step: Step, record: Mapping[str, Any], *, input_too: bool = True) -> None:
-        title, recorded = _title(step.kind, step.name), _title(record["step"], record["name"])
-        if title != recorded:
-            self.diverge(step.scope.actor, f"{title} stands where the record has {recorded}")
-        if input_too and (today := thaw(step.input)) != record["input"]:
-            self.diverge(step.scope.actor, difference(f"the input of {title}", record["input"], today))
-
-
-def _title(kind: str, name: str) -> str:
-    return "a model call" if kind == "model" else f"the {kind} {name!r}"
+        for entry in self.claims.left_over():
+            if entry.is_binding or entry.asks:
+                self.diverge(entry.actor, f"{title(entry)} is no longer called")

@@ -10,10 +10,12 @@ import msgpack
 from .._errors import DamagedJournalError, UnknownConversationError
 from .._patch import apply, outline
 from .._snapshot import thaw
-from ..steps._step import Ask
-from ._format import Decoder, Record, WaryDecoder
+from ..steps._ask import Ask
+from ..steps._log import Record
+from ._format import Decoder, WaryDecoder
 from ._head import BOUNDARIES, Head, Status
 from ._playback import Playback
+from ._streams import Streams
 
 EXPORT_MAGIC = b"greenroom journal\0"
 _CHECKPOINTS, _LEAST_STRIDE = 32, 500  # about so many states are kept, at least so many records apart
@@ -41,7 +43,7 @@ class Recording:
         self._decoder, self._head = Decoder(id), Head()
         self._state: dict[str, Any] = {}
         self._checkpoints: dict[int, dict[str, Any]] = {0: {}}  # the state after so many records
-        self._prompts: dict[str, Any] = {}  # each actor's last request to a model
+        self._streams = Streams()
 
     @property
     def label(self) -> str:
@@ -61,6 +63,12 @@ class Recording:
     def reason(self) -> str | None:
         """Why the last run stopped or failed."""
         return self._head.reason
+
+    @property
+    def ending(self) -> str | None:
+        """How it ended: `condition`, `max_turns`, `timeout`, `external`, `policy`, `cancelled`, or the
+        name of its error's class."""
+        return self._head.ending
 
     @property
     def turns(self) -> int:
@@ -130,11 +138,9 @@ class Recording:
                 raise self._decoder.damage(f"{type(error).__name__}: {error}") from error
 
     def _absorb(self, record: Record) -> None:
-        self._head.absorb(record)
+        self._head.absorb(self._streams.expand(record, self._head.turn_record.log))
         if "patch" in record:
             apply(self._state, record["patch"])
-        if "prompt_patch" in record:
-            _follow_prompt(self._prompts, record)
         self._keep(record)
 
     def _keep(self, record: Record) -> None:
@@ -142,7 +148,7 @@ class Recording:
         self._records.append(record)
         for message in record.get("messages", ()):
             self.transcript.append(Shown(head.turn_record.turn if kind == "shown" else head.turns, message))
-        if kind in ("turn", "stop", "load") or (kind == "task" and not head.turns):
+        if "patch" in record and (kind != "task" or not head.turns):
             self._settled_rows = len(self._rows)
         if kind == "open" or kind == "turn":
             self._turn_ends.append((len(self._rows), len(self._records)))
@@ -160,18 +166,19 @@ class Recording:
         return state
 
     def playbacks(self, until: int | None = None) -> Iterator[Playback]:
-        """What a replay needs for each boundary, up to the end of turn `until`."""
-        head, prompts, state = Head(), dict[str, Any](), dict[str, Any]()
+        """What a replay needs for each boundary up to the end of turn `until`, or for all, open or not."""
+        head, streams, state = Head(), Streams(), dict[str, Any]()
         for record in self._records[: None if until is None else self._end_of(until)[1]]:
-            if "prompt_patch" in record:
-                record = {**record, "input": outline(_follow_prompt(prompts, record))}
+            turn_record, kind = head.turn_record, record["kind"]
+            record = streams.expand(record, turn_record.log, whole=True)
             apply(state, record.get("patch", ()))
-            if record["kind"] == "load":
+            if kind == "load" or (kind in ("stop", "abandon") and "patch" in record and turn_record.speakers):
                 record = {**record, "state": thaw(state)}
-            turn_record = head.turn_record
             head.absorb(record)
-            if record["kind"] in BOUNDARIES:
+            if kind in BOUNDARIES or "state" in record:
                 yield Playback(self.id, turn_record)
+        if until is None and head.turn_record.has_begun:
+            yield Playback(self.id, head.turn_record)
 
 
 class LatestState(Recording):
@@ -179,7 +186,3 @@ class LatestState(Recording):
 
     def _keep(self, record: Record) -> None:
         pass
-
-
-def _follow_prompt(prompts: dict[str, Any], step: Record) -> Any:
-    return apply(prompts.setdefault(step["actor"], {}), step["prompt_patch"])

@@ -1,8 +1,6 @@
 """Turns what a step takes and gives into data that a journal can hold, and back, without running code."""
 
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, get_type_hints
@@ -65,22 +63,3 @@ def dump_value(value: Any, declared: Any) -> dict[str, Any]:
 
 def load_value(data: dict[str, Any], declared: Any) -> Any:
     return data["plain"] if "plain" in data else TypeAdapter(declared).validate_python(data["typed"])
-
-
-def dump_error(error: Exception) -> dict[str, Any]:
-    return {"module": type(error).__module__, "name": type(error).__qualname__, "text": str(error)}
-
-
-def load_error(data: dict[str, Any]) -> Exception:
-    """An error with the recorded text. It is of the recorded class, if that is imported and allows it."""
-    found = vars(sys.modules.get(data["module"], sys)).get(data["name"])
-    if isinstance(found, type) and issubclass(found, Exception):
-        with suppress(TypeError):
-            return _stand_in(data, found)
-    return _stand_in(data, Exception)
-
-
-def _stand_in(data: dict[str, Any], base: type[Exception]) -> Exception:
-    members = {"__init__": Exception.__init__, "__str__": Exception.__str__}
-    kind: type[Exception] = type(data["name"], (base,), members)
-    return kind(data["text"])

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -23,6 +23,7 @@ from .._errors import (
     UnknownConversationError,
 )
 from ..journal._head import Status
+from ..journal._log import Append
 from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal
 from ._cluster_tables import PostgresLedger
@@ -31,6 +32,7 @@ from ._postgres_url import is_postgres
 from ._shielded import ShieldedTask
 
 MAX_ID_LENGTH = 200
+_SUSPECTS = "\tsuspects"  # a lock that no conversation's id can name
 _ROWS_ON_THE_LOOP = 100  # more are decoded in a thread
 
 _LIST = """
@@ -53,6 +55,7 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._kept: dict[str, Append] = {}  # what an outage kept back, by conversation
 
     async def conversations(
         self, *, status: Status | None = None, after: str = "", limit: int | None = None
@@ -148,16 +151,38 @@ class Store:
     async def journal(self, id: str) -> AsyncIterator[Journal]:
         """Be the one writer of a conversation, which may be new. `Conversation` is built on this."""
         async with self._locked(id):
+            # If someone else has written since, the conversation has gone on without those rows.
+            caught_up = id in self._kept and await self._database.append(self._kept[id])
+            self._kept.pop(id, None)
             recording = LatestState(id)
             with suppress(UnknownConversationError):
                 await self.refresh(recording)
             journal = Journal(self._database, recording)
             del recording  # its rows are not needed to go on
-            yield journal
+            journal.caught_up = caught_up
+            try:
+                yield journal
+            finally:
+                if journal.is_behind:
+                    self._kept[id] = journal.unstored()
 
     @asynccontextmanager
-    async def _locked(self, id: str) -> AsyncIterator[None]:
-        taking = ShieldedTask(partial(self._database.lock, _checked(id)))
+    async def alone(self) -> AsyncIterator[None]:
+        """Wait until no other work that is suspected of killing its process is running on this store."""
+        async with AsyncExitStack() as stack:
+            while True:
+                with suppress(ConversationBusyError):
+                    await stack.enter_async_context(self._holding(_SUSPECTS))
+                    break
+                await anyio.sleep(0.1)
+            yield
+
+    def _locked(self, id: str) -> AbstractAsyncContextManager[None]:
+        return self._holding(_checked(id))
+
+    @asynccontextmanager
+    async def _holding(self, id: str) -> AsyncIterator[None]:
+        taking = ShieldedTask(partial(self._database.lock, id))
 
         async def release() -> None:
             if await taking.result():

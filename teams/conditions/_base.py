@@ -8,6 +8,8 @@ from greenroom.agents.messages import AnyMessage, StopMessage
 from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase
 
+from .._stop import StopKind
+
 
 class TerminatedException(BaseException):
     """A condition that has fired was called again before a reset."""
@@ -41,6 +43,10 @@ class TerminationCondition(ABC, ComponentBase[Any]):
 
     def _begin(self, external_stop: CancellationToken | None) -> None:
         """A run starts. Cancelling `external_stop`, if there is one, ends it without waiting for a person."""
+
+    def _stop_kind(self) -> StopKind:
+        """Once it has fired. A replay follows the record for a stop by the clock or from outside."""
+        return "condition"
 
     def _saves_itself(self) -> bool:
         """Whether `save_state` is there, and no older than the `__call__` whose progress it must hold."""
@@ -91,6 +97,10 @@ class _Combination(TerminationCondition):
         self._stops = [(source, reason) for source, reason in state["stops"]]
         for condition, part in zip(self._conditions, state["conditions"], strict=True):
             await condition.load_state(part)
+
+    def _stop_kind(self) -> StopKind:
+        kinds: list[StopKind] = [each._stop_kind() for each in self._conditions if each.terminated]
+        return next((kind for kind in kinds if kind != "condition"), "condition")
 
     def _saves_itself(self) -> bool:
         return super()._saves_itself() and all(condition._saves_itself() for condition in self._conditions)

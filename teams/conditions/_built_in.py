@@ -17,12 +17,10 @@ from greenroom.agents.messages import (
 )
 from greenroom.runtime import CancellationToken
 
+from .._stop import EXTERNAL_STOP, StopKind
 from ._base import TerminatedException, TerminationCondition
 
 Messages = Sequence[AnyMessage]
-
-EXTERNAL_REASON = "External termination requested"
-TIMEOUT_REASON = "Timeout of "
 
 
 class _Counting(TerminationCondition):
@@ -153,7 +151,10 @@ class TimeoutTermination(_Counting):
         self._counts["seconds"] += self._since - before
         if self._counts["seconds"] < self._timeout_seconds:
             return None
-        return f"{TIMEOUT_REASON}{self._timeout_seconds} seconds reached"
+        return f"Timeout of {self._timeout_seconds} seconds reached"
+
+    def _stop_kind(self) -> StopKind:
+        return "timeout"
 
     async def reset(self) -> None:
         await super().reset()
@@ -176,7 +177,10 @@ class ExternalTermination(_Counting):
         self._requested.cancel()
 
     async def _reason(self, messages: Messages) -> str | None:
-        return EXTERNAL_REASON if self._requested.is_cancelled() else None
+        return EXTERNAL_STOP.reason if self._requested.is_cancelled() else None
+
+    def _stop_kind(self) -> StopKind:
+        return "external"
 
     async def reset(self) -> None:
         await super().reset()

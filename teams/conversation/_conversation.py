@@ -1,30 +1,19 @@
 """A team whose every turn and step is committed to a store."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, aclosing, asynccontextmanager
-from datetime import datetime
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any, Self
 
 import anyio
 
 from greenroom.agents import Task, TaskResult
-from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
+from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import CancellationToken
-from greenroom.state import (
-    Ask,
-    ConversationError,
-    Journal,
-    OpenTurnError,
-    Status,
-    Store,
-    Suspended,
-    snapshot_of,
-    thaw,
-)
-from greenroom.state._internal import OpenTurn
+from greenroom.state import Ask, Journal, OpenTurnError, Status, Store, snapshot_of, thaw
 
-from .._run import Boundary, Run
 from .._team import BaseGroupChat, engine_of
+from ._recorded_run import Options, RecordedRun
+from ._wind_up import wind_up
 
 
 class Conversation:
@@ -49,8 +38,7 @@ class Conversation:
             raise ValueError(f"A conversation's label is printable text, not {self._label!r}")
         self._stack: AsyncExitStack | None = None
         self._opened: Journal | None = None
-        self._run: _RecordedRun | None = None
-        self._suspended = False
+        self._run: RecordedRun | None = None
 
     @property
     def waiting(self) -> list[Ask]:
@@ -59,7 +47,7 @@ class Conversation:
 
     @property
     def status(self) -> Status:
-        """`running` also means that a run was cut off or has its answers, and `run()` will carry it on."""
+        """`running` also means that a run was cut off or has its answers, and `resume()` will carry it on."""
         return self._journal.head.status
 
     @property
@@ -94,9 +82,16 @@ class Conversation:
         output_task_messages: bool = True,
     ) -> TaskResult:
         """Work on `task` or, with none, carry on. The run also ends when it has to wait for a person."""
-        return await self._engine.result(
-            await self._prepare(task, cancellation_token, False, output_task_messages)
-        )
+        run = await self._prepare(task, cancellation_token, False, output_task_messages)
+        return run if isinstance(run, TaskResult) else await self._engine.result(run)
+
+    async def resume(self, *, cancellation_token: CancellationToken | None = None) -> TaskResult:
+        """Finish a run that is open: one that was cut off, failed or waits. Otherwise do nothing."""
+        await self._make_way()
+        head = (await self._ready()).head
+        if head.status == "idle" and not head.turn_is_open and not self._journal.caught_up:
+            return TaskResult(messages=[], stop_reason=head.reason)
+        return await self.run(cancellation_token=cancellation_token)
 
     async def run_stream(
         self,
@@ -107,6 +102,11 @@ class Conversation:
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
         """Like `run`, but yields each message once it is committed, and the result last."""
         run = await self._prepare(task, cancellation_token, True, output_task_messages)
+        if isinstance(run, TaskResult):
+            for message in run.messages:
+                yield message
+            yield run
+            return
         async with aclosing(self._engine.stream(run)) as stream:
             async for item in stream:
                 yield item
@@ -115,20 +115,29 @@ class Conversation:
         """Commit the answer to an ask. The next `run()` acts on it."""
         await (await self._ready()).answer(ask_id, answer)
 
-    async def abandon(self) -> None:
-        """Give up the open turn and its asks, so that a new task can be given. Its effects are not undone."""
+    async def abandon(self, reason: str | None = None) -> None:
+        """Give up the open turn and its asks, so that a new task can be given.
+
+        Its effects are not undone. Each agent keeps its calls, with what became of them. Readers of
+        the journal see `reason` as the way that the run ended.
+        """
         await self._make_way()
         journal = await self._ready()
         if journal.head.turn_is_open:
-            await journal.abandon()
-            await self._load(journal, thaw(journal.state))
+            try:
+                await self._load(journal, thaw(journal.state))
+                await journal.abandon(await wind_up(self.team, journal), reason)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await self._load(journal, thaw(journal.state))
 
     def suspend(self) -> None:
         """End the run at its next turn boundary, or when it is cancelled, with the status still `running`.
 
         For a shutdown: whoever opens the conversation next knows to carry on.
         """
-        self._suspended = True
+        if self._run is not None:
+            self._run.suspended = True
 
     @property
     def _journal(self) -> Journal:
@@ -166,7 +175,7 @@ class Conversation:
         await journal.flush()
 
     async def _ready(self) -> Journal:
-        """The journal. After a failure of the store, it and the team go back to what was committed."""
+        """The journal. After a failure of the store, it is opened again, with what the store was missing."""
         if self._journal.fault is not None and self._stack is not None:
             await self._make_way()
             await self._stack.aclose()
@@ -184,110 +193,32 @@ class Conversation:
         if self._journal.head.turn_is_open:
             raise OpenTurnError(
                 f"Turn {self.turns + 1} of {self.id!r} is unfinished. "
-                "Carry on with run() and no task, or abandon() it."
+                "Carry on with resume(), or abandon() it."
             )
 
-    async def _prepare(self, task: Task, token: CancellationToken | None, streaming: bool, echo: bool) -> Run:
+    async def _prepare(
+        self, task: Task, token: CancellationToken | None, streaming: bool, echo: bool
+    ) -> RecordedRun | TaskResult:
         messages = self._engine.read_task(task)
         await self._make_way()
-        await self._ready()
+        journal = await self._ready()
+        caught_up, journal.caught_up = journal.caught_up, False
         if messages:
             self._refuse_open_turn()
+        elif caught_up and journal.head.status == "idle" and not journal.head.turn_is_open:
+            return await self._late_result()
+        if self._run is not None and (journal.head.turn_is_open or self._run.is_ahead):
+            await self._load(journal, thaw(journal.state))  # the turn starts again as in a new process
         self._engine.admit(messages)  # a run that is refused leaves no record
-        self._suspended = False
-        return _RecordedRun(self, messages, token, streaming, echo)
 
+        def begin(run: RecordedRun) -> None:
+            self._run = run
 
-class _RecordedRun(Run):
-    def __init__(
-        self,
-        chat: Conversation,
-        task: list[BaseChatMessage],
-        token: CancellationToken | None,
-        streaming: bool,
-        echo_task: bool,
-    ) -> None:
-        super().__init__(task, token, streaming=streaming, echo_task=echo_task)
-        self._chat, self._journal = chat, chat._journal
-        self._turn = OpenTurn(self._journal)
-        self.opening: Mapping[str, Any] | None = None
+        options = Options(self._label, self._resumable, self._store.alone, begin)
+        return RecordedRun(self.team, journal, options, messages, token, streaming=streaming, echo_task=echo)
 
-    async def play(self, turns: Callable[[], Awaitable[str | None]]) -> TaskResult:
-        chat, journal = self._chat, self._journal
-        chat._run = self
-        self.opening = await snapshot_of(chat.team)
-        journal.catch_up(chat._label, self.opening)
-        journal.begin_run()
-        try:
-            if not self.task:
-                # A dead writer's last commit may still be on its way. This shuts it out before a step runs.
-                await journal.flush()
-            reason = await turns()
-        except Suspended:
-            self._turn.check()
-            waits = dict.fromkeys(f"{ask.kind} in {ask.actor}" for ask in journal.head.waiting)
-            reason = f"Waiting for {', '.join(waits)}"
-            await journal.end_run("waiting", reason)
-        except Exception as error:
-            fault = self._turn.fault
-            await journal.end_run("failed", str(fault or error))
-            if fault is None or fault is error:
-                raise
-            raise fault from None
-        except BaseException:
-            if journal.fault is None and journal.head.status == "running":  # or its last turn has ended it
-                status: Status = "waiting" if journal.head.waiting else "idle"
-                goes_on = chat._suspended or chat._resumable
-                with anyio.CancelScope(shield=True):
-                    await journal.end_run("running" if goes_on else status, "Cancelled")
-            raise
-        else:
-            if journal.head.status == "running":
-                await (journal.flush() if reason is None else journal.end_run("idle", reason))
-        finally:
-            self._turn.closed = True
-        return self.result(reason)
-
-    async def proceed(self) -> bool:
-        return await super().proceed() and not self._chat._suspended
-
-    def scope(self) -> AbstractContextManager[None]:
-        self._turn = OpenTurn(self._journal)
-        return self._turn.scope()
-
-    def chose(self, speakers: Sequence[str]) -> None:
-        self._turn.check_speakers(speakers)
-
-    def verdict(self, boundary: Boundary, stop_reason: str | None) -> str | None:
-        self._turn.finish(whole=boundary == "turn")
-        return stop_reason
-
-    async def show(self, message: AnyMessage) -> None:
-        if not isinstance(message, ModelClientStreamingChunkEvent):
-            dump = message.dump()
-            if earlier := self._turn.find_shown(dump):
-                take_identity(message, earlier)
-                return
-            await self._journal.show(dump)
-        self.deliver(message)
-
-    async def commit(
-        self, boundary: Boundary, messages: Sequence[AnyMessage], stop_reason: str | None
-    ) -> None:
-        try:
-            with anyio.CancelScope(shield=True):
-                await self._journal.commit(
-                    boundary, messages, await snapshot_of(self._chat.team), stop_reason
-                )
-        except BaseException as error:
-            # The team is now ahead of its journal.
-            self._journal.fault = self._journal.fault or ConversationError(
-                f"Cannot commit the turn: {error!r}"
-            )
-            raise
-        await super().commit(boundary, messages, stop_reason)
-
-
-def take_identity(message: AnyMessage, recorded: Mapping[str, Any]) -> None:
-    """Give a message that was made again the id and time that it had, wherever it is held."""
-    vars(message).update(id=recorded["id"], created_at=datetime.fromisoformat(recorded["created_at"]))
+    async def _late_result(self) -> TaskResult:
+        """Of a run whose last commit had to wait for the store."""
+        recording = await self._store.read(self.id)
+        last = [shown.message for shown in recording.transcript if shown.turn == recording.turns]
+        return TaskResult(messages=self._engine.message_types.load(last), stop_reason=recording.reason)

@@ -1,19 +1,19 @@
 """Runs today's code on a record, with no model, tool or person."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from os import PathLike
 from typing import Any
 
-from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, ModelClientStreamingChunkEvent
 from greenroom.state import Playback, Recording, ReplayError, Store, Suspended, read_file
 
-from .._run import Boundary, Run
+from .._run import Boundary, Choice, Run
+from .._stop import Stop
 from .._team import BaseGroupChat, engine_of
-from ..conditions._built_in import EXTERNAL_REASON, TIMEOUT_REASON
-from ._conversation import take_identity
+from ._recorded_run import take_identity
 from ._replay_state import replay_state
+from ._result import ReplayResult
 
 
 async def replay(
@@ -22,7 +22,7 @@ async def replay(
     conversation: str | None = None,
     *,
     until: int | None = None,
-) -> TaskResult:
+) -> ReplayResult:
     """Play a record on `team`, writing nothing, and raise `DivergenceError` where the team departs from it.
 
     `source` is a store, with the id of a `conversation`; a recording; a saved `TeamState`; or a file of
@@ -36,35 +36,45 @@ async def replay(
         source = read_file(source)
     if not isinstance(source, Recording):
         return await replay_state(team, source, until)
-    script = _Script(source, until)
     await team.load_state(source.opening_state())
-    messages: list[AnyMessage] = []
-    result = TaskResult(messages=[])
+    script, engine, result = _Script(source, until), engine_of(team), ReplayResult(messages=[])
     while (first := script.turn) is not None:
-        if script.end["kind"] == "load":
+        if script.end["kind"] in ("load", "abandon"):
             await team.load_state(script.end["state"])
             script.advance()
             continue
-        task = (
-            engine_of(team).message_types.load(script.end["messages"]) if script.end["kind"] == "task" else []
-        )
+        task = engine.message_types.load(script.end["messages"]) if script.end["kind"] == "task" else []
+        run = _ReplayRun(task, script)
         try:
-            result = await engine_of(team).result(_ReplayRun(task, script))
+            with suppress(Suspended):
+                result.stop_reason = (await engine.result(run)).stop_reason
         except Exception:
             script.check()
-            raise
-        if script.turn is first:
+            if not (script.turn and script.turn.is_open and source.status == "failed"):
+                raise
+        result.messages = [*result.messages, *run.result(None).messages]
+        if script.turn is not None and script.turn.is_open and run.turn is script.turn:
+            script.turn.finish_open()
+            script.advance()
+            result.open_turn = True
+        elif script.turn is first:
+            script.check()
             raise ReplayError(f"The team would not take turn {first.turn_record.turn}: {result.stop_reason}")
-        messages += result.messages
-    return TaskResult(messages=messages, stop_reason=result.stop_reason)
+        elif "state" in run.last_end:  # what its agents kept of a turn that a stop cut short
+            await team.load_state(run.last_end["state"])
+    result.turns, result.steps = script.turns, script.steps
+    return result
 
 
 class _Script:
     def __init__(self, recording: Recording, until: int | None) -> None:
         self._turns = recording.playbacks(until)
-        self.advance()
+        self.turn = next(self._turns, None)
+        self.turns = self.steps = 0
 
     def advance(self) -> None:
+        self.turns += self.end["kind"] == "turn"
+        self.steps += self.now.read_back
         self.turn = next(self._turns, None)
 
     @property
@@ -75,11 +85,11 @@ class _Script:
     @property
     def end(self) -> Mapping[str, Any]:
         """The record of the boundary that the team is to reach next."""
-        return self.now.turn_record.end or {}
+        return self.now.turn_record.end or {"kind": "none"}
 
     @property
     def is_cut_short(self) -> bool:
-        return bool(self.end["kind"] == "stop" and self.end["stop"] == EXTERNAL_REASON)
+        return bool(self.end["kind"] == "stop" and self.end.get("stop_kind") == "external")
 
     def check(self) -> None:
         if self.turn is not None:
@@ -87,47 +97,57 @@ class _Script:
 
 
 class _ReplayRun(Run):
+    resumes = True
+
     def __init__(self, task: list[Any], script: _Script) -> None:
         super().__init__(task, None, streaming=False, echo_task=True)
         self._script = script
+        self.turn: Playback | None = None
+        self.last_end: Mapping[str, Any] = {}
 
     async def proceed(self) -> bool:
         script = self._script
-        if script.turn is None or script.end["kind"] in ("task", "load"):
+        if script.turn is None or script.end["kind"] in ("task", "load", "abandon"):
             return False
         if script.is_cut_short and script.now.turn_record.speakers is None:
             self.external_stop.cancel()
         return True
 
     def scope(self) -> AbstractContextManager[None]:
-        return self._script.now.scope()
+        self.turn = self._script.now
+        return self.turn.scope()
 
-    def chose(self, speakers: Sequence[str]) -> None:
+    def chosen(self) -> Choice:
+        return Choice(None, self._check_speakers)
+
+    def _check_speakers(self, speakers: Sequence[str]) -> Sequence[str]:
         self._script.now.check_speakers(speakers)
         if self._script.is_cut_short:  # the choice stands, but the turn was undone
             self.external_stop.cancel()
             raise Suspended
+        return speakers
 
-    def verdict(self, boundary: Boundary, stop_reason: str | None) -> str | None:
+    def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:
         turn, end = self._script.now, self._script.end
+        if turn.is_open:
+            raise Suspended
         turn.finish(whole=boundary == "turn")
-        recorded: str | None = end["stop"]
-        if recorded and (EXTERNAL_REASON in recorded or TIMEOUT_REASON in recorded):
-            return recorded  # the clock and the outside world are not replayed
-        if boundary != end["kind"] or (stop_reason is None) != (recorded is None):
-            today, then = (f"stops ({reason})" if reason else "goes on" for reason in (stop_reason, recorded))
+        if end.get("stop_kind") in ("external", "timeout"):
+            return Stop(end["stop_kind"], end["stop"])  # the clock and the outside world are not replayed
+        if boundary != end["kind"] or (stop is None) != (end["stop"] is None):
+            reasons = stop and stop.reason, end["stop"]
+            today, then = (f"stops ({reason})" if reason else "goes on" for reason in reasons)
             turn.diverge("", f"the run {today}, but in the record it {then}")
-        return stop_reason
+        return stop
 
     async def show(self, message: AnyMessage) -> None:
         if not isinstance(message, ModelClientStreamingChunkEvent):
             take_identity(message, self._script.now.expect(message.dump()))
             self.deliver(message)
 
-    async def commit(
-        self, boundary: Boundary, messages: Sequence[AnyMessage], stop_reason: str | None
-    ) -> None:
+    async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:
+        self.last_end = self._script.end
         for message in messages:
-            take_identity(message, self._script.now.expect(message.dump(), self._script.end["messages"]))
+            take_identity(message, self._script.now.expect(message.dump(), self.last_end["messages"]))
         self._script.advance()
-        await super().commit(boundary, messages, stop_reason)
+        await super().commit(boundary, messages, stop)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
-from greenroom.agents import TaskResult
 from greenroom.agents.context import ChatCompletionContextState
 from greenroom.agents.messages import AnyMessage, BaseAgentEvent, BaseChatMessage, HandoffMessage
 from greenroom.agents.models import (
@@ -15,25 +14,27 @@ from greenroom.agents.models import (
     LLMMessage,
     SystemMessage,
 )
+from greenroom.runtime._internal import plain_error
 from greenroom.state import (
-    Ask,
-    ConversationError,
     DivergenceError,
     History,
+    Recorder,
     ReplayError,
     Scope,
-    Step,
     TeamParts,
     difference,
     thaw,
     upgrade_messages,
 )
+from greenroom.state._internal import Call, Record, StepLog
 
-from .._run import Boundary, Run
+from .._run import Boundary, Choice, Run
+from .._stop import Stop
 from .._team import BaseGroupChat, engine_of
+from ._result import ReplayResult
 
 
-async def replay_state(team: BaseGroupChat, state: Mapping[str, Any], until: int | None) -> TaskResult:
+async def replay_state(team: BaseGroupChat, state: Mapping[str, Any], until: int | None) -> ReplayResult:
     if TeamParts.split(await team.save_state()).manager["message_thread"]:
         await team.reset()  # a new team is left as it is, since a reset drops a context's initial messages
     opening = await team.save_state()
@@ -61,7 +62,7 @@ async def replay_state(team: BaseGroupChat, state: Mapping[str, Any], until: int
         await team.load_state(state)  # what the thread does not show, such as a stop from outside
     elif source.turns != until:
         raise ReplayError(f"The state has turns 0 to {source.turns}, and no turn {until}")
-    return TaskResult(messages=messages, stop_reason=reason)
+    return ReplayResult(messages=messages, stop_reason=reason, turns=source.turns, steps=source.read_back)
 
 
 def _members(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -84,14 +85,15 @@ def _parse(messages: Sequence[Any]) -> list[LLMMessage]:
     return [message for message in parsed if not isinstance(message, SystemMessage)]
 
 
-class _Source:
+class _Source(Recorder):
     """Answers the team's steps from the saved state."""
 
-    conversation, closed = "replay", False
+    positional = True
 
     def __init__(
         self, team: BaseGroupChat, opening: Mapping[str, Any], state: Mapping[str, Any], until: int | None
     ) -> None:
+        super().__init__("replay", StepLog())
         self.thread = deque(
             engine_of(team).message_types.load(TeamParts.split(state).manager["message_thread"])
         )
@@ -111,7 +113,6 @@ class _Source:
         }
         self._checked = dict.fromkeys(self._saved, (0, 0))
         self._results: dict[str, list[tuple[Any, Any]]] = {}
-        self._fault: ConversationError | None = None
 
     @property
     def done(self) -> bool:
@@ -154,46 +155,39 @@ class _Source:
                 self.diverge(path, difference(f"the context from message {matched} on", saved, today))
             self._checked[path] = seen + len(new), matched + len(today)
 
-    def recall(self, step: Step) -> dict[str, Any]:
+    async def recall(self, step: Call) -> Record:
         self.check()
-        actor = step.scope.actor
+        self.read_back += 1
+        actor = step.actor
         if step.kind == "tool" and (result := self._result(step)):
-            error = {"module": "builtins", "name": "Exception", "text": result.content}
+            error = plain_error([["builtins", "Exception"]], result.content)
             return {"error": error} if result.is_error else {"value": {"plain": result.content}}
         # A step further in, as of an agent used as a tool, has left no trace.
-        is_own = step.scope.key.endswith(f"/{actor.rpartition('/')[2]}")
+        is_own = step.key.rpartition("/")[0].endswith(f"/{actor.rpartition('/')[2]}")
         value = self._derive(step) if is_own else None
         if value is None:
             missing = {"model": "the reply to this model call", "input": "what this person typed"}
             self.lack(actor, missing.get(step.kind, f"the result of this call to {step.name}"))
         return {"value": value}
 
-    async def commit(self, step: Step, outcome: dict[str, Any]) -> None:
+    def note(self, record: Record) -> None:
         """No step runs."""
 
-    def hold(self, step: Step, outcome: dict[str, Any]) -> None:
+    async def flush(self) -> None:
         """No step runs."""
 
-    async def answer(self, step: Step, ask: Ask) -> NoReturn:
-        self.lack(ask.actor, "the answer to this ask")
-
-    def check(self) -> None:
-        if self._fault is not None:
-            raise self._fault
+    async def answer(self, call: Call, kind: str, prompt: str, id: str | None) -> NoReturn:
+        self.lack(call.actor, "the answer to this ask")
 
     def diverge(self, actor: str, problem: str) -> NoReturn:
-        self._fault = DivergenceError(self.turns + 1, actor, problem)
-        raise self._fault
+        self.fail(DivergenceError(self.turns + 1, actor, problem))
 
     def lack(self, actor: str, missing: str) -> NoReturn:
-        self._fault = ReplayError(
-            f"Turn {self.turns + 1}, {actor}: a plain TeamState does not hold {missing}. "
-            "To replay this team, record it in a Conversation."
-        )
-        raise self._fault
+        problem = f"Turn {self.turns + 1}, {actor}: a plain TeamState does not hold {missing}."
+        self.fail(ReplayError(f"{problem} To replay this team, record it in a Conversation."))
 
-    def _derive(self, step: Step) -> Any:
-        actor = step.scope.actor
+    def _derive(self, step: Call) -> Any:
+        actor = step.actor
         if step.kind == "model":
             return self._reply(actor)
         # Not always the first in the thread, where several speak at once.
@@ -223,8 +217,8 @@ class _Source:
                 return reply | message.model_dump(mode="json", include={"content", "thought"})
         return None
 
-    def _result(self, step: Step) -> Any:
-        pending = self._results.get(step.scope.actor, [])
+    def _result(self, step: Call) -> Any:
+        pending = self._results.get(step.actor, [])
         for index, (call, _) in enumerate(pending):
             if call.name == step.name and _arguments(call.arguments) == step.input:
                 return pending.pop(index)[1]
@@ -232,6 +226,8 @@ class _Source:
 
 
 class _DerivedRun(Run):
+    resumes = True
+
     def __init__(self, source: _Source) -> None:
         super().__init__(source.next_task(), None, streaming=False, echo_task=True)
         self._source = source
@@ -243,25 +239,27 @@ class _DerivedRun(Run):
     def scope(self) -> AbstractContextManager[None]:
         return Scope(self._source, str(self._source.turns + 1))
 
-    def chose(self, speakers: Sequence[str]) -> None:
+    def chosen(self) -> Choice:
+        return Choice(None, self._check_speakers)
+
+    def _check_speakers(self, speakers: Sequence[str]) -> Sequence[str]:
         saved = self._source.owner(self._source.thread[0])
         if saved not in speakers:
             self._source.diverge(", ".join(speakers), f"the speaker differs: in the record it is {saved}")
+        return speakers
 
     async def show(self, message: AnyMessage) -> None:
         self._source.take(message, required=False)  # not all that is streamed is in the thread
         self.deliver(message)
 
-    async def commit(
-        self, boundary: Boundary, messages: Sequence[AnyMessage], stop_reason: str | None
-    ) -> None:
+    async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:
         source = self._source
         source.check()
         for message in messages:
             source.take(message, required=True)
         await source.check_contexts()
         source.started, source.turns = True, source.turns + (boundary == "turn")
-        await super().commit(boundary, messages, stop_reason)
+        await super().commit(boundary, messages, stop)
 
 
 def _essence(message: AnyMessage) -> dict[str, Any]:

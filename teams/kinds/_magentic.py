@@ -123,7 +123,9 @@ class _Orchestrator(SpeakerPolicy[MagenticOneOrchestratorState]):
         return await self._ask(floor, messages)
 
     async def _ask(self, floor: Floor, messages: list[LLMMessage], **options: Any) -> str:
-        result = await ask_model(self._client, messages, cancellation_token=floor.token, **options)
+        result = await ask_model(
+            self._client, messages, source=_NAME, cancellation_token=floor.token, **options
+        )
         return str(result.content)
 
     def _prompt(self, template: str) -> UserMessage:

@@ -55,7 +55,7 @@ class _Selector(SpeakerPolicy[SelectorManagerState]):
 
     async def select(self, floor: Floor) -> Sequence[str]:
         if self.state.pending_speaker is None:
-            self.state.pending_speaker = await self._choose(floor)
+            self.state.pending_speaker = floor.chosen[0] if floor.chosen else await self._choose(floor)
         return [self.state.pending_speaker]
 
     def observe(self, speaker: str | None, messages: Thread) -> None:

@@ -183,7 +183,9 @@ async def test_cancelling_stops_every_tool_and_leaves_no_call_without_a_result(s
             else:
                 await agent.run(task="go", cancellation_token=token)
     assert [gate.unwound for gate in gates] == [True, True]
-    assert kinds(await agent.model_context.get_messages()) == ["UserMessage"]
+    _, asked, answered = await agent.model_context.get_messages()
+    assert [call.id for call in asked.content] == [result.call_id for result in answered.content]
+    assert all(result.is_error and "outcome is unknown" in result.content for result in answered.content)
 
 
 async def test_a_bad_state_changes_nothing():

@@ -121,7 +121,8 @@ async def test_a_cancelled_tool_leaves_no_call_without_a_result(server, make):
     gate, agent = Gate(), make(tools=[wait])
     await cut_off(lambda token: agent.run(task="a", cancellation_token=token), gate.reached.is_set)
     await agent.run(task="b")
-    assert server.prompts[-1] == ["a", "b"]
+    first, call, result, second = server.prompts[-1]
+    assert (first, call, second) == ("a", "wait()", "b") and "outcome is unknown" in result
     await agent.delete_assistant(TOKEN)
     assert server.threads == {}
 

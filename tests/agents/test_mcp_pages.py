@@ -18,7 +18,8 @@ for line in sys.stdin:
         answer = dict(result=dict(protocolVersion=version, capabilities=dict(tools=dict()), serverInfo=info))
     elif request["method"] == "tools/list":
         name, cursor = pages[params.get("cursor")]
-        answer = dict(result=dict(tools=[dict(name=name, inputSchema=dict(type="object"))], nextCursor=cursor))
+        tool = dict(name=name, inputSchema=dict(type="object"))
+        answer = dict(result=dict(tools=[tool], nextCursor=cursor))
     else:
         answer = dict(error=dict(code=-32601, message="unknown"))
     if "id" in request:

@@ -41,7 +41,7 @@ from support.actors import A, puppets
 from support.counters import Durable, add
 
 async def main():
-    async with open_store({location!r}) as store, puppets(Durable, store=store) as runtime:
+    async with open_store({location!r}, outage_timeout=0) as store, puppets(Durable, store=store) as runtime:
 {body}
 anyio.run(main, backend={backend!r})
 """

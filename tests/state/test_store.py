@@ -108,7 +108,7 @@ async def test_the_frozen_sample_opens_replays_and_carries_on(store):
     await store.add(Recording.from_export(FROZEN.read_bytes()), to="old")
     desk = Desk()
     options = {"person": True, "needs_approval": True, "at_most_once": True}
-    assert len((await replay(desk.team(**options), store, "old")).messages) == 10
+    assert len((await replay(desk.team(**options), store, "old")).messages) == 13
     async with Conversation(desk.team(**options), store, "old") as chat:
         await chat.answer(chat.waiting[0].id, True)
         await chat.run()
@@ -155,8 +155,8 @@ def test_an_export_that_is_cut_changed_or_newer_is_refused():
     with pytest.raises(DamagedJournalError, match="checksum"):
         Recording.from_export(data.replace(b"refunded 1250", b"refunded 9250"))
     version = data.index(b"\xc5") + 3  # the first byte of the first row
-    with pytest.raises(DamagedJournalError, match=r"format 2.*newer"):
-        Recording.from_export(data[:version] + b"\2" + data[version + 1 :])
+    with pytest.raises(DamagedJournalError, match=r"format 3.*newer"):
+        Recording.from_export(data[:version] + b"\3" + data[version + 1 :])
 
 
 @pytest.mark.parametrize(

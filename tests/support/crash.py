@@ -127,10 +127,11 @@ class LoggedDesk(Desk):
 async def committed_calls(store, id):
     """How many model and tool calls the store has the outcome of."""
     async with store.journal(id) as journal:
-        chapters = [journal.head.turn_record]
+        turns = []
         with suppress(UnknownConversationError):
-            chapters += [playback.turn_record for playback in (await store.read(id)).playbacks()]
-    return sum(step["step"] in ("model", "tool") for each in chapters for step in each.steps.values())
+            turns = list((await store.read(journal.id)).playbacks())
+    steps = [step for turn in turns for step in turn.log.entries.values()]
+    return sum(step.kind in ("model", "tool") and step.outcome is not None for step in steps)
 
 
 async def advance(chat, events, answering):

@@ -82,10 +82,10 @@ class Unsaved(MaxMessageTermination):
         return await super().__call__(messages)
 
 
-def build(kind, seed, tick=anyio.lowlevel.checkpoint, runtime=None):
+def build(kind, seed, tick=anyio.lowlevel.checkpoint, runtime=None, tools=True):
     """`tick` is awaited in each model call and in each talker's turn."""
     rng = random.Random(seed)
-    members = _members(kind, rng, tick)
+    members = _members(kind, rng, tick, tools)
     names = [each.name for each in members]
     limit = rng.choice([MaxMessageTermination, Unsaved])(rng.randint(6, 14))
     condition = rng.choice(
@@ -111,7 +111,7 @@ def build(kind, seed, tick=anyio.lowlevel.checkpoint, runtime=None):
     return flow(members, edges, entry=a, **options)
 
 
-def _members(kind, rng, tick):
+def _members(kind, rng, tick, tools):
     async def echo(n: int):
         await anyio.lowlevel.checkpoint()
         return n
@@ -123,7 +123,9 @@ def _members(kind, rng, tick):
     rules = [PerSourceFilter(source="user"), PerSourceFilter(source="handy", position="last", count=1)]
     members = [
         assistant("short", model_context=BufferedChatCompletionContext(2)),
-        assistant("handy", tools=[echo, AgentTool(Talker("helper"))], reflect_on_tool_use=rng.random() < 0.5),
+        assistant(
+            "handy", tools=[echo, AgentTool(Talker("helper"))] * tools, reflect_on_tool_use=rng.random() < 0.5
+        ),
         MessageFilterAgent("picky", assistant("picky"), MessageFilterConfig(per_source=rules)),
     ]
     if kind != "swarm":

@@ -108,7 +108,7 @@ async def test_only_the_step_that_was_cut_off_runs_again_and_with_the_same_key(s
     async with Conversation(desk.team(), store, "cut") as chat:
         rest = await chat.run()
     assert (desk.log["model"], desk.log["look_up"], desk.log["refund"]) == (4, 1, 2)
-    assert len(set(desk.keys)) == 1 and desk.keys[0].startswith("cut:")
+    assert len(set(desk.keys)) == 1
     assert await transcript(store, "cut") == await transcript(store, "whole")
     thread = next(iter((await store.state_at("cut"))["agent_states"].values()))["message_thread"]
     assert thread == [shown.message for shown in shown_before] + [message.dump() for message in rest.messages]

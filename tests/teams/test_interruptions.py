@@ -43,8 +43,8 @@ async def finish(runner, team):
     return is_left
 
 
-async def uninterrupted(kind, seed):
-    team = build(kind, seed)
+async def uninterrupted(kind, seed, **options):
+    team = build(kind, seed, **options)
     result = await team.run(task="go")
     return result, gist(await team.save_state())
 
@@ -81,13 +81,14 @@ async def interrupt(team, runtime, how, steps):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("how", ["fail", "cancel", "break", "save", "stop runtime"])
 async def test_the_rest_of_an_interrupted_run_is_unchanged(how, kind):
+    tools = how == "save"  # a turn that is given up keeps its calls, which test_given_up.py covers
     unfinished = 0
     for seed in seeds(how, kind):
         steps = seed % 40
-        _, expected = await uninterrupted(kind, seed)
+        _, expected = await uninterrupted(kind, seed, tools=tools)
         async with LocalRuntime() as runtime:
-            team = build(kind, seed, fuse(steps // 4 if how == "fail" else -1), runtime)
-            fresh = build(kind, seed)
+            team = build(kind, seed, fuse(steps // 4 if how == "fail" else -1), runtime, tools)
+            fresh = build(kind, seed, tools=tools)
             state = through_json(await interrupt(team, runtime, how, steps) or await team.save_state())
             await fresh.load_state(state)
             assert await fresh.save_state() == state, seed

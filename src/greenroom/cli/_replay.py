@@ -38,8 +38,9 @@ async def replay(
             )
         raise
     if as_json:
-        say_json({"same": True, "messages": len(result.messages)})
+        checked = {"turns": result.turns, "steps": result.steps, "open_turn": result.open_turn}
+        say_json({"same": True, "messages": len(result.messages), **checked})
     else:
+        turns = count(result.turns, "turn") + (" and an open one" if result.open_turn else "")
         say(f"Replayed {count(len(result.messages), 'message')}, all as recorded.")
-    if isinstance(record, Recording) and record.status != "idle" and until is None:
-        note(f"The conversation is {record.status}, and only its finished turns were replayed.")
+        note(f"Checked {turns}, with {count(result.steps, 'step')}.")

@@ -77,7 +77,8 @@ async def run(
 
 async def _has_finished(chat: Conversation, store: Store) -> bool:
     """Carrying on after a crash must not start another round if the run had in fact ended."""
-    return chat.status == "idle" and (await store.read(chat.id)).reason not in (None, "Cancelled")
+    end = await store.read(chat.id)
+    return chat.status == "idle" and end.reason is not None and end.ending != "cancelled"
 
 
 async def _play(chat: Conversation, text: str | None, *, quiet: bool) -> TaskResult:

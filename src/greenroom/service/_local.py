@@ -106,10 +106,7 @@ class LocalRunner:
             if run := self._runs.get(id):
                 run.scope.cancel()
             try:
-                async with self._store.journal(id) as journal:
-                    if journal.head.turn_is_open:
-                        await journal.abandon()
-                        await journal.end_run("idle", "Cancelled")
+                await self._abandon(id)
             except ConversationBusyError:
                 if run is None:
                     await self._store.save_actor(_CANCEL_KEY, f"{uuid4()} {id}".encode())
@@ -120,6 +117,17 @@ class LocalRunner:
 
         await patiently(attempt)
         self._feed.poke(id)
+
+    async def _abandon(self, id: str) -> None:
+        async with self._store.journal(id) as journal:
+            if not journal.head.turn_is_open:
+                return
+            if not journal.head.turn_record.has_calls:
+                await journal.abandon(reason="Cancelled")
+                return
+            name = self._backend.teams.require(journal.head.label)  # whose agents are to keep the calls
+        async with await self._backend.teams.build(name) as team, Conversation(team, self._store, id) as chat:
+            await chat.abandon("Cancelled")
 
     def resume(self, id: str, team: str) -> None:
         """Carry on if the journal says `running`. What can't be done now is left to a later try."""
@@ -184,8 +192,7 @@ class LocalRunner:
     async def _carry_on(self, id: str, team: str) -> None:
         async with self._store.journal(id) as journal:
             admit(await self._readings.find(id), self._backend.teams, team, None)
-            journal.begin_run()
-            await journal.flush()
+            await journal.end_run("running", None)
         self.resume(id, team)
 
     async def _own(self, run: _Run) -> None:

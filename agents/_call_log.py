@@ -1,0 +1,72 @@
+"""What became of each call in a turn, so that its agent can be told if the turn is given up."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+
+from greenroom.runtime._internal import turn_local
+
+NOT_STARTED = "This call never started: the turn was cut short before it ran."
+CUT_OFF = "This call was cut off, so its outcome is unknown. It may have taken effect."
+
+
+@dataclass(slots=True, eq=False)
+class CallNote:
+    name: str = ""
+    arguments: str = ""
+    started: bool = True
+    result: Callable[[], str] | None = None
+    failed: bool = False
+    inner: list[CallNote] = field(default_factory=list)
+    is_kept: bool = False
+    """Whether an agent has put it in its own context."""
+    awaits_call: bool = False
+    """It is a model's request, and the first call that is made in it is what was asked for."""
+
+    @contextmanager
+    def around(self) -> Iterator[None]:
+        """Calls in the block are noted as its parts."""
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def end(self, text: str, *, failed: bool = False) -> None:
+        self.result, self.failed = partial(str, text), failed
+
+    def fate(self) -> str:
+        if self.result is not None:
+            return self.result()
+        if not self.started:
+            return NOT_STARTED
+        return f"{CUT_OFF} It had made these calls: {report(self.inner)}" if self.inner else CUT_OFF
+
+
+_current: ContextVar[CallNote | None] = turn_local("greenroom.call_note", None)
+
+
+def note_call(name: str, arguments: str) -> CallNote:
+    outer: CallNote | None = _current.get()
+    if outer is not None and outer.awaits_call:
+        outer.awaits_call = False
+        return outer
+    note = CallNote(name, arguments)
+    pass_up([note])
+    return note
+
+
+def pass_up(notes: Sequence[CallNote]) -> None:
+    if (outer := _current.get()) is not None:
+        outer.inner += notes
+
+
+def report(notes: Sequence[CallNote]) -> str:
+    """As one line of JSON, so that no code block in it can be taken for a request to run it."""
+    calls = [{"call": note.name, "arguments": note.arguments, "result": note.fate()} for note in notes]
+    return json.dumps(calls, ensure_ascii=False)

@@ -1,0 +1,80 @@
+"""Makes a memory's lookups recorded steps, so that a turn which runs again remembers the same."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial, wraps
+from typing import Any
+
+from pydantic import BaseModel
+
+from greenroom.state import History, Snapshot, Step, snapshot_of, thaw
+from greenroom.state._internal import Record, describe, diff
+
+from .._overrides import covering, is_covered
+from ..context import ChatCompletionContext, ChatCompletionContextState
+
+Method = Callable[..., Awaitable[Any]]
+
+
+def recorded_query(query: Method, result: type[BaseModel]) -> Method:
+    @wraps(query)
+    async def wrapper(memory: object, *given: Any, **options: Any) -> Any:
+        call = partial(query, memory, *given, **options)
+        if is_covered(memory):
+            return await call()
+        asked = given[0] if given else options.get("query")
+        step = Step.begin("lookup", "query", lambda: describe(asked), tag=type(memory).__name__)
+        return await (step.run(call, _dump, partial(_load, result)) if step else call())
+
+    return wrapper
+
+
+def recorded_update(update_context: Method, result: type[BaseModel]) -> Method:
+    @wraps(update_context)
+    async def wrapper(memory: object, *given: Any, **options: Any) -> Any:
+        call = partial(update_context, memory, *given, **options)
+        step = (
+            None
+            if is_covered(memory)
+            else Step.begin("lookup", "update_context", list, tag=type(memory).__name__)
+        )
+        if step is None:
+            return await call()
+        context = given[0] if given else next(iter(options.values()))
+        if recorded := await step.recall():
+            await _redo(context, recorded[0])
+            return _load(result, recorded[0]["result"])
+        before = await snapshot_of(context)
+        with covering(memory):
+            update = await step.attempt(call)
+        await step.commit({"result": _dump(update), **_change(before, await snapshot_of(context))})
+        return update
+
+    return wrapper
+
+
+def _change(before: Snapshot, after: Snapshot) -> Record:
+    match diff(before, after):
+        case []:
+            return {}
+        case [(("messages",), start, stop, added)] if start == stop == _length(before["messages"]):
+            return {"added": thaw(added)}
+    return {"state": thaw(after)}  # the memory has rewritten the context
+
+
+async def _redo(context: ChatCompletionContext, change: Record) -> None:
+    if "state" in change:
+        await context.load_state(change["state"])
+    for message in ChatCompletionContextState(messages=change.get("added", [])).messages:
+        await context.add_message(message)
+
+
+def _length(messages: Any) -> int:
+    return messages.length if isinstance(messages, History) else len(messages)
+
+
+def _dump(result: BaseModel | None) -> Record | None:
+    return None if result is None else result.model_dump(mode="json", fallback=repr)
+
+
+def _load(kind: type[BaseModel], data: Record | None) -> Any:
+    return None if data is None else kind.model_validate(data)

@@ -1,0 +1,283 @@
+"""One call of a tool or a workbench: its approval, and its record in a conversation."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
+
+import anyio
+
+from greenroom.runtime._internal import turn_local
+from greenroom.state import ConversationError, Step, Suspended, dump_value
+from greenroom.state._internal import Record, as_effect
+
+from .._call_log import note_call
+from .._overrides import covering
+from ..messages import AnyMessage, MessageFactory, ModelClientStreamingChunkEvent
+
+_owners: ContextVar[tuple[object, ...]] = turn_local("greenroom.call_owners", ())
+
+
+class NotApprovedError(PermissionError):
+    """A tool that needs approval did not get it, and was not run."""
+
+
+class CallQueue:
+    """Lets in one call at a time, in order, for calls that each start from what the last one left."""
+
+    def __init__(self) -> None:
+        self._queue = anyio.Semaphore(1, fast_acquire=True)
+        self.suspensions = 0
+        self.version = 0
+        """Of the newest state that a call has recorded or read back."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CallQueue:
+        return CallQueue()  # a semaphore cannot be copied, and no call waits for the copy
+
+    @asynccontextmanager
+    async def take(self, known_suspensions: int = 0) -> AsyncIterator[None]:
+        async with self._queue:
+            if self.suspensions > known_suspensions:
+                raise Suspended  # a call ahead waits for a person, and this one needs what it will leave
+            try:
+                yield
+            except Suspended:
+                self.suspensions += 1
+                raise
+
+
+class Call(ABC):
+    """Its record holds the result, the built-in messages that came before it, and the state of `owner`.
+
+    `tool` is the one whose `needs_approval` and `at_most_once` apply. If the call `covers`, the calls that
+    the owner and the tool then make to themselves, through `super()` say, are parts of this one.
+    """
+
+    def __init__(
+        self,
+        owner: object,
+        kind: Literal["tool", "step"],
+        name: str,
+        args: Mapping[str, Any],
+        tool: Any = None,
+        *,
+        covers: bool = False,
+    ) -> None:
+        self._owner, self._name, self._args, self._tool = owner, name, args, tool
+        self._covers = (owner, tool) if covers else ()
+        self._arguments = json.dumps(dict(args), ensure_ascii=False, default=str)
+        input = partial(json.loads, self._arguments, parse_constant=str)
+        self._step = Step.begin(kind, name, input, is_call=True)
+        self._scope = None if self._step else as_effect(None)
+        self._note = note_call(name, self._arguments)
+        self._note.started = bool(self._step and self._step.may_have_started)
+        self._had_state = False
+
+    async def run(self, call: Callable[[], Awaitable[Any]], check: Callable[[], Any] | None = None) -> Any:
+        """`check` raises if the call can't be made, as with arguments that are not valid."""
+        async with self._turn():
+            if settled := await self._settle(check):
+                return settled[-1]
+            value = await self._inside(call)
+            await self._commit([value])
+            return value
+
+    async def stream(
+        self, call: Callable[[], AsyncGenerator[Any, None]], check: Callable[[], Any] | None = None
+    ) -> AsyncGenerator[Any, None]:
+        async with self._turn():
+            if settled := await self._settle(check):
+                for item in settled:
+                    yield item
+                return
+            items, end = [], object()
+            async with aclosing(call()) as source:
+                while (item := await self._inside(lambda: anext(source, end))) is not end:
+                    items.append(item)
+                    yield item
+            await self._commit(items or [None])
+
+    async def approve(self) -> None:
+        """Raise unless the call may run. An ask that is on record stands, even if none is needed today."""
+        step, entry = self._step, self._step and self._step.entry
+        was_asked = step and (step.recorder.was_declined(step) or (entry and "approval" in entry.asks))
+        if was_asked or getattr(self._tool, "needs_approval", False):
+            if step is None:
+                raise NotApprovedError(f"{self._name} needs approval, which only a Conversation can ask for")
+            if not await step.ask("approval", f"Run {self._title}?"):
+                raise NotApprovedError(f"A person declined this call of {self._name}, so it was not run.")
+
+    @abstractmethod
+    def _dump(self, result: Any) -> Record: ...
+
+    @abstractmethod
+    def _load(self, record: Record) -> Any:
+        """From a record of either kind of call, since a deploy may move a tool into or out of a workbench."""
+
+    @abstractmethod
+    def _text(self, result: Any) -> str: ...
+
+    @abstractmethod
+    async def _save_state(self) -> Mapping[str, Any]: ...
+
+    @abstractmethod
+    async def _load_state(self, state: Mapping[str, Any]) -> None: ...
+
+    async def _has_state(self) -> bool:
+        return bool(await self._save_state())
+
+    def _result_of(self, error: Exception) -> Any:
+        """What the caller gets of a refusal, or of a tool's recorded failure."""
+        raise error
+
+    @property
+    def _title(self) -> str:
+        return f"{self._name}({self._arguments})"
+
+    @property
+    def _is_own_kind(self) -> bool:
+        step = self._step
+        return step is None or step.entry is None or step.entry.kind == step.kind
+
+    def _turns(self, step: Step) -> CallQueue:
+        by_recorder = vars(self._owner).setdefault("_greenroom_turns_by_recorder", WeakKeyDictionary())
+        turns: CallQueue = by_recorder.setdefault(step.recorder, CallQueue())
+        return turns
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Records are read back in the order of the calls, so the states in them should be made in it."""
+        is_nested = any(each is self._owner for each in _owners.get())
+        try:
+            if self._step is None or is_nested or not await self._has_state():
+                yield
+                return
+            self._had_state = True
+            async with self._turns(self._step).take():
+                yield
+        except Exception as error:
+            if not isinstance(error, ConversationError):
+                self._note.end(explain(error), failed=True)
+            raise
+
+    async def _settle(self, check: Callable[[], Any] | None) -> list[Any] | None:
+        """What the call gave, if that is known. None means that it has started."""
+        step = self._step
+        try:
+            items = await self._read_back(step) if step else None
+        except Exception as error:
+            if isinstance(error, ConversationError) or self._is_own_kind:
+                raise
+            items = [self._result_of(error)]
+        if items is None:
+            items = await self._refusal(check)
+        if items is None and step is not None:
+            told = await step.ask_outcome(self._title, if_cut_off=getattr(self._tool, "at_most_once", False))
+            if told is None:
+                await step.start()
+            else:
+                await step.commit(record := dump_value(told, str))
+                items = [self._load(record)]
+        self._note.started = True
+        if items is not None:
+            self._note.result = partial(self._text, items[-1])
+        return items
+
+    async def _read_back(self, step: Step) -> list[Any] | None:
+        if not (recorded := await step.recall()):
+            return None
+        record = recorded[0]
+        if "state" in record and self._is_own_kind:
+            # Calls that began with no state to be seen did not take turns, so a later one may be staler.
+            turns, version = self._turns(step), record.get("state_version", 0)
+            if version >= turns.version:
+                turns.version = version
+                await self._load_state(record["state"])
+        return [*map(MessageFactory().create, record.get("messages", ())), self._load(record)]
+
+    async def _refusal(self, check: Callable[[], Any] | None) -> list[Any] | None:
+        step, entry = self._step, self._step and self._step.entry
+        try:
+            if check is not None and not (entry and entry.approved is False):
+                check()
+        except Exception as error:
+            if step and entry and (entry.approved or entry.in_doubt):
+                fate = "was cut off" if entry.in_doubt else "was approved"
+                step.recorder.diverge(step.actor, f"{self._title} {fate}, and can no longer run: {error}")
+            if step:
+                await step.fail(error)  # so that no later deploy makes it run after all
+            return [self._result_of(error)]
+        try:
+            await self.approve()
+        except NotApprovedError as error:
+            return [self._result_of(error)]
+        return None
+
+    async def _inside(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        with _owning(self._owner), covering(*self._covers), self._note.around():
+            if self._step is not None:
+                return await self._step.attempt(call)
+            assert self._scope is not None
+            with self._scope:
+                return await call()
+
+    async def _commit(self, items: list[Any]) -> None:
+        self._note.result = partial(self._text, items[-1])
+        if (step := self._step) is None:
+            return
+
+        async def record() -> Record:
+            record, known = self._dump(items[-1]), MessageFactory()
+            if messages := [item.dump() for item in items[:-1] if _is_kept(item, known)]:
+                record["messages"] = messages
+            if (state := await self._save_state()) or self._had_state:
+                turns = self._turns(step)
+                turns.version += 1
+                record |= {"state": dict(state), "state_version": turns.version}
+            return record
+
+        try:
+            data = await record()
+        except Exception as error:
+            # The call has had its effect. A tool's result that can't be put in words is its failure.
+            await (step.fail(error) if step.kind == "tool" else step.lose(error))
+            raise
+        await step.commit(data)
+
+
+def explain(error: BaseException) -> str:
+    """A failure, for the model."""
+    if isinstance(error, ExceptionGroup):
+        return "\n".join(map(explain, error.exceptions))
+    return str(error) or type(error).__name__
+
+
+def text_of(record: Record) -> str:
+    """A recorded result as text, with no help from the tool that gave it."""
+    if "text" in record:
+        return str(record["text"])
+    value = record["result"] if "result" in record else next(iter(record.get("seen", record).values()))
+    if "plain" in record or not isinstance(value, list):
+        return str(value)
+    parts = (part.get("content") if isinstance(part, dict) else part for part in value)
+    return "\n".join(part if isinstance(part, str) else "<image>" for part in parts)
+
+
+@contextmanager
+def _owning(owner: object) -> Iterator[None]:
+    token = _owners.set((*_owners.get(), owner))
+    try:
+        yield
+    finally:
+        _owners.reset(token)
+
+
+def _is_kept(item: Any, known: MessageFactory) -> bool:
+    is_chunk = isinstance(item, ModelClientStreamingChunkEvent)
+    return isinstance(item, AnyMessage) and not is_chunk and known.is_registered(type(item))

@@ -1,0 +1,70 @@
+"""What a runtime knows of the turn that sends a message: an actor outside the team inherits none of it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+from ._cancellation import CancellationToken
+from ._ids import AgentId, TopicId
+from .serialization._codec import Codec
+
+T = TypeVar("T")
+
+_defaults: dict[ContextVar[Any], Any] = {}
+
+
+class Outgoing(NamedTuple):
+    """A message on its way out of a turn."""
+
+    verb: str
+    to: AgentId | TopicId
+    message: Any
+    codec: Codec
+    origin: object = None
+    """The recorder under which the runtime was made. Such a runtime is the turn's own."""
+
+
+def turn_local(name: str, default: T) -> ContextVar[T]:
+    """A context variable that is back at its default in any actor outside the team."""
+    variable = ContextVar(name, default=default)
+    _defaults[variable] = default
+    return variable
+
+
+current_scope: ContextVar[Any] = turn_local("greenroom.scope", None)
+"""Set throughout a turn, and in any tool or step. It has a `recorder` and an `outbox`."""
+
+
+def send_from_turn(outgoing: Outgoing, send: Callable[[str | None], Awaitable[Any]]) -> Awaitable[Any]:
+    """Call `send`, with the message's idempotency key if it has one, or give what an earlier try got."""
+    scope = current_scope.get()
+    return send(None) if scope is None else scope.outbox.send(outgoing, send)
+
+
+def schedule_from_turn(outgoing: Outgoing, start: Callable[[], CancellationToken]) -> CancellationToken:
+    """Call `start`, unless an earlier try did."""
+    scope = current_scope.get()
+    return start() if scope is None else scope.outbox.schedule(outgoing, start)
+
+
+def current_recorder() -> object:
+    scope = current_scope.get()
+    return scope and scope.recorder
+
+
+@contextmanager
+def outside_turn() -> Iterator[None]:
+    tokens = [variable.set(default) for variable, default in _defaults.items()]
+    try:
+        yield
+    finally:
+        for token in tokens:
+            token.var.reset(token)
+
+
+def joins_turn(cls: type | None) -> bool:
+    """Whether actors of this class are parts of a team, which work within the turn that calls them."""
+    return getattr(cls, "_joins_turn", False)

@@ -1,0 +1,27 @@
+"""Brings the records of format 1 up to date as they are read. Their rows are never rewritten."""
+
+from ..steps._log import EFFECTS, Record
+from ..steps._positions import positional_key, upgrade_error
+
+
+def upgrade(record: Record, conversation: str) -> Record:
+    record = {**upgrade_error(record), "positional": True}
+    match record["kind"]:
+        case "step" if "#" in record["key"]:  # the start of an at-most-once call
+            key = record["key"].partition("#")[0]
+            record |= {"kind": "start", "key": key, "step": "tool"}
+            record["effect_key"] = positional_key(conversation, key)
+        case "step" if record["step"] in EFFECTS:
+            record["effect_key"] = positional_key(conversation, record["key"])
+        case "task" | "turn" | "stop" if record["stop"] is not None:
+            record["stop_kind"] = _stop_kind(record["stop"])
+        case "end" if record["reason"] == "Cancelled":
+            record["ending"] = "cancelled"
+    return record
+
+
+def _stop_kind(reason: str) -> str:
+    """Format 1 has only the text."""
+    if "External termination requested" in reason:
+        return "external"
+    return "timeout" if "Timeout of " in reason else "condition"

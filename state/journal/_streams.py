@@ -1,0 +1,70 @@
+"""Values that grow from step to step, as a prompt or a tool's state does, are stored as patches."""
+
+from typing import Any
+
+from .._patch import apply, diff, outline
+from ..steps._claims import UNNAMED
+from ..steps._log import Record, StepLog
+from ..steps._step import glimpse_of
+
+
+class Streams:
+    """The latest prompt of each caller of a model, and the latest state of each tool, for each actor."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[str, str, str], Any] = {}
+
+    def compress(self, record: Record, log: StepLog) -> Record:
+        """The record as it is stored. Call `advance` once it is."""
+        if found := _growing(record):
+            field, value = found
+            patch = diff(self._latest.get(_stream(field, record, log), {}), value)
+            if field == "prompt_patch":
+                return {**_without(record, "input"), field: patch}
+            return {**record, "value": _without(record["value"], "state"), field: patch}
+        return record
+
+    def advance(self, record: Record, log: StepLog) -> Record:
+        """Move on to a record that was written, and give it as a reader would have it."""
+        if found := _growing(record):
+            field, value = found
+            self._latest[_stream(field, record, log)] = value
+            if field == "prompt_patch":
+                return {**record, "input": _known_by(record, value)}
+        return record
+
+    def expand(self, record: Record, log: StepLog, *, whole: bool = False) -> Record:
+        """Move on to a record that was read. Of its prompt, give the `whole`, or enough to know it by."""
+        for field in "prompt_patch", "state_patch":
+            if field in record:
+                value = apply(self._latest.setdefault(_stream(field, record, log), {}), record[field])
+                if field == "state_patch":
+                    return {**record, "value": {**record["value"], "state": outline(value)}}
+                return {**record, "input": outline(value) if whole else _known_by(record, value)}
+        return record
+
+
+def _growing(record: Record) -> tuple[str, Any] | None:
+    if record["kind"] != "step":
+        return None
+    if record.get("step") == "model":
+        return "prompt_patch", record["input"]
+    value = record.get("value")
+    return (
+        ("state_patch", value["state"]) if type(value) is dict and type(value.get("state")) is dict else None
+    )
+
+
+def _stream(field: str, record: Record, log: StepLog) -> tuple[str, str, str]:
+    if "actor" in record:
+        return field, record["actor"], record["name"]
+    entry = log.entries[record["key"]]
+    return field, entry.actor, entry.name
+
+
+def _known_by(record: Record, prompt: Any) -> Any:
+    return glimpse_of(prompt) if record["name"] == UNNAMED else {"tools": prompt["tools"][:]}
+
+
+def _without(mapping: Record, field: str) -> Record:
+    return {key: value for key, value in mapping.items() if key != field}

@@ -1,0 +1,148 @@
+"""A run whose messages, steps and boundaries go into a journal."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import anyio
+
+from greenroom.agents import TaskResult
+from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
+from greenroom.runtime import CancellationToken
+from greenroom.state import ConversationError, Journal, Status, Suspended, snapshot_of
+from greenroom.state.journal._internal import OpenTurn
+
+from .._run import Boundary, Choice, Run
+from .._stop import Stop
+from .._team import BaseGroupChat
+
+MAX_DEATHS = 5
+_SUSPECT_AFTER = 2  # deaths, after which a run goes on alone: it may only have run beside what kills
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    label: str
+    resumable: bool
+    alone: Callable[[], AbstractAsyncContextManager[None]]
+    on_start: Callable[["RecordedRun"], None]
+
+
+class RecordedRun(Run):
+    resumes = True
+
+    def __init__(
+        self,
+        team: BaseGroupChat,
+        journal: Journal,
+        options: Options,
+        task: list[BaseChatMessage],
+        token: CancellationToken | None,
+        *,
+        streaming: bool,
+        echo_task: bool,
+    ) -> None:
+        super().__init__(task, token, streaming=streaming, echo_task=echo_task)
+        self._team, self._journal, self._options = team, journal, options
+        self._turn = OpenTurn(journal)
+        self._alone = AsyncExitStack()
+        self.opening: Mapping[str, Any] | None = None
+        self.suspended = False
+        self.is_ahead = False
+        """Whether the team has passed a boundary that the journal could not take."""
+
+    async def play(self, turns: Callable[[], Awaitable[str | None]]) -> TaskResult:
+        self._options.on_start(self)
+        journal = self._journal
+        self.opening = await snapshot_of(self._team)
+        journal.catch_up(self._options.label, self.opening)
+        async with self._alone:
+            await self._stop_if_deadly()
+            journal.begin_run()
+            try:
+                return self.result(await self._play(turns))
+            finally:
+                self._turn.closed = True
+
+    async def _stop_if_deadly(self) -> None:
+        journal = self._journal
+        if (deaths := journal.head.deaths) >= MAX_DEATHS:
+            problem = f"The process died {deaths} times in turn {journal.head.turns + 1}, with no progress"
+            await journal.end_run("failed", problem, ConversationError.__name__)
+            raise ConversationError(problem)
+        if deaths >= _SUSPECT_AFTER:
+            await self._alone.enter_async_context(self._options.alone())
+
+    async def _play(self, turns: Callable[[], Awaitable[str | None]]) -> str | None:
+        journal = self._journal
+        try:
+            if not self.task:
+                # A dead writer's last commit may still be on its way. This shuts it out before a step runs.
+                await journal.flush()
+            reason = await turns()
+        except Suspended:
+            if self._turn.fault is not None:
+                await self._fail(self._turn.fault)
+            waits = dict.fromkeys(f"{ask.kind} in {ask.actor}" for ask in journal.head.waiting)
+            await journal.end_run("waiting", reason := f"Waiting for {', '.join(waits)}")
+        except Exception as error:
+            await self._fail(error)
+        except BaseException:
+            if journal.fault is None and journal.head.status == "running":  # or its last turn has ended it
+                status: Status = "waiting" if journal.head.waiting else "idle"
+                goes_on = self.suspended or self._options.resumable
+                with anyio.CancelScope(shield=True), suppress(ConversationError):
+                    await journal.end_run("running" if goes_on else status, "Cancelled", "cancelled")
+            raise
+        else:
+            if journal.head.status == "running":
+                await journal.end_run("running" if reason is None else "idle", reason)
+        return reason
+
+    async def _fail(self, error: Exception) -> None:
+        journal, fault = self._journal, self._turn.fault or error
+        if journal.is_behind and journal.head.status == "running":
+            journal.note_end("running", None)  # it did not die
+        journal.check()
+        self._turn.reject_replies(error)
+        await journal.end_run("failed", str(fault), type(fault).__name__)
+        raise fault
+
+    async def proceed(self) -> bool:
+        return await super().proceed() and not self.suspended
+
+    def scope(self) -> AbstractContextManager[None]:
+        self._turn = OpenTurn(self._journal)
+        return self._turn.scope()
+
+    def chosen(self) -> Choice:
+        return Choice(self._turn.turn_record.speakers, self._turn.choose_speakers)
+
+    def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:
+        self._turn.finish(whole=boundary == "turn")
+        return stop
+
+    async def show(self, message: AnyMessage) -> None:
+        if not isinstance(message, ModelClientStreamingChunkEvent):
+            dump = message.dump()
+            if earlier := self._turn.find_shown(dump):
+                take_identity(message, earlier)
+                return
+            await self._journal.show(dump)
+        self.deliver(message)
+
+    async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:
+        self.is_ahead = True
+        with anyio.CancelScope(shield=True):
+            await self._journal.commit(boundary, messages, await snapshot_of(self._team), stop)
+        self.is_ahead = False
+        await super().commit(boundary, messages, stop)
+        if boundary == "turn":
+            await self._alone.aclose()
+
+
+def take_identity(message: AnyMessage, recorded: Mapping[str, Any]) -> None:
+    """Give a message that was made again the id and time that it had, wherever it is held."""
+    vars(message).update(id=recorded["id"], created_at=datetime.fromisoformat(recorded["created_at"]))
