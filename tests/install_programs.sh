@@ -1,6 +1,15 @@
 #!/bin/sh
-# Installs the Debian packages that tests need, where that is allowed. Otherwise their tests skip.
+# Installs the programs that tests need, where that is allowed. Otherwise their tests skip.
 set -u
+
+# Debian has no Ollama. conda-forge's build for the CPU takes 80 MB.
+programs=$(cd "$(dirname "$0")/.." && pwd)/.venv-programs
+if ! PATH=$programs/bin:$PATH command -v ollama >/dev/null; then
+    command -v micromamba >/dev/null &&
+        micromamba create --quiet --yes --prefix "$programs" --override-channels --channel conda-forge 'ollama=*=cpu*' ||
+        echo "Some tests will skip. To run them, install ollama, or micromamba to fetch it."
+fi
+
 PATH=$PATH:/usr/sbin$(printf ':%s' /usr/lib/postgresql/*/bin)
 missing=
 for pair in initdb:postgresql bwrap:bubblewrap chromium:chromium espeak-ng:espeak-ng nats-server:nats-server \

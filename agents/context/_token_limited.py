@@ -85,6 +85,7 @@ class TokenLimitedChatCompletionContext(ChatCompletionContext):
         client = self._model_client
         window = client.remaining_tokens([]) + client.count_tokens([])
         settings = client.describe_model().get("settings", {})
+        settings = {**settings, **(settings.get("options") or {})}  # where Ollama has them
         reply = next((settings[name] for name in _REPLY_SETTINGS if (settings.get(name) or 0) > 0), None)
         return window - min(int(reply or window // 8), window // 2)
 

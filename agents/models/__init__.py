@@ -37,7 +37,9 @@ from ._types import (
 
 if TYPE_CHECKING:
     from ._replay import ReplayChatCompletionClient
+    from .anthropic._client import AnthropicChatCompletionClient, BaseAnthropicChatCompletionClient
     from .local._client import LocalChatCompletionClient
+    from .ollama._client import OllamaChatCompletionClient
     from .openai._chat import (
         AzureOpenAIChatCompletionClient,
         BaseOpenAIChatCompletionClient,
@@ -57,13 +59,17 @@ else:
         ".wrappers._cache",
         ".wrappers._fallback",
         ".wrappers._rate_limited",
+        ".anthropic._client",
+        ".ollama._client",
         ".local._client",
     )
 
 __all__ = [
     "CHAT_CACHE_VALUE_TYPE",
+    "AnthropicChatCompletionClient",
     "AssistantMessage",
     "AzureOpenAIChatCompletionClient",
+    "BaseAnthropicChatCompletionClient",
     "BaseOpenAIChatCompletionClient",
     "CacheStore",
     "ChatCompletionCache",
@@ -92,6 +98,7 @@ __all__ = [
     "ModelRefusalError",
     "ModelRequestError",
     "ModelUnavailableError",
+    "OllamaChatCompletionClient",
     "OpenAIChatCompletionClient",
     "OpenAIResponsesClient",
     "ParametersSchema",

@@ -71,6 +71,10 @@ class Image:
         return PIL.Image.open(io.BytesIO(self._data))
 
     @property
+    def media_type(self) -> str:
+        return self._media_type
+
+    @property
     def data_uri(self) -> str:
         return f"data:{self._media_type};base64,{self.to_base64()}"
 

@@ -72,6 +72,11 @@ def _alias(spec: Any) -> str:
     return spec if isinstance(spec, str) else f"{spec['name']} as {spec['alias']}"
 
 
+def _anthropic(config: Config) -> None:
+    if config.get("temperature") == 1:  # AutoGen writes this default out, and newer models refuse the field
+        del config["temperature"]
+
+
 def _code_tool(config: Config) -> None:
     config.pop("description", None)  # a constant, which its constructor does not take
 
@@ -86,6 +91,7 @@ def _hosted_agent(config: Config) -> None:
 
 
 _EDITS: dict[str, Callable[[Config], None]] = {
+    "AnthropicChatCompletionClient": _anthropic,
     "AssistantAgent": _assistant,
     "FunctionTool": _function_tool,
     "OpenAIAgent": _hosted_agent,

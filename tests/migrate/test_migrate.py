@@ -129,7 +129,7 @@ def test_what_only_looks_like_an_import_stays():
     [
         "from autogen import AssistantAgent\n",
         "from autogen_ext.experimental.task_centric_memory import Memory\n",
-        "from autogen_ext.models.anthropic import *\n",
+        "from autogen_ext.models.azure import *\n",
         "import autogen_ext.runtimes.grpc\n",
         "import autogen_core; print(autogen_core.__version__)\n",
         "import autogen_core.models as m, autogen_core.tools as m\n",
@@ -254,10 +254,10 @@ def test_check_and_diff_write_nothing_and_the_diff_is_a_patch(command):
 
 
 def test_what_is_left_to_do_is_listed_and_fails_the_command(command):
-    Path("a.py").write_text("\nfrom autogen_ext.models.ollama import Client\n")
+    Path("a.py").write_text("\nfrom autogen_ext.models.azure import Client\n")
     code, out, _ = command("a.py")
     assert code == 1
-    assert out.startswith("a.py:2: to do: autogen_ext.models.ollama.Client has no counterpart: use OpenAI")
+    assert out.startswith("a.py:2: to do: autogen_ext.models.azure.Client has no counterpart: use OpenAI")
 
 
 BAD = {

@@ -7,6 +7,7 @@ import json
 import pkgutil
 from pathlib import Path
 
+import anthropic
 import openai
 import pytest
 from pydantic import BaseModel
@@ -78,10 +79,15 @@ def arguments():
     return {
         "AddressPolicy": {"allowed_hosts": ["example.com"], "allow_files": True},
         "AgentTool": {"agent": agent(), "return_value_as_last_message": True},
+        "AnthropicChatCompletionClient": {"model": "m", "thinking": {"type": "adaptive"}},
         "AssistantAgent": named
         | {"tools": [double], "handoffs": ["b", agents.Handoff(target="c", message="Over.")]}
         | {"system_message": None, "output_content_type": Order, "memory": [memory.ListMemory()]},
         "AzureOpenAIChatCompletionClient": {"model": "m", "azure_endpoint": URL, "api_version": "1"},
+        "BaseAnthropicChatCompletionClient": {
+            "client": anthropic.AsyncAnthropic(api_key="unused", base_url=URL)
+        }
+        | {"create_args": {"model": "m"}},
         "BaseOpenAIChatCompletionClient": {"client": sdk(), "create_args": {"model": "m"}},
         "BufferedChatCompletionContext": {"buffer_size": 2, "initial_messages": HELLO},
         "ChatCompletionCache": {"client": model(), "store": models.InMemoryStore()},
@@ -110,6 +116,7 @@ def arguments():
         "MessageFilterAgent": {"name": "x", "wrapped_agent": agent()}
         | {"filter": agents.MessageFilterConfig(per_source=[agents.PerSourceFilter(source="user")])},
         "MultimodalWebSurfer": named | {"address_policy": surfers.AddressPolicy(["example.com"])},
+        "OllamaChatCompletionClient": {"model": "m", "host": URL, "options": {"seed": 1}, "num_ctx": 99},
         "OpenAIAgent": hosted | {"client": sdk()},
         "OpenAIAssistantAgent": hosted | {"client": sdk()},
         "OpenAIChatCompletionClient": {"model": "m", "timeout": 2.5, "stop": ("a",), "response_format": Order}
@@ -148,7 +155,13 @@ def arguments():
 
 
 # What these must be given is alive.
-REFUSED = {"BaseOpenAIChatCompletionClient", "OpenAIAgent", "OpenAIAssistantAgent", "RemoteAgent"}
+REFUSED = {
+    "BaseAnthropicChatCompletionClient",
+    "BaseOpenAIChatCompletionClient",
+    "OpenAIAgent",
+    "OpenAIAssistantAgent",
+    "RemoteAgent",
+}
 
 
 def built_in_classes():
@@ -178,7 +191,9 @@ def folder(tmp_path, monkeypatch):
 def test_every_built_in_class_keeps_each_argument_or_refuses(cls):
     given = arguments().get(cls.__name__, {})
     if cls.__name__ in REFUSED:
-        with pytest.raises(ConfigError, match=r"config\.(client: .*AsyncOpenAI|runtime: .*LocalRuntime)"):
+        with pytest.raises(
+            ConfigError, match=r"config\.(client: .*Async(OpenAI|Anthropic)|runtime: .*LocalRuntime)"
+        ):
             cls(**given).dump_component()
         return
     config = cls(**given).dump_component()

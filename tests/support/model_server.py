@@ -1,10 +1,13 @@
-"""A scripted OpenAI server on loopback, which checks every request as a strict real one would.
+"""A scripted model server on loopback, which checks every request as a strict real one would.
+
+It speaks Chat Completions, Responses, Anthropic's Messages and Ollama's chat, by the request's path.
 
     with ModelServer(calls(("add", {"a": 1, "b": 2})), "It is 3.") as server:
         client = server.client()
 
 A scripted reply is text, a message such as `calls(...)` makes, a `Raw` response, or a function from the
-request's body to one of those. Text and messages are streamed when the request asks for it.
+request's body to one of those. Text and messages are streamed when the request asks for it. A
+message with `cut` ends at the token limit.
 """
 
 import itertools
@@ -20,6 +23,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pydantic import ConfigDict, TypeAdapter
 
 from greenroom.agents.models import OpenAIChatCompletionClient
+
+from . import model_protocols
 
 DONE = b"data: [DONE]\n\n"
 HANG = object()  # in a stream: send nothing more, until the client hangs up
@@ -80,9 +85,9 @@ class ModelServer:
         assert not self.problems, self.problems
 
     def client(self, kind=OpenAIChatCompletionClient, **options):
-        return kind(
-            **{"model": "scripted", "base_url": self.url, "api_key": "test-key", "max_retries": 0, **options}
-        )
+        addresses = {"Anthr": {"base_url": self.origin}, "Ollam": {"host": self.origin}}
+        address = addresses.get(kind.__name__[:5], {"base_url": self.url})
+        return kind(**{"model": "scripted", **address, "api_key": "test-key", "max_retries": 0, **options})
 
     def answer(self, path, headers, body):
         self.requests.append(body)
@@ -90,7 +95,7 @@ class ModelServer:
         self.headers.append(headers)
         try:
             assert headers["content-type"] == "application/json"
-            check = _check_responses if path.endswith("/responses") else _check_chat
+            check, write = _PROTOCOLS.get(path.rpartition("/")[2], (_check_chat, _completion))
             check(_without(body, self._allow))
             assert self.replies, "the script has no reply left"
         except (AssertionError, ValueError) as problem:
@@ -100,19 +105,20 @@ class ModelServer:
         reply = reply(body) if callable(reply) else reply
         if isinstance(reply, Raw):
             return reply
-        return _completion({"content": reply} if isinstance(reply, str) else reply, body)
+        return Raw(write({"content": reply} if isinstance(reply, str) else reply, body))
 
 
 def _completion(message, body):
-    finish = "tool_calls" if message.get("tool_calls") else "stop"
+    message = dict(message)
+    finish = "length" if message.pop("cut", False) else "tool_calls" if message.get("tool_calls") else "stop"
     if not body.get("stream"):
         choice = {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": finish}
-        return Raw({"choices": [choice], "usage": USAGE})
+        return {"choices": [choice], "usage": USAGE}
     deltas = [{name: value for name, value in message.items() if name not in ("content", "tool_calls")}]
     deltas += [{"content": word} for word in re.findall(r"\S+\s*|\s+", message.get("content") or "")]
     deltas += [{"tool_calls": [{"index": i, **call}]} for i, call in enumerate(message.get("tool_calls", ()))]
     usage = [{"choices": [], "usage": USAGE}] if body.get("stream_options", {}).get("include_usage") else []
-    return Raw([*map(chunk, deltas), chunk({}, finish), *usage, DONE])
+    return [*map(chunk, deltas), chunk({}, finish), *usage, DONE]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -130,9 +136,9 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         reply = self.server.script.answer(self.path, self.headers, body)
         self.send_response(reply.status)
-        self.send_header(
-            "content-type", "text/event-stream" if isinstance(reply.body, list) else "application/json"
-        )
+        lines = self.path == "/api/chat"
+        stream_type = "application/x-ndjson" if lines else "text/event-stream"
+        self.send_header("content-type", stream_type if isinstance(reply.body, list) else "application/json")
         self.send_header("transfer-encoding", "chunked")
         self.send_header("retry-after-ms", "1")
         self.end_headers()
@@ -145,7 +151,8 @@ class _Handler(BaseHTTPRequestHandler):
                     self.rfile.read(1)
                 if event is HANG or event is DROP:
                     raise ConnectionAbortedError
-                self.send(event if isinstance(event, bytes) else f"data: {json.dumps(event)}\n\n".encode())
+                form = "{}\n" if lines else "data: {}\n\n"
+                self.send(event if isinstance(event, bytes) else form.format(json.dumps(event)).encode())
         self.send(b"")
 
     def send(self, data):
@@ -160,6 +167,12 @@ def _adapter(api):
     from openai.types.chat.completion_create_params import CompletionCreateParams
     from openai.types.responses.response_create_params import ResponseCreateParams
 
+    if api == "messages":
+        from anthropic.types.message_create_params import MessageCreateParams
+
+        return TypeAdapter(
+            MessageCreateParams, config=ConfigDict(extra="forbid", arbitrary_types_allowed=True)
+        )
     params = CompletionCreateParams if api == "chat" else ResponseCreateParams
     return TypeAdapter(params, config=ConfigDict(extra="forbid"))
 
@@ -212,3 +225,34 @@ def _check_responses(body):
             assert item["call_id"] in waiting, f"no call for {item}"
             waiting.remove(item["call_id"])
     assert not waiting, f"no result for {waiting}"
+
+
+def _check_messages(body):
+    _check_common("messages", body, [tool["name"] for tool in body.get("tools", ())])
+    assert body["messages"][-1]["role"] == "user", "prefill"
+    waiting, used = [], set()
+    for block in (block for message in body["messages"] for block in message["content"]):
+        assert block["type"] != "text" or block["text"].strip(), "blank text"
+        if block["type"] == "tool_use":
+            assert _NAME.fullmatch(block["id"]) and block["id"] not in used, f"bad id in {block}"
+            waiting.append(block["id"])
+            used.add(block["id"])
+        elif block["type"] == "tool_result":
+            waiting.remove(block["tool_use_id"])
+    assert not waiting, f"no result for {waiting}"
+
+
+def _check_ollama(body):
+    from ollama._types import ChatRequest
+
+    assert body.keys() <= {*ChatRequest.model_fields, "truncate", "shift"}, f"unknown field in {list(body)}"
+    ChatRequest.model_validate(body)
+    for message in body["messages"]:
+        assert all(isinstance(call["function"]["arguments"], dict) for call in message.get("tool_calls", ()))
+
+
+_PROTOCOLS = {
+    "responses": (_check_responses, model_protocols.response),
+    "messages": (_check_messages, model_protocols.anthropic_message),
+    "chat": (_check_ollama, model_protocols.ollama_chat),
+}

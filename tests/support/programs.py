@@ -10,7 +10,7 @@ quick = False  # set by `pytest --quick`
 
 
 def need(found, package):
-    """`found`, or a skip that names the Debian package. In CI a missing package is a failure."""
+    """`found`, or a skip that names the package. In CI a missing package is a failure."""
     if quick:
         pytest.skip(f"--quick leaves out the tests that need {package}")
     if not found:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import aclosing, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -70,9 +70,21 @@ async def _events(response: "httpx2.Response", reply: Transcript) -> AsyncGenera
     """The JSON objects in a response. The SDK's own stream hides `[DONE]`, and fails on an empty event."""
     import httpx2
 
-    source = aiter(httpx2.EventSource(response, _MAX_EVENT_BYTES))
+    kind = response.headers.get("content-type", "")
+    source: AsyncIterator[Any] = (
+        response.aiter_bytes() if "ndjson" in kind else aiter(httpx2.EventSource(response, _MAX_EVENT_BYTES))
+    )
     try:
-        if "text/event-stream" not in response.headers.get("content-type", ""):
+        if "ndjson" in kind:
+            rest = b""
+            async for piece in source:  # `aiter_lines` would also break at a U+0085 in the text
+                *lines, rest = (rest + piece).split(b"\n")
+                for line in filter(bytes.strip, lines):
+                    yield json.loads(line)
+            if rest.strip():
+                yield json.loads(rest)
+            return
+        if "text/event-stream" not in kind:
             body = await response.aread()
             if not body.lstrip().startswith((b"data:", b"event:", b":")):
                 yield json.loads(body)
@@ -100,7 +112,7 @@ async def _events(response: "httpx2.Response", reply: Transcript) -> AsyncGenera
 
 
 def _credentials(sdk: Any, options: Mapping[str, Any]) -> Iterator[str]:
-    yield sdk.api_key or ""
+    yield sdk.api_key or getattr(sdk, "auth_token", None) or ""
     for fields in sdk.default_query, sdk.default_headers, options.get("headers", {}):
         for name, value in fields.items():
             if isinstance(value, str) and _SECRET_HEADER.search(name.lower()):

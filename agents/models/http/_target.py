@@ -38,6 +38,8 @@ class Target:
     @classmethod
     def of(cls, name: str | None, server: str | None, api: str, options: Mapping[str, Any]) -> Self:
         """`options` are `ModelOptions`."""
+        if unknown := options.keys() - ModelOptions.__annotations__.keys():
+            raise TypeError(f"The client got unknown arguments: {', '.join(sorted(unknown))}.")
         if not name:
             raise ValueError("A model name is required.")
         info: Any = options.get("model_info")

@@ -50,8 +50,6 @@ class BaseOpenAIChatCompletionClient(ServedClient):
         include_name_in_message: bool = True,
         **about: Unpack[ModelOptions],
     ) -> None:
-        if unknown := about.keys() - ModelOptions.__annotations__.keys():
-            raise TypeError(f"{type(self).__name__} got unknown arguments: {', '.join(sorted(unknown))}.")
         endpoint = (
             client
             if isinstance(client, Endpoint)

@@ -34,7 +34,9 @@ _HOMES = {
     "autogen_ext.agents.web_surfer": "agents.surfers",
     "autogen_ext.code_executors.local": "agents.executors",
     "autogen_ext.memory.chromadb": "agents.memory",
+    "autogen_ext.models.anthropic": "agents.models",
     "autogen_ext.models.cache": "agents.models",
+    "autogen_ext.models.ollama": "agents.models",
     "autogen_ext.models.openai": "agents.models",
     "autogen_ext.models.replay": "agents.models",
     "autogen_ext.teams.magentic_one": "teams",
@@ -51,10 +53,8 @@ _INSTEAD = {
     "autogen": "this is the API of AutoGen 0.2 and AG2, which has to be ported by hand",
     "autogen_core.logging": "greenroom reports messages as OpenTelemetry spans",
     "autogen_ext.code_executors": "use SandboxedCodeExecutor",
-    "autogen_ext.models.anthropic": _COMPATIBLE,
     "autogen_ext.models.azure": _COMPATIBLE,
     "autogen_ext.models.llama_cpp": "use LocalChatCompletionClient",
-    "autogen_ext.models.ollama": _COMPATIBLE,
     "autogen_ext.runtimes.grpc": "use the cluster runtime",
     "autogen_ext.ui": "use greenroom.ui.Console",
     "autogenstudio": "load a team's JSON with Team.load_component, or serve it with `greenroom serve`",
@@ -66,6 +66,7 @@ _CLIENT = "refuses a setting that it does not know, and raises ModelError instea
 _INNER = "is reset, saved and loaded with the agent that has it, so give each agent its own"
 NAME_NOTES = {
     "AgentTool": _INNER,
+    "AnthropicChatCompletionClient": _CLIENT,
     "AzureOpenAIChatCompletionClient": _CLIENT,
     "BaseGroupChat": "takes a SpeakerPolicy, not a manager class: port any subclass by hand",
     "ChromaDBVectorMemory": "makes a new collection with its distance_metric, and gives JSON back as a dict",
@@ -79,6 +80,7 @@ NAME_NOTES = {
     "MagenticOneGroupChat": "counts rounds and stalls from 0 for each task",
     "MessageFilterAgent": "keeps messages in the order in which they were said",
     "MultimodalWebSurfer": "keeps to public addresses, and refuses playwright, context and use_ocr",
+    "OllamaChatCompletionClient": "has a context of 8,192 tokens by default, and raises rather than trim",
     "OpenAIAssistantAgent": "uses the Responses API, and refuses the old ids of assistants and threads",
     "OpenAIChatCompletionClient": _CLIENT,
     "SelectorGroupChat": "keeps to its candidates, even when the model gives no usable answer",
@@ -86,7 +88,7 @@ NAME_NOTES = {
     "TRACE_LOGGER_NAME": _LOGGER,
     "TeamTool": _INNER,
     "TextMentionTermination": "ignores a model's thoughts",
-    "TokenLimitedChatCompletionContext": "estimates tokens, so it may keep more or fewer messages",
+    "TokenLimitedChatCompletionContext": "counts the system message and tools too, and keeps the task",
     "VideoSurfer": "keeps to the files under its base_path",
 }
 METHOD_NOTES = {

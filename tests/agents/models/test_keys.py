@@ -9,10 +9,12 @@ from pydantic import BaseModel, SecretStr
 
 from greenroom.agents import AssistantAgent
 from greenroom.agents.models import (
+    AnthropicChatCompletionClient,
     AzureOpenAIChatCompletionClient,
     ChatCompletionCache,
     ChatCompletionClient,
     ModelAuthenticationError,
+    OllamaChatCompletionClient,
     OpenAIChatCompletionClient,
     OpenAIResponsesClient,
 )
@@ -27,6 +29,8 @@ KINDS = {
     "chat": (OpenAIChatCompletionClient, "base_url", "OPENAI_BASE_URL"),
     "responses": (OpenAIResponsesClient, "base_url", "OPENAI_BASE_URL"),
     "azure": (AzureOpenAIChatCompletionClient, "azure_endpoint", "AZURE_OPENAI_ENDPOINT"),
+    "anthropic": (AnthropicChatCompletionClient, "base_url", "ANTHROPIC_BASE_URL"),
+    "ollama": (OllamaChatCompletionClient, "host", "OLLAMA_HOST"),
 }
 
 
@@ -61,7 +65,7 @@ def kind(request):
 
 @pytest.fixture
 def make(kind, server):
-    return lambda **options: kind[0](model="m", **{kind[1]: server.url}, **options)
+    return lambda **options: kind[0](model="m", **{kind[1]: server.origin}, **options)
 
 
 def written(component):
@@ -102,7 +106,7 @@ async def test_a_config_with_no_key_borrows_one_only_if_trusted(make, server):
 
 async def test_the_key_goes_to_the_server_that_the_environment_names(make, kind, server, monkeypatch):
     config = written(make(api_key="own-key"))
-    monkeypatch.setenv(kind[2], f"{server.url}/")
+    monkeypatch.setenv(kind[2], f"{server.origin}/")
     assert "ambient-key" in await sent_by(load(config), server)
     monkeypatch.setenv(kind[2], f"{server.origin}/another-tenant")
     assert "ambient" not in await sent_by(load(config), server)
@@ -121,6 +125,10 @@ async def test_credentials_of_other_kinds_are_withheld_too(make, server, monkeyp
     assert "ambient" not in await sent_by(load(written(make())), server)
     headers = await sent_by(load(make(api_key="own-key").dump_component()), server)
     assert "own-key" in headers and "ambient" not in headers
+
+
+async def test_ollama_is_never_sent_what_is_openais(server):
+    assert "ambient-extra" not in await sent_by(OllamaChatCompletionClient("m", host=server.origin), server)
 
 
 class WrapperConfig(BaseModel):

@@ -11,17 +11,20 @@ import pytest
 from pydantic import BaseModel
 
 from greenroom.agents.models import (
+    AnthropicChatCompletionClient,
     AssistantMessage,
     ContextOverflowError,
     FunctionCall,
     LocalChatCompletionClient,
     ModelAuthenticationError,
     ModelUnavailableError,
+    OllamaChatCompletionClient,
     OpenAIChatCompletionClient,
     OpenAIResponsesClient,
     UserMessage,
 )
 from support.model_calls import WEATHER, answered, ask, complete, streamed
+from support.ollama import ollama_server
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -74,13 +77,13 @@ async def check_weather(client, stream):
     assert [(call.name, json.loads(call.arguments)) for call in first.content] == [
         ("get_weather", {"city": "Paris"})
     ]
-    assert first.usage.prompt_tokens > 100 and first.usage.completion_tokens > 5
+    assert first.usage.prompt_tokens > 80 and first.usage.completion_tokens > 5
     history = [*QUESTION, *answered(first.content, "Sunny, 23 degrees")]
     chunks, second = await streamed(client, history, tools=[WEATHER], tool_choice="none")
     assert len(chunks) > 3 and "".join(chunks) == second.content and "23" in second.content
 
 
-async def test_the_openai_clients_drive_a_real_server(gguf):
+async def test_the_clients_drive_a_real_llama_cpp_server(gguf):
     command = [sys.executable, "-c", SERVE, gguf]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         try:
@@ -95,10 +98,30 @@ async def test_the_openai_clients_drive_a_real_server(gguf):
             await check_weather(
                 OpenAIResponsesClient(**options, api_key="right-key", max_output_tokens=60), True
             )
+            options = {
+                "model": "granite",
+                "base_url": options["base_url"].removesuffix("/v1"),
+                "temperature": 0,
+            }
+            await check_weather(
+                AnthropicChatCompletionClient(**options, api_key="right-key", max_tokens=60), True
+            )
             with pytest.raises(ModelAuthenticationError):
                 await OpenAIChatCompletionClient(**options, api_key="wrong-key").create(QUESTION)
         finally:
             server.kill()
+
+
+async def test_the_clients_drive_a_real_ollama_server(gguf, tmp_path):
+    with ollama_server(gguf, tmp_path) as url:
+        options = {"model": "granite", "api_key": "", "max_tokens": 60, "temperature": 0}
+        native = OllamaChatCompletionClient(host=url, context_window=1024, **options)
+        await check_weather(native, False)
+        await check_weather(AnthropicChatCompletionClient(base_url=url, **options), False)
+        await check_weather(OpenAIChatCompletionClient(base_url=f"{url}/v1", **options), True)
+        # By default it would drop the first message, and answer.
+        with pytest.raises(ContextOverflowError):
+            await native.create([*ask("word " * 2000), AssistantMessage(content="ok", source="bot"), *ask()])
 
 
 async def test_tools(local):
