@@ -72,7 +72,7 @@ class ChatCompletionClient(ABC, ComponentBase[Any]):
         """The client, its model and the settings that shape a reply, as JSON data that holds no secret."""
         return {"client": type(self).__name__, "model": getattr(self, "model_name", None)}
 
-    def _cache_identity(self) -> object:
+    def _greenroom_identity(self) -> object:
         """What tells this client's replies from another's. It is hashed, so it may hold secrets."""
         return [type(self).__qualname__, self.describe_model(), self.model_info]
 

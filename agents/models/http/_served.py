@@ -116,9 +116,9 @@ class ServedClient(MeteredClient):
             **without_secrets(to_jsonable_python(details, fallback=_described)),
         }
 
-    def _cache_identity(self) -> object:
+    def _greenroom_identity(self) -> object:
         names = [self._target.name_prefixes, getattr(self._dialect, "name_field", None)]
-        return [super()._cache_identity(), self._endpoint.address, self._options, names]
+        return [super()._greenroom_identity(), self._endpoint.address, self._options, names]
 
     def _usage_options(self, include_usage: bool) -> dict[str, Any]:
         return {}

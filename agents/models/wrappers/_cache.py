@@ -88,7 +88,7 @@ class ChatCompletionCache(DelegatingChatCompletionClient):
 
     def _key(self, messages: Sequence[LLMMessage], options: CreateOptions) -> str:
         choice = options.get("tool_choice", "auto")
-        model = self.client._cache_identity()
+        model = self.client._greenroom_identity()
         call = [
             list(messages),
             [schema_of(tool) for tool in options.get("tools", ())],

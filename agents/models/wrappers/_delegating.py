@@ -65,5 +65,5 @@ class DelegatingChatCompletionClient(ChatCompletionClient):
     async def close(self) -> None:
         await self.client.close()
 
-    def _cache_identity(self) -> object:
-        return [super()._cache_identity(), self.client._cache_identity()]
+    def _greenroom_identity(self) -> object:
+        return [super()._greenroom_identity(), self.client._greenroom_identity()]

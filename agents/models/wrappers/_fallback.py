@@ -89,8 +89,8 @@ class FallbackChatCompletionClient(DelegatingChatCompletionClient):
             for client in self.clients:
                 stack.push_async_callback(client.close)
 
-    def _cache_identity(self) -> object:
-        return [each._cache_identity() for each in self.clients]
+    def _greenroom_identity(self) -> object:
+        return [each._greenroom_identity() for each in self.clients]
 
     def _moves_on(self, error: ModelError, failures: list[str]) -> bool:
         """Note the failure. The last client's error is the one raised, and it names the others."""
