@@ -38,17 +38,17 @@ class HostedModel(OpenAIResponsesClient):
         if not isinstance(sdk, openai.AsyncOpenAI):
             raise TypeError(f"client must be an AsyncOpenAI or AsyncAzureOpenAI, not {type(sdk).__name__}")
         super().__init__(model, base_url=str(sdk.base_url), api_key="", **options)
-        self._endpoint = Endpoint(lambda: sdk, str(sdk.base_url), owned=False)
+        self._greenroom_endpoint = Endpoint(lambda: sdk, str(sdk.base_url), owned=False)
         self.sdk, self._hosted_tools = sdk, hosted_tools
 
-    def _request(self, *args: Any, **kwargs: Any) -> Request:
+    def _greenroom_request(self, *args: Any, **kwargs: Any) -> Request:
         """The system message travels as `instructions`, which the server keeps out of a thread."""
-        request = super()._request(*args, **kwargs)
+        request = super()._greenroom_request(*args, **kwargs)
         first, *rest = request.messages
         return replace(request, messages=rest, options={**request.options, "instructions": first.content})
 
-    def _fields(self, request: Request) -> dict[str, Any]:
-        fields = super()._fields(request)
+    def _greenroom_fields(self, request: Request) -> dict[str, Any]:
+        fields = super()._greenroom_fields(request)
         return {**fields, "tools": [*self._hosted_tools(), *fields.get("tools", ())] or None}
 
 

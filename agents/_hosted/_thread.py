@@ -53,12 +53,12 @@ class ThreadedModel(HostedModel):
                         messages.append(UserMessage(content=text, source=item.role))
         return Thread(id=id, last_item=last, held=len(messages), own=False), messages
 
-    async def _call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
+    async def _greenroom_call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
         with model_errors(self.sdk):
             thread = await self._thread_for(request)
         options = {**request.options, "conversation": thread.id}
         news = replace(request, messages=request.messages[thread.held :], options=options)
-        async with aclosing(super()._call(news)) as items:
+        async with aclosing(super()._greenroom_call(news)) as items:
             async for item in items:
                 if isinstance(item, CreateResult):
                     await self._advance(thread, len(request.messages) + 1)

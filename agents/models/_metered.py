@@ -13,22 +13,22 @@ class MeteredClient(ChatCompletionClient):
 
     def __init__(self, model_info: ModelInfo, context_window: int) -> None:
         self._model_info = checked(model_info)
-        self._context_window = context_window
-        self._last = self._total = RequestUsage(0, 0)
+        self.__context_window = context_window
+        self._greenroom_last = self._greenroom_total = RequestUsage(0, 0)
 
     @property
     def model_info(self) -> ModelInfo:
         return self._model_info
 
     def actual_usage(self) -> RequestUsage:
-        return replace(self._last)
+        return replace(self._greenroom_last)
 
     def total_usage(self) -> RequestUsage:
-        return replace(self._total)
+        return replace(self._greenroom_total)
 
     def remaining_tokens(self, messages: Sequence[LLMMessage], *, tools: Tools = ()) -> int:
-        return self._context_window - self.count_tokens(messages, tools=tools)
+        return self.__context_window - self.count_tokens(messages, tools=tools)
 
-    def _spend(self, usage: RequestUsage) -> None:
-        self._last = usage
-        self._total += usage
+    def _greenroom_spend(self, usage: RequestUsage) -> None:
+        self._greenroom_last = usage
+        self._greenroom_total += usage

@@ -34,8 +34,8 @@ class ReplayChatCompletionClient(MeteredClient):
         super().__init__(model_info or _TEXT_ONLY, context_window=10_000)
         self.chat_completions = list(chat_completions)
         self.create_calls: list[dict[str, Any]] = []
-        self._position = 0
-        self._cached = True
+        self.__position = 0
+        self.__cached = True
 
     async def create(
         self,
@@ -47,7 +47,7 @@ class ReplayChatCompletionClient(MeteredClient):
         extra_create_args: Mapping[str, Any] = {},
         cancellation_token: CancellationToken | None = None,
     ) -> CreateResult:
-        result = self._next(messages)
+        result = self.__next(messages)
         self.create_calls.append(
             {
                 "messages": list(messages),
@@ -70,8 +70,8 @@ class ReplayChatCompletionClient(MeteredClient):
         extra_create_args: Mapping[str, Any] = {},
         cancellation_token: CancellationToken | None = None,
     ) -> AsyncGenerator[str | CreateResult, None]:
-        result = self._next(messages)
-        if isinstance(text := self.chat_completions[self._position - 1], str):
+        result = self.__next(messages)
+        if isinstance(text := self.chat_completions[self.__position - 1], str):
             for word in re.findall(r"\S+\s*|\s+", text):
                 yield word
         yield result
@@ -81,23 +81,23 @@ class ReplayChatCompletionClient(MeteredClient):
 
     def reset(self) -> None:
         """Go back to the first reply, with no usage."""
-        self._position = 0
-        self._last = self._total = RequestUsage(0, 0)
+        self.__position = 0
+        self._greenroom_last = self._greenroom_total = RequestUsage(0, 0)
 
     def set_cached_bool_value(self, value: bool) -> None:
         """Set `cached` in the results made from strings."""
-        self._cached = value
+        self.__cached = value
 
     async def close(self) -> None:
         pass
 
-    def _next(self, messages: Sequence[LLMMessage]) -> CreateResult:
-        if self._position >= len(self.chat_completions):
-            raise ValueError(f"No more mock responses available: all {self._position} have been used.")
-        reply = self.chat_completions[self._position]
-        self._position += 1
+    def __next(self, messages: Sequence[LLMMessage]) -> CreateResult:
+        if self.__position >= len(self.chat_completions):
+            raise ValueError(f"No more mock responses available: all {self.__position} have been used.")
+        reply = self.chat_completions[self.__position]
+        self.__position += 1
         if isinstance(reply, str):
             usage = RequestUsage(self.count_tokens(messages), len(reply.split()))
-            reply = CreateResult(finish_reason="stop", content=reply, usage=usage, cached=self._cached)
-        self._spend(reply.usage)
+            reply = CreateResult(finish_reason="stop", content=reply, usage=usage, cached=self.__cached)
+        self._greenroom_spend(reply.usage)
         return reply

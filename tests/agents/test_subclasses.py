@@ -9,7 +9,7 @@ import anyio
 import pytest
 
 from greenroom import agents, teams
-from greenroom.agents import executors, surfers, tools
+from greenroom.agents import executors, models, surfers, tools
 from support.chat import Model, assistant, calls, said
 
 # What `dir()` gives for a new object of each class in AutoGen 0.7.5.
@@ -17,7 +17,7 @@ TAKEN = json.loads(Path(__file__).with_name("members_in_autogen.json").read_text
 # The library calls none of the first, and the manual lists the second.
 HARMLESS = {"respond", "snapshot", "get_tools", "get_workbenches", "get_termination_condition"}
 RESERVED = {"needs_approval", "at_most_once", "model_name", "close", "reset", "save_state"}
-RESERVED |= {"produced_message_types"}
+RESERVED |= {"produced_message_types", "describe_model"}
 OUT_OF_THE_WAY = re.compile(r"_\w*__|__|_greenroom_|_?component_")
 
 
@@ -34,7 +34,16 @@ def graph():
     return teams.GraphFlow([node], teams.DiGraphBuilder().add_node(node).build())
 
 
+URL = "http://127.0.0.1:0"
 BUILD = {
+    "AnthropicChatCompletionClient": lambda: models.AnthropicChatCompletionClient(model="m", base_url=URL),
+    "AzureOpenAIChatCompletionClient": lambda: models.AzureOpenAIChatCompletionClient(
+        "m", azure_endpoint=URL
+    ),
+    "ChatCompletionCache": lambda: models.ChatCompletionCache(Model()),
+    "OllamaChatCompletionClient": lambda: models.OllamaChatCompletionClient("m", host=URL),
+    "OpenAIChatCompletionClient": lambda: models.OpenAIChatCompletionClient("m", base_url=URL),
+    "ReplayChatCompletionClient": lambda: models.ReplayChatCompletionClient([]),
     "AgentTool": lambda: tools.AgentTool(assistant("a")),
     "AssistantAgent": lambda: agents.AssistantAgent("a", Model(), tools=[now]),
     "CodeExecutorAgent": lambda: agents.CodeExecutorAgent("a", executors.LocalCommandLineCodeExecutor()),

@@ -73,7 +73,7 @@ class AnthropicClientOptions(AnthropicConnection, ModelOptions, MessagesOptions)
 class BaseAnthropicChatCompletionClient(ServedClient):
     """The Messages API through an SDK client that you built. `create_args` has `model` and any settings."""
 
-    _option_names = frozenset(MessagesOptions.__annotations__)
+    _greenroom_option_names = frozenset(MessagesOptions.__annotations__)
 
     def __init__(
         self,
@@ -86,18 +86,18 @@ class BaseAnthropicChatCompletionClient(ServedClient):
         options = {**create_args, "max_tokens": create_args.get("max_tokens") or 4096}
         target = Target.of(options.pop("model", None), endpoint.address, "anthropic", about)
         super().__init__(endpoint, AnthropicDialect(target.name_prefixes is not False), target, options)
-        self._stale: deque[int] = deque(maxlen=4096)  # hashes of the signatures that the server has refused
+        self.__stale: deque[int] = deque(maxlen=4096)  # hashes of the signatures that the server has refused
 
-    def _path(self, sdk: Sdk, model: str) -> str:
+    def _greenroom_path(self, sdk: Sdk, model: str) -> str:
         return "/v1/messages"
 
-    def _reply(self) -> AnthropicReply:
+    def _greenroom_reply(self) -> AnthropicReply:
         return AnthropicReply()
 
-    async def _call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
+    async def _greenroom_call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
         """A thinking block is valid only after the history that it followed, which a context may trim."""
         request = _adapted(request)
-        stale = set(self._stale)
+        stale = set(self.__stale)
         found = [set(map(hash, signatures(message))) for message in request.messages]
         while True:
             messages = [
@@ -105,7 +105,7 @@ class BaseAnthropicChatCompletionClient(ServedClient):
                 for message, signed in zip(request.messages, found, strict=True)
             ]
             try:
-                async with aclosing(super()._call(replace(request, messages=messages))) as items:
+                async with aclosing(super()._greenroom_call(replace(request, messages=messages))) as items:
                     async for item in items:
                         yield item
                 return
@@ -113,10 +113,10 @@ class BaseAnthropicChatCompletionClient(ServedClient):
                 sent = set().union(*found) - stale
                 if not (sent and _STALE_THINKING.search(str(error))):
                     raise
-                self._stale.extend(sent)
+                self.__stale.extend(sent)
                 stale |= sent
 
-    def _fields(self, request: Request) -> dict[str, Any]:
+    def _greenroom_fields(self, request: Request) -> dict[str, Any]:
         import anthropic
 
         fields = {**request.options, "response_format": None}

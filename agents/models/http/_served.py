@@ -32,32 +32,32 @@ _logger = logging.getLogger("greenroom.models")
 class ServedClient(MeteredClient):
     """A model behind HTTP. A subclass says how its API writes a request and reads a reply."""
 
-    _history_key: ClassVar[str] = "messages"
-    _option_names: ClassVar[frozenset[str]]
+    _greenroom_history_key: ClassVar[str] = "messages"
+    _greenroom_option_names: ClassVar[frozenset[str]]
 
     def __init__(
         self, endpoint: Endpoint, dialect: Dialect, target: Target, options: Mapping[str, Any]
     ) -> None:
-        if unknown := options.keys() - self._option_names:
+        if unknown := options.keys() - self._greenroom_option_names:
             raise TypeError(f"{type(self).__name__} got {_unknown(unknown)}")
         super().__init__(target.info, target.profile.context_window)
         self.model_name = target.name
-        self._endpoint = endpoint
-        self._dialect = dialect
-        self._target = target
-        self._options = dict(options)
+        self._greenroom_endpoint = endpoint
+        self.__dialect = dialect
+        self.__target = target
+        self._greenroom_options = dict(options)
         # What the server has refused, by model. `model_info` stays as it is, or a replay would differ.
-        self._refused: dict[str, frozenset[Feature]] = {}
+        self.__refused: dict[str, frozenset[Feature]] = {}
 
     @abstractmethod
-    def _path(self, sdk: Sdk, model: str) -> str: ...
+    def _greenroom_path(self, sdk: Sdk, model: str) -> str: ...
 
     @abstractmethod
-    def _fields(self, request: Request) -> dict[str, Any]:
+    def _greenroom_fields(self, request: Request) -> dict[str, Any]:
         """The body, but for the history."""
 
     @abstractmethod
-    def _reply(self) -> Transcript: ...
+    def _greenroom_reply(self) -> Transcript: ...
 
     async def create(
         self,
@@ -69,9 +69,13 @@ class ServedClient(MeteredClient):
         extra_create_args: Mapping[str, Any] = {},
         cancellation_token: CancellationToken | None = None,
     ) -> CreateResult:
-        request = self._request(messages, tools, tool_choice, json_output, extra_create_args, stream=False)
+        request = self._greenroom_request(
+            messages, tools, tool_choice, json_output, extra_create_args, stream=False
+        )
         with cancellation_token.scope() if cancellation_token else nullcontext():
-            (result,) = [item async for item in self._call(request) if isinstance(item, CreateResult)]
+            (result,) = [
+                item async for item in self._greenroom_call(request) if isinstance(item, CreateResult)
+            ]
         return result
 
     async def create_stream(
@@ -91,9 +95,11 @@ class ServedClient(MeteredClient):
         Empty chunks are always skipped, whatever the tolerance; it is there for AutoGen's programs.
         """
         if include_usage is not None:
-            extra_create_args = {**extra_create_args, **self._usage_options(include_usage)}
-        request = self._request(messages, tools, tool_choice, json_output, extra_create_args, stream=True)
-        async with aclosing(self._call(request)) as items:
+            extra_create_args = {**extra_create_args, **self._greenroom_usage_options(include_usage)}
+        request = self._greenroom_request(
+            messages, tools, tool_choice, json_output, extra_create_args, stream=True
+        )
+        async with aclosing(self._greenroom_call(request)) as items:
             while True:
                 with cancellation_token.scope() if cancellation_token else nullcontext():
                     item = await anext(items, None)
@@ -106,24 +112,29 @@ class ServedClient(MeteredClient):
         return sum(map(estimate_tokens, messages)) + sum(len(json.dumps(schema_of(t))) // 4 for t in tools)
 
     async def close(self) -> None:
-        await self._endpoint.close()
+        await self._greenroom_endpoint.close()
 
     def describe_model(self) -> dict[str, Any]:
-        settings = {name: value for name, value in self._options.items() if name != "extra_headers"}
-        details = {"server": self._endpoint.address, "settings": settings}
+        settings = {name: value for name, value in self._greenroom_options.items() if name != "extra_headers"}
+        details = {"server": self._greenroom_endpoint.address, "settings": settings}
         return {
             **super().describe_model(),
             **without_secrets(to_jsonable_python(details, fallback=_described)),
         }
 
     def _greenroom_identity(self) -> object:
-        names = [self._target.name_prefixes, getattr(self._dialect, "name_field", None)]
-        return [super()._greenroom_identity(), self._endpoint.address, self._options, names]
+        names = [self.__target.name_prefixes, getattr(self.__dialect, "name_field", None)]
+        return [
+            super()._greenroom_identity(),
+            self._greenroom_endpoint.address,
+            self._greenroom_options,
+            names,
+        ]
 
-    def _usage_options(self, include_usage: bool) -> dict[str, Any]:
+    def _greenroom_usage_options(self, include_usage: bool) -> dict[str, Any]:
         return {}
 
-    def _request(
+    def _greenroom_request(
         self,
         messages: Sequence[LLMMessage],
         tools: Tools,
@@ -132,73 +143,77 @@ class ServedClient(MeteredClient):
         extra: Mapping[str, Any],
         stream: bool,
     ) -> Request:
-        if unknown := extra.keys() - self._option_names - {"model", "timeout"}:
+        if unknown := extra.keys() - self._greenroom_option_names - {"model", "timeout"}:
             raise ValueError(f"extra_create_args has {_unknown(unknown)}")
-        options = {"model": self.model_name, **self._options, **extra}
+        options = {"model": self.model_name, **self._greenroom_options, **extra}
         for name in "extra_body", "extra_headers":
-            options[name] = {**(self._options.get(name) or {}), **(extra.get(name) or {})}
+            options[name] = {**(self._greenroom_options.get(name) or {}), **(extra.get(name) or {})}
         schemas = [schema_of(tool) for tool in tools]
         choice = tool_choice if isinstance(tool_choice, str) else schema_of(tool_choice)
         info = self.model_info
         request = Request(
-            conform(messages, self._target.profile, info), schemas, choice, json_output, options, stream
+            conform(messages, self.__target.profile, info), schemas, choice, json_output, options, stream
         )
-        if "schemas" not in self._target.certain:
+        if "schemas" not in self.__target.certain:
             info = {**info, "json_output": True, "structured_output": True}  # the prompt can ask for these
         check_request(request, info)
         return request
 
-    async def _call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
+    async def _greenroom_call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
         model = request.options["model"]
-        refused = known = self._refused.get(model, self._target.profile.refuses)
+        refused = known = self.__refused.get(model, self.__target.profile.refuses)
         while True:
             attempt, started = without(refused, request), False
             try:
-                async with aclosing(self._send(attempt)) as items:
+                async with aclosing(self.__send(attempt)) as items:
                     async for item in items:
                         started = True
                         if refused != known:  # only a success shows that the complaint was read rightly
                             lacks = ", ".join(sorted(refused - known))
                             _logger.warning("%s refused %s, so its requests now do without.", model, lacks)
-                            self._refused[model] = known = refused
+                            self.__refused[model] = known = refused
                         yield item
                 return
             except ModelRequestError as error:
-                feature = refused_feature(error, attempt, self._target.certain | refused)
+                feature = refused_feature(error, attempt, self.__target.certain | refused)
                 if started or feature is None:
                     raise
                 refused |= {feature}
 
-    async def _send(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
-        sdk = await self._endpoint.connect()
-        fields = {name: value for name, value in self._fields(request).items() if value is not None}
+    async def __send(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
+        sdk = await self._greenroom_endpoint.connect()
+        fields = {name: value for name, value in self._greenroom_fields(request).items() if value is not None}
         options = {"headers": fields.pop("extra_headers")}
         if "timeout" in fields:
             options["timeout"] = fields.pop("timeout")
         if not request.tools:
             fields.pop("parallel_tool_calls", None)
         fields.update(fields.pop("extra_body"), stream=request.stream)
-        history = encode_history(request.messages, self._dialect)
-        body = b'{"%b":%b,%b' % (self._history_key.encode(), history, to_json(fields)[1:])
-        path, reply = self._path(sdk, fields["model"]), self._reply()
-        async with aclosing(exchange(self._endpoint, path, body, options, reply, request.stream)) as items:
+        history = encode_history(request.messages, self.__dialect)
+        body = b'{"%b":%b,%b' % (self._greenroom_history_key.encode(), history, to_json(fields)[1:])
+        path, reply = self._greenroom_path(sdk, fields["model"]), self._greenroom_reply()
+        async with aclosing(
+            exchange(self._greenroom_endpoint, path, body, options, reply, request.stream)
+        ) as items:
             async for item in items:
                 if isinstance(item, CreateResult):
                     item.usage.model = item.usage.model or fields["model"]
-                    item.usage.cost_usd = self._price(reply, fields["model"])
-                    self._spend(item.usage)
+                    item.usage.cost_usd = self.__price(reply, fields["model"])
+                    self._greenroom_spend(item.usage)
                 yield item
 
-    def _price(self, reply: Transcript, model: str) -> float | None:
-        usage, prices = reply.usage, self._target.prices
+    def __price(self, reply: Transcript, model: str) -> float | None:
+        usage, prices = reply.usage, self.__target.prices
         if not usage.prompt_tokens and (prices is None or any(prices.values())):
             return None  # the server reported nothing
         if prices is not None:
             return own_price(usage, prices)
-        return self._list_price(reply, model)
+        return self._greenroom_list_price(reply, model)
 
-    def _list_price(self, reply: Transcript, model: str) -> float | None:
-        return list_price(reply.usage, model, self._endpoint.address, reply.hour_writes, reply.price_context)
+    def _greenroom_list_price(self, reply: Transcript, model: str) -> float | None:
+        return list_price(
+            reply.usage, model, self._greenroom_endpoint.address, reply.hour_writes, reply.price_context
+        )
 
 
 def _unknown(names: set[str]) -> str:

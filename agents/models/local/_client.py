@@ -34,7 +34,7 @@ class LocalChatCompletionClient(BaseOpenAIChatCompletionClient):
     it as needed. Clients with the same model, `context_window` and `threads` share one copy in memory.
     """
 
-    _api = "local"
+    _greenroom_api = "local"
 
     def __init__(
         self,
@@ -66,9 +66,11 @@ class LocalChatCompletionClient(BaseOpenAIChatCompletionClient):
         await super().close()
         await anyio.to_thread.run_sync(self._lease.release)
 
-    def _fields(self, request: Request) -> dict[str, Any]:
+    def _greenroom_fields(self, request: Request) -> dict[str, Any]:
         # Shown tools that it may not call, a small model writes the call out as text.
-        return super()._fields(replace(request, tools=[]) if request.tool_choice == "none" else request)
+        return super()._greenroom_fields(
+            replace(request, tools=[]) if request.tool_choice == "none" else request
+        )
 
 
 def _default_threads() -> int:

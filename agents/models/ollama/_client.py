@@ -80,7 +80,7 @@ class OllamaChatCompletionClient(ServedClient):
     Each request sets the context size, and one that does not fit raises `ContextOverflowError`.
     """
 
-    _option_names = frozenset(OllamaOptions.__annotations__)
+    _greenroom_option_names = frozenset(OllamaOptions.__annotations__)
 
     def __init__(self, model: str, **options: Unpack[OllamaClientOptions]) -> None:
         rest: dict[str, Any] = dict(options)
@@ -96,19 +96,19 @@ class OllamaChatCompletionClient(ServedClient):
 
     def get_create_args(self) -> Mapping[str, Any]:
         """The model and the settings of each request."""
-        return {"model": self.model_name, **self._options}
+        return {"model": self.model_name, **self._greenroom_options}
 
-    def _path(self, sdk: Sdk, model: str) -> str:
+    def _greenroom_path(self, sdk: Sdk, model: str) -> str:
         return "/api/chat"
 
-    def _reply(self) -> OllamaReply:
+    def _greenroom_reply(self) -> OllamaReply:
         return OllamaReply()
 
-    def _fields(self, request: Request) -> dict[str, Any]:
+    def _greenroom_fields(self, request: Request) -> dict[str, Any]:
         # Left to itself, the server drops old messages, and then old tokens, and says nothing.
         fields: dict[str, Any] = {"truncate": False, "shift": False, **request.options}
         runner = _take_runner_options(fields)
-        fields["options"] = {**self._options["options"], **runner}
+        fields["options"] = {**self._greenroom_options["options"], **runner}
         usual = fields.pop("response_format", None)
         output = usual if request.json_output is None else request.json_output
         if isinstance(output, bool):
@@ -122,7 +122,7 @@ class OllamaChatCompletionClient(ServedClient):
             ]
         return fields
 
-    def _list_price(self, reply: Transcript, model: str) -> None:
+    def _greenroom_list_price(self, reply: Transcript, model: str) -> None:
         return None  # what the model's maker charges says nothing of this server
 
 

@@ -39,8 +39,8 @@ class ChatClientOptions(ConnectionOptions, ChatModelOptions, ChatOptions):
 class BaseOpenAIChatCompletionClient(ServedClient):
     """Chat Completions through an SDK client that you built. `create_args` has `model` and any settings."""
 
-    _api: ClassVar[str] = "openai"
-    _option_names = frozenset(ChatOptions.__annotations__)
+    _greenroom_api: ClassVar[str] = "openai"
+    _greenroom_option_names = frozenset(ChatOptions.__annotations__)
 
     def __init__(
         self,
@@ -56,11 +56,11 @@ class BaseOpenAIChatCompletionClient(ServedClient):
             else Endpoint(lambda: client, str(client.base_url), owned=False)
         )
         options = dict(create_args)
-        target = Target.of(options.pop("model", None), endpoint.address, self._api, about)
+        target = Target.of(options.pop("model", None), endpoint.address, self._greenroom_api, about)
         dialect = ChatDialect(target.profile, include_name_in_message, target.name_prefixes)
         super().__init__(endpoint, dialect, target, options)
 
-    def _path(self, sdk: Sdk, model: str) -> str:
+    def _greenroom_path(self, sdk: Sdk, model: str) -> str:
         import openai
 
         # The SDK would find the deployment's name in the body, but ours is already encoded.
@@ -68,8 +68,8 @@ class BaseOpenAIChatCompletionClient(ServedClient):
             return f"/deployments/{quote(model, safe='')}/chat/completions"
         return "/chat/completions"
 
-    def _fields(self, request: Request) -> dict[str, Any]:
-        fields = {**self._usage_options(True), **request.options}
+    def _greenroom_fields(self, request: Request) -> dict[str, Any]:
+        fields = {**self._greenroom_usage_options(True), **request.options}
         if not request.stream:
             del fields["stream_options"]
         output = fields.get("response_format") if request.json_output is None else request.json_output
@@ -88,10 +88,10 @@ class BaseOpenAIChatCompletionClient(ServedClient):
             )
         return fields
 
-    def _usage_options(self, include_usage: bool) -> dict[str, Any]:
+    def _greenroom_usage_options(self, include_usage: bool) -> dict[str, Any]:
         return {"stream_options": {"include_usage": True} if include_usage else None}
 
-    def _reply(self) -> ChatReply:
+    def _greenroom_reply(self) -> ChatReply:
         return ChatReply(think_tags=self.model_info["family"] == ModelFamily.R1)
 
 

@@ -26,8 +26,8 @@ class OpenAIResponsesClient(ServedClient):
     for a speaker's name: `add_name_prefixes` puts it in the text.
     """
 
-    _history_key = "input"
-    _option_names = frozenset(ResponsesOptions.__annotations__)
+    _greenroom_history_key = "input"
+    _greenroom_option_names = frozenset(ResponsesOptions.__annotations__)
 
     def __init__(
         self,
@@ -39,10 +39,10 @@ class OpenAIResponsesClient(ServedClient):
         target = Target.of(model, endpoint.address, "openai", take(rest, ModelOptions))
         super().__init__(endpoint, _ResponsesDialect(target.name_prefixes is not False), target, rest)
 
-    def _path(self, sdk: Sdk, model: str) -> str:
+    def _greenroom_path(self, sdk: Sdk, model: str) -> str:
         return "/responses"
 
-    def _fields(self, request: Request) -> dict[str, Any]:
+    def _greenroom_fields(self, request: Request) -> dict[str, Any]:
         fields: dict[str, Any] = {"store": False, **request.options}
         if (output := request.json_output) is not None:
             if isinstance(output, bool):
@@ -59,7 +59,7 @@ class OpenAIResponsesClient(ServedClient):
             )
         return fields
 
-    def _reply(self) -> "_ResponsesReply":
+    def _greenroom_reply(self) -> "_ResponsesReply":
         return _ResponsesReply()
 
 

@@ -62,8 +62,8 @@ class ChatCompletionCache(DelegatingChatCompletionClient):
         self.store = InMemoryStore[CHAT_CACHE_VALUE_TYPE]() if store is None else store
 
     async def create(self, messages: Sequence[LLMMessage], **options: Unpack[CreateOptions]) -> CreateResult:
-        key = self._key(messages, options)
-        if hit := self._find(key):
+        key = self.__key(messages, options)
+        if hit := self.__find(key):
             return hit[1]
         result = await self.client.create(messages, **options)
         self.store.set(key, copy.deepcopy(result))
@@ -72,8 +72,8 @@ class ChatCompletionCache(DelegatingChatCompletionClient):
     async def create_stream(
         self, messages: Sequence[LLMMessage], **options: Unpack[CreateOptions]
     ) -> AsyncGenerator[str | CreateResult, None]:
-        key = self._key(messages, options)
-        if hit := self._find(key):
+        key = self.__key(messages, options)
+        if hit := self.__find(key):
             for chunk in hit[0]:
                 yield chunk
             yield hit[1]
@@ -86,7 +86,7 @@ class ChatCompletionCache(DelegatingChatCompletionClient):
                     self.store.set(key, copy.deepcopy(seen))
                 yield item
 
-    def _key(self, messages: Sequence[LLMMessage], options: CreateOptions) -> str:
+    def __key(self, messages: Sequence[LLMMessage], options: CreateOptions) -> str:
         choice = options.get("tool_choice", "auto")
         model = self.client._greenroom_identity()
         call = [
@@ -99,7 +99,7 @@ class ChatCompletionCache(DelegatingChatCompletionClient):
         text = json.dumps(to_jsonable_python([model, call], fallback=_describe), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def _find(self, key: str) -> tuple[list[str], CreateResult] | None:
+    def __find(self, key: str) -> tuple[list[str], CreateResult] | None:
         """The chunks and the result kept for a call. A store may give back their dumped form."""
         if (stored := self.store.get(key)) is None:
             return None
