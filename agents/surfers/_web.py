@@ -16,7 +16,14 @@ from .._protocols import Response
 from .._toolbox import TOOL_SOURCE
 from ..context import ChatCompletionContext
 from ..messages import BaseChatMessage, MultiModalMessage, ToolCallSummaryMessage
-from ..models import ChatCompletionClient, FunctionExecutionResultMessage, Image, LLMMessage, UserMessage
+from ..models import (
+    ChatCompletionClient,
+    CreateResult,
+    FunctionExecutionResultMessage,
+    Image,
+    LLMMessage,
+    UserMessage,
+)
 from ._guard import AddressPolicy
 from ._pages import checked_page_size
 from ._viewer import LoopOptions
@@ -124,7 +131,7 @@ class MultimodalWebSurfer(AssistantAgent):
     ) -> Response:
         response = await super().respond(messages, token, emit)
         if isinstance(reply := response.chat_message, ToolCallSummaryMessage):
-            last = (await self.model_context.get_messages())[-1:]  # a token limit may leave none
+            last = self.model_context._messages[-1:]  # as stored: it need not fit a token limit
             if pictures := [part for each in last for part in each.content if isinstance(part, Image)]:
                 shown = MultiModalMessage(content=[reply.content, pictures[-1]], source=self.name)
                 return Response(chat_message=shown, inner_messages=response.inner_messages)
@@ -133,6 +140,10 @@ class MultimodalWebSurfer(AssistantAgent):
     async def close(self) -> None:
         await self.__viewer.stop()
         await super().close()
+
+    async def _greenroom_ask(self, *args: Any, **options: Any) -> tuple[CreateResult, str]:
+        self.__viewer.mark_seen()
+        return await super()._greenroom_ask(*args, **options)
 
 
 class _LatestScreenshotContext(ChatCompletionContext):

@@ -12,7 +12,7 @@ from pydantic import BaseModel, PositiveInt
 
 from greenroom.runtime import needs_extra
 
-from ..models import Image, ToolSchema
+from ..models import Image
 from ._guard import BLANK
 from ._hosted import Hosted
 from ._outline import Outline
@@ -65,10 +65,9 @@ class WebViewer(Viewer[Place]):
         self._browser: Hosted[Browser] | None = None
         self._layout_seen: str | None = None
 
-    async def list_tools(self) -> list[ToolSchema]:
-        # The model is about to be asked. Each call in its reply means this page, whatever the first one does.
+    def mark_seen(self) -> None:
+        """The model is about to be asked. Each call in its reply means this page, whatever the first does."""
         self._layout_seen = self.place.layout
-        return await super().list_tools()
 
     async def visit_url(self, url: Annotated[str, "The full address"]) -> Sight:
         """Open a web address."""

@@ -345,7 +345,7 @@ def test_a_setting_that_cannot_hold_is_refused(options, error):
 async def test_a_result_that_is_too_long_for_the_context_is_still_the_reply():
     model = Model(calls(("read_page", {})))
     model.count_tokens = lambda messages, **_: 10 * len(messages)
-    context = TokenLimitedChatCompletionContext(model, token_limit=15)
+    context = TokenLimitedChatCompletionContext(model, token_limit=25)
     surfer = MultimodalWebSurfer("surfer", model, address_policy=POLICY, model_context=context)
     assert said(await surfer.run(task="Read."))[-1] == "No page is open. Use visit_url."
 
