@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import anyio
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from greenroom.runtime import CancellationToken
 from greenroom.state import AssistantAgentState, Snapshot, Snapshotted, StateError, snapshot_of, thaw
@@ -14,6 +14,7 @@ from ._chat_agent import Emit, EmittingAgent, agent_scope
 from ._handoff import Handoff
 from ._inference import Prompter, ask_model
 from ._protocols import Response
+from ._structured_output import correction, read_output
 from ._toolbox import Offer, Toolbox
 from ._waits import gives_turn_up
 from .context import ChatCompletionContext, UnboundedChatCompletionContext, ask_within
@@ -42,6 +43,7 @@ from .models import (
     FunctionExecutionResultMessage,
     LLMMessage,
     SystemMessage,
+    UserMessage,
 )
 from .models._types import CUT_SHORT
 from .tools import BaseTool, StaticStreamWorkbench, StaticWorkbench, Workbench
@@ -81,6 +83,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         output_content_type_format: str | None = None,
         memory: Sequence[Memory] | None = None,
         metadata: dict[str, str] | None = None,
+        output_retries: int = 0,
     ) -> None:
         super().__init__(name, description)
         if tools and workbench is not None:
@@ -89,6 +92,9 @@ class AssistantAgent(Snapshotted, EmittingAgent):
             raise ValueError("The model does not support function calling, which tools and handoffs need.")
         if max_tool_iterations < 1:
             raise ValueError(f"max_tool_iterations must be at least 1, not {max_tool_iterations}")
+        if output_retries < 0:
+            raise ValueError(f"output_retries must be at least 0, not {output_retries}")
+        self.__output_retries = output_retries
         if not isinstance(memory, Sequence | None):
             raise TypeError(f"memory must be a list of Memory, not {type(memory).__name__}")
         self._model_client, self._model_client_stream = model_client, model_client_stream
@@ -264,10 +270,13 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         message_id = new_id()
         tools = [schema for _, schema in offer.values()]
 
+        corrections: list[LLMMessage] = []  # they stay out of the context
+
         async def ask() -> CreateResult:
+            prompt = await self.__prompt()
             return await ask_model(
                 self._model_client,
-                await self.__prompt(),
+                [*prompt, *corrections] if corrections else prompt,
                 stream_to=report if self._model_client_stream else None,
                 source=self.name,
                 message_id=message_id,
@@ -278,6 +287,18 @@ class AssistantAgent(Snapshotted, EmittingAgent):
             )
 
         result = await ask_within(self._model_context, self._system_messages, tools, ask)
+        for _ in range(self.__output_retries):
+            if not (self.__output_type and isinstance(result.content, str)):
+                break
+            try:
+                read_output(self.__output_type, result.content)
+                break
+            except ValidationError as error:
+                corrections.append(AssistantMessage(content=result.content, source=self.name))
+                corrections.append(UserMessage(content=correction(error), source="user"))
+            spent, message_id = result.usage, new_id()
+            result = await ask_within(self._model_context, [*self._system_messages, *corrections], tools, ask)
+            result = result.model_copy(update={"usage": spent + result.usage})
         if result.thought:
             await report(ThoughtEvent(content=result.thought, source=self.name))
         return result, message_id
@@ -293,7 +314,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         if result.finish_reason in CUT_SHORT:
             fields["metadata"] = {"finish_reason": result.finish_reason}
         if self.__output_type:
-            content = self.__output_type.model_validate_json(text)
+            content = read_output(self.__output_type, text)
             kind: Any = StructuredMessage[self.__output_type]  # type: ignore[name-defined]
             reply: BaseChatMessage = kind(content=content, format_string=self.__output_format, **fields)
         else:

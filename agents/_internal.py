@@ -3,15 +3,18 @@
 from ._call_log import CallNote, pass_up, report
 from ._filter import unwrapped
 from ._waits import gives_turn_up, open_ended_wait, waits_end_with
+from .models._meter import metering, unreported
 from .tools._call import text_of
 
 __all__ = [
     "CallNote",
     "gives_turn_up",
+    "metering",
     "open_ended_wait",
     "pass_up",
     "report",
     "text_of",
+    "unreported",
     "unwrapped",
     "waits_end_with",
 ]

@@ -32,12 +32,21 @@ class Toolbox:
         return bool(self._workbenches)
 
     async def offer(self) -> Offer:
-        """The tools on offer now, by name. Of two with one name, the first workbench's counts."""
+        """The tools on offer now, by name."""
         offer: Offer = {}
         for workbench in self._workbenches:
             for schema in await workbench.list_tools():
-                offer.setdefault(schema["name"], (workbench, schema))
+                if (name := schema["name"]) in offer:
+                    first, second = self._title(offer[name][0]), self._title(workbench)
+                    raise ValueError(
+                        f"Both {first} and {second} have a tool named {name!r}. Give one of them a prefix."
+                    )
+                offer[name] = workbench, schema
         return offer
+
+    def _title(self, workbench: Workbench) -> str:
+        number = next(number for number, each in enumerate(self._workbenches, 1) if each is workbench)
+        return f"workbench {number} ({type(workbench).__name__})"
 
     async def run(
         self,

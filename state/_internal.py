@@ -8,7 +8,7 @@ from .components._signature import Constructor
 from .components._trust import may_borrow_secrets, need_trust
 from .steps._log import Entry, Record, StepLog
 from .steps._recorder import Call
-from .steps._step import as_effect, lookup, record
+from .steps._step import as_effect, lookup, record, reply_listeners
 from .steps._values import describe
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "need_trust",
     "read_function",
     "record",
+    "reply_listeners",
     "without_secrets",
     "write_function",
 ]

@@ -6,7 +6,15 @@ from contextlib import aclosing
 from typing import Any
 
 from greenroom.agents import AssistantAgent, ChatAgent, TaskResult, Team, take_turn
-from greenroom.agents._internal import CallNote, gives_turn_up, pass_up, report, unwrapped
+from greenroom.agents._internal import (
+    CallNote,
+    gives_turn_up,
+    metering,
+    pass_up,
+    report,
+    unreported,
+    unwrapped,
+)
 from greenroom.agents.messages import BaseChatMessage, TextMessage
 from greenroom.runtime import BaseAgent, CancellationToken, MessageContext
 from greenroom.state import (
@@ -134,8 +142,10 @@ class Container(Snapshotted, BaseAgent):
         turn = CallNote()
         self._touched, self._calls, self._resumes = True, turn.inner, run.resumes
         try:
-            with attribute_errors(self._name), scope, turn.around():
-                return await self._contribute(run)
+            with attribute_errors(self._name), scope, turn.around(), metering() as calls:
+                said = await self._contribute(run)
+            said.unreported = unreported(calls, (message.models_usage for message in said.thread))
+            return said
         except BaseException as error:
             if not gives_turn_up(error):
                 self._calls = []

@@ -8,8 +8,9 @@ from typing import Any
 import anyio
 
 from greenroom.agents import run_parallel
-from greenroom.agents._internal import open_ended_wait, waits_end_with
+from greenroom.agents._internal import metering, open_ended_wait, waits_end_with
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, SelectSpeakerEvent, StopMessage
+from greenroom.agents.models import RequestUsage
 from greenroom.runtime import (
     AgentId,
     BaseAgent,
@@ -159,7 +160,8 @@ class Manager(Snapshotted, BaseAgent):
         if choice.earlier and (gone := set(choice.earlier) - self._members.keys()):
             raise SpeakerError(f"This turn is {min(gone)}'s, who is no longer in the team")
         floor = Floor(self._thread, run.token, run.show, choice.earlier)
-        speakers = await self._select(run, floor)
+        with metering() as calls:
+            speakers = await self._select(run, floor)
         kept, restart = floor.said[floor.restarted_at :], floor.restarted_at is not None
         if isinstance(speakers, StopMessage):
             last_words = [Contribution(None, kept, kept, floor.said)]
@@ -181,7 +183,7 @@ class Manager(Snapshotted, BaseAgent):
                 raise
             await self._tell_all(Rollback(running=True))
             return await self._commit(run, "stop", [], EXTERNAL_STOP)
-        return await self._conclude(run, "turn", contributions)
+        return await self._conclude(run, "turn", contributions, calls)
 
     def _turn_of(
         self, run: Run, name: str
@@ -204,7 +206,11 @@ class Manager(Snapshotted, BaseAgent):
         return choice
 
     async def _conclude(
-        self, run: Run, boundary: Boundary, contributions: Sequence[Contribution]
+        self,
+        run: Run,
+        boundary: Boundary,
+        contributions: Sequence[Contribution],
+        own: Sequence[RequestUsage] = (),
     ) -> Stop | None:
         with attribute_errors(self._policy.manager_name):
             for contribution in contributions:
@@ -215,6 +221,10 @@ class Manager(Snapshotted, BaseAgent):
                 self._progress.unfinished = True
             elif stop is None:
                 messages = [message for contribution in contributions for message in contribution.thread]
+                if not Scope.is_positional():  # a turn of release 0.1.0 ends as it did
+                    self._progress.spend(
+                        [*own, *(call for each in contributions for call in each.unreported)]
+                    )
                 stop = await self._progress.advance(messages, turns=int(boundary == "turn"))
         return await self._commit(run, boundary, contributions, stop)
 

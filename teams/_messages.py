@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from greenroom.agents.messages import AnyMessage, BaseChatMessage
+from greenroom.agents.models import RequestUsage
 from greenroom.state import Scope
 
 from ._run import Run
@@ -53,6 +54,8 @@ class Contribution:
     """What the other participants receive."""
     unshown: Sequence[AnyMessage] = ()
     """What the caller sees only once it is committed."""
+    unreported: Sequence[RequestUsage] = ()
+    """The model calls that no message in `thread` accounts for."""
 
 
 @dataclass(slots=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from greenroom.agents.messages import AnyMessage
+from greenroom.agents.models import RequestUsage
 from greenroom.runtime import CancellationToken
 from greenroom.state import History, StateError, thaw
 
@@ -44,6 +45,11 @@ class Progress:
             raise ValueError("The maximum number of turns must be greater than 0.")
         if self._condition is not None:
             self._condition._begin(external_stop)
+
+    def spend(self, calls: Sequence[RequestUsage]) -> None:
+        """Count model calls that no message reports."""
+        for usage in calls if self._condition is not None else ():
+            self._condition._spend(usage)
 
     async def advance(self, messages: Sequence[AnyMessage], turns: int) -> Stop | None:
         """Count a task (0 turns) or a turn. Returns the reason to stop, if there is one."""

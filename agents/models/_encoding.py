@@ -4,6 +4,8 @@ import json
 import math
 import re
 import string
+import unicodedata
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -82,7 +84,15 @@ def with_speaker(message: UserMessage, wanted: bool) -> str | list[str | Image]:
 
 def call_name(call: FunctionCall) -> str:
     """A model may invent any name, and the server would refuse to hear it again."""
-    return wire_name(call.name) or "_"
+    return wire_name(ascii_name(call.name)) or "_"
+
+
+def ascii_name(name: str) -> str:
+    """A name in another script, spelled so that servers take it and no two become one."""
+    if name.isascii():
+        return name
+    stem = re.sub(r"[^\x00-\x7f]+", "", unicodedata.normalize("NFKD", name))
+    return f"{stem[:55]}_{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
 def call_arguments(call: FunctionCall) -> str:

@@ -12,6 +12,7 @@ from greenroom.runtime._internal import turn_local
 from greenroom.state import History, Step
 
 from .._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, log_event
+from ._meter import count_call
 from ._types import CreateResult, LLMMessage, schema_of
 
 Stream = AsyncGenerator[str | CreateResult, None]
@@ -53,6 +54,7 @@ def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[
         with _span(client) as span, _calling():
             result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
             _annotate(span, result)
+        count_call(result.usage)
         return result
 
     return wrapper
@@ -64,7 +66,9 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
         outermost = not _in_call.get()
         step = _begin(args, options) if outermost else None
         if step and (recorded := await step.recall()):
-            yield CreateResult.model_validate(recorded[0])
+            result = CreateResult.model_validate(recorded[0])
+            count_call(result.usage)
+            yield result
             return
         if outermost:
             log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
@@ -73,6 +77,7 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
                 while (item := await _next(stream, step)) is not None:
                     if outermost and isinstance(item, CreateResult):
                         _annotate(span, item)
+                        count_call(item.usage)
                         log_event(partial(_stream_end, item))
                         if step:
                             await step.commit(_dump(item))

@@ -1,6 +1,5 @@
 """Tools: typed calls that a model may ask for. In a conversation, each call is a recorded step."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
@@ -14,6 +13,7 @@ from greenroom.state import ComponentBase, Scope
 
 from .._overrides import covering, is_covered, never_wrapped, wrap_overrides
 from ..models import ParametersSchema, ToolSchema
+from ._result_text import result_text
 from ._schema import parameters_schema
 from ._tool_call import ToolCall, as_recorded, recorded_override
 
@@ -122,9 +122,7 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
         return None
 
     def return_value_as_string(self, value: Any) -> str:
-        if isinstance(value, BaseModel):
-            return json.dumps(value.model_dump(mode="json"), ensure_ascii=False)
-        return str(value)
+        return result_text(value)
 
     @abstractmethod
     async def run(self, args: ArgsT, cancellation_token: CancellationToken) -> ReturnT: ...

@@ -20,7 +20,9 @@ from greenroom.state._internal import Record, as_effect
 from .._call_log import note_call
 from .._overrides import covering
 from ..messages import AnyMessage, MessageFactory, ModelClientStreamingChunkEvent
+from ._result_text import result_text
 
+_END, _YIELDED = object(), "_greenroom_yielded"
 _owners: ContextVar[tuple[object, ...]] = turn_local("greenroom.call_owners", ())
 
 
@@ -92,16 +94,31 @@ class Call(ABC):
         self, call: Callable[[], AsyncGenerator[Any, None]], check: Callable[[], Any] | None = None
     ) -> AsyncGenerator[Any, None]:
         async with self._turn():
-            if settled := await self._settle(check):
+            try:
+                settled = await self._settle(check)
+            except Exception as error:
+                for dump in getattr(error, _YIELDED, {}).get("messages", ()):
+                    yield MessageFactory().create(dump)
+                raise
+            if settled:
                 for item in settled:
                     yield item
                 return
-            items, end = [], object()
+            items: list[Any] = []
             async with aclosing(call()) as source:
-                while (item := await self._inside(lambda: anext(source, end))) is not end:
+                while (item := await self._inside(partial(self._next, source, items))) is not _END:
                     items.append(item)
                     yield item
             await self._commit(items or [None])
+
+    async def _next(self, source: AsyncGenerator[Any, None], items: list[Any]) -> Any:
+        try:
+            return await anext(source, _END)
+        except Exception as error:
+            if items:  # on the error, so that they are recorded with it
+                texts = [result_text(item) for item in items if not isinstance(item, AnyMessage)]
+                vars(error)[_YIELDED] = {"texts": texts, "messages": _messages_among(items)}
+            raise
 
     async def approve(self) -> None:
         """Raise unless the call may run. An ask that is on record stands, even if none is needed today."""
@@ -233,8 +250,8 @@ class Call(ABC):
             return
 
         async def record() -> Record:
-            record, known = self._dump(items[-1]), MessageFactory()
-            if messages := [item.dump() for item in items[:-1] if _is_kept(item, known)]:
+            record = self._dump(items[-1])
+            if messages := _messages_among(items[:-1]):
                 record["messages"] = messages
             if (state := await self._save_state()) or self._had_state:
                 turns = self._turns(step)
@@ -253,9 +270,12 @@ class Call(ABC):
 
 def explain(error: BaseException) -> str:
     """A failure, for the model."""
+    text = str(error) or type(error).__name__
     if isinstance(error, ExceptionGroup):
-        return "\n".join(map(explain, error.exceptions))
-    return str(error) or type(error).__name__
+        text = "\n".join(map(explain, error.exceptions))
+    if earlier := getattr(error, _YIELDED, {}).get("texts"):
+        return "\n".join([*earlier, f"Then it failed: {text}"])
+    return text
 
 
 def text_of(record: Record) -> str:
@@ -278,6 +298,9 @@ def _owning(owner: object) -> Iterator[None]:
         _owners.reset(token)
 
 
-def _is_kept(item: Any, known: MessageFactory) -> bool:
-    is_chunk = isinstance(item, ModelClientStreamingChunkEvent)
-    return isinstance(item, AnyMessage) and not is_chunk and known.is_registered(type(item))
+def _messages_among(items: list[Any]) -> list[Any]:
+    """The dumps of those that can be read back."""
+    messages = [item for item in items if isinstance(item, AnyMessage)]
+    known = MessageFactory() if messages else None
+    kept = (each for each in messages if not isinstance(each, ModelClientStreamingChunkEvent))
+    return [each.dump() for each in kept if known and known.is_registered(type(each))]

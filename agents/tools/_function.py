@@ -7,6 +7,7 @@ from greenroom.runtime import CancellationToken, call_function
 
 from .._requirements import Import
 from ._base import BaseTool
+from ._result_text import drained
 from ._schema import arguments_model, bind_arguments, type_hints, unwrap
 
 
@@ -37,7 +38,7 @@ class FunctionTool(BaseTool[BaseModel, Any]):
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
         with cancellation_token.scope():
-            return await call_function(bind_arguments(self._func, args, cancellation_token))
+            return await drained(await call_function(bind_arguments(self._func, args, cancellation_token)))
 
 
 def as_tool(tool: BaseTool[Any, Any] | Callable[..., Any]) -> BaseTool[Any, Any]:

@@ -18,13 +18,18 @@ from ._workbench import ToolOverride, ToolResult, Workbench, result_of
 
 
 class StaticWorkbench(Snapshotted, Workbench):
-    """A tool's failure comes back as a result with `is_error` set."""
+    """A tool's failure comes back as a result with `is_error` set. `prefix` goes before each name."""
 
     def __init__(
-        self, tools: Sequence[BaseTool[Any, Any]], tool_overrides: Mapping[str, ToolOverride] | None = None
+        self,
+        tools: Sequence[BaseTool[Any, Any]],
+        tool_overrides: Mapping[str, ToolOverride] | None = None,
+        *,
+        prefix: str = "",
     ) -> None:
         self._tools, self._tool_overrides = list(tools), dict(tool_overrides or {})
-        names = [self.__override(tool).get("name", tool.name) for tool in self._tools]
+        self.__prefix = prefix
+        names = [self.__override(tool)["name"] for tool in self._tools]
         if len(set(names)) < len(names):
             raise ValueError(f"Tool names must be unique: {names}")
         self._greenroom_tools = dict(zip(names, self._tools, strict=True))
@@ -89,7 +94,8 @@ class StaticWorkbench(Snapshotted, Workbench):
 
     def __override(self, tool: BaseTool[Any, Any]) -> Any:
         override = self._tool_overrides.get(tool.name)
-        return override.model_dump(exclude_none=True) if override else {}
+        fields = override.model_dump(exclude_none=True) if override else {}
+        return {**fields, "name": self.__prefix + fields.get("name", tool.name)}
 
 
 class StaticStreamWorkbench(StaticWorkbench):

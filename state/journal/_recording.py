@@ -16,6 +16,7 @@ from ._format import Decoder, WaryDecoder
 from ._head import BOUNDARIES, Head, Status
 from ._playback import Playback
 from ._streams import Streams
+from ._usage import Usage
 
 EXPORT_MAGIC = b"greenroom journal\0"
 _CHECKPOINTS, _LEAST_STRIDE = 32, 500  # about so many states are kept, at least so many records apart
@@ -44,6 +45,8 @@ class Recording:
         self._state: dict[str, Any] = {}
         self._checkpoints: dict[int, dict[str, Any]] = {0: {}}  # the state after so many records
         self._streams = Streams()
+        self.usage = Usage()
+        """The tokens and cost of all its model calls."""
 
     @property
     def label(self) -> str:
@@ -146,6 +149,7 @@ class Recording:
     def _keep(self, record: Record) -> None:
         kind, head = record["kind"], self._head
         self._records.append(record)
+        self.usage.absorb(record)
         for message in record.get("messages", ()):
             self.transcript.append(Shown(head.turn_record.turn if kind == "shown" else head.turns, message))
         if "patch" in record and (kind != "task" or not head.turns):

@@ -25,6 +25,12 @@ class Claims:
         self._by_stem: dict[str, list[Entry]] = {}
         for entry in log.entries.values():
             self._by_stem.setdefault(_stem(entry.key), []).append(entry)
+        self.replies_inside: dict[str, list[Any]] = {}
+        """For each step, what models replied within it."""
+        for entry in log.entries.values():
+            if entry.kind == "model" and entry.outcome and "value" in entry.outcome:
+                for outer in filter(log.entries.__contains__, ancestors(entry.key)):
+                    self.replies_inside.setdefault(outer, []).append(entry.outcome["value"])
         self._counts = Counter[str]()
         self._whole: set[str] = set()  # steps whose result is known, so that what is inside them is claimed
         self._open: set[str] = set()

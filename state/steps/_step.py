@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 from uuid import uuid4
 
 from greenroom.runtime import SerializationError, call_function
-from greenroom.runtime._internal import current_scope, dump_error, load_error
+from greenroom.runtime._internal import current_scope, dump_error, load_error, turn_local
 
 from .._errors import ConversationError
 from .._snapshot import History, dump_item, thaw
@@ -23,6 +24,9 @@ T = TypeVar("T")
 StepKind = Literal["model", "lookup", "choice", "tool", "step", "message", "input"]
 
 _POSITIONAL_KINDS = ("model", "tool", "step", "input")
+
+reply_listeners: ContextVar[tuple[Callable[[Any], None], ...]] = turn_local("greenroom.reply_listeners", ())
+"""Told of each model reply inside a step that is read back, since that call is not even begun again."""
 
 
 class UnrecordableError(ConversationError, TypeError):
@@ -118,6 +122,9 @@ class Step(Call):
         outcome = await self.recorder.recall(self)
         if outcome is None:
             return None
+        for reply in self.recorder.claims.replies_inside.get(self.key, ()):
+            for listen in reply_listeners.get():
+                listen(reply)
         if "error" in outcome:
             self.recorder.raised.append(error := load_error(outcome["error"]))
             raise error

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from greenroom.agents.messages import AnyMessage, StopMessage
+from greenroom.agents.models import RequestUsage
 from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase
 
@@ -43,6 +44,9 @@ class TerminationCondition(ABC, ComponentBase[Any]):
 
     def _begin(self, external_stop: CancellationToken | None) -> None:
         """A run starts. Cancelling `external_stop`, if there is one, ends it without waiting for a person."""
+
+    def _spend(self, usage: RequestUsage) -> None:
+        """A model call was made that no message reports, as a selector's or a summary's is."""
 
     def _stop_kind(self) -> StopKind:
         """Once it has fired. A replay follows the record for a stop by the clock or from outside."""
@@ -97,6 +101,10 @@ class _Combination(TerminationCondition):
         self._stops = [(source, reason) for source, reason in state["stops"]]
         for condition, part in zip(self._conditions, state["conditions"], strict=True):
             await condition.load_state(part)
+
+    def _spend(self, usage: RequestUsage) -> None:
+        for condition in self._conditions:
+            condition._spend(usage)
 
     def _stop_kind(self) -> StopKind:
         kinds: list[StopKind] = [each._stop_kind() for each in self._conditions if each.terminated]

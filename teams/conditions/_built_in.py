@@ -15,6 +15,7 @@ from greenroom.agents.messages import (
     ThoughtEvent,
     ToolCallExecutionEvent,
 )
+from greenroom.agents.models import RequestUsage
 from greenroom.runtime import CancellationToken
 
 from .._stop import EXTERNAL_STOP, StopKind
@@ -93,11 +94,14 @@ class TokenUsageTermination(_Counting):
                 "Give at least one of max_total_token, max_prompt_token and max_completion_token"
             )
 
+    def _spend(self, usage: RequestUsage) -> None:
+        self._counts["prompt"] += usage.prompt_tokens
+        self._counts["completion"] += usage.completion_tokens
+
     async def _reason(self, messages: Messages) -> str | None:
         for message in messages:
             if message.models_usage:
-                self._counts["prompt"] += message.models_usage.prompt_tokens
-                self._counts["completion"] += message.models_usage.completion_tokens
+                self._spend(message.models_usage)
         prompt, completion = self._counts.values()
         used = (prompt + completion, prompt, completion)
         if all(limit is None or count < limit for count, limit in zip(used, self._limits, strict=True)):
@@ -121,15 +125,20 @@ class CostTermination(_Counting):
         if not max_usd > 0:
             raise ValueError(f"max_usd must be greater than 0, not {max_usd}")
         self._max_usd = max_usd
+        self._unreported: list[RequestUsage] = []
+
+    def _spend(self, usage: RequestUsage) -> None:
+        self._unreported.append(usage)
 
     async def _reason(self, messages: Messages) -> str | None:
-        for message in messages:
-            if (usage := message.models_usage) is None or usage.is_empty:
+        own, self._unreported = [(usage, "the team") for usage in self._unreported], []
+        for usage, source in [*((each.models_usage, each.source) for each in messages), *own]:
+            if usage is None or usage.is_empty:
                 continue
             if usage.cost_usd is None:
                 return (
                     f"Cost unknown: there is no price for the call to {usage.model or 'a model'} by "
-                    f"{message.source}. Its client needs prices=, and a server that reports usage."
+                    f"{source}. Its client needs prices=, and a server that reports usage."
                 )
             self._counts["usd"] += usage.cost_usd
         if self._counts["usd"] < self._max_usd:

@@ -151,9 +151,9 @@ def test_the_advice_says_what_each_ask_is_about():
         assert f'"order": {order}' in ask and f"answer t {ask.split()[1]} " in command
 
 
-def test_a_replay_says_that_it_left_an_open_turn_out():
+def test_a_replay_says_that_it_checked_an_open_turn():
     record(team="crew:careful").failed(3)
-    assert "is waiting, and only its finished turns" in cli("replay", "crew:careful", "t").ok().err
+    assert "and an open one" in cli("replay", "crew:careful", "t").ok().err
 
 
 def test_another_process_may_answer_while_the_prompt_waits():
@@ -300,7 +300,8 @@ def test_turn_and_until_choose_what_is_shown_and_compared():
 def test_replay_calls_nothing_and_catches_a_changed_word():
     record().ok()
     before = calls().copy()
-    assert cli("replay", "crew:plain", "t", "--json").ok().json == {"same": True, "messages": 7}
+    checked = {"messages": 7, "turns": 2, "steps": 7, "open_turn": False}
+    assert cli("replay", "crew:plain", "t", "--json").ok().json == {"same": True, **checked}
     assert "6 messages" in cli("replay", "crew:plain", "t", "--until", 1).ok().out
     ended = cli("replay", "crew:reworded", "t", "--json")
     assert "-You handle refunds.\n+You refuse refunds." in ended.failed(1)

@@ -144,4 +144,5 @@ def said(messages):
 
 async def transcript(store, id):
     """What the conversation showed, without ids and times."""
-    return [{**shown.message, "id": None, "created_at": None} for shown in (await store.read(id)).transcript]
+    fresh = dict.fromkeys(["id", "created_at", "request_id"])
+    return [{**shown.message, **fresh} for shown in (await store.read(id)).transcript]

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from .._encoding import wire_name
+from .._encoding import ascii_name, wire_name
 from .._image import Image
 from .._info import ModelInfo
 from .._profiles import Profile
-from .._types import JsonOutput, LLMMessage, SystemMessage, ToolSchema
+from .._types import CreateResult, JsonOutput, LLMMessage, SystemMessage, ToolSchema
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Request:
 def check_request(request: Request, info: ModelInfo) -> None:
     names = [tool["name"] for tool in request.tools]
     for name in names:
-        if not name or name != wire_name(name):
+        if not name or ascii_name(name) != wire_name(ascii_name(name)):
             raise ValueError(f"The tool name {name!r} must be 1 to 64 letters, digits, '_' or '-'.")
     choice = request.tool_choice
     if isinstance(choice, str):
@@ -51,6 +51,24 @@ def check_request(request: Request, info: ModelInfo) -> None:
     for ability, lacks in lacking.items():
         if lacks:
             raise ValueError(f"The call needs {ability}, which the client's model_info says the model lacks.")
+
+
+def with_ascii_names(request: Request) -> Request:
+    def spelled(tool: ToolSchema) -> ToolSchema:
+        name, description = tool["name"], tool.get("description", "")
+        if name.isascii():
+            return tool
+        return {**tool, "name": ascii_name(name), "description": f"{name}: {description}"}
+
+    choice = request.tool_choice
+    choice = choice if isinstance(choice, str) else spelled(choice)
+    return replace(request, tools=list(map(spelled, request.tools)), tool_choice=choice)
+
+
+def restore_names(result: CreateResult, request: Request) -> None:
+    names = {ascii_name(tool["name"]): tool["name"] for tool in request.tools}
+    for call in () if isinstance(result.content, str) else result.content:
+        call.name = names.get(call.name, call.name)
 
 
 def has_image(message: LLMMessage) -> bool:

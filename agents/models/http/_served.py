@@ -22,7 +22,7 @@ from .._transcript import Transcript
 from .._types import CreateResult, JsonOutput, LLMMessage, ToolChoice, Tools, schema_of
 from ._endpoint import Endpoint, Sdk
 from ._exchange import exchange
-from ._request import Request, check_request, conform
+from ._request import Request, check_request, conform, restore_names, with_ascii_names
 from ._target import Target
 from ._workarounds import refused_feature, without
 
@@ -182,7 +182,11 @@ class ServedClient(MeteredClient):
 
     async def __send(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
         sdk = await self._greenroom_endpoint.connect()
-        fields = {name: value for name, value in self._greenroom_fields(request).items() if value is not None}
+        fields = {
+            name: value
+            for name, value in self._greenroom_fields(with_ascii_names(request)).items()
+            if value is not None
+        }
         options = {"headers": fields.pop("extra_headers")}
         if "timeout" in fields:
             options["timeout"] = fields.pop("timeout")
@@ -197,6 +201,7 @@ class ServedClient(MeteredClient):
         ) as items:
             async for item in items:
                 if isinstance(item, CreateResult):
+                    restore_names(item, request)
                     item.usage.model = item.usage.model or fields["model"]
                     item.usage.cost_usd = self.__price(reply, fields["model"])
                     self._greenroom_spend(item.usage)

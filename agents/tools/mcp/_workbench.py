@@ -21,7 +21,7 @@ class McpWorkbench(Workbench):
     """The tools of one MCP server, over one connection, which opens on first use.
 
     A call that fails, even by the server's death, gives a result with `is_error` set and is not sent again.
-    With a `model_client`, the server may ask that model for replies.
+    With a `model_client`, the server may ask that model for replies. `prefix` goes before each name.
     """
 
     def __init__(
@@ -29,7 +29,10 @@ class McpWorkbench(Workbench):
         server_params: McpServerParams,
         tool_overrides: Mapping[str, ToolOverride] | None = None,
         model_client: ChatCompletionClient | None = None,
+        *,
+        prefix: str = "",
     ) -> None:
+        self._prefix = prefix
         self._server_params, self._tool_overrides = server_params, dict(tool_overrides or {})
         names = [override.name or name for name, override in self._tool_overrides.items()]
         if len(set(names)) < len(names):
@@ -61,6 +64,7 @@ class McpWorkbench(Workbench):
         for tool in (await self._connection.listing("tools")).tools:
             override: Any = self._tool_overrides.get(tool.name, ToolOverride()).model_dump(exclude_none=True)
             schema = tool_schema(tool) | override
+            schema["name"] = self._prefix + schema["name"]
             if (other := names.setdefault(schema["name"], tool.name)) != tool.name:
                 raise ValueError(
                     f"The tools {other!r} and {tool.name!r} would both be named {schema['name']!r}. "

@@ -43,6 +43,8 @@ async def show(
     turns = select(whole, turn, until)
     usages = [message.models_usage for _, message in turns if message.models_usage]
     read, written = sum(u.prompt_tokens for u in usages), sum(u.completion_tokens for u in usages)
+    if isinstance(record, Recording) and turn is until is None:  # with the calls that no message reports
+        read, written = record.usage.prompt_tokens, record.usage.completion_tokens
     if as_json:
         facts = _facts(record) if isinstance(record, Recording) else {"turns": last_turn(whole)}
         messages = [{"turn": n, "message": m.model_dump(mode="json", exclude_unset=True)} for n, m in turns]

@@ -20,8 +20,6 @@ class Reading:
     def __init__(self, id: str) -> None:
         self.recording = Recording(id)
         self._lock = anyio.Lock(fast_acquire=True)  # a long refresh changes the recording from a thread
-        self._counted = 0
-        self._usage = Usage(prompt_tokens=0, completion_tokens=0)
 
     async def refresh(self, store: Store) -> None:
         async with self._lock:
@@ -35,22 +33,17 @@ class Reading:
             return state, self.recording.speakers((self.recording.turns if turn is None else turn) + 1)
 
     def _summarise(self) -> Summary:
-        record, usage = self.recording, self._usage
-        for shown in record.transcript[self._counted :]:
-            if used := shown.message.get("models_usage"):
-                usage["prompt_tokens"] += used["prompt_tokens"]
-                usage["completion_tokens"] += used["completion_tokens"]
-        self._counted = len(record.transcript)
+        record, usage = self.recording, self.recording.usage
         return Summary(
             id=record.id,
             team=record.label,
             status=record.status,
             reason=redact(record.reason or "") if record.status == "failed" else record.reason,
             turns=record.turns,
-            messages=self._counted,
+            messages=len(record.transcript),
             # An ask can be answered only once the steps beside it have ended.
             waiting=record.waiting if record.status != "running" else [],
-            usage=usage.copy(),
+            usage=Usage(prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens),
             parent=record.parent and {"id": record.parent[0], "turn": record.parent[1]},
         )
 

@@ -85,9 +85,8 @@ async def test_only_registered_types_travel(cluster):
     for message in Secret("x"), leak():
         with pytest.raises(SerializationError, match="Secret is not registered"):
             await client.send_message(message, A)
-    with pytest.raises(KeyError, match=r"(?s)'k'.*raised as .*Hidden") as caught:
+    with pytest.raises(Hidden, match="'k'"):  # a local class, which no module names
         await client.send_message(fail(), A)
-    assert type(caught.value) is KeyError
     assert await client.send_message(write(), A) == []
 
 
