@@ -23,6 +23,10 @@ class CallNote:
     result: Callable[[], str] | None = None
     failed: bool = False
     inner: list[CallNote] = field(default_factory=list)
+    schema: object = None
+    """Of the arguments, as the model was offered it."""
+    remark: str = ""
+    """What the person who approved it added."""
     is_kept: bool = False
     """Whether an agent has put it in its own context."""
     awaits_call: bool = False
@@ -42,7 +46,7 @@ class CallNote:
 
     def fate(self) -> str:
         if self.result is not None:
-            return self.result()
+            return self.result() + self.remark
         if not self.started:
             return NOT_STARTED
         return f"{CUT_OFF} It had made these calls: {report(self.inner)}" if self.inner else CUT_OFF

@@ -65,6 +65,7 @@ class Toolbox:
         async def run(index: int) -> None:
             call, note = calls[index], notes[index]
             note.started = True
+            note.schema = offer[call.name][1].get("parameters") if call.name in offer else None
             with note.around():
                 outcome = await _run_call(offer, call, token, emit)
             note.end(outcome.to_text("<image>"), failed=outcome.is_error)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from greenroom.runtime import load_on_use
 
+from ._context import current_context
 from ._errors import (
     AlreadyAnsweredError,
     ConversationBusyError,
@@ -45,9 +46,10 @@ from .components._base import (
 )
 from .components._model import ComponentModel, ComponentType, ConfigError
 from .steps import _outbox  # noqa: F401 - it gives scopes their outbox
-from .steps._ask import Ask, Suspended
+from .steps._ask import Answered, Approval, Ask, Suspended
 from .steps._recorder import Recorder
 from .steps._scope import Scope
+from .steps._signals import wait_for
 from .steps._step import Step, idempotency_key, step
 from .steps._values import dump_value, load_value
 
@@ -55,11 +57,13 @@ if TYPE_CHECKING:
     from ._compare import difference
     from ._files import read_file
     from .journal._head import Status
+    from .journal._overview import Overview
     from .journal._playback import Playback
     from .journal._recording import Recording, Shown
     from .journal._writer import Journal
     from .stores._errors import UnstorableError
-    from .stores._store import ConversationSummary, Store, open_store
+    from .stores._listing import ConversationSummary
+    from .stores._store import Store, open_store
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
@@ -75,6 +79,8 @@ else:
 
 __all__ = [
     "AlreadyAnsweredError",
+    "Answered",
+    "Approval",
     "Ask",
     "AssistantAgentState",
     "BaseGroupChatManagerState",
@@ -100,6 +106,7 @@ __all__ = [
     "Journal",
     "MagenticOneOrchestratorState",
     "OpenTurnError",
+    "Overview",
     "Playback",
     "Recorder",
     "Recording",
@@ -122,6 +129,7 @@ __all__ = [
     "TeamState",
     "UnknownConversationError",
     "UnstorableError",
+    "current_context",
     "difference",
     "dump_value",
     "idempotency_key",
@@ -134,4 +142,5 @@ __all__ = [
     "step",
     "thaw",
     "upgrade_messages",
+    "wait_for",
 ]

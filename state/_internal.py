@@ -1,11 +1,13 @@
 """What other layers need of this one. None of it is promised to users."""
 
+from ._context import in_context
 from ._patch import diff
 from .components._code import read_function, write_function
 from .components._names import find, name_of
 from .components._secrets import without_secrets
 from .components._signature import Constructor
 from .components._trust import may_borrow_secrets, need_trust
+from .steps._ask import seconds
 from .steps._log import Entry, Record, StepLog
 from .steps._recorder import Call
 from .steps._step import as_effect, lookup, record, reply_listeners
@@ -21,6 +23,7 @@ __all__ = [
     "describe",
     "diff",
     "find",
+    "in_context",
     "lookup",
     "may_borrow_secrets",
     "name_of",
@@ -28,6 +31,7 @@ __all__ = [
     "read_function",
     "record",
     "reply_listeners",
+    "seconds",
     "without_secrets",
     "write_function",
 ]

@@ -10,6 +10,7 @@ from ._team import BaseGroupChat, TeamOptions
 from .kinds._round_robin import RoundRobinGroupChat
 
 if TYPE_CHECKING:
+    from .conversation._check import check
     from .conversation._conversation import Conversation
     from .conversation._replay import replay
     from .conversation._result import ReplayResult
@@ -26,6 +27,7 @@ else:
         ".kinds._swarm",
         ".conversation._conversation",
         ".conversation._replay",
+        ".conversation._check",
         ".conversation._result",
         ".kinds._digraph",
         ".kinds._graph_flow",
@@ -52,5 +54,6 @@ __all__ = [
     "SpeakerPolicy",
     "Swarm",
     "TeamOptions",
+    "check",
     "replay",
 ]

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from greenroom.runtime import load_on_use
 
 from ..models import ParametersSchema, ToolSchema
+from ._approval import NotApprovedError
 from ._base import BaseStreamTool, BaseTool, BaseToolWithState, StreamTool, Tool
-from ._call import NotApprovedError
 from ._function import FunctionTool
 from ._runner import AgentTool, TeamTool
 from ._static import StaticStreamWorkbench, StaticWorkbench

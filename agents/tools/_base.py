@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from datetime import timedelta
 from functools import cache, cached_property, partial
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
@@ -13,6 +14,7 @@ from greenroom.state import ComponentBase, Scope
 
 from .._overrides import covering, is_covered, never_wrapped, wrap_overrides
 from ..models import ParametersSchema, ToolSchema
+from ._approval import NeedsApproval
 from ._result_text import result_text
 from ._schema import parameters_schema
 from ._tool_call import ToolCall, as_recorded, recorded_override
@@ -62,10 +64,17 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
     """A tool whose arguments are a pydantic model. Subclasses write `run`."""
 
     component_type = "tool"
-    component_attributes: ClassVar[Sequence[str | tuple[str, str]]] = ("needs_approval", "at_most_once")
+    component_attributes: ClassVar[Sequence[str | tuple[str, str]]] = (
+        "needs_approval",
+        "approval_timeout",
+        "at_most_once",
+    )
 
-    needs_approval = False
-    """Whether a person must approve each call."""
+    needs_approval: NeedsApproval = False
+    """Whether a person must approve each call, or a function of its arguments, by keyword, that says so."""
+
+    approval_timeout: float | timedelta | None = None
+    """How long an ask for approval stays open, in seconds, before it is declined."""
 
     at_most_once = False
     """Whether a call that a crash cut off waits for a person's word, instead of running again."""
@@ -132,19 +141,19 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
     ) -> Any:
         """Validate the arguments, get approval if the tool needs it, and run."""
-        valid = self._greenroom_validator(args)
         with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
-            if not is_covered(self):
-                return await ToolCall(self, args).run(lambda: self.run(valid(), cancellation_token), valid)
+            call, valid = self._greenroom_begin(args)
+            if call is not None:
+                return await call.run(lambda: self.run(valid(), cancellation_token), valid)
             with covering(but=self):  # so that a call which the tool makes to itself is a new one
                 return await self.run(valid(), cancellation_token)
 
-    def _greenroom_validator(self, args: Mapping[str, Any]) -> Callable[[], ArgsT]:
+    def _greenroom_begin(self, args: Mapping[str, Any]) -> tuple[ToolCall | None, Callable[[], ArgsT]]:
         """The arguments are checked late, since a finished call is read back even if they no longer fit."""
-        valid = cache(lambda: self._args_type.model_validate(args))
         if Scope.is_positional():
-            valid()  # a call that is refused takes no position
-        return valid
+            self._args_type.model_validate(args)  # a call that is refused takes no position
+        call = None if is_covered(self) else ToolCall(self, args)
+        return call, cache(lambda: self._args_type.model_validate(call.arguments if call else args))
 
     def _greenroom_state_holder(self) -> object:
         """Calls of tools that share a holder take turns."""
@@ -173,13 +182,13 @@ class BaseStreamTool(BaseTool[ArgsT, ReturnT], Generic[ArgsT, StreamT, ReturnT])
     async def run_json_stream(
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
     ) -> AsyncGenerator[Any, None]:
-        valid = self._greenroom_validator(args)
+        call, valid = self._greenroom_begin(args)
 
         def run() -> AsyncGenerator[Any, None]:
             return self.run_stream(valid(), cancellation_token)
 
         with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
-            items = run() if is_covered(self) else ToolCall(self, args).stream(run, valid)
+            items = run() if call is None else call.stream(run, valid)
             async with aclosing(items):
                 async for item in items:
                     yield item

@@ -20,14 +20,11 @@ from greenroom.state._internal import Record, as_effect
 from .._call_log import note_call
 from .._overrides import covering
 from ..messages import AnyMessage, MessageFactory, ModelClientStreamingChunkEvent
+from ._approval import Gate, NotApprovedError
 from ._result_text import result_text
 
 _END, _YIELDED = object(), "_greenroom_yielded"
 _owners: ContextVar[tuple[object, ...]] = turn_local("greenroom.call_owners", ())
-
-
-class NotApprovedError(PermissionError):
-    """A tool that needs approval did not get it, and was not run."""
 
 
 class CallQueue:
@@ -57,8 +54,8 @@ class CallQueue:
 class Call(ABC):
     """Its record holds the result, the built-in messages that came before it, and the state of `owner`.
 
-    `tool` is the one whose `needs_approval` and `at_most_once` apply. If the call `covers`, the calls that
-    the owner and the tool then make to themselves, through `super()` say, are parts of this one.
+    The rules of `tool` and `workbench`, such as `needs_approval`, apply. If the call `covers`, the calls
+    that the owner and the tool then make to themselves, through `super()` say, are parts of this one.
     """
 
     def __init__(
@@ -70,8 +67,9 @@ class Call(ABC):
         tool: Any = None,
         *,
         covers: bool = False,
+        workbench: object = None,
     ) -> None:
-        self._owner, self._name, self._args, self._tool = owner, name, args, tool
+        self._owner, self._name, self._tool = owner, name, tool
         self._covers = (owner, tool) if covers else ()
         self._arguments = json.dumps(dict(args), ensure_ascii=False, default=str)
         input = partial(json.loads, self._arguments, parse_constant=str)
@@ -80,6 +78,10 @@ class Call(ABC):
         self._note = note_call(name, self._arguments)
         self._note.started = bool(self._step and self._step.may_have_started)
         self._had_state = False
+        self._gate = Gate(self._step, name, tool, workbench, self._note.schema)
+        answer, self._note.remark = self._gate.answer, self._gate.remark
+        self.arguments = answer.arguments if answer and answer.arguments is not None else args
+        """What is to run: a person who approves a call may edit it."""
 
     async def run(self, call: Callable[[], Awaitable[Any]], check: Callable[[], Any] | None = None) -> Any:
         """`check` raises if the call can't be made, as with arguments that are not valid."""
@@ -119,16 +121,6 @@ class Call(ABC):
                 texts = [result_text(item) for item in items if not isinstance(item, AnyMessage)]
                 vars(error)[_YIELDED] = {"texts": texts, "messages": _messages_among(items)}
             raise
-
-    async def approve(self) -> None:
-        """Raise unless the call may run. An ask that is on record stands, even if none is needed today."""
-        step, entry = self._step, self._step and self._step.entry
-        was_asked = step and (step.recorder.was_declined(step) or (entry and "approval" in entry.asks))
-        if was_asked or getattr(self._tool, "needs_approval", False):
-            if step is None:
-                raise NotApprovedError(f"{self._name} needs approval, which only a Conversation can ask for")
-            if not await step.ask("approval", f"Run {self._title}?"):
-                raise NotApprovedError(f"A person declined this call of {self._name}, so it was not run.")
 
     @abstractmethod
     def _dump(self, result: Any) -> Record: ...
@@ -219,19 +211,23 @@ class Call(ABC):
         return [*map(MessageFactory().create, record.get("messages", ())), self._load(record)]
 
     async def _refusal(self, check: Callable[[], Any] | None) -> list[Any] | None:
-        step, entry = self._step, self._step and self._step.entry
+        step, entry, answer = self._step, self._step and self._step.entry, self._gate.answer
         try:
-            if check is not None and not (entry and entry.approved is False):
+            if check is not None and (answer is None or answer.approved):
                 check()
+            is_gated = await self._gate.is_needed(self.arguments)
         except Exception as error:
-            if step and entry and (entry.approved or entry.in_doubt):
+            if step and entry and answer and answer.arguments is not None and not entry.effect_key:
+                self._gate.ask_again(self._title, error)
+            if step and entry and (answer or entry.in_doubt):
                 fate = "was cut off" if entry.in_doubt else "was approved"
                 step.recorder.diverge(step.actor, f"{self._title} {fate}, and can no longer run: {error}")
             if step:
                 await step.fail(error)  # so that no later deploy makes it run after all
             return [self._result_of(error)]
         try:
-            await self.approve()
+            if is_gated:
+                await self._gate.pass_through(self._title)
         except NotApprovedError as error:
             return [self._result_of(error)]
         return None

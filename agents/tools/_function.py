@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 from pydantic import BaseModel
@@ -6,6 +7,7 @@ from pydantic import BaseModel
 from greenroom.runtime import CancellationToken, call_function
 
 from .._requirements import Import
+from ._approval import NeedsApproval
 from ._base import BaseTool
 from ._result_text import drained
 from ._schema import arguments_model, bind_arguments, type_hints, unwrap
@@ -26,7 +28,8 @@ class FunctionTool(BaseTool[BaseModel, Any]):
         global_imports: Sequence[Import] = (),
         strict: bool = False,
         *,
-        needs_approval: bool = False,
+        needs_approval: NeedsApproval = False,
+        approval_timeout: float | timedelta | None = None,
         at_most_once: bool = False,
     ) -> None:
         name = name or getattr(unwrap(func), "__name__", type(func).__name__)
@@ -35,6 +38,7 @@ class FunctionTool(BaseTool[BaseModel, Any]):
         )
         self._func, self._global_imports = func, global_imports
         self.needs_approval, self.at_most_once = needs_approval, at_most_once
+        self.approval_timeout = approval_timeout
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
         with cancellation_token.scope():

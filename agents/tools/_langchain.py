@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -30,6 +31,7 @@ class _Config(BaseModel, defer_build=True):
     """The name of a tool, or of a class that `settings` are for."""
     settings: dict[str, Any] | None = None
     needs_approval: bool = False
+    approval_timeout: float | timedelta | None = None
     at_most_once: bool = False
 
 
@@ -65,10 +67,13 @@ class LangChainToolAdapter(BaseTool[BaseModel, Any], Component[_Config]):
     def _to_config(self) -> _Config:
         tool = self._langchain_tool
         name, settings = _by_name(tool) or _by_class(tool)
+        if callable(self.needs_approval):
+            raise ConfigError("this config can't hold a function, so set it after loading", "needs_approval")
         return _Config(
             langchain_tool=name,
             settings=settings,
             needs_approval=self.needs_approval,
+            approval_timeout=self.approval_timeout,
             at_most_once=self.at_most_once,
         )
 
@@ -78,6 +83,7 @@ class LangChainToolAdapter(BaseTool[BaseModel, Any], Component[_Config]):
         found = find(config.langchain_tool)
         adapter = cls(found if config.settings is None else found(**config.settings))
         adapter.needs_approval, adapter.at_most_once = config.needs_approval, config.at_most_once
+        adapter.approval_timeout = config.approval_timeout
         return adapter
 
 

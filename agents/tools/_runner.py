@@ -43,7 +43,9 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
         async with self.__turns.take(self.__turns.suspensions):
             if not is_covered(self) and (self.needs_approval or not Scope.is_positional()):
-                await ToolCall(self, args.model_dump()).start_scope()
+                call = ToolCall(self, args.model_dump())
+                await call.start_scope()
+                args = type(args).model_validate(call.arguments)
             stream = self._greenroom_runner.run_stream(task=args.task, cancellation_token=cancellation_token)
             async with aclosing(stream):
                 async for item in stream:

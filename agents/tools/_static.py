@@ -10,11 +10,12 @@ from greenroom.state import ConversationError, Snapshot, Snapshotted, StateError
 from .._overrides import never_wrapped
 from ..messages import BaseMessage
 from ..models import ToolSchema
+from ._approval import NeedsApproval
 from ._base import BaseTool
 from ._call import explain
 from ._pictures import pictured
 from ._runner import TaskRunnerTool
-from ._workbench import ToolOverride, ToolResult, Workbench, result_of
+from ._workbench import ToolOverride, ToolResult, Workbench, left_to_tools, result_of
 
 
 class StaticWorkbench(Snapshotted, Workbench):
@@ -26,9 +27,12 @@ class StaticWorkbench(Snapshotted, Workbench):
         tool_overrides: Mapping[str, ToolOverride] | None = None,
         *,
         prefix: str = "",
+        needs_approval: NeedsApproval = False,
     ) -> None:
         self._tools, self._tool_overrides = list(tools), dict(tool_overrides or {})
         self.__prefix = prefix
+        if needs_approval is not False:
+            self.needs_approval = needs_approval
         names = [self.__override(tool)["name"] for tool in self._tools]
         if len(set(names)) < len(names):
             raise ValueError(f"Tool names must be unique: {names}")
@@ -38,7 +42,7 @@ class StaticWorkbench(Snapshotted, Workbench):
     async def list_tools(self) -> list[ToolSchema]:
         return [tool.schema | self.__override(tool) for tool in self._tools]
 
-    @never_wrapped  # each tool's call is a step of its own
+    @left_to_tools
     async def call_tool(
         self,
         name: str,
@@ -99,7 +103,7 @@ class StaticWorkbench(Snapshotted, Workbench):
 
 
 class StaticStreamWorkbench(StaticWorkbench):
-    @never_wrapped
+    @left_to_tools
     async def call_tool_stream(
         self,
         name: str,

@@ -22,14 +22,15 @@ class ToolCall(Call):
 
     async def start_scope(self) -> None:
         """For a call that is no step, since the calls inside it are."""
-        await self.approve()
+        if await self._gate.is_needed(self.arguments):
+            await self._gate.pass_through(self._title)
         self._note.started = True
 
     async def _commit(self, items: list[Any]) -> None:
         await super()._commit(items)
         log_event(
             lambda: ToolCallEvent(
-                tool_name=self._name, arguments=dict(self._args), result=self._text(items[-1])
+                tool_name=self._name, arguments=dict(self.arguments), result=self._text(items[-1])
             )
         )
 
@@ -74,10 +75,10 @@ def recorded_override(method: Callable[..., Any], *, streams: bool) -> Callable[
 
     @wraps(method)
     def wrapper(tool: Any, *given: Any, **options: Any) -> Any:
-        call = partial(method, tool, *given, **options)
         if is_covered(tool) or Scope.is_positional():
-            return call()
-        recorded = ToolCall(tool, given[0] if given else options["args"], covers=True)
+            return method(tool, *given, **options)
+        recorded = ToolCall(tool, given[0] if given else options.pop("args"), covers=True)
+        call = partial(method, tool, recorded.arguments, *given[1:], **options)
         return recorded.stream(call) if streams else recorded.run(call)
 
     return wrapper

@@ -1,9 +1,10 @@
 """The interface of a workbench: a set of tools that may change, or share a connection."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
 from functools import partial, wraps
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
@@ -12,8 +13,9 @@ from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase, ConversationError, Scope, Step
 from greenroom.state._internal import Record
 
-from .._overrides import covering, is_covered, wrap_overrides
+from .._overrides import M, Method, covering, is_covered, wrap_overrides
 from ..models import Image, ToolSchema
+from ._approval import NeedsApproval
 from ._call import Call, explain, text_of
 
 
@@ -67,6 +69,13 @@ class Workbench(ABC, ComponentBase[Any]):
     """In a conversation, every subclass's listings and calls are recorded, with no code of its own."""
 
     component_type = "workbench"
+    component_attributes: ClassVar[Sequence[str | tuple[str, str]]] = ("needs_approval", "approval_timeout")
+
+    needs_approval: NeedsApproval = False
+    """Whether a person must approve each call, or a function of its name and arguments that says so."""
+
+    approval_timeout: float | timedelta | None = None
+    """How long an ask for approval stays open, in seconds, before it is declined."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -112,18 +121,16 @@ class Workbench(ABC, ComponentBase[Any]):
 
 
 class _WorkbenchCall(Call):
-    def __init__(
-        self,
-        workbench: Workbench,
-        /,
-        name: str,
-        arguments: Mapping[str, Any] | None = None,
-        *_: Any,
-        **__: Any,
-    ) -> None:
+    def __init__(self, workbench: Workbench, name: str, arguments: Mapping[str, Any] | None) -> None:
         # Not of the kind "tool": what a workbench raises fails the turn, so it has to be tried again.
         super().__init__(
-            workbench, "step", name, arguments or {}, workbench._greenroom_tool_named(name), covers=True
+            workbench,
+            "step",
+            name,
+            arguments or {},
+            workbench._greenroom_tool_named(name),
+            covers=True,
+            workbench=workbench,
         )
         self._workbench = workbench
 
@@ -202,31 +209,50 @@ def _load_result(name: str, record: Record) -> ToolResult:
     return ToolResult.model_validate(record) if "result" in record else result_of(name, [text_of(record)])
 
 
-async def _record_listing(workbench: Workbench, call: Callable[[], Any], *_: Any, **__: Any) -> Any:
+def left_to_tools(method: M) -> M:
+    """For a method that only passes a call on to a tool, which records it."""
+    vars(method)["_greenroom_passes_on"] = method
+    return method
+
+
+async def _record_listing(method: Method, workbench: Workbench, *args: Any, **kwargs: Any) -> Any:
+    call = partial(method, workbench, *args, **kwargs)
     step = Step.begin("step" if Scope.is_positional() else "lookup", "list_tools", list)
     with covering(workbench):
         return await (step.run(call, to_jsonable_python, list) if step else call())
 
 
-_RECORDERS: dict[str, Callable[..., Any]] = {
+def _record_call(
+    streams: bool,
+    method: Method,
+    workbench: Workbench,
+    name: str,
+    arguments: Any = None,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    recorded = _WorkbenchCall(workbench, name, arguments)
+    call = partial(method, workbench, name, recorded.arguments, *rest, **named)
+    return recorded.stream(call) if streams else recorded.run(call)
+
+
+_RECORDERS: dict[str, Method] = {
     "list_tools": _record_listing,
-    "call_tool": lambda bench, call, *args, **named: _WorkbenchCall(bench, *args, **named).run(call),
-    "call_tool_stream": lambda bench, call, *args, **named: _WorkbenchCall(bench, *args, **named).stream(
-        call
-    ),
+    "call_tool": partial(_record_call, False),
+    "call_tool_stream": partial(_record_call, True),
 }
 
 
-def _outermost(method: Callable[..., Any], record: Callable[..., Any]) -> Callable[..., Any]:
+def _outermost(method: Method, record: Method) -> Method:
     """A workbench's calls to itself, through `super()` say, belong to the call that made them."""
+    passes_on = getattr(method, "_greenroom_passes_on", None) is method
 
     @wraps(method)
     def wrapper(workbench: Workbench, *args: Any, **kwargs: Any) -> Any:
-        call = partial(method, workbench, *args, **kwargs)
-        # Release 0.1.0 recorded only the tools of a static workbench.
-        is_left_to_tools = Scope.is_positional() and workbench._greenroom_tool_named("") is not NotImplemented
-        return (
-            call() if is_left_to_tools or is_covered(workbench) else record(workbench, call, *args, **kwargs)
-        )
+        # Release 0.1.0 recorded only the tools of a static workbench, whatever its methods did.
+        as_released = Scope.is_positional() and workbench._greenroom_tool_named("") is not NotImplemented
+        if is_covered(workbench) or ((passes_on or as_released) and not workbench.needs_approval):
+            return method(workbench, *args, **kwargs)
+        return record(method, workbench, *args, **kwargs)
 
     return wrapper

@@ -2,6 +2,7 @@
 
 from ..steps._log import EFFECTS, Record
 from ..steps._positions import positional_key, upgrade_error
+from ._requests import request_of
 
 
 def upgrade(record: Record, conversation: str) -> Record:
@@ -17,6 +18,8 @@ def upgrade(record: Record, conversation: str) -> Record:
             record["stop_kind"] = _stop_kind(record["stop"])
         case "end" if record["reason"] == "Cancelled":
             record["ending"] = "cancelled"
+    if record["kind"] == "task":
+        record |= request_of(record["messages"])
     return record
 
 

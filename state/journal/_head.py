@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .._snapshot import History
 from ..steps._ask import Ask
 from ..steps._log import STEP_RECORDS, Entry, Record, StepLog
+from ._answers import ask_of
+from ._usage import Usage
 
-Status = Literal["running", "waiting", "idle", "failed"]
+Status = Literal["running", "waiting", "idle", "failed", "retrying"]
 
 BOUNDARIES = ("task", "turn", "stop", "load")
 
@@ -42,6 +45,18 @@ class TurnRecord:
 class Head:
     def __init__(self) -> None:
         self.label = ""
+        self.owner: str | None = None
+        self.context: Record | None = None
+        self.born = 0.0
+        """When it was opened, forked or first stored, which tells it from an earlier one of the same id."""
+        self.messages, self.usage = 0, Usage()
+        self.signals: dict[str, Record] = {}
+        """Those that came early, by id."""
+        self.requests: dict[str, str] = {}
+        """The id of each task and command that a host has passed on, with a digest of it."""
+        self.changes: list[tuple[Status, str | None, int]] = []
+        """Each new status, with its ending and the number of turns."""
+        self.retries, self._retry_at = 0, None
         self.parent: tuple[str, int] | None = None
         self.turns = 0
         self.reason: str | None = None
@@ -57,18 +72,27 @@ class Head:
         self._status: Status = "idle"
 
     @property
+    def open_asks(self) -> list[Record]:
+        return [ask for ask in self.turn_record.log.asks.values() if "answer" not in ask]
+
+    @property
     def waiting(self) -> list[Ask]:
-        log = self.turn_record.log
-        asks = (ask for ask in log.asks.values() if "answer" not in ask)
-        return [Ask(ask["id"], ask["ask"], ask["prompt"], log.entries[ask["key"]].actor) for ask in asks]
+        return list(map(ask_of, self.open_asks))
+
+    @property
+    def due(self) -> float | None:
+        """When an ask expires, or the run is to be tried again."""
+        if self._status == "retrying":
+            return self._retry_at
+        return min((ask["expires"] for ask in self.open_asks if "expires" in ask), default=None)
 
     @property
     def status(self) -> Status:
-        return "running" if self._status == "waiting" and not self.waiting else self._status
+        return "running" if self._status == "waiting" and not self.open_asks else self._status
 
     @property
     def turn_is_open(self) -> bool:
-        return self.status == "running" or self.turn_record.has_begun
+        return self.status in ("running", "retrying") or self.turn_record.has_begun
 
     def absorb(self, record: Record) -> None:
         if "positional" in record:
@@ -79,6 +103,17 @@ class Head:
             if self.turn_record.positional and not self.turn_is_open:
                 self.turn_record.positional = False
             self._absorb(record)
+        if "request" in record:
+            self.requests[record["request"][0]] = record["request"][1]
+        if "messages" in record:
+            messages = record["messages"]
+            messages = messages.since() if type(messages) is History else messages
+            self.messages += len(messages)
+            self.usage.add_messages(messages if record["kind"] != "task" else ())
+        elif "at" in record and self.status != (self.changes[-1][0] if self.changes else "idle"):
+            self.changes.append(
+                (self.status, self.ending if self.status == self._status else None, self.turns)
+            )
 
     def _absorb(self, record: Record) -> None:
         turn_record, kind = self.turn_record, record["kind"]
@@ -102,16 +137,26 @@ class Head:
                 self.deaths += 1
             case "end":
                 self._status, self.reason, self.deaths = record["status"], record["reason"], 0
-                self.ending = record.get("ending")
+                self.ending, self._retry_at = record.get("ending"), record.get("retry_at")
+                self.retries = self.retries + 1 if self._retry_at else 0
             case "abandon":
-                if self._status in ("waiting", "failed"):  # that reason goes with the turn
+                if self._status in ("waiting", "failed", "retrying"):  # that reason goes with the turn
                     self.reason = self.ending = None
                 self._status = "idle"
                 self._give_up(record, again=True)
-            case "open":
-                self.label = record["label"]
+            case "open" | "about":
+                self.label, self.born = record.get("label", self.label), self.born or record["at"]
+                self.owner, self.context = (
+                    record.get("owner", self.owner),
+                    record.get("context", self.context),
+                )
+            case "signal":
+                self.signals[record["id"]] = record
+            case "upgrade" | "request":
+                pass
             case "fork":
                 self._status, self.parent, self.given_up = "idle", (record["parent"], self.turns), []
+                self.born, self.requests, self.signals = record["at"], {}, {}
             case unknown:
                 raise ValueError(f"unknown kind of record {unknown!r}")
 
@@ -121,7 +166,12 @@ class Head:
             case "answer":
                 self.answered.add(record["id"])
             case "step":
-                self.deaths = 0
+                self.deaths, self.retries = 0, self.retries * ("value" not in record)
+                if record.get("step") == "model" and "value" in record:
+                    self.usage.add_call(record)
+                elif self.signals and self.turn_record.log.entries[record["key"]].kind == "input":
+                    value = record.get("value")
+                    self.signals.pop(value.get("signal", "") if isinstance(value, dict) else "", None)
             case "start" if self.given_up:
                 self.given_up = [each for each in self.given_up if each[1].effect_key != record["effect_key"]]
 

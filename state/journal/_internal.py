@@ -1,6 +1,21 @@
 """What `teams.conversation` needs of the journal. None of it is promised to users."""
 
+from ._answers import answer_fields
+from ._dry_run import DryRun
+from ._log import team_of
 from ._open_turn import OpenTurn
 from ._playback import WindUp
+from ._requests import REQUEST, request_of
+from ._writer import checked_about, checked_signal
 
-__all__ = ["OpenTurn", "WindUp"]
+__all__ = [
+    "REQUEST",
+    "DryRun",
+    "OpenTurn",
+    "WindUp",
+    "answer_fields",
+    "checked_about",
+    "checked_signal",
+    "request_of",
+    "team_of",
+]

@@ -17,6 +17,17 @@ class Append(NamedTuple):
     status: str
     turns: int
     updated: float
+    overview: bytes
+    owner: str
+    team: str
+    parent: str
+    active: float
+    """When its status last changed, or a request came. Indexes on `updated` would slow every commit."""
+
+
+def team_of(label: str) -> str:
+    """`greenroom run` labels a conversation with `module:factory`, and a service with the factory's name."""
+    return label.rpartition(":")[2]
 
 
 class AppendLog(Protocol):

@@ -53,6 +53,9 @@ class OpenTurn(TurnRecorder):
     def was_declined(self, call: Call) -> bool:
         return any(entry.approved is False for entry in self._equals_given_up(call))
 
+    def early_signal(self, name: str) -> Record | None:
+        return next((each for each in self._journal.head.signals.values() if each["name"] == name), None)
+
     def choose_speakers(self, speakers: Sequence[str]) -> Sequence[str]:
         if self.turn_record.speakers is None:
             self.note({"kind": "speakers", "names": list(speakers)})

@@ -10,10 +10,11 @@ import msgpack
 from .._errors import DamagedJournalError, UnknownConversationError
 from .._patch import apply, outline
 from .._snapshot import thaw
-from ..steps._ask import Ask
+from ..steps._ask import Answered, Approval, Ask, moment
 from ..steps._log import Record
+from ._answers import ask_of
 from ._format import Decoder, WaryDecoder
-from ._head import BOUNDARIES, Head, Status
+from ._head import BOUNDARIES, Head, Status, TurnRecord
 from ._playback import Playback
 from ._streams import Streams
 from ._usage import Usage
@@ -39,19 +40,33 @@ class Recording:
         self._rows: list[bytes] = []
         self._records: list[Record] = []
         self._turn_ends: list[tuple[int, int]] = []  # rows and records up to each turn's end
+        self._opening: Record = {}
         self._settled_rows = 1  # up to the last turn, and whatever ended its run
         self._refreshing = anyio.Lock(fast_acquire=True)
         self._decoder, self._head = Decoder(id), Head()
         self._state: dict[str, Any] = {}
         self._checkpoints: dict[int, dict[str, Any]] = {0: {}}  # the state after so many records
         self._streams = Streams()
-        self.usage = Usage()
-        """The tokens and cost of all its model calls."""
+        self.answers: list[Answered] = []
 
     @property
     def label(self) -> str:
         """The name that the team had here."""
         return self._head.label
+
+    @property
+    def owner(self) -> str | None:
+        return self._head.owner
+
+    @property
+    def context(self) -> dict[str, Any]:
+        copy: dict[str, Any] = thaw(self._head.context or {})
+        return copy
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens and cost of all its model calls."""
+        return self._head.usage
 
     @property
     def parent(self) -> tuple[str, int] | None:
@@ -149,12 +164,15 @@ class Recording:
     def _keep(self, record: Record) -> None:
         kind, head = record["kind"], self._head
         self._records.append(record)
-        self.usage.absorb(record)
+        if kind == "answer":
+            self.answers.append(_answered(head, record))
         for message in record.get("messages", ()):
             self.transcript.append(Shown(head.turn_record.turn if kind == "shown" else head.turns, message))
-        if "patch" in record and (kind != "task" or not head.turns):
+        if "patch" in record and (kind != "task" or not head.turns) and not head.turn_record.has_begun:
             self._settled_rows = len(self._rows)
-        if kind == "open" or kind == "turn":
+        if kind == "open":  # a host's first has no state, since no team has been built yet
+            self._turn_ends, self._opening = [(len(self._rows), len(self._records))], record
+        elif kind == "turn":
             self._turn_ends.append((len(self._rows), len(self._records)))
         elif kind == "task" and not head.turns and self._records[self._turn_ends[0][1] - 1]["kind"] == "open":
             self._turn_ends[0] = (len(self._rows), len(self._records))
@@ -166,7 +184,7 @@ class Recording:
 
     def opening_state(self) -> dict[str, Any]:
         """The `TeamState` before the first task."""
-        state: dict[str, Any] = thaw(apply({}, self._records[0]["patch"]))
+        state: dict[str, Any] = thaw(apply({}, self._opening["patch"]))
         return state
 
     def playbacks(self, until: int | None = None) -> Iterator[Playback]:
@@ -179,10 +197,20 @@ class Recording:
             if kind == "load" or (kind in ("stop", "abandon") and "patch" in record and turn_record.speakers):
                 record = {**record, "state": thaw(state)}
             head.absorb(record)
+            if kind == "upgrade":  # an open turn went on from this state
+                yield Playback(
+                    self.id, TurnRecord(turn_record.turn, end={"kind": "load", "state": thaw(state)})
+                )
             if kind in BOUNDARIES or "state" in record:
                 yield Playback(self.id, turn_record)
         if until is None and head.turn_record.has_begun:
             yield Playback(self.id, head.turn_record)
+
+
+def _answered(head: Head, record: Record) -> Answered:
+    ask = head.turn_record.log.asks[record["id"]]
+    answer = Approval.from_record(ask) if ask["ask"] == "approval" else ask["answer"]
+    return Answered(head.turn_record.turn, ask_of(ask), answer, moment(record["at"]), "expired" in ask)
 
 
 class LatestState(Recording):

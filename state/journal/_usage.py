@@ -1,27 +1,32 @@
 """What a conversation has spent on models."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
+from .._snapshot import dump_item
 from ..steps._log import Record
 
 
+@dataclass(slots=True)
 class Usage:
-    """Counts each recorded model call, and what the messages of agents with no such calls report."""
+    """Each recorded model call, and what the messages of agents with no such calls report."""
 
-    def __init__(self) -> None:
-        self.prompt_tokens = self.completion_tokens = 0
-        self.cost_usd: float | None = 0.0
-        """None once any call had no known price."""
-        self._callers: set[str] = set()
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cost_usd: float | None = 0.0
+    """None once any call had no known price."""
+    _callers: set[str] = field(default_factory=set, repr=False, compare=False)
 
-    def absorb(self, record: Record) -> None:
-        if record.get("step") == "model" and "value" in record:
-            self._callers.update((record["name"], *record["actor"].split("/")))
-            self._add(record["value"]["usage"])
-        elif record["kind"] in ("shown", "turn"):
-            for message in record["messages"]:
-                if message.get("models_usage") and message["source"] not in self._callers:
-                    self._add(message["models_usage"])
+    def add_call(self, record: Record) -> None:
+        self._callers.update((record["name"], *record["actor"].split("/")))
+        self._add(record["value"]["usage"])
+
+    def add_messages(self, messages: Iterable[Any]) -> None:
+        for message in messages:
+            fields = message if type(message) is dict else vars(message)
+            if fields.get("models_usage") and fields["source"] not in self._callers:
+                self._add(dump_item(message)["models_usage"])
 
     def _add(self, usage: dict[str, Any]) -> None:
         self.prompt_tokens += usage["prompt_tokens"]

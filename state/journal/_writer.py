@@ -1,10 +1,12 @@
 """The one writer of a conversation's journal."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
+from uuid import uuid4
 
-from greenroom.runtime import SerializationError
+from greenroom.runtime import SerializationError, pack
 
 from .._errors import (
     AlreadyAnsweredError,
@@ -14,18 +16,19 @@ from .._errors import (
     UnknownConversationError,
 )
 from .._patch import diff, rebase
-from .._snapshot import History, Snapshot
+from .._snapshot import History, Snapshot, thaw
 from ..steps._log import Record
+from ..steps._values import is_plain
+from ._answers import answer_fields
 from ._format import Encoder
 from ._head import Head, Status
-from ._log import Append, AppendLog
+from ._log import Append, AppendLog, team_of
+from ._overview import dump_overview
 from ._recording import Recording
+from ._requests import request_of
 
-_ANSWERS: dict[str, tuple[Any, str]] = {
-    "input": (str, "text"),
-    "approval": (bool, "True or False"),
-    "outcome": (str | bool, "the call's result as text, True if it took effect, or False to run it again"),
-}
+MAX_SIGNALS = 1000  # that are kept for a conversation that does not wait for them yet
+_MAX_CONTEXT = 2**16
 
 
 class Journal:
@@ -48,6 +51,7 @@ class Journal:
         decoder = recording._decoder
         self._database, self._streams = database, recording._streams
         self._encoder = Encoder(decoder)
+        self._activity: tuple[int, int, float] = (-1, 0, 0.0)
         self._unstored = list(unstored)
         self._stored = (0, 0) if unstored else (decoder.rows, decoder.checksum)
 
@@ -60,10 +64,27 @@ class Journal:
         """Learn the snapshot of a team that has just loaded `state`."""
         self.state = rebase(self.state, loaded)
 
+    def describe(self, label: str, owner: str | None, context: Mapping[str, Any] | None) -> None:
+        """Note whose it is and what it is about. Neither changes once it is set."""
+        about = checked_about(owner, context)
+        for name, value in about.items():
+            if getattr(self.head, name) not in (None, value):
+                raise ValueError(f"The conversation {self.id!r} has another {name}, which can't be changed")
+        about = {name: value for name, value in about.items() if getattr(self.head, name) is None}
+        if not self.head.born:
+            self.note({"kind": "open", "at": time.time(), "label": label, "patch": [], **about})
+        elif about:
+            self.note({"kind": "about", "at": time.time(), **about})
+
+    async def upgrade(self, snapshot: Snapshot) -> None:
+        """Commit the state as a changed team has loaded it. An open turn goes on from there."""
+        self._note_state({"kind": "upgrade"}, snapshot)
+        await self.flush()
+
     def catch_up(self, label: str, snapshot: Snapshot) -> None:
         """Note the team's state if the journal is new, or if the state was changed between turns."""
         if not self.state:
-            self._note_state({"kind": "open", "at": time.time(), "label": label}, snapshot)
+            self._note_state({"kind": "open", "at": time.time(), "label": self.head.label or label}, snapshot)
         elif not self.head.turn_is_open and diff(self.state, snapshot):
             self._note_state({"kind": "load", "messages": [], "stop": None}, snapshot)
 
@@ -79,6 +100,7 @@ class Journal:
     ) -> None:
         """Commit a task, a turn or a stop. If the run ends here, `stop` is its kind and its reason."""
         record: Record = {"kind": boundary, "messages": History(messages), "stop": stop and stop[1]}
+        record |= request_of(messages) if boundary == "task" else {}
         self._note_state({**record, "stop_kind": stop[0]} if stop else record, snapshot)
         self._encoder.forget_messages()
         await (self.flush() if stop is None else self.end_run("idle", stop[1], stop[0]))
@@ -87,21 +109,43 @@ class Journal:
         self.note_end(status, reason, ending)
         await self.flush()
 
-    def note_end(self, status: Status, reason: str | None, ending: str | None = None) -> None:
-        self.note({"kind": "end", "at": time.time(), "status": status, "reason": reason, "ending": ending})
+    def note_end(self, status: Status, reason: str | None, ending: str | None = None, **fields: Any) -> None:
+        self.note(
+            {"kind": "end", "at": time.time(), "status": status, "reason": reason, "ending": ending, **fields}
+        )
 
-    async def answer(self, ask_id: str, value: object) -> None:
+    async def answer(self, ask_id: str, value: object, **fields: Any) -> None:
+        if self.expire():
+            await self.flush()
         asks = self.head.turn_record.log.asks
         if ask_id in self.head.answered:
-            raise AlreadyAnsweredError(f"The ask {ask_id!r} of {self.id!r} is answered already")
+            fate = "has expired" if "expired" in asks.get(ask_id, ()) else "is answered already"
+            raise AlreadyAnsweredError(f"The ask {ask_id!r} of {self.id!r} {fate}")
         if ask_id not in asks:
             raise UnknownConversationError(f"{self.id!r} is not waiting on an ask {ask_id!r}")
-        kind = asks[ask_id]["ask"]
-        allowed, wording = _ANSWERS[kind]
-        if not isinstance(value, allowed):
-            raise ValueError(f"An {kind} ask takes {wording}, not {value!r}")
-        self.note({"kind": "answer", "at": time.time(), "id": ask_id, "value": value})
+        self._note_answer(ask_id, **answer_fields(asks[ask_id], value), **fields)
         await self.flush()
+
+    async def signal(self, name: str, value: Any, **fields: Any) -> None:
+        """End the first wait for this signal or, if there is none, keep it for the next."""
+        self.expire()
+        if ask := next((ask for ask in self.head.open_asks if ask.get("signal") == name), None):
+            self._note_answer(ask["id"], value=thaw(value), **fields)
+        elif len(self.head.signals) >= MAX_SIGNALS:
+            raise ConversationError(f"{self.id!r} keeps {MAX_SIGNALS:,} signals already, which is the limit")
+        else:
+            self.note({"kind": "signal", "id": uuid4().hex, "name": name, "value": thaw(value), **fields})
+        await self.flush()
+
+    def expire(self) -> bool:
+        """Note the asks whose time is up, which declines them. Whether there were any."""
+        late = [ask for ask in self.head.open_asks if ask.get("expires", math.inf) <= time.time()]
+        for ask in late:
+            self._note_answer(ask["id"], value=False, expired=True)
+        return bool(late)
+
+    def _note_answer(self, ask_id: str, **fields: Any) -> None:
+        self.note({"kind": "answer", "at": time.time(), "id": ask_id, **fields})
 
     async def abandon(self, snapshot: Snapshot | None = None, reason: str | None = None) -> None:
         """`snapshot` is the team with what its agents keep of the turn, if that is anything."""
@@ -141,9 +185,30 @@ class Journal:
             self._unstored.append(self._encoder.row())
         (position, previous), head, rows = self._stored, self.head, self._unstored.copy()
         end = position + len(rows), self._encoder.checksum
+        now, parent = time.time(), head.parent[0] if head.parent else ""
+        if self._activity[:2] != (news := (len(head.changes), len(head.requests))):
+            self._activity = (*news, now)
         return Append(
-            self.id, position, previous, *end, rows, head.label, head.status, head.turns, time.time()
+            self.id,
+            position,
+            previous,
+            *end,
+            rows,
+            head.label,
+            head.status,
+            head.turns,
+            updated=now,
+            overview=dump_overview(head),
+            owner=head.owner or "",
+            team=team_of(head.label),
+            parent=parent,
+            active=self._activity[2],
         )
+
+    @property
+    def position(self) -> tuple[int, int] | None:
+        """Its length and checksum, if the store has all that is here."""
+        return None if self.fault or self._unstored or self._encoder.has_records else self._stored
 
     async def hold_lock(self) -> None:
         """Before an effect: be sure that nobody has been given the conversation during an outage."""
@@ -165,3 +230,25 @@ class Journal:
             whose = ", ".join(self.head.turn_record.speakers or ["the team"])
             raise ConversationError(f"Cannot record the state of {whose}. {error}") from error
         self.state = snapshot
+
+
+def checked_about(owner: str | None, context: Mapping[str, Any] | None) -> Record:
+    """Those of the two that are given, or a `ValueError` that says what is wrong with one."""
+    if owner is not None and not (isinstance(owner, str) and 0 < len(owner) <= 200 and owner.isprintable()):
+        raise ValueError(f"An owner is 1 to 200 printable characters, not {owner!r:.80}")
+    if context is not None:
+        if not (isinstance(context, Mapping) and is_plain(context := dict(context))):
+            raise ValueError("A context is a mapping of plain data")
+        if (size := len(pack(context))) > _MAX_CONTEXT:
+            raise ValueError(f"The context takes {size:,} bytes, over the limit of {_MAX_CONTEXT:,}")
+    return {
+        name: thaw(value) for name, value in (("owner", owner), ("context", context)) if value is not None
+    }
+
+
+def checked_signal(name: str, value: Any) -> Any:
+    if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
+        raise ValueError(f"A signal's name is 1 to 200 printable characters, not {name!r:.80}")
+    if not is_plain(value):
+        raise ValueError(f"A signal's value is plain data, not {type(value).__name__}")
+    return value

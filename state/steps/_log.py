@@ -71,9 +71,12 @@ class StepLog:
                 for key in record["keys"]:
                     del self.entries[key]
             case "ask":
-                self._entry(record).asks[record["ask"]] = self.asks[record["id"]] = dict(record)
+                entry = self._entry(record)
+                about = {"actor": entry.actor, "name": entry.name, "input": entry.input}
+                entry.asks[record["ask"]] = self.asks[record["id"]] = {**record, **about}
             case "answer":
-                self.asks[record["id"]]["answer"] = record["value"]
+                details: Record = {name: record[name] for name in ("approval", "expired") if name in record}
+                self.asks[record["id"]].update(details, answer=record["value"])
 
     def around(self, key: str) -> Entry | None:
         """The effect that a step lies within."""

@@ -36,6 +36,8 @@ class Call:
     within: str | None = None
     """The idempotency key of the effect that it is a part of."""
     failure: Record | None = field(default=None, init=False)
+    details: Record | None = field(default=None, init=False)
+    """More fields for the record of its next ask."""
 
 
 class Recorder(ABC):
@@ -45,6 +47,7 @@ class Recorder(ABC):
     """Whether steps are known by their positions, as release 0.1.0 recorded them."""
     resumable = True
     """Whether code that is unwound by `Suspended` will run again from its start."""
+    approval_timeout: float | None = None
     follows_choices = True
     """Whether a recorded choice stands, or is checked against today's."""
 
@@ -183,10 +186,20 @@ class Recorder(ABC):
         if entry is None or kind not in entry.asks:
             await self._let_others_claim(call)
             self._refuse_if_passed(call)
-            self.note_about(call, {"kind": "ask", "id": id or uuid4().hex, "ask": kind, "prompt": prompt})
+            self.note_ask(call, kind, prompt, id)
         elif "answer" in entry.asks[kind]:
             return entry.asks[kind]["answer"]
         raise Suspended
+
+    def note_ask(self, call: Call, kind: AskKind, prompt: str, id: str | None = None) -> None:
+        details = {name: value for name, value in (call.details or {}).items() if value is not None}
+        self.note_about(
+            call, {"kind": "ask", "id": id or uuid4().hex, "ask": kind, "prompt": prompt, **details}
+        )
+
+    def early_signal(self, name: str) -> Record | None:
+        """The first signal of this name that came before anything waited for it."""
+        return None
 
     def note_about(self, call: Call, record: Record) -> None:
         record["key"] = call.key

@@ -13,7 +13,7 @@ from greenroom.runtime._internal import current_scope, dump_error, load_error, t
 
 from .._errors import ConversationError
 from .._snapshot import History, dump_item, thaw
-from ._ask import AskKind
+from ._ask import AskKind, Suspended
 from ._claims import UNNAMED, glimpse
 from ._log import EFFECTS, Entry, title
 from ._recorder import Call, Recorder
@@ -170,6 +170,10 @@ class Step(Call):
 
     async def ask(self, kind: AskKind, prompt: str, id: str | None = None) -> Any:
         return await self.recorder.answer(self, kind, prompt, id)
+
+    def ask_again(self, kind: AskKind, prompt: str) -> NoReturn:
+        self.recorder.note_ask(self, kind, prompt)
+        raise Suspended
 
     async def ask_outcome(self, what: str, *, if_cut_off: bool = False) -> str | None:
         """Ask a person what became of an earlier try, if it may not simply be made again.

@@ -29,6 +29,13 @@ class Database(ABC):
     async def fetch(self, query: str, *values: Any) -> Sequence[Sequence[Any]]:
         """Run a query, whose parameters are `$1`, `$2` and so on."""
 
+    @abstractmethod
+    async def is_upgraded(self) -> bool:
+        """Whether the tables are past version 1."""
+
+    async def scrub(self) -> None:  # noqa: B027
+        """After a delete, clear what was deleted from any file that is ours to keep."""
+
     async def append(self, append: Append) -> bool:
         """As `AppendLog` says."""
         return await self._appends.submit(append.id, append, sum(map(len, append.rows)))

@@ -13,25 +13,27 @@ from ._postgres_server import Server, is_outage
 from ._upgrades import READ_VERSION, VERSION, checked_version, statements_from
 
 _SECONDS_A_TRY, _BYTES_A_SECOND = 10, 1_000_000  # a write that is slower is tried again on a new connection
+_HEAD = "label, status, turns, updated, overview, owner, team, parent, active"
 _APPEND = f"""
     WITH batch AS (
         SELECT * FROM unnest(
             $1::text[], $2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[],
-            $6::text[], $7::text[], $8::bigint[], $9::float8[]
-        ) AS batch (id, position, previous, length, checksum, label, status, turns, updated)
+            $6::text[], $7::text[], $8::bigint[], $9::float8[],
+            $10::bytea[], $11::text[], $12::text[], $13::text[], $14::float8[]
+        ) AS batch (id, position, previous, length, checksum, {_HEAD})
     ), created AS (
-        INSERT INTO greenroom_journals (id, length, checksum, label, status, turns, updated)
-        SELECT id, length, checksum, label, status, turns, updated FROM batch WHERE position = 0
+        INSERT INTO greenroom_journals (id, length, checksum, {_HEAD})
+        SELECT id, length, checksum, {_HEAD} FROM batch WHERE position = 0
         ON CONFLICT DO NOTHING RETURNING id
     ), advanced AS (
         UPDATE greenroom_journals AS head
-        SET (length, checksum, label, status, turns, updated)
-            = (batch.length, batch.checksum, batch.label, batch.status, batch.turns, batch.updated)
+        SET (length, checksum, {_HEAD})
+            = (batch.length, batch.checksum, batch.{_HEAD.replace(" ", " batch.")})
         FROM batch WHERE (head.id, head.length, head.checksum) = (batch.id, batch.position, batch.previous)
         RETURNING head.id
     )
     INSERT INTO greenroom_rows (id, position, data, store_version)
-    SELECT *, {VERSION} FROM unnest($10::text[], $11::bigint[], $12::bytea[]) AS new (id, position, data)
+    SELECT *, {VERSION} FROM unnest($15::text[], $16::bigint[], $17::bytea[]) AS new (id, position, data)
     WHERE id IN (SELECT id FROM created UNION SELECT id FROM advanced)
     RETURNING id
 """
@@ -116,12 +118,12 @@ class PostgresDatabase(Database):
         return await self._locks.regain(id)
 
     async def is_locked(self, id: str) -> bool:
-        if await self._has_lock_table():
+        if await self.is_upgraded():
             return await self._locks.is_locked(id)
         return bool(await self.fetch(f"SELECT 1 {ADVISORY_HOLDERS}", lock_number(id)))
 
     async def is_unattended(self, id: str) -> bool:
-        if await self._has_lock_table():
+        if await self.is_upgraded():
             return await self._locks.is_unattended(id)
         return not await self.is_locked(id)
 
@@ -129,7 +131,7 @@ class PostgresDatabase(Database):
         await self.upgrade()
         await self._locks.break_lock(id)
 
-    async def _has_lock_table(self) -> bool:
+    async def is_upgraded(self) -> bool:
         """In version 1, each conversation has an advisory lock instead."""
         if self._version < 2:
             version = await _read_version(self._server)

@@ -36,12 +36,17 @@ _OUTAGES = {
 }
 _REFUSALS = (sqlite3.DataError, sqlite3.IntegrityError, sqlite3.ProgrammingError, OverflowError, UnicodeError)
 _ADVANCE = """
-    UPDATE greenroom_journals SET length = ?, checksum = ?, label = ?, status = ?, turns = ?, updated = ?
+    UPDATE greenroom_journals SET length = ?, checksum = ?, label = ?, turns = ?, updated = ?, overview = ?
     WHERE id = ? AND length = ? AND checksum = ?
 """
 _CREATE = """
-    INSERT INTO greenroom_journals (length, checksum, label, status, turns, updated, id)
-    VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING
+    INSERT INTO greenroom_journals (length, checksum, label, turns, updated, overview, id, status)
+    VALUES (?, ?, ?, ?, ?, ?, ?, '') ON CONFLICT DO NOTHING
+"""
+# Apart from `_ADVANCE`, since SQLite rewrites the index of a column that is set even to the same value.
+_RELIST = """
+    UPDATE greenroom_journals SET (status, owner, team, parent, active) = (?1, ?2, ?3, ?4, ?5)
+    WHERE id = ?6 AND (status, owner, team, parent, active) IS NOT (?1, ?2, ?3, ?4, ?5)
 """
 _ADD_ROW = f"INSERT INTO greenroom_rows (id, position, data, store_version) VALUES (?, ?, ?, {VERSION})"
 _SAVE = f"INSERT OR REPLACE INTO greenroom_actors (key, data, store_version) VALUES (?, ?, {VERSION})"
@@ -69,6 +74,18 @@ class SqliteDatabase(Database):
 
     async def fetch(self, query: str, *values: Any) -> Sequence[Sequence[Any]]:
         return await self._in_thread(lambda: self._reading.execute(query, _numbered(*values)).fetchall())
+
+    async def is_upgraded(self) -> bool:
+        query = "SELECT 1 FROM sqlite_master WHERE name = 'greenroom_store'"
+        return self._is_upgraded or bool(await self.fetch(query))
+
+    async def scrub(self) -> None:
+        def empty_log() -> None:
+            [[busy, _, _]] = self._reading.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            if busy:
+                raise sqlite3.OperationalError("a long read by another program keeps deleted text in its log")
+
+        await self._in_thread(empty_log)
 
     async def close(self) -> None:
         await super().close()
@@ -127,7 +144,15 @@ class SqliteDatabase(Database):
             raise self._named(error) from error
 
     def _append(self, id: str, append: Append) -> bool:
-        head = (append.length, append.checksum, append.label, append.status, append.turns, append.updated, id)
+        head = (
+            append.length,
+            append.checksum,
+            append.label,
+            append.turns,
+            append.updated,
+            append.overview,
+            id,
+        )
         if append.position:
             moved = self._writing.execute(_ADVANCE, (*head, append.position, append.previous))
         else:
@@ -136,6 +161,9 @@ class SqliteDatabase(Database):
             journal = self._writing.execute(READ_JOURNAL, _numbered(id, append.position)).fetchall()
             rest = unstored_part(append, journal)
             return rest is not None and (not rest.rows or self._append(id, rest))
+        self._writing.execute(
+            _RELIST, (append.status, append.owner, append.team, append.parent, append.active, id)
+        )
         for position, row in enumerate(append.rows, append.position):
             self._writing.execute(_ADD_ROW, (id, position, row))
         return True
@@ -161,6 +189,7 @@ class SqliteDatabase(Database):
         try:
             version = self._read_version()
             self._writing.execute("PRAGMA synchronous = FULL")
+            self._writing.execute("PRAGMA secure_delete = ON")  # what is deleted is overwritten
             if not version:
                 if not create:
                     raise StoreError(f"{self._path} is not a greenroom store")

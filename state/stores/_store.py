@@ -3,8 +3,7 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 from operator import itemgetter
 from os import PathLike, fspath
@@ -17,17 +16,21 @@ import anyio.to_thread
 
 from .._errors import (
     ConversationBusyError,
+    ConversationError,
     ConversationExistsError,
     DamagedJournalError,
     StoreError,
     UnknownConversationError,
 )
 from ..journal._head import Status
-from ..journal._log import Append
+from ..journal._log import Append, team_of
+from ..journal._overview import Overview, dump_overview
 from ..journal._recording import LatestState, Recording
-from ..journal._writer import Journal
+from ..journal._writer import Journal, checked_about
+from ..steps._ask import moment
 from ._cluster_tables import PostgresLedger
 from ._database import READ_JOURNAL, Database
+from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
 from ._shielded import ShieldedTask
 
@@ -35,19 +38,7 @@ MAX_ID_LENGTH = 200
 _SUSPECTS = "\tsuspects"  # a lock that no conversation's id can name
 _ROWS_ON_THE_LOOP = 100  # more are decoded in a thread
 
-_LIST = """
-    SELECT id, label, status, turns, updated FROM greenroom_journals
-    WHERE id > $1 AND (status = $2 OR $2 = '') ORDER BY id LIMIT $3
-"""
-
-
-@dataclass(frozen=True, slots=True)
-class ConversationSummary:
-    id: str
-    label: str
-    status: Status
-    turns: int
-    updated: datetime
+_RECENT = 100  # journals that are kept for a quick reopening
 
 
 class Store:
@@ -56,13 +47,51 @@ class Store:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._kept: dict[str, Append] = {}  # what an outage kept back, by conversation
+        self._recent: dict[str, Journal] = {}
 
     async def conversations(
-        self, *, status: Status | None = None, after: str = "", limit: int | None = None
+        self,
+        *,
+        status: Status | None = None,
+        owner: str | None = None,
+        team: str | None = None,
+        parent: str | None = None,
+        newest: bool = False,
+        after: str = "",
+        limit: int | None = None,
     ) -> list[ConversationSummary]:
-        """In order of id. For the next page, pass the last id as `after`."""
-        rows = await self._database.fetch(_LIST, after, status or "", 2**62 if limit is None else limit)
-        return [ConversationSummary(id, label, now, turns, _date(at)) for id, label, now, turns, at in rows]
+        """In order of id or, if `newest`, of latest activity. `after` is a page's last `cursor`."""
+        if "" in (owner, parent):
+            return []  # the tables have this for none, and it must not find them
+        filters = {"owner": owner, "status": status, "team": team and team_of(team), "parent": parent}
+        query, values = listing_query(filters, newest, after, limit, await self._database.is_upgraded())
+        found = []
+        for id, label, now, turns, at, whose, origin, active in await self._database.fetch(query, *values):
+            cursor = f"{active!r} {id}" if newest else id
+            origin = await self._parent_of_old(id) if origin is None else origin
+            found.append(
+                ConversationSummary(id, label, now, turns, moment(at), whose or None, origin or None, cursor)
+            )
+        return found
+
+    async def overview(self, id: str) -> Overview:
+        """Where a conversation stands, without reading its journal."""
+        if await self._database.is_upgraded():
+            query = "SELECT overview FROM greenroom_journals WHERE id = $1"
+            for [data] in await self._database.fetch(query, _checked(id)):
+                if data is not None:
+                    return Overview.load(id, data)
+        await self.refresh(recording := LatestState(_checked(id)))  # release 0.1.0 wrote it last
+        return Overview.load(id, dump_overview(recording._head))
+
+    async def _parent_of_old(self, id: str) -> str:
+        """A fork is marked in a row of its own, and a row of format 1 can be read alone this far."""
+        query = "SELECT data FROM greenroom_rows WHERE id = $1 AND length(data) < 1000 ORDER BY position"
+        if not any(b"\xa4fork" in bytes(data) for [data] in await self._database.fetch(query, id)):
+            return ""
+        with suppress(ConversationError):
+            return ((await self.overview(id)).parent or [""])[0]
+        return ""
 
     async def read(self, id: str) -> Recording:
         recording = Recording(_checked(id))
@@ -117,12 +146,45 @@ class Store:
         """
         await self._database.break_lock(_checked(id))
 
-    async def delete(self, id: str) -> None:
-        async with self._locked(id):
-            if not await self._exists(id):
-                raise UnknownConversationError(f"There is no conversation {id!r}")
-            if not await self._database.delete(id):
-                raise ConversationBusyError(f"The conversation {id!r} was opened elsewhere meanwhile")
+    async def delete(self, id: str, *, forks: bool = False) -> list[str]:
+        """Delete a conversation and, if `forks`, all that descend from it. Gives their ids."""
+        if not await self._exists(_checked(id)):
+            raise UnknownConversationError(f"There is no conversation {id!r}")
+        return await self._delete_all(await self._family([id]) if forks else [id])
+
+    async def delete_owned(self, owner: str) -> list[str]:
+        """Delete all of an owner's conversations, and give their ids."""
+        return await self._delete_all(
+            [each.id for each in await self.conversations(owner=checked_about(owner, None)["owner"])]
+        )
+
+    async def _family(self, ids: list[str]) -> list[str]:
+        old = await self._database.fetch(
+            "SELECT id FROM greenroom_journals"
+            + (" WHERE parent IS NULL" * await self._database.is_upgraded())
+        )
+        parents = {id: await self._parent_of_old(id) for [id] in old}
+        for id in ids:
+            children = [each.id for each in await self.conversations(parent=id)]
+            children += [child for child, parent in parents.items() if parent == id]
+            ids += [child for child in dict.fromkeys(children) if child not in ids]
+        return ids
+
+    async def _delete_all(self, ids: list[str]) -> list[str]:
+        """Descendants go first, so that a second try after a failure finds the rest."""
+        try:
+            for id in reversed(ids):
+                async with self._locked(id):
+                    if not await self._delete(id):
+                        raise ConversationBusyError(f"The conversation {id!r} was opened elsewhere meanwhile")
+        finally:
+            await self._database.scrub()
+        return ids
+
+    async def _delete(self, id: str) -> bool:
+        self._recent.pop(id, None)
+        self._kept.pop(id, None)
+        return await self._database.delete(id)
 
     async def prune(self, older_than: timedelta) -> list[str]:
         """Delete the idle conversations that nobody has open or has written to for so long, and list them."""
@@ -132,8 +194,9 @@ class Store:
             with suppress(ConversationBusyError):
                 async with self._locked(id):
                     is_stale = await self._database.fetch(f"{stale} AND id = $2", cutoff, id)
-                    if is_stale and await self._database.delete(id):
+                    if is_stale and await self._delete(id):
                         pruned.append(id)
+        await self._database.scrub()
         return pruned
 
     async def load_actor(self, key: str) -> bytes | None:
@@ -148,23 +211,38 @@ class Store:
         return await PostgresLedger.open(self._database)
 
     @asynccontextmanager
-    async def journal(self, id: str) -> AsyncIterator[Journal]:
-        """Be the one writer of a conversation, which may be new. `Conversation` is built on this."""
+    async def journal(self, id: str, *, keep: bool = False) -> AsyncIterator[Journal]:
+        """Be the one writer of a conversation, which may be new. `Conversation` is built on this.
+
+        With `keep`, it stays in a bounded cache, and is given again unless someone else has written to it.
+        """
         async with self._locked(id):
             # If someone else has written since, the conversation has gone on without those rows.
             caught_up = id in self._kept and await self._database.append(self._kept[id])
             self._kept.pop(id, None)
-            recording = LatestState(id)
-            with suppress(UnknownConversationError):
-                await self.refresh(recording)
-            journal = Journal(self._database, recording)
-            del recording  # its rows are not needed to go on
+            journal = await self._open_journal(id, self._recent.pop(id, None) if keep else None)
             journal.caught_up = caught_up
             try:
                 yield journal
             finally:
                 if journal.is_behind:
                     self._kept[id] = journal.unstored()
+                elif keep and journal.position:
+                    self._recent[id] = journal
+                    if len(self._recent) > _RECENT:
+                        del self._recent[next(iter(self._recent))]
+
+    async def _open_journal(self, id: str, recent: Journal | None) -> Journal:
+        if recent is not None:
+            head = await self._database.fetch(
+                "SELECT length, checksum FROM greenroom_journals WHERE id = $1", id
+            )
+            if list(map(tuple, head)) == [recent.position]:
+                return recent
+        recording = LatestState(id)
+        with suppress(UnknownConversationError):
+            await self.refresh(recording)
+        return Journal(self._database, recording)
 
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
@@ -253,7 +331,3 @@ def _checked(id: str) -> str:
     if not (isinstance(id, str) and 0 < len(id) <= MAX_ID_LENGTH and id.isprintable()):
         raise ValueError(f"A conversation id is 1 to {MAX_ID_LENGTH} printable characters, not {id!r:.80}")
     return id
-
-
-def _date(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp, UTC)

@@ -42,6 +42,34 @@ _CLUSTER_TABLES = [
 ]
 
 
+def _listing_columns(dialect: Dialect) -> list[str]:
+    """A journal of version 1 has no `parent` or `overview` here until it is next written to."""
+    columns = [
+        f"overview {'BLOB' if dialect == 'sqlite' else 'BYTEA'}",
+        "owner TEXT NOT NULL DEFAULT ''",
+        "team TEXT NOT NULL DEFAULT ''",
+        "parent TEXT",
+        "active DOUBLE PRECISION NOT NULL DEFAULT 0",
+    ]
+    keys = {
+        "time": "",
+        "owner": "owner, ",
+        "status": "status, ",
+        "team": "team, ",
+        "queue": "owner, status, ",
+    }
+    team = "substr(label, length(rtrim(label, replace(label, ':', ''))) + 1)"
+    return [
+        *(f"ALTER TABLE greenroom_journals ADD {column}" for column in columns),
+        f"UPDATE greenroom_journals SET active = updated, team = {team}",
+        *(
+            f"CREATE INDEX greenroom_by_{name} ON greenroom_journals ({key}active, id)"
+            for name, key in keys.items()
+        ),
+        "CREATE INDEX greenroom_by_parent ON greenroom_journals (parent)",
+    ]
+
+
 def _add_versions_and_locks(dialect: Dialect) -> list[str]:
     """Version 1 then fails to insert, for it lacks a column, and to delete, for it takes the head first."""
     refusal = "'A newer greenroom has upgraded this store. It deletes the rows of a journal before its head'"
@@ -52,6 +80,7 @@ def _add_versions_and_locks(dialect: Dialect) -> list[str]:
         "CREATE TABLE greenroom_store (version INTEGER NOT NULL)",
         "INSERT INTO greenroom_store VALUES (2)",
         *(f"ALTER TABLE greenroom_{table} ADD store_version SMALLINT NOT NULL DEFAULT 1" for table in tables),
+        *_listing_columns(dialect),
     ]
     if dialect == "sqlite":
         return [

@@ -1,7 +1,8 @@
 """A team whose every turn and step is committed to a store."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from datetime import timedelta
 from typing import Any, Self
 
 import anyio
@@ -9,10 +10,13 @@ import anyio
 from greenroom.agents import Task, TaskResult
 from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import CancellationToken
-from greenroom.state import Ask, Journal, OpenTurnError, Status, Store, snapshot_of, thaw
+from greenroom.state import Approval, Ask, Journal, OpenTurnError, Status, Store, snapshot_of, thaw
+from greenroom.state._internal import in_context, seconds
+from greenroom.state.journal._internal import checked_about, checked_signal
 
 from .._team import BaseGroupChat, engine_of
 from ._recorded_run import Options, RecordedRun
+from ._redeploy import Upgrade, load_into
 from ._wind_up import wind_up
 
 
@@ -21,10 +25,25 @@ class Conversation:
 
     `label` names the team in listings; by default it is the team's name. If `resumable`, a run that is
     cancelled stays `running`, as after a crash, until it is carried on or abandoned.
+    `owner` and `context`, which is plain data, are stored with it for good. `upgrade` mends a state that
+    the team can't load. An ask for approval is declined after `approval_timeout`, unless its tool has one.
     """
 
+    _keeps_journal = False
+    _retry: Callable[[Exception, int], float | None] | None = None
+
     def __init__(
-        self, team: BaseGroupChat, store: Store, id: str, *, label: str | None = None, resumable: bool = False
+        self,
+        team: BaseGroupChat,
+        store: Store,
+        id: str,
+        *,
+        label: str | None = None,
+        resumable: bool = False,
+        owner: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        upgrade: Upgrade | None = None,
+        approval_timeout: float | timedelta | None = None,
     ) -> None:
         if not isinstance(team, BaseGroupChat):
             raise TypeError(
@@ -36,6 +55,9 @@ class Conversation:
         self._store, self._label, self._resumable = store, label or team.name, resumable
         if not self._label.isprintable():
             raise ValueError(f"A conversation's label is printable text, not {self._label!r}")
+        self._about, self._upgrade = checked_about(owner, context), upgrade
+        self._approval_timeout = seconds(approval_timeout, "approval_timeout")
+        self._loaded: object = None  # the journal's state, as of when the team last matched it
         self._stack: AsyncExitStack | None = None
         self._opened: Journal | None = None
         self._run: RecordedRun | None = None
@@ -69,7 +91,10 @@ class Conversation:
             if self._run is not None:
                 await self._run.relay.stop()
         finally:
-            self._run = None
+            at_rest = (
+                self._opened and not self._opened.head.turn_is_open and not (self._run and self._run.is_ahead)
+            )
+            self._loaded, self._run = self._opened and at_rest and self._opened.state, None
             if stack is not None:
                 self._engine.around_load = None
                 await stack.aclose()
@@ -111,9 +136,15 @@ class Conversation:
             async for item in stream:
                 yield item
 
-    async def answer(self, ask_id: str, answer: str | bool) -> None:
+    async def answer(self, ask_id: str, answer: str | bool | Approval) -> None:
         """Commit the answer to an ask. The next `run()` acts on it."""
         await (await self._ready()).answer(ask_id, answer)
+
+    async def signal(self, name: str, value: Any = None) -> None:
+        """Commit a signal for `wait_for`. One that nothing waits for yet is kept."""
+        journal = await self._ready()
+        journal.catch_up(self._label, await snapshot_of(self.team))
+        await journal.signal(name, checked_signal(name, value))
 
     async def abandon(self, reason: str | None = None) -> None:
         """Give up the open turn and its asks, so that a new task can be given.
@@ -147,10 +178,21 @@ class Conversation:
 
     async def _open(self) -> None:
         async with AsyncExitStack() as stack:
-            journal = await stack.enter_async_context(self._store.journal(self.id))
-            await self._load(journal, journal.state)
+            journal = await stack.enter_async_context(self._store.journal(self.id, keep=self._keeps_journal))
+            if self._about:
+                journal.describe(self._label, self._about.get("owner"), self._about.get("context"))
+            if journal.state and journal.state is not self._loaded:
+                with in_context(journal.head.context):
+                    await self._fit(journal, thaw(journal.state) if self._keeps_journal else journal.state)
             self._opened, self._stack = journal, stack.pop_all()
         self._engine.around_load = self._recording_load
+
+    async def _fit(self, journal: Journal, state: Mapping[str, Any]) -> None:
+        self._engine.around_load = None
+        if await load_into(self.team, state, self._upgrade):
+            await journal.upgrade(await snapshot_of(self.team))
+        else:
+            journal.adopt(await snapshot_of(self.team))
 
     async def _load(self, journal: Journal, state: Mapping[str, Any]) -> None:
         if state:
@@ -203,6 +245,7 @@ class Conversation:
         await self._make_way()
         journal = await self._ready()
         caught_up, journal.caught_up = journal.caught_up, False
+        journal.expire()
         if messages:
             self._refuse_open_turn()
         elif caught_up and journal.head.status == "idle" and not journal.head.turn_is_open:
@@ -214,7 +257,9 @@ class Conversation:
         def begin(run: RecordedRun) -> None:
             self._run = run
 
-        options = Options(self._label, self._resumable, self._store.alone, begin)
+        options = Options(
+            self._label, self._resumable, self._store.alone, begin, self._approval_timeout, self._retry
+        )
         return RecordedRun(self.team, journal, options, messages, token, streaming=streaming, echo_task=echo)
 
     async def _late_result(self) -> TaskResult:

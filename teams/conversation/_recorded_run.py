@@ -1,5 +1,6 @@
 """A run whose messages, steps and boundaries go into a journal."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
 from greenroom.runtime import CancellationToken
 from greenroom.state import ConversationError, Journal, Status, Suspended, snapshot_of
+from greenroom.state._internal import in_context
 from greenroom.state.journal._internal import OpenTurn
 
+from .._errors import AgentError
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
 from .._team import BaseGroupChat
@@ -28,6 +31,9 @@ class Options:
     resumable: bool
     alone: Callable[[], AbstractAsyncContextManager[None]]
     on_start: Callable[["RecordedRun"], None]
+    approval_timeout: float | None
+    retry: Callable[[Exception, int], float | None] | None
+    """Given a run's error and how often it has been tried again, the seconds until the next try, if any."""
 
 
 class RecordedRun(Run):
@@ -62,7 +68,8 @@ class RecordedRun(Run):
             await self._stop_if_deadly()
             journal.begin_run()
             try:
-                return self.result(await self._play(turns))
+                with in_context(journal.head.context):
+                    return self.result(await self._play(turns))
             finally:
                 self._turn.closed = True
 
@@ -107,7 +114,13 @@ class RecordedRun(Run):
             journal.note_end("running", None)  # it did not die
         journal.check()
         self._turn.reject_replies(error)
-        await journal.end_run("failed", str(fault), type(fault).__name__)
+        cause = fault.__cause__ if isinstance(fault, AgentError) and fault.__cause__ else fault
+        delay = self._options.retry and self._options.retry(fault, journal.head.retries)
+        if delay is None:
+            journal.note_end("failed", str(fault), type(cause).__name__)
+        else:
+            journal.note_end("retrying", str(fault), type(cause).__name__, retry_at=time.time() + delay)
+        await journal.flush()
         raise fault
 
     async def proceed(self) -> bool:
@@ -115,6 +128,7 @@ class RecordedRun(Run):
 
     def scope(self) -> AbstractContextManager[None]:
         self._turn = OpenTurn(self._journal)
+        self._turn.approval_timeout = self._options.approval_timeout
         return self._turn.scope()
 
     def chosen(self) -> Choice:

@@ -7,11 +7,13 @@ from typing import Any
 
 from greenroom.agents.messages import AnyMessage, ModelClientStreamingChunkEvent
 from greenroom.state import Playback, Recording, ReplayError, Store, Suspended, read_file
+from greenroom.state._internal import in_context
 
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
 from .._team import BaseGroupChat, engine_of
 from ._recorded_run import take_identity
+from ._redeploy import load_into
 from ._replay_state import replay_state
 from ._result import ReplayResult
 
@@ -36,7 +38,7 @@ async def replay(
         source = read_file(source)
     if not isinstance(source, Recording):
         return await replay_state(team, source, until)
-    await team.load_state(source.opening_state())
+    await load_into(team, source.opening_state() or await team.save_state())
     script, engine, result = _Script(source, until), engine_of(team), ReplayResult(messages=[])
     while (first := script.turn) is not None:
         if script.end["kind"] in ("load", "abandon"):
@@ -46,7 +48,7 @@ async def replay(
         task = engine.message_types.load(script.end["messages"]) if script.end["kind"] == "task" else []
         run = _ReplayRun(task, script)
         try:
-            with suppress(Suspended):
+            with suppress(Suspended), in_context(source.context):
                 result.stop_reason = (await engine.result(run)).stop_reason
         except Exception:
             script.check()

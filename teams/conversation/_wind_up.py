@@ -9,7 +9,7 @@ import anyio
 from greenroom.agents._internal import CallNote, text_of
 from greenroom.agents.messages import AnyMessage
 from greenroom.state import Journal, Snapshot, Suspended, snapshot_of
-from greenroom.state._internal import Entry
+from greenroom.state._internal import Entry, in_context
 from greenroom.state.journal._internal import WindUp
 
 from .._run import Boundary, Choice, Run
@@ -26,7 +26,8 @@ async def wind_up(team: BaseGroupChat, journal: Journal) -> Snapshot | None:
     if not record.has_calls:
         return None
     turn = WindUp(journal.id, record)
-    with anyio.move_on_after(_PATIENCE), suppress(Suspended, Exception):  # the code may have changed
+    # Any error may come, since the code may have changed.
+    with anyio.move_on_after(_PATIENCE), suppress(Suspended, Exception), in_context(journal.head.context):
         await engine.result(_WindUpRun(turn))
     turn.closed = True
     missed = [entry for entry in turn.claims.left_over() if _is_call(entry)]

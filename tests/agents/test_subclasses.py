@@ -16,7 +16,15 @@ from support.chat import Model, assistant, calls, said
 TAKEN = json.loads(Path(__file__).with_name("members_in_autogen.json").read_text())
 # The library calls none of the first, and the manual lists the second.
 HARMLESS = {"respond", "snapshot", "get_tools", "get_workbenches", "get_termination_condition"}
-RESERVED = {"needs_approval", "at_most_once", "model_name", "close", "reset", "save_state"}
+RESERVED = {
+    "needs_approval",
+    "approval_timeout",
+    "at_most_once",
+    "model_name",
+    "close",
+    "reset",
+    "save_state",
+}
 RESERVED |= {"produced_message_types", "describe_model"}
 OUT_OF_THE_WAY = re.compile(r"_\w*__|__|_greenroom_|_?component_")
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 from greenroom.runtime import CancellationToken, trace_tool_span
 
 from ...models import ChatCompletionClient, ToolSchema
+from .._approval import NeedsApproval
 from .._static import _failure
 from .._workbench import ToolOverride, ToolResult, Workbench
 from ._connection import Connection
@@ -31,8 +32,11 @@ class McpWorkbench(Workbench):
         model_client: ChatCompletionClient | None = None,
         *,
         prefix: str = "",
+        needs_approval: NeedsApproval = False,
     ) -> None:
         self._prefix = prefix
+        if needs_approval is not False:
+            self.needs_approval = needs_approval
         self._server_params, self._tool_overrides = server_params, dict(tool_overrides or {})
         names = [override.name or name for name, override in self._tool_overrides.items()]
         if len(set(names)) < len(names):

@@ -18,6 +18,7 @@ _FORMS = {
     "input": "text",
     "approval": "yes or no",
     "outcome": "yes if it took effect, no to run it again, or its result",
+    "signal": "no answer, only its signal",
 }
 
 

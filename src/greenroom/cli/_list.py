@@ -1,12 +1,12 @@
 """`list`."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from rich.cells import cell_len, set_cell_size
 from typer import Option
 
-from greenroom.state import Status, open_store
+from greenroom.state import ConversationSummary, Status, open_store
 
 from ._options import DEFAULT_STORE, AsJson, Location
 from ._output import one_line, say, say_json
@@ -14,19 +14,45 @@ from ._output import one_line, say, say_json
 
 async def list_conversations(
     status: Annotated[Status | None, Option(help="Only those with this status.")] = None,
+    owner: Annotated[str | None, Option(metavar="NAME", help="Only this owner's.")] = None,
+    team: Annotated[str | None, Option(metavar="NAME", help="Only this team's.")] = None,
+    newest: Annotated[bool, Option("--newest", help="By latest activity.")] = False,
+    limit: Annotated[int | None, Option(min=1, metavar="N")] = None,
     location: Location = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
     """List the conversations in a store, in order of id."""
     async with open_store(location, create=False) as store:
-        found = await store.conversations(status=status)
+        found = await store.conversations(status=status, owner=owner, team=team, newest=newest, limit=limit)
     if as_json:
-        say_json([{**asdict(each), "updated": each.updated.isoformat()} for each in found])
+        say_json([_entry(each) for each in found])
         return
-    rows = [("ID", "STATUS", "TURNS", "UPDATED", "TEAM")]
+    rows = [("ID", "STATUS", "TURNS", "UPDATED", "TEAM", "OWNER", "FORK OF")]
     for each in found:
         updated = f"{each.updated.astimezone():%Y-%m-%d %H:%M}"
-        rows.append((each.id, each.status, str(each.turns), updated, one_line(each.label)))
+        rows.append(
+            (
+                each.id,
+                each.status,
+                str(each.turns),
+                updated,
+                one_line(each.label),
+                each.owner or "",
+                each.parent or "",
+            )
+        )
+    used = [
+        column
+        for column in zip(*rows, strict=True)
+        if any(column[1:]) or column[0] not in ("OWNER", "FORK OF")
+    ]
+    rows = list(zip(*used, strict=True))
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         say("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+
+def _entry(summary: ConversationSummary) -> dict[str, Any]:
+    entry = {**asdict(summary), "updated": summary.updated.isoformat()}
+    del entry["cursor"]
+    return entry

@@ -1,0 +1,53 @@
+"""Tells before a deploy whether a conversation would carry on under today's code."""
+
+from contextlib import AbstractContextManager, suppress
+from typing import NoReturn
+
+from greenroom.state import ConversationError, Recording, StateError, Suspended
+from greenroom.state._internal import in_context
+from greenroom.state.journal._internal import DryRun
+
+from .._errors import AgentError, SpeakerError
+from .._run import Boundary, Choice, Run
+from .._stop import Stop
+from .._team import BaseGroupChat, engine_of
+from ._redeploy import Upgrade, load_into
+
+
+async def check(team: BaseGroupChat, recording: Recording, *, upgrade: Upgrade | None = None) -> str | None:
+    """Why the conversation would not carry on with this new team, or None if nothing stands in its way.
+
+    It loads the state, and follows an open turn up to its first new call. It makes none, and writes nothing.
+    """
+    if not (state := recording.state_at()):
+        return None
+    turn = DryRun(recording.id, recording._head.turn_record)
+    try:
+        await load_into(team, state, upgrade)
+        if turn.turn_record.speakers:
+            with in_context(recording.context), suppress(Suspended):
+                await engine_of(team).result(_DryRun(turn))
+            turn.finish_open()
+    except (StateError, ConversationError, SpeakerError) as error:
+        return str(turn.fault or error)
+    except AgentError as error:
+        return str(turn.fault or error) if turn.fault or recording.status != "failed" else None
+    return None
+
+
+class _DryRun(Run):
+    resumes = True
+
+    def __init__(self, turn: DryRun) -> None:
+        super().__init__([], None, streaming=False, echo_task=False)
+        self._turn = turn
+
+    def scope(self) -> AbstractContextManager[None]:
+        return self._turn.scope()
+
+    def chosen(self) -> Choice:
+        return Choice(self._turn.turn_record.speakers, list)
+
+    def verdict(self, boundary: Boundary, stop: Stop | None) -> NoReturn:
+        self._turn.finish(whole=True)
+        raise Suspended
