@@ -7,7 +7,7 @@ import anyio
 from pydantic import BaseModel, ValidationError
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import AssistantAgentState, Snapshot, Snapshotted, StateError, snapshot_of, thaw
+from greenroom.state import AssistantAgentState, Scope, Snapshot, Snapshotted, StateError, snapshot_of, thaw
 
 from ._call_log import CallNote, pass_up
 from ._chat_agent import Emit, EmittingAgent, agent_scope
@@ -16,8 +16,12 @@ from ._inference import Prompter, ask_model
 from ._protocols import Response
 from ._structured_output import correction, read_output
 from ._toolbox import Offer, Toolbox
-from ._waits import gives_turn_up
-from .context import ChatCompletionContext, UnboundedChatCompletionContext, ask_within
+from .context import (
+    ChatCompletionContext,
+    ChatCompletionContextState,
+    UnboundedChatCompletionContext,
+    ask_within,
+)
 from .memory import Memory
 from .messages import (
     AnyMessage,
@@ -164,7 +168,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
                 update = await memory.update_context(self._model_context)
                 if update and update.memories.results:
                     await report(MemoryQueryEvent(content=update.memories.results, source=self.name))
-            reply = await self.__work(token, report)
+            reply = await self.__work(token, report, inner)
         self.__unanswered = None
         return Response(chat_message=reply, inner_messages=inner)
 
@@ -175,9 +179,11 @@ class AssistantAgent(Snapshotted, EmittingAgent):
 
     async def snapshot(self) -> Snapshot:
         context = await snapshot_of(self._model_context)
-        state = {"type": "AssistantAgentState", "version": "1.0.0", "llm_context": context}
+        state: dict[str, Any] = {"type": "AssistantAgentState", "version": "1.0.0", "llm_context": context}
         if workbenches := await self.__toolbox.snapshot():
             state["workbenches"] = workbenches
+        if self.__unanswered:
+            state["unanswered"] = [message.dump() for message in self.__unanswered]
         return state
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
@@ -188,13 +194,17 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         except Exception:
             await self.__load(thaw(before))
             raise
-        self.__unanswered, self.__prompter = None, Prompter()
+        self.__prompter = Prompter()
 
     async def __load(self, state: Mapping[str, Any]) -> None:
         with StateError.at("llm_context"):
             await self._model_context.load_state(state["llm_context"])
         with StateError.at("workbenches"):
             await self.__toolbox.load_state(state.get("workbenches", {}))
+        with StateError.at("unanswered"):
+            self.__unanswered = (
+                ChatCompletionContextState(messages=state.get("unanswered", [])).messages or None
+            )
 
     async def __hear(self, messages: Sequence[BaseChatMessage]) -> None:
         heard: list[LLMMessage] = []
@@ -209,7 +219,9 @@ class AssistantAgent(Snapshotted, EmittingAgent):
             await self._model_context.add_message(each)
         self.__unanswered = heard or self.__unanswered
 
-    async def __work(self, token: CancellationToken, report: Emit) -> BaseChatMessage:
+    async def __work(
+        self, token: CancellationToken, report: Emit, inner: list[AnyMessage]
+    ) -> BaseChatMessage:
         for _ in range(self._max_tool_iterations):
             offer = await self.__toolbox.offer()
             result, message_id = await self._greenroom_ask(offer, token, report)
@@ -217,7 +229,11 @@ class AssistantAgent(Snapshotted, EmittingAgent):
                 return await self.__answer(result.content, result, message_id)
             calls = result.content
             await report(ToolCallRequestEvent(content=calls, source=self.name, models_usage=result.usage))
-            results = await self.__call_tools(offer, calls, result.thought, token, report)
+            notes = [CallNote(call.name, call.arguments, started=False, awaits_call=True) for call in calls]
+            before = len(inner)
+            results = await self.__call_tools(offer, calls, notes, result.thought, token, report)
+            if not Scope.is_positional():  # call by call, since a replay does not have the same timing
+                inner[before:] = [message for note in notes for message in note.said]
             await report(ToolCallExecutionEvent(content=results, source=self.name))
             if handoff := self.__handoff(calls, results, result.thought):
                 return handoff
@@ -234,12 +250,12 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         self,
         offer: Offer,
         calls: list[FunctionCall],
+        notes: list[CallNote],
         thought: str | None,
         token: CancellationToken,
         report: Emit,
     ) -> list[FunctionExecutionResult]:
         """Run the calls, and put them in the context with what became of each, even if this is cut short."""
-        notes = [CallNote(call.name, call.arguments, started=False, awaits_call=True) for call in calls]
         effects = [note for note in notes if note.name not in self._handoffs]
         pass_up(effects)
 
@@ -255,7 +271,8 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         try:
             pictures = await self.__toolbox.run(offer, calls, notes, token, report)
         except BaseException as error:
-            if effects and gives_turn_up(error):
+            # Even a wait for a person may prove to be the end. If the turn resumes, its team undoes this.
+            if effects and not isinstance(error, GeneratorExit):
                 await keep()
             raise
         results = await keep()

@@ -11,6 +11,8 @@ from functools import partial
 
 from greenroom.runtime._internal import turn_local
 
+from .messages import AnyMessage, BaseChatMessage, TextMessage
+
 NOT_STARTED = "This call never started: the turn was cut short before it ran."
 CUT_OFF = "This call was cut off, so its outcome is unknown. It may have taken effect."
 
@@ -27,6 +29,7 @@ class CallNote:
     """Of the arguments, as the model was offered it."""
     remark: str = ""
     """What the person who approved it added."""
+    said: list[AnyMessage] = field(default_factory=list)
     is_kept: bool = False
     """Whether an agent has put it in its own context."""
     awaits_call: bool = False
@@ -49,7 +52,7 @@ class CallNote:
             return self.result() + self.remark
         if not self.started:
             return NOT_STARTED
-        return f"{CUT_OFF} It had made these calls: {report(self.inner)}" if self.inner else CUT_OFF
+        return f"{CUT_OFF} It had made these calls: {_line(listed(self.inner))}" if self.inner else CUT_OFF
 
 
 _current: ContextVar[CallNote | None] = turn_local("greenroom.call_note", None)
@@ -70,7 +73,20 @@ def pass_up(notes: Sequence[CallNote]) -> None:
         outer.inner += notes
 
 
-def report(notes: Sequence[CallNote]) -> str:
+def listed(notes: Sequence[CallNote]) -> list[dict[str, str]]:
+    return [{"call": note.name, "arguments": note.arguments, "result": note.fate()} for note in notes]
+
+
+def reminder(calls: list[dict[str, str]]) -> TextMessage:
+    """For an agent whose state has no trace of these calls."""
+    text = f"Your last turn was cut short, after these calls: {_line(calls)}"
+    return TextMessage(content=text, source="tool", metadata={"reminder": "calls"})
+
+
+def is_reminder(message: BaseChatMessage) -> bool:
+    return message.source == "tool" and "reminder" in message.metadata
+
+
+def _line(calls: list[dict[str, str]]) -> str:
     """As one line of JSON, so that no code block in it can be taken for a request to run it."""
-    calls = [{"call": note.name, "arguments": note.arguments, "result": note.fate()} for note in notes]
     return json.dumps(calls, ensure_ascii=False)

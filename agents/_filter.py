@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 from greenroom.runtime import CancellationToken
 from greenroom.state import BaseState, Snapshot, Snapshotted, snapshot_of
 
+from ._call_log import is_reminder
 from ._chat_agent import Emit, EmittingAgent, take_turn
 from ._protocols import ChatAgent, Response
 from .messages import BaseChatMessage
@@ -44,6 +45,7 @@ class MessageFilterAgent(Snapshotted, EmittingAgent):
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> Response:
         picked = {index for rule in self._filter.per_source for index in _pick(rule, messages)}
+        picked |= {index for index, message in enumerate(messages) if is_reminder(message)}
         return await take_turn(
             self._wrapped_agent, [messages[index] for index in sorted(picked)], token, emit
         )

@@ -12,7 +12,7 @@ from greenroom.state import Scope, Snapshot, StateError, snapshot_of
 from ._call_log import CallNote
 from ._chat_agent import Emit
 from ._parallel import run_parallel
-from .messages import AnyMessage
+from .messages import AnyMessage, ModelClientStreamingChunkEvent
 from .models import FunctionCall, Image, ToolSchema, UserMessage
 from .tools import StaticWorkbench, ToolResult, Workbench
 from .tools._workbench import refuse_call, result_of
@@ -66,8 +66,14 @@ class Toolbox:
             call, note = calls[index], notes[index]
             note.started = True
             note.schema = offer[call.name][1].get("parameters") if call.name in offer else None
+
+            async def tell(message: AnyMessage) -> None:
+                if not isinstance(message, ModelClientStreamingChunkEvent):
+                    note.said.append(message)
+                await emit(message)
+
             with note.around():
-                outcome = await _run_call(offer, call, token, emit)
+                outcome = await _run_call(offer, call, token, tell)
             note.end(outcome.to_text("<image>"), failed=outcome.is_error)
             if images := [part.content for part in outcome.result if isinstance(part.content, Image)]:
                 pictures[index] = [f"The images in the result of {call.name}, in order:", *images]

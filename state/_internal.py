@@ -8,6 +8,7 @@ from .components._secrets import without_secrets
 from .components._signature import Constructor
 from .components._trust import may_borrow_secrets, need_trust
 from .steps._ask import seconds
+from .steps._claims import digest
 from .steps._log import Entry, Record, StepLog
 from .steps._recorder import Call
 from .steps._step import as_effect, lookup, record, reply_listeners
@@ -22,6 +23,7 @@ __all__ = [
     "as_effect",
     "describe",
     "diff",
+    "digest",
     "find",
     "in_context",
     "lookup",

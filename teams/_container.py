@@ -8,10 +8,11 @@ from typing import Any
 from greenroom.agents import AssistantAgent, ChatAgent, TaskResult, Team, take_turn
 from greenroom.agents._internal import (
     CallNote,
-    gives_turn_up,
+    is_reminder,
+    listed,
     metering,
     pass_up,
-    report,
+    reminder,
     unreported,
     unwrapped,
 )
@@ -59,10 +60,10 @@ class Container(Snapshotted, BaseAgent):
         self._proposed: Snapshot | None = None  # and after its turn, until that is committed
         self._touched = False
         self._calls: list[CallNote] = []  # of the turn that is not committed
-        self._kept: list[CallNote] = []  # of the last turn, if it was given up and its agent holds them
-        self._resumes = False
+        self._resumes = self._is_abandoned = False
         self._unheard: list[BaseChatMessage] = []  # what a nested team said in turns that were given up
         self._said: list[BaseChatMessage] = []  # and in this one
+        self._given_up: list[Any] = []  # the calls of turns given up since it last spoke
         self.commits_heard = 0  # in this run
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Contribution | Snapshot | None:
@@ -81,12 +82,14 @@ class Container(Snapshotted, BaseAgent):
 
     async def snapshot(self) -> Snapshot:
         state = await snapshot_of(self.participant) if self._committed is None else self._committed
-        snapshot = {
+        snapshot: dict[str, Any] = {
             "type": "ChatAgentContainerState",
             "version": "1.0.0",
             "agent_state": state,
             "message_buffer": History(self._buffer),
         }
+        if self._given_up:
+            snapshot["given_up"] = self._given_up
         return {**snapshot, "unheard": History(self._unheard)} if self._unheard else snapshot
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
@@ -98,24 +101,19 @@ class Container(Snapshotted, BaseAgent):
         with StateError.at("agent_state"):
             await self.participant.load_state(thaw(saved.agent_state))  # it may keep and edit what it gets
         self._start_from(buffer)
-        self._unheard = unheard
+        self._unheard, self._given_up = unheard, thaw(state.get("given_up", []))
 
     async def reset(self) -> None:
         await self._reset_participant(CancellationToken())
         self._start_from([])
-        self._unheard = []
+        self._unheard, self._given_up = [], []
 
     def remind(self, calls: Sequence[CallNote]) -> None:
         """Tell the participant, ahead of all else that it is to hear, of calls that its state lacks."""
         if calls:
-            text = f"Your last turn was cut short, after these calls: {report(calls)}"
-            self._buffer = [TextMessage(content=text, source="tool"), *self._buffer]
-
-    def point_out(self) -> None:
-        """After `abandon`, the talk goes on without this turn, though its agent may think it was heard."""
-        if results := [call.fate()[:_EXCERPT] for call in self._kept if call.result and not call.failed]:
-            text = f"Not yet reported to anyone: {json.dumps(results, ensure_ascii=False)}"
-            self._buffer = [TextMessage(content=text, source="tool"), *self._buffer]
+            earlier = sum(map(is_reminder, self._buffer))
+            self._buffer = [*self._buffer[:earlier], reminder(listed(calls)), *self._buffer[earlier:]]
+            self._given_up = [*self._given_up, *listed(calls)]
 
     async def recover(self, commits: Sequence[Committed]) -> None:
         """After a run, make up for what a runtime that stopped under it has dropped."""
@@ -127,13 +125,17 @@ class Container(Snapshotted, BaseAgent):
 
     def _start_from(self, buffer: list[BaseChatMessage]) -> None:
         self._buffer, self._committed, self._proposed, self._touched = buffer, None, None, False
-        self._calls, self._kept, self._said = [], [], []
+        self._calls, self._said = [], []
 
     def _hear(self, commit: Committed) -> None:
         self.commits_heard += 1
         if self._proposed is not None:
             self._buffer, self._committed, self._proposed, self._touched = [], self._proposed, None, False
             self._calls, self._unheard, self._said = [], [], []
+            if any(each.speaker == self._name for each in commit.contributions):
+                self._given_up = []
+            elif self._given_up:  # a restart has cleared the context that held them
+                self._buffer = [reminder(self._given_up)]
         for contribution in commit.contributions:
             if contribution.speaker != self._name:
                 self._buffer += contribution.heard
@@ -141,15 +143,12 @@ class Container(Snapshotted, BaseAgent):
     async def _speak(self, run: Run, scope: Scope) -> Contribution:
         turn = CallNote()
         self._touched, self._calls, self._resumes = True, turn.inner, run.resumes
+        self._is_abandoned = scope.recorder is not None and not scope.recorder.resumable
         try:
             with attribute_errors(self._name), scope, turn.around(), metering() as calls:
                 said = await self._contribute(run)
             said.unreported = unreported(calls, (message.models_usage for message in said.thread))
             return said
-        except BaseException as error:
-            if not gives_turn_up(error):
-                self._calls = []
-            raise
         finally:
             pass_up(turn.inner)
 
@@ -197,7 +196,8 @@ class Container(Snapshotted, BaseAgent):
                 # It has heard the buffer, and holds its calls with their results.
                 self._unheard = [*self._unheard, *self._said]
                 self._start_from([])
-                self._kept = [call for call in calls if call.is_kept]
+                if not self._is_team:  # whose own members do this
+                    self._note_kept([call for call in calls if call.is_kept])
                 self.remind([call for call in calls if not call.is_kept])
             else:
                 if self._touched:
@@ -208,3 +208,10 @@ class Container(Snapshotted, BaseAgent):
                 call.is_kept = True
             if running:
                 self._committed = await snapshot_of(self.participant)
+
+    def _note_kept(self, calls: Sequence[CallNote]) -> None:
+        self._given_up = [*self._given_up, *listed(calls)]
+        results = [call.fate()[:_EXCERPT] for call in calls if call.result and not call.failed]
+        if results and self._is_abandoned:  # the talk goes on, and the agent may think that it was heard
+            text = f"Not yet reported to anyone: {json.dumps(results, ensure_ascii=False)}"
+            self._buffer = [TextMessage(content=text, source="tool"), *self._buffer]

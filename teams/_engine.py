@@ -73,7 +73,6 @@ class Engine:
 
     def remind(self, name: str, calls: Sequence[CallNote]) -> None:
         """Tell a participant whose turn was abandoned what it did, with `calls` that it has no trace of."""
-        self._containers[name].point_out()
         self._containers[name].remind(calls)
 
     async def reset(self) -> None:

@@ -154,9 +154,9 @@ class Manager(Snapshotted, BaseAgent):
         self._progress.begin(run.external_stop)  # the pause does not count toward a timeout
 
     async def _turn(self, run: Run) -> Stop | None:
-        if run.external_stop.is_cancelled():
-            return await self._commit(run, "stop", [], EXTERNAL_STOP)
         choice = run.chosen()
+        if run.external_stop.is_cancelled() and not choice.earlier:  # a turn that has begun goes on
+            return await self._commit(run, "stop", [], EXTERNAL_STOP)
         if choice.earlier and (gone := set(choice.earlier) - self._members.keys()):
             raise SpeakerError(f"This turn is {min(gone)}'s, who is no longer in the team")
         floor = Floor(self._thread, run.token, run.show, choice.earlier)

@@ -40,7 +40,10 @@ def recorded_update(update_context: Method, result: type[BaseModel]) -> Method:
         if step is None:
             return await call()
         context = given[0] if given else next(iter(options.values()))
+        step.is_optional = True
         if recorded := await step.recall():
+            if recorded[0] is None:
+                return None
             await _redo(context, recorded[0])
             return _load(result, recorded[0]["result"])
         before = await snapshot_of(context)

@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary
 import anyio
 
 from greenroom.runtime._internal import turn_local
-from greenroom.state import ConversationError, Step, Suspended, dump_value
-from greenroom.state._internal import Record, as_effect
+from greenroom.state import ConversationError, Step, Suspended, dump_value, thaw
+from greenroom.state._internal import Record, as_effect, digest
 
 from .._call_log import note_call
 from .._overrides import covering
@@ -82,6 +82,7 @@ class Call(ABC):
         answer, self._note.remark = self._gate.answer, self._gate.remark
         self.arguments = answer.arguments if answer and answer.arguments is not None else args
         """What is to run: a person who approves a call may edit it."""
+        self._state_before = ""  # its digest
 
     async def run(self, call: Callable[[], Awaitable[Any]], check: Callable[[], Any] | None = None) -> Any:
         """`check` raises if the call can't be made, as with arguments that are not valid."""
@@ -189,6 +190,7 @@ class Call(ABC):
         if items is None and step is not None:
             told = await step.ask_outcome(self._title, if_cut_off=getattr(self._tool, "at_most_once", False))
             if told is None:
+                self._state_before = digest(await self._save_state() if self._had_state else {})
                 await step.start()
             else:
                 await step.commit(record := dump_value(told, str))
@@ -199,16 +201,35 @@ class Call(ABC):
         return items
 
     async def _read_back(self, step: Step) -> list[Any] | None:
-        if not (recorded := await step.recall()):
+        try:
+            recorded = await step.recall()
+        except Exception:
+            if step.entry and step.entry.outcome:  # a call that failed may have changed its owner too
+                await self._restore(step, thaw(step.entry.outcome.get("value", {})))
+            raise
+        if not recorded:
             return None
-        record = recorded[0]
-        if "state" in record and self._is_own_kind:
+        await self._restore(step, record := recorded[0])
+        return [*map(MessageFactory().create, record.get("messages", ())), self._load(record)]
+
+    async def _restore(self, step: Step, record: Record) -> None:
+        if "given_up" in record:
+            # An assistant has kept that state, and may have moved on. Any other agent went back.
+            if record.get("state_before") == digest(await self._save_state()):
+                await self._load_state(record["state"])
+        elif "state" in record and self._is_own_kind:
             # Calls that began with no state to be seen did not take turns, so a later one may be staler.
             turns, version = self._turns(step), record.get("state_version", 0)
             if version >= turns.version:
                 turns.version = version
                 await self._load_state(record["state"])
-        return [*map(MessageFactory().create, record.get("messages", ())), self._load(record)]
+
+    async def _state_left(self, step: Step) -> Record:
+        if not ((state := await self._save_state()) or self._had_state):
+            return {}
+        turns = self._turns(step)
+        turns.version += 1
+        return {"state": dict(state), "state_version": turns.version, "state_before": self._state_before}
 
     async def _refusal(self, check: Callable[[], Any] | None) -> list[Any] | None:
         step, entry, answer = self._step, self._step and self._step.entry, self._gate.answer
@@ -235,7 +256,7 @@ class Call(ABC):
     async def _inside(self, call: Callable[[], Awaitable[Any]]) -> Any:
         with _owning(self._owner), covering(*self._covers), self._note.around():
             if self._step is not None:
-                return await self._step.attempt(call)
+                return await self._step.attempt(call, partial(self._state_left, self._step))
             assert self._scope is not None
             with self._scope:
                 return await call()
@@ -249,11 +270,7 @@ class Call(ABC):
             record = self._dump(items[-1])
             if messages := _messages_among(items[:-1]):
                 record["messages"] = messages
-            if (state := await self._save_state()) or self._had_state:
-                turns = self._turns(step)
-                turns.version += 1
-                record |= {"state": dict(state), "state_version": turns.version}
-            return record
+            return record | await self._state_left(step)
 
         try:
             data = await record()

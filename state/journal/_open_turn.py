@@ -81,8 +81,7 @@ class OpenTurn(TurnRecorder):
         if outcome is not None:
             outcome = {field: outcome[field] for field in ("value", "error") if field in outcome}
             if isinstance(value := outcome.get("value"), dict) and "state_version" in value:
-                # Its tool has kept that state, and may have moved on.
-                outcome["value"] = {key: item for key, item in value.items() if key != "state"}
+                outcome["value"] = {**value, "given_up": True}
             self.note_outcome(call, outcome)
         elif earlier.lost:
             self.note_about(call, {"kind": "step", "lost": True})

@@ -48,6 +48,8 @@ class WindUp(TurnRecorder):
 
     async def recall(self, call: Call) -> Record | None:
         outcome, entry = await super().recall(call), self.log.entries.get(call.key)
+        if outcome is None and call.is_optional and not self.resumable:
+            return {"value": None}
         if outcome is None and not (entry and entry.approved is False):  # a declined call has no outcome
             self.miss(call, title(call))
         return outcome

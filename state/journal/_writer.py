@@ -179,6 +179,11 @@ class Journal:
             del self._unstored[:stored]
             self._stored = append.length, append.checksum
 
+    async def try_again(self) -> None:
+        """If the store was away, give it what it lacks. While it still is, this raises `StoreError`."""
+        if self.is_behind and (self._database.holds(self.id) or await self._database.regain(self.id)):
+            await self._database.append(self.unstored())
+
     def unstored(self) -> Append:
         """All that the store is not known to have."""
         if self._encoder.has_records or not self._unstored:

@@ -9,6 +9,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import dropwhile
 from typing import Any
 
 from ._log import EFFECTS, Entry, StepLog, ancestors
@@ -79,7 +80,11 @@ class Claims:
         self._open.discard(key)
 
     def left_over(self) -> list[Entry]:
-        return [each for each in self.unclaimed.values() if self._whole.isdisjoint(ancestors(each.key))]
+        if self._whole:
+            for key in [key for key in self.unclaimed if not self._whole.isdisjoint(ancestors(key))]:
+                self.claim(key)
+            self._whole.clear()
+        return list(self.unclaimed.values())
 
     def in_the_way(self, key: str) -> list[Entry]:
         """The effects and answers that the code has passed by on its way to this step.
@@ -89,8 +94,7 @@ class Claims:
         if not self.unclaimed:
             return []
         around, own = set(ancestors(key)), self._log.entries.get(key)
-        keys = list(self._log.entries)
-        later = set(keys[keys.index(key) :]) if own and own.effect_key else set()
+        later = set(dropwhile(key.__ne__, self._log.entries)) if own and own.effect_key else set()
         return [
             entry
             for entry in self.left_over()

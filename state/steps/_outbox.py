@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from greenroom.runtime import CancellationToken, SerializationError
+from greenroom.runtime import CancellationToken, DefaultTopicId, SerializationError, TopicId
 from greenroom.runtime._internal import Outgoing, decode_value, encode_value, logger, outside_turn
 
 from ._scope import Scope
@@ -70,7 +70,10 @@ def _begin(outgoing: Outgoing) -> Step | None:
         return None
     # A default, such as a new id or the time, differs on each try.
     given = message.model_dump(exclude_unset=True) if isinstance(message, BaseModel) else message
-    name = f"{outgoing.verb} {outgoing.to}"
+    to = outgoing.to
+    # In a team, the default source is the team's id, which is new in each process.
+    is_default = isinstance(to, TopicId) and to.source == DefaultTopicId().source
+    name = f"{outgoing.verb} {to.type if is_default else to}"
     return Step.begin("message", name, lambda: [type(message).__name__, describe(given)])
 
 

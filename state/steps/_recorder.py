@@ -38,6 +38,8 @@ class Call:
     failure: Record | None = field(default=None, init=False)
     details: Record | None = field(default=None, init=False)
     """More fields for the record of its next ask."""
+    is_optional: bool = field(default=False, init=False)
+    """Whether a turn that is being given up may go on without it, as if it had given None."""
 
 
 class Recorder(ABC):

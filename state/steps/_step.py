@@ -139,8 +139,13 @@ class Step(Call):
                 self._inside.recorder = None
         return self._inside.effect_key
 
-    async def attempt(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Make the call, or one part of a streamed call, in the step's own scope."""
+    async def attempt(
+        self, call: Callable[[], Awaitable[T]], left: Callable[[], Awaitable[Any]] | None = None
+    ) -> T:
+        """Make the call, or one part of a streamed call, in the step's own scope.
+
+        If it is a tool's and fails, what it has `left` is recorded beside the error.
+        """
         await self.start()
         assert self._inside is not None
         try:
@@ -149,14 +154,20 @@ class Step(Call):
         except ConversationError:
             raise
         except Exception as error:
-            await self.fail(error)
+            await self.fail(error, left)
             raise
 
-    async def fail(self, error: Exception) -> None:
+    async def fail(self, error: Exception, left: Callable[[], Awaitable[Any]] | None = None) -> None:
         """A tool's failure is its result. Any other step that fails its turn is tried again."""
         self.recorder.raised.append(error)
         if self.kind == "tool":
-            await self._end({"error": dump_error(error)})
+            try:
+                value = left and await left()
+                await self._end({"error": dump_error(error), **({"value": value} if value else {})})
+            except ConversationError:
+                raise
+            except Exception as problem:
+                await self.lose(problem)
         elif not self.recorder.closed:
             self._close()
             self.recorder.hold(self, {"error": dump_error(error)})

@@ -220,6 +220,7 @@ class Conversation:
         """The journal. After a failure of the store, it is opened again, with what the store was missing."""
         if self._journal.fault is not None and self._stack is not None:
             await self._make_way()
+            await self._journal.try_again()  # before the lock is let go
             await self._stack.aclose()
             first = self._run.opening if self._run else None
             await self._open()
