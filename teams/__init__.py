@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .conversation._check import check
     from .conversation._conversation import Conversation
     from .conversation._replay import replay
-    from .conversation._result import ReplayResult
+    from .conversation._result import Change, ReplayResult
     from .kinds._digraph import DiGraph, DiGraphBuilder, DiGraphEdge, DiGraphNode
     from .kinds._graph_flow import GraphFlow
     from .kinds._magentic import MagenticOneGroupChat
@@ -38,6 +38,7 @@ else:
 __all__ = [
     "AgentError",
     "BaseGroupChat",
+    "Change",
     "Conversation",
     "DiGraph",
     "DiGraphBuilder",

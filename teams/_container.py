@@ -153,7 +153,10 @@ class Container(Snapshotted, BaseAgent):
             pass_up(turn.inner)
 
     async def _contribute(self, run: Run) -> Contribution:
-        if self._is_team:
+        if said := run.stand_in(self._name):
+            chat = [each for each in said if isinstance(each, BaseChatMessage)]
+            contribution = Contribution(self._name, said, chat if self._is_team else chat[-1:], said)
+        elif self._is_team:
             contribution = await self._hear_team(self.participant, run)
         else:
             response = await take_turn(self.participant, self._buffer.copy(), run.token, run.show)

@@ -196,7 +196,7 @@ class Manager(Snapshotted, BaseAgent):
     async def _select(self, run: Run, floor: Floor) -> Sequence[str] | StopMessage:
         name = self._policy.manager_name
         with attribute_errors(name), Scope.child(name):
-            choice = await self._policy.select(floor)
+            choice = await run.select(self._policy, floor)
         choice = floor.chosen or choice
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")

@@ -2,13 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from greenroom.agents import Relay, TaskResult
-from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
+from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent, StopMessage
 from greenroom.runtime import CancellationToken
 from greenroom.state import Scope, Step
 
+from ._policy import Floor, SpeakerPolicy
 from ._stop import Stop
 
 Boundary = Literal["task", "turn", "stop"]
@@ -70,6 +71,13 @@ class Run:
             and step.entry.outcome["value"]
         )
         return Choice(earlier or None, lambda speakers: step.recorder.choose(step, list(speakers)))
+
+    def select(self, policy: SpeakerPolicy[Any], floor: Floor) -> Awaitable[Sequence[str] | StopMessage]:
+        return policy.select(floor)
+
+    def stand_in(self, name: str) -> list[Any] | None:
+        """The messages that take the place of a participant's turn, or None if it is to speak."""
+        return None
 
     def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:
         """The last word on whether the run ends at this boundary."""

@@ -50,7 +50,7 @@ def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[
             log_event(lambda: LLMCallEvent(messages=list(_messages(args, options)), **_outcome(result)))
             return result
 
-        step = _begin(args, options)
+        step = _begin(client, args, options)
         with _span(client) as span, _calling():
             result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
             _annotate(span, result)
@@ -64,7 +64,7 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
     @wraps(create_stream)
     async def wrapper(client: Any, *args: Any, **options: Any) -> Stream:
         outermost = not _in_call.get()
-        step = _begin(args, options) if outermost else None
+        step = _begin(client, args, options) if outermost else None
         if step and (recorded := await step.recall()):
             result = CreateResult.model_validate(recorded[0])
             count_call(result.usage)
@@ -101,7 +101,7 @@ def _calling() -> Iterator[None]:
         _in_call.reset(token)
 
 
-def _begin(args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
+def _begin(client: Any, args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
     def request() -> dict[str, Any]:
         choice, output = options.get("tool_choice", "auto"), options.get("json_output")
         prompt = _messages(args, options)
@@ -110,6 +110,7 @@ def _begin(args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
             "tools": [schema_of(tool) for tool in options.get("tools") or ()],
             "tool_choice": choice if isinstance(choice, str) else choice.schema["name"],
             "json_output": output if isinstance(output, bool | None) else output.model_json_schema(),
+            "model": to_jsonable_python(client.describe_model(), fallback=lambda x: type(x).__name__),
         }
         if extra := options.get("extra_create_args"):
             # Headers may hold keys.

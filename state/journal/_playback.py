@@ -1,6 +1,7 @@
 """Reads a turn's steps and messages back to code that must make no call of its own."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from .._compare import difference, gist
@@ -75,6 +76,11 @@ class Playback(WindUp):
     resumable = True
     follows_choices = False
 
+    def __init__(self, conversation: str, turn_record: TurnRecord) -> None:
+        super().__init__(conversation, turn_record)
+        self.other_models: list[tuple[str, Record, Record]] = []
+        """Each actor whose model or settings are not those on record, with those and today's."""
+
     @property
     def is_open(self) -> bool:
         return self.turn_record.end is None
@@ -89,7 +95,18 @@ class Playback(WindUp):
         return next(self.claims.beside(call.key, call.kind, call.name), None)
 
     def compare(self, call: Call, entry: Entry) -> None:
+        if call.kind == entry.kind == "model":
+            call, entry = self._without_models(call, entry)
         self.require_same(call, entry)
+
+    def _without_models(self, call: Call, entry: Entry) -> tuple[Call, Entry]:
+        """A reply is read back whichever model is named, so another one is noted and is no divergence."""
+        today, recorded = dict(call.input), dict(entry.input)
+        if "model" not in recorded:  # format 1 does not say
+            del today["model"]
+        if (before := _take_model(recorded)) != (after := _take_model(today)):
+            self.other_models.append((call.actor, before, after))
+        return Call(call.key, call.actor, call.kind, call.name, today), replace(entry, input=recorded)
 
     def choose(self, call: Call, choice: Any) -> Any:
         if (recorded := super().choose(call, choice)) != choice:
@@ -127,3 +144,10 @@ class Playback(WindUp):
         for entry in self.claims.left_over():
             if entry.is_binding or entry.asks:
                 self.diverge(entry.actor, f"{title(entry)} is no longer called")
+
+
+def _take_model(request: Record) -> Record:
+    """Take the client's description out of a request, with the call's own settings laid over its own."""
+    model = request.pop("model", {})
+    settings = {**model.get("settings", {}), **request.pop("settings", {})}
+    return {**{key: value for key, value in model.items() if key != "settings"}, **settings}

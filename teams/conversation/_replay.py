@@ -15,12 +15,14 @@ from .._team import BaseGroupChat, engine_of
 from ._recorded_run import take_identity
 from ._redeploy import load_into
 from ._replay_state import replay_state
-from ._result import ReplayResult
+from ._result import Change, ReplayResult
+
+Source = Store | Recording | Mapping[str, Any] | str | PathLike[str]
 
 
 async def replay(
     team: BaseGroupChat,
-    source: Store | Recording | Mapping[str, Any] | str | PathLike[str],
+    source: Source,
     conversation: str | None = None,
     *,
     until: int | None = None,
@@ -30,12 +32,7 @@ async def replay(
     `source` is a store, with the id of a `conversation`; a recording; a saved `TeamState`; or a file of
     either. The team is left after turn `until`, or the last, ready to go on live.
     """
-    if isinstance(source, Store) != (conversation is not None):
-        raise TypeError("Give a conversation's id with a store, and only with a store")
-    if isinstance(source, Store):
-        source = await source.read(conversation or "")
-    elif isinstance(source, str | PathLike):
-        source = read_file(source)
+    source = await read_record(team, source, conversation)
     if not isinstance(source, Recording):
         return await replay_state(team, source, until)
     await load_into(team, source.opening_state() or await team.save_state())
@@ -65,7 +62,27 @@ async def replay(
         elif "state" in run.last_end:  # what its agents kept of a turn that a stop cut short
             await team.load_state(run.last_end["state"])
     result.turns, result.steps = script.turns, script.steps
+    result.model_changes = list(script.model_changes.values())
     return result
+
+
+async def read_record(
+    team: BaseGroupChat, source: Source, conversation: str | None
+) -> Recording | Mapping[str, Any]:
+    """The record that `source` stands for, if it may be played on `team`."""
+    if isinstance(source, Store) != (conversation is not None):
+        raise TypeError("Give a conversation's id with a store, and only with a store")
+    if engine_of(team).around_load is not None:
+        raise RuntimeError("The team is in an open conversation, which would record this. Use a new team.")
+    if isinstance(source, Store):
+        return await source.read(conversation or "")
+    return read_file(source) if isinstance(source, str | PathLike) else source
+
+
+def _model_change(turn: int, actor: str, recorded: Mapping[str, Any], today: Mapping[str, Any]) -> Change:
+    keys = [key for key in {**recorded, **today} if recorded.get(key) != today.get(key)]
+    before, after = (", ".join(f"{key}={side.get(key)!r}" for key in keys) for side in (recorded, today))
+    return Change("model", turn, actor, before, after, f"{actor} has {after}, and had {before}")
 
 
 class _Script:
@@ -73,10 +90,14 @@ class _Script:
         self._turns = recording.playbacks(until)
         self.turn = next(self._turns, None)
         self.turns = self.steps = 0
+        self.model_changes: dict[tuple[str, str], Change] = {}
 
     def advance(self) -> None:
         self.turns += self.end["kind"] == "turn"
         self.steps += self.now.read_back
+        for actor, *models in self.now.other_models:
+            change = _model_change(self.now.turn, actor, *models)
+            self.model_changes.setdefault((actor, change.cause), change)
         self.turn = next(self._turns, None)
 
     @property

@@ -2,17 +2,15 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
-from greenroom.agents.context import ChatCompletionContextState
-from greenroom.agents.messages import AnyMessage, BaseAgentEvent, BaseChatMessage, HandoffMessage
+from greenroom.agents.messages import AnyMessage, BaseAgentEvent, HandoffMessage, StopMessage
 from greenroom.agents.models import (
     AssistantMessage,
     FunctionExecutionResultMessage,
     LLMMessage,
-    SystemMessage,
 )
 from greenroom.runtime._internal import plain_error
 from greenroom.state import (
@@ -24,34 +22,66 @@ from greenroom.state import (
     TeamParts,
     difference,
     thaw,
-    upgrade_messages,
 )
 from greenroom.state._internal import Call, Record, StepLog
 
+from .._errors import SpeakerError
+from .._policy import Floor, SpeakerPolicy
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
 from .._team import BaseGroupChat, engine_of
 from ._result import ReplayResult
+from ._saved_thread import ORCHESTRATOR, SavedThread, contexts, is_orchestrated, parse
 
 
 async def replay_state(team: BaseGroupChat, state: Mapping[str, Any], until: int | None) -> ReplayResult:
-    if TeamParts.split(await team.save_state()).manager["message_thread"]:
-        await team.reset()  # a new team is left as it is, since a reset drops a context's initial messages
-    opening = await team.save_state()
+    opening = await start_afresh(team)
     await team.load_state(state)  # checks it, and brings it up to date
     state = await team.save_state()
-    source = _Source(team, opening, state, until)
-    if TeamParts.split(state).manager["type"] == "MagenticOneOrchestratorState":
-        source.lack("MagenticOneOrchestrator", "the orchestrator's plans and ledgers")
-    await team.load_state(opening)
+    unchecked = [ORCHESTRATOR] if is_orchestrated(state) else []
+    while True:
+        if unchecked and until is not None:
+            raise ReplayError(
+                f"A plain TeamState does not hold the calls of {unchecked[0]}, nor so its state after "
+                f"turn {until}. To stop at a turn, record the team in a Conversation."
+            )
+        await team.load_state(opening)
+        try:
+            return await _play(team, _Source(team, opening, state, until, unchecked), state, until)
+        except _Underived as lack:
+            if lack.actor in unchecked:
+                raise
+            unchecked.append(lack.actor)
+
+
+async def start_afresh(team: BaseGroupChat) -> Mapping[str, Any]:
+    """A new team is left as it is, since a reset drops a context's initial messages."""
+    if TeamParts.split(await team.save_state()).manager["message_thread"]:
+        await team.reset()
+    return await team.save_state()
+
+
+class _Underived(ReplayError):
+    """The state does not hold a call of this participant, or of the manager."""
+
+    def __init__(self, actor: str) -> None:
+        super().__init__(f"A plain TeamState does not hold the calls of {actor}")
+        self.actor = actor
+
+
+async def _play(
+    team: BaseGroupChat, source: "_Source", state: Mapping[str, Any], until: int | None
+) -> ReplayResult:
     messages: list[AnyMessage] = []
     reason = None
     while not source.done:
         before = len(source.thread)
         try:
             result = await engine_of(team).result(_DerivedRun(source))
-        except Exception:
+        except Exception as error:
             source.check()
+            if isinstance(error, SpeakerError) and source.thread:
+                source.diverge(source.thread[0].source, f"the team finds no speaker: {error}")
             raise
         if len(source.thread) == before:
             source.diverge(source.thread[0].source, "the thread has this speaker, but the team does not")
@@ -59,30 +89,13 @@ async def replay_state(team: BaseGroupChat, state: Mapping[str, Any], until: int
         reason = result.stop_reason
     if until is None:
         await source.check_contexts(whole=True)
+        await source.check_buffers(state)
         await team.load_state(state)  # what the thread does not show, such as a stop from outside
     elif source.turns != until:
         raise ReplayError(f"The state has turns 0 to {source.turns}, and no turn {until}")
-    return ReplayResult(messages=messages, stop_reason=reason, turns=source.turns, steps=source.read_back)
-
-
-def _members(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The path and state of each participant, and of those in teams within the team."""
-    for name, container in TeamParts.split(state).participants.items():
-        yield prefix + name, (inner := container["agent_state"])
-        if inner.get("type") == "TeamState":
-            yield from _members(inner, f"{prefix}{name}/")
-
-
-def _contexts(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for path, member in _members(state):
-        if member.get("type") == "AssistantAgentState" and "messages" in member["llm_context"]:
-            yield path, member["llm_context"]["messages"]
-
-
-def _parse(messages: Sequence[Any]) -> list[LLMMessage]:
-    """Without system messages: those come from a memory, which is not saved."""
-    parsed = ChatCompletionContextState(messages=upgrade_messages(messages)).messages
-    return [message for message in parsed if not isinstance(message, SystemMessage)]
+    result = ReplayResult(messages=messages, stop_reason=reason, turns=source.turns, steps=source.read_back)
+    result.unchecked = source.unchecked
+    return result
 
 
 class _Source(Recorder):
@@ -91,48 +104,27 @@ class _Source(Recorder):
     positional = True
 
     def __init__(
-        self, team: BaseGroupChat, opening: Mapping[str, Any], state: Mapping[str, Any], until: int | None
+        self,
+        team: BaseGroupChat,
+        opening: Mapping[str, Any],
+        state: Mapping[str, Any],
+        until: int | None,
+        unchecked: list[str],
     ) -> None:
         super().__init__("replay", StepLog())
-        self.thread = deque(
-            engine_of(team).message_types.load(TeamParts.split(state).manager["message_thread"])
-        )
+        self.saved = SavedThread(state, engine_of(team).message_types)
+        self.thread, self.owner = self.saved.messages, self.saved.owner
         self.turns, self.started = 0, False
+        self.unchecked = unchecked
         self._team, self._until = team, until
-        self._kinds = {path: member.get("type") for path, member in _members(state)}
-        self._saved = {path: _parse(messages) for path, messages in _contexts(state)}
-        # A wrapper such as `MessageFilterAgent` speaks under the name of the agent within.
-        self._voices = {path: path.rpartition("/")[2] for path in self._kinds}
-        spoken = {message.source for message in self.thread}
-        for path, saved in self._saved.items():
-            own = [message.source for message in saved if isinstance(message, AssistantMessage)]
-            if own and own[-1] not in self._voices.values() and self._voices[path] not in spoken:
-                self._voices[path] = own[-1]
-        self._unread = {
-            path: deque(self._saved[path][len(_parse(own)) :]) for path, own in _contexts(opening)
-        }
+        self._saved = self.saved.contexts
+        self._unread = {path: deque(self._saved[path][len(parse(own)) :]) for path, own in contexts(opening)}
         self._checked = dict.fromkeys(self._saved, (0, 0))
         self._results: dict[str, list[tuple[Any, Any]]] = {}
 
     @property
     def done(self) -> bool:
         return not self.thread or (self.started and self._until is not None and self.turns >= self._until)
-
-    def owner(self, message: AnyMessage, within: str = "") -> str | None:
-        """The participant, of the team at the path `within`, from which a message came."""
-        paths = (path for path in self._kinds if path.startswith(within))
-        path = next((path for path in paths if self._voices[path] == message.source), None)
-        return path and path.removeprefix(within).partition("/")[0]
-
-    def next_task(self) -> list[BaseChatMessage]:
-        """A participant's name is on a task if it is "user", or opens the thread and used no tokens."""
-        task: list[BaseChatMessage] = []
-        for message in self.thread:
-            first = not task and (message.source == "user" or not (self.started or message.models_usage))
-            if not isinstance(message, BaseChatMessage) or not (first or self.owner(message) is None):
-                break
-            task.append(message)
-        return task
 
     def take(self, message: AnyMessage, *, required: bool) -> None:
         """Cross off the saved message that this one repeats, and give it that one's id and time."""
@@ -146,14 +138,24 @@ class _Source(Recorder):
             )
 
     async def check_contexts(self, *, whole: bool = False) -> None:
-        for path, messages in _contexts(await engine_of(self._team).snapshot()):
+        for path, messages in contexts(await engine_of(self._team).snapshot()):
+            if path.partition("/")[0] in self.unchecked:
+                continue
             seen, matched = self._checked[path]
             new = thaw(History(messages.since(seen))) if isinstance(messages, History) else messages[seen:]
-            today = _dumps(_parse(new))
+            today = _dumps(parse(new))
             saved = _dumps(self._saved[path][matched : None if whole else matched + len(today)])
             if today != saved:
                 self.diverge(path, difference(f"the context from message {matched} on", saved, today))
             self._checked[path] = seen + len(new), matched + len(today)
+
+    async def check_buffers(self, state: Mapping[str, Any]) -> None:
+        """What nobody has heard yet is in no context."""
+        saved = TeamParts.split(state).participants
+        for name, container in TeamParts.split(await self._team.save_state()).participants.items():
+            then, today = _unheard(saved[name]), _unheard(container)
+            if then != today:
+                self.diverge(name, difference("the list of those whom it has yet to hear", then, today))
 
     async def recall(self, step: Call) -> Record:
         self.check()
@@ -166,8 +168,7 @@ class _Source(Recorder):
         is_own = step.key.rpartition("/")[0].endswith(f"/{actor.rpartition('/')[2]}")
         value = self._derive(step) if is_own else None
         if value is None:
-            missing = {"model": "the reply to this model call", "input": "what this person typed"}
-            self.lack(actor, missing.get(step.kind, f"the result of this call to {step.name}"))
+            self.lack(actor)
         return {"value": value}
 
     def note(self, record: Record) -> None:
@@ -177,14 +178,18 @@ class _Source(Recorder):
         """No step runs."""
 
     async def answer(self, call: Call, kind: str, prompt: str, id: str | None) -> NoReturn:
-        self.lack(call.actor, "the answer to this ask")
+        self.lack(call.actor)
 
     def diverge(self, actor: str, problem: str) -> NoReturn:
         self.fail(DivergenceError(self.turns + 1, actor, problem))
 
-    def lack(self, actor: str, missing: str) -> NoReturn:
-        problem = f"Turn {self.turns + 1}, {actor}: a plain TeamState does not hold {missing}."
-        self.fail(ReplayError(f"{problem} To replay this team, record it in a Conversation."))
+    def note_start(self, call: Call) -> str:
+        if call.kind != "input":
+            self.lack(call.actor)
+        return super().note_start(call)
+
+    def lack(self, actor: str) -> NoReturn:
+        self.fail(_Underived(actor.partition("/")[0]))
 
     def _derive(self, step: Call) -> Any:
         actor = step.actor
@@ -194,7 +199,10 @@ class _Source(Recorder):
         said = next((each for each in self.thread if each.source == actor.rpartition("/")[2]), None)
         if said and step.kind == "input":
             return said.to_text()
-        if said and (self._kinds.get(actor), step.name) == ("CodeExecutorAgentState", "execute_code_blocks"):
+        if said and (self.saved.kinds.get(actor), step.name) == (
+            "CodeExecutorAgentState",
+            "execute_code_blocks",
+        ):
             return {"exit_code": 0, "output": said.to_text()}  # its reply has any failure worded already
         return None
 
@@ -208,7 +216,7 @@ class _Source(Recorder):
         unread = self._unread.get(actor, deque())
         while unread:
             message = unread.popleft()
-            if isinstance(message, AssistantMessage) and message.source == self._voices[actor]:
+            if isinstance(message, AssistantMessage) and message.source == self.saved.voices[actor]:
                 if isinstance(message.content, list) and unread:
                     after = unread[0]
                     results = after.content if isinstance(after, FunctionExecutionResultMessage) else []
@@ -229,7 +237,9 @@ class _DerivedRun(Run):
     resumes = True
 
     def __init__(self, source: _Source) -> None:
-        super().__init__(source.next_task(), None, streaming=False, echo_task=True)
+        super().__init__(
+            source.saved.next_task(opens=not source.started), None, streaming=False, echo_task=True
+        )
         self._source = source
 
     async def proceed(self) -> bool:
@@ -241,6 +251,18 @@ class _DerivedRun(Run):
 
     def chosen(self) -> Choice:
         return Choice(None, self._check_speakers)
+
+    async def select(self, policy: SpeakerPolicy[Any], floor: Floor) -> Sequence[str] | StopMessage:
+        source = self._source
+        if policy.manager_name in source.unchecked:  # what it said is given as tasks
+            return [source.owner(source.thread[0]) or ""]
+        return await policy.select(floor)
+
+    def stand_in(self, name: str) -> list[Any] | None:
+        source = self._source
+        if name not in source.unchecked:
+            return None
+        return source.saved.next_turn_of(name) or source.diverge(name, "the thread has no reply of it here")
 
     def _check_speakers(self, speakers: Sequence[str]) -> Sequence[str]:
         saved = self._source.owner(self._source.thread[0])
@@ -268,6 +290,11 @@ def _essence(message: AnyMessage) -> dict[str, Any]:
         return {"type": message.type, "target": message.target}
     dump = message.dump()
     return {"type": dump["type"], "content": _without_flags(dump.get("content"))}
+
+
+def _unheard(container: Mapping[str, Any]) -> list[str]:
+    """Less any reminder of a turn that was given up, which is in no thread."""
+    return [message["source"] for message in container["message_buffer"] if message["source"] != "tool"]
 
 
 def _dumps(messages: Sequence[LLMMessage]) -> list[Any]:

@@ -217,16 +217,35 @@ async def test_a_plain_state_supplies_the_output_of_code(tmp_path, code):
     assert (tmp_path / "log").read_text() == "ran\n"
 
 
-async def test_what_a_plain_state_cannot_supply_is_named():
+async def test_saved_messages_stand_in_for_calls_that_a_plain_state_lacks():
     def team():
         helper = AgentTool(AssistantAgent("helper", RuleModel(lambda _: "42")))
         boss = AssistantAgent("boss", RuleModel(lambda _: [("helper", {"task": "sum"})]), tools=[helper])
         return RoundRobinGroupChat([boss], max_turns=1)
 
     original = team()
-    await original.run(task="go")
-    with pytest.raises(ReplayError, match=r"Turn 1, boss.*does not hold the reply to this model call"):
-        await replay(team(), await original.save_state())
+    messages, state = (await original.run(task="go")).messages, await original.save_state()
+    result = await replay(replayed := team(), state)
+    assert (result.messages, result.unchecked) == (messages, ["boss"])
+    assert await replayed.save_state() == state
+    with pytest.raises(ReplayError, match="does not hold the calls of boss"):
+        await replay(team(), state, until=1)
+
+
+async def test_another_model_or_setting_is_reported_and_does_not_fail(store):
+    def team(name, **settings):
+        model = RuleModel(lambda _: "Yes")
+        model.describe_model = lambda: {"model": name, "settings": settings}
+        return RoundRobinGroupChat([AssistantAgent("a", model)], max_turns=3)
+
+    async with Conversation(team("small", temperature=0, seed=1), store, "t") as chat:
+        await chat.run(task="go")
+    assert (await replay(team("small", temperature=0, seed=1), store, "t")).model_changes == []
+    result = await replay(team("large", temperature=1, seed=1), store, "t")
+    assert result.turns == 3
+    assert list(map(str, result.model_changes)) == [
+        "Turn 1, a: model='small', temperature=0 -> model='large', temperature=1"
+    ]
 
 
 async def test_a_stop_that_ended_a_wait_for_a_chosen_person_replays(store):
