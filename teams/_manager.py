@@ -14,6 +14,7 @@ from greenroom.agents.models import RequestUsage
 from greenroom.runtime import (
     AgentId,
     BaseAgent,
+    CancellationToken,
     MessageContext,
     RuntimeStoppedError,
     TopicId,
@@ -68,6 +69,12 @@ class Manager(Snapshotted, BaseAgent):
     @property
     def running(self) -> bool:
         return self._committed is not None
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        """Between runs: whether an `ExternalTermination` is set, which loading a state undoes."""
+        self._progress.begin(token := CancellationToken())
+        return token.is_cancelled()
 
     def pause(self, paused: bool) -> None:
         self._paused = paused
@@ -195,8 +202,11 @@ class Manager(Snapshotted, BaseAgent):
 
     async def _select(self, run: Run, floor: Floor) -> Sequence[str] | StopMessage:
         name = self._policy.manager_name
-        with attribute_errors(name), Scope.child(name):
+        scope = Scope.child(name)
+        with attribute_errors(name), scope:
             choice = await run.select(self._policy, floor)
+        if floor.chosen and scope.recorder:  # the policy need not take the steps again that led to it
+            scope.recorder.claims.claim_inside(scope.key)
         choice = floor.chosen or choice
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")

@@ -10,6 +10,8 @@ from ..steps._recorder import Call
 from ._playback import TurnRecorder
 from ._writer import Journal
 
+_KINDS = {"step": "tool"}  # a deploy may move a tool into or out of a workbench, whose calls are steps
+
 
 class OpenTurn(TurnRecorder):
     def __init__(self, journal: Journal) -> None:
@@ -67,17 +69,19 @@ class OpenTurn(TurnRecorder):
         return next((entry for entry in self._equals_given_up(call) if entry.effect_key), None)
 
     def _equals_given_up(self, call: Call) -> list[Entry]:
-        wanted = call.within, call.actor, call.kind, call.name, call.input
+        wanted = call.within, call.actor, _KINDS.get(call.kind, call.kind), call.name, call.input
         return [
             entry
             for within, entry in self._journal.head.given_up
-            if (within, entry.actor, entry.kind, entry.name, entry.input) == wanted
+            if (within, entry.actor, _KINDS.get(entry.kind, entry.kind), entry.name, entry.input) == wanted
         ]
 
     def _take_over(self, call: Call, earlier: Entry) -> Record | None:
         """Go on from where an equal call stood when its turn was given up."""
-        self.note_about(call, {"kind": "start", "effect_key": earlier.effect_key})
         outcome = earlier.outcome
+        kind = earlier.kind if outcome else call.kind  # it says how to read the outcome
+        as_recorded = Call(call.key, call.actor, kind, call.name, call.input, call.lane, call.in_task)
+        self.note_about(as_recorded, {"kind": "start", "effect_key": earlier.effect_key})
         if outcome is not None:
             outcome = {field: outcome[field] for field in ("value", "error") if field in outcome}
             if isinstance(value := outcome.get("value"), dict) and "state_version" in value:

@@ -54,6 +54,7 @@ class Journal:
         self._activity: tuple[int, int, float] = (-1, 0, 0.0)
         self._unstored = list(unstored)
         self._stored = (0, 0) if unstored else (decoder.rows, decoder.checksum)
+        self._sent = self._stored
 
     @property
     def is_behind(self) -> bool:
@@ -169,8 +170,15 @@ class Journal:
     async def flush(self) -> None:
         self.check()
         append = self.unstored()
+        (position, previous), self._sent = self._sent, (append.length, append.checksum)
         try:
-            if not await self._database.append(append):
+            # Rows that are on their way are not sent again, unless they turn out to be missing.
+            is_stored = append.position < position < append.length and await self._database.append(
+                append._replace(
+                    position=position, previous=previous, rows=append.rows[position - append.position :]
+                )
+            )
+            if not (is_stored or await self._database.append(append)):
                 raise ConversationBusyError(f"Someone else has written to {self.id!r} since it was opened")
         except ConversationError as error:
             self.fault = self.fault or error

@@ -251,7 +251,9 @@ class Conversation:
             self._refuse_open_turn()
         elif caught_up and journal.head.status == "idle" and not journal.head.turn_is_open:
             return await self._late_result()
+        stops = False
         if self._run is not None and (journal.head.turn_is_open or self._run.is_ahead):
+            stops = self._engine.is_told_to_stop
             await self._load(journal, thaw(journal.state))  # the turn starts again as in a new process
         self._engine.admit(messages)  # a run that is refused leaves no record
 
@@ -261,7 +263,10 @@ class Conversation:
         options = Options(
             self._label, self._resumable, self._store.alone, begin, self._approval_timeout, self._retry
         )
-        return RecordedRun(self.team, journal, options, messages, token, streaming=streaming, echo_task=echo)
+        run = RecordedRun(self.team, journal, options, messages, token, streaming=streaming, echo_task=echo)
+        if stops:
+            run.external_stop.cancel()
+        return run
 
     async def _late_result(self) -> TaskResult:
         """Of a run whose last commit had to wait for the store."""

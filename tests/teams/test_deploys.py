@@ -17,7 +17,7 @@ from greenroom.agents.tools import (
 )
 from greenroom.runtime import AgentId, LocalRuntime
 from greenroom.state import DivergenceError, open_store, step
-from greenroom.teams import Conversation, SelectorGroupChat, replay
+from greenroom.teams import AgentError, Conversation, SelectorGroupChat, replay
 from support.chat import Model, assistant, calls
 from support.shop import DOWN, Script, Shop, last_prompt, leave_open, paying, resume, solo
 
@@ -283,6 +283,25 @@ async def test_the_recorded_speaker_stands(store, shop, nested):
         await chat.answer(chat.waiting[0].id, True)
     async with Conversation(team("other"), store, "t") as chat:
         assert (await chat.resume()).messages[-1].to_text() == "paid 1"
+
+
+async def test_a_selector_function_may_take_steps(store, shop):
+    async def choose(thread):
+        await step("pay", shop.pay, 1)
+        return "clerk"
+
+    def team(reply):
+        return SelectorGroupChat(
+            [clerk(reply), assistant("other")], Model(), selector_func=choose, max_turns=1
+        )
+
+    async with Conversation(team(DOWN), store, "t") as chat:
+        with pytest.raises(AgentError):
+            await chat.run(task="Go")
+    async with Conversation(team("Done"), store, "t") as chat:
+        assert (await chat.resume()).messages[-1].to_text() == "Done"
+    assert (await replay(team("Unused"), store, "t")).turns == 1
+    assert shop.tried == [1]
 
 
 async def test_a_memory_remembers_the_same_when_the_turn_runs_again(store, shop):

@@ -1,5 +1,6 @@
 """Keys, outages, recorded errors, rejected replies, actors outside the team, and what a record costs."""
 
+import asyncio
 import subprocess
 import sys
 from contextlib import suppress
@@ -518,6 +519,20 @@ async def test_ten_times_the_turns_take_about_ten_times_the_room(store, kind):
                 await chat.run(task="Go")
             sizes.append(len((await store.read(str(turns))).export()))
     assert sizes[1] < 11 * sizes[0]
+
+
+async def test_steps_that_end_together_send_each_row_to_the_store_once(store, shop):
+    sent, store_rows = [], log_of(store).append
+
+    async def append(rows):
+        sent.extend(rows.rows)
+        return await store_rows(rows)
+
+    log_of(store).append = append
+    script = Script(lambda: asyncio.gather(*(step("pay", shop.pay, order) for order in range(50))))
+    async with Conversation(solo(script), store, "t") as chat:
+        await chat.run(task="Go")
+    assert len(sent) == len(set(sent)) > 100
 
 
 @pytest.mark.parametrize("shape", ["distinct", "equal", "nested", "after a dropped call"])

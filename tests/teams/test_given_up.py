@@ -15,7 +15,7 @@ from greenroom.agents import (
     UserProxyAgent,
 )
 from greenroom.agents.memory import ListMemory
-from greenroom.agents.tools import AgentTool, BaseToolWithState, TeamTool
+from greenroom.agents.tools import AgentTool, BaseToolWithState, StaticWorkbench, TeamTool
 from greenroom.runtime import LocalRuntime
 from greenroom.state import DivergenceError, open_store, step
 from greenroom.teams import AgentError, Conversation, MagenticOneGroupChat, RoundRobinGroupChat, replay
@@ -261,6 +261,45 @@ async def test_a_stop_that_is_set_before_a_resume_keeps_the_open_turns_calls(sto
         assert (chat.status, chat.waiting) == ("idle", [])
         await chat.run(task="Any news?")
     assert "paid 1" in last_prompt(clerk)
+
+
+async def test_a_stop_that_is_set_while_the_conversation_waits_ends_the_wait(store):
+    stop, clerk = ExternalTermination(), clerk_of(Shop(), paying(1, tool="refund"))
+    async with Conversation(solo(clerk, termination_condition=stop), store, "t") as chat:
+        await chat.run(task="Go")
+        stop.set()
+        await chat.resume()
+        assert (chat.status, chat.waiting) == ("idle", [])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_an_equal_call_is_read_back_though_its_tool_has_moved_to_a_workbench(store, order):
+    class Audited(StaticWorkbench):
+        async def call_tool(self, *given, **options):
+            return await super().call_tool(*given, **options)
+
+    add = Add()
+    await leave_open(store, assistant("clerk", paying(order), DOWN, tools=[add], max_tool_iterations=2))
+    clerk = assistant("clerk", paying(order), workbench=Audited([add]), max_tool_iterations=1)
+    async with Conversation(solo(clerk), store, "t") as chat:
+        await chat.abandon()
+        said = (await chat.run()).messages[-1].to_text()
+    assert (said, add.runs) == ("added" if order > 0 else "It bounced", 1)
+
+
+async def test_the_reminders_of_several_turns_come_oldest_first(store):
+    shop, orders = Shop(stuck=[1, 2]), [2, 1]
+
+    async def work():
+        if orders:
+            await shop.tool().run_json({"order": orders.pop()}, shop.token)
+
+    team = solo(script := Script(work))
+    for task in "Go", None:
+        await shop.cancelled(team, task)
+    await team.run()
+    assert ["1}" in text for text in script.heard[-3:]] == [True, False, False]
+    assert "2}" in script.heard[-2]
 
 
 async def test_a_member_that_magentic_one_clears_for_a_new_task_is_reminded(store):
