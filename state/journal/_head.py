@@ -12,6 +12,7 @@ from ._usage import Usage
 Status = Literal["running", "waiting", "idle", "failed", "retrying"]
 
 BOUNDARIES = ("task", "turn", "stop", "load")
+ANYWHERE = "*"  # where a step lay, in a format that kept no record of an effect around it that was cut off
 
 
 @dataclass(slots=True)
@@ -180,6 +181,7 @@ class Head:
         for entry in log.entries.values():
             if entry.kind != "input" and (entry.effect_key or entry.approved is False):
                 around = log.around(entry.key)
-                self.given_up.append((around.effect_key if around else None, entry))
+                unknown = ANYWHERE if turn_record.positional else None
+                self.given_up.append((around.effect_key if around else unknown, entry))
         turn_record.end, self.deaths = record, 0
         self.turn_record = TurnRecord(turn_record.turn, turn_record.attempt + again)

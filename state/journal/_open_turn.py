@@ -7,6 +7,7 @@ from .._snapshot import thaw
 from ..steps._log import EFFECTS, Entry, Record, title
 from ..steps._positions import positional_key
 from ..steps._recorder import Call
+from ._head import ANYWHERE
 from ._playback import TurnRecorder
 from ._writer import Journal
 
@@ -69,11 +70,12 @@ class OpenTurn(TurnRecorder):
         return next((entry for entry in self._equals_given_up(call) if entry.effect_key), None)
 
     def _equals_given_up(self, call: Call) -> list[Entry]:
-        wanted = call.within, call.actor, _KINDS.get(call.kind, call.kind), call.name, call.input
+        wanted = call.actor, _KINDS.get(call.kind, call.kind), call.name, call.input
         return [
             entry
             for within, entry in self._journal.head.given_up
-            if (within, entry.actor, _KINDS.get(entry.kind, entry.kind), entry.name, entry.input) == wanted
+            if within in (call.within, ANYWHERE)
+            and (entry.actor, _KINDS.get(entry.kind, entry.kind), entry.name, entry.input) == wanted
         ]
 
     def _take_over(self, call: Call, earlier: Entry) -> Record | None:
