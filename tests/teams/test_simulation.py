@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from greenroom.agents.tools._call import Call
+from greenroom.agents.tools._approval import Gate
 from greenroom.state import Journal
 from greenroom.state.steps._claims import Claims
 from greenroom.state.steps._recorder import Recorder
@@ -49,13 +49,10 @@ def give_each_try_a_key(patch):
 
 
 def ask_only_what_is_gated_today(patch):
-    approve = Call.approve
+    async def is_needed(self, arguments):
+        return self._tool is not None and getattr(self._tool, "needs_approval", False)
 
-    async def lenient(self):
-        if getattr(self._tool, "needs_approval", False):
-            await approve(self)
-
-    patch.setattr(Call, "approve", lenient)
+    patch.setattr(Gate, "is_needed", is_needed)
 
 
 def abandon_without_keeping(patch):

@@ -99,13 +99,16 @@ def _fates(messages):
         for order in ORDER.findall(arguments)[:1]:
             if not (order in fates and result.startswith("This call never started")):
                 fates[order] = result
-        for listed in re.findall(r"these calls: (\[.*\])", result):
-            for call in json.loads(listed):
+        while "these calls: [" in result:
+            rest = result.partition("these calls: ")[2]
+            listed, end = json.JSONDecoder().raw_decode(rest)
+            result = rest[end:]
+            for call in listed:
                 learn(call["arguments"], call["result"])
 
     for message in messages:
         if isinstance(message.content, str):
-            if getattr(message, "source", "") == "tool" and message.content.startswith("Your last turn"):
+            if "Your last turn was cut short" in message.content:
                 learn("", message.content)
         elif message.type == "AssistantMessage":
             asked = message.content
