@@ -72,6 +72,10 @@ class ReplayError(ConversationError):
     """The record does not hold what a replay needs."""
 
 
+class RerunError(ConversationError):
+    """The record of a rerun was to be carried on, forked or played."""
+
+
 class DivergenceError(ConversationError):
     """Today's code does something other than what was recorded."""
 

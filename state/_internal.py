@@ -1,6 +1,7 @@
 """What other layers need of this one. None of it is promised to users."""
 
 from ._context import in_context
+from ._edit import edit_message, edit_state
 from ._patch import diff
 from .components._code import read_function, write_function
 from .components._names import find, name_of
@@ -9,21 +10,25 @@ from .components._signature import Constructor
 from .components._trust import may_borrow_secrets, need_trust
 from .steps._ask import seconds
 from .steps._claims import digest
-from .steps._log import Entry, Record, StepLog
+from .steps._log import EFFECTS, Entry, Record, StepLog, ancestors
 from .steps._recorder import Call
 from .steps._step import as_effect, lookup, record, reply_listeners
 from .steps._values import describe
 
 __all__ = [
+    "EFFECTS",
     "Call",
     "Constructor",
     "Entry",
     "Record",
     "StepLog",
+    "ancestors",
     "as_effect",
     "describe",
     "diff",
     "digest",
+    "edit_message",
+    "edit_state",
     "find",
     "in_context",
     "lookup",

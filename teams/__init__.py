@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from .conversation._conversation import Conversation
     from .conversation._replay import replay
     from .conversation._result import Change, ReplayResult
+    from .conversation.rerun._rerun import rerun
+    from .conversation.rerun._result import RerunResult, TurnPair
+    from .conversation.rerun._steps import CostCap, CostCapError
     from .kinds._digraph import DiGraph, DiGraphBuilder, DiGraphEdge, DiGraphNode
     from .kinds._graph_flow import GraphFlow
     from .kinds._magentic import MagenticOneGroupChat
@@ -29,6 +32,9 @@ else:
         ".conversation._replay",
         ".conversation._check",
         ".conversation._result",
+        ".conversation.rerun._rerun",
+        ".conversation.rerun._result",
+        ".conversation.rerun._steps",
         ".kinds._digraph",
         ".kinds._graph_flow",
         ".kinds._magentic",
@@ -40,6 +46,8 @@ __all__ = [
     "BaseGroupChat",
     "Change",
     "Conversation",
+    "CostCap",
+    "CostCapError",
     "DiGraph",
     "DiGraphBuilder",
     "DiGraphEdge",
@@ -49,12 +57,15 @@ __all__ = [
     "MagenticOne",
     "MagenticOneGroupChat",
     "ReplayResult",
+    "RerunResult",
     "RoundRobinGroupChat",
     "SelectorGroupChat",
     "SpeakerError",
     "SpeakerPolicy",
     "Swarm",
     "TeamOptions",
+    "TurnPair",
     "check",
     "replay",
+    "rerun",
 ]

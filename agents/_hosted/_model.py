@@ -41,6 +41,11 @@ class HostedModel(OpenAIResponsesClient):
         self._greenroom_endpoint = Endpoint(lambda: sdk, str(sdk.base_url), owned=False)
         self.sdk, self._hosted_tools = sdk, hosted_tools
 
+    def describe_model(self) -> dict[str, Any]:
+        """`server_effects` is what a call may change outside, which a rerun must not."""
+        has_mcp = any(tool["type"] == "mcp" for tool in self._hosted_tools())
+        return {**super().describe_model(), "server_effects": ["mcp"] if has_mcp else []}
+
     def _greenroom_request(self, *args: Any, **kwargs: Any) -> Request:
         """The system message travels as `instructions`, which the server keeps out of a thread."""
         request = super()._greenroom_request(*args, **kwargs)

@@ -38,6 +38,12 @@ class ThreadedModel(HostedModel):
         self.thread: Thread | None = None
         self.made: set[str] = set()
 
+    def describe_model(self) -> dict[str, Any]:
+        description = super().describe_model()
+        if self.thread and not self.thread.own:
+            description["server_effects"].append("thread")
+        return description
+
     async def adopt(self, id: str) -> tuple[Thread, list[LLMMessage]]:
         """Someone else's thread, and the text of its messages."""
         messages: list[LLMMessage] = []

@@ -6,12 +6,14 @@ from ._log import team_of
 from ._open_turn import OpenTurn
 from ._playback import WindUp
 from ._requests import REQUEST, request_of
+from ._rerun import RerunJournal
 from ._writer import checked_about, checked_signal
 
 __all__ = [
     "REQUEST",
     "DryRun",
     "OpenTurn",
+    "RerunJournal",
     "WindUp",
     "answer_fields",
     "checked_about",

@@ -7,7 +7,7 @@ from typing import Any, Self
 import anyio
 import msgpack
 
-from .._errors import DamagedJournalError, UnknownConversationError
+from .._errors import DamagedJournalError, RerunError, UnknownConversationError
 from .._patch import apply, outline
 from .._snapshot import thaw
 from ..steps._ask import Answered, Approval, Ask, moment
@@ -47,6 +47,7 @@ class Recording:
         self._state: dict[str, Any] = {}
         self._checkpoints: dict[int, dict[str, Any]] = {0: {}}  # the state after so many records
         self._streams = Streams()
+        self._rerun_of: str | None = None
         self.answers: list[Answered] = []
 
     @property
@@ -74,6 +75,11 @@ class Recording:
         return self._head.parent
 
     @property
+    def rerun_of(self) -> str | None:
+        """For the record of a rerun, which is only for viewing, the conversation that was run again."""
+        return self._rerun_of
+
+    @property
     def status(self) -> Status:
         return self._head.status
 
@@ -98,8 +104,25 @@ class Recording:
 
     def state_at(self, turn: int | None = None) -> dict[str, Any]:
         """The `TeamState` just after a turn, or the latest. Turn 0 is just after the first task."""
+        self.require_real()
         copy: dict[str, Any] = thaw(self.peek(turn))
         return copy
+
+    def state_before(self, turn: int) -> dict[str, Any]:
+        """The `TeamState` from which a turn began, the open one too."""
+        state = self.state_at(turn - 1)
+        end = None if turn > self.turns else self._end_of(turn)[1] - 1
+        for record in self._records[self._end_of(turn - 1)[1] : end]:
+            apply(state, record.get("patch", ()))
+        copy: dict[str, Any] = thaw(state)
+        return copy
+
+    def require_real(self) -> None:
+        """Raise `RerunError` if this is the record of a rerun."""
+        if self._rerun_of is not None:
+            raise RerunError(
+                f"{self.id!r} is a rerun of {self._rerun_of!r}, with no real effects. It can only be viewed."
+            )
 
     def peek(self, turn: int | None = None) -> Mapping[str, Any]:
         """Like `state_at`, but quick in a long conversation: the messages are shared, so edit nothing."""
@@ -156,6 +179,7 @@ class Recording:
                 raise self._decoder.damage(f"{type(error).__name__}: {error}") from error
 
     def _absorb(self, record: Record) -> None:
+        self._rerun_of = record.get("rerun_of", self._rerun_of)
         self._head.absorb(self._streams.expand(record, self._head.turn_record.log))
         if "patch" in record:
             apply(self._state, record["patch"])
@@ -168,6 +192,8 @@ class Recording:
             self.answers.append(_answered(head, record))
         for message in record.get("messages", ()):
             self.transcript.append(Shown(head.turn_record.turn if kind == "shown" else head.turns, message))
+        if edits := record.get("edits"):
+            self.transcript = [_edited(shown, edits) for shown in self.transcript]
         if "patch" in record and (kind != "task" or not head.turns) and not head.turn_record.has_begun:
             self._settled_rows = len(self._rows)
         if kind == "open":  # a host's first has no state, since no team has been built yet
@@ -211,6 +237,11 @@ def _answered(head: Head, record: Record) -> Answered:
     ask = head.turn_record.log.asks[record["id"]]
     answer = Approval.from_record(ask) if ask["ask"] == "approval" else ask["answer"]
     return Answered(head.turn_record.turn, ask_of(ask), answer, moment(record["at"]), "expired" in ask)
+
+
+def _edited(shown: Shown, edits: Mapping[str, str]) -> Shown:
+    text = edits.get(shown.message["id"])
+    return shown if text is None else Shown(shown.turn, {**shown.message, "content": text})
 
 
 class LatestState(Recording):

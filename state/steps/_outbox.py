@@ -31,6 +31,7 @@ class StepOutbox:
                 return await send(key)
 
         if step is None or recorded:
+            _announce(outgoing)
             return await leave()
         reply = await step.attempt(leave)
         await step.commit(_encoded(outgoing, reply))
@@ -42,6 +43,8 @@ class StepOutbox:
             return CancellationToken()
         if step:
             step.recorder.note_start(step)
+        elif not _is_private(outgoing):
+            _announce(outgoing)
         with outside_turn():
             timer = start()
         if step:
@@ -56,6 +59,10 @@ def _is_private(outgoing: Outgoing) -> bool:
     """A runtime that the turn made ends with it, so a second try needs its actors to run again."""
     scope = Scope.current()
     return scope is not None and outgoing.origin is scope.recorder
+
+
+def _announce(outgoing: Outgoing) -> None:
+    Scope.announce(f"{outgoing.verb} {outgoing.to}", [type(outgoing.message).__name__])
 
 
 def _without_key() -> Scope:

@@ -153,6 +153,9 @@ class Recorder(ABC):
         self.note_about(call, {"kind": "start", "effect_key": key})
         return key
 
+    def unrecorded(self, call: Call) -> None:  # noqa: B027
+        """An effect that can't be read back is about to run. A rerun does not let it."""
+
     def new_key(self, call: Call) -> str:
         return uuid4().hex
 

@@ -94,6 +94,12 @@ class Scope:
         return bool(scope and scope.recorder and scope.recorder.positional)
 
     @staticmethod
+    def announce(name: str, input: Any) -> None:
+        """Call this before an effect that can be no step."""
+        if (scope := Scope.current()) and scope.recorder:
+            scope.recorder.unrecorded(Call(scope.key, scope.actor, "step", name, input))
+
+    @staticmethod
     def child(name: str | None = None, *, of: Any = None) -> Scope:
         """A scope within the current one: a participant's, or else one that is known by what it is `of`."""
         outer = Scope.current()

@@ -1,7 +1,7 @@
 """A store of conversations and actors."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -22,12 +22,14 @@ from .._errors import (
     StoreError,
     UnknownConversationError,
 )
+from ..journal._edit import edit_record
 from ..journal._head import Status
 from ..journal._log import Append, team_of
 from ..journal._overview import Overview, dump_overview
 from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal, checked_about
 from ..steps._ask import moment
+from ..steps._scope import Scope
 from ._cluster_tables import PostgresLedger
 from ._database import READ_JOURNAL, Database
 from ._listing import ConversationSummary, listing_query
@@ -118,11 +120,18 @@ class Store:
         """The `TeamState` just after a turn, or the latest. Turn 0 is just after the first task."""
         return (await self.read(id)).state_at(turn)
 
-    async def fork(self, id: str, turn: int | None = None, *, to: str) -> None:
-        """Start the conversation `to` from a turn of another, by default its last. It has its own copy."""
+    async def fork(
+        self, id: str, turn: int | None = None, *, to: str, edit: Mapping[str, str] | None = None
+    ) -> None:
+        """Start the conversation `to` from a turn of another, by default its last. It has its own copy.
+
+        `edit` gives messages, by id, another text in every actor that holds them.
+        """
         parent = await self.read(id)
+        parent.require_real()
         rows = parent._rows[: parent._settled_rows if turn is None else parent._end_of(turn)[0]]
-        await self._create(to, rows, {"kind": "fork", "at": time.time(), "parent": id})
+        edits = [await anyio.to_thread.run_sync(edit_record, id, rows, edit)] if edit else []
+        await self._create(to, rows, {"kind": "fork", "at": time.time(), "parent": id}, *edits)
 
     async def add(self, recording: Recording, *, to: str | None = None) -> None:
         """Store a copy of a recording, such as an exported one, under its own id or as `to`."""
@@ -242,6 +251,7 @@ class Store:
         recording = LatestState(id)
         with suppress(UnknownConversationError):
             await self.refresh(recording)
+        recording.require_real()
         return Journal(self._database, recording)
 
     @asynccontextmanager
@@ -256,6 +266,7 @@ class Store:
             yield
 
     def _locked(self, id: str) -> AbstractAsyncContextManager[None]:
+        Scope.announce("open_conversation", id)  # its turns would have a recorder of their own
         return self._holding(_checked(id))
 
     @asynccontextmanager

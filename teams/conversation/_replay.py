@@ -75,8 +75,12 @@ async def read_record(
     if engine_of(team).around_load is not None:
         raise RuntimeError("The team is in an open conversation, which would record this. Use a new team.")
     if isinstance(source, Store):
-        return await source.read(conversation or "")
-    return read_file(source) if isinstance(source, str | PathLike) else source
+        source = await source.read(conversation or "")
+    elif isinstance(source, str | PathLike):
+        source = read_file(source)
+    if isinstance(source, Recording):
+        source.require_real()
+    return source
 
 
 def _model_change(turn: int, actor: str, recorded: Mapping[str, Any], today: Mapping[str, Any]) -> Change:

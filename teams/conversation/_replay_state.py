@@ -101,8 +101,6 @@ async def _play(
 class _Source(Recorder):
     """Answers the team's steps from the saved state."""
 
-    positional = True
-
     def __init__(
         self,
         team: BaseGroupChat,
@@ -157,22 +155,22 @@ class _Source(Recorder):
             if then != today:
                 self.diverge(name, difference("the list of those whom it has yet to hear", then, today))
 
-    async def recall(self, step: Call) -> Record:
+    async def recall(self, step: Call) -> Record | None:
         self.check()
+        if step.kind == "lookup" and step.name in ("query", "update_context"):
+            return None  # a memory is not saved, and is asked again
         self.read_back += 1
         actor = step.actor
-        if step.kind == "tool" and (result := self._result(step)):
+        if (result := self._result(step)) and (step.kind == "tool" or not result.is_error):
             error = plain_error([["builtins", "Exception"]], result.content)
             return {"error": error} if result.is_error else {"value": {"plain": result.content}}
-        # A step further in, as of an agent used as a tool, has left no trace.
-        is_own = step.key.rpartition("/")[0].endswith(f"/{actor.rpartition('/')[2]}")
-        value = self._derive(step) if is_own else None
+        value = self._derive(step)
         if value is None:
             self.lack(actor)
         return {"value": value}
 
     def note(self, record: Record) -> None:
-        """No step runs."""
+        """No effect runs."""
 
     async def flush(self) -> None:
         """No step runs."""
@@ -188,13 +186,17 @@ class _Source(Recorder):
             self.lack(call.actor)
         return super().note_start(call)
 
+    def unrecorded(self, call: Call) -> None:
+        self.lack(call.actor)
+
     def lack(self, actor: str) -> NoReturn:
         self.fail(_Underived(actor.partition("/")[0]))
 
     def _derive(self, step: Call) -> Any:
         actor = step.actor
         if step.kind == "model":
-            return self._reply(actor)
+            # Any other call, as of an agent used as a tool, has left no trace.
+            return self._reply(actor) if step.name == self.saved.voices.get(actor, step.name) else None
         # Not always the first in the thread, where several speak at once.
         said = next((each for each in self.thread if each.source == actor.rpartition("/")[2]), None)
         if said and step.kind == "input":
@@ -228,7 +230,7 @@ class _Source(Recorder):
     def _result(self, step: Call) -> Any:
         pending = self._results.get(step.actor, [])
         for index, (call, _) in enumerate(pending):
-            if call.name == step.name and _arguments(call.arguments) == step.input:
+            if call.name == step.name and arguments_of(call.arguments) == step.input:
                 return pending.pop(index)[1]
         return None
 
@@ -308,7 +310,7 @@ def _without_flags(content: Any) -> Any:
     return [{**part, "is_error": None} if isinstance(part, dict) else part for part in content]
 
 
-def _arguments(text: str) -> Any:
+def arguments_of(text: str) -> Any:
     try:
         return json.loads(text.strip() or "{}") or {}
     except ValueError:

@@ -17,6 +17,7 @@ from greenroom.state import (
     DivergenceError,
     OpenTurnError,
     ReplayError,
+    RerunError,
     StoreError,
     UnknownConversationError,
 )
@@ -48,7 +49,7 @@ _EXITS: list[tuple[Any, Exit]] = [
     (DivergenceError, Exit.DIFFERENT),
     (ConversationBusyError | ConversationExistsError | AlreadyAnsweredError | OpenTurnError, Exit.CONFLICT),
     (StoreError, Exit.STORE_FAILED),
-    (UnknownConversationError | ReplayError, Exit.BAD_INPUT),
+    (UnknownConversationError | ReplayError | RerunError, Exit.BAD_INPUT),
     (TeamCodeError | AgentError | SpeakerError | ConversationError, Exit.TEAM_FAILED),
     (ValueError | OSError | ImportError, Exit.BAD_INPUT),
 ]

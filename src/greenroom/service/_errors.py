@@ -11,6 +11,7 @@ from greenroom.state import (
     ConversationExistsError,
     DamagedJournalError,
     ReplayError,
+    RerunError,
     StateError,
     StoreError,
     UnknownConversationError,
@@ -29,7 +30,7 @@ def explain(error: Exception) -> HTTPException:
             return error
         case UnknownConversationError():
             return HTTPException(404, str(error))
-        case ConversationBusyError() | ConversationExistsError() | AlreadyAnsweredError():
+        case ConversationBusyError() | ConversationExistsError() | AlreadyAnsweredError() | RerunError():
             return HTTPException(409, str(error))
         case ReplayError():
             return HTTPException(422, str(error))

@@ -1,0 +1,94 @@
+"""Gives a message another text in every part of a `TeamState` that holds it.
+
+A thread or a buffer holds it under its id. A model's context or a custom state has only its text. Where
+other messages have that text too, it is told from them by its place, counted from the newest.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ._errors import UnknownConversationError
+from ._snapshot import thaw
+
+Message = Mapping[str, Any]
+
+
+def edit_message(message: Message, text: str) -> dict[str, Any]:
+    if not isinstance(text, str):
+        raise TypeError(f"An edit gives a message a text, not {type(text).__name__}")
+    if not isinstance(message.get("content"), str):
+        raise ValueError(f"Only text can be edited, and {message['id']!r} is a {message['type']}")
+    return {**message, "content": text}
+
+
+def edit_state(state: Mapping[str, Any], said: Sequence[Message], edits: Mapping[str, str]) -> dict[str, Any]:
+    """A copy of `state` with `edits`, by message id. `said` is the transcript that led to it."""
+    edited: dict[str, Any] = thaw(state)
+    said = list(said)
+    for id, text in edits.items():
+        at = next((index for index, message in enumerate(said) if message["id"] == id), None)
+        if at is None:
+            raise UnknownConversationError(f"There is no message {id!r} up to that turn")
+        message, said[at] = said[at], edit_message(said[at], text)
+        earlier, later = (
+            [m for m in part if m.get("content") == message["content"]]
+            for part in (said[:at], said[at + 1 :])
+        )
+        _Edit(message, text, later, is_unique=not (earlier or later)).walk(edited, frozenset())
+    return edited
+
+
+class _Edit:
+    def __init__(self, message: Message, text: str, later: Sequence[Message], *, is_unique: bool) -> None:
+        self._message, self._text, self._later, self._is_unique = message, text, later, is_unique
+
+    def walk(self, node: Any, unheard: frozenset[str]) -> None:
+        """`unheard` are the ids in the buffers around `node`, which its agent has yet to get."""
+        if isinstance(node, list):
+            self._edit_list(node, unheard)
+            for item in node:
+                self.walk(item, unheard)
+        elif isinstance(node, dict) and _is_message(node):
+            if node.get("id") == self._message["id"]:
+                node["content"] = self._text
+            elif "id" not in node and not isinstance(node["content"], str):
+                self.walk(node["content"], unheard)  # the results of tools, or parts beside an image
+        elif isinstance(node, dict):
+            if node.get("type") == "ChatAgentContainerState":
+                unheard |= {each.get("id") for each in node["message_buffer"]}
+            if self._is_unique and self._message["id"] not in unheard:
+                for key in node.keys() - _NAMES:
+                    if node[key] == self._message["content"]:
+                        node[key] = self._text
+            for value in node.values():
+                self.walk(value, unheard)
+
+    def _edit_list(self, items: list[Any], unheard: frozenset[str]) -> None:
+        if self._message["id"] in unheard or not (slots := list(self._slots(items))):
+            return
+        if not self._is_unique:
+            has_sources = isinstance(slots[0][0], dict) and "source" in slots[0][0]
+            later = [m for m in self._later if not has_sources or m["source"] == self._message["source"]]
+            heard = sum(message["id"] not in unheard for message in later)
+            slots = slots[::-1][heard : heard + 1]
+        for holder, key in slots:
+            holder[key] = self._text
+
+    def _slots(self, items: list[Any]) -> Iterator[tuple[Any, Any]]:
+        """Each place that has the text: a list and an index, or a mapping and a key."""
+        old, source = self._message["content"], self._message["source"]
+        for index, item in enumerate(items):
+            if item == old:
+                yield items, index
+            elif isinstance(item, dict) and _is_message(item):
+                is_same = item["content"] == old and item.get("source", source) == source
+                if is_same and "id" not in item:
+                    yield item, "content"
+
+
+_NAMES = {"type", "version", "team_id", "source", "name", "id", "call_id", "arguments"}
+_NAMES |= {"current_speaker", "previous_speaker", "pending_speaker"}
+
+
+def _is_message(node: Mapping[str, Any]) -> bool:
+    return "content" in node and "type" in node

@@ -1,0 +1,17 @@
+"""The record with which a fork changes its past."""
+
+from collections.abc import Mapping, Sequence
+
+from .._edit import edit_state
+from .._patch import diff
+from ..steps._log import Record
+from ._recording import Recording
+
+
+def edit_record(id: str, rows: Sequence[bytes], edits: Mapping[str, str]) -> Record:
+    """A load, after `rows`, of their state with `edits`."""
+    recording = Recording(id)
+    recording._extend(rows)
+    state = recording.state_at()
+    edited = edit_state(state, [shown.message for shown in recording.transcript], edits)
+    return {"kind": "load", "messages": [], "stop": None, "patch": diff(state, edited), "edits": dict(edits)}

@@ -1,0 +1,1 @@
+"""Runs today's models on a record, with none of its effects."""
