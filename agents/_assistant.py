@@ -16,6 +16,7 @@ from ._inference import Prompter, ask_model
 from ._protocols import Response
 from ._structured_output import correction, read_output
 from ._toolbox import Offer, Toolbox
+from ._waits import gives_turn_up
 from .context import (
     ChatCompletionContext,
     ChatCompletionContextState,
@@ -271,8 +272,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
         try:
             pictures = await self.__toolbox.run(offer, calls, notes, token, report)
         except BaseException as error:
-            # Even a wait for a person may prove to be the end. If the turn resumes, its team undoes this.
-            if effects and not isinstance(error, GeneratorExit):
+            if effects and gives_turn_up(error):
                 await keep()
             raise
         results = await keep()

@@ -2,12 +2,13 @@
 
 from ._call_log import CallNote, is_reminder, listed, pass_up, reminder
 from ._filter import unwrapped
-from ._waits import open_ended_wait, waits_end_with
+from ._waits import gives_turn_up, open_ended_wait, waits_end_with
 from .models._meter import metering, unreported
 from .tools._call import text_of
 
 __all__ = [
     "CallNote",
+    "gives_turn_up",
     "is_reminder",
     "listed",
     "metering",

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 from greenroom.runtime import CancellationToken, OperationCancelled
 from greenroom.runtime._internal import turn_local
-from greenroom.state import Suspended
+from greenroom.state import Scope, Suspended
 
 _wait_enders: ContextVar[tuple[CancellationToken, ...]] = turn_local("greenroom.wait_enders", ())
 
@@ -20,6 +20,15 @@ def waits_end_with(token: CancellationToken) -> Iterator[None]:
         yield
     finally:
         _wait_enders.reset(restore)
+
+
+def gives_turn_up(error: BaseException) -> bool:
+    """Whether `error` ends the turn for good. One that waits for a person runs again from its start."""
+    if not isinstance(error, Suspended):
+        return not isinstance(error, GeneratorExit)
+    scope = Scope.current()
+    resumes = scope is not None and scope.recorder is not None and scope.recorder.resumable
+    return not resumes or any(ender.is_cancelled() for ender in _wait_enders.get())
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 from greenroom.agents import AssistantAgent, ChatAgent, TaskResult, Team, take_turn
 from greenroom.agents._internal import (
     CallNote,
+    gives_turn_up,
     is_reminder,
     listed,
     metering,
@@ -149,6 +150,10 @@ class Container(Snapshotted, BaseAgent):
                 said = await self._contribute(run)
             said.unreported = unreported(calls, (message.models_usage for message in said.thread))
             return said
+        except BaseException as error:
+            if not gives_turn_up(error):
+                self._calls = []
+            raise
         finally:
             pass_up(turn.inner)
 

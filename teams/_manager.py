@@ -186,7 +186,7 @@ class Manager(Snapshotted, BaseAgent):
                 await run.show(SelectSpeakerEvent(content=list(speakers), source=self._policy.manager_name))
             contributions = await run_parallel([self._turn_of(run, name) for name in speakers])
         except Suspended:
-            if not run.external_stop.is_cancelled():
+            if not run.gives_up_waiting:
                 raise
             await self._tell_all(Rollback(running=True))
             return await self._commit(run, "stop", [], EXTERNAL_STOP)

@@ -79,6 +79,11 @@ class Run:
         """The messages that take the place of a participant's turn, or None if it is to speak."""
         return None
 
+    @property
+    def gives_up_waiting(self) -> bool:
+        """Whether a turn that has to wait for a person is given up instead."""
+        return self.external_stop.is_cancelled()
+
     def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:
         """The last word on whether the run ends at this boundary."""
         return stop

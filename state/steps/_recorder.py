@@ -231,8 +231,11 @@ class Recorder(ABC):
     def reject_replies(self, error: BaseException) -> None:
         """If an agent's own code failed, forget the replies that led to it: the model is asked again."""
         causes: list[BaseException] = [error]
-        while (cause := causes[-1].__cause__) is not None and cause not in causes:
-            causes.append(cause)
+        for each in causes:
+            inner = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            causes += [
+                cause for cause in (each.__cause__, *inner) if cause is not None and cause not in causes
+            ]
         scope = next((key for raised, key in self.failed_in if raised in causes), None)
         if scope is None or any(each in causes for each in self.raised) or self.fault:
             return

@@ -54,6 +54,7 @@ class RecordedRun(Run):
         self._team, self._journal, self._options = team, journal, options
         self._turn = OpenTurn(journal)
         self._alone = AsyncExitStack()
+        self._began_stopped = False  # of the open turn
         self.opening: Mapping[str, Any] | None = None
         self.suspended = False
         self.is_ahead = False
@@ -88,7 +89,7 @@ class RecordedRun(Run):
             if not self.task:
                 # A dead writer's last commit may still be on its way. This shuts it out before a step runs.
                 await journal.flush()
-            reason = await turns()
+            reason = await self._take(turns)
         except Suspended:
             if self._turn.fault is not None:
                 await self._fail(self._turn.fault)
@@ -107,6 +108,20 @@ class RecordedRun(Run):
             if journal.head.status == "running":
                 await journal.end_run("running" if reason is None else "idle", reason)
         return reason
+
+    async def _take(self, turns: Callable[[], Awaitable[str | None]]) -> str | None:
+        try:
+            return await turns()
+        except Suspended:
+            if not self.external_stop.is_cancelled() or self._turn.fault is not None:
+                raise
+        # An agent that began to wait before the stop has kept no calls. It does when it takes the turn again.
+        self.task = []
+        return await turns()
+
+    @property
+    def gives_up_waiting(self) -> bool:
+        return super().gives_up_waiting and (self._began_stopped or not self._journal.head.waiting)
 
     async def _fail(self, error: Exception) -> None:
         journal, fault = self._journal, self._turn.fault or error
@@ -127,6 +142,7 @@ class RecordedRun(Run):
         return await super().proceed() and not self.suspended
 
     def scope(self) -> AbstractContextManager[None]:
+        self._began_stopped = self.external_stop.is_cancelled()
         self._turn = OpenTurn(self._journal)
         self._turn.approval_timeout = self._options.approval_timeout
         return self._turn.scope()

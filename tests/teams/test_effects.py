@@ -303,6 +303,17 @@ async def test_a_reply_that_a_custom_agent_cannot_parse_is_asked_for_again(store
     assert await resume(store, Script(lambda: number(Model("7")))) == "7"
 
 
+async def test_a_model_that_fails_in_a_task_group_rejects_no_reply(store):
+    async def work(model):
+        reply = await ask(model, "First")
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ask(model))
+        return reply.content
+
+    await leave_open(store, Script(lambda: work(Model("old", DOWN))))
+    assert await resume(store, Script(lambda: work(Model("new", "new")))) == "old"
+
+
 async def test_resume_does_nothing_unless_a_run_is_open(store):
     agent = clerk("One", "Two")
     async with Conversation(solo(agent), store, "t") as chat:

@@ -251,6 +251,16 @@ async def test_a_stop_that_comes_after_one_speaker_began_to_wait_keeps_its_calls
     assert "paid 1" in str(await clerk.model_context.get_messages())
 
 
+async def test_a_wait_gives_nothing_up_even_for_an_assistant_that_nobody_saves(store):
+    clerk = clerk_of(Shop(), paying(1, tool="refund"), "Done")
+    async with Conversation(solo(Script(lambda: clerk.run(task="Pay"))), store, "t") as chat:
+        await chat.run(task="Go")
+        await chat.answer(chat.waiting[0].id, True)
+        await chat.resume()
+    assert len(clerk.model.prompts[-1]) == 3
+    assert "paid 1" in last_prompt(clerk)
+
+
 async def test_a_stop_that_is_set_before_a_resume_keeps_the_open_turns_calls(store):
     shop, stop = Shop(), ExternalTermination()
     clerk = clerk_of(shop, paying(1), paying(2, tool="refund"), "Done")

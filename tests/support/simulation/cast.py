@@ -261,6 +261,8 @@ def assistant(world, name, depth, handoffs=(), keeps_state=True):
     if depth and rng.random() < 0.2:
         crew = RoundRobinGroupChat([assistant(world, f"{name}_hand", depth - 1)], max_turns=1)
         helpers.append(TeamTool(crew, f"{name}_crew", "A crew.", True))
+    if len(helpers) > 1 and depth < 2:  # their messages reach the outer thread in the order of their timing
+        world.can_replay = False
     has_till, remembers, streams = (rng.random() < 0.25 for _ in range(3))
     names = ["ring"] if has_till else ["pay", "pay", "refund", "refund", "wire", "bounce"]
     memory = ListMemory(memory_contents=[MemoryContent(content=f"Life {world.life}", mime_type="text/plain")])

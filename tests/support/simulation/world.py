@@ -45,6 +45,7 @@ class World:
         kinds += rng.choices(list(FAULTS), k=rng.randint(0, 4))
         self._faults = {(FAULTS[kind][0], rng.randrange(FAULTS[kind][1])): kind for kind in kinds}
         self._planned = planned_change(seed)
+        self.can_replay = True
         self.restarted = set()
         """How the names begin of the agents that a new task makes forget."""
         self._task, self._token = asyncio.current_task(), CancellationToken()
@@ -150,7 +151,7 @@ class World:
                 return
             if not self.ledger.count("deploy") and not self.ledger.count("done"):
                 self.note("deploy", self._planned)
-        if not any(change for [change] in self.ledger.of("deploy")):
+        if self.can_replay and not any(change for [change] in self.ledger.of("deploy")):
             async with LocalRuntime() as self.runtime:
                 self._faults, models = {}, self.ledger.count("model")
                 checked = await replay(await self._team(), store, str(self.seed))
