@@ -175,6 +175,15 @@ BENCHES = {
         },
         rounds=4,
     ),
+    "replay": Bench(
+        [
+            Limit("Recording 1,000 conversations of ten turns, 8 at once", "recording", "s", None),
+            Limit("Replaying them with the command", "replaying", "s", None),
+            Limit("Replaying, as a share of recording", "share", "%", 100),
+        ],
+        {US: "on_replay.batch 1000"},
+        rounds=4,
+    ),
     "service": Bench(
         [
             Limit("Failed, mixed or not overlapping, of 1,000 served streams a round", "faults", "", 0),

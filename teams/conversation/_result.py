@@ -12,7 +12,7 @@ from greenroom.agents import TaskResult
 class Change:
     """One way in which today's team departs from a record. `turn` is counted as in the record."""
 
-    kind: Literal["speaker", "call", "ending", "wording", "model"]
+    kind: Literal["speaker", "call", "ending", "wording", "model", "divergence"]
     turn: int
     actor: str
     before: str | None

@@ -300,7 +300,7 @@ def test_turn_and_until_choose_what_is_shown_and_compared():
 def test_replay_calls_nothing_and_catches_a_changed_word():
     record().ok()
     before = calls().copy()
-    checked = {"messages": 7, "turns": 2, "steps": 7, "open_turn": False}
+    checked = {"messages": 7, "turns": 2, "steps": 7, "open_turn": False, "notes": []}
     assert cli("replay", "crew:plain", "t", "--json").ok().json == {"same": True, **checked}
     assert "6 messages" in cli("replay", "crew:plain", "t", "--until", 1).ok().out
     ended = cli("replay", "crew:reworded", "t", "--json")

@@ -3,8 +3,9 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -113,3 +114,25 @@ def _blaming(name: str) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         raise TeamCodeError(f"{name} raised {type(error).__name__}: {error}") from error
+
+
+TeamMaker = Callable[[Any], Awaitable[BaseGroupChat]]
+
+
+def team_maker(name: str, trusted: bool) -> TeamMaker:
+    """For many teams, each of a conversation's context. The module is imported once."""
+    factory = None if is_config(name) else find_function(name)
+
+    async def make(context: Any) -> BaseGroupChat:
+        if factory is None:
+            return _load_config(name, trusted)
+        parameters = inspect.signature(factory).parameters.values()
+        needs_context = any(each.default is each.empty for each in parameters)
+        return await _build(name, partial(factory, context or {}) if needs_context else factory)
+
+    return make
+
+
+def find_function(name: str) -> Callable[..., Any]:
+    [function] = _find_factories([name]).values()
+    return function

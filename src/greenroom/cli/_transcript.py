@@ -46,14 +46,15 @@ def lines(turns: Turns, *, tokens: bool) -> Iterator[tuple[int, str]]:
             continue
         if heading != (heading := f"[{turn}] {one_line(message.source)}"):
             yield turn, heading
-        for mark, text in _parts(message):
+        for mark, text in parts_of(message):
             for index, line in enumerate(text.replace("\r\n", "\n").split("\n")):
                 yield turn, f"  {'' if index else mark:2} {line}"
         if tokens and (usage := message.models_usage):
             yield turn, f"  #  {usage.prompt_tokens:,} tokens in, {usage.completion_tokens:,} out"
 
 
-def _parts(message: AnyMessage) -> list[tuple[str, str]]:
+def parts_of(message: AnyMessage) -> list[tuple[str, str]]:
+    """Each with the mark of its kind."""
     match message:
         case ToolCallRequestEvent():
             return [("->", f"{call.name} {call.arguments}") for call in message.content]

@@ -193,7 +193,7 @@ def _copy(round: Round, journal: RerunJournal) -> None:
 
 
 def _pairs(recorded: Round, today: Round, first: int) -> Iterator[TurnPair]:
-    pairs = [TurnPair(first - 1, recorded.task, today.task)]
+    pairs = [TurnPair(first - 1, recorded.task, today.task, is_task=True)]
     for number, (then, now) in enumerate(zip_longest(recorded.turns, today.turns, fillvalue=Turn()), first):
         pairs.append(TurnPair(number, then.messages, now.messages))
     pairs.append(TurnPair(pairs[-1].turn, recorded.last_words, today.last_words))

@@ -17,6 +17,7 @@ class TurnPair(NamedTuple):
     turn: int
     before: list[Mapping[str, Any]]
     after: list[Mapping[str, Any]]
+    is_task: bool = False
 
 
 @dataclass(frozen=True, slots=True)

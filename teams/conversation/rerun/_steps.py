@@ -1,5 +1,6 @@
 """The steps of a rerun. Models and lookups are live. An effect is read back, or ends the rerun."""
 
+import math
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -30,9 +31,9 @@ class CostCap:
     def check(self) -> None:
         """Raise `CostCapError` if no more may be spent."""
         cost = 0 if self.spent.is_empty else self.spent.cost_usd
-        if cost is None:
+        if cost is None and self.usd < math.inf:
             raise CostCapError("A model has no known price, so the cost cap can't be kept. Give it `prices`.")
-        if cost >= self.usd:
+        if (cost or 0) >= self.usd:
             raise CostCapError(f"The cost cap of ${self.usd:g} is reached")
 
 

@@ -1,0 +1,65 @@
+"""`rerun`."""
+
+import math
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from greenroom import teams
+from greenroom.state import Recording, open_store
+
+from . import _options as options
+from ._batch import Batch, Outcome, Record, Selection, play_all
+from ._exits import Exit
+from ._output import stdout_reserved
+from ._reports import Reports
+from ._teams import find_function, team_maker
+
+
+async def rerun(
+    team: options.TeamName,
+    sources: options.Sources = None,
+    from_turn: Annotated[int, Option(min=1, metavar="N", help="The first turn to play live.")] = 1,
+    edit: options.Edits = None,
+    live_tool: Annotated[list[str] | None, Option(metavar="NAME", help="Let this tool really run.")] = None,
+    judge: Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="Compares two wordings.")] = None,
+    max_cost: Annotated[float | None, Option(metavar="USD", help="Call no model past this.")] = None,
+    save: Annotated[str | None, Option(metavar="NAME", help="Store each result as ID-NAME, to view.")] = None,
+    everything: options.Everything = False,
+    of_team: options.OfTeam = None,
+    owner: options.OfOwner = None,
+    status: options.OfStatus = None,
+    newer_than: options.NewerThan = None,
+    older_than: options.OlderThan = None,
+    jobs: options.Jobs = 8,
+    junit: options.Junit = None,
+    html: options.Html = None,
+    trusted: options.Trusted = False,
+    location: options.Location = options.DEFAULT_STORE,
+    as_json: options.AsJson = False,
+) -> Exit:
+    """Run today's models on records, with no effects. Exits with 1 if the team would do otherwise."""
+    selection = Selection(sources or [], location, everything, of_team, owner, status, newer_than, older_than)
+    reports, edits, began = Reports(as_json, junit, html), options.read_edits(edit), time.perf_counter()
+    cap = teams.CostCap(math.inf if max_cost is None else max_cost)  # it counts those that fail too
+
+    async def play(built: teams.BaseGroupChat, record: Record, outcome: Outcome) -> None:
+        result = await teams.rerun(
+            built, record, from_turn=from_turn, edit=edits, live_tools=live_tool or (), judge=agrees, cap=cap
+        )
+        outcome.changes, outcome.turns, outcome.usage = result.changes, result.turns, result.usage
+        outcome.pairs = result.pairs if html else []
+        if store is not None:
+            name = record.id if isinstance(record, Recording) else Path(outcome.name).stem
+            await store.add(result.recording, to=f"{name}-{save}")
+
+    async with AsyncExitStack() as stack:
+        stack.enter_context(stdout_reserved(as_json))
+        agrees = None if judge is None else find_function(judge)
+        make_team = team_maker(team, trusted)
+        store = None if save is None else await stack.enter_async_context(open_store(location))
+        outcomes = await play_all(selection, make_team, play, jobs)
+    return reports.give(Batch("rerun", team, outcomes, cap.spent, time.perf_counter() - began))
