@@ -14,7 +14,7 @@ from greenroom.runtime import (
     LocalRuntime,
     MessageContext,
 )
-from greenroom.runtime._internal import outside_turn
+from greenroom.runtime._internal import EffectKey, outside_turn
 from greenroom.state import BaseState, Scope, Step, idempotency_key, thaw
 from greenroom.state._internal import record
 
@@ -96,7 +96,7 @@ class RemoteAgent(BaseChatAgent):
     async def _ask_afar(self, request: object, key: str, token: CancellationToken) -> Any:
         if Scope.is_positional():
             return await self._ask(request, key, token)
-        note, id = note_call(self.name, ""), idempotency_key()
+        note, id = note_call(self.name, ""), EffectKey(idempotency_key())
         with outside_turn():  # the step is this call, and its id lets the worker carry on with it
             turn = await self._ask(request, key, token, id)
         note.end(self._factory.create(turn["messages"][-1]).to_text())

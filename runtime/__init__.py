@@ -14,6 +14,7 @@ from ._errors import (
     ActorStoppedError,
     CantHandleException,
     DeadlockError,
+    DuplicateMessageError,
     MessageDroppedException,
     NotAccessibleError,
     OperationCancelled,
@@ -34,6 +35,7 @@ from ._support._lazy import load_on_use
 from ._support._logging import EVENT_LOGGER_NAME, ROOT_LOGGER_NAME, TRACE_LOGGER_NAME
 from ._support._threads import call_function, future_done, start_daemon
 from ._tracing import trace_create_agent_span, trace_invoke_agent_span, trace_model_span, trace_tool_span
+from ._turns import after_commit
 from .local._runtime import LocalRuntime
 from .serialization._codec import (
     JSON_DATA_CONTENT_TYPE,
@@ -79,6 +81,7 @@ __all__ = [
     "DefaultSubscription",
     "DefaultTopicId",
     "DropMessage",
+    "DuplicateMessageError",
     "InterventionHandler",
     "LocalRuntime",
     "MessageContext",
@@ -103,6 +106,7 @@ __all__ = [
     "UndeliverableException",
     "UnknownPayload",
     "UnknownRecipientError",
+    "after_commit",
     "call_function",
     "default_subscription",
     "detach",

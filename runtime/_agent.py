@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any, ClassVar, Self, TypeVar, overload
 
 import anyio
@@ -30,7 +31,7 @@ class BaseAgent(ABC):
     """What becomes of the actor when a handler raises."""
 
     durable: ClassVar[bool] = False
-    """Whether its state is committed to the runtime's store after each message, before the reply."""
+    """Whether its state, mail, timers and steps are kept in the runtime's store."""
 
     _class_topics: ClassVar[tuple[str, ...]] = ()
     _registered = False
@@ -110,6 +111,34 @@ class BaseAgent(ABC):
     def send_later(self, delay: float, message: Any, recipient: AgentId | None = None) -> CancellationToken:
         """Send a message after `delay` seconds, to this actor by default. The token calls it off."""
         return self.runtime.send_later(delay, message, recipient or self._id, sender=self._id)
+
+    async def schedule(
+        self,
+        name: str,
+        message: Any,
+        recipient: AgentId | None = None,
+        *,
+        after: timedelta | float | None = None,
+        at: datetime | None = None,
+        every: timedelta | float | None = None,
+        cron: str | None = None,
+        timezone: str | None = None,
+    ) -> None:
+        """Have a message sent later, to this actor by default. It replaces the recipient's of that name."""
+        await self.runtime.schedule(
+            name,
+            message,
+            recipient or self._id,
+            after=after,
+            at=at,
+            every=every,
+            cron=cron,
+            timezone=timezone,
+            sender=self._id,
+        )
+
+    async def unschedule(self, name: str, recipient: AgentId | None = None) -> None:
+        await self.runtime.unschedule(name, recipient or self._id)
 
     async def save_state(self) -> Mapping[str, Any]:
         """The actor's state, as plain data. To be passivated, an actor overrides this and `load_state`."""

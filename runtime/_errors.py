@@ -29,6 +29,10 @@ class DeadlockError(RuntimeError):
     """Waiting would never end, because the actors named wait on each other."""
 
 
+class DuplicateMessageError(ValueError):
+    """A durable actor has had another message with this `message_id`."""
+
+
 class MessageDroppedException(Exception):
     """An intervention handler dropped the request or its reply."""
 

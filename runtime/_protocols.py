@@ -1,6 +1,7 @@
 """What agents, runtimes and stores expect of each other."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from ._cancellation import CancellationToken
@@ -62,6 +63,24 @@ class AgentRuntime(Protocol):
     def send_later(
         self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
     ) -> CancellationToken: ...
+
+    async def schedule(
+        self,
+        name: str,
+        message: Any,
+        recipient: AgentId,
+        *,
+        after: timedelta | float | None = None,
+        at: datetime | None = None,
+        every: timedelta | float | None = None,
+        cron: str | None = None,
+        timezone: str | None = None,
+        sender: AgentId | None = None,
+    ) -> None: ...
+
+    async def unschedule(self, name: str, recipient: AgentId) -> None: ...
+
+    async def delete_actor(self, id: AgentId, *, sent: bool = False) -> None: ...
 
     async def register_factory(
         self,

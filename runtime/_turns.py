@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from contextvars import Context, ContextVar
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from ._cancellation import CancellationToken
 from ._ids import AgentId, TopicId
+from ._support._event_loop import detach
 from .serialization._codec import Codec
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 _defaults: dict[ContextVar[Any], Any] = {}
+
+
+class EffectKey(str):
+    """A step's key as a `message_id`. The step has seen to it that each try sends the same message."""
+
+    __slots__ = ()
 
 
 class Outgoing(NamedTuple):
@@ -36,6 +44,26 @@ def turn_local(name: str, default: T) -> ContextVar[T]:
 
 current_scope: ContextVar[Any] = turn_local("greenroom.scope", None)
 """Set throughout a turn, and in any tool or step. It has a `recorder` and an `outbox`."""
+
+
+current_handler: ContextVar[Any] = ContextVar("greenroom.handler", default=None)
+"""The durable handler that the running code is part of, or was called by."""
+
+
+def after_commit(async_fn: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
+    """Start a task once the running durable handler has committed, or never if it fails. Elsewhere, now.
+
+    The task is detached, in an empty context: it is no part of the handler, and its steps are not recorded.
+    """
+
+    def start() -> None:
+        Context().run(lambda: detach(async_fn, *args))
+
+    handler = current_handler.get()
+    if handler and handler.holds_sends:
+        handler.attempt.outbox.actions.append(start)
+    else:
+        start()
 
 
 def send_from_turn(outgoing: Outgoing, send: Callable[[str | None], Awaitable[Any]]) -> Awaitable[Any]:

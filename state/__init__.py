@@ -62,6 +62,16 @@ if TYPE_CHECKING:
     from .journal._playback import Playback
     from .journal._recording import Recording, Shown
     from .journal._writer import Journal
+    from .stores._actor_views import (
+        ActorSummary,
+        RecordedMessage,
+        RecordedStep,
+        StoredActor,
+        StoredDeadLetter,
+        StoredSchedule,
+        StoredValue,
+        WaitingMessage,
+    )
     from .stores._errors import UnstorableError
     from .stores._listing import ConversationSummary
     from .stores._store import Store, open_store
@@ -69,6 +79,7 @@ else:
     __getattr__, __dir__ = load_on_use(
         __name__,
         ".stores._errors",
+        ".stores._actor_views",
         ".stores._store",
         "._files",
         "._compare",
@@ -79,6 +90,7 @@ else:
     )
 
 __all__ = [
+    "ActorSummary",
     "AlreadyAnsweredError",
     "Answered",
     "Approval",
@@ -109,6 +121,8 @@ __all__ = [
     "OpenTurnError",
     "Overview",
     "Playback",
+    "RecordedMessage",
+    "RecordedStep",
     "Recorder",
     "Recording",
     "ReplayError",
@@ -125,12 +139,17 @@ __all__ = [
     "Step",
     "Store",
     "StoreError",
+    "StoredActor",
+    "StoredDeadLetter",
+    "StoredSchedule",
+    "StoredValue",
     "Suspended",
     "SwarmManagerState",
     "TeamParts",
     "TeamState",
     "UnknownConversationError",
     "UnstorableError",
+    "WaitingMessage",
     "current_context",
     "difference",
     "dump_value",

@@ -26,7 +26,7 @@ from typing import Any, Self
 
 from .._support._extras import needs_extra
 from .._support._logging import logger
-from ._letters import derived_id, subject_token
+from ..durable._letters import derived_id, subject_token
 from ._tasks import retry_forever
 
 with needs_extra("cluster"):
@@ -207,6 +207,10 @@ class Broker:
         if await self.next_mail(address, 0):
             await self._wake(address)
         await self._client.publish(job.ack_subject, b"+ACK")
+
+    async def wake_for_store(self, address: str) -> None:
+        """See to it that an actor has an owner, and that the owner looks in the store."""
+        await self._add_once(f"greenroom.wake.{address}", b"due")
 
     async def _wake(self, address: str) -> None:
         await self._add_once(f"greenroom.wake.{address}", b"")

@@ -7,20 +7,20 @@ stops soon even if it never commits, and a worker that has lost the database let
 from __future__ import annotations
 
 import asyncio
-from datetime import timedelta
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from .._support._logging import logger
-from ._owner import HostServices, Owner
+from ..durable._poller import Poller
+from ..durable._records import DEAD_LETTER_LIMIT
+from ._mailbox import HostServices, Mailbox
 from ._tasks import Tasks, retry_forever
 
 if TYPE_CHECKING:
     from ._broker import Token
 
-DEAD_LETTER_LIMIT = 1_000
-_RETENTION = timedelta(hours=1)  # how late a copy of a letter may come, and still be known for one
+_MOST_WAKES = 500  # on their way at a time
 _SWEEP_LEASES = 4
 _HANDOVER_SECONDS = 3.0
 
@@ -29,8 +29,10 @@ class Host:
     def __init__(self, services: HostServices) -> None:
         self._services, self._broker, self._ledger = services, services.post.broker, services.post.ledger
         self._types: dict[str | None, object] = {}  # None stands for release jobs
-        self._owners: dict[str, Owner] = {}
+        self._owners: dict[str, Mailbox] = {}
         self._serving, self._pulling, self._chores = Tasks(), Tasks(), Tasks()
+        self._waking: set[str] = set()
+        self.poller = Poller(services.engine, lambda: list(filter(None, self._types)), self._wake)
 
     async def add(self, agent_type: str) -> None:
         await self._broker.declare(None)
@@ -39,6 +41,7 @@ class Host:
             self._pull(None)
             self._chores.start(retry_forever(self._renew))
             self._chores.start(retry_forever(self._sweep))
+            self._chores.start(self.poller.run())
         self._pull(agent_type)
 
     def remove(self, agent_type: str) -> None:
@@ -75,16 +78,39 @@ class Host:
         if owner := self._owners.get(token.address):
             owner.token = token
         else:
-            owner = self._owners[token.address] = Owner(self._services, token)
+            owner = self._owners[token.address] = Mailbox(self._services, token)
             self._serving.start(self._serve(owner))
         if agent_type not in self._types:
             owner.leave()
 
-    async def _serve(self, owner: Owner) -> None:
+    async def _serve(self, owner: Mailbox) -> None:
         try:
             await owner.run()
         finally:
             del self._owners[owner.token.address]
+
+    async def wake_all(self) -> None:
+        """Wake every actor that has mail due in the store."""
+        await self.poller.poll_all()
+        while self._waking:
+            await asyncio.sleep(0.01)
+
+    def _wake(self, address: str) -> bool:
+        async def wake() -> None:
+            try:
+                await self._broker.wake_for_store(address)
+            except Exception as error:  # the next poll finds it again
+                logger.info("A wake-up was interrupted by %r", error)
+            finally:
+                self._waking.remove(address)
+
+        if owner := self._owners.get(address):
+            owner.look_in_store()
+        elif address not in self._waking and len(self._waking) < _MOST_WAKES:
+            self._waking.add(address)
+            self._chores.start(wake())
+            return True
+        return False
 
     def _take_job(self, job: Token) -> None:
         async def finish() -> None:
@@ -112,5 +138,6 @@ class Host:
     async def _sweep(self) -> None:
         while True:
             # A record outlives all mail that is older than it: that may yet be read, or send a request again.
-            await self._ledger.prune(await self._broker.sweep() - _RETENTION, DEAD_LETTER_LIMIT)
+            oldest_mail = (await self._broker.sweep()).timestamp()
+            await self._ledger.prune(self._services.retention, DEAD_LETTER_LIMIT, oldest_mail)
             await asyncio.sleep(self._broker.lease * _SWEEP_LEASES)

@@ -19,11 +19,10 @@ from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import TYPE_CHECKING
 
-import msgpack
-
 from .._errors import SerializationError, UnknownRecipientError
-from ._letters import Letter, dump_letters, encode_error, id_at, load_letters
-from ._store import BLOB, CANCEL, RECEIPT, Ledger
+from ..durable._ledger import Ledger
+from ..durable._letters import Letter, dump_letters, id_at, load_letters
+from ..durable._records import BLOB, CANCEL, FAILED, RECEIPT, encode_error, settled
 from ._tasks import Tasks, retry_forever
 
 if TYPE_CHECKING:
@@ -42,21 +41,11 @@ class _Parcel:
     stored: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Request:
     letter: Letter
     inbox: asyncio.Queue[bytes | Letter] = field(default_factory=asyncio.Queue)
     overdue: bool = False
-
-
-def dump_receipt(outcome: bytes, publishes: Sequence[Letter]) -> bytes:
-    data: bytes = msgpack.packb([outcome, dump_letters(publishes) if publishes else None])
-    return data
-
-
-def load_receipt(data: bytes) -> tuple[bytes, list[Letter]]:
-    outcome, publishes = msgpack.unpackb(data)
-    return outcome, load_letters(publishes) if publishes else []
 
 
 class Post:
@@ -65,7 +54,7 @@ class Post:
         self.id = token_hex(16)
         self.tasks = Tasks()
         self._lanes: dict[str, deque[_Parcel]] = {}  # by address: the parcels that have not left yet
-        self._requests: dict[str, _Request] = {}
+        self._requests: dict[str, list[_Request]] = {}  # by letter. Two callers may repeat one id
         self._types: set[str] = set()
 
     # Letters
@@ -77,6 +66,7 @@ class Post:
             lane = self._lanes[letter.to] = deque()
             self.tasks.start(self._carry(letter.to, lane))
         full = lane and lane[-1].size + len(letter.body) > self.broker.max_bytes // 2
+        full = full or letter.verb == "delete"  # which is to find no earlier letter left in the mailbox
         if not lane or full or len(lane[-1].letters) == _PARCEL_LETTERS:
             lane.append(_Parcel())
         lane[-1].letters.append(letter)
@@ -94,10 +84,10 @@ class Post:
             # Checked here, as a sender that waited for this before it joined the lane could be overtaken.
             if error := await self.unknown(agent_type):
                 for letter in parcel.letters:
-                    self._deliver(letter.id, encode_error(error))
+                    self._deliver(letter.id, letter.attempt, encode_error(error))
                 parcel.letters = [letter for letter in parcel.letters if not letter.reply_to]
             if parcel.letters:
-                await self.broker.post(address, await self._wrap(dump_letters(parcel.letters)))
+                await self.broker.post(address, await self._wrap(address, dump_letters(parcel.letters)))
             parcel.stored.set()
         del self._lanes[address]
 
@@ -108,23 +98,21 @@ class Post:
             return None
         return UnknownRecipientError(f"Recipient not found: no worker has registered the type {agent_type!r}")
 
-    async def _wrap(self, data: bytes) -> bytes:
+    async def _wrap(self, address: str, data: bytes) -> bytes:
+        """What is too large for NATS is stored as a record of the actor that it is to or from."""
         if len(data) < self.broker.max_bytes:
             return _INLINE + data
         name = token_hex(16)
-        await retry_forever(self.ledger.put, "", name, BLOB, data)
-        return _STORED + name.encode()
+        await retry_forever(self.ledger.put, address, name, BLOB, data)
+        return _STORED + name.encode() + address.encode()
 
     async def unwrap(self, data: bytes) -> bytes:
         if data[:1] == _INLINE:
             return data[1:]
-        key = "", data[1:33].decode("latin-1")
-        if (
-            data[:1] == _STORED
-            and key[1].isalnum()
-            and (found := await retry_forever(self.ledger.read, [key]))
-        ):
-            return found[key][BLOB]
+        key = data[33:].decode("latin-1"), data[1:33].decode("latin-1"), BLOB
+        is_reference = data[:1] == _STORED and key[1].isalnum() and key[0].isprintable()
+        if is_reference and (found := await retry_forever(self.ledger.read, [key])):
+            return found[key]
         raise SerializationError("Cannot decode the mail: it holds no letters, and refers to none")
 
     # Requests
@@ -132,7 +120,8 @@ class Post:
     @contextmanager
     def request(self, letter: Letter) -> Iterator[asyncio.Queue[bytes | Letter]]:
         """Send a request. The queue gets the letters that re-enter by way of it, and then its outcome."""
-        request = self._requests[letter.id] = _Request(letter)
+        request = _Request(letter)
+        self._requests.setdefault(letter.id, []).append(request)
         if letter.reenters:
             self.tasks.start(self._tell_owner(letter))
         else:
@@ -140,52 +129,66 @@ class Post:
         try:
             yield request.inbox
         finally:
-            if self._requests.get(letter.id) is request:
+            self._requests[letter.id].remove(request)
+            if not self._requests[letter.id]:
                 del self._requests[letter.id]
 
     def give_up(self, letter: Letter, outcome: bytes) -> None:
         """Have a request end with `outcome`, whether its handler is running or has yet to start."""
 
         async def cancel() -> None:
-            await retry_forever(self.ledger.put, letter.to, letter.id, CANCEL, outcome)
-            await self.broker.notify(f"cancel.{letter.to}", letter.id.encode() + outcome)
+            await retry_forever(self.ledger.put, letter.to, letter.id, CANCEL + letter.attempt, outcome)
+            await self.broker.notify(f"cancel.{letter.to}", notice_about(letter, outcome))
 
         self.tasks.start(cancel())
 
     async def reply(self, letter: Letter, outcome: bytes) -> None:
         if letter.reply_to:
             await self.broker.notify(
-                f"reply.{letter.reply_to}", await self._wrap(letter.id.encode() + outcome)
+                f"reply.{letter.reply_to}", await self._wrap(letter.to, notice_about(letter, outcome))
             )
 
     async def hear_reply(self, notice: bytes) -> None:
-        data = await self.unwrap(notice)
-        self._deliver(data[:32].decode(), data[32:])
+        self._deliver(*read_notice(await self.unwrap(notice)))
 
     async def hear_call(self, notice: bytes) -> None:
         for letter in load_letters(await self.unwrap(notice)):
-            self._deliver(letter.reenters, letter)
+            for request in self._requests.get(letter.reenters or "", [])[:1]:
+                request.inbox.put_nowait(letter)
 
     async def chase(self) -> None:
         """For ever, make up for lost notices."""
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            overdue = [request.letter for request in self._requests.values() if request.overdue]
-            for request in self._requests.values():
+            requests = [request for alike in self._requests.values() for request in alike]
+            overdue = [request.letter for request in requests if request.overdue]
+            for request in requests:
                 request.overdue = True
             for letter in overdue:
                 if letter.reenters:
                     await self._tell_owner(letter)
-            if overdue:
-                found = await retry_forever(
-                    self.ledger.read, [(each.to, each.id) for each in overdue], RECEIPT
-                )
-                for (_, id), parts in found.items():
-                    self._deliver(id, load_receipt(parts[RECEIPT])[0])
+            wanted = {
+                (each.to, each.id, part) for each in overdue for part in (RECEIPT, FAILED + each.attempt)
+            }
+            found = await retry_forever(self.ledger.read, list(wanted))
+            for letter in overdue:
+                keys = ((letter.to, letter.id, part) for part in (RECEIPT, FAILED + letter.attempt))
+                if receipt := settled(letter, {key[2]: found[key] for key in keys if key in found}):
+                    self._deliver(letter.id, letter.attempt, receipt.outcome)
 
     async def _tell_owner(self, letter: Letter) -> None:
-        await self.broker.notify(f"call.{letter.to}", await self._wrap(dump_letters([letter])))
+        await self.broker.notify(f"call.{letter.to}", await self._wrap(letter.to, dump_letters([letter])))
 
-    def _deliver(self, request: str | None, item: bytes | Letter) -> None:
-        if request in self._requests:
-            self._requests[request].inbox.put_nowait(item)
+    def _deliver(self, id: str, attempt: str, outcome: bytes) -> None:
+        for request in self._requests.get(id, ()):
+            if request.letter.attempt == attempt:
+                request.inbox.put_nowait(outcome)
+
+
+def notice_about(letter: Letter, outcome: bytes) -> bytes:
+    return f"{letter.id}{letter.attempt:32}".encode() + outcome
+
+
+def read_notice(data: bytes) -> tuple[str, str, bytes]:
+    """A letter's id and attempt, and its outcome."""
+    return data[:32].decode(), data[32:64].decode().strip(), data[64:]

@@ -6,16 +6,18 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from contextvars import Context
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Self
 
 import anyio
 
 from .._cancellation import CancellationToken
-from .._errors import NotAccessibleError
+from .._errors import NotAccessibleError, RuntimeStoppedError
 from .._ids import AgentId, AgentMetadata, AgentType, TopicId
 from .._protocols import Agent, AgentT
 from .._registry import Registration, new_type_name
+from .._schedules import SCHEDULE, Clock, When, check_schedule, check_seconds, seconds_of
 from .._subscriptions import (
     DefaultSubscription,
     Subscription,
@@ -25,15 +27,19 @@ from .._subscriptions import (
 )
 from .._supervision import DeadLetter, DeadLetterLog
 from .._support._event_loop import detach
-from .._turns import Outgoing, schedule_from_turn, send_from_turn
+from .._turns import Outgoing, outside_turn, send_from_turn
+from ..durable._attempt import holding_handler
+from ..durable._engine import Engine
+from ..durable._ledger import ClusterStore, MailChange
+from ..durable._letters import id_at
+from ..durable._records import DEAD_LETTER_LIMIT, dead_letter, load_dead
+from ..durable._timers import send_later, set_timer
 from ..serialization._codec import Codec, MessageSerializer
 from ..serialization._packing import unpack
-from ._host import DEAD_LETTER_LIMIT, Host
-from ._letters import id_at, load_dead_letter
-from ._owner import HostServices
+from ._host import Host
+from ._mailbox import HostServices
 from ._post import Post
-from ._sender import Sender
-from ._store import ClusterStore
+from ._sender import Sender, checked_address
 
 
 class NatsRuntime:
@@ -46,6 +52,8 @@ class NatsRuntime:
         idle_timeout: Seconds after which an unused actor is closed, and free to wake on any worker.
         request_timeout: Seconds for which a request waits, unless it has a `timeout` of its own.
         shutdown_timeout: Seconds for which `close` lets handlers finish before it leaves them to others.
+        retention: Seconds for which an actor remembers a message's id, steps and reply.
+        handover_timeout: Seconds for which mail that can't be decoded here is left to other workers.
         on_dead_letter: Called with each dead letter of the actors that are hosted here.
         connect_options: Passed to `nats.connect`: `user_credentials`, `token`, `tls` and so on.
     """
@@ -59,6 +67,8 @@ class NatsRuntime:
         idle_timeout: float = 60.0,
         request_timeout: float = 300.0,
         shutdown_timeout: float = 30.0,
+        retention: float = 86_400.0,
+        handover_timeout: float = 120.0,
         on_dead_letter: Callable[[DeadLetter], object] | None = None,
         connect_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -67,8 +77,9 @@ class NatsRuntime:
         for name, seconds in ("idle_timeout", idle_timeout), ("request_timeout", request_timeout):
             if not seconds > 0:
                 raise ValueError(f"{name} must be more than 0, not {seconds!r}")
-        if not shutdown_timeout >= 0:
-            raise ValueError(f"shutdown_timeout must be 0 or more, not {shutdown_timeout!r}")
+        check_seconds(
+            shutdown_timeout=shutdown_timeout, retention=retention, handover_timeout=handover_timeout
+        )
         self.codec = Codec()
         self._url = url
         self._store = store
@@ -77,7 +88,11 @@ class NatsRuntime:
         self._idle_timeout = idle_timeout
         self._shutdown_timeout = shutdown_timeout
         self._dead_letters = DeadLetterLog(DEAD_LETTER_LIMIT, on_dead_letter)
-        self._sender = Sender(self.codec, request_timeout, self._dead_letters)
+        self._sender = Sender(self.codec, request_timeout, self._expect)
+        self._retention = retention
+        self._handover_timeout = handover_timeout
+        self._clock = Clock()
+        self._open_engine: Engine | None = None
         self._subscriptions = SubscriptionIndex()
         self._types: set[str] = set()
         # Also of the types that were unregistered, whose actors may still be leaving.
@@ -105,7 +120,7 @@ class NatsRuntime:
         """
 
         def ask(key: str | None) -> Awaitable[Any]:
-            return self._sender.ask("handle", message, recipient, sender, message_id or key, timeout)
+            return self._sender.ask("handle", message, recipient, sender, message_id, timeout, key)
 
         with cancellation_token.scope() if cancellation_token else nullcontext():
             return await send_from_turn(Outgoing("send", recipient, message, self.codec), ask)
@@ -120,15 +135,75 @@ class NatsRuntime:
         message_id: str | None = None,
     ) -> None:
         """Store a message for every subscriber but `sender`. A handler's waits for its commit."""
-        publish = partial(self._sender.publish, message, topic_id, sender, cancellation_token, message_id)
-        await send_from_turn(Outgoing("publish", topic_id, message, self.codec), publish)
+        if not isinstance(topic_id, TopicId):
+            raise TypeError(f"A topic must be a TopicId, not {topic_id!r}")
+        if handler := holding_handler(self._engine):
+            with cancellation_token.scope() if cancellation_token else nullcontext():
+                await handler.publish(message, topic_id, sender, message_id)
+        else:
+            publish = partial(self._sender.publish, message, topic_id, sender, cancellation_token, message_id)
+            await send_from_turn(Outgoing("publish", topic_id, message, self.codec), publish)
 
     def send_later(
         self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
     ) -> CancellationToken:
-        """Send a message after `delay` seconds, unless the token is cancelled or this process ends first."""
-        start = partial(self._sender.send_later, delay, message, recipient, sender)
-        return schedule_from_turn(Outgoing("schedule", recipient, message, self.codec), start)
+        """Store a message that is due after `delay` seconds, unless the token is cancelled first."""
+        if not delay >= 0:
+            raise ValueError(f"A delay must be 0 seconds or more, not {delay!r}")
+        if not isinstance(recipient, AgentId):
+            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
+        checked_address(recipient)
+        return send_later(self._engine, delay, message, recipient, sender)
+
+    async def schedule(
+        self,
+        name: str,
+        message: Any,
+        recipient: AgentId,
+        *,
+        after: timedelta | float | None = None,
+        at: datetime | None = None,
+        every: timedelta | float | None = None,
+        cron: str | None = None,
+        timezone: str | None = None,
+        sender: AgentId | None = None,
+    ) -> None:
+        """Store a message that is due `after` a time, `at` one, `every` so often, or by `cron`.
+
+        It replaces the recipient's schedule of that name.
+        """
+        when = When.given(self._clock.now(), after, at, every, cron, timezone)
+        await self._set_timer(name, recipient, message, sender, when)
+
+    async def unschedule(self, name: str, recipient: AgentId) -> None:
+        await self._set_timer(name, recipient, None, None, None)
+
+    async def advance_clock(self, by: timedelta | float) -> None:
+        """For tests: move this worker's clock on, and wake the actors of its types that come due."""
+        self._clock.offset += seconds_of("by", by)
+        await self._sender.writes.wait(self._shutdown_timeout)
+        if self._host:
+            await self._host.wake_all()
+
+    async def _set_timer(
+        self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
+    ) -> None:
+        check_schedule(name, recipient)
+        checked_address(recipient)
+        if handler := holding_handler(self._engine):
+            handler.set_timer(SCHEDULE + name, recipient, message, sender, when)
+        else:
+            await set_timer(self._engine, SCHEDULE + name, recipient, message, sender, when)
+
+    def _expect(self, changes: Sequence[MailChange]) -> None:
+        if self._host:
+            self._host.poller.expect(changes)
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise RuntimeStoppedError("The runtime is not open: use `async with NatsRuntime(...)`")
+        return self._open_engine
 
     # Starting and stopping
 
@@ -145,15 +220,20 @@ class NatsRuntime:
             exits.push_async_callback(broker.close)
             post = Post(broker, ledger)
             await exits.enter_async_context(broker.listening(f"reply.{post.id}", post.hear_reply))
+            engine = Engine(ledger, self.codec, self._clock, self._sender, self._handover_timeout)
             host = Host(
-                HostServices(post, self.codec, self._idle_timeout, self._build, self._add_dead_letter)
+                HostServices(
+                    post, engine, self._idle_timeout, self._retention, self._build, self._dead_letters.add
+                )
             )
             exits.push_async_callback(post.tasks.cancel)
             exits.push_async_callback(post.tasks.wait, PATIENCE)
             exits.push_async_callback(self._sender.background.cancel)
+            exits.push_async_callback(self._sender.writes.cancel)
+            exits.push_async_callback(self._sender.writes.wait, max(self._shutdown_timeout, PATIENCE))
             exits.callback(self._stop_sending)
             exits.push_async_callback(host.close, self._shutdown_timeout)
-            self._host = host
+            self._host, self._open_engine = host, engine
             self._sender.open(post)
             self._sender.background.start(post.chase())
             for pattern in list(self._patterns.values()):
@@ -176,7 +256,7 @@ class NatsRuntime:
                 await self._exits.aclose()
 
     def _stop_sending(self) -> None:
-        self._host = None
+        self._host = self._open_engine = None
         self._sender.close()
 
     # Agent types and subscriptions
@@ -265,6 +345,16 @@ class NatsRuntime:
     async def agent_load_state(self, agent: AgentId, state: Mapping[str, Any]) -> None:
         await self._sender.ask("load_state", dict(state), agent)
 
+    async def delete_actor(self, id: AgentId, *, sent: bool = False) -> None:
+        """Delete an actor's state, schedules and records, after the mail that it has by now.
+
+        With `sent`, the schedules and dead letters that it has sent to others go too.
+        """
+        if (handler := self._sender.handler()) and checked_address(id) in dict(handler.chain("")):
+            raise RuntimeError("An actor can't be deleted by a call from its own handler: use after_commit")
+        with outside_turn():
+            await self._sender.ask("delete", sent, id)
+
     async def save_state(self) -> Mapping[str, Any]:
         """The committed state of every actor in the cluster, by `type/key`. This does not queue."""
         states = await self._sender.post.ledger.states()
@@ -286,7 +376,4 @@ class NatsRuntime:
     async def all_dead_letters(self) -> list[DeadLetter]:
         """The same for the whole cluster, from the store."""
         stored = await self._sender.post.ledger.dead_letters(DEAD_LETTER_LIMIT)
-        return [load_dead_letter(self.codec, data) for data in stored]
-
-    def _add_dead_letter(self, data: bytes) -> None:
-        self._dead_letters.add(load_dead_letter(self.codec, data))
+        return [dead_letter(self.codec, *load_dead(id, data)) for id, _, data in stored]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from secrets import token_hex
 from typing import Any
@@ -12,31 +12,33 @@ import anyio
 from .._cancellation import CancellationToken
 from .._errors import RuntimeStoppedError
 from .._ids import AgentId, TopicId
-from .._supervision import DeadLetter, DeadLetterLog
-from .._support._event_loop import threadsafe
+from .._schedules import When
+from .._turns import current_handler
+from ..durable._attempt import Handler
+from ..durable._engine import Outbox
+from ..durable._ledger import MailChange
+from ..durable._letters import Letter, Verb, address_of, derived_id, digest_of, published, text_of
+from ..durable._records import CANCELLED, encode_error, result_of
 from ..serialization._codec import Codec, encode_value
-from ._attempt import Handler, current_handler
-from ._letters import (
-    CANCELLED,
-    Letter,
-    Verb,
-    address_of,
-    derived_id,
-    encode_error,
-    result_of,
-)
 from ._post import Post
 from ._tasks import Tasks, retry_forever
 
+MAX_ADDRESS = 2_000  # a line of the NATS protocol holds 4,096 bytes, and a key of an index about 2,700
+
 
 class Sender:
-    """Sends for a `NatsRuntime`, while that is open."""
+    """Sends for a `NatsRuntime`, while that is open. It is the engine's `Transport`."""
 
-    def __init__(self, codec: Codec, request_timeout: float, dead_letters: DeadLetterLog) -> None:
+    mail_is_in_store = False
+
+    def __init__(
+        self, codec: Codec, request_timeout: float, on_timers: Callable[[Sequence[MailChange]], None]
+    ) -> None:
         self.codec = codec
         self.background = Tasks()
         self._request_timeout = request_timeout
-        self._dead_letters = dead_letters
+        self._on_timers = on_timers
+        self.writes = Tasks()
         self._waits: set[anyio.CancelScope] = set()
         self._open_post: Post | None = None
 
@@ -57,27 +59,33 @@ class Sender:
         sender: AgentId | None = None,
         message_id: str | None = None,
         timeout: float | None = None,
+        key: str | None = None,
     ) -> Any:
-        """A request with the `message_id` of an earlier one gets that one's outcome."""
+        """`key` is that of the step which the request is."""
         if not isinstance(recipient, AgentId):
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
-        post, handler, to = self.post, self.handler(), address_of(recipient)
-        id = derived_id((handler and handler.next_id()) or _checked(message_id) or token_hex(16), to)
+        post, handler, to = self.post, self.handler(), checked_address(recipient)
+        message_id, position = key if message_id is None else message_id, handler and handler.next_id()
+        id = derived_id(position or text_of(message_id) or token_hex(16), to)
         body, chain = encode_value(self.codec, message), handler.chain(id) if handler else ()
-        letter = Letter(id, to, body, verb, _checked(message_id), _text(sender), None, post.id, chain)
+        letter = Letter(id, to, body, verb, text_of(message_id), text_of(sender), None, post.id, chain)
+        if not position:  # or it is what release 0.1.0 may have sent already
+            attempt = "" if letter.reenters else token_hex(16)
+            letter = letter._replace(format=2, attempt=attempt, digest=digest_of(message_id, body))
         timeout = self._request_timeout if timeout is None else timeout
         late = TimeoutError(f"{recipient} did not reply within {timeout} s")
         with self._waiting(timeout, late) as deadline:
             await anyio.lowlevel.checkpoint_if_cancelled()
             if handler:
-                await handler.prepare(id)
+                await handler.prepare(id, key)
             try:
                 with post.request(letter) as inbox:
                     while isinstance(item := await inbox.get(), Letter):
                         if handler:
-                            await handler.reenter(id, item)
+                            await handler.record_call(id, item)
+                            await post.reply(item, await handler.answer(item))
             except BaseException:
-                if self._open_post and not (handler and handler.attempt.abandoned):
+                if self._open_post and not (handler and handler.attempt.interruption):
                     post.give_up(letter, encode_error(late) if deadline.cancel_called else CANCELLED)
                 raise
         return result_of(self.codec, item)
@@ -112,58 +120,55 @@ class Sender:
         message_id: str | None,
         key: str | None = None,
     ) -> None:
-        if not isinstance(topic_id, TopicId):
-            raise TypeError(f"A topic must be a TopicId, not {topic_id!r}")
-        post, handler, body = self.post, self.handler(), encode_value(self.codec, message)
-        id = key or (handler and handler.next_id()) or token_hex(16)
-        details = _checked(message_id) or id, _text(sender), _checked(str(topic_id))
+        """From outside a handler's own code."""
         cancellable = cancellation_token.scope() if cancellation_token else nullcontext()
         late = TimeoutError(f"A publish to {topic_id} was not stored within {self._request_timeout} s")
-        with cancellable, self._waiting(None if handler else self._request_timeout, late):
-            letters = [
-                Letter(derived_id(id, pattern, name), address_of(recipient), body, "handle", *details)
-                for pattern, name in await retry_forever(post.ledger.subscribers, topic_id.type)
-                if (recipient := AgentId(name, topic_id.source)) != sender
-            ]
-            if handler and handler.is_open:
-                handler.attempt.outbox.update((letter.id, letter) for letter in letters)
-            else:
-                await post.send_all(letters)
+        with cancellable, self._waiting(self._request_timeout, late):
+            id = key or token_hex(16)
+            await self.post.send_all(await self._letters(message, topic_id, sender, message_id, id))
 
-    def send_later(
-        self, delay: float, message: Any, recipient: AgentId, sender: AgentId | None
-    ) -> CancellationToken:
-        if not delay >= 0:
-            raise ValueError(f"A delay must be 0 seconds or more, not {delay!r}")
-        if not isinstance(recipient, AgentId):
-            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
-        post, timer = self.post, CancellationToken()
-        letter = Letter(
-            token_hex(16), address_of(recipient), encode_value(self.codec, message), sender=_text(sender)
-        )
+    async def hold_publish(
+        self,
+        outbox: Outbox,
+        message: Any,
+        topic: TopicId,
+        sender: AgentId | None,
+        message_id: str | None,
+        id: str,
+    ) -> None:
+        letters = await self._letters(message, topic, sender, message_id, id)
+        outbox.letters.update((letter.id, letter) for letter in letters)
 
-        async def fire() -> None:
-            with anyio.CancelScope() as scope:
-                timer.add_callback(threadsafe(scope.cancel))
-                await anyio.sleep(delay)
-                if error := await post.unknown(recipient.type):
-                    self._dead_letters.add(DeadLetter(message, recipient, sender, error))
-                else:
-                    post.send(letter)
+    async def _letters(
+        self, message: Any, topic: TopicId, sender: AgentId | None, message_id: str | None, id: str
+    ) -> list[Letter]:
+        post, body = self.post, encode_value(self.codec, message)
+        recipients = [
+            (pattern, recipient)
+            for pattern, name in await retry_forever(post.ledger.subscribers, topic.type)
+            if (recipient := AgentId(name, topic.source)) != sender and checked_address(recipient)
+        ]
+        return published(body, topic, recipients, sender, message_id, id)
 
-        self.background.start(fire())
-        return timer
+    def timer_in_memory(
+        self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
+    ) -> None:
+        """All timers are stored."""
+
+    def notice(self, changes: Sequence[MailChange]) -> None:
+        self._on_timers(changes)
+
+    def in_background(self, work: Callable[[], Any]) -> None:
+        self.writes.start(work())
 
     def handler(self) -> Handler | None:
         """The handler of this runtime that the running code is part of."""
-        handler = current_handler.get()
-        return handler if handler and handler.is_open and handler.attempt.post is self.post else None
+        handler: Handler | None = current_handler.get()
+        return handler if handler and handler.is_open and handler.attempt.engine.transport is self else None
 
 
-def _text(sender: AgentId | None) -> str | None:
-    return _checked(str(sender)) if sender else None
-
-
-def _checked(text: str | None) -> str | None:
-    """Refuse now what could not be packed later, in a parcel that others share."""
-    return None if text is None else str.encode(text).decode()
+def checked_address(id: AgentId) -> str:
+    address = address_of(id)
+    if len(address) > MAX_ADDRESS:
+        raise ValueError(f"The id {str(id)[:40]!r}... is over {MAX_ADDRESS:,} bytes when percent-encoded")
+    return address

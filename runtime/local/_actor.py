@@ -30,18 +30,20 @@ class ActorType:
     registration: Registration
     actors: dict[str, "Actor"] = field(default_factory=dict)
     passivated: dict[str, bytes] = field(default_factory=dict)  # saved states, where there is no store
+    is_class_known: bool = False
 
 
 class Actor(Mailbox):
     """An id's mailbox, and the agent behind it while there is one. Without one, `limit` is 1."""
 
-    __slots__ = ("agent", "changing", "directive", "durable", "failures", "kind", "reentered")
+    __slots__ = ("agent", "changing", "directive", "durable", "failures", "kind", "loaded", "reentered")
 
     def __init__(self, id: AgentId, kind: ActorType) -> None:
         super().__init__(id)
         self.kind = kind
         self.agent: Agent | None = None
         self.durable = False
+        self.loaded: bytes | None = None  # the committed state that a durable actor's agent holds
         self.reentered = False  # by a call whose changes the message that led to it has yet to commit
         self.directive: Directive | None = None
         self.failures: tuple[float, ...] = ()  # when it was lately restarted
@@ -73,6 +75,20 @@ class Actor(Mailbox):
             self.changing = None
             changed.set()
             self.drop_if_unused()
+
+
+class StepBack(BaseException):
+    """Puts the running envelope back at the head of its queue, and runs `first`, if any, in its place."""
+
+    def __init__(self, first: Envelope[Actor] | None) -> None:
+        self.first = first
+
+
+class Blameless(BaseException):
+    """Ends the running envelope with an error that is not its handler's, and so is not supervised."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
 current: ContextVar[Envelope[Actor] | None] = local_envelope

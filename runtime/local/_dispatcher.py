@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from asyncio import CancelledError
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,11 +14,10 @@ import anyio
 from .._cancellation import CancellationToken
 from .._context import MessageContext, handling
 from .._errors import OperationCancelled
-from .._protocols import Agent
 from .._supervision import DeadLetter
 from .._support._event_loop import Loop, Signal, cancellation, threadsafe
 from .._tracing import message_span
-from ._actor import Actor, Directive, current
+from ._actor import Actor, Blameless, Directive, StepBack, current
 from ._lifecycle import Actors
 from ._mailbox import BlockedSender, Envelope, Wait, find_deadlock
 from ._scheduler import Scheduler
@@ -28,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class Dispatcher:
+    handle_durably: Callable[[Envelope[Actor]], Awaitable[Any]]  # set if the store can keep mail
+
     def __init__(self, actors: Actors, on_dead_letter: Callable[[DeadLetter], None]) -> None:
         self.scheduler = Scheduler(self._handle)
         self.tracer: Tracer | None = None
@@ -35,7 +36,7 @@ class Dispatcher:
         self.handled = 0
         self.failures = 0
         self._actors, actors.occupy = actors, self.occupy
-        self._on_dead_letter = on_dead_letter
+        self.on_dead_letter = on_dead_letter
         self._unregistered: set[Actor] = set()  # while they still have messages, which a stop must end
         # These two are bound to an event loop, so they go when the runtime falls idle.
         self._idle: anyio.Event | None = None
@@ -84,6 +85,10 @@ class Dispatcher:
                 envelope.result = await agent.on_message(envelope.message, envelope.ctx)
         except GeneratorExit:
             raise
+        except StepBack as step_back:
+            if envelope.cancelled_with is None:
+                return self._step_back(envelope, step_back.first)
+            error = envelope.cancelled_with
         except BaseException as raised:
             error = self._on_error(envelope, raised)
         try:
@@ -94,6 +99,16 @@ class Dispatcher:
             self._finish(envelope, error)
         if isinstance(error, KeyboardInterrupt | SystemExit) and not envelope.ctx.is_rpc:
             raise error
+        return None
+
+    def _step_back(self, envelope: Envelope[Actor], first: Envelope[Actor] | None) -> None:
+        envelope.actor.put_back(envelope)
+        if first is None:
+            self._start_next(envelope.actor)
+        else:
+            self.pending += 1
+            envelope.actor.running[first] = None
+            self.scheduler.ready.append(first)
 
     async def _handle_slowly(self, envelope: Envelope[Actor]) -> Any:
         """The steps that most messages need none of: activation, a publisher's token, a span, a commit."""
@@ -101,13 +116,18 @@ class Dispatcher:
         with ExitStack() as stack:
             if envelope.token and not envelope.ctx.is_rpc:  # a caller watches its token itself
                 stack.callback(envelope.token.add_callback(threadsafe(partial(self.cancel, envelope))))
+            durable_types, agent = self._actors.durable_types, actor.agent
+            if actor.id.type in durable_types:
+                return await self.handle_durably(envelope)
             if self.tracer:
                 stack.enter_context(
                     message_span(self.tracer, "process", actor.id, envelope.message, envelope.ctx)
                 )
-            agent: Agent | None = actor.agent
             if agent is None or actor.directive:
                 agent = await self._actors.activate(actor)
+                if actor.id.type in durable_types:  # its factory's class was not known until now
+                    stack.close()
+                    return await self.handle_durably(envelope)
             self._start_next(actor)
             result = await agent.on_message(envelope.message, envelope.ctx)
             if actor.durable:
@@ -120,7 +140,9 @@ class Dispatcher:
             cancelled, rest = error.split(anyio.get_cancelled_exc_class())
             if cancelled:
                 error = rest or cancellation()
-        if type(error) in (anyio.get_cancelled_exc_class(), OperationCancelled):
+        if isinstance(error, Blameless):
+            error = error.error
+        elif type(error) in (anyio.get_cancelled_exc_class(), OperationCancelled):
             envelope.ctx.cancellation_token.cancel()
             error = envelope.cancelled_with or cancellation()  # the original belongs to the worker's scope
         elif isinstance(error, Exception):
@@ -184,7 +206,7 @@ class Dispatcher:
             self.cancel(envelope, deadlock)
 
     def _dead_letter(self, envelope: Envelope[Actor], error: BaseException) -> None:
-        self._on_dead_letter(DeadLetter(envelope.message, envelope.actor.id, envelope.ctx.sender, error))
+        self.on_dead_letter(DeadLetter(envelope.message, envelope.actor.id, envelope.ctx.sender, error))
 
     # Ending early
 

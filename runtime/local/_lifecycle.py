@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import Context
 from itertools import islice
@@ -30,6 +30,9 @@ class Actors:
     """Finds, builds and retires the actors of one runtime."""
 
     occupy: Callable[[Actor], AbstractContextManager[None]]  # the dispatcher sets it
+    # These two are set if the store can keep mail.
+    committed_state: Callable[[Actor], Awaitable[bytes | None]] | None = None
+    on_durable_type: Callable[[], None]
 
     def __init__(
         self,
@@ -42,6 +45,8 @@ class Actors:
         self.restarts = 0
         self._runtime = runtime
         self.types: dict[str, ActorType] = {}
+        self.durable_types: set[str] = set()
+        """Those whose actors go through the engine."""
         self._max_concurrency = max_concurrency
         self._store = store
         self._last_used: OrderedDict[Actor, float] = OrderedDict()  # oldest first
@@ -67,8 +72,24 @@ class Actors:
             raise refusal
         return actor
 
+    def may_be_durable(self, type: str) -> bool:
+        """A factory's class may not be known until it has built an agent."""
+        kind = self.types.get(type)
+        return kind is not None and (type in self.durable_types or not kind.is_class_known)
+
+    def note_if_durable(self, type: str, agent_or_class: object) -> None:
+        if kind := self.types.get(type):
+            kind.is_class_known |= hasattr(agent_or_class, "on_message")
+        if (
+            self.committed_state
+            and getattr(agent_or_class, "durable", False)
+            and type not in self.durable_types
+        ):
+            self.durable_types.add(type)
+            self.on_durable_type()
+
     async def add_instance(self, agent: Agent, id: AgentId) -> None:
-        kind = self.types.get(id.type) or ActorType(Registration(None, type(agent)))
+        kind = self.types.get(id.type) or ActorType(Registration(None, type(agent)), is_class_known=True)
         if kind.registration.factory is not None:
             raise ValueError(f"The agent type {id.type!r} is already registered, with a factory")
         if id.key in kind.actors:
@@ -102,12 +123,14 @@ class Actors:
                 agent = await actor.kind.registration.build(self._runtime, actor.id)
                 try:
                     limit = self._limit(agent)
-                    if self._is_saved(agent) and (data := await self._read(actor)) is not None:
+                    self.note_if_durable(actor.id.type, agent)
+                    durable = actor.id.type in self.durable_types or getattr(agent, "durable", False)
+                    if (durable or self._is_saved(agent)) and (data := await self._read(actor)) is not None:
                         await agent.load_state(unpack(data))
                 except BaseException:
                     await close_agent(agent, actor.id)
                     raise
-                actor.agent, actor.limit, actor.durable = agent, limit, getattr(agent, "durable", False)
+                actor.agent, actor.limit, actor.durable = agent, limit, durable
         return actor.agent
 
     async def _await_change(self, actor: Actor) -> None:
@@ -150,12 +173,16 @@ class Actors:
                 actor.directive = None
             await self._deactivate(actor, save=False)
 
+    async def discard(self, actor: Actor) -> None:
+        """Close an agent that is behind what is stored."""
+        await self._deactivate(actor, save=False)
+
     async def _deactivate(self, actor: Actor, *, save: bool) -> None:
         agent, limit = actor.agent, actor.limit
         if agent is None:
             return
         with actor.change():
-            actor.agent, actor.limit = None, 1
+            actor.agent, actor.limit, actor.loaded = None, 1, None
             if save and not actor.durable:
                 try:
                     await self.save(actor, agent)
@@ -168,9 +195,12 @@ class Actors:
     # Saved state
 
     def _is_saved(self, agent: Agent) -> bool:
-        return getattr(agent, "durable", False) or (self.idle_timeout is not None and has_state(agent))
+        return self.idle_timeout is not None and has_state(agent)
 
     async def _read(self, actor: Actor) -> bytes | None:
+        if self.committed_state and actor.id.type in self.durable_types:
+            actor.loaded = await self.committed_state(actor)
+            return actor.loaded
         if self._store is None:
             return actor.kind.passivated.get(actor.id.key)
         return await self._store.load_actor(str(actor.id))

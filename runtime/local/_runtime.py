@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -17,20 +18,34 @@ from .._ids import AgentId, AgentMetadata, AgentType, TopicId
 from .._intervention import InterventionHandler, intervene
 from .._protocols import ActorStore, Agent, AgentT
 from .._registry import Registration, new_type_name
+from .._schedules import SCHEDULE, Clock, When, check_schedule, check_seconds, seconds_of
 from .._subscriptions import Subscription, SubscriptionIndex
 from .._supervision import DeadLetter, DeadLetterLog, RuntimeStats
 from .._support._event_loop import detach
 from .._tracing import find_tracer, message_span
-from .._turns import Outgoing, current_recorder, current_scope, joins_turn, schedule_from_turn, send_from_turn
+from .._turns import (
+    Outgoing,
+    current_recorder,
+    current_scope,
+    joins_turn,
+    outside_turn,
+    schedule_from_turn,
+    send_from_turn,
+)
 from ..serialization._codec import Codec, MessageSerializer
+from ..serialization._packing import unpack
 from ._actor import ActorType, current
 from ._dispatcher import Dispatcher
 from ._lifecycle import Actors
+from ._parts import RuntimeParts
 from ._sender import Phase, Sender
 from ._timers import Timers
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
+
+    from ..durable._attempt import Handler
+    from ._transport import StoreTransport
 
 
 class LocalRuntime:
@@ -39,7 +54,9 @@ class LocalRuntime:
     Args:
         mailbox_size: How many messages may wait for one actor before senders do. None is unbounded.
         idle_timeout: Seconds after which an unused actor that has a factory and a state is passivated.
-        store: Where durable and passivated actors keep their state. Without one, that is in memory.
+        store: Where durable and passivated actors are kept. Without one, only their state is, in memory.
+        retention: Seconds for which a durable actor remembers a message's id, steps and reply.
+        handover_timeout: Seconds for which stored mail that can't be decoded here is left to other processes.
         shutdown_timeout: Seconds for which `close` lets work drain before it cancels the rest.
         dead_letter_limit: How many of the latest dead letters are kept.
         on_dead_letter: Called with each dead letter.
@@ -55,6 +72,8 @@ class LocalRuntime:
         mailbox_size: int | None = 10_000,
         idle_timeout: float | None = None,
         store: ActorStore | None = None,
+        retention: float = 86_400.0,
+        handover_timeout: float = 120.0,
         shutdown_timeout: float = 30.0,
         dead_letter_limit: int = 1_000,
         on_dead_letter: Callable[[DeadLetter], object] | None = None,
@@ -65,8 +84,9 @@ class LocalRuntime:
             raise ValueError(f"mailbox_size must be None, or 1 or more, not {mailbox_size!r}")
         if idle_timeout is not None and not idle_timeout > 0:
             raise ValueError(f"idle_timeout must be None, or more than 0, not {idle_timeout!r}")
-        if not shutdown_timeout >= 0:
-            raise ValueError(f"shutdown_timeout must be 0 or more, not {shutdown_timeout!r}")
+        check_seconds(
+            shutdown_timeout=shutdown_timeout, retention=retention, handover_timeout=handover_timeout
+        )
         if dead_letter_limit < 0:
             raise ValueError(f"dead_letter_limit must be 0 or more, not {dead_letter_limit!r}")
         self.codec = Codec()
@@ -78,10 +98,25 @@ class LocalRuntime:
         self._sender = Sender(
             self._actors, self._dispatcher, self._subscriptions, self._dead_letters, mailbox_size or math.inf
         )
-        self._timers = Timers()
+        self._clock = Clock()
+        self._timers = Timers(self._clock)
         self._shutdown_timeout = shutdown_timeout
         self._interventions = tuple(intervention_handlers or ())
         self._origin = current_recorder()
+        self._durable: StoreTransport | None = None
+        if ledger := getattr(store, "local_ledger", None):
+            from ._transport import StoreTransport
+
+            parts = (
+                self._actors,
+                self._dispatcher,
+                self._sender,
+                self._subscriptions,
+                self._set_timer_in_memory,
+            )
+            self._durable = StoreTransport(
+                RuntimeParts(self.codec, self._clock, *parts), ledger(), retention, handover_timeout
+            )
 
     # Sending
 
@@ -104,11 +139,13 @@ class LocalRuntime:
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         ctx = MessageContext(sender, None, True, None, message_id)
         if current_scope.get() is not None and not self._joins_turn(recipient):
-            request = partial(self._request, message, recipient, ctx, cancellation_token, timeout)
+            handler = self._durable.holder() if self._durable else None
+            request = partial(self._request, message, recipient, ctx, cancellation_token, timeout, handler)
             return await send_from_turn(self._outgoing("send", recipient, message), request)
-        if timeout is None and not self._interventions and not self._dispatcher.tracer:
+        is_plain = timeout is None and not self._interventions and not self._dispatcher.tracer
+        if is_plain and not (self._durable and self._actors.may_be_durable(recipient.type)):
             return await self._sender.request(message, recipient, ctx, cancellation_token)
-        return await self._request(message, recipient, ctx, cancellation_token, timeout)
+        return await self._request(message, recipient, ctx, cancellation_token, timeout, None)
 
     async def _request(
         self,
@@ -117,15 +154,20 @@ class LocalRuntime:
         ctx: MessageContext,
         token: CancellationToken | None,
         timeout: float | None,
+        handler: Handler | None,
         key: str | None = None,
     ) -> Any:
+        request: Callable[..., Awaitable[Any]] = self._sender.request
+        if self._durable and (handler or self._actors.may_be_durable(recipient.type)):
+            ctx = self._durable.request_context(ctx, recipient, handler, key)
+            request = partial(self._durable.request, key=key)
         sender, ctx._id = ctx.sender, ctx._id or key
         with self._span("send", recipient, message, ctx), self._dispatcher.busy():
             with anyio.move_on_after(timeout):
                 message = await self._intervene(
                     "on_send", message, token, message_context=ctx, recipient=recipient
                 )
-                reply = await self._sender.request(message, recipient, ctx, token)
+                reply = await request(message, recipient, ctx, token)
                 return await self._intervene("on_response", reply, token, sender=recipient, recipient=sender)
             raise TimeoutError(f"{recipient} did not reply within {timeout} s")
 
@@ -145,11 +187,15 @@ class LocalRuntime:
         if not isinstance(topic_id, TopicId):
             raise TypeError(f"A topic must be a TopicId, not {topic_id!r}")
         ctx = MessageContext(sender, topic_id, False, None, message_id)
-        if current_scope.get() is not None:
+        if self._durable and self._durable.holder():
+            await self._publish(message, topic_id, ctx, cancellation_token)
+        elif current_scope.get() is not None:
             publish = partial(self._publish, message, topic_id, ctx, cancellation_token)
             await send_from_turn(self._outgoing("publish", topic_id, message), publish)
         elif self._interventions or self._dispatcher.tracer:
             await self._publish(message, topic_id, ctx, cancellation_token)
+        elif self._durable and self._actors.durable_types:
+            await self._durable.publish(message, topic_id, ctx, cancellation_token)
         else:
             await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
 
@@ -162,6 +208,7 @@ class LocalRuntime:
         key: str | None = None,
     ) -> None:
         sender, ctx._id = ctx.sender, ctx._id or key
+        given_id = ctx._id if isinstance(ctx._id, str) else None
         with self._span("publish", topic_id, message, ctx), self._dispatcher.busy():
             try:
                 message = await self._intervene(
@@ -171,29 +218,85 @@ class LocalRuntime:
                 return None
             except Exception as error:
                 return self._dead_letters.add(DeadLetter(message, topic_id, sender, error))
-            return await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
+            if self._durable is None:
+                return await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
+            if handler := self._durable.holder():
+                return await handler.publish(message, topic_id, sender, given_id)
+            return await self._durable.publish(message, topic_id, ctx, cancellation_token)
 
     def send_later(
         self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
     ) -> CancellationToken:
         """Send a message after `delay` seconds, unless the token is cancelled or the runtime stops first.
 
-        The reply is dropped, and a failure becomes a dead letter.
+        The reply is dropped, and a failure becomes a dead letter. One for a durable actor outlasts a stop.
         """
         if not delay >= 0:
             raise ValueError(f"A delay must be 0 seconds or more, not {delay!r}")
         if not isinstance(recipient, AgentId):
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         self._sender.admit(is_rpc=True)
-
-        async def send() -> None:
-            try:
-                await self.send_message(message, recipient, sender=sender)
-            except Exception as error:
-                self._dead_letters.add(DeadLetter(message, recipient, sender, error))
-
-        start = partial(self._timers.start, delay, send)
+        if self._durable and (self._durable.holder() or recipient.type in self._actors.durable_types):
+            return self._durable.send_later(delay, message, recipient, sender)
+        start = partial(self._timers.start, delay, partial(self._send_when_due, message, recipient, sender))
         return schedule_from_turn(self._outgoing("schedule", recipient, message), start)
+
+    async def schedule(
+        self,
+        name: str,
+        message: Any,
+        recipient: AgentId,
+        *,
+        after: timedelta | float | None = None,
+        at: datetime | None = None,
+        every: timedelta | float | None = None,
+        cron: str | None = None,
+        timezone: str | None = None,
+        sender: AgentId | None = None,
+    ) -> None:
+        """Send a message `after` a time, `at` one, `every` so often, or by `cron` in a `timezone` (UTC).
+
+        It replaces the recipient's schedule of that name. For a durable recipient it is stored.
+        """
+        when = When.given(self._clock.now(), after, at, every, cron, timezone)
+        await self._set_timer(name, recipient, message, sender, when)
+
+    async def unschedule(self, name: str, recipient: AgentId) -> None:
+        """Remove a recipient's schedule, if it has one of that name."""
+        await self._set_timer(name, recipient, None, None, None)
+
+    async def advance_clock(self, by: timedelta | float) -> None:
+        """For tests: move this runtime's timers and schedules on, and queue the messages that come due."""
+        seconds = seconds_of("by", by)
+        self._clock.offset += seconds
+        await self._timers.advance(seconds)
+        if self._durable:
+            await self._durable.wake_all()
+
+    async def _set_timer(
+        self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
+    ) -> None:
+        check_schedule(name, recipient)
+        self._sender.admit(is_rpc=True)
+        name = SCHEDULE + name
+        if self._durable and (handler := self._durable.holder()):
+            handler.set_timer(name, recipient, message, sender, when)
+        elif self._durable and self._durable.stores_timers(recipient):
+            await self._durable.set_timer(name, recipient, message, sender, when)
+        else:
+            with outside_turn():
+                self._set_timer_in_memory(name, recipient, message, sender, when)
+
+    def _set_timer_in_memory(
+        self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
+    ) -> None:
+        self._timers.set(recipient, name, when, partial(self._send_when_due, message, recipient, sender))
+
+    async def _send_when_due(self, message: Any, recipient: AgentId, sender: AgentId | None) -> None:
+        try:
+            await self.send_message(message, recipient, sender=sender)
+        except Exception as error:
+            self._dead_letters.add(DeadLetter(message, recipient, sender, error))
 
     def _outgoing(self, verb: str, to: AgentId | TopicId, message: Any) -> Outgoing:
         return Outgoing(verb, to, message, self.codec, self._origin)
@@ -232,6 +335,8 @@ class LocalRuntime:
         self._sender.phase = Phase.RUNNING
         self._dispatcher.tracer = self._dispatcher.tracer or find_tracer()
         self._dispatcher.scheduler.allow()
+        if self._durable:
+            self._durable.poll()
 
     async def stop_when_idle(self) -> None:
         """Wait until no message is queued or being handled, then stop. Timers are not waited for."""
@@ -271,6 +376,8 @@ class LocalRuntime:
             await shut_down()
 
     async def _stop_when_idle(self) -> None:
+        if self._durable:
+            await self._durable.wake_all()
         await self._dispatcher.until_idle()
         await self._shut_down(Phase.STOPPING, 0)
 
@@ -288,6 +395,8 @@ class LocalRuntime:
         dispatcher = self._dispatcher
         self._sender.phase = max(self._sender.phase, phase)
         self._timers.cancel_all()
+        if self._durable:
+            self._durable.stop_polling()
         try:
             if dispatcher.pending and self._sender.phase < Phase.STOPPED:
                 if phase is Phase.STOPPING:
@@ -302,6 +411,9 @@ class LocalRuntime:
                 await dispatcher.abort(_stopped)
             if not dispatcher.pending:
                 dispatcher.scheduler.ready.clear()  # of those that were refused
+            if self._durable:
+                with anyio.CancelScope(shield=True):
+                    await self._durable.settle()
 
     # Agent types and subscriptions. All of it works before the runtime is started.
 
@@ -315,6 +427,7 @@ class LocalRuntime:
         """Have `agent_factory` build the actor for each key of `type`, when it is first needed."""
         name = new_type_name(type, agent_factory, self._actors.types)
         self._actors.types[name] = ActorType(Registration(agent_factory, expected_class))
+        self._actors.note_if_durable(name, expected_class or agent_factory)
         return AgentType(name)
 
     async def add_subscription(self, subscription: Subscription) -> None:
@@ -343,6 +456,7 @@ class LocalRuntime:
         """
         name = type.type if isinstance(type, AgentType) else type
         self._subscriptions.forget(name)
+        self._actors.durable_types.discard(name)
         if kind := self._actors.types.pop(name, None):
             self._dispatcher.refuse_unregistered(list(kind.actors.copy().values()))
 
@@ -373,10 +487,31 @@ class LocalRuntime:
 
     async def agent_save_state(self, agent: AgentId) -> Mapping[str, Any]:
         """An actor's state right now, even halfway through a message."""
+        if (
+            self._durable
+            and agent.type in self._actors.durable_types
+            and (data := await self._durable.state_if_elsewhere(agent))
+        ):
+            return dict(unpack(data))
         return await (await self._actors.agent(agent)).save_state()
 
     async def agent_load_state(self, agent: AgentId, state: Mapping[str, Any]) -> None:
-        await self._actors.load_state(agent, state)
+        if self._actors.may_be_durable(agent.type) and agent.type not in self._actors.durable_types:
+            await self._actors.agent(agent)  # to learn its class
+        if self._durable and agent.type in self._actors.durable_types:
+            await self._durable.command("load_state", dict(state), agent)
+        else:
+            await self._actors.load_state(agent, state)
+
+    async def delete_actor(self, id: AgentId, *, sent: bool = False) -> None:
+        """Delete a durable actor's state, mail, schedules and records, once its running handler has ended.
+
+        With `sent`, the mail, schedules and dead letters that it has sent to others go too.
+        """
+        if self._durable is None or id.type not in self._actors.durable_types:
+            raise ValueError(f"{id.type!r} is not registered as durable, on a store from open_store")
+        with outside_turn():
+            await self._durable.command("delete", sent, id)
 
     async def save_state(self) -> Mapping[str, Any]:
         """The state of each actor by `type/key`, except those that are passivated to a store."""
@@ -386,7 +521,7 @@ class LocalRuntime:
         """Load what `save_state` gave. Ids whose type is not registered here are skipped."""
         for id, agent_state in [(AgentId.from_str(key), value) for key, value in state.items()]:
             if id.type in self._actors.types:
-                await self._actors.load_state(id, agent_state)
+                await self.agent_load_state(id, agent_state)
 
     # Watching
 

@@ -96,6 +96,27 @@ class Sender:
                 await self._wait_for_room(actors, ctx, token)
                 actors, missing = self._subscribers(topic, ctx.sender)
                 break
+        self._post_all(message, topic, ctx, token, actors, missing)
+
+    async def make_room(self, topic: TopicId, ctx: MessageContext, token: CancellationToken | None) -> None:
+        """The first half of `broadcast`, for a publish that is stored or committed before it is delivered."""
+        await self._enter(ctx, token)
+        await self._wait_for_room(self._subscribers(topic, ctx.sender)[0], ctx, token)
+
+    def deliver(
+        self, message: Any, topic: TopicId, ctx: MessageContext, token: CancellationToken | None
+    ) -> None:
+        self._post_all(message, topic, ctx, token, *self._subscribers(topic, ctx.sender))
+
+    def _post_all(
+        self,
+        message: Any,
+        topic: TopicId,
+        ctx: MessageContext,
+        token: CancellationToken | None,
+        actors: list[Actor],
+        missing: list[tuple[AgentId, Exception]],
+    ) -> None:
         post, sender = self._dispatcher.post, ctx.sender
         for actor in actors:
             post(Envelope(message, MessageContext(sender, topic, False, None, ctx), actor, None, token))
@@ -106,11 +127,11 @@ class Sender:
     def _subscribers(
         self, topic: TopicId, sender: AgentId | None
     ) -> tuple[list[Actor], list[tuple[AgentId, Exception]]]:
-        """The actors that a topic reaches, and the ids that it should but cannot."""
-        actors, find = [], self._actors.find
+        """The actors that a topic reaches in memory, and the ids that it should but cannot."""
+        actors, find, stored = [], self._actors.find, self._actors.durable_types
         missing: list[tuple[AgentId, Exception]] = []
         for type, key in self._subscriptions.route(topic):
-            if sender is None or type != sender.type or key != sender.key:
+            if (sender is None or type != sender.type or key != sender.key) and type not in stored:
                 try:
                     actors.append(find(type, key))
                 except UnknownRecipientError as error:

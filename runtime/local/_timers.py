@@ -7,38 +7,71 @@ import anyio
 
 from .._cancellation import CancellationToken
 from .._errors import OperationCancelled
+from .._ids import AgentId
+from .._schedules import Clock, When
 from .._support._event_loop import detach, threadsafe
 from ._actor import current
 
+Action = Callable[[], Awaitable[None]]
+
 
 class Timers:
-    __slots__ = ("_pending",)
+    __slots__ = ("_clock", "_named", "_pending")
 
-    def __init__(self) -> None:
-        self._pending: set[CancellationToken] = set()
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._pending: dict[CancellationToken, anyio.CancelScope] = {}  # each scope ends when it is due
+        self._named: dict[tuple[AgentId, str], CancellationToken] = {}
 
     def __len__(self) -> int:
         return sum(not timer.is_cancelled() for timer in self._pending)
 
-    def start(self, delay: float, action: Callable[[], Awaitable[None]]) -> CancellationToken:
-        timer, deadline = CancellationToken(), anyio.current_time() + delay
+    def start(self, delay: float, action: Action) -> CancellationToken:
+        timer, scope = CancellationToken(), anyio.CancelScope(deadline=anyio.current_time() + delay)
 
         async def fire() -> None:
             current.set(None)  # a new chain: whoever set the timer is not waiting for it
             try:
-                with anyio.CancelScope() as scope:
+                with scope:
                     timer.add_callback(threadsafe(scope.cancel))
-                    await anyio.sleep_until(deadline)
+                    await anyio.sleep_forever()
             finally:
-                self._pending.discard(timer)
+                self._pending.pop(timer, None)
             if not timer.is_cancelled():
                 with suppress(OperationCancelled):  # as asyncio ignores a task that is cancelled
                     await action()
 
         detach(fire)
-        self._pending.add(timer)
+        self._pending[timer] = scope
         return timer
 
+    def set(self, recipient: AgentId, name: str, when: When | None, action: Action) -> None:
+        """Replace a recipient's timer of this name or, with no `when`, remove it."""
+        if earlier := self._named.pop((recipient, name), None):
+            earlier.cancel()
+        if when is None:
+            return
+
+        async def fire() -> None:
+            try:
+                await action()
+            finally:
+                # Only now, so that times which pass during a slow handler do not pile up behind it.
+                if self._named.get((recipient, name)) is timer:
+                    self.set(recipient, name, when.next(self._clock.now()), action)
+
+        timer = self._named[recipient, name] = self.start(max(when.due - self._clock.now(), 0), fire)
+
+    async def advance(self, seconds: float) -> None:
+        """Bring every timer nearer, and wait until those that are then due have fired."""
+        for scope in self._pending.values():
+            scope.deadline -= seconds
+        now = anyio.current_time()
+        due = [timer for timer, scope in self._pending.items() if scope.deadline <= now]
+        while any(timer in self._pending for timer in due):
+            await anyio.lowlevel.checkpoint()
+
     def cancel_all(self) -> None:
+        self._named.clear()
         while self._pending:
-            self._pending.pop().cancel()
+            self._pending.popitem()[0].cancel()

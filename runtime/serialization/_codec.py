@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, runtime_checkable
@@ -44,6 +45,10 @@ class UnknownPayload:
     type_name: str
     data_content_type: str
     payload: bytes
+
+
+class UnknownShapeError(SerializationError):
+    """A message is well formed, but its type is not registered here, or is another version of it."""
 
 
 class _ModelSerializer(Generic[T]):
@@ -157,13 +162,62 @@ def encode_value(codec: Codec, value: Any) -> bytes:
     return _TYPED + codec.encode(value)
 
 
-def decode_value(codec: Codec, body: bytes) -> Any:
-    if body[:1] not in (_PLAIN, _TYPED):
+def decode_value(codec: Codec, body: bytes, *, whole: bool = False) -> Any:
+    """With `whole`, a message is refused if its class here would drop one of its fields."""
+    if body[:1] == _PLAIN:
+        return unpack(body[1:])
+    if body[:1] != _TYPED or not (name := type_name_of(body)):
         raise SerializationError("Cannot decode the data: it is not an encoded message")
-    value = codec.decode(body[1:]) if body[:1] == _TYPED else unpack(body[1:])
+    try:
+        value = codec.decode(body[1:])
+    except SerializationError as error:
+        raise UnknownShapeError(str(error)) from error
     if isinstance(value, UnknownPayload):
-        raise SerializationError(f"The message type {value.type_name} is not registered where it arrived")
+        raise UnknownShapeError(f"The message type {name} is not registered where it arrived")
+    again = _TYPED + codec.encode(value) if whole else body
+    if again != body and (field := next(_dropped(payload_of(body)[1], payload_of(again)[1]), None)):
+        raise UnknownShapeError(f"The message type {name} has no field {field!r} where it arrived")
     return value
+
+
+def type_name_of(body: bytes) -> str:
+    """What an encoded value is, without its class. Empty if it is damaged."""
+    with suppress(SerializationError):
+        match body[:1], unpack(body[1:]):
+            case b"t", [str(name), str(), bytes()]:
+                return name
+            case b"p", value:
+                return type(value).__name__
+    return ""
+
+
+def payload_of(body: bytes) -> tuple[str | None, Any]:
+    """An encoded value's registered type, if it has one, and its content as plain data."""
+    value = unpack(body[1:])
+    if body[:1] != _TYPED:
+        return None, value
+    name, content_type, payload = value
+    with suppress(ValueError):  # a serializer of the user's own may mean something else by these
+        if content_type == MSGPACK_DATA_CONTENT_TYPE:
+            return name, unpack(payload)
+        if content_type == JSON_DATA_CONTENT_TYPE:
+            return name, json.loads(payload)
+    return name, payload
+
+
+def _dropped(sent: Any, kept: Any) -> Iterator[str]:
+    """The paths of the fields that one has and the other lacks."""
+    if isinstance(sent, dict) and isinstance(kept, dict):
+        if not all(type(key) is str for key in (*sent, *kept)):  # JSON and msgpack differ in such keys
+            sent, kept = (dict(enumerate(each.values())) for each in (sent, kept))
+        for key, item in sent.items():
+            if key not in kept:
+                yield str(key)
+            else:
+                yield from (f"{key}.{path}" for path in _dropped(item, kept[key]))
+    elif isinstance(sent, list | tuple) and isinstance(kept, list | tuple):
+        for item, other in zip(sent, kept, strict=False):
+            yield from _dropped(item, other)
 
 
 def _class_names(serializers: Sequence[MessageSerializer[Any]]) -> set[str]:

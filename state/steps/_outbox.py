@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken, DefaultTopicId, SerializationError, TopicId
-from greenroom.runtime._internal import Outgoing, decode_value, encode_value, logger, outside_turn
+from greenroom.runtime._internal import EffectKey, Outgoing, decode_value, encode_value, logger, outside_turn
 
 from ._scope import Scope
 from ._step import Step
@@ -24,11 +24,13 @@ class StepOutbox:
         recorded = step and await step.recall()
         if recorded and recorded[0] is not None:
             return decode_value(outgoing.codec, recorded[0])
-        key = await step.start() if step and not recorded else None
+        key = step.entry.effect_key if step and step.entry else None  # if its reply went unrecorded
+        if step and not recorded:
+            key = await step.start()
 
         async def leave() -> Any:
             with outside_turn():
-                return await send(key)
+                return await send(key and EffectKey(key))
 
         if step is None or recorded:
             _announce(outgoing)

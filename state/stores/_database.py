@@ -2,12 +2,21 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+from typing import Any, ClassVar, TypeVar
+
+import anyio
 
 from .._errors import StoreError
 from ..journal._log import Append
-from ._group_commit import GroupCommit
+from ._actor_commits import ActorWrite
+from ._group_commit import GroupCommit, Retry
+
+T = TypeVar("T")
+
+Statement = tuple[Any, ...]
+"""A query, and then its values."""
 
 READ_JOURNAL = """
     SELECT position, checksum, data FROM (
@@ -21,6 +30,12 @@ READ_JOURNAL = """
 class Database(ABC):
     """Each method raises `StoreError` when the database fails. A write first waits out an outage."""
 
+    NOW: ClassVar[str]
+    """SQL for the database's own time, in seconds since 1970."""
+
+    retry: Retry
+    is_closed = False
+    _actor_writes: GroupCommit[ActorWrite]
     _appends: GroupCommit[Append]
     _saves: GroupCommit[bytes]
     _deletes: GroupCommit[None]
@@ -35,6 +50,28 @@ class Database(ABC):
 
     async def scrub(self) -> None:  # noqa: B027
         """After a delete, clear what was deleted from any file that is ours to keep."""
+
+    @abstractmethod
+    def with_rows(self, columns: str, rows: Sequence[Sequence[str | None]], query: str) -> Statement:
+        """Give a query the table `wanted`, of texts. That takes a parameter for each column."""
+
+    @abstractmethod
+    async def write(self, *statements: Statement) -> Sequence[Sequence[Any]]:
+        """Run statements that are safe to repeat, in one transaction. Returns the rows of the last."""
+
+    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Make a call that is safe to repeat, and wait out an outage as a write does."""
+        deadline = monotonic() + self.retry.timeout
+        while True:
+            try:
+                return await call()
+            except StoreError as error:
+                if self.is_closed or not self.retry.is_outage(_root(error)) or monotonic() >= deadline:
+                    raise
+            await anyio.sleep(0.2)
+
+    async def write_actor(self, key: str, write: ActorWrite) -> bool:
+        return await self._actor_writes.submit(key, write, write.size)
 
     async def append(self, append: Append) -> bool:
         """As `AppendLog` says."""
@@ -53,7 +90,8 @@ class Database(ABC):
         await self._deletes.settle(id)
 
     async def close(self) -> None:
-        for writes in (self._appends, self._saves, self._deletes):
+        self.is_closed = True
+        for writes in (self._appends, self._saves, self._deletes, self._actor_writes):
             await writes.close()
 
     @abstractmethod
@@ -84,6 +122,11 @@ class Database(ABC):
 
     async def break_lock(self, id: str) -> None:
         raise StoreError("Only PostgreSQL can take a lock from a process that lives")
+
+
+def _root(error: StoreError) -> StoreError:
+    """A queue raises a copy of the error that it met."""
+    return _root(error.__cause__) if isinstance(error.__cause__, StoreError) else error
 
 
 def unstored_part(append: Append, journal: Sequence[Sequence[Any]]) -> Append | None:

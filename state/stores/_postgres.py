@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 from .._errors import StoreError
 from ..journal._log import Append
-from ._database import READ_JOURNAL, Database, lock_number, unstored_part
+from ._actor_commits import ActorWrite, write_to_postgres
+from ._database import READ_JOURNAL, Database, Statement, lock_number, unstored_part
 from ._group_commit import GroupCommit, Retry
 from ._postgres_locks import ADVISORY_HOLDERS, PostgresLocks
 from ._postgres_server import Server, is_outage
@@ -53,10 +55,13 @@ _TABLES = """
 
 
 class PostgresDatabase(Database):
+    NOW = "extract(epoch FROM statement_timestamp())::float8"
+
     def __init__(self, server: Server, outage_timeout: float, grace_period: float) -> None:
         self._server = server
         self._locks = PostgresLocks(server, outage_timeout, grace_period)
-        retry = Retry(outage_timeout, is_outage)
+        retry = self.retry = Retry(outage_timeout, is_outage)
+        self._actor_writes = GroupCommit(self._write_actors, retry)
         self._appends = GroupCommit(self._append_all, retry)
         self._saves = GroupCommit(self._save_all, retry)
         self._deletes = GroupCommit(self._delete_all, retry)
@@ -81,6 +86,14 @@ class PostgresDatabase(Database):
 
     async def fetch(self, query: str, *values: Any) -> Sequence[Sequence[Any]]:
         return await self._server.fetch(query, *values)
+
+    def with_rows(self, columns: str, rows: Sequence[Sequence[str | None]], query: str) -> Statement:
+        values = list(zip(*rows, strict=True))
+        arrays = ", ".join(f"${number}::text[]" for number in range(1, len(values) + 1))
+        return (
+            f"WITH wanted ({columns}) AS NOT MATERIALIZED (SELECT * FROM unnest({arrays})) {query}",
+            *values,
+        )
 
     async def upgrade(self) -> None:
         async with self._upgrading:
@@ -139,6 +152,22 @@ class PostgresDatabase(Database):
         return self._version >= 2
 
     # Writes
+
+    async def write(self, *statements: Statement) -> Sequence[Sequence[Any]]:
+        return await self.patiently(partial(self._transact, statements))
+
+    async def _transact(self, statements: Sequence[Statement]) -> Sequence[Sequence[Any]]:
+        await self.upgrade()
+        if len(statements) == 1:
+            return await self._server.fetch(*statements[0])
+        async with self._server.transaction() as connection:
+            results: list[Sequence[Sequence[Any]]] = [await connection.fetch(*each) for each in statements]
+        return results[-1]
+
+    async def _write_actors(self, writes: dict[str, ActorWrite]) -> set[str]:
+        await self.upgrade()
+        timeout = _SECONDS_A_TRY + sum(write.size for write in writes.values()) / _BYTES_A_SECOND
+        return await write_to_postgres(partial(self._server.fetch, timeout=timeout), writes)
 
     async def _append_all(self, appends: dict[str, Append]) -> set[str]:
         await self.upgrade()

@@ -1,5 +1,6 @@
 """SQLite, in WAL mode with full syncs. One connection writes and one reads, both off the event loop."""
 
+import json
 import sqlite3
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +15,8 @@ import anyio.to_thread
 from .._errors import DamagedJournalError, StoreError
 from ..journal._log import Append
 from . import _file_locks
-from ._database import READ_JOURNAL, Database, unstored_part
+from ._actor_commits import ActorWrite, write_to_sqlite
+from ._database import READ_JOURNAL, Database, Statement, unstored_part
 from ._errors import UnstorableError
 from ._group_commit import GroupCommit, Retry
 from ._sqlite_writer import WriterThread
@@ -53,7 +55,10 @@ _SAVE = f"INSERT OR REPLACE INTO greenroom_actors (key, data, store_version) VAL
 
 
 class SqliteDatabase(Database):
+    NOW = "(julianday('now') - 2440587.5) * 86400"
+
     _writer: WriterThread
+    _transactions: GroupCommit[tuple[Sequence[Statement], list[Any]]]
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -66,7 +71,9 @@ class SqliteDatabase(Database):
         database = cls(path)
         await database._in_thread(partial(database._connect, create))
         database._writer = WriterThread()
-        retry = Retry(outage_timeout, _is_outage)
+        retry = database.retry = Retry(outage_timeout, _is_outage)
+        database._actor_writes = database._group_commit(database._write_actor, retry)
+        database._transactions = database._group_commit(database._transact, retry)
         database._appends = database._group_commit(database._append, retry)
         database._saves = database._group_commit(database._save, retry)
         database._deletes = database._group_commit(database._delete, retry)
@@ -87,8 +94,20 @@ class SqliteDatabase(Database):
 
         await self._in_thread(empty_log)
 
+    def with_rows(self, columns: str, rows: Sequence[Sequence[str | None]], query: str) -> Statement:
+        numbers = range(1, len(columns.split(",")) + 1)
+        fields = ", ".join(f"json_extract(value, '$[{number - 1}]')" for number in numbers)
+        wanted = f"WITH wanted ({columns}) AS (SELECT {fields} FROM json_each($1))"
+        return (f"{wanted} {query}", json.dumps(rows), *(None for _ in numbers[1:]))
+
+    async def write(self, *statements: Statement) -> Sequence[Sequence[Any]]:
+        rows: list[Any] = []
+        await self._transactions.submit(str(id(rows)), (statements, rows))
+        return rows
+
     async def close(self) -> None:
         await super().close()
+        await self._transactions.close()
         self._writer.stop()
         await self._in_thread(self._disconnect)
         for id in list(self._held):
@@ -166,6 +185,15 @@ class SqliteDatabase(Database):
         )
         for position, row in enumerate(append.rows, append.position):
             self._writing.execute(_ADD_ROW, (id, position, row))
+        return True
+
+    def _write_actor(self, _: str, write: ActorWrite) -> bool:
+        return write_to_sqlite(self._writing, write)
+
+    def _transact(self, _: str, transaction: tuple[Sequence[Statement], list[Any]]) -> bool:
+        statements, rows = transaction
+        for query, *values in statements:
+            rows[:] = self._writing.execute(query, _numbered(*values)).fetchall()
         return True
 
     def _save(self, key: str, data: bytes) -> bool:

@@ -14,6 +14,9 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
+from greenroom.runtime import AgentId
+from greenroom.runtime.durable._letters import address_of
+
 from .._errors import (
     ConversationBusyError,
     ConversationError,
@@ -30,8 +33,9 @@ from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal, checked_about
 from ..steps._ask import moment
 from ..steps._scope import Scope
-from ._cluster_tables import PostgresLedger
+from ._actors import StoredActors
 from ._database import READ_JOURNAL, Database
+from ._ledger import StoredLedger
 from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
 from ._shielded import ShieldedTask
@@ -48,6 +52,8 @@ class Store:
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._ledger = StoredLedger(database)
+        self.actors = StoredActors(database, self._ledger)
         self._kept: dict[str, Append] = {}  # what an outage kept back, by conversation
         self._recent: dict[str, Journal] = {}
 
@@ -209,15 +215,26 @@ class Store:
         return pruned
 
     async def load_actor(self, key: str) -> bytes | None:
-        rows = await self._database.fetch("SELECT data FROM greenroom_actors WHERE key = $1", key)
-        return bytes(rows[0][0]) if rows else None
+        """What `save_actor` last stored or, if it stored nothing, the state of the durable actor `key`."""
+        if rows := await self._database.fetch("SELECT data FROM greenroom_actors WHERE key = $1", key):
+            return bytes(rows[0][0])
+        try:
+            address = address_of(AgentId.from_str(key))
+        except ValueError:
+            return None
+        return await self._ledger.state(address)
 
     async def save_actor(self, key: str, data: bytes) -> None:
         await self._database.save_actor(key, data)
 
-    async def ledger(self) -> PostgresLedger:
-        """The tables of a cluster. `NatsRuntime` is built on this."""
-        return await PostgresLedger.open(self._database)
+    async def ledger(self) -> StoredLedger:
+        """The tables of durable actors, made ready for a cluster. `NatsRuntime` is built on this."""
+        await self._database.prepare_for_cluster()
+        return self._ledger
+
+    def local_ledger(self) -> StoredLedger:
+        """The same tables as they are. `LocalRuntime` is built on this."""
+        return self._ledger
 
     @asynccontextmanager
     async def journal(self, id: str, *, keep: bool = False) -> AsyncIterator[Journal]:

@@ -34,9 +34,6 @@ _CLUSTER_TABLES = [
     """CREATE TABLE IF NOT EXISTS greenroom_cluster_letters (
         actor TEXT COLLATE "C", letter TEXT COLLATE "C", part TEXT COLLATE "C", data BYTEA NOT NULL,
         written TIMESTAMPTZ NOT NULL DEFAULT now(), PRIMARY KEY (letter, actor, part))""",
-    "CREATE INDEX IF NOT EXISTS greenroom_cluster_by_age ON greenroom_cluster_letters (written)",
-    """CREATE INDEX IF NOT EXISTS greenroom_cluster_dead ON greenroom_cluster_letters (written)
-        WHERE part = 'dead'""",
     """CREATE TABLE IF NOT EXISTS greenroom_cluster_subscriptions (
         pattern TEXT COLLATE "C", agent_type TEXT, PRIMARY KEY (pattern, agent_type))""",
 ]
@@ -70,17 +67,57 @@ def _listing_columns(dialect: Dialect) -> list[str]:
     ]
 
 
+_MOVE_CLUSTER_TABLES = [
+    "LOCK greenroom_cluster_actors, greenroom_cluster_letters",
+    "INSERT INTO greenroom_durable_actors SELECT actor, epoch, commits, 1, 1 FROM greenroom_cluster_actors",
+    """INSERT INTO greenroom_durable_states
+        SELECT actor, 0, state, 1 FROM greenroom_cluster_actors WHERE state IS NOT NULL""",
+    """INSERT INTO greenroom_durable_records
+        SELECT actor, letter, part, data, NULL, extract(epoch FROM written), 1
+        FROM greenroom_cluster_letters""",
+    "DROP TABLE greenroom_cluster_actors, greenroom_cluster_letters",
+]
+
+
+def _durable_tables(dialect: Dialect) -> list[str]:
+    is_sqlite = dialect == "sqlite"
+    name, blob = ("TEXT", "BLOB") if is_sqlite else ('TEXT COLLATE "C"', "BYTEA")
+    number = "INTEGER PRIMARY KEY" if is_sqlite else "BIGINT GENERATED ALWAYS AS IDENTITY"
+    time, version = "DOUBLE PRECISION NOT NULL", "store_version SMALLINT NOT NULL"
+    return [
+        f"""CREATE TABLE greenroom_durable_actors (
+            actor {name} PRIMARY KEY, epoch BIGINT NOT NULL, commits BIGINT NOT NULL,
+            last_commits BIGINT NOT NULL, {version})""",
+        f"""CREATE TABLE greenroom_durable_states (
+            actor {name}, position BIGINT, data {blob} NOT NULL, {version}, PRIMARY KEY (actor, position))""",
+        f"""CREATE TABLE greenroom_durable_records (
+            actor {name}, letter {name}, part {name}, data {blob} NOT NULL, sender {name}, written {time},
+            {version}, PRIMARY KEY (actor, letter, part))""",
+        "CREATE INDEX greenroom_durable_by_age ON greenroom_durable_records (written)",
+        "CREATE INDEX greenroom_durable_dead ON greenroom_durable_records (written) WHERE part = 'dead'",
+        f"""CREATE TABLE greenroom_durable_mail (
+            number {number}, actor {name} NOT NULL, name {name} NOT NULL, letter {name} NOT NULL, due {time},
+            started BOOLEAN NOT NULL, sender {name}, type {name} NOT NULL, written {time}, {version},
+            data {blob} NOT NULL, UNIQUE (actor, name))""",
+        "CREATE INDEX greenroom_durable_by_actor ON greenroom_durable_mail (actor, due, number)",
+        "CREATE INDEX greenroom_durable_by_type ON greenroom_durable_mail (type, due, number)",
+        "CREATE INDEX greenroom_durable_started ON greenroom_durable_mail (written) WHERE started",
+        f"""CREATE {"" if is_sqlite else "UNLOGGED"} TABLE greenroom_durable_waits (
+            actor {name}, waiter {name}, blocks TEXT NOT NULL, since {time}, expires {time},
+            PRIMARY KEY (actor, waiter))""",
+    ]
+
+
 def _add_versions_and_locks(dialect: Dialect) -> list[str]:
     """Version 1 then fails to insert, for it lacks a column, and to delete, for it takes the head first."""
     refusal = "'A newer greenroom has upgraded this store. It deletes the rows of a journal before its head'"
-    tables = ["rows", "actors"]
-    if dialect == "postgres":
-        tables += ["cluster_actors", "cluster_letters", "cluster_subscriptions"]
+    tables = ["rows", "actors"] if dialect == "sqlite" else ["rows", "actors", "cluster_subscriptions"]
     statements = [
         "CREATE TABLE greenroom_store (version INTEGER NOT NULL)",
         "INSERT INTO greenroom_store VALUES (2)",
         *(f"ALTER TABLE greenroom_{table} ADD store_version SMALLINT NOT NULL DEFAULT 1" for table in tables),
         *_listing_columns(dialect),
+        *_durable_tables(dialect),
     ]
     if dialect == "sqlite":
         return [
@@ -92,6 +129,7 @@ def _add_versions_and_locks(dialect: Dialect) -> list[str]:
     return [
         *_CLUSTER_TABLES,
         *statements,
+        *_MOVE_CLUSTER_TABLES,
         *(f"ALTER TABLE greenroom_{table} ALTER store_version DROP DEFAULT" for table in tables),
         f"""CREATE OR REPLACE FUNCTION greenroom_rows_first() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
             IF NOT EXISTS (SELECT FROM greenroom_journals WHERE id = old.id) THEN RAISE {refusal}; END IF;

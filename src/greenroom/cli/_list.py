@@ -3,13 +3,12 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from rich.cells import cell_len, set_cell_size
 from typer import Option
 
 from greenroom.state import ConversationSummary, Status, open_store
 
 from ._options import DEFAULT_STORE, AsJson, Location
-from ._output import one_line, say, say_json
+from ._output import one_line, say_json, say_table
 
 
 async def list_conversations(
@@ -47,9 +46,7 @@ async def list_conversations(
         if any(column[1:]) or column[0] not in ("OWNER", "FORK OF")
     ]
     rows = list(zip(*used, strict=True))
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say("  ".join(map(set_cell_size, row, widths)).rstrip())
+    say_table(rows)
 
 
 def _entry(summary: ConversationSummary) -> dict[str, Any]:

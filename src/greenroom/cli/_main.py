@@ -20,6 +20,7 @@ COMMANDS = [
     ("import", "_transfer:import_file", "Add an exported conversation to a store."),
     ("prune", "_manage:prune", "Delete the idle conversations that have grown old."),
     ("delete", "_manage:delete", "Delete a conversation."),
+    ("actors", "_actors:actors", "List, show, retry or delete the durable actors in a store."),
     ("serve", "_serve:serve", "Serve teams over HTTP, with a page to watch them."),
     ("worker", "_worker:worker", "Run a share of the conversations of a cluster."),
     ("migrate", "_migrate:migrate", "Move a program from AutoGen to greenroom."),

@@ -2,14 +2,23 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from typing import Any
+
+from rich.cells import cell_len, set_cell_size
 
 from ..ui._view import printable
 
 
 def say(text: str) -> None:
     print(printable(text))
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(set_cell_size, row, widths)).rstrip())
 
 
 def note(text: str) -> None:

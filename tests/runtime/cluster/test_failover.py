@@ -3,14 +3,13 @@
 import asyncio
 import threading
 from collections import Counter
-from datetime import UTC, datetime
 
 import anyio
 import pytest
 
 from greenroom.agents.models import ReplayChatCompletionClient, UserMessage
 from greenroom.runtime import AgentId, TopicId, TypeSubscription, UndeliverableException
-from greenroom.state import ReplayError, idempotency_key, step
+from greenroom.state import DivergenceError, idempotency_key, step
 from support.actors import until
 from support.cluster import A, B, action, eventually, where, write
 from support.nats import Proxy
@@ -72,7 +71,7 @@ async def test_a_step_with_other_input_is_not_read_back(cluster):
         await step("greet", str.upper, self.worker)
         await stall(self, log)
 
-    with pytest.raises(ReplayError, match="'greet'"):
+    with pytest.raises(DivergenceError, match="'greet'"):
         await hand_over(cluster, work(), lambda: log)
 
 
@@ -234,20 +233,3 @@ async def test_a_message_that_silences_its_workers_becomes_a_dead_letter(cluster
     [letter] = await (await cluster.join()).all_dead_letters()
     assert (letter.message, type(letter.error)) == (poison(), UndeliverableException)
     assert await worker.send_message(write(1), A) == [1]
-
-
-async def test_the_ledger_fences_old_epochs_and_prunes_all_but_dead_letters(cluster):
-    ledger = await cluster.store.ledger()
-    old, _ = await ledger.claim("x")
-    assert await ledger.commit("x", old, 2, b"kept", "one", {"receipt": b"1", "dead": b"first"})
-    assert not await ledger.commit("x", old, 1, b"overtaken", "two", {"receipt": b"2"})
-    new, state = await ledger.claim("x")
-    assert state == b"kept"
-    assert not await ledger.commit("x", old, 3, b"stale", "two", {"receipt": b"2"})
-    assert await ledger.commit("x", new, 1, None, "three", {"dead": b"second"})
-    letters = [("x", name) for name in ("one", "two", "three")]
-    await ledger.prune(datetime(2000, 1, 1, tzinfo=UTC), 1)
-    assert set(await ledger.read(letters)) == {("x", "one"), ("x", "three")}
-    await ledger.prune(datetime.now(UTC), 1)
-    assert await ledger.read(letters) == {("x", "three"): {"dead": b"second"}}
-    assert await ledger.states() == {"x": b"kept"}

@@ -77,7 +77,7 @@ async def test_only_registered_types_travel(cluster):
     async def fail(self, ctx):
         raise Hidden("k")
 
-    await cluster.join("a")
+    await cluster.join("a", handover_timeout=0)
     client = await cluster.join()
     with pytest.raises(SerializationError, match="Secret is not registered"):
         await client.send_message(Secret("x"), A)

@@ -1,0 +1,111 @@
+"""When a scheduled message is due."""
+
+import math
+import time
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple, Self
+
+from ._ids import AgentId
+
+MAX_NAME_LENGTH = 200
+SCHEDULE, TIMER = "schedule:", "timer:"
+"""How the names of timers begin, which `schedule` and `send_later` set."""
+
+Span = timedelta | float
+
+
+class Clock:
+    """The time by which a runtime's timers are due. A test may move it."""
+
+    __slots__ = ("offset",)
+
+    def __init__(self) -> None:
+        self.offset = 0.0
+
+    def now(self) -> float:
+        return time.time() + self.offset
+
+
+class When(NamedTuple):
+    """The next time, in seconds since 1970, and the rule for those after it."""
+
+    due: float
+    every: float | None = None
+    cron: str | None = None
+    timezone: str | None = None
+
+    @classmethod
+    def given(
+        cls,
+        now: float,
+        after: Span | None,
+        at: datetime | None,
+        every: Span | None,
+        cron: str | None,
+        timezone: str | None,
+    ) -> Self:
+        """Check the arguments of `schedule`."""
+        named = {"after": after, "at": at, "every": every, "cron": cron}
+        chosen = [name for name, value in named.items() if value is not None]
+        if len(chosen) != 1 and chosen not in (["after", "every"], ["at", "every"]):
+            raise ValueError("A schedule takes one of after, at, every and cron, or every with after or at")
+        if timezone is not None and cron is None:
+            raise ValueError("A timezone goes with cron only")
+        if cron is not None:
+            if (due := _next_cron(cron, timezone, now)) is None:
+                raise ValueError(f"The cron expression {cron!r} never comes due")
+            return cls(due, None, cron, timezone)
+        period = None if every is None else seconds_of("every", every)
+        if period == 0:
+            raise ValueError("every must be more than 0 seconds")
+        if at is None:
+            return cls(now + ((period or 0) if after is None else seconds_of("after", after)), period)
+        if not isinstance(at, datetime) or at.utcoffset() is None:
+            raise ValueError(f"at must be a datetime with a timezone, not {at!r}")
+        return cls(max(at.timestamp(), 1.0), period)
+
+    def next(self, now: float) -> Self | None:
+        """The first time after this one that is still to come. So misses do not add up."""
+        now = max(now, self.due)
+        if self.every is not None:
+            return self._replace(due=self.due + ((now - self.due) // self.every + 1) * self.every)
+        due = None if self.cron is None else _next_cron(self.cron, self.timezone, now)
+        return None if due is None else self._replace(due=due)
+
+
+def seconds_of(name: str, span: Span) -> float:
+    seconds = span.total_seconds() if isinstance(span, timedelta) else span
+    if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
+        raise ValueError(f"{name} must be a timedelta or a number of seconds from 0 up, not {span!r}")
+    return float(seconds)
+
+
+def check_seconds(**settings: float) -> None:
+    for name, seconds in settings.items():
+        if not seconds >= 0:
+            raise ValueError(f"{name} must be 0 or more, not {seconds!r}")
+
+
+def check_schedule(name: str, recipient: AgentId) -> None:
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+        raise ValueError(
+            f"A schedule's name is 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.80}"
+        )
+    if not isinstance(recipient, AgentId):
+        raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
+
+
+def _next_cron(expression: str, timezone: str | None, now: float) -> float | None:
+    from zoneinfo import ZoneInfo
+
+    from cronsim import CronSim, CronSimError
+
+    try:
+        zone = UTC if timezone is None else ZoneInfo(timezone)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"There is no timezone {timezone!r}") from None
+    try:
+        times = (each.timestamp() for each in CronSim(expression, datetime.fromtimestamp(now, zone)))
+        return next((due for due in times if due > now), None)  # an hour comes twice when clocks go back
+    except CronSimError as error:
+        raise ValueError(f"The cron expression {expression!r} is not valid: {error}") from None

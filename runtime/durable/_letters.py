@@ -1,0 +1,122 @@
+"""Messages as they travel and wait. Decoding builds plain data and registered types only."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import quote, unquote
+
+import msgpack
+from pydantic import Field, TypeAdapter
+
+from .._errors import SerializationError
+from .._ids import AgentId, TopicId
+from .._turns import EffectKey
+from ..serialization._codec import payload_of
+from ..serialization._packing import pack
+
+FORMAT = 2
+
+Id = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Verb = Literal["handle", "metadata", "save_state", "load_state", "delete"]
+
+
+class Letter(NamedTuple):
+    """One message for one actor. However often a letter with this id arrives there, it commits once."""
+
+    id: Id
+    to: str  # an address
+    body: bytes
+    verb: Verb = "handle"
+    message_id: str | None = None
+    sender: Annotated[str, Field(pattern=r"^[\w\-.]+/")] | None = None
+    topic: str | None = None
+    reply_to: Id | None = None  # the runtime that waits for the outcome
+    chain: Sequence[tuple[str, Id]] = ()  # the address and the request of each handler that waits for it
+    format: Literal[1, 2] = 1  # release 0.1.0 wrote no more fields, and knew its steps by position
+    attempt: Id | Literal[""] = ""  # a copy has the same, and a caller's retry another
+    digest: str | None = None  # of the message, if the sender chose the id
+
+    @property
+    def reenters(self) -> str | None:
+        """The recipient's own request that led to this letter, if one did."""
+        return next((request for caller, request in reversed(self.chain) if caller == self.to), None)
+
+
+_LETTERS = TypeAdapter(list[Letter])
+
+
+def dump_letters(letters: Sequence[Letter]) -> bytes:
+    data: bytes = msgpack.packb(letters)
+    return data
+
+
+def load_letters(data: bytes) -> list[Letter]:
+    try:
+        return _LETTERS.validate_python(msgpack.unpackb(data))
+    except ValueError as error:
+        problem = f"it does not hold letters of format {FORMAT} or older"
+        raise SerializationError(f"Cannot decode the mail: {problem}") from error
+
+
+def derived_id(*parts: str) -> str:
+    return hashlib.sha256(msgpack.packb(parts)).hexdigest()[:32]
+
+
+def digest_of(message_id: str | None, body: bytes) -> str | None:
+    """What a retry must repeat. A step's key needs none, since it is given to one message only."""
+    if message_id is None or isinstance(message_id, EffectKey):
+        return None
+    return hashlib.sha256(_canonical(payload_of(body))).hexdigest()[:32]
+
+
+def _canonical(value: Any) -> bytes:
+    """The same for values that differ only in the order of a mapping or a set."""
+    if isinstance(value, dict):
+        return pack(["dict", *sorted(_canonical(key) + _canonical(item) for key, item in value.items())])
+    if isinstance(value, set | frozenset):
+        return pack(["set", *sorted(map(_canonical, value))])
+    if isinstance(value, list | tuple):
+        return pack(["list", *map(_canonical, value)])
+    return pack(value)
+
+
+def published(
+    body: bytes,
+    topic: TopicId,
+    recipients: Sequence[tuple[str, AgentId]],
+    sender: AgentId | None,
+    message_id: str | None,
+    id: str,
+) -> list[Letter]:
+    """A letter for each subscription and its recipient. An equal publish under one `message_id` is a copy."""
+    stem = id if message_id is None else derived_id(message_id, str(topic), digest_of(message_id, body) or "")
+    details = text_of(message_id) or id, text_of(sender), text_of(topic)
+    return [
+        Letter(derived_id(stem, pattern, to.type), address_of(to), body, "handle", *details, format=2)
+        for pattern, to in recipients
+    ]
+
+
+def text_of(name: AgentId | TopicId | str | None) -> str | None:
+    """Refuse now what could not be packed later, in a write that others share."""
+    if name is None:
+        return None
+    return str.encode(str(name) if isinstance(name, AgentId | TopicId) else name).decode()
+
+
+def subject_token(text: str) -> str:
+    """Text with nothing in it that means something in a NATS subject."""
+    return quote(text, safe="").replace(".", "%2E") or "%"
+
+
+def address_of(id: AgentId) -> str:
+    return f"{subject_token(id.type)}.{subject_token(id.key)}"
+
+
+def id_at(address: str) -> AgentId:
+    type, key = ("" if token == "%" else unquote(token) for token in address.split("."))
+    return AgentId(type, key)
+
+
+def sender_address(letter: Letter) -> str | None:
+    return address_of(AgentId.from_str(letter.sender)) if letter.sender else None

@@ -1,0 +1,122 @@
+"""What is on record about a letter: how each try at it ended, and its dead letter."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+import msgpack
+
+from .._errors import SerializationError
+from .._ids import AgentId
+from .._supervision import DeadLetter
+from .._support._event_loop import cancellation
+from ..serialization._codec import Codec, decode_value, type_name_of
+from ..serialization._exceptions import dump_error, load_error, plain_error
+from ..serialization._packing import pack, unpack
+from ._ledger import Parts
+from ._letters import Letter, dump_letters, id_at, load_letters
+
+DEAD_LETTER_LIMIT = 1_000
+
+# The names of parts.
+RECEIPT = "receipt"  # the letter was handled
+OPENED = "opened"  # something was committed before its handler ended
+FAILED = "failed/"  # and a letter's `attempt`: that one failed
+CANCEL = "cancel"  # and a letter's `attempt`: its caller has given up, and it is to have this outcome
+DEAD = "dead"  # it failed with no caller to tell
+BLOB = "blob"  # bytes that were too large for NATS
+
+# The first byte of an outcome that is not a value.
+_ERROR, CANCELLED = b"e", b"c"
+
+
+class Receipt(NamedTuple):
+    """How a letter ended. It holds nothing of the message but its type."""
+
+    outcome: bytes
+    publishes: Sequence[Letter] = ()  # that have yet to be carried to their mailboxes
+    digest: str | None = None
+    message_id: str | None = None
+    sender: str | None = None
+    type_name: str | None = None  # None as release 0.1.0 wrote it
+
+    @classmethod
+    def of(cls, letter: Letter, outcome: bytes, publishes: Sequence[Letter] = ()) -> Self:
+        name = type_name_of(letter.body) if letter.verb == "handle" else letter.verb
+        return cls(outcome, publishes, letter.digest, letter.message_id, letter.sender, name)
+
+    @classmethod
+    def load(cls, data: bytes) -> Self:
+        outcome, publishes, *details = msgpack.unpackb(data)
+        return cls(outcome, load_letters(publishes) if publishes else (), *details)
+
+    def dump(self) -> bytes:
+        publishes = dump_letters(self.publishes) if self.publishes else None
+        data: bytes = msgpack.packb([self.outcome, publishes, *self[2:]])
+        return data
+
+    @property
+    def is_failure(self) -> bool:
+        return self.outcome[:1] in (_ERROR, CANCELLED)
+
+    def is_for(self, letter: Letter) -> bool:
+        return None in (self.digest, letter.digest) or self.digest == letter.digest
+
+
+def settled(letter: Letter, parts: Parts) -> Receipt | None:
+    """How the letter has ended already, if it has. A failure settles only the try that met it."""
+    if data := parts.get(FAILED + letter.attempt):
+        return Receipt.load(data)
+    receipt = Receipt.load(parts[RECEIPT]) if RECEIPT in parts else None
+    if receipt is None or (letter.attempt and receipt.is_failure and receipt.type_name is None):
+        return None
+    return receipt if receipt.is_for(letter) else None
+
+
+def has_other_message(letter: Letter, parts: Parts) -> bool:
+    receipts = (data for name, data in parts.items() if name in (RECEIPT, OPENED) or name.startswith(FAILED))
+    return letter.digest is not None and not all(Receipt.load(data).is_for(letter) for data in receipts)
+
+
+def result_of(codec: Codec, outcome: bytes) -> Any:
+    """Return or raise what a handler did."""
+    if outcome == CANCELLED:
+        raise cancellation()
+    if outcome[:1] == _ERROR:
+        raise decode_error(outcome)
+    return decode_value(codec, outcome)
+
+
+def encode_error(error: BaseException) -> bytes:
+    return _ERROR + pack(dump_error(error))
+
+
+def decode_error(outcome: bytes) -> Exception:
+    data = unpack(outcome[1:])
+    if isinstance(data, list):  # as release 0.1.0 stored it
+        classes, text, args, fields = data
+        data = plain_error(classes, text, {**fields, "args": args})
+    return load_error(data)
+
+
+def dump_dead(letter: Letter, outcome: bytes) -> bytes:
+    data: bytes = msgpack.packb([dump_letters([letter]), outcome])
+    return data
+
+
+def load_dead(id: str, data: bytes) -> tuple[Letter, bytes]:
+    """The letter that failed, and its outcome."""
+    *fields, outcome = msgpack.unpackb(data)
+    if len(fields) == 1:
+        return load_letters(fields[0])[0], outcome
+    address, sender, body = fields  # as release 0.1.0 stored it
+    return Letter(id, address, body, sender=sender), outcome
+
+
+def dead_letter(codec: Codec, letter: Letter, outcome: bytes) -> DeadLetter:
+    """A message that cannot be decoded here is given as its bytes."""
+    message = letter.body
+    with suppress(SerializationError):
+        message = decode_value(codec, letter.body)
+    sender = AgentId.from_str(letter.sender) if letter.sender else None
+    return DeadLetter(message, id_at(letter.to), sender, decode_error(outcome))
