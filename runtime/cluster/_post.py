@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 
 from .._errors import SerializationError, UnknownRecipientError
 from ..durable._ledger import Ledger
-from ..durable._letters import Letter, dump_letters, id_at, load_letters
+from ..durable._letters import Letter, dump_letters, id_at, load_letters, sender_address
 from ..durable._records import BLOB, CANCEL, FAILED, RECEIPT, encode_error, settled
 from ._tasks import Tasks, retry_forever
 
@@ -87,7 +87,8 @@ class Post:
                     self._deliver(letter.id, letter.attempt, encode_error(error))
                 parcel.letters = [letter for letter in parcel.letters if not letter.reply_to]
             if parcel.letters:
-                await self.broker.post(address, await self._wrap(address, dump_letters(parcel.letters)))
+                data, sender = dump_letters(parcel.letters), sender_address(parcel.letters[0])
+                await self.broker.post(address, await self._wrap(address, data, sender))
             parcel.stored.set()
         del self._lanes[address]
 
@@ -98,12 +99,12 @@ class Post:
             return None
         return UnknownRecipientError(f"Recipient not found: no worker has registered the type {agent_type!r}")
 
-    async def _wrap(self, address: str, data: bytes) -> bytes:
+    async def _wrap(self, address: str, data: bytes, sender: str | None = None) -> bytes:
         """What is too large for NATS is stored as a record of the actor that it is to or from."""
         if len(data) < self.broker.max_bytes:
             return _INLINE + data
         name = token_hex(16)
-        await retry_forever(self.ledger.put, address, name, BLOB, data)
+        await retry_forever(self.ledger.put, address, name, BLOB, data, sender)
         return _STORED + name.encode() + address.encode()
 
     async def unwrap(self, data: bytes) -> bytes:

@@ -62,4 +62,4 @@ class Engine:
     one_suspect: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(1))
     """Held by a handler that may be what kills its processes."""
     kept: dict[tuple[str, str], Parts] = field(default_factory=dict)
-    """By actor and letter, the records that an outage kept from the store."""
+    """By actor and letter, the records of a try that an outage kept from storing them all."""

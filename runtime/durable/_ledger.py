@@ -135,7 +135,7 @@ class Ledger(Protocol):
     async def read(self, parts: Sequence[tuple[str, str, str]]) -> dict[tuple[str, str, str], bytes]:
         """Those that exist, of parts that are each named by actor, letter and part."""
 
-    async def put(self, actor: str, letter: str, part: str, data: bytes) -> None:
+    async def put(self, actor: str, letter: str, part: str, data: bytes, sender: str | None = None) -> None:
         """Write one part, whoever owns the actor."""
 
     async def dead_letters(self, limit: int, actor: str | None = None) -> list[tuple[str, float, bytes]]:

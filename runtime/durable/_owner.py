@@ -81,8 +81,7 @@ class Owner:
             return Handled(receipt)
         kept = self._engine.kept.pop((letter.to, letter.id), None)
         attempt = self.attempt = Attempt(self._engine, delivery, lambda parts: self._flush(delivery, parts))
-        if kept is not None:
-            delivery.is_suspect = False  # this process saw that try end, and lives
+        if kept and delivery.parts.keys() <= kept.keys():  # or another process has carried it on
             for part in kept.keys() - delivery.parts.keys():
                 attempt.note(part, kept[part])
         try:
@@ -91,8 +90,8 @@ class Owner:
             raise
         except BaseException as error:
             attempt.interrupt(error)
-            if len(self._engine.kept) < _MOST_KEPT and delivery.unstorable is None:
-                self._engine.kept[letter.to, letter.id] = attempt.noted
+            if attempt.noted and delivery.unstorable is None and len(self._engine.kept) < _MOST_KEPT:
+                self._engine.kept[letter.to, letter.id] = attempt.recorded
             raise
         finally:
             self.attempt, attempt.is_open = None, False
@@ -105,10 +104,9 @@ class Owner:
     async def set_aside(self, delivery: Delivery, until: float | None = None) -> None:
         """Commit what is left of a try that was cut off on purpose, and let other mail pass `until` then."""
         letter = delivery.letter
-        parts = self._engine.kept.pop((letter.to, letter.id), {})
         if self._is_in_store and not self.is_over:
-            if _DEATHS in delivery.parts or until is None:
-                parts[_DEATHS] = pack([-1, len(delivery.parts)])
+            parts = self._engine.kept.pop((letter.to, letter.id), {})
+            parts[_DEATHS] = pack([-1, _finished_steps(delivery.parts)])  # the next owner will count one
             await self._commit(delivery, parts, [] if until is None else [started(letter, until)])
 
     async def _try(self, attempt: Attempt, build: Callable[[], Awaitable[Agent]]) -> Handled:
@@ -169,7 +167,7 @@ class Owner:
 
     async def _count_death(self, attempt: Attempt) -> None:
         parts = attempt.recorded
-        finished = sum(name.endswith(".end") for name in parts)
+        finished = _finished_steps(parts)
         deaths, had_finished = unpack(parts[_DEATHS]) if _DEATHS in parts else (0, 0)
         deaths = 1 if finished > had_finished else deaths + 1
         if deaths >= MAX_DEATHS:
@@ -279,6 +277,10 @@ class Owner:
                     self.attempt.interrupt(error)
             raise
         self._engine.transport.notice(changes)
+
+
+def _finished_steps(parts: Parts) -> int:
+    return sum(name.endswith(".end") for name in parts)
 
 
 def _outcome(error: BaseException) -> bytes:

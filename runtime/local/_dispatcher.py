@@ -13,7 +13,7 @@ import anyio
 
 from .._cancellation import CancellationToken
 from .._context import MessageContext, handling
-from .._errors import OperationCancelled
+from .._errors import OperationCancelled, RuntimeStoppedError
 from .._supervision import DeadLetter
 from .._support._event_loop import Loop, Signal, cancellation, threadsafe
 from .._tracing import message_span
@@ -266,7 +266,9 @@ class Dispatcher:
         except BaseException:
             self.cancel(envelope)
             await self._unwound(envelope)
-            if isinstance(envelope.error, Exception):
+            is_durable = envelope.actor.id.type in self._actors.durable_types
+            is_resumed = is_durable and isinstance(envelope.error, RuntimeStoppedError)
+            if isinstance(envelope.error, Exception) and not is_resumed:
                 self._dead_letter(envelope, envelope.error)
             raise
 

@@ -112,7 +112,9 @@ class StoredClaim:
         own = [f"greenroom_durable_{table} WHERE actor = $1" for table in ("states", "records", "mail")]
         theirs = [
             "greenroom_durable_mail WHERE sender = $1",
-            f"{_DEAD.removeprefix('FROM ')} AND sender = $1",
+            "greenroom_durable_records WHERE part = 'blob' AND sender = $1",
+            f"""greenroom_durable_records
+            WHERE (actor, letter) IN (SELECT actor, letter {_DEAD} AND sender = $1)""",
         ]
         fence = self._actor, self.epoch
         await self._database.write(
@@ -211,10 +213,10 @@ class StoredLedger:
         found = await self._fetch_for("actor, letter, part", parts, _READ)
         return {(actor, letter, part): data for actor, letter, part, data in found}
 
-    async def put(self, actor: str, letter: str, part: str, data: bytes) -> None:
-        query = f"INSERT INTO greenroom_durable_records VALUES ($1, $2, $3, $4, NULL, $5, {VERSION})"
+    async def put(self, actor: str, letter: str, part: str, data: bytes, sender: str | None = None) -> None:
+        query = f"INSERT INTO greenroom_durable_records VALUES ($1, $2, $3, $4, $5, $6, {VERSION})"
         await self._database.write(
-            (f"{query} ON CONFLICT DO NOTHING", actor, letter, part, data, time.time())
+            (f"{query} ON CONFLICT DO NOTHING", actor, letter, part, data, sender, time.time())
         )
 
     async def dead_letters(self, limit: int, actor: str | None = None) -> list[tuple[str, float, bytes]]:

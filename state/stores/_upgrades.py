@@ -95,6 +95,7 @@ def _durable_tables(dialect: Dialect) -> list[str]:
             {version}, PRIMARY KEY (actor, letter, part))""",
         "CREATE INDEX greenroom_durable_by_age ON greenroom_durable_records (written)",
         "CREATE INDEX greenroom_durable_dead ON greenroom_durable_records (written) WHERE part = 'dead'",
+        "CREATE INDEX greenroom_durable_blobs ON greenroom_durable_records (sender) WHERE part = 'blob'",
         f"""CREATE TABLE greenroom_durable_mail (
             number {number}, actor {name} NOT NULL, name {name} NOT NULL, letter {name} NOT NULL, due {time},
             started BOOLEAN NOT NULL, sender {name}, type {name} NOT NULL, written {time}, {version},

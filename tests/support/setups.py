@@ -15,17 +15,17 @@ SETUPS = [("sqlite", "asyncio"), ("sqlite", "trio"), ("postgres", "asyncio"), ("
 
 
 class Setup:
-    def __init__(self, name, location, store, nats_url):
-        self.name, self.location, self.store, self.nats_url = name, location, store, nats_url
+    def __init__(self, name, location, store, nats):
+        self.name, self.location, self.store, self.nats = name, location, store, nats
         self.dead, self._runtimes = [], []
 
     async def join(self, types="abc", name="", *, cls=Diary, subscribers="", **options):
         """A runtime that hosts a type for each letter of `types`. Closing it cuts its handlers off."""
         options = {"store": self.store, "shutdown_timeout": 0, "on_dead_letter": self.dead.append, **options}
-        if self.nats_url:
+        if self.nats:
             from greenroom.runtime.cluster import NatsRuntime
 
-            runtime = NatsRuntime(self.nats_url, **options)
+            runtime = NatsRuntime(self.nats.url, **options)
         else:
             runtime = LocalRuntime(**options)
         self._runtimes.append(await runtime.__aenter__())
@@ -63,7 +63,7 @@ async def open_setup(name, request):
             location = request.getfixturevalue("shared_database")
             await execute(location, "DROP SCHEMA public CASCADE")
             await execute(location, "CREATE SCHEMA public")
-        nats_url = stack.enter_context(Nats()).url if name == "nats" else None
-        setup = Setup(name, location, await stack.enter_async_context(open_store(location)), nats_url)
+        nats = stack.enter_context(Nats()) if name == "nats" else None
+        setup = Setup(name, location, await stack.enter_async_context(open_store(location)), nats)
         stack.push_async_callback(setup.close)
         yield setup

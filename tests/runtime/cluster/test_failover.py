@@ -50,7 +50,7 @@ async def test_steps_and_model_calls_are_read_back(cluster):
             await stall(self, log)
 
         await self.publish_message(write("before"), NEWS)
-        reply = await model.create([UserMessage(content=self.worker, source="user")])
+        reply = await model.create([UserMessage(content=f"Shall {self.worker} go on?", source="user")])
         charged = await step("charge", charge, 5)
         await step("ship", ship)
         await self.publish_message(write("after"), NEWS)
@@ -114,8 +114,8 @@ async def test_an_owner_that_is_cut_off_is_fenced(cluster):
         if self.worker == "cut off":
             with anyio.CancelScope(shield=True):
                 await release.wait()
-                await step("late", runs.append, "tried to commit")
-                runs.append("committed")
+                runs.append("tried to commit")
+                await step("late", runs.append, "committed")
 
     with Proxy(cluster.nats.port) as proxy:
         zombie = await cluster.join("a", "cut off", url=proxy.url, lease=LEASE)
