@@ -1,7 +1,8 @@
 """A team books a table with a tool. Each act runs in a process of its own.
 
 The team is saved as JSON, loaded, and asked about the booking. Then it books again in a conversation, is
-killed halfway, carries on without booking twice, and is replayed with the model off.
+killed halfway, carries on without booking twice, and is replayed with the model off. Last, its prompt is
+changed, and a rerun shows what it would have done, with no table booked.
 
 python examples/demo.py               # a small local model, with no key
 python examples/demo.py --model NAME  # the server that the OPENAI_* variables name
@@ -29,11 +30,13 @@ from greenroom.agents.models import (
     ReplayChatCompletionClient,
 )
 from greenroom.state import open_store
-from greenroom.teams import AgentError, Conversation, SelectorGroupChat, replay
+from greenroom.teams import AgentError, Conversation, RerunResult, SelectorGroupChat, replay, rerun
 from greenroom.teams.conditions import SourceMatchTermination
 from greenroom.ui import Console
 
 TASK = "Book a table for 4 guests under the name Ada."
+PROMPT = "You are a restaurant's host. Answer the guest in one friendly sentence."
+NEW_PROMPT = "You are a restaurant's host. Answer the guest in one friendly sentence, in French."
 
 
 def next_speaker(messages: Sequence[AnyMessage]) -> str:
@@ -41,7 +44,7 @@ def next_speaker(messages: Sequence[AnyMessage]) -> str:
     return "host" if any(message.source == "clerk" for message in messages) else "clerk"
 
 
-def make_team(client: ChatCompletionClient, folder: Path) -> SelectorGroupChat:
+def make_team(client: ChatCompletionClient, folder: Path, prompt: str) -> SelectorGroupChat:
     def book_table(name: str, guests: int) -> str:
         """Book a table at the restaurant."""
         number = random.randint(1000, 9999)  # no model can guess it
@@ -59,7 +62,7 @@ def make_team(client: ChatCompletionClient, folder: Path) -> SelectorGroupChat:
     host = AssistantAgent(
         "host",
         client,
-        system_message="You are a restaurant's host. Answer the guest in one friendly sentence.",
+        system_message=prompt,
         model_client_stream=True,
     )
     return SelectorGroupChat(
@@ -116,13 +119,38 @@ async def resume(team: SelectorGroupChat, folder: Path) -> None:
     print("\nThe tool did not run again.")
 
 
-async def rerun(team: SelectorGroupChat, folder: Path) -> None:
+async def check(team: SelectorGroupChat, folder: Path) -> None:
     async with open_store(folder / "runs.db") as store:
         result = await replay(team, store, "dinner")
     print(f"With the model off, a replay gave the same {len(result.messages)} messages.")
 
 
-ACTS = {"book": book, "recall": recall, "crash": crash, "resume": resume, "replay": rerun}
+async def what_if(team: SelectorGroupChat, folder: Path) -> None:
+    before = bookings(folder)
+    async with open_store(folder / "runs.db") as store:
+        recording = await store.read("dinner")
+
+    print("\nWhat if Ada had asked for 6 guests?", flush=True)
+    edit = {recording.transcript[0].message["id"]: TASK.replace("4", "6")}
+    tell(await rerun(team, recording, edit=edit))
+
+    print(f"\nWhat if the host's prompt had been this?\n  {NEW_PROMPT}", flush=True)
+    tell(await rerun(team, recording, judge=lambda recorded, today: recorded == today))
+
+    if bookings(folder) != before:
+        sys.exit("The demo failed: a rerun booked a table.")
+    print("\nThe model was live, and no table was booked to find that out.")
+
+
+def tell(result: RerunResult) -> None:
+    if result.same:
+        print("  The team would have done the same.")
+    for change in result.changes:
+        print(f"  In turn {change.turn}, {change.actor}: {change.before or 'nothing'}")
+        print(f"  would have been: {change.after or 'nothing'}", flush=True)
+
+
+ACTS = {"book": book, "recall": recall, "crash": crash, "resume": resume, "replay": check, "rerun": what_if}
 
 
 async def play(act: str, folder: Path, model: str | None) -> None:
@@ -131,7 +159,7 @@ async def play(act: str, folder: Path, model: str | None) -> None:
     if act == "replay":
         client = ReplayChatCompletionClient([], client.model_info)  # any call to this fails
     try:
-        await ACTS[act](make_team(client, folder), folder)
+        await ACTS[act](make_team(client, folder, NEW_PROMPT if act == "rerun" else PROMPT), folder)
     finally:
         await client.close()
 

@@ -57,14 +57,18 @@ def test_every_example_is_named_by_a_test():
     assert [name for name in files if not re.search(rf"""["'/]{re.escape(name)}["']""", tests)] == []
 
 
-def test_the_demo_remembers_survives_a_kill_and_replays(run, tmp_path):
-    with ModelServer(BOOK, "See you soon.", tell_number, BOOK, "See you again.") as server:
+def test_the_demo_remembers_survives_a_kill_replays_and_reruns(run, tmp_path):
+    reruns = calls(("book_table", {"name": "Ada", "guests": 6})), BOOK, "Bonsoir."
+    with ModelServer(BOOK, "See you soon.", tell_number, BOOK, "See you again.", *reruns) as server:
         text = output(run("demo.py", server.url, "--model", "chosen"))
     number = re.search(r"booking number is (\d+)", text)[1]
     assert f"The team remembered booking {number}.\n" in text
     assert heard(server.requests[2])[-2:] == ["See you soon.", "What is my booking number?"]
     assert re.search(r"(?s)kill -9.*See you again.*did not run again.*the same 5 messages", text)
-    assert len(server.requests) == 5
+    assert 'would have been: book_table({"name": "Ada", "guests": 6})' in text
+    assert "host: See you again.\n  would have been: Bonsoir.\n" in text
+    assert "in French" in server.requests[-1]["messages"][0]["content"]
+    assert len(server.requests) == 8
     assert {(request["model"], request["stream"]) for request in server.requests} == {("chosen", True)}
     assert list(tmp_path.iterdir()) == []
 

@@ -9,8 +9,6 @@ from greenroom.teams import RoundRobinGroupChat
 
 POLICY = "You handle refunds. Look the order up, then refund it in full."
 
-refunds: list[tuple[int, int]] = []
-
 
 def look_up(order: int) -> str:
     """Find an order."""
@@ -18,15 +16,14 @@ def look_up(order: int) -> str:
 
 
 def refund(order: int, cents: int) -> str:
-    refunds.append((order, cents))
     return f"Refunded {cents} cents"
 
 
-def make_team(policy: str = POLICY) -> RoundRobinGroupChat:
+def make_team() -> RoundRobinGroupChat:
     clerk = AssistantAgent(
         "clerk",
         OpenAIChatCompletionClient(model=os.environ.get("MODEL", "gpt-4o-mini")),
-        system_message=policy,
+        system_message=POLICY,
         tools=[look_up, FunctionTool(refund, "Pay a customer back.", needs_approval=True)],
         max_tool_iterations=3,
     )

@@ -150,4 +150,5 @@ def _take_model(request: Record) -> Record:
     """Take the client's description out of a request, with the call's own settings laid over its own."""
     model = request.pop("model", {})
     settings = {**model.get("settings", {}), **request.pop("settings", {})}
-    return {**{key: value for key, value in model.items() if key != "settings"}, **settings}
+    # The same model is often at another address, as in a test.
+    return {**{key: value for key, value in model.items() if key not in ("settings", "server")}, **settings}

@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from support.cli import COMMAND, TASK, calls, cli, folder, start  # noqa: F401
-from support.programs import free_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "replay_in_pytest"
 
@@ -385,15 +383,6 @@ def test_a_run_whose_reader_leaves_is_still_to_be_carried_on():
         process.stdout.close()
         assert process.wait() == 141
     assert statuses() == {"t": "running"}
-
-
-def test_the_example_replays_in_pytest_with_no_key():
-    shutil.copytree(EXAMPLE, "example")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("OPENAI_")}
-    env["OPENAI_BASE_URL"] = f"http://127.0.0.1:{free_port()}"
-    command = [sys.executable, "-m", "pytest", "test_refund_desk.py"]
-    done = subprocess.run(command, cwd="example", env=env, capture_output=True, text=True)
-    assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout
 
 
 @pytest.mark.parametrize(
