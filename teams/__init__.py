@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from .conversation.rerun._rerun import rerun
     from .conversation.rerun._result import RerunResult, TurnPair
     from .conversation.rerun._steps import CostCap, CostCapError
+    from .host._actor import STATUS_TOPIC, StatusChanged
+    from .host._chats import RetryPolicy
+    from .host._errors import InboxFullError, KeyReusedError, TaskRefusedError, UnknownTeamError
+    from .host._events import Event, Token
+    from .host._host import TeamHost
+    from .host._ticket import Ticket
     from .kinds._digraph import DiGraph, DiGraphBuilder, DiGraphEdge, DiGraphNode
     from .kinds._graph_flow import GraphFlow
     from .kinds._magentic import MagenticOneGroupChat
@@ -31,6 +37,12 @@ else:
         ".conversation._conversation",
         ".conversation._replay",
         ".conversation._check",
+        ".host._actor",
+        ".host._chats",
+        ".host._errors",
+        ".host._events",
+        ".host._ticket",
+        ".host._host",
         ".conversation._result",
         ".conversation.rerun._rerun",
         ".conversation.rerun._result",
@@ -42,6 +54,7 @@ else:
     )
 
 __all__ = [
+    "STATUS_TOPIC",
     "AgentError",
     "BaseGroupChat",
     "Change",
@@ -52,19 +65,29 @@ __all__ = [
     "DiGraphBuilder",
     "DiGraphEdge",
     "DiGraphNode",
+    "Event",
     "Floor",
     "GraphFlow",
+    "InboxFullError",
+    "KeyReusedError",
     "MagenticOne",
     "MagenticOneGroupChat",
     "ReplayResult",
     "RerunResult",
+    "RetryPolicy",
     "RoundRobinGroupChat",
     "SelectorGroupChat",
     "SpeakerError",
     "SpeakerPolicy",
+    "StatusChanged",
     "Swarm",
+    "TaskRefusedError",
+    "TeamHost",
     "TeamOptions",
+    "Ticket",
+    "Token",
     "TurnPair",
+    "UnknownTeamError",
     "check",
     "replay",
     "rerun",

@@ -162,6 +162,18 @@ BENCHES = {
         {"small": "on_journal.saved_turns 1000", "large": "on_journal.saved_turns 10000"},
         rounds=4,
     ),
+    "host": Bench(
+        [
+            Flat("A status request, at 100 and 10,000 turns", "status", "µs"),
+            Flat("One more hosted chat message, at 100 and 10,000 turns", "message", "µs"),
+        ],
+        {"small": "on_host.requests 100", "large": "on_host.requests 10000"},
+        rounds=4,
+    ),
+    "listing": Bench(
+        [Flat("An owner's newest page, among a thousand and a million conversations", "cpu", "µs")],
+        {"small": "on_host.newest_page 1000", "large": "on_host.newest_page 1000000"},
+    ),
     "crowd": Bench(
         [
             Limit("Commits for a turn, 1,000 conversations at once", "commits_a_turn", "", 1),

@@ -82,7 +82,7 @@ class NatsRuntime:
         )
         self.codec = Codec()
         self._url = url
-        self._store = store
+        self.store = store
         self._connect_options = connect_options or {}
         self._lease = lease
         self._idle_timeout = idle_timeout
@@ -215,7 +215,7 @@ class NatsRuntime:
         from ._broker import PATIENCE, Broker
 
         async with AsyncExitStack() as exits:
-            ledger = await self._store.ledger()
+            ledger = await self.store.ledger()
             broker = await Broker.connect(self._url, self._lease, self._connect_options)
             exits.push_async_callback(broker.close)
             post = Post(broker, ledger)

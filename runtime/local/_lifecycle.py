@@ -147,7 +147,11 @@ class Actors:
             raise ValueError(f"{type(agent).__name__}.max_concurrency must be None, or 1 or more")
         if not isinstance(getattr(agent, "supervision", Resume()), Supervision):
             raise ValueError(f"{type(agent).__name__}.supervision must be Resume(), Restart(...) or Stop()")
-        if durable and (limit != 1 or not has_state(agent)):
+        # One with no attributes of its own has nothing to lose, and may be durable for its mail alone.
+        is_bare = (
+            vars(agent).keys() <= {"_description", "_runtime", "_id", "_registered"} if durable else False
+        )
+        if durable and (limit != 1 or not (has_state(agent) or is_bare)):
             needs = "save_state, load_state and a max_concurrency of 1"
             raise ValueError(f"The durable {type(agent).__name__} needs {needs}")
         return limit or math.inf

@@ -92,6 +92,7 @@ class LocalRuntime:
         self.codec = Codec()
         self._subscriptions = SubscriptionIndex()
         self._dead_letters = DeadLetterLog(dead_letter_limit, on_dead_letter)
+        self.store = store
         self._actors = Actors(self, self._max_concurrency, idle_timeout, store)
         self._dispatcher = Dispatcher(self._actors, self._dead_letters.add)
         self._dispatcher.tracer = find_tracer(tracer_provider)

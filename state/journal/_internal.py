@@ -2,7 +2,7 @@
 
 from ._answers import answer_fields
 from ._dry_run import DryRun
-from ._log import team_of
+from ._log import host_type, team_of
 from ._open_turn import OpenTurn
 from ._playback import WindUp
 from ._requests import REQUEST, request_of
@@ -18,6 +18,7 @@ __all__ = [
     "answer_fields",
     "checked_about",
     "checked_signal",
+    "host_type",
     "request_of",
     "team_of",
 ]

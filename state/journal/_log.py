@@ -1,5 +1,6 @@
 """What a journal needs of a store."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -28,6 +29,11 @@ class Append(NamedTuple):
 def team_of(label: str) -> str:
     """`greenroom run` labels a conversation with `module:factory`, and a service with the factory's name."""
     return label.rpartition(":")[2]
+
+
+def host_type(team: str) -> str:
+    """The type of the durable actors that hold the inboxes of a team's conversations."""
+    return "hosted." + re.sub(r"[^\w.]", lambda odd: f"-{ord(odd[0]):x}-", team)
 
 
 class AppendLog(Protocol):

@@ -15,6 +15,7 @@ from ..steps._log import Record
 from ._answers import ask_of
 from ._format import Decoder, WaryDecoder
 from ._head import BOUNDARIES, Head, Status, TurnRecord
+from ._overview import Overview, dump_overview
 from ._playback import Playback
 from ._streams import Streams
 from ._usage import Usage
@@ -101,6 +102,9 @@ class Recording:
     @property
     def waiting(self) -> list[Ask]:
         return self._head.waiting
+
+    def overview(self) -> Overview:
+        return Overview.load(self.id, dump_overview(self._head))
 
     def state_at(self, turn: int | None = None) -> dict[str, Any]:
         """The `TeamState` just after a turn, or the latest. Turn 0 is just after the first task."""

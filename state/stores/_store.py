@@ -27,8 +27,8 @@ from .._errors import (
 )
 from ..journal._edit import edit_record
 from ..journal._head import Status
-from ..journal._log import Append, team_of
-from ..journal._overview import Overview, dump_overview
+from ..journal._log import Append, host_type, team_of
+from ..journal._overview import Overview
 from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal, checked_about
 from ..steps._ask import moment
@@ -90,7 +90,7 @@ class Store:
                 if data is not None:
                     return Overview.load(id, data)
         await self.refresh(recording := LatestState(_checked(id)))  # release 0.1.0 wrote it last
-        return Overview.load(id, dump_overview(recording._head))
+        return recording.overview()
 
     async def _parent_of_old(self, id: str) -> str:
         """A fork is marked in a row of its own, and a row of format 1 can be read alone this far."""
@@ -165,7 +165,7 @@ class Store:
         """Delete a conversation and, if `forks`, all that descend from it. Gives their ids."""
         if not await self._exists(_checked(id)):
             raise UnknownConversationError(f"There is no conversation {id!r}")
-        return await self._delete_all(await self._family([id]) if forks else [id])
+        return await self._delete_all(await self.family(id) if forks else [id])
 
     async def delete_owned(self, owner: str) -> list[str]:
         """Delete all of an owner's conversations, and give their ids."""
@@ -173,7 +173,9 @@ class Store:
             [each.id for each in await self.conversations(owner=checked_about(owner, None)["owner"])]
         )
 
-    async def _family(self, ids: list[str]) -> list[str]:
+    async def family(self, id: str) -> list[str]:
+        """A conversation and all that descend from it, parents first."""
+        ids = [id]
         old = await self._database.fetch(
             "SELECT id FROM greenroom_journals"
             + (" WHERE parent IS NULL" * await self._database.is_upgraded())
@@ -199,6 +201,10 @@ class Store:
     async def _delete(self, id: str) -> bool:
         self._recent.pop(id, None)
         self._kept.pop(id, None)
+        for [label] in await self._database.fetch("SELECT label FROM greenroom_journals WHERE id = $1", id):
+            inbox = AgentId(host_type(team_of(label)), id)
+            if await self._database.is_upgraded() and await self.load_actor(str(inbox)):
+                await self.actors.delete(inbox)
         return await self._database.delete(id)
 
     async def prune(self, older_than: timedelta) -> list[str]:

@@ -1,19 +1,15 @@
 """Who gets in, how much is taken on, and the service inside a host."""
 
-import runpy
 import socket
 from pathlib import Path
 
 import httpx2
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
 
 from greenroom.service import Limits, create_app
 from greenroom.state import open_store
-from support.model_server import ModelServer, calls
 from support.served import TEAMS, Client, hosting, read, until
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
@@ -127,30 +123,37 @@ async def test_it_runs_on_either_event_loop():
         assert not await store.is_open("t")
 
 
-def test_in_the_example_tenants_see_only_their_own(monkeypatch):
-    with ModelServer(calls(("refund", {"order": 7, "cents": 1250})), "Your refund is on its way.") as model:
-        monkeypatch.setenv("OPENAI_BASE_URL", model.url)
-        monkeypatch.setenv("OPENAI_API_KEY", "test-key")
-        monkeypatch.setenv("MODEL", "scripted")
-        monkeypatch.setenv("TENANT_KEYS", "acme:key-a,globex:key-g")
-        with hosting(runpy.run_path(str(EXAMPLES / "support_service.py"))["app"]) as root:
-            url = f"{root.base_url}/agents"
-            with (
-                Client(url, headers={"Authorization": "Bearer key-a"}) as acme,
-                Client(url, headers={"Authorization": "Bearer key-g"}) as globex,
-            ):
-                [ask] = acme.finish("acme.7", "support")["waiting"]
-                assert root.get("/agents/conversations/acme.7").status_code == 401
-                tries = [globex.start("acme.7"), globex.answer("acme.7", ask, True)]
-                for path in ("", "/events", "/state", "/actors", "/markdown"):
-                    tries.append(globex.get(f"/conversations/acme.7{path}"))
-                for path in ("cancel", "replay"):
-                    tries.append(globex.post(f"/conversations/acme.7/{path}"))
-                tries.append(globex.post("/conversations/acme.7/fork", json={"to": "globex.copy"}))
-                tries.append(globex.delete("/conversations/acme.7"))
-                assert {reply.status_code for reply in tries} == {404}
-                assert acme.post("/conversations/acme.7/fork", json={"to": "globex.1"}).status_code == 403
-                assert globex.get("/conversations?limit=1").json() == {"conversations": [], "next": None}
-                assert len(acme.get("/conversations").json()["conversations"]) == 1
-                acme.answer("acme.7", ask, True)
-                assert acme.messages("acme.7")[-1]["content"] == "Your refund is on its way."
+def owns(request, conversation):
+    tenant = {"Bearer key-a": "acme.", "Bearer key-g": "globex."}.get(request.headers.get("authorization"))
+    if tenant is None:
+        raise HTTPException(401)
+    return conversation.startswith(tenant)
+
+
+def test_with_authorize_tenants_see_only_their_own():
+    app = FastAPI()
+    app.mount(
+        "/agents", service := create_app({"support": TEAMS["careful"]}, store="runs.db", authorize=owns)
+    )
+    app.router.lifespan_context = service.lifespan
+    with hosting(app) as root:
+        url = f"{root.base_url}/agents"
+        with (
+            Client(url, headers={"Authorization": "Bearer key-a"}) as acme,
+            Client(url, headers={"Authorization": "Bearer key-g"}) as globex,
+        ):
+            [ask] = acme.finish("acme.7", "support")["waiting"]
+            assert root.get("/agents/conversations/acme.7").status_code == 401
+            tries = [globex.start("acme.7"), globex.answer("acme.7", ask, True)]
+            for path in ("", "/events", "/state", "/actors", "/markdown"):
+                tries.append(globex.get(f"/conversations/acme.7{path}"))
+            for path in ("cancel", "replay"):
+                tries.append(globex.post(f"/conversations/acme.7/{path}"))
+            tries.append(globex.post("/conversations/acme.7/fork", json={"to": "globex.copy"}))
+            tries.append(globex.delete("/conversations/acme.7"))
+            assert {reply.status_code for reply in tries} == {404}
+            assert acme.post("/conversations/acme.7/fork", json={"to": "globex.1"}).status_code == 403
+            assert globex.get("/conversations?limit=1").json() == {"conversations": [], "next": None}
+            assert len(acme.get("/conversations").json()["conversations"]) == 1
+            acme.answer("acme.7", ask, True)
+            assert [ask["kind"] for ask in acme.settled("acme.7")["waiting"]] == ["input"]

@@ -40,7 +40,8 @@ def test_a_run_is_accepted_streamed_and_summed_up(client):
         "messages": 7,
         "waiting": [],
         "usage": {"prompt_tokens": 28, "completion_tokens": 12},
-        "parent": None,
+        **dict.fromkeys(["parent", "owner", "cost_usd", "due"]),
+        "queued": 0,
     }
     assert client.finish("t", None, "And again")["turns"] == 4
 
@@ -272,7 +273,8 @@ def test_a_team_whose_members_have_changed_is_named_as_the_cause():
         Path("team").write_text("plain")
         for code, detail in map(refusal, (client.start("t"), client.post("/conversations/t/replay"))):
             assert code == 409 and "does not fit today's team" in detail
-        assert client.summary("t")["status"] == "idle"
+        summary = client.summary("t")
+        assert summary["status"] == "failed" and "does not fit today's team" in summary["reason"]
 
 
 def test_idle_and_waiting_conversations_hold_no_memory():

@@ -15,6 +15,7 @@ COMMANDS = [
     ("diff", "_show:diff", "Compare two transcripts."),
     ("replay", "_replay:replay", "Check a team against a record, with no model, tool or person."),
     ("rerun", "_rerun:rerun", "Try today's prompts and models on records, with no effects."),
+    ("check", "_check:check", "Say which conversations would not carry on after a deploy."),
     ("fork", "_manage:fork", "Start a new conversation from a turn of another."),
     ("export", "_transfer:export", "Write a conversation, or its state at a turn, to one file."),
     ("import", "_transfer:import_file", "Add an exported conversation to a store."),

@@ -2,24 +2,33 @@
 
 import asyncio
 import shlex
+from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 from uuid import uuid4
 
 from typer import Argument, Option
 
 from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, TextMessage
-from greenroom.state import AlreadyAnsweredError, Ask, OpenTurnError, Store, open_store
+from greenroom.state import (
+    AlreadyAnsweredError,
+    Ask,
+    OpenTurnError,
+    Store,
+    StoreError,
+    UnknownConversationError,
+    open_store,
+)
 from greenroom.teams import Conversation
+from greenroom.teams._internal import as_reply
 from greenroom.ui import Console
 
-from .._handoff import as_reply
 from ._asks import advise, commit_answer, prompt
 from ._exits import Exit
 from ._options import DEFAULT_STORE, AsJson, Location, TeamName, Trusted
 from ._output import count, note, one_line, say_json, stdout_reserved
-from ._teams import load_team
+from ._teams import UpgradeName, load_team, load_upgrade
 
 
 async def run(
@@ -28,6 +37,7 @@ async def run(
     id: Annotated[str | None, Option("--id", metavar="ID", help="By default, a new one.")] = None,
     abandon: Annotated[bool, Option("--abandon", help="Give up an unfinished turn.")] = False,
     more: Annotated[bool, Option("--more", help="Take more turns, though the last run finished.")] = False,
+    upgrade: UpgradeName = None,
     trusted: Trusted = False,
     location: Location = DEFAULT_STORE,
     as_json: AsJson = False,
@@ -43,12 +53,12 @@ async def run(
     messages: list[AnyMessage] = []
     with stdout_reserved(as_json):
         async with (
-            await load_team(team, trusted) as built,
+            await load_team(team, trusted, await _context_of(location, id)) as built,
             open_store(location, create=task is not None) as store,
         ):
             if task is None:
                 await store.read(id)  # a mistyped id must not start a conversation
-            chat = Conversation(built, store, id, label=team, resumable=True)
+            chat = Conversation(built, store, id, label=team, resumable=True, upgrade=load_upgrade(upgrade))
             note(f"Conversation {one_line(id)}")
             while True:
                 async with chat:
@@ -73,6 +83,14 @@ async def run(
         return Exit.DONE
     advise(id, team, location, end.waiting, trusted)
     return Exit.WAITING
+
+
+async def _context_of(location: str, id: str) -> dict[str, Any]:
+    """The team is built before the store is made, so that a broken one leaves no file."""
+    with suppress(StoreError, UnknownConversationError, ValueError):  # opening it for the run says why
+        async with open_store(location, create=False) as store:
+            return (await store.read(id)).context
+    return {}
 
 
 async def _has_finished(chat: Conversation, store: Store) -> bool:

@@ -23,7 +23,7 @@ from ._options import DEFAULT_STORE, Location
 from ._output import note
 from ._saved import is_team_state
 from ._sources import is_database
-from ._teams import load_factories
+from ._teams import UpgradeName, load_factories, load_upgrade
 from ._transcript import last_turn, read_turns
 
 with needs_extra("service"):
@@ -42,6 +42,7 @@ async def serve(
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
     nats: Annotated[str | None, NATS] = None,
     lease: Lease = 15.0,
+    upgrade: UpgradeName = None,
 ) -> None:
     """Serve teams over HTTP, with a page to watch, approve, replay and fork.
 
@@ -55,7 +56,7 @@ async def serve(
     factories = await load_factories(names)
     async with _as_store(location, viewing=not factories) as store:
         cluster = await check_cluster(nats, store, lease) if nats else None
-        app = create_app(factories, store=store, cluster=cluster)
+        app = create_app(factories, store=store, cluster=cluster, upgrade=load_upgrade(upgrade))
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as listener:
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)

@@ -1,43 +1,51 @@
 """Builds the team that a command line names."""
 
-import inspect
 import os
 import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from greenroom.agents import ChatAgent
 from greenroom.state import ComponentLoader, StateError, read_file
 from greenroom.teams import BaseGroupChat, RoundRobinGroupChat
+from greenroom.teams._internal import Upgrade, call_factory, needs_context
 
 from ._exits import TeamCodeError
 from ._options import is_config
 from ._sources import faults_in
 
+UpgradeName = Annotated[
+    str | None,
+    Option("--upgrade", metavar="FUNCTION", help="module:function that mends a state which does not load."),
+]
 
-async def load_team(name: str, trusted: bool) -> BaseGroupChat:
+
+async def load_team(name: str, trusted: bool, context: Mapping[str, Any] | None = None) -> BaseGroupChat:
     """Load `config.json`, or call `module:factory` or `path/to/file.py:factory`, which may be async."""
-    if is_config(name):
-        return _load_config(name, trusted)
-    [factory] = _find_factories([name]).values()
-    return await _build(name, factory)
+    return await team_maker(name, trusted)(context)
 
 
-async def load_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
-    """Each is called once, so that one that is broken stops a server from starting."""
+def load_upgrade(name: str | None) -> Upgrade | None:
+    return None if name is None else find_function(name)
+
+
+async def load_factories(names: list[str]) -> dict[str, Callable[..., Any]]:
+    """Each that needs no context is called once, so that one that is broken stops a server from starting."""
     factories = _find_factories(names)
     for name, factory in zip(names, factories.values(), strict=True):
-        await (await _build(name, factory)).close()
+        if not needs_context(factory):
+            await (await _build(name, factory, None)).close()
     return factories
 
 
-def _find_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
+def _find_factories(names: list[str]) -> dict[str, Callable[..., Any]]:
     """The functions that the names lead to, under their own names."""
     sys.path.insert(0, os.getcwd())
     factories, modules = {}, {}
@@ -56,10 +64,9 @@ def _find_factories(names: list[str]) -> dict[str, Callable[[], Any]]:
     return factories
 
 
-async def _build(name: str, factory: Callable[[], Any]) -> BaseGroupChat:
+async def _build(name: str, factory: Callable[..., Any], context: Mapping[str, Any] | None) -> BaseGroupChat:
     with _blaming(name):
-        team = factory()
-        team = await team if inspect.isawaitable(team) else team
+        team = await call_factory(factory, context)
     if not isinstance(team, BaseGroupChat):
         raise ValueError(
             f"{name} returned {type(team).__name__}, not a team. "
@@ -126,9 +133,7 @@ def team_maker(name: str, trusted: bool) -> TeamMaker:
     async def make(context: Any) -> BaseGroupChat:
         if factory is None:
             return _load_config(name, trusted)
-        parameters = inspect.signature(factory).parameters.values()
-        needs_context = any(each.default is each.empty for each in parameters)
-        return await _build(name, partial(factory, context or {}) if needs_context else factory)
+        return await _build(name, factory, context)
 
     return make
 

@@ -3,7 +3,8 @@
 from greenroom.runtime import needs_extra
 
 with needs_extra("service"):
+    from ._access import ANY_OWNER
     from ._app import Service, create_app
     from ._limits import Limits
 
-__all__ = ["Limits", "Service", "create_app"]
+__all__ = ["ANY_OWNER", "Limits", "Service", "create_app"]

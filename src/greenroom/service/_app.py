@@ -1,11 +1,13 @@
 """Puts the service together, and keeps its store and runner open."""
 
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import Context
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import anyio
 from fastapi import FastAPI, HTTPException, Request
@@ -13,27 +15,27 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
-from greenroom.runtime import detach
-from greenroom.state import open_store
+from greenroom.runtime import AgentRuntime, detach
+from greenroom.state import Store, open_store
+from greenroom.teams import RetryPolicy, TeamHost
+from greenroom.teams._internal import Factories, Factory, Upgrade
 
-from ._backend import Backend, OpenRunner, Runner
-from ._cluster import Cluster, open_cluster_runner
+from ._access import Access, Authorize, Owner, Policy
+from ._backend import Backend, Cluster, open_backend
 from ._guard import Guard
 from ._limits import Limits
-from ._local import open_local_runner
-from ._routes import Authorize, Visit, router
+from ._routes import Visit, router
 from ._shapes import Reply
-from ._teams import Factory, Teams
 
 TOKEN_VARIABLE = "GREENROOM_TOKEN"
 _STATIC = Path(__file__).with_name("static")
 
 
 class _Opening:
-    """One spell of the store and the runner being open."""
+    """One spell of the store and the host being open."""
 
     def __init__(self) -> None:
-        self.parts: tuple[Backend, Runner] | None = None
+        self.backend: Backend | None = None
         self.error: Exception = HTTPException(503, "The server is shutting down")
         self.ready, self.closing, self.closed = anyio.Event(), anyio.Event(), anyio.Event()
 
@@ -43,20 +45,20 @@ class Service(FastAPI):
 
     def __init__(
         self,
-        teams: Teams,
+        is_viewer: bool,
         location: str | os.PathLike[str],
         token: str | None,
-        authorize: Authorize | None,
+        policy: Policy,
         limits: Limits,
-        open_runner: OpenRunner,
+        open: Callable[[Store], AbstractAsyncContextManager[Backend]],
     ) -> None:
         # FastAPI's documentation pages load scripts from other sites.
         super().__init__(title="greenroom", docs_url=None, redoc_url=None, lifespan=self.lifespan)
-        self._teams, self._location, self._authorize, self._limits = teams, location, authorize, limits
-        self._open_runner = open_runner
+        self._is_viewer, self._location, self._open = is_viewer, location, open
+        self._policy, self._takes_action = policy, policy.takes_action
         self._opening: _Opening | None = None
         self.add_middleware(
-            Guard, token=token, host_authorizes=authorize is not None, body_bytes=limits.body_bytes
+            Guard, token=token, host_authorizes=policy.authorize is not None, body_bytes=limits.body_bytes
         )
         self.exception_handler(RequestValidationError)(_name_faults)
         self.include_router(router)
@@ -66,7 +68,7 @@ class Service(FastAPI):
     @asynccontextmanager
     async def lifespan(self, host: object = None) -> AsyncIterator[None]:
         """For a host that mounts the service: resumes runs on entry, and ends their turns on exit."""
-        await self._parts()
+        await self._backend()
         try:
             yield
         finally:
@@ -75,27 +77,33 @@ class Service(FastAPI):
                 with anyio.CancelScope(shield=True):
                     await opening.closed.wait()
 
-    async def _visit(self, request: Request) -> Visit:
-        return Visit(request, *await self._parts(), self._authorize)
+    async def team_host(self) -> TeamHost:
+        """The host behind the routes, for routes of your own. It starts the service if need be."""
+        return (await self._backend()).host
 
-    async def _parts(self) -> tuple[Backend, Runner]:
+    async def _visit(self, request: Request) -> Visit:
+        backend = await self._backend()
+        return Visit(backend, await Access.of(request, self._policy, self._takes_action, backend.store))
+
+    async def _backend(self) -> Backend:
         if (opening := self._opening) is None:
             opening = self._opening = _Opening()
             Context().run(detach, self._stay_open, opening)  # it must not inherit one tenant's context
         if not opening.ready.is_set():
             await opening.ready.wait()
-        if opening.parts is None:
+        if opening.backend is None:
             raise opening.error
-        return opening.parts
+        return opening.backend
 
     async def _stay_open(self, opening: _Opening) -> None:
         try:
-            async with open_store(self._location, create=bool(self._teams.names)) as store:
-                backend = Backend(store, self._teams, self._limits)
-                async with self._open_runner(backend) as runner:
-                    opening.parts = backend, runner
-                    opening.ready.set()
-                    await opening.closing.wait()
+            async with (
+                open_store(self._location, create=not self._is_viewer) as store,
+                self._open(store) as backend,
+            ):
+                opening.backend = backend
+                opening.ready.set()
+                await opening.closing.wait()
         except Exception as error:
             if opening.ready.is_set():
                 raise
@@ -114,19 +122,33 @@ def create_app(
     authorize: Authorize | None = None,
     limits: Limits | None = None,
     cluster: Cluster | None = None,
+    owner: Callable[[Request], Owner | Awaitable[Owner]] | None = None,
+    context: Callable[[Request], Mapping[str, Any] | Awaitable[Mapping[str, Any]]] | None = None,
+    user: Callable[[Request], str | Awaitable[str | None] | None] | None = None,
+    actors: Callable[[AgentRuntime], Awaitable[object]] | None = None,
+    upgrade: Upgrade | Mapping[str, Upgrade] | None = None,
+    retry: RetryPolicy | None = None,
+    approval_timeout: float | timedelta | None = None,
 ) -> Service:
     """Serve `teams`, each a function that makes a new team. With none, it is a read-only viewer.
 
     `token` is by default `GREENROOM_TOKEN`. `authorize(request, id)`, which may be async, says whether a
     request may use a conversation. With neither, the service answers only on localhost.
     With `cluster`, which makes a `NatsRuntime` for the store, conversations run on any of its workers.
+
+    `owner` and `context` give those of a new conversation from its first request, and a request reaches only
+    its owner's. `user` says who approves. `actors` registers your own on the service's runtime. The rest are
+    as for `TeamHost.register`.
     """
     if token is None:
         token = os.environ.get(TOKEN_VARIABLE) or None
     if token is not None and not (token and all("!" <= each <= "~" for each in token)):
         raise ValueError("A token is one or more ASCII characters, with no spaces")
-    runner = partial(open_cluster_runner, cluster) if cluster else open_local_runner
-    return Service(Teams(teams or {}), store, token, authorize, limits or Limits(), runner)
+    teams, limits = dict(teams or {}), limits or Limits()
+    Factories(teams)  # so that a wrong one fails now
+    options = {"upgrade": upgrade, "retry": retry, "approval_timeout": approval_timeout}
+    open = partial(open_backend, teams=teams, limits=limits, cluster=cluster, actors=actors, options=options)
+    return Service(not teams, store, token, Policy(authorize, owner, context, user), limits, open)
 
 
 async def _page() -> FileResponse:

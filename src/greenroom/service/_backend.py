@@ -1,42 +1,87 @@
-"""What the routes work with, and the seam between them and whatever runs conversations."""
+"""What the routes work with."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from greenroom.agents.messages import TextMessage
-from greenroom.state import Store
+import anyio
+from fastapi import HTTPException
 
-from ._feed import Feed
+from greenroom.runtime import AgentRuntime, LocalRuntime
+from greenroom.state import Store, StoreError
+from greenroom.teams import TeamHost
+from greenroom.teams._internal import Factory, HostParts
+
+from ._errors import logger, too_many
 from ._limits import Limits
-from ._readings import Readings
-from ._teams import Teams
+
+if TYPE_CHECKING:
+    from greenroom.runtime.cluster import NatsRuntime
+
+Cluster = Callable[[Store], "NatsRuntime"]
+
+_ADOPT_SECONDS = 2
 
 
+@dataclass(slots=True)
 class Backend:
-    """One process's view of a store."""
+    """One process's host, and what it has taken on."""
 
-    def __init__(self, store: Store, teams: Teams, limits: Limits) -> None:
-        self.store, self.teams, self.limits = store, teams, limits
-        self.readings, self.feed = Readings(store), Feed()
-        self.readers = self.replays = 0
+    host: TeamHost
+    parts: HostParts
+    limits: Limits
+    readers: int = 0
+    replays: int = 0
 
+    @property
+    def store(self) -> Store:
+        return self.host.store
 
-class Runner(Protocol):
-    """Runs conversations apart from any request, and reports on them to `Backend.feed`.
-
-    While it is open it resumes the runs that were cut off. As it closes it stops its own at a safe point.
-    Each method returns once its effect is committed, and refuses with an error that `explain` knows.
-    """
-
-    async def start(self, id: str, team: str, task: TextMessage | None) -> None:
-        """Start a run, unless `admit` refuses it or finds that it has been started."""
-
-    async def answer(self, id: str, ask: str, answer: str | bool) -> None:
-        """Answer an ask, and carry on if it was the last."""
-
-    async def cancel(self, id: str) -> None:
-        """Stop any run, wherever it is, and give up the open turn with its asks."""
+    def require_room(self) -> None:
+        if self.parts.runners.is_closing:
+            raise HTTPException(503, "The server is shutting down", {"Retry-After": "1"})
+        if not self.parts.runners.slots.value:
+            raise too_many("runs", self.limits.runs)
 
 
-OpenRunner = Callable[[Backend], AbstractAsyncContextManager[Runner]]
+@asynccontextmanager
+async def open_backend(
+    store: Store,
+    teams: Mapping[str, Factory],
+    limits: Limits,
+    cluster: Cluster | None,
+    actors: Callable[[AgentRuntime], Awaitable[object]] | None,
+    options: Mapping[str, Any],
+) -> AsyncIterator[Backend]:
+    async with cluster(store) if cluster else LocalRuntime(store=store) as runtime:
+        if actors is not None:  # first, so that they hear of the runs that the host resumes
+            await actors(runtime)
+        sizes = {
+            "max_runs": limits.runs,
+            "inbox_limit": limits.queued,
+            "shutdown_timeout": limits.shutdown_seconds,
+        }
+        host = await TeamHost.register(runtime, teams, **sizes, **options)  # type: ignore[arg-type]
+        try:
+            async with anyio.create_task_group() as tasks:
+                if teams:
+                    tasks.start_soon(_keep_adopting, host)
+                yield Backend(host, HostParts.of(host), limits)
+                tasks.cancel_scope.cancel()
+        finally:
+            await host.close()
+
+
+async def _keep_adopting(host: TeamHost) -> None:
+    """A host's own runs have timers. One that `greenroom run` leaves has only its indexed status."""
+    is_failing = False
+    while True:
+        await anyio.sleep(_ADOPT_SECONDS)
+        try:
+            await host.adopt()
+            is_failing = False
+        except StoreError as error:
+            if not is_failing:
+                logger.error("Cannot reach the store, and will keep trying: %s", error)
+            is_failing = True

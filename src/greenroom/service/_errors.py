@@ -5,6 +5,7 @@ import re
 
 from fastapi import HTTPException
 
+from greenroom.runtime import UndeliverableException
 from greenroom.state import (
     AlreadyAnsweredError,
     ConversationBusyError,
@@ -16,6 +17,7 @@ from greenroom.state import (
     StoreError,
     UnknownConversationError,
 )
+from greenroom.teams import InboxFullError, KeyReusedError, TaskRefusedError, UnknownTeamError
 
 logger = logging.getLogger("greenroom.service")
 
@@ -32,8 +34,14 @@ def explain(error: Exception) -> HTTPException:
             return HTTPException(404, str(error))
         case ConversationBusyError() | ConversationExistsError() | AlreadyAnsweredError() | RerunError():
             return HTTPException(409, str(error))
-        case ReplayError():
+        case UnknownTeamError() | TaskRefusedError():
+            return HTTPException(409, str(error))
+        case ReplayError() | KeyReusedError():
             return HTTPException(422, str(error))
+        case InboxFullError():
+            return HTTPException(429, str(error), {"Retry-After": "5"})
+        case TimeoutError() | UndeliverableException():
+            return HTTPException(503, "No worker has answered", {"Retry-After": "5"})
     logger.error("A request failed", exc_info=error)
     if isinstance(error, DamagedJournalError):
         return HTTPException(500, f"The conversation's journal is damaged. {_SEE_LOG}")
@@ -44,10 +52,13 @@ def explain(error: Exception) -> HTTPException:
     return HTTPException(500, f"The request failed with {type(error).__name__}. {_SEE_LOG}")
 
 
-def redact(failure: str) -> str:
+def redact(failure: str, kind: str | None = None) -> str:
     """Why a run failed, less the exception's own text, which may quote a key or a password."""
-    known = _AGENT_ERROR.fullmatch(failure)
-    return f"{known[2]} failed with {known[1]}. {_SEE_LOG}" if known else f"The run failed. {_SEE_LOG}"
+    if known := _AGENT_ERROR.fullmatch(failure):
+        return f"{known[2]} failed with {known[1]}. {_SEE_LOG}"
+    if kind == StateError.__name__:
+        return f"The conversation's state does not fit today's team. {_SEE_LOG}"
+    return f"The run failed with {kind}. {_SEE_LOG}" if kind else f"The run failed. {_SEE_LOG}"
 
 
 def too_many(what: str, limit: int) -> HTTPException:

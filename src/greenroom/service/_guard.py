@@ -2,7 +2,7 @@
 
 import ipaddress
 from hmac import compare_digest
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from fastapi import HTTPException, Request
 from starlette.datastructures import MutableHeaders
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ._errors import explain
 from ._shapes import Reply
 
+SLASH = "\x1f"  # in a route's path, one that was percent-encoded. No id can hold this
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
@@ -58,7 +59,7 @@ class Guard:
 
         try:
             self._check(Request(scope))
-            await self._app(scope, receive_within_limit, send_with_headers)
+            await self._app(_with_ids_whole(scope), receive_within_limit, send_with_headers)
         except Exception as error:
             if replying:
                 raise
@@ -87,6 +88,16 @@ class Guard:
     def _check_size(self, size: int) -> None:
         if size > self._body_bytes:
             raise HTTPException(413, f"The body is larger than the limit of {self._body_bytes} bytes")
+
+
+def _with_ids_whole(scope: Scope) -> Scope:
+    """Routes match the decoded path, in which the id `a%2Fevents` would end like a route."""
+    _, found, raw = (scope.get("raw_path") or b"").partition(b"?")[0].partition(b"/conversations/")
+    decoded = unquote(raw.decode("latin-1"))
+    if not found or b"%2f" not in raw.lower() or not scope["path"].endswith(decoded):
+        return scope
+    whole = "/".join(unquote(part).replace("/", SLASH) for part in raw.decode("latin-1").split("/"))
+    return {**scope, "path": scope["path"].removesuffix(decoded) + whole}
 
 
 def _is_local(request: Request) -> bool:

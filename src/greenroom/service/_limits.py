@@ -9,6 +9,8 @@ class Limits:
     """A larger request gets 413."""
     runs: int = 1000
     """Runs at once. One more gets 429."""
+    queued: int = 100
+    """Tasks that wait for one conversation. One more gets 429."""
     replays: int = 4
     """Replays at once. One more gets 429."""
     readers: int = 2000

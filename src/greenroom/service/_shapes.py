@@ -1,6 +1,7 @@
 """The bodies of requests and replies."""
 
 import json
+from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import Response
@@ -9,6 +10,10 @@ from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
 from greenroom.state import Ask, Status
+from greenroom.teams import Ticket
+from greenroom.teams._internal import IfBusy
+
+from ._errors import redact
 
 
 def _printable(text: str) -> str:
@@ -26,13 +31,29 @@ class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
+class Picture(_Body):
+    image: Text = Field(description="A PNG, JPEG, GIF or WebP file, in base64.")
+
+
 class RunBody(_Body):
     team: Name | None = Field(None, description="By default the conversation's, or the only one served.")
-    task: Text | None = Field(None, min_length=1, description="With none, the conversation carries on.")
+    task: (
+        Annotated[Text, Field(min_length=1)] | Annotated[list[Text | Picture], Field(min_length=1)] | None
+    ) = Field(
+        None, description="Text, or a list of texts and pictures. With none, the conversation carries on."
+    )
+    if_busy: IfBusy = "reject"
 
 
 class AnswerBody(_Body):
     answer: Text | bool
+    reason: Text | None = Field(None, description="For an approval. The model hears it.")
+    arguments: dict[str, Any] | None = Field(None, description="For an approval: what is to run instead.")
+    by: Name | None = Field(None, description="Who approves, unless the app knows that itself.")
+
+
+class SignalBody(_Body):
+    value: Any = None
 
 
 class ForkBody(_Body):
@@ -68,6 +89,10 @@ class Summary(TypedDict):
     waiting: list[Ask]
     usage: Usage
     parent: Parent | None
+    owner: str | None
+    cost_usd: float | None
+    queued: int
+    due: datetime | None
 
 
 class Entry(TypedDict):
@@ -76,6 +101,8 @@ class Entry(TypedDict):
     status: Status
     turns: int
     updated: str
+    owner: str | None
+    parent: str | None
 
 
 class Listing(TypedDict):
@@ -92,6 +119,29 @@ class Verdict(TypedDict):
     turn: int | None
     actor: str | None
     difference: str | None
+
+
+class Deleted(TypedDict):
+    deleted: list[str]
+
+
+def summary_of(ticket: Ticket) -> Summary:
+    usage, has_failed = ticket.usage, ticket.status in ("failed", "retrying")
+    return Summary(
+        id=ticket.id,
+        team=ticket.label,
+        status=ticket.status,
+        reason=redact(ticket.reason or "", ticket.ending) if has_failed else ticket.reason,
+        turns=ticket.turns,
+        messages=ticket.messages,
+        waiting=ticket.waiting,
+        usage=Usage(prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens),
+        parent=ticket.parent and {"id": ticket.parent[0], "turn": ticket.parent[1]},
+        owner=ticket.owner,
+        cost_usd=usage.cost_usd,
+        queued=ticket.queued,
+        due=ticket.due,
+    )
 
 
 def as_json(value: Any) -> str:

@@ -1,7 +1,7 @@
 """Tells event streams that there is something new. It queues nothing, so a slow reader costs nothing."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from secrets import token_hex
@@ -44,7 +44,8 @@ class Watch:
 class Feed:
     """A runner calls `hear`, `end` and `poke`. An event stream holds a `watch`."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_watch: Callable[[], None]) -> None:
+        self._on_watch = on_watch
         self._watches: dict[str, set[Watch]] = {}
         self._drafts: dict[str, dict[str, Draft]] = {}  # by conversation and speaker
 
@@ -88,6 +89,7 @@ class Feed:
     def watch(self, id: str) -> Iterator[Watch]:
         watch = Watch(list(self._drafts.get(id, {}).values()))
         self._watches.setdefault(id, set()).add(watch)
+        self._on_watch()
         try:
             yield watch
         finally:

@@ -1,30 +1,34 @@
 """Conversations as read from the store. Those who read one at the same time share a copy."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
 import anyio.to_thread
 
-from greenroom.state import DamagedJournalError, Recording, Store, UnknownConversationError
+from greenroom.state import DamagedJournalError, Overview, Recording, Store, UnknownConversationError
 
-from ._errors import redact
-from ._shapes import Summary, Usage
+from ._inbox import Inbox
+from ._ticket import Ticket
+
+InboxOf = Callable[[Overview], Awaitable[Inbox]]
 
 
 class Reading:
-    """A recording and its summary, as of the last refresh."""
+    """A recording and its ticket, as of the last refresh."""
 
-    summary: Summary
+    ticket: Ticket
 
-    def __init__(self, id: str) -> None:
-        self.recording = Recording(id)
+    def __init__(self, id: str, inbox_of: InboxOf) -> None:
+        self.recording, self._inbox_of = Recording(id), inbox_of
         self._lock = anyio.Lock(fast_acquire=True)  # a long refresh changes the recording from a thread
 
     async def refresh(self, store: Store) -> None:
         async with self._lock:
             await store.refresh(self.recording)
-            self.summary = self._summarise()
+            overview = self.recording.overview()
+            self.ticket = Ticket.of(overview, await self._inbox_of(overview))
 
     async def moment(self, turn: int | None) -> tuple[Any, list[str]]:
         """The state after a turn, which must not be edited, and who was chosen to speak next."""
@@ -32,27 +36,12 @@ class Reading:
             state = await anyio.to_thread.run_sync(self.recording.peek, turn)
             return state, self.recording.speakers((self.recording.turns if turn is None else turn) + 1)
 
-    def _summarise(self) -> Summary:
-        record, usage = self.recording, self.recording.usage
-        return Summary(
-            id=record.id,
-            team=record.label,
-            status=record.status,
-            reason=redact(record.reason or "") if record.status == "failed" else record.reason,
-            turns=record.turns,
-            messages=len(record.transcript),
-            # An ask can be answered only once the steps beside it have ended.
-            waiting=record.waiting if record.status != "running" else [],
-            usage=Usage(prompt_tokens=usage.prompt_tokens, completion_tokens=usage.completion_tokens),
-            parent=record.parent and {"id": record.parent[0], "turn": record.parent[1]},
-        )
-
 
 class Readings:
     """Keeps a conversation only while a request or an event stream holds it."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, inbox_of: InboxOf) -> None:
+        self._store, self._inbox_of = store, inbox_of
         self._held = WeakValueDictionary[str, Reading]()
 
     async def get(self, id: str) -> Reading:
@@ -64,7 +53,7 @@ class Readings:
             except (DamagedJournalError, UnknownConversationError):
                 if self._held.get(id) is held:
                     del self._held[id]
-        fresh = Reading(id)
+        fresh = Reading(id, self._inbox_of)
         await fresh.refresh(self._store)
         if (held := self._held.setdefault(id, fresh)) is not fresh:  # someone else read it meanwhile
             await held.refresh(self._store)

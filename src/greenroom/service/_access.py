@@ -1,0 +1,98 @@
+"""Who a request is from, and what it may do to a conversation."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal
+
+from fastapi import HTTPException, Request
+
+from greenroom.state import Store, UnknownConversationError
+
+Action = Literal["read", "send", "answer", "approve", "signal", "cancel", "fork", "replay", "delete"]
+Authorize = Callable[..., bool | Awaitable[bool]]
+
+
+class _Anyone(Enum):
+    ANY_OWNER = "any owner"
+
+
+ANY_OWNER = _Anyone.ANY_OWNER
+"""What `owner=` gives for an operator, who may use every owner's conversations."""
+
+Owner = str | _Anyone | None
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """The functions that `create_app` was given. Each takes the request, and may be async."""
+
+    authorize: Authorize | None = None
+    owner: Callable[[Request], Owner | Awaitable[Owner]] | None = None
+    context: Callable[[Request], Mapping[str, Any] | Awaitable[Mapping[str, Any]]] | None = None
+    user: Callable[[Request], str | Awaitable[str | None] | None] | None = None
+
+    @property
+    def takes_action(self) -> bool:
+        """A third parameter with a default may be the function's own business, unless it is named so."""
+        third = [*inspect.signature(self.authorize).parameters.values()][2:3] if self.authorize else []
+        return any(each.name == "action" or _is_required(each) for each in third)
+
+
+class Access:
+    """One request's."""
+
+    def __init__(
+        self, request: Request, policy: Policy, takes_action: bool, store: Store, owner: Owner
+    ) -> None:
+        self.owner = owner
+        self._request, self._policy, self._takes_action, self._store = request, policy, takes_action, store
+
+    @classmethod
+    async def of(cls, request: Request, policy: Policy, takes_action: bool, store: Store) -> "Access":
+        owner = ANY_OWNER if policy.owner is None else await _called(policy.owner, request)
+        return cls(request, policy, takes_action, store, owner)
+
+    @property
+    def named_owner(self) -> str | None:
+        return self.owner if isinstance(self.owner, str) else None
+
+    async def context(self) -> Mapping[str, Any] | None:
+        return await _called(self._policy.context, self._request) if self._policy.context else None
+
+    async def user(self, claimed: str | None) -> str | None:
+        """Who answers. What the request says of that counts only if the app has no way to know."""
+        return await _called(self._policy.user, self._request) if self._policy.user else claimed
+
+    async def require(self, id: str, action: Action) -> None:
+        if await self._is_owners(id):
+            if await self.is_authorized(id, action):
+                return
+            if action != "read" and self._takes_action and await self.is_authorized(id, "read"):
+                raise HTTPException(403, f"You may read this conversation, but not {action} in it")
+        raise UnknownConversationError(f"There is no conversation {id!r}")  # as if it did not exist
+
+    async def may_list(self, id: str, owner: str | None) -> bool:
+        return self.owner in (ANY_OWNER, owner) and await self.is_authorized(id, "read")
+
+    async def is_authorized(self, id: str, action: Action) -> bool:
+        if (authorize := self._policy.authorize) is None:
+            return True
+        return bool(await _called(authorize, self._request, id, *[action] * self._takes_action))
+
+    async def _is_owners(self, id: str) -> bool:
+        try:
+            return self.owner is ANY_OWNER or (await self._store.overview(id)).owner == self.owner
+        except UnknownConversationError:
+            return True
+
+
+async def _called(function: Callable[..., Any], *args: Any) -> Any:
+    result = function(*args)
+    return await result if inspect.isawaitable(result) else result
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    positional = (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    return parameter.kind in positional and parameter.default is parameter.empty

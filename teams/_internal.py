@@ -1,0 +1,36 @@
+"""What the command and the service need of this layer. None of it is promised to users."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import NamedTuple, Self
+
+from .conversation._handoff import as_reply
+from .conversation._redeploy import Upgrade
+from .host._actor import IfBusy
+from .host._events import CURSOR, Event
+from .host._factories import Factories, Factory, call_factory, needs_context
+from .host._host import TeamHost
+from .host._readings import Readings
+from .host._runners import Runners
+
+__all__ = [
+    "CURSOR",
+    "Factories",
+    "Factory",
+    "HostParts",
+    "IfBusy",
+    "Upgrade",
+    "as_reply",
+    "call_factory",
+    "needs_context",
+]
+
+
+class HostParts(NamedTuple):
+    factories: Factories
+    readings: Readings
+    runners: Runners
+    batches: Callable[[str, str, bool], Awaitable[AsyncGenerator[list[Event], None]]]
+
+    @classmethod
+    def of(cls, host: TeamHost) -> Self:
+        return cls(host._factories, host._readings, host._runners, host._batches)

@@ -1,0 +1,1 @@
+"""Conversations as durable actors, on any runtime."""

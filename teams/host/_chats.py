@@ -1,0 +1,111 @@
+"""Builds a conversation's team for each run or, where loading it would be slow, keeps it for the next."""
+
+import random
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import anyio
+
+from greenroom.agents.models import ModelRateLimitError, ModelUnavailableError
+from greenroom.state import Journal, Store
+
+from ..conversation._conversation import Conversation
+from ..conversation._redeploy import Upgrade
+from ._factories import Factories
+
+KEPT_FROM = 50  # turns. A shorter conversation loads in about the time that a turn takes
+MOST_KEPT = 32
+
+
+@dataclass(frozen=True, slots=True)
+class RetryPolicy:
+    """A run that fails on a model's rate limit or outage is tried again so many `times`.
+
+    The first wait is about `delay` seconds, and each is `factor` times the last. Progress resets the count.
+    """
+
+    times: int = 3
+    delay: float = 2
+    factor: float = 4
+
+    def __post_init__(self) -> None:
+        if not (self.times >= 0 and self.delay >= 0 and self.factor >= 1):
+            raise ValueError(f"times and delay are from 0 up, and factor from 1 up, unlike in {self}")
+
+    def __call__(self, error: BaseException, retries: int) -> float | None:
+        if retries >= self.times or not isinstance(
+            error.__cause__, ModelRateLimitError | ModelUnavailableError
+        ):
+            return None
+        return (
+            self.delay * self.factor**retries * random.uniform(1, 1.25)
+        )  # so that runs do not return at once
+
+
+class HostedChat(Conversation):
+    _keeps_journal = True
+    born = 0.0
+
+    @property
+    def journal(self) -> Journal:
+        return self._journal
+
+
+class Chats:
+    def __init__(
+        self,
+        store: Store,
+        factories: Factories,
+        upgrade: Upgrade | Mapping[str, Upgrade] | None,
+        retry: RetryPolicy,
+        approval_timeout: float | timedelta | None,
+    ) -> None:
+        self._store, self._factories, self._retry = store, factories, retry
+        self._upgrade, self._approval_timeout = upgrade, approval_timeout
+        self._kept: dict[str, HostedChat] = {}
+
+    @asynccontextmanager
+    async def open(self, id: str, team: str) -> AsyncIterator[HostedChat]:
+        async with self._store.journal(id, keep=True) as journal:
+            born, context = journal.head.born, journal.head.context
+        if id in self._kept and self._kept[id].born != born:
+            await self.forget(id)
+        chat = self._kept.pop(id, None) or await self._build(id, team, context)
+        chat.born, is_worth_keeping = born, False
+        try:
+            async with chat:
+                yield chat
+                is_worth_keeping = chat.turns >= KEPT_FROM and chat.status != "failed"
+        finally:
+            with anyio.CancelScope(shield=True):
+                if is_worth_keeping:
+                    self._kept[id] = chat
+                else:
+                    await chat.team.close()
+                if len(self._kept) > MOST_KEPT:
+                    await self.forget(next(iter(self._kept)))
+
+    async def forget(self, id: str) -> None:
+        if chat := self._kept.pop(id, None):
+            await chat.team.close()
+
+    async def close(self) -> None:
+        for id in list(self._kept):
+            await self.forget(id)
+
+    async def _build(self, id: str, name: str, context: Mapping[str, object] | None) -> HostedChat:
+        upgrade = self._upgrade.get(name) if isinstance(self._upgrade, Mapping) else self._upgrade
+        team = await self._factories.build(name, context)
+        chat = HostedChat(
+            team,
+            self._store,
+            id,
+            label=name,
+            resumable=True,
+            upgrade=upgrade,
+            approval_timeout=self._approval_timeout,
+        )
+        chat._retry = self._retry
+        return chat

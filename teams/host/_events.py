@@ -1,0 +1,99 @@
+"""One reader's view of a conversation. Messages come from the journal, so none is lost or doubled."""
+
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, Literal, NamedTuple
+
+import anyio.lowlevel
+
+from ._feed import Draft, Feed, Watch
+from ._readings import Reading, Readings
+from ._ticket import Ticket
+
+CURSOR = r"^[0-9]{1,12}(,[0-9a-f]{8}:[0-9]{1,9}){0,64}$"
+"""How many messages the reader has had, then how many tokens of each unfinished one."""
+_BATCH = 100
+_RECENT = 16
+
+
+class Token(NamedTuple):
+    """The texts of one draft add up to the start of that speaker's next message."""
+
+    draft: str
+    source: str
+    text: str
+
+
+class Event(NamedTuple):
+    kind: Literal["message", "token", "status", "deleted"]
+    data: Any
+    """A `Shown`, a `Token`, a `Ticket`, or the id."""
+    cursor: str | None = None
+    """Pass the last that you had as `after`, to go on with no gap and no repeat."""
+
+
+class Reader:
+    def __init__(self, readings: Readings, feed: Feed, reading: Reading, cursor: str) -> None:
+        if not re.match(CURSOR, cursor):
+            raise ValueError(f"after is an event's cursor, not {cursor!r:.80}")
+        self._readings, self._feed, self._reading = readings, feed, reading
+        sent, *drafts = cursor.split(",")
+        self._sent = int(sent)
+        self._tokens = {key: int(count) for key, count in (each.split(":") for each in drafts)}
+        if self._sent > (count := reading.ticket.messages):
+            raise ValueError(f"The cursor is past the conversation's {count} messages")
+
+    async def batches(
+        self, is_over: Callable[[Ticket], Awaitable[bool]]
+    ) -> AsyncGenerator[list[Event], None]:
+        id = self._reading.recording.id
+        told: Ticket | None = None
+        with self._feed.watch(id) as watch:
+            while True:
+                if watch.stale:
+                    watch.stale = False
+                    if await self._readings.find(id) is not self._reading:
+                        yield [Event("deleted", id)]
+                        return
+                    ticket = self._reading.ticket
+                    while self._sent < ticket.messages:
+                        yield self._messages(watch, min(ticket.messages, self._sent + _BATCH))
+                        await anyio.lowlevel.checkpoint()
+                    if ticket != told:
+                        yield [Event("status", told := ticket)]
+                    if await is_over(ticket):
+                        return
+                # While the store has news, a draft might overtake the message before it.
+                if not watch.stale and (tokens := self._drafts(watch)):
+                    yield tokens
+                await watch.wait()
+
+    def _messages(self, watch: Watch, end: int) -> list[Event]:
+        events = []
+        for shown in self._reading.recording.transcript[self._sent : end]:
+            for draft in [each for each in watch.drafts if each.message == shown.message.get("id")]:
+                events += self._rest_of(draft)
+                watch.drafts.remove(draft)
+            self._forget(watch)
+            self._sent += 1
+            events.append(Event("message", shown, self._cursor()))
+        return events
+
+    def _drafts(self, watch: Watch) -> list[Event]:
+        recent = self._reading.recording.transcript[max(0, self._sent - _RECENT) : self._sent]
+        sent = {shown.message.get("id") for shown in recent}
+        for draft in [each for each in watch.drafts if each.done or each.message in sent]:
+            watch.drafts.remove(draft)
+        self._forget(watch)
+        return [event for draft in watch.drafts for event in self._rest_of(draft)]
+
+    def _rest_of(self, draft: Draft) -> list[Event]:
+        start, self._tokens[draft.key] = self._tokens.get(draft.key, 0), len(draft.tokens)
+        text = "".join(draft.tokens[start:])
+        return [Event("token", Token(draft.key, draft.source, text), self._cursor())] if text else []
+
+    def _forget(self, watch: Watch) -> None:
+        self._tokens = {each.key: self._tokens[each.key] for each in watch.drafts if each.key in self._tokens}
+
+    def _cursor(self) -> str:
+        return ",".join([str(self._sent), *(f"{key}:{count}" for key, count in self._tokens.items())])

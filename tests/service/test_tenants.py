@@ -1,0 +1,85 @@
+"""Owners, contexts, pictures and awkward ids, over HTTP."""
+
+from urllib.parse import quote
+
+import pytest
+
+from greenroom.service import ANY_OWNER, create_app
+from greenroom.state import open_store
+from support.served import TEAMS, Client, hosting
+
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+
+
+def owner(request):
+    name = request.headers.get("x-tenant")
+    return ANY_OWNER if name == "operator" else name
+
+
+@pytest.fixture
+def client():
+    options = {"owner": owner, "context": lambda request: {"via": request.url.path}, "user": owner}
+    with hosting(create_app(TEAMS, store="runs.db", **options)) as root:
+        clients = {}
+        yield lambda name: clients.setdefault(
+            name, Client(root.base_url, headers={"x-tenant": name} if name else {})
+        )
+        for each in clients.values():
+            each.close()
+
+
+def listed(client, **params):
+    return [each["id"] for each in client.get("/conversations", params=params).json()["conversations"]]
+
+
+def test_a_request_reaches_only_its_owners_conversations(client):
+    acme, globex, nobody, operator = map(client, ["acme", "globex", None, "operator"])
+    for id in "a2", "a1":
+        acme.finish(id, "echo")
+    globex.finish("g1", "echo")
+    nobody.finish("n1", "echo")
+    assert acme.post("/conversations/a2/fork", json={"to": "a3"}).json()["owner"] == "acme"
+    assert list(map(listed, [acme, globex, nobody])) == [["a1", "a2", "a3"], ["g1"], ["n1"]]
+    assert listed(globex, owner="acme") == []
+    first = operator.get("/conversations?owner=acme&order=newest&limit=2").json()
+    assert [(each["id"], each["parent"]) for each in first["conversations"]] == [("a3", "a2"), ("a1", None)]
+    assert listed(operator, owner="acme", order="newest", after=first["next"]) == ["a2"]
+    for stranger in globex, nobody:
+        tries = [
+            stranger.start("a1"),
+            stranger.get("/conversations/a1"),
+            stranger.delete("/conversations/a1"),
+        ]
+        assert [each.status_code for each in tries] == [404] * 3
+        assert stranger.delete("/conversations?owner=acme").status_code == 403
+    assert acme.delete("/conversations/a2?forks=true").status_code == 204
+    assert listed(operator) == ["a1", "g1", "n1"]
+
+
+async def test_the_first_request_gives_the_context_and_the_app_says_who_approved(client, anyio_backend):
+    acme = client("acme")
+    [ask] = acme.finish("t", "careful")["waiting"]
+    path = f"/conversations/t/answers/{ask['id']}"
+    assert acme.post(path, json={"answer": True, "arguments": {"oder": 7}}).status_code == 422
+    assert acme.post(path, json={"answer": False, "reason": "Too late", "by": "forged"}).status_code == 202
+    acme.settled("t")
+    async with open_store("runs.db") as store:
+        recording = await store.read("t")
+    assert recording.context == {"via": "/conversations/t/runs"}
+    assert (recording.answers[0].answer.by, recording.answers[0].answer.reason) == ("acme", "Too late")
+
+
+@pytest.mark.parametrize("id", ["a/events", "a/runs", "a/answers/x", "/state", "50%2F50/fork", "é/cancel"])
+def test_no_id_is_misread_as_a_route(client, id):
+    acme, encoded = client("acme"), quote(id, safe="")
+    assert acme.finish(encoded, "echo", "Hello")["id"] == id
+    assert [each["content"] for each in acme.messages(encoded)] == ["Hello", "Hello"]
+    assert acme.delete(f"/conversations/{encoded}").status_code == 204
+
+
+def test_a_task_holds_a_picture(client):
+    acme = client("acme")
+    refused = acme.start("t", "echo", ["Look", {"image": "not a picture"}])
+    assert (refused.status_code, listed(acme)) == (422, [])
+    assert acme.start("t", "echo", ["Look", {"image": PIXEL}]).status_code == 202
+    assert acme.messages("t")[0]["type"] == "MultiModalMessage"
