@@ -104,6 +104,8 @@ class LocalRuntime:
         self._shutdown_timeout = shutdown_timeout
         self._interventions = tuple(intervention_handlers or ())
         self._origin = current_recorder()
+        if store is not None and self._origin is not None:  # its actors outlive the turn, and record apart
+            current_scope.get().announce("open_runtime", [])
         self._durable: StoreTransport | None = None
         if ledger := getattr(store, "local_ledger", None):
             from ._transport import StoreTransport

@@ -109,7 +109,10 @@ def test_a_factory_gets_the_context_and_a_judge_the_wording(tickets):
 
 def test_a_saved_rerun_is_shown_and_never_carried_on(tickets):
     assert cli("rerun", STRICTER, "ticket-03", "--save", "half").code == 1
-    assert '"cents": 575' in cli("show", "ticket-03-half").ok().out
+    shown = cli("show", "ticket-03-half").ok()
+    assert '"cents": 575' in shown.out and "A rerun of ticket-03" in shown.out
+    again = cli("rerun", STRICTER, "ticket-03", "--save", "half", "--json")
+    assert (again.code, again.json["cost_usd"]) == (5, 0)
     assert cli("diff", "ticket-03", "ticket-03-half").code == 1
     cli("export", "ticket-03-half", "half.journal").ok()
     for command in [

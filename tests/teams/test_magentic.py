@@ -99,8 +99,7 @@ async def test_a_conversation_waits_for_a_person_and_does_not_plan_again(reopen)
                 rest = said(await chat.run())
         assert rest == ["Yes.", "Answer."]
         assert said(await replay(team(), store, "c")) == first + rest
-        with pytest.raises(ReplayError, match="MagenticOneOrchestrator"):
-            await replay(team(), await chat.team.save_state())
+        assert (await replay(team(), await chat.team.save_state())).unchecked == ["MagenticOneOrchestrator"]
 
 
 async def test_what_it_cannot_lead_is_refused():

@@ -11,16 +11,26 @@ from greenroom.agents import (
     MessageFilterAgent,
     MessageFilterConfig,
     PerSourceFilter,
+    SocietyOfMindAgent,
     UserProxyAgent,
 )
 from greenroom.agents.context import BufferedChatCompletionContext
 from greenroom.agents.executors import LocalCommandLineCodeExecutor
 from greenroom.agents.models import AssistantMessage, UserMessage
 from greenroom.agents.tools import AgentTool
-from greenroom.state import DivergenceError, ReplayError, UnknownConversationError
-from greenroom.teams import Conversation, RoundRobinGroupChat, SelectorGroupChat, replay
+from greenroom.state import DivergenceError, ReplayError, TeamParts, UnknownConversationError
+from greenroom.teams import (
+    Conversation,
+    MagenticOneGroupChat,
+    RoundRobinGroupChat,
+    SelectorGroupChat,
+    replay,
+    rerun,
+)
 from greenroom.teams.conditions import ExternalTermination
-from support.desk import Desk, RuleModel, said
+from support.chat import Model
+from support.desk import Custom, Desk, RuleModel, said
+from support.kinds import ledger
 
 TASK = "Refund order 7"
 
@@ -230,6 +240,46 @@ async def test_saved_messages_stand_in_for_calls_that_a_plain_state_lacks():
     assert await replayed.save_state() == state
     with pytest.raises(ReplayError, match="does not hold the calls of boss"):
         await replay(team(), state, until=1)
+
+
+def with_a_society(model):
+    return RoundRobinGroupChat(
+        [SocietyOfMindAgent("b", pair("c", max_turns=1), model), agent("a")], max_turns=3
+    )
+
+
+def with_a_custom_agent(model):
+    custom = Custom(lambda _: model.create([UserMessage(content="Hi", source="user")]))
+    return RoundRobinGroupChat([agent("a"), custom], max_turns=4)
+
+
+def with_an_orchestrator(model):
+    return MagenticOneGroupChat([agent("a"), agent("b")], model)
+
+
+@pytest.mark.parametrize(
+    ("make", "unchecked"),
+    [
+        (with_a_society, "b"),
+        (with_a_custom_agent, "custom"),
+        (with_an_orchestrator, "MagenticOneOrchestrator"),
+    ],
+)
+async def test_a_state_with_a_stand_in_replays_and_reruns_and_any_changed_speaker_fails(make, unchecked):
+    replies = "Facts.", "Plan.", ledger("b"), ledger("a"), ledger(None, done=True), "Answer."
+    original = make(Model(*replies))
+    await original.run(task="go")
+    state = await original.save_state(keys="name")
+    assert (await replay(make(Model()), state)).unchecked == [unchecked]
+    assert (await rerun(make(Model(*replies)), state)).changes == []
+    thread = TeamParts.split(state).manager["message_thread"]
+    names = {message["source"] for message in thread}
+    for message in thread:
+        source = message["source"]
+        for message["source"] in names - {source}:
+            with pytest.raises(DivergenceError):
+                await replay(make(Model()), state)
+        message["source"] = source
 
 
 async def test_another_model_or_setting_is_reported_and_does_not_fail(store):

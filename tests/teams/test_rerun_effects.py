@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 import anyio
 import pytest
 
-from greenroom.runtime import AgentId
+from greenroom.runtime import AgentId, LocalRuntime, MessageContext, RoutedAgent, rpc
 from greenroom.state import Recording, ReplayError, RerunError, StateError, open_store, step
 from greenroom.teams import Conversation, RoundRobinGroupChat, replay, rerun
 from support.desk import Custom, said
@@ -197,6 +197,33 @@ async def test_an_agent_cannot_open_a_conversation_of_its_own(office, store):
     await record(office.team("step"), store)
     assert not (await rerun(alone(delegate), store, "t")).same
     assert (office.ledger, len(await store.conversations())) == ([100], 1)
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+async def test_a_runtime_that_an_agent_makes_runs_no_effect(office, store, is_stored):
+    class Teller(RoutedAgent):
+        durable = is_stored
+
+        @rpc
+        async def pay(self, message: Pay, ctx: MessageContext) -> None:
+            await step("pay", office.pay, message.cents)
+
+        async def save_state(self):
+            return {}
+
+        async def load_state(self, state):
+            pass
+
+    async def work(_):
+        async with LocalRuntime(store=store if is_stored else None) as runtime:
+            await Teller.register(runtime, "bank", lambda: Teller("Pays."))
+            await runtime.send_message(Pay(office.amount), BANK)
+
+    await record(alone(work), store)
+    assert (await rerun(alone(work), store, "t")).same != is_stored
+    office.amount = 999
+    assert not (await rerun(alone(work), store, "t")).same
+    assert office.ledger == [100]
 
 
 async def test_a_stored_rerun_can_be_read_and_never_carried_on(office, store):

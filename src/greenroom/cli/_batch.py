@@ -44,7 +44,7 @@ class Outcome:
     @property
     def cause(self) -> str | None:
         """That of its first change, from which the others may follow."""
-        return self.changes[0].cause if self.changes else self.problem
+        return self.problem or (self.changes[0].cause if self.changes else None)
 
 
 @dataclass(frozen=True, slots=True)

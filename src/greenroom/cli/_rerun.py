@@ -2,14 +2,14 @@
 
 import math
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from greenroom import teams
-from greenroom.state import Recording, open_store
+from greenroom.state import ConversationExistsError, Recording, UnknownConversationError, open_store
 
 from . import _options as options
 from ._batch import Batch, Outcome, Record, Selection, play_all
@@ -47,14 +47,18 @@ async def rerun(
     cap = teams.CostCap(math.inf if max_cost is None else max_cost)  # it counts those that fail too
 
     async def play(built: teams.BaseGroupChat, record: Record, outcome: Outcome) -> None:
+        id = f"{record.id if isinstance(record, Recording) else Path(outcome.name).stem}-{save}"
+        if store is not None:
+            with suppress(UnknownConversationError):  # say so before any model is paid
+                await store.overview(id)
+                raise ConversationExistsError(f"A rerun is saved as {save!r} already")
         result = await teams.rerun(
             built, record, from_turn=from_turn, edit=edits, live_tools=live_tool or (), judge=agrees, cap=cap
         )
         outcome.changes, outcome.turns, outcome.usage = result.changes, result.turns, result.usage
         outcome.pairs = result.pairs if html else []
         if store is not None:
-            name = record.id if isinstance(record, Recording) else Path(outcome.name).stem
-            await store.add(result.recording, to=f"{name}-{save}")
+            await store.add(result.recording, to=id)
 
     async with AsyncExitStack() as stack:
         stack.enter_context(stdout_reserved(as_json))

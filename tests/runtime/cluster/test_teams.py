@@ -12,7 +12,7 @@ import pytest
 
 from greenroom.agents import AssistantAgent, RemoteAgent
 from greenroom.runtime import UnknownRecipientError
-from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, replay
+from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, replay, rerun
 from support.desk import RuleModel
 from support.programs import child_environment
 from support.served import PATIENCE, Server, read, until
@@ -78,8 +78,8 @@ async def test_a_remote_participant_is_saved_replayed_and_failed_over(cluster):
             reached.set()
             await anyio.sleep_forever()
 
-    def team():
-        writer = AssistantAgent("writer", RuleModel(lambda _: "A draft"))
+    def team(draft="A draft"):
+        writer = AssistantAgent("writer", RuleModel(lambda _: draft))
         return RoundRobinGroupChat([writer, RemoteAgent("critic", client)], max_turns=4)
 
     client, first = await cluster.join(), await cluster.join()
@@ -96,7 +96,9 @@ async def test_a_remote_participant_is_saved_replayed_and_failed_over(cluster):
         await first.close()
         said = [message.content for message in (await run).messages]
     assert said == ["Write", "A draft", "I have read 2", "A draft", "I have read 4"]
-    assert len(calls) == 2
+    assert (await rerun(team(), cluster.store, "c")).same
+    [change] = (await rerun(team("Another"), cluster.store, "c")).changes
+    assert (change.turn, change.actor, len(calls)) == (2, "critic", 2)
     await second.close()
     await replay(team(), cluster.store, "c")
 
