@@ -19,7 +19,7 @@ async def check(team: BaseGroupChat, recording: Recording, *, upgrade: Upgrade |
 
     It loads the state, and follows an open turn up to its first new call. It makes none, and writes nothing.
     """
-    if not (state := recording.state_at()):
+    if recording.rerun_of or not (state := recording.state_at()):
         return None
     turn = DryRun(recording.id, recording._head.turn_record)
     try:

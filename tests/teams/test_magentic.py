@@ -4,7 +4,7 @@ from greenroom.agents import UserProxyAgent
 from greenroom.agents.executors import LocalCommandLineCodeExecutor
 from greenroom.agents.models import ModelRequestError
 from greenroom.agents.tools import AgentTool
-from greenroom.state import ReplayError, open_store
+from greenroom.state import open_store
 from greenroom.teams import (
     AgentError,
     Conversation,

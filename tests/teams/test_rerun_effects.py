@@ -7,7 +7,7 @@ import pytest
 
 from greenroom.runtime import AgentId, LocalRuntime, MessageContext, RoutedAgent, rpc
 from greenroom.state import Recording, ReplayError, RerunError, StateError, open_store, step
-from greenroom.teams import Conversation, RoundRobinGroupChat, replay, rerun
+from greenroom.teams import Conversation, RoundRobinGroupChat, check, replay, rerun
 from support.desk import Custom, said
 from support.office import KINDS, Pay, open_office
 
@@ -246,6 +246,7 @@ async def test_a_stored_rerun_can_be_read_and_never_carried_on(office, store):
         ):
             with pytest.raises(RerunError, match="can only be viewed"):
                 await attempt
+        assert await check(office.team("tool"), stored) is None  # it is in the way of no deploy
         with pytest.raises(StateError):
             await team.load_state(stored.peek())
     await store.delete("copy")

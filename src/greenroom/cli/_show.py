@@ -112,5 +112,11 @@ def _say_standing(recording: Recording) -> None:
             f"{recording.id}{origin} is {recording.status} after {count(recording.turns, 'turn')}{reason}"
         )
     )
+    if recording.rerun_of is not None:
+        say(
+            one_line(
+                f"A rerun of {recording.rerun_of}: its results are from that record, or from live tools."
+            )
+        )
     for ask in recording.waiting:
         say(describe_ask(ask))
