@@ -5,9 +5,9 @@ PEERS := .venv-peers/bin/python
 # Tests start many processes, which would each compile every library afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick newest lint format demo demo-cluster chaos bench compare
+.PHONY: test quick newest docs lint format demo demo-cluster chaos bench compare
 
-test: lint
+test: lint docs
 	sh tests/install_programs.sh
 	$(BIN)/pytest -n 2
 	$(MAKE) newest
@@ -17,6 +17,9 @@ quick: lint
 
 newest: | $(BIN)/python
 	sh tests/newest_python.sh $(BIN)/python
+
+docs: .venv/.dev
+	$(BIN)/python docs/tools/reference.py build/reference
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, suppress
 from typing import Any, Literal, Protocol
 
 import anyio
@@ -172,8 +171,20 @@ class Runner:
     # With the team
 
     async def _do(self, verb: str, item: Item | None) -> None:
+        if verb == "cancel":
+            await self._with_team(verb, item)
+            return
+        with anyio.CancelScope() as self._run:  # a cancel does not wait for room
+            await self._services.slots.acquire()
+        if not self._run.cancelled_caught:
+            try:
+                await self._with_team(verb, item)
+            finally:
+                self._services.slots.release()
+
+    async def _with_team(self, verb: str, item: Item | None) -> None:
         try:
-            async with self._slot(verb), self._services.chats.open(self.id, self._team) as chat:
+            async with self._services.chats.open(self.id, self._team) as chat:
                 self.chat, head = chat, chat.journal.head
                 # Judged again, since the lock was free for a moment.
                 if self._next_work(chat.journal) != (verb, item) or self._services.is_closing:
@@ -190,14 +201,6 @@ class Runner:
         finally:
             self.chat = None
             self._services.feed.end(self.id)
-
-    @asynccontextmanager
-    async def _slot(self, verb: str) -> AsyncIterator[None]:
-        if verb == "cancel":
-            yield
-        else:
-            async with self._services.slots:
-                yield
 
     async def _play(self, chat: HostedChat, item: Item | None) -> None:
         task = (

@@ -79,7 +79,7 @@ def test_a_conversation_from_its_first_run_to_its_deletion(location, monkeypatch
     assert (calls()["refund"], calls()["model"]) == (1, 5)
     assert cli("show", "what-if", "--json").json["parent"] == {"id": "t", "turn": 1}
     [_, row] = cli("list").out.splitlines()
-    assert row.split()[:3] == ["what-if", "idle", "2"] and row.endswith("crew:plain")
+    assert row.split()[:3] == ["what-if", "idle", "2"] and row.split()[-2:] == ["crew:plain", "t"]
     assert Path("runs.db").exists() == ("://" not in location)
 
 

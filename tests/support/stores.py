@@ -30,7 +30,8 @@ def log_of(store):
 def rows_after(stored, *rows, id="t"):
     """The append of `rows` to a journal that holds `stored`."""
     previous, checksum = zlib.crc32(b"".join(stored)), zlib.crc32(b"".join([*stored, *rows]))
-    return Append(id, len(stored), previous, len(stored) + len(rows), checksum, rows, "", "running", 0, 0.0)
+    head = "", "running", 0, 0.0, b"", "", "", "", 0.0
+    return Append(id, len(stored), previous, len(stored) + len(rows), checksum, rows, *head)
 
 
 async def stored_rows(location, id="t"):
