@@ -46,6 +46,7 @@ class TurnRecord:
 class Head:
     def __init__(self) -> None:
         self.label = ""
+        self.rerun_of: str | None = None
         self.owner: str | None = None
         self.context: Record | None = None
         self.born = 0.0
@@ -146,6 +147,7 @@ class Head:
                 self._status = "idle"
                 self._give_up(record, again=True)
             case "open" | "about":
+                self.rerun_of = record.get("rerun_of", self.rerun_of)
                 self.label, self.born = record.get("label", self.label), self.born or record["at"]
                 self.owner, self.context = (
                     record.get("owner", self.owner),

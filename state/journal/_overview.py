@@ -63,6 +63,7 @@ def dump_overview(head: Head) -> bytes:
         "asks": head.open_asks,
         "usage": [usage.prompt_tokens, usage.completion_tokens, usage.cost_usd],
         "parent": head.parent and list(head.parent),
+        "is_rerun": head.rerun_of is not None,
         "open": head.turn_is_open,
         "due": head.due,
         "born": head.born,

@@ -48,7 +48,6 @@ class Recording:
         self._state: dict[str, Any] = {}
         self._checkpoints: dict[int, dict[str, Any]] = {0: {}}  # the state after so many records
         self._streams = Streams()
-        self._rerun_of: str | None = None
         self.answers: list[Answered] = []
 
     @property
@@ -78,7 +77,7 @@ class Recording:
     @property
     def rerun_of(self) -> str | None:
         """For the record of a rerun, which is only for viewing, the conversation that was run again."""
-        return self._rerun_of
+        return self._head.rerun_of
 
     @property
     def status(self) -> Status:
@@ -123,9 +122,9 @@ class Recording:
 
     def require_real(self) -> None:
         """Raise `RerunError` if this is the record of a rerun."""
-        if self._rerun_of is not None:
+        if self.rerun_of is not None:
             raise RerunError(
-                f"{self.id!r} is a rerun of {self._rerun_of!r}, with no real effects. It can only be viewed."
+                f"{self.id!r} is a rerun of {self.rerun_of!r}, with no real effects. It can only be viewed."
             )
 
     def peek(self, turn: int | None = None) -> Mapping[str, Any]:
@@ -183,7 +182,6 @@ class Recording:
                 raise self._decoder.damage(f"{type(error).__name__}: {error}") from error
 
     def _absorb(self, record: Record) -> None:
-        self._rerun_of = record.get("rerun_of", self._rerun_of)
         self._head.absorb(self._streams.expand(record, self._head.turn_record.log))
         if "patch" in record:
             apply(self._state, record["patch"])

@@ -288,6 +288,8 @@ class TeamHost:
 
     async def _submit(self, overview: Overview, item: Item, if_busy: IfBusy = "queue") -> bool:
         """Whether it has been acted on. If not, it is stored, and will be."""
+        if overview.fields.get("is_rerun"):  # its runner could never open it, and would try for ever
+            (await self.store.read(overview.id)).require_real()
         self._factories.require(overview.label)
         actor = actor_of(overview.label, overview.id)
         reply: Submitted = await self.runtime.send_message(Submit(item, if_busy), actor)

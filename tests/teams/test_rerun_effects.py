@@ -3,9 +3,11 @@
 from contextlib import nullcontext, suppress
 
 import anyio
+import httpx2
 import pytest
 
 from greenroom.runtime import AgentId, LocalRuntime, MessageContext, RoutedAgent, rpc
+from greenroom.service import create_app
 from greenroom.state import Recording, ReplayError, RerunError, StateError, open_store, step
 from greenroom.teams import Conversation, RoundRobinGroupChat, check, replay, rerun
 from support.desk import Custom, said
@@ -268,3 +270,17 @@ async def test_a_team_in_an_open_conversation_is_refused(office, store, play):
         with pytest.raises(RuntimeError, match="in an open conversation"):
             await play(team, store, "t")
     assert (await store.read("t")).export() == export
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_service_shows_a_stored_rerun_and_does_not_run_it(office, store, tmp_path):
+    async with Conversation(office.team("tool"), store, "t", label="desk") as chat:
+        await chat.run(task="Pay me")
+    await store.add((await rerun(office.team("tool"), store, "t")).recording)
+    export = (await store.read("t-rerun")).export()
+    service = create_app({"desk": lambda: office.team("tool")}, store=str(tmp_path / "runs.db"))
+    client = httpx2.AsyncClient(transport=httpx2.ASGITransport(service), base_url="http://localhost")
+    async with service.lifespan(), client:
+        assert (await client.post("/conversations/t-rerun/runs", json={"task": "Again"})).status_code == 409
+        assert "Paid 100" in (await client.get("/conversations/t-rerun/events?follow=false")).text
+    assert (office.ledger, (await store.read("t-rerun")).export()) == ([100], export)
