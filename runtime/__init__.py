@@ -28,7 +28,7 @@ from ._instantiation import AgentInstantiationContext
 from ._intervention import DefaultInterventionHandler, DropMessage, InterventionHandler
 from ._protocols import ActorStore, Agent, AgentRuntime
 from ._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
-from ._supervision import DeadLetter, Restart, Resume, RuntimeStats, Stop
+from ._supervision import DeadLetter, Restart, Resume, RunningHandler, RuntimeStats, Stop
 from ._support._event_loop import detach
 from ._support._extras import needs_extra
 from ._support._lazy import load_on_use
@@ -93,6 +93,7 @@ __all__ = [
     "Restart",
     "Resume",
     "RoutedAgent",
+    "RunningHandler",
     "RuntimeStats",
     "RuntimeStoppedError",
     "SerializationError",

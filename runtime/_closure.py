@@ -12,7 +12,7 @@ from ._ids import AgentId, AgentType, TopicId
 from ._protocols import AgentRuntime
 from ._signatures import Signature
 from ._subscriptions import Subscription
-from ._support._logging import logger
+from ._traffic import note_unhandled
 from .serialization._codec import msgpack_serializers
 
 
@@ -58,11 +58,10 @@ class ClosureAgent(BaseAgent):
         takes = self._signature.types[0]
         if type(message) in takes or object in takes:
             return await self._signature.function(self, message, ctx)
-        problem = f"{self.id} does not take a {type(message).__name__}"
         if self._unknown_type_policy == "error":
-            raise CantHandleException(problem)
+            raise CantHandleException(f"{self.id} does not take a {type(message).__name__}")
         if self._unknown_type_policy == "warn":
-            logger.warning(problem)
+            note_unhandled(self, message, ctx)
         return None
 
     @classmethod

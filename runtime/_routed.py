@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeVar, overload
 from ._agent import BaseAgent
 from ._context import MessageContext
 from ._signatures import Signature
-from ._support._logging import logger
+from ._traffic import note_unhandled
 from .serialization._codec import MessageSerializer, msgpack_serializers
 
 HandlerT = TypeVar("HandlerT", bound=Callable[[Any, Any, MessageContext], Awaitable[Any]])
@@ -107,5 +107,5 @@ class RoutedAgent(BaseAgent):
         return await self.on_unhandled_message(message, ctx)
 
     async def on_unhandled_message(self, message: Any, ctx: MessageContext) -> Any:
-        """Called when no handler takes a message. By default it is logged, and a request gets None."""
-        logger.info("%s has no handler for %s", type(self).__name__, type(message).__name__)
+        """Called when no handler takes a message. By default that is reported, and a request gets None."""
+        note_unhandled(self, message, ctx)

@@ -1,6 +1,6 @@
 """What happens when a handler fails, and how to see that it did."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import anyio
 
 from ._ids import AgentId, TopicId
 from ._support._logging import event_logger, logger
+from ._traffic import Traffic
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,12 @@ class DeadLetter:
 class DeadLetterLog:
     """Keeps the latest dead letters, and reports each one."""
 
-    __slots__ = ("_limit", "_listener", "count", "latest")
+    __slots__ = ("_limit", "_listener", "count", "latest", "traffic")
 
     def __init__(self, limit: int, listener: Callable[[DeadLetter], object] | None) -> None:
         self.latest: list[DeadLetter] = []  # an empty deque is 760 bytes, and each team has a runtime
         self.count = 0
+        self.traffic = Traffic()
         self._limit, self._listener = limit, listener
 
     def add(self, letter: DeadLetter) -> None:
@@ -69,6 +71,8 @@ class DeadLetterLog:
         # Only the type: the message itself may be private.
         kind = type(letter.message).__name__
         event_logger.error("A %s for %s was not handled", kind, letter.recipient, exc_info=letter.error)
+        if self.traffic.on_problem:
+            self.traffic.on_problem(f"A {kind} for {letter.recipient} is a dead letter: {letter.error!r}")
         if self._listener:
             try:
                 self._listener(letter)
@@ -77,8 +81,30 @@ class DeadLetterLog:
 
 
 @dataclass(frozen=True)
+class RunningHandler:
+    """`waits_on` are the actors whose reply, or room in whose mailbox, it is waiting for."""
+
+    actor: AgentId
+    message_type: str
+    seconds: float
+    waits_on: tuple[AgentId, ...]
+
+    def __str__(self) -> str:
+        waiting = f", waiting on {', '.join(map(str, self.waits_on))}" if self.waits_on else ""
+        return f"{self.actor} (handling {self.message_type} for {self.seconds:.1f} s{waiting})"
+
+
+WAITING_ON = "It was waiting on "
+
+
+def chain_text(chain: Sequence[RunningHandler]) -> str:
+    """For the error of a request, the handlers that each waited for the next."""
+    return WAITING_ON + " -> ".join([*(str(handler.actor) for handler in chain[:-1]), str(chain[-1])])
+
+
+@dataclass(frozen=True)
 class RuntimeStats:
-    """A runtime at one moment. The last four are totals since it was made."""
+    """A runtime at one moment. From `handled` to `unhandled` they are totals since it was made."""
 
     actors: int
     running: int
@@ -89,3 +115,9 @@ class RuntimeStats:
     failures: int
     restarts: int
     dead_letters: int
+    unheard: int = 0
+    """Publishes that reached nobody."""
+    unhandled: int = 0
+    """Messages that no handler of their recipient took."""
+    handlers: tuple[RunningHandler, ...] = ()
+    """Those that are running, the oldest first."""

@@ -50,7 +50,7 @@ class Engine:
         self._inner = inner
         # A load replaces the team's id, which is only a label. The actors' key is this team's alone.
         self._team_id = key = str(uuid4())
-        self._topic = TopicId(f"group.{key}", key)
+        self._topic = TopicId(f"greenroom.team.{key}", key)
         self._ids = {each.name: AgentId(f"participant{n}.{key}", key) for n, each in enumerate(participants)}
         self._containers = {each.name: Container(each, message_types) for each in participants}
         self._manager = Manager(policy, progress, message_types, self._ids, self._topic, emits_events)

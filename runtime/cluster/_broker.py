@@ -17,39 +17,33 @@ actor: the epoch in the store does.
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from time import monotonic
 from typing import Any, Self
 
 from .._support._extras import needs_extra
-from .._support._logging import logger
 from ..durable._letters import derived_id, subject_token
+from ._connection import PATIENCE, Connection
+from ._streams import MAIL, WAKE, declare_streams
 from ._tasks import retry_forever
 
 with needs_extra("cluster"):
     import nats
     from nats.aio.client import Client
     from nats.aio.msg import Msg
+    from nats.js import JetStreamContext
     from nats.js.api import AckPolicy, RawStreamMsg
     from nats.js.errors import APIError, NotFoundError
 
-PATIENCE = 2.0  # seconds for which one call to the server is waited for
-_MAIL, _WAKE = "GREENROOM_MAIL", "GREENROOM_WAKE"
-_STREAMS: dict[str, dict[str, Any]] = {
-    _MAIL: {"subjects": ["greenroom.mail.*.*"]},
-    _WAKE: {
-        "subjects": ["greenroom.wake.*.*", "greenroom.release.*"],
-        "retention": "workqueue",
-        "max_msgs_per_subject": 1,
-        "discard": "new",
-        "discard_new_per_subject": True,
-    },
-}
+_SET_UP_SECONDS = 10.0  # a new stream or queue has a leader to elect
 _RELEASES = "releases"
 _BATCH = 8
+_SUBJECTS_PAGE = 100_000  # as many as JetStream lists at once
+_MOST_CALLS = 256  # at once. More would time out in the queue, and their retries would lengthen it
+_ASK_SECONDS = 0.25
 _NO_MESSAGE, _NOT_STORED = 10037, 10077  # JetStream's codes
 
 
@@ -66,43 +60,37 @@ class Token:
 
 
 class Broker:
-    def __init__(self, client: Client, lease: float) -> None:
-        self._client = client
-        self._jetstream = client.jetstream(timeout=PATIENCE)
+    def __init__(self, connection: Connection, lease: float) -> None:
+        self._connection = connection
         self.lease = lease
+        self._calls = asyncio.Semaphore(_MOST_CALLS)
 
     @classmethod
-    async def connect(cls, url: str, lease: float, options: Mapping[str, Any]) -> Self:
+    async def connect(cls, url: str, lease: float, replicas: int | None, options: Mapping[str, Any]) -> Self:
         """Connect, or raise `ConnectionError`. Once connected, it reconnects for ever."""
-        client, errors = Client(), list[Exception]()
-
-        async def on_error(error: Exception) -> None:
-            errors[:] = errors or [error]
-            logger.info("NATS: %r", error)
-
-        defaults = {"error_cb": on_error, "reconnect_time_wait": 0.25, "ping_interval": max(lease / 4, 1)}
-        broker = cls(client, lease)
+        connection = Connection(url, {"ping_interval": max(lease / 4, 1), **options})
         try:
-            # With no buffer, a call fails while the server is away, instead of arriving late.
-            await client.connect(
-                url.split(","), **{**defaults, **options}, max_reconnect_attempts=1, pending_size=0
-            )
-            client.options["max_reconnect_attempts"] = -1
-            for name, config in _STREAMS.items():
-                try:
-                    await broker._jetstream.stream_info(name)
-                except NotFoundError:
-                    await broker._jetstream.add_stream(name=name, **config)
-        except (nats.errors.Error, OSError) as error:
-            await broker.close()
+            await connection.open()
+            await declare_streams(connection.client.jetstream(timeout=_SET_UP_SECONDS), replicas)
+        except BaseException as error:
+            await connection.close()
+            if not isinstance(error, nats.errors.Error | OSError):
+                raise
             no_jetstream = isinstance(error, APIError) and error.code is None  # nothing answered
-            cause = "JetStream is not enabled" if no_jetstream else str([error, *errors][-1]) or "no reply"
-            raise ConnectionError(f"Cannot use the NATS server: {cause}") from error
-        return broker
+            cause = "JetStream is not enabled" if no_jetstream else str(connection.first_error or error)
+            raise ConnectionError(f"Cannot use the NATS server: {cause or 'no reply'}") from error
+        return cls(connection, lease)
 
     async def close(self) -> None:
-        with suppress(Exception):  # it was never open, or the server is away
-            await asyncio.wait_for(self._client.close(), PATIENCE)
+        await self._connection.close()
+
+    @property
+    def _client(self) -> Client:
+        return self._connection.client
+
+    @property
+    def _jetstream(self) -> JetStreamContext:
+        return self._connection.jetstream
 
     @property
     def max_bytes(self) -> int:
@@ -111,35 +99,69 @@ class Broker:
     # Mail
 
     async def post(self, address: str, data: bytes) -> None:
-        await retry_forever(self._jetstream.publish, f"greenroom.mail.{address}", data)
+        await retry_forever(self._add, f"greenroom.mail.{address}", data)
         await retry_forever(self._wake, address)
 
     async def next_mail(self, address: str, after: int) -> tuple[int, bytes] | None:
-        found = await self._find(_MAIL, seq=after + 1, subject=f"greenroom.mail.{address}", next=True)
+        found = await self._find(MAIL, seq=after + 1, subject=f"greenroom.mail.{address}", next=True)
         return (found.seq or 0, found.data or b"") if found else None
 
     async def trim(self, address: str, through: int) -> None:
-        await self._jetstream.purge_stream(_MAIL, subject=f"greenroom.mail.{address}", seq=through + 1)
+        async with self._calls:
+            await self._jetstream.purge_stream(MAIL, subject=f"greenroom.mail.{address}", seq=through + 1)
 
-    async def sweep(self) -> datetime:
+    async def erase(self, address: str, through: int) -> None:
+        """Trim, and overwrite the bytes in the server's files. It syncs the disk for each parcel."""
+        while (mail := await self.next_mail(address, 0)) and mail[0] <= through:
+            async with self._calls:
+                await self._jetstream.delete_msg(MAIL, mail[0])
+
+    async def count_mailboxes(self) -> int:
+        """How many actors have mail."""
+        return int((await self._state(MAIL)).get("num_subjects", 0))
+
+    async def mailboxes(self) -> set[str]:
+        """The actors that have mail."""
+        return await self._addresses(MAIL, "greenroom.mail.")
+
+    async def sweep(self, on_mail: Callable[[str], None]) -> datetime:
         """Wake the actors that have mail and no token. Returns a time before which no mail is left."""
         now = datetime.now(UTC)
-        mail = (await self._jetstream.stream_info(_MAIL, "greenroom.mail.>")).state
-        tokens = (await self._jetstream.stream_info(_WAKE, "greenroom.wake.>")).state.subjects or {}
-        for subject in mail.subjects or ():
-            address = subject.removeprefix("greenroom.mail.")
-            if f"greenroom.wake.{address}" not in tokens:
-                await self._wake(address)
-        oldest = await self._find(_MAIL, seq=1, subject="greenroom.mail.>", next=True)
+        with_mail = await self.mailboxes()
+        for address in with_mail:
+            on_mail(address)
+        for address in with_mail - await self._addresses(WAKE, "greenroom.wake."):
+            await self._wake(address)
+        oldest = await self._find(MAIL, seq=1, subject="greenroom.mail.>", next=True)
         return min(now, oldest.time) if oldest and oldest.time else now
+
+    async def _addresses(self, stream: str, prefix: str) -> set[str]:
+        found, offset = set[str](), 0
+        while True:
+            page = (await self._state(stream, subjects_filter=f"{prefix}>", offset=offset)).get(
+                "subjects", {}
+            )
+            size = len(found)
+            found.update(subject.removeprefix(prefix) for subject in page)
+            if len(page) < _SUBJECTS_PAGE or len(found) == size:
+                return found
+            offset += len(page)
+
+    async def _state(self, stream: str, **query: Any) -> dict[str, Any]:
+        """nats-py's `stream_info` has neither the count of subjects nor their later pages."""
+        subject, data = f"$JS.API.STREAM.INFO.{stream}", json.dumps(query).encode()
+        info = json.loads((await self._client.request(subject, data, _SET_UP_SECONDS)).data)
+        if "error" in info:
+            raise ConnectionError(f"JetStream did not describe {stream}: {info['error']}")
+        return dict(info["state"])
 
     # Tokens
 
     async def declare(self, agent_type: str | None) -> None:
         """Make the queue of a type's tokens, or with None that of release jobs. It outlives all workers."""
         subject = f"wake.{subject_token(agent_type)}.*" if agent_type else "release.*"
-        await self._jetstream.add_consumer(
-            _WAKE,
+        await self._client.jetstream(timeout=_SET_UP_SECONDS).add_consumer(
+            WAKE,
             durable_name=_queue(agent_type),
             filter_subject=f"greenroom.{subject}",
             ack_policy=AckPolicy.EXPLICIT,
@@ -150,7 +172,7 @@ class Broker:
 
     async def is_declared(self, agent_type: str) -> bool:
         try:
-            await self._jetstream.consumer_info(_WAKE, _queue(agent_type))
+            await self._jetstream.consumer_info(WAKE, _queue(agent_type))
         except NotFoundError:
             return False
         return True
@@ -165,11 +187,11 @@ class Broker:
         """
         # A frozen worker is still given what it has asked for, so it asks for a short while only.
         wait, batch = min(self.lease / 4, 0.5), 1
-        subject = f"$JS.API.CONSUMER.MSG.NEXT.{_WAKE}.{_queue(agent_type)}"
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{WAKE}.{_queue(agent_type)}"
         if not wanted():
             return
         reply_to, inbox = self._client.new_inbox(), asyncio.Queue[Msg]()
-        async with self._subscribed(reply_to, inbox.put):
+        async with self._connection.subscribed(reply_to, inbox.put):
             while wanted():
                 expires = monotonic() + self.lease
                 ask = json.dumps({"batch": batch, "expires": int(wait * 1e9)}).encode()
@@ -197,9 +219,10 @@ class Broker:
     async def finish_release(self, job: Token) -> None:
         """Do a release job. If this fails, JetStream has it done again."""
         address, sequence, ack_subject = json.loads(job.data)
-        await self._client.request(ack_subject, b"+ACK", PATIENCE)
+        async with self._calls:
+            await self._client.request(ack_subject, b"+ACK", PATIENCE)
         # The acknowledgement is confirmed before the token has left the stream.
-        while await self._find(_WAKE, seq=sequence):
+        while await self._find(WAKE, seq=sequence):
             if monotonic() > job.expires:
                 return
             await self._client.publish(ack_subject, b"+ACK")
@@ -215,16 +238,21 @@ class Broker:
     async def _wake(self, address: str) -> None:
         await self._add_once(f"greenroom.wake.{address}", b"")
 
+    async def _add(self, subject: str, data: bytes) -> None:
+        async with self._calls:
+            await self._jetstream.publish(subject, data)
+
     async def _add_once(self, subject: str, data: bytes) -> None:
         try:
-            await self._jetstream.publish(subject, data)
+            await self._add(subject, data)
         except APIError as error:
             if error.err_code != _NOT_STORED or "per subject" not in (error.description or ""):
                 raise
 
     async def _find(self, stream: str, **query: Any) -> RawStreamMsg | None:
         try:
-            return await self._jetstream.get_msg(stream, **query)
+            async with self._calls:
+                return await self._jetstream.get_msg(stream, **query)
         except NotFoundError as error:
             if error.err_code != _NO_MESSAGE:
                 raise
@@ -236,22 +264,27 @@ class Broker:
         with suppress(nats.errors.Error):
             await self._client.publish(f"greenroom.{subject}", data)
 
+    async def ask_workers(self, subject: str, data: bytes) -> bytes:
+        """The first answer, or nothing if none comes soon."""
+        with suppress(nats.errors.Error):
+            return (await self._client.request(f"greenroom.{subject}", data, _ASK_SECONDS)).data
+        return b""
+
+    async def keep_answering(self, subject: str, answer: Callable[[bytes], bytes | None]) -> None:
+        async def on_message(message: Msg) -> None:
+            if message.reply and (data := answer(message.data)):
+                await message.respond(data)
+
+        async with self._connection.subscribed(f"greenroom.{subject}", on_message):
+            await asyncio.Event().wait()
+
     def listening(
         self, subject: str, hear: Callable[[bytes], Awaitable[None]]
     ) -> AbstractAsyncContextManager[None]:
         async def on_message(message: Msg) -> None:
             await hear(message.data)
 
-        return self._subscribed(f"greenroom.{subject}", on_message)
-
-    @asynccontextmanager
-    async def _subscribed(self, subject: str, hear: Callable[[Msg], Awaitable[None]]) -> AsyncIterator[None]:
-        subscription = await self._client.subscribe(subject, cb=hear)
-        try:
-            yield
-        finally:
-            with suppress(nats.errors.Error):
-                await subscription.unsubscribe()
+        return self._connection.subscribed(f"greenroom.{subject}", on_message)
 
 
 def _queue(agent_type: str | None) -> str:

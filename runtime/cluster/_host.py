@@ -7,13 +7,17 @@ stops soon even if it never commits, and a worker that has lost the database let
 from __future__ import annotations
 
 import asyncio
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from .._supervision import RunningHandler
 from .._support._logging import logger
+from ..durable._letters import id_at, subject_token
 from ..durable._poller import Poller
 from ..durable._records import DEAD_LETTER_LIMIT
+from . import _waits
 from ._mailbox import HostServices, Mailbox
 from ._tasks import Tasks, retry_forever
 
@@ -21,8 +25,20 @@ if TYPE_CHECKING:
     from ._broker import Token
 
 _MOST_WAKES = 500  # on their way at a time
+_MOST_LISTED = 2_000
 _SWEEP_LEASES = 4
 _HANDOVER_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    """One process of a cluster at one moment. Each field means what it does in `RuntimeStats`."""
+
+    actors: int
+    handlers: tuple[RunningHandler, ...]
+    dead_letters: int
+    unheard: int
+    unhandled: int
 
 
 class Host:
@@ -40,7 +56,9 @@ class Host:
         if None not in self._types:
             self._pull(None)
             self._chores.start(retry_forever(self._renew))
+            self._chores.start(retry_forever(self._watch_mailboxes))
             self._chores.start(retry_forever(self._sweep))
+            self._chores.start(retry_forever(self._broker.keep_answering, _waits.SUBJECT, self._describe))
             self._chores.start(self.poller.run())
         self._pull(agent_type)
 
@@ -95,6 +113,29 @@ class Host:
         while self._waking:
             await asyncio.sleep(0.01)
 
+    async def until_idle(self) -> None:
+        """Wait until no actor of the types here has mail that is due, on whichever worker."""
+        quiet = 0
+        while quiet < 2:  # twice, since work may move between the store and a mailbox as they are read
+            await self.wake_all()
+            busy = [each for each in await self._broker.mailboxes() if id_at(each).type in self._types]
+            for address in busy:
+                self._nudge(address)
+            due = await self._ledger.next_due([subject_token(name) for name in self._types if name])
+            now = self._services.engine.clock.now()
+            quiet = 0 if busy or any(time <= now for time in due.values()) else quiet + 1
+            await asyncio.sleep(0 if quiet else 0.02)
+
+    def count_actors(self) -> int:
+        return sum(owner.has_agent for owner in self._owners.values())
+
+    def handlers(self) -> list[RunningHandler]:
+        return [handler for owner in self._owners.values() if (handler := owner.handler())]
+
+    def _describe(self, address: bytes) -> bytes | None:
+        owner = self._owners.get(address.decode("latin-1"))
+        return _waits.dump_handler(owner.handler()) if owner else None
+
     def _wake(self, address: str) -> bool:
         async def wake() -> None:
             try:
@@ -135,9 +176,22 @@ class Host:
                     await self._broker.renew(owner.token)
             await asyncio.sleep(self._broker.lease / 4)
 
+    async def _watch_mailboxes(self) -> None:
+        """Make up for lost notices, with one look for all the actors here."""
+        while True:
+            await asyncio.sleep(self._broker.lease / 4)
+            # A long backlog is slow to list, so then this is left to the sweep.
+            if self._owners and 0 < await self._broker.count_mailboxes() <= _MOST_LISTED:
+                for address in await self._broker.mailboxes():
+                    self._nudge(address)
+
+    def _nudge(self, address: str) -> None:
+        if owner := self._owners.get(address):
+            owner.look_in_mailbox()
+
     async def _sweep(self) -> None:
         while True:
             # A record outlives all mail that is older than it: that may yet be read, or send a request again.
-            oldest_mail = (await self._broker.sweep()).timestamp()
+            oldest_mail = (await self._broker.sweep(self._nudge)).timestamp()
             await self._ledger.prune(self._services.retention, DEAD_LETTER_LIMIT, oldest_mail)
             await asyncio.sleep(self._broker.lease * _SWEEP_LEASES)

@@ -24,7 +24,7 @@ from .._agent import close_agent, has_state
 from .._errors import ActorStoppedError, SerializationError
 from .._ids import AgentId
 from .._protocols import Agent
-from .._supervision import DeadLetter, Restart, Stop, add_failure
+from .._supervision import DeadLetter, Restart, RunningHandler, Stop, add_failure
 from .._support._logging import logger
 from ..durable._attempt import Delivery
 from ..durable._engine import Engine
@@ -33,7 +33,7 @@ from ..durable._letters import Letter, derived_id, id_at, load_letters
 from ..durable._mail import Stored
 from ..durable._owner import Handled, HandOver, Owner
 from ..durable._records import CANCEL, RECEIPT, Receipt, dead_letter, settled
-from ..serialization._codec import decode_value, encode_value
+from ..serialization._codec import decode_value, encode_value, type_name_of
 from ..serialization._packing import unpack
 from ._post import Post, read_notice
 from ._tasks import retry_forever
@@ -55,6 +55,7 @@ class HostServices:
     retention: float
     build: Callable[[AgentId], Awaitable[Agent]]
     on_dead_letter: Callable[[DeadLetter], None]
+    trim: Callable[[str, int], Awaitable[None]]
 
 
 class Mailbox:
@@ -73,10 +74,21 @@ class Mailbox:
         self._delivery: Delivery | None = None
         self._cancelled: dict[tuple[str, str], bytes] = {}  # since the parcel's records were read
         self._failures: tuple[float, ...] = ()
+        self._trim_at = self._delivered_at = 0.0
 
     @property
     def epoch(self) -> int | None:
         return self._owner.claim.epoch if self._owner else None
+
+    @property
+    def has_agent(self) -> bool:
+        return self._agent is not None
+
+    def handler(self) -> RunningHandler | None:
+        if self._delivery is None:
+            return None
+        name, seconds = type_name_of(self._delivery.letter.body), monotonic() - self._delivered_at
+        return RunningHandler(self.id, name, seconds, self._post.awaited_by(self._address))
 
     async def run(self) -> None:
         """Serve the actor until it is idle, or told to leave, or someone else's."""
@@ -104,6 +116,11 @@ class Mailbox:
         if self._owner and self._owner.attempt:
             self._owner.attempt.interrupt(asyncio.CancelledError())
         self._scope.cancel()
+
+    def look_in_mailbox(self) -> None:
+        """And trim it, if all that it holds is handled."""
+        self._trim_at = 0
+        self._news.set()
 
     def look_in_store(self) -> None:
         self._store_has_mail = True
@@ -146,6 +163,7 @@ class Mailbox:
                 if not await self._open_parcel(*mail):
                     break
                 cursor, untrimmed, idle_at = mail[0], untrimmed + 1, monotonic() + self._services.idle_timeout
+                self._trim_at = monotonic() + self._broker.lease / 4
                 if untrimmed < _TRIM_EVERY:
                     continue
             elif self._store_has_mail:
@@ -156,14 +174,15 @@ class Mailbox:
                 break
             else:
                 self._suspicious, self._is_caught_up = False, True
-                with anyio.move_on_after(min(left, self._broker.lease / 4)):  # the notice may be lost
+                # With nothing to trim it sleeps until it is idle. If a notice is lost, the host wakes it.
+                with anyio.move_on_after(min(left, self._trim_at - monotonic()) if untrimmed else left):
                     await self._news.wait()
                     continue
             if untrimmed:
-                await retry_forever(self._broker.trim, self._address, cursor)
+                await retry_forever(self._services.trim, self._address, cursor)
                 untrimmed = 0
         if untrimmed:
-            await retry_forever(self._broker.trim, self._address, cursor)
+            await retry_forever(self._services.trim, self._address, cursor)
 
     async def _open_parcel(self, sequence: int, data: bytes) -> bool:
         """Whether all of it was handled."""
@@ -242,7 +261,7 @@ class Mailbox:
         if outcome := self._cancelled.get((letter.id, letter.attempt)):
             delivery.parts[CANCEL + letter.attempt] = outcome
         delivery.interrupts = lambda _: self._scope.cancel_called
-        self._delivery = delivery
+        self._delivery, self._delivered_at = delivery, monotonic()
         try:
             handled = await _in_own_context(lambda: owner.handle(delivery, self._ready_agent))
         finally:
@@ -259,7 +278,7 @@ class Mailbox:
         """Earlier mail goes first, since without its receipts it would be handled again."""
         codec, owner = self._services.engine.codec, self._owner
         assert owner is not None
-        await retry_forever(self._broker.trim, self._address, sequence - 1)
+        await retry_forever(self._services.trim, self._address, sequence - 1)
         self._owner = None  # so that its lease is renewed though it has no epoch
         await self._drop_agent()
         await owner.claim.erase(sent=decode_value(codec, letter.body))

@@ -20,6 +20,7 @@ from secrets import token_hex
 from typing import TYPE_CHECKING
 
 from .._errors import SerializationError, UnknownRecipientError
+from .._ids import AgentId
 from ..durable._ledger import Ledger
 from ..durable._letters import Letter, dump_letters, id_at, load_letters, sender_address
 from ..durable._records import BLOB, CANCEL, FAILED, RECEIPT, encode_error, settled
@@ -133,6 +134,12 @@ class Post:
             self._requests[letter.id].remove(request)
             if not self._requests[letter.id]:
                 del self._requests[letter.id]
+
+    def awaited_by(self, address: str) -> tuple[AgentId, ...]:
+        """The actors whose replies the handler of this one is waiting for."""
+        letters = (request.letter for alike in self._requests.values() for request in alike)
+        found = (id_at(letter.to) for letter in letters if letter.chain and letter.chain[-1][0] == address)
+        return tuple(dict.fromkeys(found))
 
     def give_up(self, letter: Letter, outcome: bytes) -> None:
         """Have a request end with `outcome`, whether its handler is running or has yet to start."""

@@ -36,7 +36,7 @@ from ..durable._records import DEAD_LETTER_LIMIT, dead_letter, load_dead
 from ..durable._timers import send_later, set_timer
 from ..serialization._codec import Codec, MessageSerializer
 from ..serialization._packing import unpack
-from ._host import Host
+from ._host import Host, WorkerStats
 from ._mailbox import HostServices
 from ._post import Post
 from ._sender import Sender, checked_address
@@ -49,11 +49,13 @@ class NatsRuntime:
         url: The NATS server, or several with commas between them.
         store: A PostgreSQL store, the same for the whole cluster.
         lease: Seconds after which a silent worker's actors move. Give every worker the same.
+        replicas: How many servers keep the streams. None gives new streams as many as there are, up to 3.
         idle_timeout: Seconds after which an unused actor is closed, and free to wake on any worker.
         request_timeout: Seconds for which a request waits, unless it has a `timeout` of its own.
         shutdown_timeout: Seconds for which `close` lets handlers finish before it leaves them to others.
         retention: Seconds for which an actor remembers a message's id, steps and reply.
         handover_timeout: Seconds for which mail that can't be decoded here is left to other workers.
+        erase_mail: Whether handled mail is overwritten in JetStream's files, and not only removed. Slower.
         on_dead_letter: Called with each dead letter of the actors that are hosted here.
         connect_options: Passed to `nats.connect`: `user_credentials`, `token`, `tls` and so on.
     """
@@ -64,16 +66,20 @@ class NatsRuntime:
         *,
         store: ClusterStore,
         lease: float = 15.0,
+        replicas: int | None = None,
         idle_timeout: float = 60.0,
         request_timeout: float = 300.0,
         shutdown_timeout: float = 30.0,
         retention: float = 86_400.0,
         handover_timeout: float = 120.0,
+        erase_mail: bool = False,
         on_dead_letter: Callable[[DeadLetter], object] | None = None,
         connect_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not 1 <= lease <= 3600:
             raise ValueError(f"lease must be from 1 to 3,600 seconds, not {lease!r}")
+        if replicas is not None and (type(replicas) is not int or not 1 <= replicas <= 5):
+            raise ValueError(f"replicas must be None, or from 1 to 5, not {replicas!r}")
         for name, seconds in ("idle_timeout", idle_timeout), ("request_timeout", request_timeout):
             if not seconds > 0:
                 raise ValueError(f"{name} must be more than 0, not {seconds!r}")
@@ -85,10 +91,13 @@ class NatsRuntime:
         self.store = store
         self._connect_options = connect_options or {}
         self._lease = lease
+        self._replicas = replicas
+        self._erase_mail = erase_mail
         self._idle_timeout = idle_timeout
         self._shutdown_timeout = shutdown_timeout
         self._dead_letters = DeadLetterLog(DEAD_LETTER_LIMIT, on_dead_letter)
-        self._sender = Sender(self.codec, request_timeout, self._expect)
+        self._traffic = self._dead_letters.traffic
+        self._sender = Sender(self.codec, self._traffic, request_timeout, self._expect)
         self._retention = retention
         self._handover_timeout = handover_timeout
         self._clock = Clock()
@@ -212,18 +221,28 @@ class NatsRuntime:
             raise RuntimeError("NatsRuntime needs asyncio")
         if self._host:
             raise RuntimeError("The runtime is open already")
-        from ._broker import PATIENCE, Broker
+        from ._broker import Broker
+        from ._connection import PATIENCE
 
         async with AsyncExitStack() as exits:
             ledger = await self.store.ledger()
-            broker = await Broker.connect(self._url, self._lease, self._connect_options)
+            broker = await Broker.connect(self._url, self._lease, self._replicas, self._connect_options)
             exits.push_async_callback(broker.close)
             post = Post(broker, ledger)
             await exits.enter_async_context(broker.listening(f"reply.{post.id}", post.hear_reply))
-            engine = Engine(ledger, self.codec, self._clock, self._sender, self._handover_timeout)
+            engine = Engine(
+                ledger, self.codec, self._clock, self._sender, self._handover_timeout, self._traffic
+            )
+            trim = broker.erase if self._erase_mail else broker.trim
             host = Host(
                 HostServices(
-                    post, engine, self._idle_timeout, self._retention, self._build, self._dead_letters.add
+                    post,
+                    engine,
+                    self._idle_timeout,
+                    self._retention,
+                    self._build,
+                    self._dead_letters.add,
+                    trim,
                 )
             )
             exits.push_async_callback(post.tasks.cancel)
@@ -366,7 +385,19 @@ class NatsRuntime:
             if not await self._sender.post.unknown(id.type):
                 await self.agent_load_state(id, agent_state)
 
-    # Dead letters
+    # Watching
+
+    def stats(self) -> WorkerStats:
+        """Of this process alone."""
+        actors, handlers = (self._host.count_actors(), self._host.handlers()) if self._host else (0, [])
+        handlers.sort(key=lambda handler: -handler.seconds)
+        totals = self._dead_letters.count, self._traffic.unheard, self._traffic.unhandled
+        return WorkerStats(actors, tuple(handlers), *totals)
+
+    async def _until_idle(self) -> None:
+        await self._sender.writes.wait(self._shutdown_timeout)
+        if self._host:
+            await self._host.until_idle()
 
     @property
     def dead_letters(self) -> list[DeadLetter]:

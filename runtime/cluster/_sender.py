@@ -13,6 +13,7 @@ from .._cancellation import CancellationToken
 from .._errors import RuntimeStoppedError
 from .._ids import AgentId, TopicId
 from .._schedules import When
+from .._traffic import Traffic
 from .._turns import current_handler
 from ..durable._attempt import Handler
 from ..durable._engine import Outbox
@@ -22,6 +23,7 @@ from ..durable._records import CANCELLED, encode_error, result_of
 from ..serialization._codec import Codec, encode_value
 from ._post import Post
 from ._tasks import Tasks, retry_forever
+from ._waits import trace
 
 MAX_ADDRESS = 2_000  # a line of the NATS protocol holds 4,096 bytes, and a key of an index about 2,700
 
@@ -32,9 +34,14 @@ class Sender:
     mail_is_in_store = False
 
     def __init__(
-        self, codec: Codec, request_timeout: float, on_timers: Callable[[Sequence[MailChange]], None]
+        self,
+        codec: Codec,
+        traffic: Traffic,
+        request_timeout: float,
+        on_timers: Callable[[Sequence[MailChange]], None],
     ) -> None:
         self.codec = codec
+        self._traffic = traffic
         self.background = Tasks()
         self._request_timeout = request_timeout
         self._on_timers = on_timers
@@ -86,7 +93,12 @@ class Sender:
                             await post.reply(item, await handler.answer(item))
             except BaseException:
                 if self._open_post and not (handler and handler.attempt.interruption):
-                    post.give_up(letter, encode_error(late) if deadline.cancel_called else CANCELLED)
+                    try:
+                        if deadline.cancel_called:
+                            with anyio.CancelScope(shield=True):
+                                late.args = (f"{late}{await trace(post.broker, recipient)}",)
+                    finally:
+                        post.give_up(letter, encode_error(late) if deadline.cancel_called else CANCELLED)
                 raise
         return result_of(self.codec, item)
 
@@ -125,7 +137,10 @@ class Sender:
         late = TimeoutError(f"A publish to {topic_id} was not stored within {self._request_timeout} s")
         with cancellable, self._waiting(self._request_timeout, late):
             id = key or token_hex(16)
-            await self.post.send_all(await self._letters(message, topic_id, sender, message_id, id))
+            letters = await self._letters(message, topic_id, sender, message_id, id)
+            if not letters:
+                self._traffic.note_unheard(message, topic_id)
+            await self.post.send_all(letters)
 
     async def hold_publish(
         self,
@@ -137,6 +152,8 @@ class Sender:
         id: str,
     ) -> None:
         letters = await self._letters(message, topic, sender, message_id, id)
+        if not letters:
+            outbox.actions.append(lambda: self._traffic.note_unheard(message, topic))
         outbox.letters.update((letter.id, letter) for letter in letters)
 
     async def _letters(

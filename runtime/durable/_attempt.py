@@ -164,6 +164,8 @@ class Handler:
                 return dict(await agent.save_state())
             case "load_state":
                 return await agent.load_state(message)
+        if watcher := self._engine.traffic.on_message:
+            watcher(message, agent.id, self.context)
         return await agent.on_message(message, self.context)
 
     # Its steps

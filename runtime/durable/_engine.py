@@ -10,6 +10,7 @@ import anyio
 
 from .._ids import AgentId, TopicId
 from .._schedules import Clock, When
+from .._traffic import Traffic
 from ..serialization._codec import Codec
 from ._ledger import Ledger, MailChange, Parts
 from ._letters import Letter
@@ -59,6 +60,7 @@ class Engine:
     clock: Clock
     transport: Transport
     handover_timeout: float
+    traffic: Traffic
     one_suspect: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(1))
     """Held by a handler that may be what kills its processes."""
     kept: dict[tuple[str, str], Parts] = field(default_factory=dict)

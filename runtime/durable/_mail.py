@@ -7,7 +7,7 @@ import msgpack
 from .._errors import SerializationError
 from .._ids import AgentId
 from .._schedules import When
-from ..serialization._codec import Codec, encode_value
+from ..serialization._codec import Codec, encode_value, type_name_of
 from ._ledger import AT_ONCE, STARTED, Mail, MailChange
 from ._letters import Letter, address_of, derived_id, dump_letters, load_letters, sender_address, text_of
 
@@ -31,6 +31,10 @@ class Stored(NamedTuple):
     @property
     def is_timer(self) -> bool:
         return self.mail.name != self.mail.letter
+
+    @property
+    def stored_type_name(self) -> str | None:
+        return type_name_of(self.letter.body)
 
     def taken(self, now: float) -> MailChange:
         """Remove it or, if it recurs, move it on."""

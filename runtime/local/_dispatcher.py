@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -14,29 +15,34 @@ import anyio
 from .._cancellation import CancellationToken
 from .._context import MessageContext, handling
 from .._errors import OperationCancelled, RuntimeStoppedError
-from .._supervision import DeadLetter
+from .._supervision import DeadLetter, DeadLetterLog
 from .._support._event_loop import Loop, Signal, cancellation, threadsafe
 from .._tracing import message_span
 from ._actor import Actor, Blameless, Directive, StepBack, current
 from ._lifecycle import Actors
 from ._mailbox import BlockedSender, Envelope, Wait, find_deadlock
 from ._scheduler import Scheduler
+from ._waits import note_chain
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
 
+class Passivation:
+    """What an actor counts as handling while it is saved and closed."""
+
+
 class Dispatcher:
     handle_durably: Callable[[Envelope[Actor]], Awaitable[Any]]  # set if the store can keep mail
 
-    def __init__(self, actors: Actors, on_dead_letter: Callable[[DeadLetter], None]) -> None:
+    def __init__(self, actors: Actors, dead_letters: DeadLetterLog) -> None:
         self.scheduler = Scheduler(self._handle)
         self.tracer: Tracer | None = None
         self.pending = 0  # envelopes that are not done, and senders that are about to make one
         self.handled = 0
         self.failures = 0
         self._actors, actors.occupy = actors, self.occupy
-        self.on_dead_letter = on_dead_letter
+        self.on_dead_letter, self.traffic = dead_letters.add, dead_letters.traffic
         self._unregistered: set[Actor] = set()  # while they still have messages, which a stop must end
         # These two are bound to an event loop, so they go when the runtime falls idle.
         self._idle: anyio.Event | None = None
@@ -53,8 +59,9 @@ class Dispatcher:
     @contextmanager
     def occupy(self, actor: Actor) -> Iterator[None]:
         """Count this task as a handler of an idle actor, so that a deadlock which runs through it is seen."""
-        envelope = Envelope(None, MessageContext(None, None, True), actor, None)
+        envelope = Envelope(Passivation(), MessageContext(None, None, True), actor, None)
         envelope.scope = anyio.CancelScope()  # it has started, so a stop waits for it
+        envelope.started = monotonic()
         self.pending += 1
         actor.put(envelope)
         current.set(envelope)
@@ -77,7 +84,7 @@ class Dispatcher:
             if token is not None:
                 token.raise_if_cancelled()
             unusual = actor.directive or actor.durable or self.tracer or (token and not envelope.ctx.is_rpc)
-            if agent is None or unusual:
+            if agent is None or unusual or self.traffic.on_message:
                 envelope.result = await self._handle_slowly(envelope)
             else:
                 if actor.queue and actor.limit > 1:  # it may have been built since these were queued
@@ -129,6 +136,8 @@ class Dispatcher:
                     stack.close()
                     return await self.handle_durably(envelope)
             self._start_next(actor)
+            if self.traffic.on_message:
+                self.traffic.on_message(envelope.message, actor.id, envelope.ctx)
             result = await agent.on_message(envelope.message, envelope.ctx)
             if actor.durable:
                 await self._actors.commit(actor, agent, envelope.caller)
@@ -263,7 +272,9 @@ class Dispatcher:
                     await finished.wait()
         except GeneratorExit:
             raise
-        except BaseException:
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                note_chain(error, envelope)
             self.cancel(envelope)
             await self._unwound(envelope)
             is_durable = envelope.actor.id.type in self._actors.durable_types
@@ -304,6 +315,9 @@ class Dispatcher:
                     self._before_waiting(blocked, caller)
                     await blocked.turn.wait()
                     blocked.turn = anyio.Event()
+        except anyio.get_cancelled_exc_class() as error:
+            note_chain(error, blocked)
+            raise
         finally:
             if caller:
                 caller.end_wait(blocked)

@@ -5,12 +5,13 @@ from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import Context
+from functools import partial
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import anyio
 
-from .._agent import close_agent, has_state
+from .._agent import BaseAgent, has_state
 from .._errors import DeadlockError, UnknownRecipientError
 from .._ids import AgentId
 from .._instantiation import being_built
@@ -22,8 +23,10 @@ from .._support._logging import logger
 from ..serialization._packing import pack, unpack
 from ._actor import Actor, ActorType, Directive
 from ._mailbox import Envelope
+from ._patience import Patience
 
 _BATCH = 100  # actors saved at once, so that a store can commit them together
+_BATCH_SECONDS = 0.1  # for which a batch may hold up the next, since one of its actors may hang
 
 
 class Actors:
@@ -43,6 +46,7 @@ class Actors:
     ) -> None:
         self.idle_timeout = idle_timeout
         self.restarts = 0
+        self.patience = Patience()
         self._runtime = runtime
         self.types: dict[str, ActorType] = {}
         self.durable_types: set[str] = set()
@@ -128,7 +132,7 @@ class Actors:
                     if (durable or self._is_saved(agent)) and (data := await self._read(actor)) is not None:
                         await agent.load_state(unpack(data))
                 except BaseException:
-                    await close_agent(agent, actor.id)
+                    await self._close_agent(actor, agent)
                     raise
                 actor.agent, actor.limit, actor.durable = agent, limit, durable
         return actor.agent
@@ -194,7 +198,14 @@ class Actors:
                     actor.agent, actor.limit = agent, limit
                     raise
             self._last_used.pop(actor, None)
-            await close_agent(agent, actor.id)
+            await self._close_agent(actor, agent)
+
+    async def _close_agent(self, actor: Actor, agent: Agent) -> None:
+        try:
+            with self.patience.call("close"):
+                await agent.close()
+        except Exception:
+            logger.exception("%s failed to close", actor.id)
 
     # Saved state
 
@@ -211,7 +222,8 @@ class Actors:
 
     async def save(self, actor: Actor, agent: Agent) -> None:
         with anyio.CancelScope(shield=True):
-            data = pack(await agent.save_state())
+            with self.patience.call("save_state"):
+                data = pack(await agent.save_state())
             if self._store is None:
                 actor.kind.passivated[actor.id.key] = data
             else:
@@ -270,9 +282,8 @@ class Actors:
             with scope:
                 while self._last_used:
                     await anyio.sleep_until(next(iter(self._last_used.values())) + idle_timeout)
-                    async with anyio.create_task_group() as group:
-                        for actor in self._take_idle(anyio.current_time() - idle_timeout):
-                            group.start_soon(self._passivate, actor)
+                    idle = self._take_idle(anyio.current_time() - idle_timeout)
+                    await _run_batch(detach, self._passivate, idle)
         finally:
             self._sweeper = None
 
@@ -304,30 +315,58 @@ class Actors:
             if self._sweeper is not None:
                 self._sweeper.cancel()
         errors: list[Exception] = []
-        if self._unclosed and self._one_closer:
-            async with self._one_closer:
-                while batch := list(islice(self._unclosed, _BATCH)):
-                    await self._save_at_close(batch, errors)
-                    for actor in batch:
-                        if actor.agent is not None:
-                            await close_agent(actor.agent, actor.id)
-                        self._unclosed.popleft()
+        if self._one_closer and (self._unclosed or self._one_closer.locked()):
+            async with self._one_closer, anyio.create_task_group() as group:
+                while self._unclosed:
+                    batch = [self._unclosed.popleft() for _ in range(min(_BATCH, len(self._unclosed)))]
+                    batch = [actor for actor in batch if self._needs_closing(actor)]
+                    await _run_batch(group.start_soon, partial(self._retire, errors), batch)
         if errors:
             raise errors[0]
 
-    async def _save_at_close(self, actors: list[Actor], errors: list[Exception]) -> None:
-        async def save(actor: Actor, agent: Agent) -> None:
+    def _needs_closing(self, actor: Actor) -> bool:
+        """Most agents have nothing to save or to close, and are spared a task."""
+        if actor.agent is None:
+            return actor.changing is not None
+        has_own_close = getattr(actor.agent.close, "__func__", None) is not BaseAgent.close
+        return has_own_close or self._is_saved_at_close(actor)
+
+    def _is_saved_at_close(self, actor: Actor) -> bool:
+        saving = self._store is not None and self.idle_timeout is not None
+        return saving and actor.can_passivate() and not (actor.durable or actor.directive)
+
+    async def _retire(self, errors: list[Exception], actor: Actor) -> None:
+        with anyio.CancelScope(shield=True):
             try:
-                await self.save(actor, agent)
+                while actor.changing:
+                    await actor.changing.wait()
+                if actor.agent is not None and self._is_saved_at_close(actor):
+                    await self.save(actor, actor.agent)
             except Exception as error:
                 logger.exception("The state of %s could not be saved", actor.id)
                 error.add_note(f"The state of {actor.id} could not be saved.")
                 errors.append(error)
+            if actor.agent is not None:
+                await self._close_agent(actor, actor.agent)
 
-        saving = self._store is not None and self.idle_timeout is not None
-        async with anyio.create_task_group() as group:
-            for actor in actors:
-                while actor.changing:
-                    await actor.changing.wait()
-                if saving and actor.can_passivate() and not (actor.durable or actor.directive):
-                    group.start_soon(save, actor, cast(Agent, actor.agent))
+
+async def _run_batch(
+    start: Callable[..., object], work: Callable[[Actor], Awaitable[None]], actors: list[Actor]
+) -> None:
+    """Start a task for each actor, and wait for them all, but not for long."""
+    left, ended = len(actors), anyio.Event()
+
+    async def run(actor: Actor) -> None:
+        nonlocal left
+        try:
+            await work(actor)
+        finally:
+            left -= 1
+            if not left:
+                ended.set()
+
+    for actor in actors:
+        start(run, actor)
+    if actors:
+        with anyio.move_on_after(_BATCH_SECONDS):
+            await ended.wait()

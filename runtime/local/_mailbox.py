@@ -32,10 +32,13 @@ class Envelope(Generic[M]):
         "message",
         "result",
         "scope",
+        "started",
         "token",
         "waiters",
         "waits",
     )
+
+    started: float  # set with `scope`
 
     def __init__(
         self,

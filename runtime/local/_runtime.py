@@ -40,6 +40,7 @@ from ._lifecycle import Actors
 from ._parts import RuntimeParts
 from ._sender import Phase, Sender
 from ._timers import Timers
+from ._waits import chain_in, describe
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -93,8 +94,9 @@ class LocalRuntime:
         self._subscriptions = SubscriptionIndex()
         self._dead_letters = DeadLetterLog(dead_letter_limit, on_dead_letter)
         self.store = store
+        self._traffic = self._dead_letters.traffic
         self._actors = Actors(self, self._max_concurrency, idle_timeout, store)
-        self._dispatcher = Dispatcher(self._actors, self._dead_letters.add)
+        self._dispatcher = Dispatcher(self._actors, self._dead_letters)
         self._dispatcher.tracer = find_tracer(tracer_provider)
         self._sender = Sender(
             self._actors, self._dispatcher, self._subscriptions, self._dead_letters, mailbox_size or math.inf
@@ -166,13 +168,18 @@ class LocalRuntime:
             request = partial(self._durable.request, key=key)
         sender, ctx._id = ctx.sender, ctx._id or key
         with self._span("send", recipient, message, ctx), self._dispatcher.busy():
+            chain = ""
             with anyio.move_on_after(timeout):
                 message = await self._intervene(
                     "on_send", message, token, message_context=ctx, recipient=recipient
                 )
-                reply = await request(message, recipient, ctx, token)
+                try:
+                    reply = await request(message, recipient, ctx, token)
+                except anyio.get_cancelled_exc_class() as cancellation:
+                    chain = chain_in(cancellation)
+                    raise
                 return await self._intervene("on_response", reply, token, sender=recipient, recipient=sender)
-            raise TimeoutError(f"{recipient} did not reply within {timeout} s")
+            raise TimeoutError(f"{recipient} did not reply within {timeout} s{chain}")
 
     async def publish_message(
         self,
@@ -379,19 +386,23 @@ class LocalRuntime:
             await shut_down()
 
     async def _stop_when_idle(self) -> None:
+        await self._until_idle()
+        await self._shut_down(Phase.STOPPING, 0)
+
+    async def _until_idle(self) -> None:
         if self._durable:
             await self._durable.wake_all()
         await self._dispatcher.until_idle()
-        await self._shut_down(Phase.STOPPING, 0)
 
     async def _close(self) -> None:
+        deadline = anyio.current_time() + self._shutdown_timeout
         try:
             await self._shut_down(
                 Phase.DRAINING, self._shutdown_timeout if self._sender.phase is not Phase.NEW else 0
             )
         finally:
             self._sender.phase = Phase.CLOSED
-            with anyio.CancelScope(shield=True):
+            with anyio.CancelScope(shield=True), self._actors.patience.until(deadline):
                 await self._actors.close()
 
     async def _shut_down(self, phase: Phase, timeout: float) -> None:
@@ -411,7 +422,8 @@ class LocalRuntime:
             dispatcher.scheduler.allow(0)
             self._timers.cancel_all()
             if dispatcher.pending:
-                await dispatcher.abort(_stopped)
+                with self._actors.patience.until(anyio.current_time()):
+                    await dispatcher.abort(_stopped)
             if not dispatcher.pending:
                 dispatcher.scheduler.ready.clear()  # of those that were refused
             if self._durable:
@@ -541,16 +553,16 @@ class LocalRuntime:
     def stats(self) -> RuntimeStats:
         """Counts of actors, messages and failures. It takes time in proportion to the number of actors."""
         actors = self._actors.all()
-        running, depths = 0, {}
+        handlers, depths = [], {}
         for actor in actors:
             if actor.running:
-                started = sum(envelope.scope is not None for envelope in actor.running)
-                running += started
-                if depth := len(actor.running) - started + len(actor.queue or ()):
+                started = [describe(envelope) for envelope in actor.running if envelope.scope is not None]
+                handlers += started
+                if depth := len(actor.running) - len(started) + len(actor.queue or ()):
                     depths[actor.id] = depth
         return RuntimeStats(
             actors=sum(actor.agent is not None for actor in actors),
-            running=running,
+            running=len(handlers),
             queued=sum(depths.values()),
             queue_depths=depths,
             timers=len(self._timers),
@@ -558,6 +570,9 @@ class LocalRuntime:
             failures=self._dispatcher.failures,
             restarts=self._actors.restarts,
             dead_letters=self._dead_letters.count,
+            unheard=self._traffic.unheard,
+            unhandled=self._traffic.unhandled,
+            handlers=tuple(sorted(handlers, key=lambda handler: -handler.seconds)),
         )
 
 

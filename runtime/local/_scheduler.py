@@ -118,6 +118,7 @@ class Scheduler:
                             continue
                         self._allowance -= 1
                         envelope.scope = scope
+                        envelope.started = self.slice_end  # within a slice of now, and cheaper to read
                         context, handler = envelope.context, self._handle(envelope)
                         signal = context.run(next, handler.__await__(), _RETURNED)
                         if signal is not _RETURNED:

@@ -96,6 +96,8 @@ class Sender:
                 await self._wait_for_room(actors, ctx, token)
                 actors, missing = self._subscribers(topic, ctx.sender)
                 break
+        if not (actors or missing):
+            self._dead_letters.traffic.note_unheard(message, topic)
         self._post_all(message, topic, ctx, token, actors, missing)
 
     async def make_room(self, topic: TopicId, ctx: MessageContext, token: CancellationToken | None) -> None:
@@ -104,9 +106,13 @@ class Sender:
         await self._wait_for_room(self._subscribers(topic, ctx.sender)[0], ctx, token)
 
     def deliver(
-        self, message: Any, topic: TopicId, ctx: MessageContext, token: CancellationToken | None
+        self, message: Any, topic: TopicId, ctx: MessageContext, token: CancellationToken | None, stored: bool
     ) -> None:
-        self._post_all(message, topic, ctx, token, *self._subscribers(topic, ctx.sender))
+        """The second half. `stored` says whether it has durable subscribers too."""
+        actors, missing = self._subscribers(topic, ctx.sender)
+        if not (actors or missing or stored):
+            self._dead_letters.traffic.note_unheard(message, topic)
+        self._post_all(message, topic, ctx, token, actors, missing)
 
     def _post_all(
         self,

@@ -45,7 +45,9 @@ class StoreTransport:
     def __init__(
         self, parts: RuntimeParts, ledger: Ledger, retention: float, handover_timeout: float
     ) -> None:
-        self.engine = Engine(ledger, parts.codec, parts.clock, self, handover_timeout)
+        self.engine = Engine(
+            ledger, parts.codec, parts.clock, self, handover_timeout, parts.dispatcher.traffic
+        )
         self.actors = DurableActors(self.engine, parts.actors, parts.dispatcher, parts.sender)
         self._parts, self._retention = parts, retention
         self._types, self._sender, self._dispatcher = parts.actors.types, parts.sender, parts.dispatcher
@@ -144,7 +146,7 @@ class StoreTransport:
         letters = self._letters(message, topic, sender, message_id, id)
         await self._sender.make_room(topic, ctx, None)
         outbox.letters.update((letter.id, letter) for letter in letters)
-        outbox.actions.append(partial(self._sender.deliver, message, topic, ctx, None))
+        outbox.actions.append(partial(self._sender.deliver, message, topic, ctx, None, stored=bool(letters)))
 
     # Sending
 
@@ -177,7 +179,7 @@ class StoreTransport:
         with self._dispatcher.busy(), anyio.CancelScope(shield=True):
             await self.engine.ledger.post(changes)
             self.notice(changes)
-            self._sender.deliver(message, topic, ctx, token)
+            self._sender.deliver(message, topic, ctx, token, stored=True)
         return None
 
     def _stored_subscribers(self, topic: TopicId, sender: AgentId | None) -> list[AgentId]:

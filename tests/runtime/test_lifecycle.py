@@ -101,7 +101,7 @@ async def test_close_drains_refuses_newcomers_and_closes_every_actor():
         with pytest.raises(RuntimeStoppedError, match="draining"):
             await runtime.send_message(nothing, B)
         gate.open.set()
-    assert log == ["follow-up", "queued", "closed a", "closed b"]
+    assert (log[:2], sorted(log[2:])) == (["follow-up", "queued"], ["closed a", "closed b"])
 
 
 @pytest.mark.parametrize(("shutdown_timeout", "patience"), [(0.01, None), (60, 0.01)])

@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from support.programs import free_port, need
 
@@ -22,16 +23,18 @@ class Nats:
         self.url = f"nats://127.0.0.1:{self.port}"
 
     def __enter__(self):
-        self._folder = tempfile.mkdtemp(prefix="greenroom-nats-")
+        self.folder = tempfile.mkdtemp(prefix="greenroom-nats-")
         self.start()
         return self
 
     def __exit__(self, *_):
         self.stop()
-        shutil.rmtree(self._folder)
+        shutil.rmtree(self.folder)
 
     def start(self):
-        command = [self._program, "-a", "127.0.0.1", "-p", str(self.port), "-sd", self._folder]
+        command = [self._program, "-a", "127.0.0.1", "-p", str(self.port)]
+        if "-c" not in self._arguments:  # a config file names its own folder
+            command += ["-sd", self.folder]
         self._server = subprocess.Popen([*command, *self._arguments], stderr=subprocess.DEVNULL)
         while True:
             with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
@@ -44,6 +47,9 @@ class Nats:
         self._server.kill()
         self._server.wait()
 
+    def reload(self):
+        self._server.send_signal(signal.SIGHUP)
+
     async def request(self, subject, data=b""):
         import nats
 
@@ -53,6 +59,18 @@ class Nats:
     async def count(self, stream):
         """How many messages MAIL or WAKE holds."""
         return (await self.request(f"$JS.API.STREAM.INFO.GREENROOM_{stream}"))["state"]["messages"]
+
+
+@contextmanager
+def nats_cluster(size):
+    """Servers that form one JetStream cluster, by name."""
+    routes = [f"nats://127.0.0.1:{free_port()}" for _ in range(size)]
+    shared = "-js", "--cluster_name", "test", "--routes", ",".join(routes)
+    with ExitStack() as stack:
+        yield {
+            f"n{number}": stack.enter_context(Nats(*shared, "-n", f"n{number}", "--cluster", route))
+            for number, route in enumerate(routes)
+        }
 
 
 class Proxy:
