@@ -42,7 +42,7 @@ chaos: .venv/.dev
 	GREENROOM_CHAOS=full $(BIN)/pytest -s tests/teams/test_simulation.py tests/runtime/cluster/test_chaos.py tests/runtime/durable/test_money.py
 
 bench: .venv/.dev .venv-peers/.installed
-	$(if $(filter cluster,$(or $(ONLY),cluster)),sh tests/install_programs.sh)
+	$(if $(filter cluster durable stored,$(or $(ONLY),cluster)),sh tests/install_programs.sh)
 	$(BIN)/python benchmarks/speed/run.py $(PEERS) $(ONLY)
 
 compare: .venv/.dev .venv-peers/.installed

@@ -44,6 +44,20 @@ async def longest_stall(runs):
     return results, longest * 1e3
 
 
+async def messages_a_second(add, actors, each):
+    """By the clock, with one caller for each actor. `add(key)` adds 1 to a count, and gives the count."""
+
+    async def caller(key, count):
+        for _ in range(each):
+            expect(await add(key), count := count + 1)
+
+    keys = [f"{actors}-{n}" for n in range(actors)]
+    counts = await asyncio.gather(*map(add, keys))  # which also wakes the actors
+    start = time.perf_counter()
+    await asyncio.gather(*map(caller, keys, counts))
+    return actors * each / (time.perf_counter() - start)
+
+
 def resident_bytes():
     gc.collect()
     return psutil.Process().memory_info().rss

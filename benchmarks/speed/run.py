@@ -20,15 +20,16 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYT
 def interleave(bench, peers_python):
     """Each side's median figures. The sides take turns, so that a slow spell of the machine hits them all."""
     with ExitStack() as stack:
-        workers = {}
+        workers, postgres = {}, stack.enter_context(start_postgres()) if bench.needs_postgres else None
         for side, workload in bench.sides.items():
             command = [
                 peers_python if side in PEERS else sys.executable,
                 HERE / "worker.py",
                 *workload.split(),
             ]
+            environment = {**ENVIRONMENT, "POSTGRES": postgres.new_database()} if postgres else ENVIRONMENT
             workers[side] = stack.enter_context(
-                subprocess.Popen(command, env=ENVIRONMENT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             )
         rounds = [{side: ask(worker) for side, worker in workers.items()} for _ in range(bench.rounds)]
     rounds = rounds[1:] or rounds
@@ -36,6 +37,13 @@ def interleave(bench, peers_python):
         side: {name: statistics.median(each[side][name] for each in rounds) for name in figures}
         for side, figures in rounds[0].items()
     }
+
+
+def start_postgres():
+    sys.path.insert(0, str(HERE.parents[1] / "tests"))
+    from support.postgres import Postgres
+
+    return Postgres()
 
 
 def ask(worker):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 US, AUTOGEN = "greenroom", "AutoGen"
-PEERS = {AUTOGEN, "LangGraph", "pykka", "xoscar"}
+PEERS = {AUTOGEN, "DBOS", "LangGraph", "pykka", "xoscar"}
 FLAT = 1.25  # the most that a cost may grow and still count as the same
 
 
@@ -47,6 +47,7 @@ class Bench:
     rows: list[Versus | Limit | Flat]
     sides: dict[str, str] = field(default_factory=dict)
     rounds: int = 8
+    needs_postgres: bool = False
 
 
 BENCHES = {
@@ -125,6 +126,26 @@ BENCHES = {
             ),
             Versus("Cluster, one request at a time", "serial", "a second", {AUTOGEN: None}, True),
         ]
+    ),
+    "durable": Bench(
+        [
+            Versus("A durable message with a step, one actor", "one", "a second", {"DBOS": 5}, True),
+            Versus("A durable message with a step, 100 actors", "hundred", "a second", {"DBOS": 20}, True),
+        ],
+        {US: "on_durable.messages 500 30", "DBOS": "on_dbos.messages 100 3"},
+        rounds=4,
+        needs_postgres=True,
+    ),
+    "stored": Bench(
+        [
+            Flat("Start-up on SQLite, 1,000 and a million actors", "sqlite_start", "ms"),
+            Flat("Idle CPU on SQLite, 1,000 and a million actors", "sqlite_idle", "%"),
+            Flat("Start-up on PostgreSQL, 1,000 and a million actors", "postgres_start", "ms"),
+            Flat("Idle CPU on PostgreSQL, 1,000 and a million actors", "postgres_idle", "%"),
+        ],
+        {"small": "on_durable.large_store 1000", "large": "on_durable.large_store 1000000"},
+        rounds=6,
+        needs_postgres=True,
     ),
     "idle": Bench(
         [Limit("Each of a million idle actors", "bytes", "bytes", 600)],

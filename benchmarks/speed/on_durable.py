@@ -1,0 +1,128 @@
+"""Durable actors on a `LocalRuntime`. `POSTGRES` in the environment is the URL of an empty database."""
+
+import asyncio
+import os
+import sqlite3
+import tempfile
+import time
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import asyncpg
+from meters import expect, messages_a_second
+
+from greenroom.runtime import AgentId, LocalRuntime, MessageContext, RoutedAgent, rpc
+from greenroom.state import open_store, step
+
+_FOLDER = tempfile.TemporaryDirectory()
+_IDLE_SECONDS = 2
+_filled = set()
+
+
+@dataclass
+class Add:
+    amount: int
+
+
+async def check(amount):
+    return amount
+
+
+class Counter(RoutedAgent):
+    durable = True
+    total = 0
+
+    @rpc
+    async def add(self, message: Add, ctx: MessageContext) -> int:
+        self.total += await step("check", check, message.amount)
+        return self.total
+
+    async def save_state(self):
+        return {"total": self.total}
+
+    async def load_state(self, state):
+        self.total = state["total"]
+
+
+@asynccontextmanager
+async def counters(location):
+    async with open_store(location) as store, LocalRuntime(store=store) as runtime:
+        await Counter.register(runtime, "counter", Counter)
+        yield runtime
+
+
+async def messages(to_one, to_each):
+    async with counters(os.environ["POSTGRES"]) as runtime:
+
+        def add(key):
+            return runtime.send_message(Add(1), AgentId("counter", key))
+
+        return {"one": await messages_a_second(add, 1, to_one), "hundred": await messages_a_second(add, 100, to_each)}
+
+
+async def large_store(actors):
+    """Start-up and idling, on a store of so many actors, of which a tenth have a schedule."""
+    figures = {}
+    for name, location in ("sqlite", f"{_FOLDER.name}/actors.db"), ("postgres", os.environ["POSTGRES"]):
+        if location not in _filled:
+            await fill(location, actors)
+        id = AgentId("counter", str(actors - 1))
+        start = time.perf_counter()
+        async with counters(location) as runtime:
+            expect(await runtime.send_message(Add(0), id), 1)
+            figures[f"{name}_start"] = (time.perf_counter() - start) * 1e3
+            figures[f"{name}_idle"] = await idle_share(await backends(location) if name == "postgres" else [])
+    return figures
+
+
+async def fill(location, actors):
+    """The runtime stores one actor, and SQL copies its rows. The schedules are all set by the runtime."""
+    async with counters(location) as runtime:
+        await runtime.send_message(Add(1), AgentId("counter", "0"))
+        ids = [AgentId("counter", str(n)) for n in range(0, actors, 10)]
+        for first in range(0, len(ids), 500):
+            batch = ids[first : first + 500]
+            await asyncio.gather(*(runtime.schedule("add", Add(1), id, after=timedelta(days=3)) for id in batch))
+    numbers = f"WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {actors - 1})"
+    script = "".join(
+        f"{numbers} INSERT INTO {table} SELECT 'counter.' || n, {columns}, store_version "
+        f"FROM numbers, (SELECT * FROM {table} LIMIT 1) AS first;"
+        for table, columns in (
+            ("greenroom_durable_actors", "epoch, commits, last_commits"),
+            ("greenroom_durable_states", "position, data"),
+        )
+    )
+    if location.startswith("postgres"):
+        await query(location, "execute", f"{script} ANALYZE")
+    else:
+        with closing(sqlite3.connect(location)) as connection:
+            connection.executescript(script)
+    _filled.add(location)
+
+
+async def query(location, method, text):
+    connection = await asyncpg.connect(location)
+    try:
+        return await getattr(connection, method)(text)
+    finally:
+        await connection.close()
+
+
+async def backends(location):
+    """The server's processes that serve the runtime."""
+    ours = "datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()"
+    return [row[0] for row in await query(location, "fetch", f"SELECT pid FROM pg_stat_activity WHERE {ours}")]
+
+
+async def idle_share(pids):
+    """The percentage of a core that this process and those others use."""
+
+    def seconds():  # psutil counts in ticks of 10 ms, which is too coarse
+        others = (int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) for pid in pids)
+        return time.process_time() + sum(others) / 1e9
+
+    before = seconds()
+    await asyncio.sleep(_IDLE_SECONDS)
+    return (seconds() - before) / _IDLE_SECONDS * 100
