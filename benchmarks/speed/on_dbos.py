@@ -26,6 +26,9 @@ async def messages(to_one, to_each):
     DBOS(config={"name": "bench", "system_database_url": os.environ["POSTGRES"], "log_level": "ERROR"})
     DBOS.launch()
     try:
-        return {"one": await messages_a_second(add, 1, to_one), "hundred": await messages_a_second(add, 100, to_each)}
+        return {
+            "one": await messages_a_second(add, 1, to_one),
+            "hundred": await messages_a_second(add, 100, to_each),
+        }
     finally:
         DBOS.destroy()

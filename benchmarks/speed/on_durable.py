@@ -59,7 +59,10 @@ async def messages(to_one, to_each):
         def add(key):
             return runtime.send_message(Add(1), AgentId("counter", key))
 
-        return {"one": await messages_a_second(add, 1, to_one), "hundred": await messages_a_second(add, 100, to_each)}
+        return {
+            "one": await messages_a_second(add, 1, to_one),
+            "hundred": await messages_a_second(add, 100, to_each),
+        }
 
 
 async def large_store(actors):
@@ -84,8 +87,12 @@ async def fill(location, actors):
         ids = [AgentId("counter", str(n)) for n in range(0, actors, 10)]
         for first in range(0, len(ids), 500):
             batch = ids[first : first + 500]
-            await asyncio.gather(*(runtime.schedule("add", Add(1), id, after=timedelta(days=3)) for id in batch))
-    numbers = f"WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {actors - 1})"
+            await asyncio.gather(
+                *(runtime.schedule("add", Add(1), id, after=timedelta(days=3)) for id in batch)
+            )
+    numbers = (
+        f"WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {actors - 1})"
+    )
     script = "".join(
         f"{numbers} INSERT INTO {table} SELECT 'counter.' || n, {columns}, store_version "
         f"FROM numbers, (SELECT * FROM {table} LIMIT 1) AS first;"
@@ -113,7 +120,9 @@ async def query(location, method, text):
 async def backends(location):
     """The server's processes that serve the runtime."""
     ours = "datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()"
-    return [row[0] for row in await query(location, "fetch", f"SELECT pid FROM pg_stat_activity WHERE {ours}")]
+    return [
+        row[0] for row in await query(location, "fetch", f"SELECT pid FROM pg_stat_activity WHERE {ours}")
+    ]
 
 
 async def idle_share(pids):
