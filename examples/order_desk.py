@@ -108,7 +108,7 @@ class Order(RoutedAgent):
     @rpc
     async def on_place(self, message: Place, ctx: MessageContext) -> Status:
         if self.status.stage == "new":  # so a client may safely send it again
-            # Once stock is asked for, a crash can't stop this: a worker finishes it, and repeats neither call.
+            # Once stock is asked for, a worker finishes this after any crash, and repeats neither call.
             line = await self.read(message.text)
             await self.send_message(line, AgentId("stock", line.product))
             self.status = Status(stage="held", line=line)

@@ -7,8 +7,8 @@ holder's heartbeats stop.
 Invariant: while an actor has mail, WAKE holds its token or a job that will make one.
 
 - A sender stores the mail, and then a token. If that is refused, a token existed after the mail did.
-- Only a release job removes a token. It waits until the token is gone, and only then looks for mail. So
-  either it sees the mail or the sender's token is accepted. The job is durable, so a crash cannot stop it.
+- A token is removed only once its release job is stored, so that a crash cannot stop that. The job waits
+  until the token is gone, and then looks for mail: either it sees the mail or the sender's token is accepted.
 - A sender that dies between its two writes was never told that it had sent. `sweep` mends that case.
 
 Every call here is safe to repeat. Nothing here keeps two workers from both believing that they own an
@@ -215,6 +215,8 @@ class Broker:
     async def release(self, token: Token) -> None:
         job = json.dumps([token.address, token.sequence, token.ack_subject]).encode()
         await self._add_once(f"greenroom.release.{token.sequence}", job)
+        # The job does this too, but behind a queue of others the token would be delivered again first.
+        await self._client.publish(token.ack_subject, b"+ACK")
 
     async def finish_release(self, job: Token) -> None:
         """Do a release job. If this fails, JetStream has it done again."""
