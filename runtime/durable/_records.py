@@ -10,7 +10,8 @@ from .._errors import SerializationError
 from .._ids import AgentId
 from .._supervision import DeadLetter
 from .._support._event_loop import cancellation
-from ..serialization._codec import Codec, decode_value, type_name_of
+from .._support._logging import logger
+from ..serialization._codec import Codec, UnknownShapeError, decode_value, type_name_of
 from ..serialization._exceptions import dump_error, load_error, plain_error
 from ..serialization._packing import pack, unpack
 from ._ledger import Parts
@@ -84,7 +85,12 @@ def result_of(codec: Codec, outcome: bytes) -> Any:
         raise cancellation()
     if outcome[:1] == _ERROR:
         raise decode_error(outcome)
-    return decode_value(codec, outcome)
+    try:
+        return decode_value(codec, outcome, whole=True)
+    except UnknownShapeError as error:
+        reply = decode_value(codec, outcome)  # its handler has committed, so a part is better than an error
+        logger.warning("A reply has lost a field. %s", error)
+        return reply
 
 
 def encode_error(error: BaseException) -> bytes:

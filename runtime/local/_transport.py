@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -100,8 +101,9 @@ class StoreTransport:
                 group.cancel_scope.cancel()
 
     async def _keep_pruning(self) -> None:
-        while True:
-            await anyio.sleep(min(max(self._retention / 2, 0.05), _PRUNE_SECONDS))
+        period = min(max(self._retention / 2, 0.05), _PRUNE_SECONDS)
+        for pause in chain([min(period, 1)], repeat(period)):  # soon, since the process may not last
+            await anyio.sleep(pause)
             try:
                 await self.engine.ledger.prune(self._retention, DEAD_LETTER_LIMIT)
             except Exception as error:
@@ -238,16 +240,18 @@ class StoreTransport:
 
     async def _refuse_early_return(self, request: Request) -> None:
         """A half-handled request can't call back to its sender until that has made it again."""
-        chain = list(chain_of(current.get()))
-        if not (chain and isinstance(stored := chain[-1].message, Stored)):
+        callers = list(chain_of(current.get()))
+        if not (callers and isinstance(stored := callers[-1].message, Stored)):
             return
         waits_for_it = any(caller == request.address for caller, _ in stored.letter.chain)
-        is_here = any(each.actor.id == id_at(request.address) for each in chain)
+        is_here = any(each.actor.id == id_at(request.address) for each in callers)
         if waits_for_it and not is_here and await self.engine.ledger.started(request.address):
             error = DeadlockError(
                 f"{id_at(request.address)} has yet to resume the message that led to this one"
             )
-            for handler in filter(None, [request.handler, *(above for above, _ in handlers_above(chain[0]))]):
+            for handler in filter(
+                None, [request.handler, *(above for above, _ in handlers_above(callers[0]))]
+            ):
                 handler.attempt.interrupt(error)
             raise error
 

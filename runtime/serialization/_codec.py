@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from .._errors import SerializationError
@@ -80,6 +81,14 @@ class _ModelSerializer(Generic[T]):
                 return self._adapter.validate_json(payload, by_alias=False, by_name=True)
             return self._adapter.validate_python(unpack(payload), strict=False, by_alias=False, by_name=True)
 
+    def defaulted(self, message: T) -> list[str]:
+        """The paths of the fields that hold their defaults, wherever they occur."""
+        dump = partial(self._adapter.dump_python, message, by_alias=False, round_trip=True, warnings=False)
+        with self._naming_errors("encode"):
+            whole, given = dump(), dump(exclude_defaults=True)
+        paths = set(_dropped(whole, given))
+        return sorted(paths - set(_paths(given))) if paths else []
+
     @contextmanager
     def _naming_errors(self, verb: str) -> Iterator[None]:
         try:
@@ -123,14 +132,16 @@ class Codec:
 
     def encode(self, message: Any) -> bytes:
         """Encode a message of a registered type, or None."""
-        if message is None:
-            return pack(None)
+        return pack(None if message is None else list(self._parts(message)[:3]))
+
+    def _parts(self, message: Any) -> tuple[Any, ...]:
+        """Its type's name, its content type and its payload, and then its serializer."""
         if isinstance(message, UnknownPayload):
-            return pack([message.type_name, message.data_content_type, message.payload])
+            return message.type_name, message.data_content_type, message.payload, None
         name = type(message).__name__
         for serializer in self._named(name):
             if isinstance(message, getattr(serializer, "cls", object)):
-                return pack([name, serializer.data_content_type, serializer.serialize(message)])
+                return name, serializer.data_content_type, serializer.serialize(message), serializer
         raise SerializationError(
             f"The message type {name} is not registered: annotate a handler with it, or add a serializer"
         )
@@ -140,7 +151,7 @@ class Codec:
         match unpack(data):
             case None:
                 return None
-            case [str(name), str(content_type), bytes(payload)]:
+            case [str(name), str(content_type), bytes(payload), *_]:
                 for serializer in self._named(name):
                     if serializer.data_content_type == content_type:
                         return serializer.deserialize(payload)
@@ -156,14 +167,19 @@ class Codec:
 
 
 def encode_value(codec: Codec, value: Any) -> bytes:
-    """A message or a reply: plain data, or an object of a registered type."""
+    """A message or a reply: plain data, or an object of a registered type.
+
+    An object's encoding ends with the fields that hold their defaults, which older code may do without.
+    """
     if type(value).__module__ in ("builtins", "datetime", "decimal", "uuid"):
         return _PLAIN + pack(value)
-    return _TYPED + codec.encode(value)
+    *parts, serializer = codec._parts(value)
+    optional = serializer.defaulted(value) if isinstance(serializer, _ModelSerializer) else []
+    return _TYPED + pack([*parts, *optional])
 
 
 def decode_value(codec: Codec, body: bytes, *, whole: bool = False) -> Any:
-    """With `whole`, a message is refused if its class here would drop one of its fields."""
+    """With `whole`, a message is refused if its class here would drop a field that was set."""
     if body[:1] == _PLAIN:
         return unpack(body[1:])
     if body[:1] != _TYPED or not (name := type_name_of(body)):
@@ -174,9 +190,11 @@ def decode_value(codec: Codec, body: bytes, *, whole: bool = False) -> Any:
         raise UnknownShapeError(str(error)) from error
     if isinstance(value, UnknownPayload):
         raise UnknownShapeError(f"The message type {name} is not registered where it arrived")
-    again = _TYPED + codec.encode(value) if whole else body
-    if again != body and (field := next(_dropped(payload_of(body)[1], payload_of(again)[1]), None)):
-        raise UnknownShapeError(f"The message type {name} has no field {field!r} where it arrived")
+    if whole and (again := _TYPED + codec.encode(value)) != body:
+        optional = set(unpack(body[1:])[3:])
+        for field in _dropped(payload_of(body)[1], payload_of(again)[1]):
+            if optional.isdisjoint(accumulate(field.split("."), "{}.{}".format)):
+                raise UnknownShapeError(f"The message type {name} has no field {field!r} where it arrived")
     return value
 
 
@@ -184,7 +202,7 @@ def type_name_of(body: bytes) -> str:
     """What an encoded value is, without its class. Empty if it is damaged."""
     with suppress(SerializationError):
         match body[:1], unpack(body[1:]):
-            case b"t", [str(name), str(), bytes()]:
+            case b"t", [str(name), str(), bytes(), *_]:
                 return name
             case b"p", value:
                 return type(value).__name__
@@ -196,7 +214,7 @@ def payload_of(body: bytes) -> tuple[str | None, Any]:
     value = unpack(body[1:])
     if body[:1] != _TYPED:
         return None, value
-    name, content_type, payload = value
+    name, content_type, payload, *_ = value
     with suppress(ValueError):  # a serializer of the user's own may mean something else by these
         if content_type == MSGPACK_DATA_CONTENT_TYPE:
             return name, unpack(payload)
@@ -209,15 +227,27 @@ def _dropped(sent: Any, kept: Any) -> Iterator[str]:
     """The paths of the fields that one has and the other lacks."""
     if isinstance(sent, dict) and isinstance(kept, dict):
         if not all(type(key) is str for key in (*sent, *kept)):  # JSON and msgpack differ in such keys
-            sent, kept = (dict(enumerate(each.values())) for each in (sent, kept))
+            yield from _dropped(list(sent.values()), list(kept.values()))
+            return
         for key, item in sent.items():
             if key not in kept:
-                yield str(key)
+                yield key
             else:
                 yield from (f"{key}.{path}" for path in _dropped(item, kept[key]))
     elif isinstance(sent, list | tuple) and isinstance(kept, list | tuple):
         for item, other in zip(sent, kept, strict=False):
             yield from _dropped(item, other)
+
+
+def _paths(value: Any) -> Iterator[str]:
+    """Of all its fields, as `_dropped` names them."""
+    if isinstance(value, dict) and all(type(key) is str for key in value):
+        for key, item in value.items():
+            yield key
+            yield from (f"{key}.{path}" for path in _paths(item))
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _paths(item)
 
 
 def _class_names(serializers: Sequence[MessageSerializer[Any]]) -> set[str]:

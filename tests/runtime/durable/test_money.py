@@ -27,7 +27,9 @@ async def test_the_total_holds_and_no_finished_step_repeats(setup, tmp_path):
     rng, actors, retried = random.Random(0), setup.store.actors, []
     # Forking from a process that has imported everything makes a restart quick, and so the kills dense.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["asyncpg", "nats", "support.bank", "greenroom.state.stores._postgres"])
+    stores = [f"greenroom.state.stores.{name}" for name in ("_store", "_sqlite", "_postgres")]
+    runtimes = [f"greenroom.runtime.{name}" for name in ("_routed", "cluster._broker", "local._transport")]
+    context.set_forkserver_preload([*stores, *runtimes])
 
     async def spawn(slot):
         arguments = slot, str(tmp_path), setup.location, setup.nats and setup.nats.url

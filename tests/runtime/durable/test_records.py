@@ -138,9 +138,10 @@ async def test_mail_that_old_code_cannot_decode_whole_waits_for_new_code(setup):
     (old_pay, old_till), (new_pay, new_till) = till(), till(("currency", str, field(default="USD")))
     old = await setup.join("a", "old", cls=old_till, subscribers="a")
     old.add_message_serializer(try_get_known_serializers_for_type(old_pay))
-    await old.send_message(old_pay(1), A)
     client = await setup.join("")
     client.add_message_serializer(try_get_known_serializers_for_type(new_pay))
+    await client.schedule("default", new_pay(1), A, after=0)
+    await setup.comes_to_hold(A, [["old", 1]])
     await client.schedule("yen", new_pay(100, "JPY"), A, after=0)
 
     async def has_looked():

@@ -1,0 +1,257 @@
+"""The calls of a local runtime that send: requests, publishes, timers and schedules."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from datetime import datetime, timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from .._cancellation import CancellationToken
+from .._context import MessageContext
+from .._errors import MessageDroppedException
+from .._ids import AgentId, TopicId
+from .._intervention import InterventionHandler, intervene
+from .._schedules import SCHEDULE, Clock, When, check_schedule, seconds_of
+from .._supervision import DeadLetter, DeadLetterLog
+from .._tracing import message_span
+from .._turns import (
+    Outgoing,
+    current_scope,
+    joins_turn,
+    outside_turn,
+    schedule_from_turn,
+    send_from_turn,
+)
+from ..serialization._codec import Codec
+from ._dispatcher import Dispatcher
+from ._lifecycle import Actors
+from ._sender import Sender
+from ._timers import Timers
+from ._waits import chain_in
+
+if TYPE_CHECKING:
+    from ..durable._attempt import Handler
+    from ._transport import StoreTransport
+
+
+class Messaging:
+    """The sending half of `LocalRuntime`, which sets its fields."""
+
+    codec: Codec
+    _actors: Actors
+    _clock: Clock
+    _dead_letters: DeadLetterLog
+    _dispatcher: Dispatcher
+    _durable: StoreTransport | None
+    _interventions: tuple[InterventionHandler, ...]
+    _origin: object
+    _sender: Sender
+    _timers: Timers
+
+    async def send_message(
+        self,
+        message: Any,
+        recipient: AgentId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Ask an actor, and return what its handler returns, or raise what it raises.
+
+        Cancelling the call cancels the handler, and the call ends once that has unwound. After `timeout`
+        seconds the same happens, and the call raises TimeoutError.
+        """
+        if not isinstance(recipient, AgentId):
+            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
+        ctx = MessageContext(sender, None, True, None, message_id)
+        if current_scope.get() is not None and not self._joins_turn(recipient):
+            handler = self._durable.holder() if self._durable else None
+            request = partial(self._request, message, recipient, ctx, cancellation_token, timeout, handler)
+            return await send_from_turn(self._outgoing("send", recipient, message), request)
+        is_plain = timeout is None and not self._interventions and not self._dispatcher.tracer
+        if is_plain and not (self._durable and self._actors.may_be_durable(recipient.type)):
+            return await self._sender.request(message, recipient, ctx, cancellation_token)
+        return await self._request(message, recipient, ctx, cancellation_token, timeout, None)
+
+    async def _request(
+        self,
+        message: Any,
+        recipient: AgentId,
+        ctx: MessageContext,
+        token: CancellationToken | None,
+        timeout: float | None,
+        handler: Handler | None,
+        key: str | None = None,
+    ) -> Any:
+        request: Callable[..., Awaitable[Any]] = self._sender.request
+        if self._durable and (handler or self._actors.may_be_durable(recipient.type)):
+            ctx = self._durable.request_context(ctx, recipient, handler, key)
+            request = partial(self._durable.request, key=key)
+        sender, ctx._id = ctx.sender, ctx._id or key
+        with self._span("send", recipient, message, ctx), self._dispatcher.busy():
+            chain = ""
+            with anyio.move_on_after(timeout):
+                message = await self._intervene(
+                    "on_send", message, token, message_context=ctx, recipient=recipient
+                )
+                try:
+                    reply = await request(message, recipient, ctx, token)
+                except anyio.get_cancelled_exc_class() as cancellation:
+                    chain = chain_in(cancellation)
+                    raise
+                return await self._intervene("on_response", reply, token, sender=recipient, recipient=sender)
+            raise TimeoutError(f"{recipient} did not reply within {timeout} s{chain}")
+
+    async def publish_message(
+        self,
+        message: Any,
+        topic_id: TopicId,
+        *,
+        sender: AgentId | None = None,
+        cancellation_token: CancellationToken | None = None,
+        message_id: str | None = None,
+    ) -> None:
+        """Put a message in the mailbox of every subscriber but `sender`, or, if this raises, of none.
+
+        It waits while one of them is full. Once it has returned, only the token can cancel the handlers.
+        """
+        if not isinstance(topic_id, TopicId):
+            raise TypeError(f"A topic must be a TopicId, not {topic_id!r}")
+        ctx = MessageContext(sender, topic_id, False, None, message_id)
+        if self._durable and self._durable.holder():
+            await self._publish(message, topic_id, ctx, cancellation_token)
+        elif current_scope.get() is not None:
+            publish = partial(self._publish, message, topic_id, ctx, cancellation_token)
+            await send_from_turn(self._outgoing("publish", topic_id, message), publish)
+        elif self._interventions or self._dispatcher.tracer:
+            await self._publish(message, topic_id, ctx, cancellation_token)
+        elif self._durable and self._actors.durable_types:
+            await self._durable.publish(message, topic_id, ctx, cancellation_token)
+        else:
+            await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
+
+    async def _publish(
+        self,
+        message: Any,
+        topic_id: TopicId,
+        ctx: MessageContext,
+        cancellation_token: CancellationToken | None,
+        key: str | None = None,
+    ) -> None:
+        sender, ctx._id = ctx.sender, ctx._id or key
+        given_id = ctx._id if isinstance(ctx._id, str) else None
+        with self._span("publish", topic_id, message, ctx), self._dispatcher.busy():
+            try:
+                message = await self._intervene(
+                    "on_publish", message, cancellation_token, message_context=ctx
+                )
+            except MessageDroppedException:
+                return None
+            except Exception as error:
+                return self._dead_letters.add(DeadLetter(message, topic_id, sender, error))
+            if self._durable is None:
+                return await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
+            if handler := self._durable.holder():
+                return await handler.publish(message, topic_id, sender, given_id)
+            return await self._durable.publish(message, topic_id, ctx, cancellation_token)
+
+    def send_later(
+        self, delay: float, message: Any, recipient: AgentId, *, sender: AgentId | None = None
+    ) -> CancellationToken:
+        """Send a message after `delay` seconds, unless the token is cancelled or the runtime stops first.
+
+        The reply is dropped, and a failure becomes a dead letter. One for a durable actor outlasts a stop.
+        """
+        if not delay >= 0:
+            raise ValueError(f"A delay must be 0 seconds or more, not {delay!r}")
+        if not isinstance(recipient, AgentId):
+            raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
+        self._sender.admit(is_rpc=True)
+        if self._durable and (self._durable.holder() or recipient.type in self._actors.durable_types):
+            return self._durable.send_later(delay, message, recipient, sender)
+        start = partial(self._timers.start, delay, partial(self._send_when_due, message, recipient, sender))
+        return schedule_from_turn(self._outgoing("schedule", recipient, message), start)
+
+    async def schedule(
+        self,
+        name: str,
+        message: Any,
+        recipient: AgentId,
+        *,
+        after: timedelta | float | None = None,
+        at: datetime | None = None,
+        every: timedelta | float | None = None,
+        cron: str | None = None,
+        timezone: str | None = None,
+        sender: AgentId | None = None,
+    ) -> None:
+        """Send a message `after` a time, `at` one, `every` so often, or by `cron` in a `timezone` (UTC).
+
+        It replaces the recipient's schedule of that name. For a durable recipient it is stored.
+        """
+        when = When.given(self._clock.now(), after, at, every, cron, timezone)
+        await self._set_timer(name, recipient, message, sender, when)
+
+    async def unschedule(self, name: str, recipient: AgentId) -> None:
+        """Remove a recipient's schedule, if it has one of that name."""
+        await self._set_timer(name, recipient, None, None, None)
+
+    async def advance_clock(self, by: timedelta | float) -> None:
+        """For tests: move this runtime's timers and schedules on, and queue the messages that come due."""
+        seconds = seconds_of("by", by)
+        self._clock.offset += seconds
+        await self._timers.advance(seconds)
+        if self._durable:
+            await self._durable.wake_all()
+
+    async def _set_timer(
+        self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
+    ) -> None:
+        check_schedule(name, recipient)
+        self._sender.admit(is_rpc=True)
+        name = SCHEDULE + name
+        if self._durable and (handler := self._durable.holder()):
+            handler.set_timer(name, recipient, message, sender, when)
+        elif self._durable and self._durable.stores_timers(recipient):
+            await self._durable.set_timer(name, recipient, message, sender, when)
+        else:
+            with outside_turn():
+                self._set_timer_in_memory(name, recipient, message, sender, when)
+
+    def _set_timer_in_memory(
+        self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
+    ) -> None:
+        self._timers.set(recipient, name, when, partial(self._send_when_due, message, recipient, sender))
+
+    async def _send_when_due(self, message: Any, recipient: AgentId, sender: AgentId | None) -> None:
+        try:
+            await self.send_message(message, recipient, sender=sender)
+        except Exception as error:
+            self._dead_letters.add(DeadLetter(message, recipient, sender, error))
+
+    def _outgoing(self, verb: str, to: AgentId | TopicId, message: Any) -> Outgoing:
+        return Outgoing(verb, to, message, self.codec, self._origin)
+
+    def _joins_turn(self, recipient: AgentId) -> bool:
+        kind = self._actors.types.get(recipient.type)
+        return kind is not None and joins_turn(kind.registration.expected_class)
+
+    async def _intervene(
+        self, hook: str, message: Any, token: CancellationToken | None, **details: Any
+    ) -> Any:
+        if not self._interventions:
+            return message
+        with token.scope() if token else nullcontext():
+            return await intervene(self._interventions, hook, message, **details)
+
+    def _span(
+        self, operation: str, destination: AgentId | TopicId, message: Any, ctx: MessageContext
+    ) -> AbstractContextManager[None, None]:
+        tracer = self._dispatcher.tracer
+        return message_span(tracer, operation, destination, message, ctx) if tracer else nullcontext()  # type: ignore[return-value]
