@@ -19,6 +19,7 @@ import anyio
 from .._agent import has_state
 from .._errors import DuplicateMessageError, SerializationError, UndeliverableException
 from .._protocols import Agent
+from .._support._event_loop import detach
 from .._support._logging import logger
 from ..serialization._codec import UnknownShapeError, decode_value, encode_value
 from ..serialization._packing import pack, unpack
@@ -42,7 +43,8 @@ from ._records import (
 )
 
 MAX_DEATHS = 5  # over one letter with no progress, before it is taken to be what kills its processes
-_ALONE_FROM = 2  # deaths, so that what merely ran beside the culprit gets through
+# So that what merely ran beside the culprit gets through, suspects start apart, and then run alone.
+_APART_AT, _APART_SECONDS = 2, 0.5
 _DEATHS, _UNREADABLE = "deaths", "unreadable"
 _MOST_KEPT = 10_000
 
@@ -174,11 +176,13 @@ class Owner:
             attempt.note(_DEATHS, pack([0, finished]))  # for whoever retries it
             id = id_at(attempt.delivery.letter.to)
             raise UndeliverableException(f"{deaths} processes died or went silent as {id} had this message")
-        if deaths >= _ALONE_FROM:
+        if deaths >= _APART_AT:
             await self._engine.one_suspect.acquire()
             attempt.is_alone = True
         attempt.note(_DEATHS, pack([deaths, finished]))
         await attempt.flush()
+        if deaths == _APART_AT:
+            detach(_let_others_start, attempt)
 
     # Commits
 
@@ -277,6 +281,11 @@ class Owner:
                     self.attempt.interrupt(error)
             raise
         self._engine.transport.notice(changes)
+
+
+async def _let_others_start(attempt: Attempt) -> None:
+    await anyio.sleep(_APART_SECONDS)
+    attempt.stop_being_alone()
 
 
 def _finished_steps(parts: Parts) -> int:
