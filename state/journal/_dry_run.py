@@ -26,6 +26,10 @@ class DryRun(TurnRecorder):
             raise Suspended
         return outcome
 
+    def unrecorded(self, call: Call) -> None:
+        self._saw_it_all = False
+        raise Suspended
+
     def finish_open(self) -> None:
         self.check()
         for entry in self.claims.left_over() if self._saw_it_all else ():

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from .._compare import difference, gist
+from .._errors import ReplayError
 from ..steps._ask import AskKind, Suspended
 from ..steps._log import EFFECTS, Entry, Record, title
 from ..steps._recorder import Call, Recorder
@@ -65,6 +66,9 @@ class WindUp(TurnRecorder):
         self.compare(call, entry)
         return entry.asks[kind]["answer"]
 
+    def unrecorded(self, call: Call) -> None:
+        raise Suspended
+
     def miss(self, call: Call, what: str) -> NoReturn:
         """The code has come to the end of the record."""
         raise Suspended
@@ -119,6 +123,11 @@ class Playback(WindUp):
             self.diverge(call.actor, f"{what} is not in the record")
         self.claims.claim_inside(call.key)
         raise Suspended
+
+    def unrecorded(self, call: Call) -> None:
+        if not self.positional:  # format 1 recorded the calls of the actor, which has to be reached for them
+            problem = f"{title(call)} went unrecorded, and a replay does not make it"
+            self.fail(ReplayError(f"Turn {self.turn}, {call.actor}: {problem}"))
 
     def check_speakers(self, speakers: Sequence[str]) -> None:
         if self.is_open and self.turn_record.speakers is None:

@@ -16,6 +16,8 @@ from ._values import describe
 class StepOutbox:
     async def send(self, outgoing: Outgoing, send: Callable[[str | None], Awaitable[Any]]) -> Any:
         if Scope.is_positional():
+            if not _is_private(outgoing):
+                _announce(outgoing)
             return await send(None)
         if _is_private(outgoing):
             with _without_key():
