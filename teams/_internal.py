@@ -6,22 +6,27 @@ from typing import NamedTuple, Self
 from .conversation._handoff import as_reply
 from .conversation._redeploy import Upgrade
 from .host._actor import IfBusy
-from .host._events import CURSOR, Event
+from .host._events import CURSOR, Event, Token
+from .host._exchanges import Exchange, Exchanges
 from .host._factories import Factories, Factory, call_factory, needs_context
-from .host._host import TeamHost
+from .host._host import TeamHost, request_id
 from .host._readings import Readings
 from .host._runners import Runners
 
 __all__ = [
     "CURSOR",
+    "Exchange",
+    "Exchanges",
     "Factories",
     "Factory",
     "HostParts",
     "IfBusy",
+    "Token",
     "Upgrade",
     "as_reply",
     "call_factory",
     "needs_context",
+    "request_id",
 ]
 
 

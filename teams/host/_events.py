@@ -22,6 +22,8 @@ class Token(NamedTuple):
     draft: str
     source: str
     text: str
+    message_id: str | None = None
+    """The id that the message is expected to have."""
 
 
 class Event(NamedTuple):
@@ -90,7 +92,8 @@ class Reader:
     def _rest_of(self, draft: Draft) -> list[Event]:
         start, self._tokens[draft.key] = self._tokens.get(draft.key, 0), len(draft.tokens)
         text = "".join(draft.tokens[start:])
-        return [Event("token", Token(draft.key, draft.source, text), self._cursor())] if text else []
+        token = Token(draft.key, draft.source, text, draft.message)
+        return [Event("token", token, self._cursor())] if text else []
 
     def _forget(self, watch: Watch) -> None:
         self._tokens = {each.key: self._tokens[each.key] for each in watch.drafts if each.key in self._tokens}

@@ -158,16 +158,25 @@ class TeamHost:
         """Try a failed run again or, if the last one ended, start another round with no task."""
         await self._submit(await self.store.overview(id), Item(uuid4().hex, "carry_on"))
 
-    async def answer(self, id: str, ask_id: str, answer: str | bool | Approval) -> None:
-        """Answer an ask. The run carries on once every ask has its answer."""
+    async def answer(
+        self, id: str, ask_id: str, answer: str | bool | Approval, *, idempotency_key: str | None = None
+    ) -> None:
+        """Answer an ask. The run carries on once every ask has its answer.
+
+        A repeat of an `idempotency_key` does nothing, where a second answer would raise.
+        """
+        request, digest = request_id(id, idempotency_key), "" if idempotency_key is None else ask_id
         overview = await self.store.overview(id)
         try:
             if not (asks := [ask for ask in overview.fields["asks"] if ask["id"] == ask_id]):
                 raise UnknownConversationError(f"{id!r} is not waiting on an ask {ask_id!r}")
             data = {"ask": ask_id, **answer_fields(asks[0], answer)}
-            await self._submit(overview, Item(uuid4().hex, "answer", data))
+            await self._submit(overview, Item(request, "answer", data, digest))
         except UnknownConversationError:
-            for earlier in (await self._readings.get(id)).recording.answers:
+            recording = (await self._readings.get(id)).recording
+            if recording._head.requests.get(request) == ask_id:
+                return
+            for earlier in recording.answers:
                 if earlier.ask.id == ask_id:
                     fate = "has expired" if earlier.expired else "is answered already"
                     raise AlreadyAnsweredError(f"The ask {ask_id!r} of {id!r} {fate}") from None
@@ -179,7 +188,7 @@ class TeamHost:
         """Deliver a signal to a tool's `wait_for`. One that comes early is kept."""
         data = {"name": name, "value": checked_signal(name, value)}
         key = None if idempotency_key is None else f"signal {name}\n{idempotency_key}"
-        await self._submit(await self.store.overview(id), Item(_request_id(id, key), "signal", data))
+        await self._submit(await self.store.overview(id), Item(request_id(id, key), "signal", data))
 
     async def cancel(self, id: str) -> None:
         """Stop the run, wherever it is, and give up the open turn with its asks. Queued tasks then start."""
@@ -367,7 +376,7 @@ async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
     return await attempt()
 
 
-def _request_id(id: str, key: str | None) -> str:
+def request_id(id: str, key: str | None) -> str:
     """With the conversation's id in it, so that a fork's copy of a task does not match."""
     if key is not None and not (isinstance(key, str) and 0 < len(key) <= 1000):
         raise ValueError(f"An idempotency key is text of 1 to 1,000 characters, not {key!r:.80}")
@@ -379,6 +388,6 @@ def _task_item(id: str, task: Task, key: str | None) -> Item:
         raise ValueError(
             "A task is text, a chat message or a list of them. To go on with none, use carry_on."
         )
-    dumps[0]["metadata"] = {**dumps[0]["metadata"], REQUEST: _request_id(id, key)}
+    dumps[0]["metadata"] = {**dumps[0]["metadata"], REQUEST: request_id(id, key)}
     request, digest = request_of(dumps)["request"]
     return Item(request, "task", {"messages": dumps}, digest)

@@ -43,6 +43,9 @@ async def serve(
     nats: Annotated[str | None, NATS] = None,
     lease: Lease = 15.0,
     upgrade: UpgradeName = None,
+    protocol: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Also speak ag-ui, a2a or openai. Repeat it for more.")
+    ] = None,
 ) -> None:
     """Serve teams over HTTP, with a page to watch, approve, replay and fork.
 
@@ -56,7 +59,9 @@ async def serve(
     factories = await load_factories(names)
     async with _as_store(location, viewing=not factories) as store:
         cluster = await check_cluster(nats, store, lease) if nats else None
-        app = create_app(factories, store=store, cluster=cluster, upgrade=load_upgrade(upgrade))
+        app = create_app(
+            factories, store=store, cluster=cluster, upgrade=load_upgrade(upgrade), protocols=protocol or ()
+        )
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as listener:
             config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)

@@ -1,7 +1,7 @@
 """Puts the service together, and keeps its store and runner open."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import Context
 from datetime import timedelta
@@ -26,6 +26,7 @@ from ._guard import Guard
 from ._limits import Limits
 from ._routes import Visit, router
 from ._shapes import Reply
+from .protocols import add_protocols
 
 TOKEN_VARIABLE = "GREENROOM_TOKEN"
 _STATIC = Path(__file__).with_name("static")
@@ -129,6 +130,7 @@ def create_app(
     upgrade: Upgrade | Mapping[str, Upgrade] | None = None,
     retry: RetryPolicy | None = None,
     approval_timeout: float | timedelta | None = None,
+    protocols: Iterable[str] = (),
 ) -> Service:
     """Serve `teams`, each a function that makes a new team. With none, it is a read-only viewer.
 
@@ -138,7 +140,7 @@ def create_app(
 
     `owner` and `context` give those of a new conversation from its first request, and a request reaches only
     its owner's. `user` says who approves. `actors` registers your own on the service's runtime. The rest are
-    as for `TeamHost.register`.
+    as for `TeamHost.register`. `protocols` adds the routes of any of `ag-ui`, `a2a` and `openai`.
     """
     if token is None:
         token = os.environ.get(TOKEN_VARIABLE) or None
@@ -148,7 +150,9 @@ def create_app(
     Factories(teams)  # so that a wrong one fails now
     options = {"upgrade": upgrade, "retry": retry, "approval_timeout": approval_timeout}
     open = partial(open_backend, teams=teams, limits=limits, cluster=cluster, actors=actors, options=options)
-    return Service(not teams, store, token, Policy(authorize, owner, context, user), limits, open)
+    service = Service(not teams, store, token, Policy(authorize, owner, context, user), limits, open)
+    add_protocols(service, protocols, has_teams=bool(teams))
+    return service
 
 
 async def _page() -> FileResponse:

@@ -1,7 +1,7 @@
 """What the routes work with."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,17 @@ class Backend:
             raise HTTPException(503, "The server is shutting down", {"Retry-After": "1"})
         if not self.parts.runners.slots.value:
             raise too_many("runs", self.limits.runs)
+
+    @contextmanager
+    def reader(self) -> Iterator[None]:
+        """Count a request that follows a conversation."""
+        if self.readers >= self.limits.readers:
+            raise too_many("event streams", self.limits.readers)
+        self.readers += 1
+        try:
+            yield
+        finally:
+            self.readers -= 1
 
 
 @asynccontextmanager

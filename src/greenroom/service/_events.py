@@ -1,6 +1,6 @@
 """A host's events as server-sent events."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -11,28 +11,21 @@ from greenroom.state import ConversationError
 from greenroom.teams import Event
 
 from ._backend import Backend
-from ._errors import explain, too_many
+from ._errors import explain
 from ._shapes import as_json, summary_of
 
 
 class EventStream(EventSourceResponse):
-    def __init__(self, backend: Backend, batches: AsyncGenerator[list[Event], None]) -> None:
+    def __init__(self, backend: Backend, content: AsyncIterable[Any]) -> None:
         self._backend = backend
-        super().__init__(_encoded(batches), sep="\n", send_timeout=backend.limits.stall_seconds)
+        super().__init__(content, sep="\n", send_timeout=backend.limits.stall_seconds)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        backend = self._backend
-        if backend.readers >= backend.limits.readers:
-            raise too_many("event streams", backend.limits.readers)
-        backend.readers += 1
-        try:
-            with suppress(SendTimeoutError):
-                await super().__call__(scope, receive, send)
-        finally:
-            backend.readers -= 1
+        with self._backend.reader(), suppress(SendTimeoutError):
+            await super().__call__(scope, receive, send)
 
 
-async def _encoded(batches: AsyncGenerator[list[Event], None]) -> AsyncIterator[bytes]:
+async def encoded(batches: AsyncGenerator[list[Event], None]) -> AsyncIterator[bytes]:
     try:
         async with aclosing(batches):
             async for batch in batches:
@@ -46,7 +39,7 @@ def _data(event: Event) -> Any:
         case "message":
             return {"turn": event.data.turn, "message": event.data.message}
         case "token":
-            return event.data._asdict()
+            return {"draft": event.data.draft, "source": event.data.source, "text": event.data.text}
         case "status":
             return summary_of(event.data)
         case "deleted":

@@ -17,7 +17,7 @@ from . import _shapes as shapes
 from ._access import Access, Action
 from ._backend import Backend
 from ._errors import logger, redact, too_many
-from ._events import EventStream
+from ._events import EventStream, encoded
 from ._guard import SLASH
 from ._shapes import Name, Reply
 from ._views import glance, render
@@ -264,7 +264,7 @@ async def events(
 ) -> Response:
     """The history, then live messages and tokens."""
     try:
-        return EventStream(here.backend, await here.backend.parts.batches(id, last_event_id, follow))
+        return EventStream(here.backend, encoded(await here.backend.parts.batches(id, last_event_id, follow)))
     except ValueError as error:
         raise HTTPException(409, str(error).replace("The cursor", "Last-Event-ID")) from None
 

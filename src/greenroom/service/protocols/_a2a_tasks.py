@@ -1,0 +1,105 @@
+"""An exchange as an A2A task. Each of the team's replies is an artifact, named after its speaker."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from a2a.types import a2a_pb2 as pb
+
+from greenroom.state import Ask
+from greenroom.teams._internal import Exchange, Token
+
+from ._door import Door
+from ._text import Replies, question, text_of
+
+Update = pb.Task | pb.TaskStatusUpdateEvent | pb.TaskArtifactUpdateEvent
+
+_STATES = {
+    "working": pb.TASK_STATE_WORKING,
+    "asking": pb.TASK_STATE_INPUT_REQUIRED,
+    "done": pb.TASK_STATE_COMPLETED,
+    "cancelled": pb.TASK_STATE_CANCELED,
+    "failed": pb.TASK_STATE_FAILED,
+}
+
+
+def task_id(door: Door, exchange: Exchange) -> str:
+    """It names its conversation, since GetTask brings nothing else."""
+    return f"{exchange.request}:{door.id}"
+
+
+def needs_naming(exchange: Exchange, ask: Ask) -> bool:
+    """After an ask has expired or was answered elsewhere, a bare yes might be meant for that one."""
+    return ask.kind != "input" and any(answer.request is None for answer in exchange.answers)
+
+
+def task_view(door: Door, exchange: Exchange) -> pb.Task:
+    task = pb.Task(id=task_id(door, exchange), context_id=door.id, status=_status(door, exchange))
+    for message in door.messages(exchange.start, exchange.replies):
+        task.history.append(_message(door, exchange, message["id"], pb.ROLE_USER, text_of(message)))
+    replies = Replies()
+    for message in door.messages(exchange.replies, exchange.end):
+        if text := replies.text_of(message):
+            task.artifacts.append(_artifact(message["id"], message["source"], text))
+    return task
+
+
+async def updates(door: Door, exchange: Exchange) -> AsyncGenerator[Update]:
+    """The task as it stands, then its changes until it is over or asks something."""
+    task, earlier = task_view(door, exchange), door.messages(exchange.replies, exchange.end)
+    yield task
+    if task.status.state != pb.TASK_STATE_WORKING:
+        return
+    replies = Replies(earlier)
+    drafts: dict[str, tuple[str, str]] = {}  # by speaker, the draft's key and its artifact's id
+
+    def change(
+        id: str, source: str, text: str, append: bool = False, last_chunk: bool = False
+    ) -> pb.TaskArtifactUpdateEvent:
+        artifact = _artifact(id, source, text)
+        return pb.TaskArtifactUpdateEvent(
+            task_id=task.id, context_id=door.id, artifact=artifact, append=append, last_chunk=last_chunk
+        )
+
+    async with aclosing(door.follow(exchange, exchange.replies + len(earlier))) as items:
+        async for item in items:
+            if isinstance(item, Token):
+                draft = item.draft, item.message_id or item.draft
+                earlier_draft, drafts[item.source] = drafts.get(item.source), draft
+                if earlier_draft and earlier_draft != draft:
+                    yield change(earlier_draft[1], item.source, "", last_chunk=True)
+                yield change(draft[1], item.source, item.text, append=earlier_draft == draft)
+                continue
+            text, open_draft = replies.text_of(item), drafts.pop(item["source"], None)
+            if open_draft and not (text and open_draft[1] == item["id"]):  # it came to nothing
+                yield change(open_draft[1], item["source"], "", last_chunk=True)
+            if text:  # whole, in place of its tokens
+                yield change(item["id"], item["source"], text, last_chunk=True)
+    yield pb.TaskStatusUpdateEvent(task_id=task.id, context_id=door.id, status=_status(door, exchange))
+
+
+def _status(door: Door, exchange: Exchange) -> pb.TaskStatus:
+    outcome = door.outcome(exchange)
+    status = pb.TaskStatus(state=_STATES[outcome.state])
+    if outcome.asks:
+        ask = outcome.asks[0]
+        naming = f' Name this ask, as in "yes {ask.id}".' if needs_naming(exchange, ask) else ""
+        status.message.CopyFrom(_message(door, exchange, ask.id, pb.ROLE_AGENT, question(ask) + naming))
+    elif outcome.failure:
+        status.message.CopyFrom(
+            _message(door, exchange, f"{exchange.request}.failure", pb.ROLE_AGENT, outcome.failure)
+        )
+    return status
+
+
+def _message(door: Door, exchange: Exchange, id: str, role: pb.Role, text: str) -> pb.Message:
+    return pb.Message(
+        message_id=id,
+        context_id=door.id,
+        task_id=task_id(door, exchange),
+        role=role,
+        parts=[pb.Part(text=text)],
+    )
+
+
+def _artifact(id: str, source: str, text: str) -> pb.Artifact:
+    return pb.Artifact(artifact_id=id, name=source, parts=[pb.Part(text=text)])

@@ -1,0 +1,200 @@
+"""AG-UI. A thread is a conversation, and an ask is an interrupt."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+from ag_ui import core as ui
+from ag_ui.encoder import EventEncoder
+from fastapi import APIRouter, HTTPException, Response
+
+from greenroom.agents.messages import BaseChatMessage
+from greenroom.agents.models import Image
+from greenroom.state import AlreadyAnsweredError, Approval, Ask
+from greenroom.teams._internal import Exchange
+
+from .._errors import explain
+from .._events import EventStream
+from .._routes import Here
+from ._ag_ui_events import Translator
+from ._door import Door, digest, require_team
+from ._text import image_of, task_of
+
+router = APIRouter()
+
+
+@router.post("/ag-ui/{team}")
+async def run(team: str, here: Here, body: ui.RunAgentInput) -> Response:
+    require_team(here, team)
+    with here.backend.reader():
+        try:
+            door = await Door.open(here, team, body.thread_id)
+            events = _reply(door, body, *await _begin(door, body))
+        except Exception as error:
+            if (problem := explain(error)).status_code not in (409, 422):
+                raise problem from None
+            events = _refusal(problem)
+    return EventStream(here.backend, _encoded(body, events))
+
+
+async def _begin(door: Door, body: ui.RunAgentInput) -> tuple[Exchange, int]:
+    """Act on the request. Gives the exchange to follow, and from where."""
+    new = _new_messages(door, body)
+    if body.resume:
+        resumed = await _resume(door, body.resume)
+        if not (new and all(entry.status == "cancelled" for entry in body.resume)):
+            return resumed
+    if new:
+        exchange = await door.send([_task(message) for message in new], _key(new[-1]))
+        return exchange, exchange.replies
+    last = next((each for each in reversed(body.messages) if isinstance(each, ui.UserMessage)), None)
+    if last is None or not door.find(_key(last)):
+        raise HTTPException(422, "A run needs a new user message at the end of its messages, or a resume")
+    exchange = await door.send([_task(last)], _key(last))
+    await door.retry(exchange)
+    return exchange, exchange.replies
+
+
+def _key(message: ui.UserMessage) -> str:
+    return f"ag-ui {digest(message.id)}"
+
+
+def _new_messages(door: Door, body: ui.RunAgentInput) -> list[ui.UserMessage]:
+    """The client sends its whole history each time, but the journal is the record."""
+    new = []
+    for message in reversed(body.messages):
+        if not isinstance(message, ui.UserMessage) or door.find(_key(message)):
+            break
+        new.append(message)
+    return new[::-1]
+
+
+def _task(message: ui.UserMessage) -> BaseChatMessage:
+    content = message.content
+    return task_of([content] if isinstance(content, str) else [_part(each) for each in content])
+
+
+def _part(part: object) -> str | Image:
+    if isinstance(part, ui.TextPart):
+        return part.text
+    if isinstance(part, ui.ImagePart) and isinstance(part.source, ui.DataSource):
+        return image_of(part.source.value)
+    raise HTTPException(422, "A message holds only text, and images as data")
+
+
+async def _resume(door: Door, entries: list[ui.ResumeEntry]) -> tuple[Exchange, int]:
+    by_id = {entry.interrupt_id: entry for entry in entries}
+    exchange = next((each for each in reversed(door.exchanges) if by_id.keys() <= each.asks), None)
+    if exchange is None or len(by_id) < len(entries):
+        raise HTTPException(422, "resume names an interrupt twice, or one that this thread does not have")
+    start = door.end_of(exchange)
+    _check_repeats(door, entries)
+    if asks := [ask for ask in door.asks if ask.id in by_id]:
+        if missing := [ask.id for ask in door.asks if ask.id not in by_id]:
+            raise HTTPException(422, f"resume must answer every open interrupt, and lacks {missing}")
+        if any(by_id[ask.id].status == "cancelled" for ask in asks):
+            await door.cancel()
+        else:
+            await door.answer([(ask, _answer(ask, by_id[ask.id].payload)) for ask in asks])
+    elif all(entry.status == "resolved" for entry in entries):
+        await door.retry(exchange)
+    return exchange, min((each.position for each in exchange.answers if each.ask in by_id), default=start)
+
+
+def _check_repeats(door: Door, entries: list[ui.ResumeEntry]) -> None:
+    """The first answer stands. One that says the same again is harmless."""
+    for entry in entries:
+        earlier = door.answered(entry.interrupt_id)
+        if earlier is None or entry.status == "cancelled":
+            continue
+        first, second = earlier.answer, _answer(earlier.ask, entry.payload)
+        if isinstance(first, Approval) and isinstance(second, Approval):
+            is_same = first.approved == second.approved and (not first or first.arguments == second.arguments)
+        else:
+            is_same = first == second
+        if not is_same:
+            fate = "has expired" if earlier.expired else "has another answer already"
+            raise AlreadyAnsweredError(
+                f"The interrupt {entry.interrupt_id!r} {fate}. Resume it as cancelled to see what followed."
+            )
+
+
+def _answer(ask: Ask, payload: Any) -> str | bool | Approval:
+    match ask.kind, payload:
+        case "approval", {"approved": bool(approved)}:
+            try:
+                return Approval(approved, reason=payload.get("reason"), arguments=payload.get("editedArgs"))
+            except TypeError as error:
+                raise HTTPException(422, str(error)) from None
+        case "outcome", {"tookEffect": bool(took_effect)}:
+            return took_effect
+        case "input", {"text": str(text)} if text.strip():
+            return text
+    raise HTTPException(422, f"The payload for the interrupt {ask.id!r} does not fit its responseSchema")
+
+
+def _interrupt(ask: Ask, translator: Translator) -> ui.Interrupt:
+    fields = {
+        "approval": {"approved": "boolean", "reason": "string", "editedArgs": "object"},
+        "outcome": {"tookEffect": "boolean"},
+        "input": {"text": "string"},
+    }[ask.kind]
+    call = translator.claim_call(ask)
+    return ui.Interrupt(
+        id=ask.id,
+        reason="input_required"
+        if ask.kind == "input"
+        else "tool_call"
+        if call and ask.kind == "approval"
+        else "confirmation",
+        message=ask.prompt,
+        tool_call_id=call,
+        response_schema={
+            "type": "object",
+            "properties": {name: {"type": kind} for name, kind in fields.items()},
+            "required": [next(iter(fields))],
+        },
+        expires_at=ask.expires.isoformat() if ask.expires else None,
+        metadata={"kind": ask.kind, "tool": ask.tool, "arguments": dict(ask.arguments or {})}
+        if ask.tool
+        else None,
+    )
+
+
+async def _reply(
+    door: Door, body: ui.RunAgentInput, exchange: Exchange, start: int
+) -> AsyncIterator[ui.BaseEvent]:
+    translator = Translator(body.messages, door.messages(exchange.replies, start))
+    async with aclosing(door.follow(exchange, start)) as items:
+        async for item in items:
+            for event in translator.hear(item):
+                yield event
+    for event in translator.finish():
+        yield event
+    ended = door.outcome(exchange)
+    if ended.state == "failed":
+        yield ui.RunErrorEvent(message=ended.failure, code="run_failed")
+        return
+    outcome: Any = ui.RunFinishedSuccessOutcome()
+    if ended.state == "cancelled":
+        outcome = ui.RunFinishedCancelledOutcome()
+    elif ended.asks:
+        outcome = ui.RunFinishedInterruptOutcome(
+            interrupts=[_interrupt(ask, translator) for ask in ended.asks]
+        )
+    yield ui.RunFinishedEvent(thread_id=body.thread_id, run_id=body.run_id, outcome=outcome)
+
+
+async def _refusal(problem: HTTPException) -> AsyncIterator[ui.BaseEvent]:
+    yield ui.RunErrorEvent(message=problem.detail, code=str(problem.status_code))
+
+
+async def _encoded(body: ui.RunAgentInput, events: AsyncIterator[ui.BaseEvent]) -> AsyncIterator[bytes]:
+    encode = EventEncoder().encode
+    yield encode(ui.RunStartedEvent(thread_id=body.thread_id, run_id=body.run_id)).encode()
+    try:
+        async for event in events:
+            yield encode(event).encode()
+    except Exception as error:
+        async for event in _refusal(explain(error)):
+            yield encode(event).encode()

@@ -1,0 +1,160 @@
+"""Finds what is new in a chat that is sent whole each time, and the conversation that it belongs to."""
+
+import re
+from contextlib import suppress
+from typing import Annotated, Literal, NamedTuple
+
+from fastapi import HTTPException
+from pydantic import BaseModel, Field
+
+from greenroom.agents.messages import BaseChatMessage
+from greenroom.agents.models import Image
+from greenroom.state import Ask, ConversationExistsError, UnknownConversationError
+from greenroom.teams._internal import Exchange, request_id
+
+from .._routes import Visit
+from .._shapes import Text
+from ._door import Door, caller, digest
+from ._text import answer_of, image_of, question, task_of, yes_or_no
+
+_ASK = re.compile(r"\(ask ([^\s()]+)\)\s*$")
+_MOST_PROMPTS = 1000  # each costs a look in the store
+
+
+class _TextPart(BaseModel):
+    type: Literal["text"]
+    text: Text
+
+
+class _Url(BaseModel):
+    url: Annotated[str, Field(pattern=r"^data:")]
+
+
+class _ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: _Url
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Text | list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content if isinstance(part, _TextPart))
+        return self.content or ""
+
+    def as_task(self) -> BaseChatMessage:
+        parts: list[str | Image] = [self.text]
+        if isinstance(self.content, list):
+            parts = [p.text if isinstance(p, _TextPart) else image_of(p.image_url.url) for p in self.content]
+        return task_of(parts, self.role)
+
+
+class Prompt(NamedTuple):
+    """One of the user's messages."""
+
+    message: ChatMessage
+    key: str
+    """Stands for it and all the user's messages before it."""
+    ask: str | None
+    """The ask that the reply before it ended on."""
+
+
+class Start(NamedTuple):
+    exchange: Exchange
+    position: int
+    note: str = ""
+
+
+def asking(ask: Ask) -> str:
+    """The id comes back with the history, so a yes is only ever taken for the ask that was shown."""
+    return f"{question(ask)} (ask {ask.id})"
+
+
+class Chat:
+    def __init__(self, messages: list[ChatMessage]) -> None:
+        self._messages = [each for each in messages if each.role in ("user", "assistant")]
+        if not self._messages or self._messages[-1].role != "user":
+            raise HTTPException(422, "The last message must be the user's")
+        self._prompts: list[Prompt] = []
+        key, ask = "", None
+        for message in self._messages:
+            if message.role == "user":
+                key = digest(key, message.content, ask)
+                self._prompts.append(Prompt(message, key, ask))
+            else:
+                ask = found[1] if (found := _ASK.search(message.text[-300:])) else None
+
+    async def find(self, visit: Visit, team: str, user: str | None) -> Door:
+        """With no id from the client, a conversation is named after the prompt with which it began."""
+        if len(self._prompts) > _MOST_PROMPTS:
+            raise HTTPException(422, f"A chat of over {_MOST_PROMPTS:,} prompts needs X-Conversation-Id")
+        who = digest(await caller(visit), await visit.access.context(), user, team)
+        ids = [f"chat-{digest(who, prompt.key)}" for prompt in reversed(self._prompts)]
+        for id in ids:
+            try:
+                await visit.backend.store.overview(id)
+            except UnknownConversationError:
+                continue
+            door = await Door.open(visit, team, id)
+            if (turn := self._parting(door)) is None:
+                return door
+            await visit.access.require(id, "fork")
+            await visit.access.require(ids[0], "fork")
+            with suppress(ConversationExistsError):
+                await visit.backend.store.fork(id, turn, to=ids[0])
+            break
+        return await Door.open(visit, team, ids[0])
+
+    def _parting(self, door: Door) -> int | None:
+        """If the conversation has gone on in another way than this chat, the last turn that they share."""
+        last = self._prompts[-1]
+        if door.find(last.key) or (last.ask and yes_or_no(last.message.text) is not None):
+            return None
+        known = next(filter(None, (door.find(prompt.key) for prompt in reversed(self._prompts))), None)
+        return known[0].last_turn if known else None
+
+    async def take(self, door: Door, idempotency_key: str | None) -> Start:
+        """Act on the last prompt, unless that has been done."""
+        prompt = self._prompts[-1]
+        key = f"openai {digest(idempotency_key)}" if idempotency_key else prompt.key
+        task = prompt.message.as_task()
+        if found := door.find(key):
+            if found[0].request == request_id(door.id, key):
+                await door.send([task], key)  # which refuses another task under the same key
+            await door.retry(found[0])
+            return Start(*found)
+        if door.asks or self._is_late(door):
+            return await self._answer(door, prompt, key)
+        # A chat that began elsewhere brings its history along, once.
+        earlier = (
+            [] if door.exchanges else [each.as_task() for each in self._messages[:-1] if each.text.strip()]
+        )
+        exchange = await door.send([*earlier, task], key)
+        return Start(exchange, exchange.replies)
+
+    def _is_late(self, door: Door) -> bool:
+        """Whether the last prompt is a yes or a no to an ask that is no longer open."""
+        prompt = self._prompts[-1]
+        is_ours = any(prompt.ask in exchange.asks for exchange in door.exchanges)
+        return is_ours and yes_or_no(prompt.message.text) is not None
+
+    async def _answer(self, door: Door, prompt: Prompt, key: str) -> Start:
+        exchange = next((each for each in door.exchanges if prompt.ask in each.asks), door.exchanges[-1])
+        now = door.end_of(exchange)
+        if ask := next((each for each in door.asks if each.id == prompt.ask), None):
+            if (value := answer_of(ask, prompt.message.text)) is None:
+                return Start(exchange, now, "That is not a yes or a no, so nothing was done.")
+            await door.answer([(ask, value)], key)
+            return Start(exchange, now)
+        if self._is_late(door):
+            since = next((each.position for each in exchange.answers if each.ask == prompt.ask), now)
+            return Start(exchange, since, "That ask was settled already, so this answer changed nothing.")
+        latest = door.exchanges[-1]
+        return Start(
+            latest,
+            door.end_of(latest),
+            "Your message was not passed on, as the team is waiting for an answer.",
+        )

@@ -1,0 +1,144 @@
+"""AG-UI, through its official client, which also checks the order of events."""
+
+import json
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from support.programs import need
+from support.served import SECRET, read, until
+from support.till import TENANTS, paid, serving, till_process
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.fixture(scope="module")
+def run():
+    home = ROOT / ".venv-node"
+    node = need(shutil.which("node"), "nodejs")
+    need((home / "node_modules/@ag-ui/client").exists(), "@ag-ui/client (see tests/install_programs.sh)")
+    command = [node, ROOT / "tests/support/ag_ui_client.cjs"]
+    env = {**os.environ, "NODE_PATH": str(home / "node_modules")}
+    with subprocess.Popen(
+        command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+
+        def run(url, team, messages, resume=None, token=None, thread="t"):
+            order = {"url": f"{url}/ag-ui/{team}", "threadId": thread, "messages": messages}
+            print(json.dumps({**order, "resume": resume, "token": token}), file=process.stdin, flush=True)
+            result = SimpleNamespace(**json.loads(process.stdout.readline()))
+            result.last = result.events[-1] if result.events else None
+            result.types = [event["type"] for event in result.events]
+            return result
+
+        yield run
+        process.kill()
+
+
+def user(text, id="u1"):
+    return {"id": id, "role": "user", "content": text}
+
+
+def resolved(interrupt, **payload):
+    return {"interruptId": interrupt["id"], "status": "resolved", "payload": payload}
+
+
+def test_an_approval_survives_a_kill_and_a_repeat_pays_once(run):
+    with till_process("ag-ui") as server:
+        asked = run(server.url, "till", [user("Refund 7")])
+    [interrupt], [call] = asked.interrupts, asked.messages[1]["toolCalls"]
+    assert (interrupt["reason"], interrupt["toolCallId"]) == ("tool_call", call["id"])
+    assert call["function"] == {"name": "refund", "arguments": '{"order": 7}'}
+    with till_process("ag-ui") as server:
+        assert run(server.url, "till", [user("Refund 7")]).interrupts == [interrupt]
+        resume = [resolved(interrupt, approved=True)]
+        done = run(server.url, "till", asked.messages, resume)
+        assert done.last["outcome"] == {"type": "success"}
+        assert "TOOL_CALL_RESULT" in done.types and "TOOL_CALL_START" not in done.types
+        assert [each.get("content") for each in done.messages[2:]] == ["refunded 7", "Done: refunded 7"]
+        assert done.messages[2]["toolCallId"] == call["id"]
+        for messages, again in [
+            (asked.messages, resume),
+            (done.messages, resume),
+            ([user("Refund 7")], None),
+        ]:
+            assert run(server.url, "till", messages, again).messages == done.messages
+    assert paid() == [7]
+
+
+def test_tokens_come_before_their_message_is_whole(run):
+    with serving("ag-ui") as (client, url), ThreadPoolExecutor() as pool:
+        told = pool.submit(run, url, "teller", [user("A story")])
+        until(lambda: read("story.calls"))
+        body = {"threadId": "t", "runId": "r", "messages": [user("A story")]}
+        with client.stream("POST", "/ag-ui/teller", json=body) as reply:
+            assert any('"delta":"Once upon "' in line for line in reply.iter_lines())
+        Path("story").touch()
+        Path("ending").touch()
+        told = told.result()
+    assert told.error is None and told.types.count("TEXT_MESSAGE_START") == 1
+    assert "".join(event.get("delta", "") for event in told.events) == "Once upon a time"
+    assert told.messages[1] == {
+        "id": told.events[1]["messageId"],
+        "role": "assistant",
+        "name": "teller",
+        "content": "Once upon a time",
+    }
+
+
+def test_history_is_not_doubled_and_input_is_an_interrupt(run):
+    with serving("ag-ui") as (_, url):
+        first = run(url, "parrot", [user("a")])
+        second = run(url, "parrot", [*first.messages, user("b", "u2"), user("c", "u3")])
+        assert [each["content"] for each in second.messages] == ["a", "a", "b", "c", "a|b|c"]
+        assert "different message" in run(url, "parrot", [user("z")]).last["message"]
+
+        asked = run(url, "interview", [user("Hi")], thread="i")
+        assert asked.interrupts[0]["reason"] == "input_required"
+        done = run(url, "interview", asked.messages, [resolved(asked.interrupts[0], text="Ada")], thread="i")
+    said = [(each["name"], each["content"]) for each in done.messages[1:]]
+    assert said == [("host", "Your name?"), ("guest", "Ada"), ("greeter", "Hello, Ada"), ("closer", "Bye")]
+
+
+def test_a_bad_resume_answers_nothing_and_a_cancelled_one_gives_the_turn_up(run):
+    with serving("ag-ui") as (client, url):
+        asked = run(url, "till", [user("Refund 7 8")])
+        seven, eight = sorted(asked.interrupts, key=lambda each: each["metadata"]["arguments"]["order"])
+        yes = resolved(seven, approved=True, editedArgs={"order": 70})
+        for bad in [yes], [yes, resolved(eight, approved="yes")], [yes, resolved({"id": "x"}, approved=True)]:
+            assert run(url, "till", asked.messages, bad).types == ["RUN_STARTED", "RUN_ERROR"]
+        assert len(client.summary("t")["waiting"]) == 2
+        done = run(url, "till", asked.messages, [yes, resolved(eight, approved=False, reason="Too late")])
+        assert "Too late" in done.messages[-1]["content"]
+        late = run(url, "till", asked.messages, [yes, resolved(eight, approved=True)])
+        assert "another answer" in late.last["message"]
+
+        asked = run(url, "till", [*done.messages, user("Refund 9", "u2")])
+        give_up = [{"interruptId": asked.interrupts[0]["id"], "status": "cancelled"}]
+        for _ in range(2):
+            assert run(url, "till", asked.messages, give_up).last["outcome"] == {"type": "cancelled"}
+    assert paid() == [70]
+
+
+def test_only_the_owners_manager_approves(run):
+    with serving("ag-ui", **TENANTS) as (_, url):
+        asked = run(url, "till", [user("Refund 7")], token="acme-clerk")
+        resume = [resolved(asked.interrupts[0], approved=True)]
+        assert "403" in run(url, "till", asked.messages, resume, "acme-clerk").error
+        assert "404" in run(url, "till", asked.messages, resume, "rival-manager").error
+        assert paid() == []
+        run(url, "till", asked.messages, resume, "acme-manager")
+    assert paid() == [7]
+
+
+def test_a_failure_hides_its_text_and_a_repeat_tries_again(run):
+    with serving("ag-ui") as (_, url):
+        failed = run(url, "fragile", [user("Hi")])
+        assert "PermissionError" in failed.last["message"] and SECRET not in str(failed.events)
+        Path("mended").touch()
+        assert run(url, "fragile", [user("Hi")]).messages[-1]["content"] == "Mended."
