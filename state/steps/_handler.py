@@ -19,7 +19,7 @@ from ._scope import Scope
 from ._step import glimpse_of
 
 if TYPE_CHECKING:
-    from greenroom.runtime.durable._ledger import StepHost
+    from greenroom.runtime.durable._internal import StepHost
 
 
 class HandlerSteps(Recorder):

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from greenroom.runtime.durable._ledger import Mail, MailChange
+from greenroom.runtime.durable._internal import Mail, MailChange
 
 from ._upgrades import VERSION
 

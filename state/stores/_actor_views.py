@@ -6,9 +6,14 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
 from greenroom.runtime import AgentId, SerializationError
-from greenroom.runtime.durable._letters import Letter, id_at
-from greenroom.runtime.durable._records import CANCELLED, decode_error
-from greenroom.runtime.serialization._codec import payload_of, type_name_of
+from greenroom.runtime.durable._internal import (
+    CANCELLED,
+    Letter,
+    decode_error,
+    id_at,
+    payload_of,
+    type_name_of,
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,10 +8,20 @@ from secrets import token_hex
 from typing import Any, Literal
 
 from greenroom.runtime import AgentId, unpack
-from greenroom.runtime._schedules import SCHEDULE
-from greenroom.runtime.durable._letters import address_of, id_at, subject_token
-from greenroom.runtime.durable._mail import Stored, waiting
-from greenroom.runtime.durable._records import DEAD, FAILED, OPENED, RECEIPT, Receipt, load_dead
+from greenroom.runtime.durable._internal import (
+    DEAD,
+    FAILED,
+    OPENED,
+    RECEIPT,
+    SCHEDULE,
+    Receipt,
+    Stored,
+    address_of,
+    id_at,
+    load_dead,
+    subject_token,
+    waiting,
+)
 
 from .._errors import StoreError
 from ..steps._handler import records_of

@@ -7,8 +7,7 @@ from itertools import count
 from typing import Any
 
 from greenroom.runtime import SerializationError
-from greenroom.runtime.durable._ledger import Commit, Look, Mail, MailChange, StepHost, Wait
-from greenroom.runtime.durable._letters import id_at
+from greenroom.runtime.durable._internal import Commit, Look, Mail, MailChange, StepHost, Wait, id_at
 
 from ..steps._handler import HandlerSteps, handler_steps
 from ._actor_commits import ActorWrite

@@ -15,7 +15,7 @@ import anyio
 import anyio.to_thread
 
 from greenroom.runtime import AgentId
-from greenroom.runtime.durable._letters import address_of
+from greenroom.runtime.durable._internal import address_of
 
 from .._errors import (
     ConversationBusyError,

@@ -37,6 +37,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 class Tables:
     """As much of a database as one conversation needs, with no thread. Its rows outlive a process."""
 
+    retry = None
+
     def __init__(self, journals):
         self._journals = journals
 
