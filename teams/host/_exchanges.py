@@ -8,8 +8,6 @@ from greenroom.state import Recording, Status
 
 class Answer(NamedTuple):
     ask: str
-    request: str | None
-    """Set if it came with an idempotency key."""
     position: int
     """How many messages the transcript had by then."""
 
@@ -29,6 +27,7 @@ class Exchange:
     reason: str | None = None
     ending: str | None = None
     asks: set[str] = field(default_factory=set)
+    """All that it has put to a person, open or not."""
     answers: list[Answer] = field(default_factory=list)
 
     @property
@@ -68,11 +67,11 @@ class Exchanges:
 
     def _absorb(self, exchange: Exchange, record: dict[str, Any]) -> None:
         match record["kind"]:
-            case "ask":
+            case "ask" if record["ask"] != "signal":
                 exchange.asks.add(record["id"])
             case "answer":
                 request, digest = record.get("request", (None, ""))
-                exchange.answers.append(Answer(record["id"], request if digest else None, self._messages))
+                exchange.answers.append(Answer(record["id"], self._messages))
                 if digest:
                     self.by_request[request] = exchange, self._messages
             case "fork":

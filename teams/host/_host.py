@@ -154,9 +154,11 @@ class TeamHost:
                 await self._drop_if_empty(id, item)
             raise
 
-    async def carry_on(self, id: str) -> None:
+    async def carry_on(self, id: str, *, idempotency_key: str | None = None) -> None:
         """Try a failed run again or, if the last one ended, start another round with no task."""
-        await self._submit(await self.store.overview(id), Item(uuid4().hex, "carry_on"))
+        await self._submit(
+            await self.store.overview(id), Item(_command_id(id, "carry_on", idempotency_key), "carry_on")
+        )
 
     async def answer(
         self, id: str, ask_id: str, answer: str | bool | Approval, *, idempotency_key: str | None = None
@@ -187,12 +189,13 @@ class TeamHost:
     ) -> None:
         """Deliver a signal to a tool's `wait_for`. One that comes early is kept."""
         data = {"name": name, "value": checked_signal(name, value)}
-        key = None if idempotency_key is None else f"signal {name}\n{idempotency_key}"
-        await self._submit(await self.store.overview(id), Item(request_id(id, key), "signal", data))
+        item = Item(_command_id(id, f"signal {name}", idempotency_key), "signal", data)
+        await self._submit(await self.store.overview(id), item)
 
-    async def cancel(self, id: str) -> None:
+    async def cancel(self, id: str, *, idempotency_key: str | None = None) -> None:
         """Stop the run, wherever it is, and give up the open turn with its asks. Queued tasks then start."""
-        if not await self._submit(await self.store.overview(id), Item(uuid4().hex, "cancel")):
+        item = Item(_command_id(id, "cancel", idempotency_key), "cancel")
+        if not await self._submit(await self.store.overview(id), item):
             raise ConversationBusyError(
                 f"The run did not stop in {PATIENCE} seconds. It is open in a process that is stuck or is "
                 "not a host, or its agent resists cancellation. The cancel is stored, and stands."
@@ -381,6 +384,10 @@ def request_id(id: str, key: str | None) -> str:
     if key is not None and not (isinstance(key, str) and 0 < len(key) <= 1000):
         raise ValueError(f"An idempotency key is text of 1 to 1,000 characters, not {key!r:.80}")
     return uuid4().hex if key is None else hashlib.sha256(f"{id}\n{key}".encode()).hexdigest()[:32]
+
+
+def _command_id(id: str, command: str, key: str | None) -> str:
+    return request_id(id, None if key is None else f"{command}\n{key}")
 
 
 def _task_item(id: str, task: Task, key: str | None) -> Item:

@@ -145,7 +145,8 @@ class Runner:
         return ("task", task) if task and not head.turn_is_open else None
 
     def _is_new(self, item: Item) -> bool:
-        return not (self._reported and item.id in self._reported.done)
+        is_repeat = self.chat is not None and item.id in self.chat.journal.head.requests
+        return not (is_repeat or (self._reported and item.id in self._reported.done))
 
     def _refuse(self, item: Item, error: Exception) -> None:
         if not item.is_awaited:

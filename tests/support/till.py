@@ -54,13 +54,11 @@ def interview():
 
 
 @contextmanager
-def serving(protocol, limits=None, **options):
+def serving(protocol, limits=None, store="runs.db", **options):
     """In this process. Gives a client of the service's own routes, and the address."""
     teams = {team.__name__: team for team in (till, parrot, interview, teller, fragile)}
     limits = Limits(shutdown_seconds=0.1, **limits or {})
-    with hosting(
-        create_app(teams, store="runs.db", protocols=[protocol], limits=limits, **options)
-    ) as client:
+    with hosting(create_app(teams, store=store, protocols=[protocol], limits=limits, **options)) as client:
         yield client, str(client.base_url).rstrip("/")
 
 

@@ -55,12 +55,30 @@ async def test_an_approval_survives_a_kill_and_a_repeat_pays_once():
             second = await send(client, "yes", "m2", task_id=task.id)
             assert second.status.message.message_id != task.status.message.message_id
             assert await send(client, "yes", "m2", task_id=task.id) == second  # and not a yes to the second
-            done = await send(client, "No.", "m3", task_id=task.id)
+            for stale in "yes", f"yes {task.status.message.message_id}":
+                with pytest.raises(errors.InvalidParamsError, match=second.status.message.message_id):
+                    await send(client, stale, task_id=task.id)
+            done = await send(client, f"No {second.status.message.message_id}", "m3", task_id=task.id)
             assert done.status.state == pb.TASK_STATE_COMPLETED
             assert await send(client, "yes", "m2", task_id=task.id) == done
             assert await send(client, "Refund 7 8", "m1") == done
     [order] = paid()
     assert str(order) in task.status.message.parts[0].text and f"refunded {order}" in said(done)[0][1]
+
+
+async def test_a_task_that_waits_can_be_cancelled_and_then_takes_no_yes():
+    with serving("a2a") as (_, url):
+        async with connect(url, "till") as client:
+            task = await send(client, "Refund 7")
+            for _ in range(2):
+                cancelled = await client.cancel_task(pb.CancelTaskRequest(id=task.id))
+                assert cancelled.status.state == pb.TASK_STATE_CANCELED
+            later = await send(client, "Refund 8", context_id=task.context_id)
+            with pytest.raises(errors.UnsupportedOperationError, match="not waiting"):
+                await send(client, "yes", task_id=task.id)
+            await client.cancel_task(pb.CancelTaskRequest(id=task.id))
+            assert await client.get_task(pb.GetTaskRequest(id=later.id)) == later
+    assert paid() == []
 
 
 async def test_it_streams_tokens_and_cancels():
@@ -117,7 +135,7 @@ async def test_a_yes_is_not_taken_for_an_ask_that_the_client_has_not_seen():
             with pytest.raises(errors.InvalidParamsError):
                 await send(client, "yes, but only half", task_id=task.id)
             page.answer("c", {"id": task.status.message.message_id}, False).raise_for_status()
-            with pytest.raises(errors.UnsupportedOperationError, match="settled elsewhere"):
+            with pytest.raises(errors.InvalidParamsError, match="does not answer the open ask"):
                 await send(client, "yes", task_id=task.id)
             assert paid() == []
             ask = (await client.get_task(pb.GetTaskRequest(id=task.id))).status.message
@@ -134,6 +152,10 @@ async def test_only_the_owners_manager_approves():
         async with connect(url, "till", "rival-manager") as client:
             with pytest.raises(errors.TaskNotFoundError):
                 await send(client, "yes", task_id=task.id)
+            with pytest.raises(errors.TaskNotFoundError):
+                await client.get_task(pb.GetTaskRequest(id=task.id))
+            with pytest.raises(errors.TaskNotFoundError):
+                await client.cancel_task(pb.CancelTaskRequest(id=task.id))
             assert (await send(client, "Refund 7", "m1")).context_id != task.context_id
         assert paid() == []
         async with connect(url, "till", "acme-manager") as client:

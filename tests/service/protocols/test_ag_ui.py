@@ -125,6 +125,30 @@ def test_a_bad_resume_answers_nothing_and_a_cancelled_one_gives_the_turn_up(run)
     assert paid() == [70]
 
 
+def test_a_stale_resume_approves_no_later_call(run):
+    with serving("ag-ui") as (client, url):
+        asked = run(url, "till", [user("Refund 7")])
+        yes = [resolved(asked.interrupts[0], approved=True)]
+        done = run(url, "till", asked.messages, yes)
+        later = run(url, "till", [*done.messages, user("Refund 7", "u2")], yes)
+        assert later.interrupts[0]["id"] != asked.interrupts[0]["id"]
+        assert run(url, "till", asked.messages, yes).messages == done.messages
+        assert [ask["id"] for ask in client.summary("t")["waiting"]] == [later.interrupts[0]["id"]]
+    assert paid() == [7]
+
+
+def test_a_message_that_cannot_be_taken_leaves_the_history_so_that_the_thread_goes_on(run):
+    with serving("ag-ui") as (_, url):
+        blank = run(url, "till", [user(" ", "u0")])
+        assert (blank.last["message"], blank.messages) == ("The message is empty", [])
+        asked = run(url, "till", [user("Refund 7")])
+        yes = [resolved(asked.interrupts[0], approved=True)]
+        both = run(url, "till", [*asked.messages, user("And 8", "u2")], yes)
+        assert "interrupts first" in both.last["message"] and both.messages == asked.messages
+        run(url, "till", both.messages, yes)
+    assert paid() == [7]
+
+
 def test_only_the_owners_manager_approves(run):
     with serving("ag-ui", **TENANTS) as (_, url):
         asked = run(url, "till", [user("Refund 7")], token="acme-clerk")

@@ -1,29 +1,115 @@
 """What holds for every protocol."""
 
+import json
+import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from greenroom.service import create_app
 from support.served import read, until
-from support.till import parrot, serving
+from support.till import paid, parrot, serving
 
 
-def call(protocol, team, id, text="Hi"):
+def call(protocol, team, id, text="Hi", key="m"):
     """A request that streams, as the arguments of `post`."""
     if protocol == "ag-ui":
-        body = {"threadId": id, "runId": "r", "messages": [{"id": "m", "role": "user", "content": text}]}
+        body = {"threadId": id, "runId": "r", "messages": [{"id": key, "role": "user", "content": text}]}
         return {"url": f"/ag-ui/{team}", "json": body}
     if protocol == "a2a":
-        message = {"messageId": "m", "contextId": id, "role": "ROLE_USER", "parts": [{"text": text}]}
+        message = {"messageId": key, "contextId": id, "role": "ROLE_USER", "parts": [{"text": text}]}
         body = {"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage", "params": {"message": message}}
         return {"url": f"/a2a/{team}", "json": body, "headers": {"A2A-Version": "1.0"}}
     body = {"model": team, "stream": True, "messages": [{"role": "user", "content": text}]}
     return {"url": "/v1/chat/completions", "json": body, "headers": {"X-Conversation-Id": id}}
 
 
-@pytest.mark.parametrize("protocol", ["ag-ui", "a2a", "openai"])
+def approval(protocol, id, ask, asked):
+    """The yes to `ask`, where `asked` is the reply that put it."""
+    request = call(protocol, "till", id, "yes", "answer")
+    body = request["json"]
+    if protocol == "ag-ui":
+        body["messages"] = []
+        body["resume"] = [{"interruptId": ask, "status": "resolved", "payload": {"approved": True}}]
+    elif protocol == "a2a":
+        body["params"]["message"]["taskId"] = re.search(r'"id": ?"(\w+:\w+)"', asked)[1]
+    else:
+        earlier = [{"role": "user", "content": "Refund 7"}, {"role": "assistant", "content": f"(ask {ask})"}]
+        body["messages"][:0] = earlier
+    return request
+
+
+def from_both(workers, request):
+    """The replies to six copies at once."""
+    with ThreadPoolExecutor(6) as pool:
+        return list(pool.map(lambda worker: worker.post(**request).text, workers * 3))
+
+
+each_protocol = pytest.mark.parametrize("protocol", ["ag-ui", "a2a", "openai"])
+
+
+@each_protocol
+def test_copies_of_a_request_at_two_workers_act_once(protocol, location):
+    with serving(protocol, store=location) as (one, _), serving(protocol, store=location) as (other, _):
+        replies = from_both([one, other], call(protocol, "till", "c", "Refund 7"))
+        [ask] = one.summary("c")["waiting"]
+        assert all(ask["id"] in reply for reply in replies), replies
+        replies = from_both([one, other], approval(protocol, "c", ask["id"], replies[0]))
+        assert all("refunded 7" in reply for reply in replies), replies
+        assert (paid(), one.settled("c")["turns"]) == ([7], 1)
+
+        assert "PermissionError" in one.post(**call(protocol, "fragile", "f")).text
+        Path("mended").touch()
+        replies = from_both([one, other], call(protocol, "fragile", "f", "Again", "m2"))
+        assert all("Mended." in reply for reply in replies), replies
+        assert one.settled("f")["turns"] == 1
+
+
+@each_protocol
+def test_a_cancel_at_another_worker_ends_the_stream(protocol):
+    with serving(protocol) as (one, _), serving(protocol) as (other, _):
+        with one.stream("POST", **call(protocol, "teller", "c")) as reply:
+            until(lambda: read("story.calls"))
+            other.post("/conversations/c/cancel").raise_for_status()
+            assert "cancel" in reply.read().decode().lower()
+        assert one.summary("c")["status"] == "idle"
+
+
+@each_protocol
+def test_a_client_that_went_away_gets_the_reply_when_it_asks_again(protocol):
+    with serving(protocol) as (client, _):
+        with client.stream("POST", **call(protocol, "teller", "c")):
+            until(lambda: read("story.calls"))
+        Path("story").touch()
+        Path("ending").touch()
+        client.settled("c")
+        assert "Once upon a time" in client.post(**call(protocol, "teller", "c")).text
+        assert read("story.calls") == "."
+
+
+@each_protocol
+def test_bad_input_is_refused_by_its_cause_and_leaves_nothing(protocol):
+    with serving(protocol) as (client, _):
+        good = call(protocol, "parrot", "c")
+
+        def post(content):
+            return client.post(good["url"], content=content, headers=good.get("headers")).text
+
+        for body in b"", b"\xff", b"[" * 10_000, json.dumps(call(protocol, "parrot", "c", "\ud800")["json"]):
+            assert "not valid JSON" in post(body)
+        assert "30,000 JSON values" in post(json.dumps({**good["json"], "more": [0] * 30_000}))
+        assert "limit of 1048576 bytes" in post(iter([b" " * 600_000] * 2))
+        assert "message is empty" in client.post(**call(protocol, "parrot", "c", " ")).text
+        assert "1 to 200" in client.post(**call(protocol, "parrot", "c" * 201)).text
+        assert client.get("/conversations").json()["conversations"] == []
+
+        client.post(**good)
+        assert "belongs to the team" in client.post(**call(protocol, "till", "c", "Refund 7", "m2")).text
+
+
+@each_protocol
 def test_the_token_and_the_limits_apply(protocol):
     with serving(protocol, {"runs": 1, "readers": 1, "body_bytes": 1000}, token="key") as (client, _):
         assert client.post(**call(protocol, "parrot", "a")).status_code == 401

@@ -77,6 +77,16 @@ def test_history_is_not_doubled_and_chats_that_part_do_not_mix():
         assert page.summary("mine")["turns"] == 2
 
 
+def test_a_prompt_that_never_arrived_goes_with_the_next():
+    with serving("openai") as (_, url), connect(url) as client:
+        assert chat(client, "parrot", "a") == "a"
+        messages = history([{"type": "text", "text": "a"}], "a", "lost")  # parts count as their text
+        for text, heard in ("b", "a|lost|b"), ("c", "a|lost|b|c"):
+            messages += history(text)
+            reply = client.chat.completions.create(model="parrot", messages=messages)
+            assert reply.choices[0].message.content == heard
+
+
 def test_input_is_the_next_message_and_a_change_of_speaker_is_marked():
     with serving("openai") as (_, url), connect(url) as client:
         asked = chat(client, "interview", "Hi")

@@ -6,8 +6,9 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from a2a.server.context import ServerCallContext
+from a2a.server.jsonrpc_models import JSONParseError
 from a2a.server.request_handlers.request_handler import RequestHandler, validate_request_params
-from a2a.server.request_handlers.response_helpers import agent_card_to_dict
+from a2a.server.request_handlers.response_helpers import agent_card_to_dict, build_error_response
 from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.types import a2a_pb2 as pb
 from a2a.utils import errors
@@ -22,8 +23,9 @@ from .._events import EventStream
 from .._routes import Here, Visit
 from .._shapes import Reply
 from ._a2a_tasks import Update, needs_naming, task_id, task_view, updates
-from ._door import Door, caller, digest, require_team, while_connected
-from ._text import answer_of, image_of, task_of
+from ._door import Door, caller, digest, require_team
+from ._requests import checked_json, while_connected
+from ._text import answer_of, image_of, question, task_of
 
 router = APIRouter()
 _CARD = "/.well-known/agent-card.json"
@@ -52,6 +54,12 @@ async def card(team: str, here: Here, request: Request) -> Response:
 @router.post("/a2a/{team}")
 async def call(team: str, here: Here, request: Request) -> Response:
     require_team(here, team)
+    try:
+        await checked_json(request)
+    except HTTPException as problem:
+        if problem.status_code != 400:
+            raise
+        return Reply(build_error_response(None, JSONParseError(message=problem.detail)))
     dispatcher = JsonRpcDispatcher(_Handler(here, team))
     response = await while_connected(request, lambda: dispatcher.handle_requests(request))
     if isinstance(response, EventSourceResponse):
@@ -145,6 +153,8 @@ class _Handler(RequestHandler):
         if params.configuration.HasField("task_push_notification_config"):
             raise errors.PushNotificationNotSupportedError
         message = params.message
+        if message.role != pb.ROLE_USER:
+            raise errors.InvalidParamsError(message="A message's role must be ROLE_USER")
         task, key = task_of([_part(each) for each in message.parts]), f"a2a {digest(message.message_id)}"
         if not message.task_id:
             id = message.context_id or f"a2a-{digest(await caller(self._visit), self._team, key)}"
@@ -178,11 +188,10 @@ async def _answer(door: Door, exchange: Exchange, text: str, key: str) -> None:
     ask = asks[0]
     is_named = text.rstrip().endswith(f" {ask.id}")
     value = answer_of(ask, text.rstrip().removesuffix(f" {ask.id}") if is_named else text)
-    if value is None:
-        raise HTTPException(422, f'Answer "yes" or "no", or name the open ask: "yes {ask.id}"')
-    if needs_naming(exchange, ask) and not is_named:
-        raise HTTPException(409, "An earlier ask was settled elsewhere. Get the task, and answer as it says.")
-    await door.answer([(ask, value)], key)
+    by_name = needs_naming(exchange, asks)
+    if value is None or (by_name and not is_named):
+        raise HTTPException(422, f"That does not answer the open ask. {question(ask, by_name=by_name)}")
+    await door.answer((ask, value, key))
 
 
 def _part(part: pb.Part) -> str | Image:

@@ -27,9 +27,9 @@ def task_id(door: Door, exchange: Exchange) -> str:
     return f"{exchange.request}:{door.id}"
 
 
-def needs_naming(exchange: Exchange, ask: Ask) -> bool:
-    """After an ask has expired or was answered elsewhere, a bare yes might be meant for that one."""
-    return ask.kind != "input" and any(answer.request is None for answer in exchange.answers)
+def needs_naming(exchange: Exchange, open: list[Ask]) -> bool:
+    """Once an ask of the task is settled, a bare yes might be a late or repeated answer to that one."""
+    return open[0].kind != "input" and len(open) < len(exchange.asks)
 
 
 def task_view(door: Door, exchange: Exchange) -> pb.Task:
@@ -82,8 +82,8 @@ def _status(door: Door, exchange: Exchange) -> pb.TaskStatus:
     status = pb.TaskStatus(state=_STATES[outcome.state])
     if outcome.asks:
         ask = outcome.asks[0]
-        naming = f' Name this ask, as in "yes {ask.id}".' if needs_naming(exchange, ask) else ""
-        status.message.CopyFrom(_message(door, exchange, ask.id, pb.ROLE_AGENT, question(ask) + naming))
+        text = question(ask, by_name=needs_naming(exchange, outcome.asks))
+        status.message.CopyFrom(_message(door, exchange, ask.id, pb.ROLE_AGENT, text))
     elif outcome.failure:
         status.message.CopyFrom(
             _message(door, exchange, f"{exchange.request}.failure", pb.ROLE_AGENT, outcome.failure)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 
 from greenroom.agents.messages import BaseChatMessage
 from greenroom.agents.models import Image
@@ -18,14 +18,25 @@ from .._events import EventStream
 from .._routes import Here
 from ._ag_ui_events import Translator
 from ._door import Door, digest, require_team
+from ._requests import parsed
 from ._text import image_of, task_of
 
 router = APIRouter()
 
 
+class _Unwanted(HTTPException):
+    """The client would send these messages again with every later run, so its history must lose them."""
+
+    def __init__(self, detail: str, body: ui.RunAgentInput, messages: list[ui.UserMessage]) -> None:
+        super().__init__(422, detail)
+        ids = {message.id for message in messages}
+        self.history = [message for message in body.messages if message.id not in ids]
+
+
 @router.post("/ag-ui/{team}")
-async def run(team: str, here: Here, body: ui.RunAgentInput) -> Response:
+async def run(team: str, here: Here, request: Request) -> Response:
     require_team(here, team)
+    body = await parsed(request, ui.RunAgentInput)
     with here.backend.reader():
         try:
             door = await Door.open(here, team, body.thread_id)
@@ -40,12 +51,21 @@ async def run(team: str, here: Here, body: ui.RunAgentInput) -> Response:
 async def _begin(door: Door, body: ui.RunAgentInput) -> tuple[Exchange, int]:
     """Act on the request. Gives the exchange to follow, and from where."""
     new = _new_messages(door, body)
+    try:
+        task = [_task(message) for message in new]
+    except HTTPException as error:
+        raise _Unwanted(error.detail, body, new) from None
     if body.resume:
+        is_answer, is_repeat = all(entry.status == "resolved" for entry in body.resume), not door.asks
+        if new and is_answer and not is_repeat:
+            raise _Unwanted("Answer the interrupts first, and send the message after that run", body, new)
         resumed = await _resume(door, body.resume)
-        if not (new and all(entry.status == "cancelled" for entry in body.resume)):
+        if not new:
+            if is_answer and is_repeat:
+                await door.retry(resumed[0])
             return resumed
     if new:
-        exchange = await door.send([_task(message) for message in new], _key(new[-1]))
+        exchange = await door.send(task, _key(new[-1]))
         return exchange, exchange.replies
     last = next((each for each in reversed(body.messages) if isinstance(each, ui.UserMessage)), None)
     if last is None or not door.find(_key(last)):
@@ -95,10 +115,12 @@ async def _resume(door: Door, entries: list[ui.ResumeEntry]) -> tuple[Exchange, 
         if any(by_id[ask.id].status == "cancelled" for ask in asks):
             await door.cancel()
         else:
-            await door.answer([(ask, _answer(ask, by_id[ask.id].payload)) for ask in asks])
-    elif all(entry.status == "resolved" for entry in entries):
-        await door.retry(exchange)
+            await door.answer(*(_keyed(ask, by_id[ask.id].payload) for ask in asks))
     return exchange, min((each.position for each in exchange.answers if each.ask in by_id), default=start)
+
+
+def _keyed(ask: Ask, payload: Any) -> tuple[Ask, str | bool | Approval, str]:
+    return ask, _answer(ask, payload), f"ag-ui answer {digest(ask.id, payload)}"
 
 
 def _check_repeats(door: Door, entries: list[ui.ResumeEntry]) -> None:
@@ -186,6 +208,8 @@ async def _reply(
 
 
 async def _refusal(problem: HTTPException) -> AsyncIterator[ui.BaseEvent]:
+    if isinstance(problem, _Unwanted):
+        yield ui.MessagesSnapshotEvent(messages=problem.history)
     yield ui.RunErrorEvent(message=problem.detail, code=str(problem.status_code))
 
 

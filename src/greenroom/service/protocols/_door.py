@@ -4,13 +4,13 @@ A protocol keeps nothing of its own. Whether a request is a repeat, and what it 
 """
 
 import hashlib
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
+import json
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
-import anyio
-from fastapi import HTTPException, Request
+from fastapi import HTTPException
 
 from greenroom.agents.messages import BaseChatMessage
 from greenroom.state import Answered, Approval, Ask, ConversationBusyError, UnknownConversationError
@@ -19,9 +19,7 @@ from greenroom.teams._internal import Exchange, Exchanges, Token, request_id
 
 from .._errors import redact
 from .._routes import Visit
-from .._shapes import as_json
 
-T = TypeVar("T")
 Message = Mapping[str, Any]
 
 
@@ -115,6 +113,9 @@ class Door:
         parts = self._backend.parts
         if (reading := await parts.readings.find(self.id)) is None:
             return
+        # Another owner may have taken the id since `open` found it free.
+        if self._ticket is None and not await self._access.may_list(self.id, reading.ticket.owner):
+            raise UnknownConversationError(f"There is no conversation {self.id!r}")
         if parts.factories.find(reading.ticket.label) != self._team:
             raise HTTPException(409, f"The conversation belongs to the team {reading.ticket.label!r}")
         self._reading = reading  # held, so that `follow` reads into the same recording
@@ -151,7 +152,7 @@ class Door:
             await self._access.require(self.id, "cancel")
         self._backend.require_room()
         if is_stuck:
-            await self._host.cancel(self.id)
+            await self._host.cancel(self.id, idempotency_key=self._moment)
         await self._host.send(
             self.id,
             task,
@@ -168,16 +169,14 @@ class Door:
             await self._access.require(self.id, "send")
             self._backend.require_room()
             with suppress(ConversationBusyError):
-                await self._host.carry_on(self.id)
+                await self._host.carry_on(self.id, idempotency_key=self._moment)
             await self._refresh()
 
-    async def answer(
-        self, answers: Sequence[tuple[Ask, str | bool | Approval]], key: str | None = None
-    ) -> None:
-        """Give none of them, unless the request may give all."""
-        for ask, _ in answers:
+    async def answer(self, *answers: tuple[Ask, str | bool | Approval, str]) -> None:
+        """Each has its own key. None is given unless the request may give all."""
+        for ask, _, _ in answers:
             await self._access.require(self.id, "answer" if ask.kind == "input" else "approve")
-        for ask, value in answers:
+        for ask, value, key in answers:
             if ask.kind == "approval" and not isinstance(value, str):
                 said = value if isinstance(value, Approval) else Approval(value)
                 by = await self._access.user(None)
@@ -190,8 +189,13 @@ class Door:
 
     async def cancel(self) -> None:
         await self._access.require(self.id, "cancel")
-        await self._host.cancel(self.id)
+        await self._host.cancel(self.id, idempotency_key=self._moment)
         await self._refresh()
+
+    @property
+    def _moment(self) -> str:
+        """A key for acting on the status last seen, so that copies of a request act on it once."""
+        return f"door {self._ticket.fields['changes'] if self._ticket else 0}"
 
 
 def require_team(visit: Visit, team: str) -> None:
@@ -200,32 +204,9 @@ def require_team(visit: Visit, team: str) -> None:
 
 
 def digest(*parts: Any) -> str:
-    return hashlib.sha256(as_json(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 async def caller(visit: Visit) -> str:
     """Goes into an id that a client did not choose, so that two callers never get the same one."""
     return digest(visit.access.named_owner, await visit.access.user(None))
-
-
-async def while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
-    """Stop waiting for a reply once nobody is there to take it. The run goes on."""
-    await request.body()
-    results: list[T] = []
-    failure: Exception = HTTPException(499, "The client has gone")
-
-    async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        tasks.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(watch)
-        try:
-            results.append(await work())
-        except Exception as error:  # raised below, where no group wraps it
-            failure = error
-        tasks.cancel_scope.cancel()
-    if not results:
-        raise failure
-    return results[0]

@@ -9,7 +9,7 @@ from uuid import uuid4
 from fastapi import APIRouter, HTTPException, Request, Response
 from openai.types import CompletionUsage, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from greenroom.teams._internal import Token
 
@@ -17,8 +17,9 @@ from .._errors import explain
 from .._events import EventStream
 from .._routes import Here, Visit
 from .._shapes import Reply, as_json
-from ._door import Door, Message, require_team, while_connected
+from ._door import Door, Message, require_team
 from ._openai_chats import Chat, ChatMessage, Start, asking
+from ._requests import parsed, while_connected
 from ._text import Replies
 
 router = APIRouter(prefix="/v1")
@@ -66,11 +67,7 @@ async def complete(here: Here, request: Request) -> Response:
 
 
 async def _complete(visit: Visit, request: Request) -> Response:
-    try:
-        body = _Body.model_validate_json(await request.body())
-    except ValidationError as error:
-        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']:.200}" for each in error.errors()[:5])
-        raise HTTPException(400, "; ".join(faults)) from None
+    body = await parsed(request, _Body)
     require_team(visit, body.model)
     chat, key = Chat(body.messages), None
     if (id := request.headers.get(_CONVERSATION)) is None:

@@ -13,7 +13,7 @@ from greenroom.state import Ask, ConversationExistsError, UnknownConversationErr
 from greenroom.teams._internal import Exchange, request_id
 
 from .._routes import Visit
-from .._shapes import Text
+from .._shapes import Text, as_json
 from ._door import Door, caller, digest
 from ._text import answer_of, image_of, question, task_of, yes_or_no
 
@@ -44,6 +44,15 @@ class ChatMessage(BaseModel):
         if isinstance(self.content, list):
             return "\n".join(part.text for part in self.content if isinstance(part, _TextPart))
         return self.content or ""
+
+    @property
+    def images(self) -> list[str]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [part.image_url.url for part in parts if isinstance(part, _ImagePart)]
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.text.strip() or self.images)
 
     def as_task(self) -> BaseChatMessage:
         parts: list[str | Image] = [self.text]
@@ -82,7 +91,7 @@ class Chat:
         key, ask = "", None
         for message in self._messages:
             if message.role == "user":
-                key = digest(key, message.content, ask)
+                key = digest(key, message.text, message.images, ask)
                 self._prompts.append(Prompt(message, key, ask))
             else:
                 ask = found[1] if (found := _ASK.search(message.text[-300:])) else None
@@ -91,7 +100,7 @@ class Chat:
         """With no id from the client, a conversation is named after the prompt with which it began."""
         if len(self._prompts) > _MOST_PROMPTS:
             raise HTTPException(422, f"A chat of over {_MOST_PROMPTS:,} prompts needs X-Conversation-Id")
-        who = digest(await caller(visit), await visit.access.context(), user, team)
+        who = digest(await caller(visit), as_json(await visit.access.context()), user, team)
         ids = [f"chat-{digest(who, prompt.key)}" for prompt in reversed(self._prompts)]
         for id in ids:
             try:
@@ -128,12 +137,21 @@ class Chat:
             return Start(*found)
         if door.asks or self._is_late(door):
             return await self._answer(door, prompt, key)
-        # A chat that began elsewhere brings its history along, once.
-        earlier = (
-            [] if door.exchanges else [each.as_task() for each in self._messages[:-1] if each.text.strip()]
-        )
+        earlier = [each.as_task() for each in self._unheard(door, idempotency_key) if not each.is_blank]
         exchange = await door.send([*earlier, task], key)
         return Start(exchange, exchange.replies)
+
+    def _unheard(self, door: Door, idempotency_key: str | None) -> list[ChatMessage]:
+        """What goes to the team ahead of the last prompt."""
+        if not door.exchanges:  # a chat that began elsewhere brings its history along, once
+            return self._messages[:-1]
+        unheard: list[ChatMessage] = []
+        for message, prompt in zip(self._messages[-2::-1], self._prompts[-2::-1], strict=False):
+            # Prompts that came under keys of the client's own can't be told from new ones.
+            if idempotency_key or message.role != "user" or door.find(prompt.key):
+                break
+            unheard.append(message)
+        return unheard[::-1]
 
     def _is_late(self, door: Door) -> bool:
         """Whether the last prompt is a yes or a no to an ask that is no longer open."""
@@ -147,7 +165,7 @@ class Chat:
         if ask := next((each for each in door.asks if each.id == prompt.ask), None):
             if (value := answer_of(ask, prompt.message.text)) is None:
                 return Start(exchange, now, "That is not a yes or a no, so nothing was done.")
-            await door.answer([(ask, value)], key)
+            await door.answer((ask, value, key))
             return Start(exchange, now)
         if self._is_late(door):
             since = next((each.position for each in exchange.answers if each.ask == prompt.ask), now)

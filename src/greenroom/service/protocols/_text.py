@@ -15,7 +15,8 @@ from ._door import Message
 def task_of(parts: Sequence[str | Image], source: str = "user") -> BaseChatMessage:
     if not any(not isinstance(part, str) or part.strip() for part in parts):
         raise HTTPException(422, "The message is empty")
-    if len(texts := [part for part in parts if isinstance(part, str)]) == len(parts):
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
         return TextMessage(source=source, content="\n".join(texts))
     return MultiModalMessage(source=source, content=list(parts))
 
@@ -54,10 +55,11 @@ class Replies:
         return "" if message["source"] in self._people else text_of(message)
 
 
-def question(ask: Ask) -> str:
+def question(ask: Ask, *, by_name: bool = False) -> str:
+    yes, no = (f'"{word} {ask.id}"' if by_name else word for word in ("yes", "no"))
     how = {
-        "approval": "\n\nAnswer yes or no.",
-        "outcome": "\n\nAnswer yes if it took effect, or no to run it again.",
+        "approval": f"\n\nAnswer {yes} or {no}.",
+        "outcome": f"\n\nAnswer {yes} if it took effect, or {no} to run it again.",
     }
     return ask.prompt.strip() + how.get(ask.kind, "")
 
