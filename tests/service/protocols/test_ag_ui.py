@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,19 +12,23 @@ from types import SimpleNamespace
 import pytest
 
 from support.programs import need
-from support.served import SECRET, read, until
+from support.served import SECRET, Server, read, until
 from support.till import TENANTS, paid, serving, till_process
 
 ROOT = Path(__file__).parents[3]
+MODULES = ROOT / ".venv-node/node_modules"
 
 
 @pytest.fixture(scope="module")
-def run():
-    home = ROOT / ".venv-node"
-    node = need(shutil.which("node"), "nodejs")
-    need((home / "node_modules/@ag-ui/client").exists(), "@ag-ui/client (see tests/install_programs.sh)")
+def node():
+    need((MODULES / "@ag-ui/client").exists(), "npm, with which tests/install_programs.sh gets @ag-ui/client")
+    return need(shutil.which("node"), "nodejs")
+
+
+@pytest.fixture(scope="module")
+def run(node):
     command = [node, ROOT / "tests/support/ag_ui_client.cjs"]
-    env = {**os.environ, "NODE_PATH": str(home / "node_modules")}
+    env = {**os.environ, "NODE_PATH": str(MODULES)}
     with subprocess.Popen(
         command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
@@ -69,6 +74,16 @@ def test_an_approval_survives_a_kill_and_a_repeat_pays_once(run):
         ]:
             assert run(server.url, "till", messages, again).messages == done.messages
     assert paid() == [7]
+
+
+def test_the_manuals_example_runs(node):
+    page = (ROOT / "docs/protocols.md").read_text("utf-8")
+    team, script = (re.search(f"```{language}\n(.*?)```", page, re.S)[1] for language in ("python", "js"))
+    Path("desk.py").write_text(team)
+    Path("node_modules").symlink_to(MODULES)
+    with Server("desk:support", "--protocol", "ag-ui") as server:
+        Path("example.mjs").write_text(script.replace("http://localhost:8000", server.url))
+        assert subprocess.check_output([node, "example.mjs"], text=True) == "Refunded order 7.\n"
 
 
 def test_tokens_come_before_their_message_is_whole(run):
