@@ -3,18 +3,22 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import NamedTuple, Self
 
+from ._chart import Chart, chart_of, next_speakers
 from .conversation._handoff import as_reply
 from .conversation._redeploy import Upgrade
+from .conversation._saved_thread import members
 from .host._actor import IfBusy
 from .host._events import CURSOR, Event, Token
 from .host._exchanges import Exchange, Exchanges
 from .host._factories import Factories, Factory, call_factory, needs_context
 from .host._host import TeamHost, request_id
+from .host._inbox import actor_of, read_inbox
 from .host._readings import Readings
 from .host._runners import Runners
 
 __all__ = [
     "CURSOR",
+    "Chart",
     "Exchange",
     "Exchanges",
     "Factories",
@@ -23,9 +27,14 @@ __all__ = [
     "IfBusy",
     "Token",
     "Upgrade",
+    "actor_of",
     "as_reply",
     "call_factory",
+    "chart_of",
+    "members",
     "needs_context",
+    "next_speakers",
+    "read_inbox",
     "request_id",
 ]
 

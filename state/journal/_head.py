@@ -64,6 +64,8 @@ class Head:
         self.reason: str | None = None
         self.ending: str | None = None
         """How the last run ended: the kind of its stop, `cancelled`, or the class of its error."""
+        self.failed_in: str | None = None
+        """The agent whose error that was."""
         self.turn_record = TurnRecord(1)
         self.answered: set[str] = set()
         self.given_up: list[tuple[str | None, Entry]] = []
@@ -140,6 +142,7 @@ class Head:
             case "end":
                 self._status, self.reason, self.deaths = record["status"], record["reason"], 0
                 self.ending, self._retry_at = record.get("ending"), record.get("retry_at")
+                self.failed_in = record.get("agent")
                 self.retries = self.retries + 1 if self._retry_at else 0
             case "abandon":
                 if self._status in ("waiting", "failed", "retrying"):  # that reason goes with the turn

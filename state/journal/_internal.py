@@ -1,4 +1,4 @@
-"""What `teams.conversation` needs of the journal. None of it is promised to users."""
+"""What other layers need of the journal. None of it is promised to users."""
 
 from ._answers import answer_fields
 from ._dry_run import DryRun
@@ -7,6 +7,7 @@ from ._open_turn import OpenTurn
 from ._playback import WindUp
 from ._requests import REQUEST, request_of
 from ._rerun import RerunJournal
+from ._timeline import Section, Timeline, prompt_of
 from ._writer import checked_about, checked_signal
 
 __all__ = [
@@ -14,11 +15,14 @@ __all__ = [
     "DryRun",
     "OpenTurn",
     "RerunJournal",
+    "Section",
+    "Timeline",
     "WindUp",
     "answer_fields",
     "checked_about",
     "checked_signal",
     "host_type",
+    "prompt_of",
     "request_of",
     "team_of",
 ]

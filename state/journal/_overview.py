@@ -34,6 +34,11 @@ class Overview:
     fields: Record = field(repr=False, compare=False)
     """As it is stored."""
 
+    @property
+    def failed_in(self) -> str | None:
+        """The agent whose error ended the last run."""
+        return self.fields.get("agent") if self.ending else None
+
     @classmethod
     def load(cls, id: str, data: bytes) -> Self:
         fields = msgpack.unpackb(data, unicode_errors="surrogatepass")
@@ -58,6 +63,7 @@ def dump_overview(head: Head) -> bytes:
         "status": head.status,
         "reason": head.reason,
         "ending": head.ending,
+        "agent": head.failed_in,
         "turns": head.turns,
         "messages": head.messages,
         "asks": head.open_asks,

@@ -131,10 +131,12 @@ class RecordedRun(Run):
         self._turn.reject_replies(error)
         cause = fault.__cause__ if isinstance(fault, AgentError) and fault.__cause__ else fault
         delay = self._options.retry and self._options.retry(fault, journal.head.retries)
+        why = str(fault), type(cause).__name__
+        agent = fault.agent if isinstance(fault, AgentError) else None
         if delay is None:
-            journal.note_end("failed", str(fault), type(cause).__name__)
+            journal.note_end("failed", *why, agent=agent)
         else:
-            journal.note_end("retrying", str(fault), type(cause).__name__, retry_at=time.time() + delay)
+            journal.note_end("retrying", *why, agent=agent, retry_at=time.time() + delay)
         await journal.flush()
         raise fault
 

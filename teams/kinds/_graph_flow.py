@@ -110,3 +110,4 @@ class GraphFlow(BaseGroupChat):
             raise ValueError(f"These nodes of the graph are not participants: {sorted(missing)}")
         limits = options.get("termination_condition"), options.get("max_turns")
         super().__init__(participants, _Flow(graph, limits != (None, None)), **options)
+        self._greenroom_graph = graph

@@ -1,11 +1,12 @@
 """A team whose participants pass the turn to each other."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Unpack
 
 from greenroom.agents import ChatAgent, Team
-from greenroom.agents.messages import AnyMessage, BaseChatMessage, HandoffMessage
-from greenroom.state import StateError, SwarmManagerState
+from greenroom.agents.messages import AnyMessage, BaseChatMessage, HandoffMessage, TextMessage
+from greenroom.state import StateError, SwarmManagerState, TeamParts
 
 from .._errors import SpeakerError
 from .._policy import Floor, SpeakerPolicy
@@ -60,6 +61,24 @@ class Swarm(BaseGroupChat):
         if not participants or HandoffMessage not in participants[0].produced_message_types:
             raise ValueError("The first participant of a Swarm must be able to produce a HandoffMessage.")
         super().__init__(participants, _Handoffs([each.name for each in participants]), **options)
+
+
+def holder_of(saved: TeamParts) -> str:
+    """Who has the turn once this state is loaded. It may be someone outside the team."""
+    policy = _Handoffs(list(saved.participants))
+    speaker: str = saved.manager["current_speaker"]
+    policy.state.current_speaker = speaker
+    since: list[AnyMessage] = []
+    for dump in reversed(saved.manager["message_thread"]):
+        if dump["type"] == "HandoffMessage":
+            since.append(HandoffMessage(source=dump["source"], target=dump["target"], content=""))
+        elif dump["source"] == speaker:
+            since.append(TextMessage(source=speaker, content=""))
+        if dump["source"] == speaker:
+            break
+    with suppress(StateError):
+        policy.recover(since[::-1])
+    return policy.state.current_speaker
 
 
 def _last_target(messages: Sequence[AnyMessage]) -> str | None:

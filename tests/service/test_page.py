@@ -1,65 +1,33 @@
 """The page, in Chromium."""
 
 import io
-import shutil
+import json
+import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import PIL.Image
 import pytest
-from anyio.from_thread import start_blocking_portal
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from greenroom.agents import AssistantAgent
-from greenroom.agents.messages import MultiModalMessage
+from greenroom.agents.messages import MultiModalMessage, TextMessage
 from greenroom.agents.models import Image
+from greenroom.runtime import AgentId, MessageContext, RoutedAgent, message_handler
 from greenroom.service import create_app
 from greenroom.state import open_store
-from greenroom.teams import Conversation, RoundRobinGroupChat
+from greenroom.teams import RoundRobinGroupChat
+from support.browser import button, in_thread, record, serving, speaker, visit
 from support.desk import RuleModel
-from support.programs import need
-from support.served import PATIENCE, TASK, TEAMS, hosting
+from support.served import SECRET, TASK, TEAMS, Server, hosting
 
 pytestmark = pytest.mark.timeout(300)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=PATIENCE * 1000)
-        yield playwright.chromium.launch(executable_path=need(shutil.which("chromium"), "chromium"))
-
-
 @pytest.fixture
-def page(browser):
-    """Fails the test on a script error, a breach of the security policy or a request to another origin."""
-    with browser.new_context(locale="en-GB") as context:
-        page, problems, urls = context.new_page(), [], []
-        page.set_default_timeout(PATIENCE * 1000)
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda line: is_problem(line) and problems.append(line.text))
-        page.on("request", lambda request: urls.append(request.url.partition("#")[0]))
-        yield page
-    assert problems == []
-    assert [url for url in urls if not url.startswith(urls[0]) or "sesame" in url] == []
-
-
-def is_problem(line):
-    return line.type in ("error", "log") and "Failed to load resource" not in line.text
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def record(id, team, task):
-    """Playwright has this thread's event loop."""
-
-    async def run():
-        async with open_store("runs.db") as store, Conversation(team, store, id) as chat:
-            await chat.run(task=task)
-
-    with start_blocking_portal() as portal:
-        portal.call(run)
+def client():
+    with serving() as client:
+        yield client
 
 
 def test_run_approve_answer_slide_fork_and_replay_by_keyboard(page, client):
@@ -71,13 +39,16 @@ def test_run_approve_answer_slide_fork_and_replay_by_keyboard(page, client):
     page.keyboard.press("Enter")
     expect(page.locator(".ask")).to_contain_text('refund({"order": 7, "cents": 1250})')
     button(page, "Approve").press("Enter")
-    page.get_by_label("Answer").fill("Thank you")
+    page.get_by_label("Answer").press("Enter")
+    expect(page.get_by_label("Answer")).to_have_js_property("validationMessage", "Type an answer first.")
+    page.get_by_label("Answer").fill("Thank *you*")
     page.keyboard.press("Enter")
     expect(page.locator("#status")).to_have_text("idle")
     expect(page.get_by_role("log")).to_contain_text("refunded 1250")
+    expect(page.get_by_role("log")).to_contain_text("Thank *you*")
     expect(page.locator("article").last).to_contain_text("CLOSED")
     expect(page.locator("#flow")).to_have_accessible_name(
-        "user to clerk, 1 time; clerk to customer, 1 time; customer to auditor, 1 time"
+        "clerk to customer, 1 time; customer to auditor, 1 time"
     )
 
     for _ in range(2):
@@ -87,7 +58,9 @@ def test_run_approve_answer_slide_fork_and_replay_by_keyboard(page, client):
     clerk = page.locator(".actor", has_text="clerk").first
     expect(clerk).to_contain_text("6 in context")
     clerk.locator("summary").press("Enter")
-    expect(clerk).to_contain_text("ChatAgentContainerState")
+    button(clerk, "Open in full").press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text(TASK)  # which the last five messages do not reach
+    page.keyboard.press("Escape")
 
     button(page, "Fork here").press("Enter")
     page.get_by_label("New id").press("Enter")
@@ -107,9 +80,10 @@ def test_deny_cancel_send_and_delete(page, client):
     client.finish("t", "careful")
     page.goto(str(client.base_url))
     button(page, "Deny").click()
-    expect(page.locator(".tool.error")).to_contain_text("refund")
+    expect(page.locator(".tool.denied")).to_contain_text("refund")
     expect(page.get_by_label("Answer")).to_be_visible()
     button(page, "Cancel run").click()
+    button(page, "Cancel the run").click()
     expect(page.locator("#ending")).to_have_text("Cancelled")
     page.get_by_label("Task").fill("Try order 8")
     button(page, "Send").click()
@@ -132,11 +106,15 @@ def test_tokens_stream_in_behind_a_token_that_no_url_carries(page, fragment):
             page.keyboard.press("Enter")
         expect(page.locator(".draft .text")).to_have_text("Once upon")
         assert "sesame" not in page.url
+        expect(page.locator("#ending")).to_have_text(re.compile(r"Waiting \d+ s for teller"))
         Path("story").touch()
         expect(page.locator(".draft .text")).to_have_text("Once upon a time")
         Path("ending").touch()
         expect(page.locator("#status")).to_have_text("idle")
         expect(page.locator("article .text")).to_have_text([TASK, "Once upon a time"])
+        button(page, "Sign out").click()
+        expect(page.get_by_role("dialog")).to_contain_text("This server needs its token.")
+        expect(page.locator("article")).to_have_count(0)
         page.close()
 
 
@@ -160,13 +138,211 @@ def test_a_long_conversation_is_shown_a_window_at_a_time(page, client):
     agents = [AssistantAgent(name, RuleModel(lambda _: "Yes.")) for name in ("ping", "pong")]
     record("long", RoundRobinGroupChat(agents, max_turns=300), "Agree.")
     page.goto(str(client.base_url))
-    expect(page.locator("#position")).to_have_text("300 of 300")
-    expect(page.locator("article").last).to_be_in_viewport()
-    page.get_by_role("slider").fill("151")
-    expect(page.locator("#actors")).to_contain_text("152 in the thread")
-    expect(page.locator("article").last).to_have_attribute("data-turn", "151")
-    expect(page.locator("article")).to_have_count(40)
-    button(page, "Show earlier messages").click()
-    expect(page.locator("article").first).to_have_attribute("data-turn", "72")
+    articles = page.locator("article")
+    expect(page.locator("#position")).to_have_text("of 300")
+    expect(articles.last).to_be_in_viewport()
+    page.get_by_label("Turn number").fill("251")
+    page.keyboard.press("Enter")
+    expect(page.locator("#actors")).to_contain_text("252 in the thread")
+    page.reload()
+    expect(page.get_by_label("Turn number")).to_have_value("251")
+    expect(articles.last).to_have_attribute("data-turn", "251")
+    for top, more, edge, turn in (0, "earlier", articles.first, "0"), (10**6, "later", articles.last, "251"):
+        while page.locator(f"#{more}").is_visible():
+            before = edge.get_attribute("data-turn")
+            page.locator("#scroller").evaluate("(scroller, top) => scroller.scrollTo(0, top)", top)
+            expect(edge).not_to_have_attribute("data-turn", before)
+        expect(edge).to_have_attribute("data-turn", turn)
+        assert articles.count() <= 100
+    page.get_by_role("link", name="Turn 250", exact=True).click()
+    expect(articles.last).to_have_attribute("data-turn", "250")
     early, late = (len(client.get(f"/conversations/long/actors?turn={turn}").content) for turn in (20, 300))
     assert late < early * 1.1
+
+
+def test_a_filter_searches_the_whole_store_newest_first(page, client):
+    for id in "z-older", "y-newer":
+        client.finish(id, "careful")
+    client.finish("seed", "echo")
+
+    async def fill():
+        async with open_store("runs.db") as store:
+            for number in range(250):
+                await store.fork("seed", to=f"idle-{number}")
+
+    in_thread(fill)
+    ids = visit(page, client).locator("#list strong")
+    expect(ids).to_have_count(100)
+    page.get_by_label("Status").select_option("waiting")
+    expect(ids).to_have_text(["y-newer", "z-older"])
+    page.get_by_label("Status").select_option("")
+    for typed, found in ("SEE", ["seed"]), ("waiting", ["y-newer", "z-older"]):
+        page.get_by_label("Find an id").fill(typed)
+        expect(ids).to_have_text(found)
+
+
+def test_new_offers_a_tenant_an_id_of_its_own_and_refuses_one_that_exists(page):
+    with serving(authorize=lambda _, id: id.startswith("acme/"), new_id=lambda _: "acme/2") as client:
+        client.finish("acme%2F1", "echo")
+        button(visit(page, client), "New").click()
+        form = page.get_by_role("dialog")
+        form.get_by_label("Team").select_option("echo")
+        form.get_by_label("Task").fill("Hello")
+        offered = form.get_by_label("Id").input_value()
+        for id, problem in ("acme/1", "already"), ("globex/1", "not yours"):
+            form.get_by_label("Id").fill(id)
+            button(page, "Start").click()
+            expect(page.locator(".problem")).to_contain_text(problem)
+        form.get_by_label("Id").fill(offered)
+        button(page, "Start").click()
+        expect(page.locator("article .text")).to_have_text(["Hello", "Hello"])
+        assert client.summary("acme%2F1")["messages"] == 2
+        expect(page.get_by_role("link", name="Actors")).to_be_hidden()
+        page.close()
+
+
+def test_a_graph_shows_its_own_edges_its_inner_team_and_who_is_ready(page, client):
+    client.finish("t", "graph")
+    visit(page, client, "c=t&turn=1")
+    expect(page.locator("#next .chip")).to_have_text(["left", "right", "review", "review/critic"])
+    expect(page.locator("#flow")).to_have_accessible_name(
+        "plan to left; plan to right; plan to review; left to merge; right to merge; review to merge"
+    )
+    frame = page.locator("[data-path=review] rect").bounding_box()
+    inner, outer = (
+        page.locator(f"g[data-path='{path}']").bounding_box() for path in ("review/judge", "merge")
+    )
+    assert frame["y"] < inner["y"] < frame["y"] + frame["height"] < outer["y"]
+
+
+def test_twelve_long_names_neither_overlap_nor_look_alike(page, client):
+    agents = [speaker(f"senior_regional_compliance_reviewer_{number}") for number in range(12)]
+    record("t", RoundRobinGroupChat(agents, max_turns=12), "Go")
+    names = visit(page, client, "c=t").locator("#flow .name")
+    expect(names).to_have_count(12)
+    *boxes, frame = page.evaluate(
+        "[...document.querySelectorAll('#flow .name'), flow].map((each) => each.getBoundingClientRect().toJSON())"
+    )
+    assert all(above["bottom"] <= below["top"] for above, below in zip(boxes, boxes[1:], strict=False))
+    assert max(box["right"] for box in boxes) <= frame["right"]
+    assert len(set(names.all_text_contents())) == 12
+
+
+def test_the_slider_shows_the_thread_as_the_state_had_it(page, client):
+    tasks = [TextMessage(source="customer", content=text) for text in ("One", "Two", "Three")]
+    record("t", RoundRobinGroupChat([speaker("a", "Yes")], max_turns=1), *tasks[:2], None, tasks[2])
+    texts = visit(page, client, "c=t").locator("article .text")
+    expect(page.locator(".notice")).to_contain_text("reset")
+    for turn, thread in (1, ["One", "Yes"]), (2, ["One", "Yes", "Two", "Yes"]), (0, ["One"]):
+        page.get_by_role("slider").fill(str(turn))
+        expect(texts).to_have_text(thread)
+        expect(page.locator("#actors")).to_contain_text(f"{len(thread)} in the thread")
+
+    client.finish("c", "payer")
+    client.post("/conversations/c/cancel")
+    for ask in client.finish("c", None, "Again")["waiting"]:
+        client.answer("c", ask, False)
+    client.settled("c")
+    client.finish("c", None, "Once more")
+    visit(page, client, "c=c&turn=1")
+    expect(page.locator("#actors")).to_contain_text("5 in the thread")
+    expect(page.locator("article")).to_have_count(5)
+
+
+def test_a_saved_state_with_sorted_keys_has_its_own_next_speaker_and_no_made_up_times(page):
+    async def save():
+        team = RoundRobinGroupChat([speaker("zoe"), speaker("mia"), speaker("abe")], max_turns=2)
+        await team.run(task="Go")
+        return await team.save_state()
+
+    text = re.sub(r'"created_at": "[^"]+", ', "", json.dumps(in_thread(save), sort_keys=True))
+    Path("team.json").write_text(text)
+    with Server("team.json") as viewer:
+        visit(page, viewer.client, "c=state")
+        expect(page.locator("#next")).to_have_text("abe")
+        expect(page.locator("article")).to_have_count(3)
+        expect(page.locator("time")).to_have_count(0)
+        page.close()
+
+
+def test_a_persons_text_is_as_typed_and_any_message_opens_raw(page, client):
+    text = "2*3*4 in __init__.py\n\n[1]: https://example.com"
+    client.finish("t", "echo", text)
+    texts = visit(page, client, "c=t").locator("article .text")
+    expect(texts.last.locator("strong")).to_have_text("init")
+    expect(texts.last).to_contain_text("[1]: https://example.com")
+    assert texts.first.text_content() == text
+    page.locator("article").last.hover()
+    button(page.locator("article").last, "Raw").click()
+    assert page.locator("dialog pre").first.text_content() == text
+
+
+def test_a_draft_is_kept_and_a_task_sent_while_rewound_goes_to_a_fork(page, client):
+    for id, task in ("a", "One"), ("a", "Two"), ("b", "Other"):
+        client.finish(id, "echo", task)
+    visit(page, client, "c=a").get_by_label("Task").fill("Instead")
+    for id, draft in ("b", ""), ("a", "Instead"):
+        page.locator(f"#list a[href='#c={id}']").click()
+        expect(page.get_by_label("Task")).to_have_value(draft)
+    page.get_by_role("link", name="Turn 1").click()
+    expect(page.locator("article")).to_have_count(2)
+    button(page, "Send").click()
+    button(page, "Fork and send").click()
+    expect(page.locator("article .text")).to_have_text(["One", "One", "Instead", "Instead"])
+    assert client.summary("a")["turns"] == 2
+
+
+def test_a_refused_key_has_a_plain_cause_and_a_retry(page, client):
+    client.finish("t", "locked_out")
+    expect(visit(page, client, "c=t").locator("#ending")).to_contain_text(
+        "The model of oracle refused the key."
+    )
+    assert SECRET not in page.content()
+    Path("mended").touch()
+    button(page, "Retry").click()
+    expect(page.locator("article").last).to_contain_text("Mended.")
+
+
+@dataclass
+class Deposit:
+    cents: int
+
+
+class Account(RoutedAgent):
+    durable = True
+
+    def __init__(self):
+        super().__init__("An account.")
+        self.cents = 0
+
+    @message_handler
+    async def deposit(self, message: Deposit, ctx: MessageContext) -> None:
+        if not Path("mended").exists():
+            raise PermissionError(SECRET)
+        self.cents += message.cents
+
+    async def save_state(self):
+        return {"cents": self.cents}
+
+    async def load_state(self, state):
+        self.cents = state["cents"]
+
+
+def test_a_durable_actor_shows_its_schedules_and_its_dead_letter_is_retried(page):
+    async def actors(runtime):
+        await Account.register(runtime, "account", Account)
+        await runtime.schedule("now", Deposit(5), AgentId("account", "ann"), after=0)
+        await runtime.schedule("interest", Deposit(1), AgentId("account", "ann"), after=3600)
+
+    with serving(actors=actors) as client:
+        client.finish("t", "echo")
+        visit(page, client).get_by_role("link", name="Actors").click()
+        expect(page.locator("#durable td")).to_have_text(["account/ann", "0", "1", "1"])
+        page.get_by_role("link", name="account/ann").click()
+        expect(page.locator("#durable td")).to_contain_text(["PermissionError", "interest"])
+        assert SECRET not in page.content()
+        Path("mended").touch()
+        button(page, "Retry").click()
+        button(page.get_by_role("dialog"), "Retry").click()
+        expect(page.locator("#durable pre")).to_contain_text('"cents": 5')
+        page.close()

@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from greenroom.runtime import needs_extra
 from greenroom.state import Recording, Store, open_store, read_file
+from greenroom.teams._internal import members
 
 from ..service import create_app
 from ..service._app import TOKEN_VARIABLE
@@ -100,9 +101,27 @@ async def _add_state(store: Store, source: str, state: dict[str, Any]) -> None:
     turns = read_turns(source, state) or []
     said, last = defaultdict[int, list[Any]](list), last_turn(turns)
     for turn, message in turns:
-        said[turn].append(message)
+        dump = dict(message.dump())
+        if "created_at" not in message.model_fields_set:  # loading it has made one up
+            dump.pop("created_at", None)
+        said[turn].append(dump)
+    names = {path.rpartition("/")[2] for path, _ in members(state)}
     async with store.journal("state") as journal:
         journal.catch_up(Path(source).name, {})
-        for turn in range(last):
-            journal.note({"kind": "turn" if turn else "task", "messages": [m.dump() for m in said[turn]]})
-        await journal.commit("turn" if last else "task", said[last], state, None)
+        for turn in range(last + 1):
+            own, task = _split_off_task(said[turn], names) if turn else (said[turn], [])
+            kind = "turn" if turn else "task"
+            if turn == last:
+                await journal.commit(kind, own, state, None)
+            else:
+                journal.note({"kind": kind, "messages": own})
+            if task:
+                journal.note({"kind": "task", "messages": task})
+        await journal.flush()
+
+
+def _split_off_task(messages: list[Any], names: set[str]) -> tuple[list[Any], list[Any]]:
+    """A task has the number of the turn before it, and comes from someone outside the team."""
+    own = (at for at, each in enumerate(messages, 1) if each["source"] in names)
+    end = max(own, default=len(messages))
+    return messages[:end], messages[end:]

@@ -4,13 +4,17 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from secrets import token_hex
 from typing import Any, Literal
 
 from fastapi import HTTPException, Request
 
 from greenroom.state import Store, UnknownConversationError
 
-Action = Literal["read", "send", "answer", "approve", "signal", "cancel", "fork", "replay", "delete"]
+Action = Literal[
+    "read", "send", "answer", "approve", "signal", "cancel", "fork", "replay", "rerun", "inspect", "delete"
+]
+ActorAction = Literal["read_actor", "retry_actor"]
 Authorize = Callable[..., bool | Awaitable[bool]]
 
 
@@ -32,6 +36,7 @@ class Policy:
     owner: Callable[[Request], Owner | Awaitable[Owner]] | None = None
     context: Callable[[Request], Mapping[str, Any] | Awaitable[Mapping[str, Any]]] | None = None
     user: Callable[[Request], str | Awaitable[str | None] | None] | None = None
+    new_id: Callable[[Request], str | Awaitable[str]] | None = None
 
     @property
     def takes_action(self) -> bool:
@@ -65,6 +70,17 @@ class Access:
         """Who answers. What the request says of that counts only if the app has no way to know."""
         return await _called(self._policy.user, self._request) if self._policy.user else claimed
 
+    async def new_id(self) -> str:
+        return await _called(self._policy.new_id, self._request) if self._policy.new_id else token_hex(4)
+
+    @property
+    def reaches_actors(self) -> bool:
+        """An actor has no owner, and an `authorize` with no action could not tell it from a conversation."""
+        return self.owner is ANY_OWNER and (self._policy.authorize is None or self._takes_action)
+
+    async def may_use_actor(self, id: str, action: ActorAction) -> bool:
+        return self.reaches_actors and await self.is_authorized(id, action)
+
     async def require(self, id: str, action: Action) -> None:
         if await self._is_owners(id):
             if await self.is_authorized(id, action):
@@ -76,7 +92,7 @@ class Access:
     async def may_list(self, id: str, owner: str | None) -> bool:
         return self.owner in (ANY_OWNER, owner) and await self.is_authorized(id, "read")
 
-    async def is_authorized(self, id: str, action: Action) -> bool:
+    async def is_authorized(self, id: str, action: Action | ActorAction) -> bool:
         if (authorize := self._policy.authorize) is None:
             return True
         return bool(await _called(authorize, self._request, id, *[action] * self._takes_action))

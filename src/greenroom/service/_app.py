@@ -20,6 +20,7 @@ from greenroom.state import Store, open_store
 from greenroom.teams import RetryPolicy, TeamHost
 from greenroom.teams._internal import Factories, Factory, Upgrade
 
+from . import _actor_routes, _page_routes
 from ._access import Access, Authorize, Owner, Policy
 from ._backend import Backend, Cluster, open_backend
 from ._guard import Guard
@@ -62,7 +63,8 @@ class Service(FastAPI):
             Guard, token=token, host_authorizes=policy.authorize is not None, body_bytes=limits.body_bytes
         )
         self.exception_handler(RequestValidationError)(_name_faults)
-        self.include_router(router)
+        for each in _page_routes.router, _actor_routes.router, router:  # the last takes any path for an id
+            self.include_router(each)
         self.get("/", include_in_schema=False)(_page)
         self.mount("/static", StaticFiles(directory=_STATIC))
 
@@ -126,6 +128,7 @@ def create_app(
     owner: Callable[[Request], Owner | Awaitable[Owner]] | None = None,
     context: Callable[[Request], Mapping[str, Any] | Awaitable[Mapping[str, Any]]] | None = None,
     user: Callable[[Request], str | Awaitable[str | None] | None] | None = None,
+    new_id: Callable[[Request], str | Awaitable[str]] | None = None,
     actors: Callable[[AgentRuntime], Awaitable[object]] | None = None,
     upgrade: Upgrade | Mapping[str, Upgrade] | None = None,
     retry: RetryPolicy | None = None,
@@ -139,8 +142,9 @@ def create_app(
     With `cluster`, which makes a `NatsRuntime` for the store, conversations run on any of its workers.
 
     `owner` and `context` give those of a new conversation from its first request, and a request reaches only
-    its owner's. `user` says who approves. `actors` registers your own on the service's runtime. The rest are
-    as for `TeamHost.register`. `protocols` adds the routes of any of `ag-ui`, `a2a` and `openai`.
+    its owner's. `user` says who approves, and `new_id` what id the page offers for a new conversation.
+    `actors` registers your own on the service's runtime. The rest are as for `TeamHost.register`.
+    `protocols` adds the routes of any of `ag-ui`, `a2a` and `openai`.
     """
     if token is None:
         token = os.environ.get(TOKEN_VARIABLE) or None
@@ -150,7 +154,7 @@ def create_app(
     Factories(teams)  # so that a wrong one fails now
     options = {"upgrade": upgrade, "retry": retry, "approval_timeout": approval_timeout}
     open = partial(open_backend, teams=teams, limits=limits, cluster=cluster, actors=actors, options=options)
-    service = Service(not teams, store, token, Policy(authorize, owner, context, user), limits, open)
+    service = Service(not teams, store, token, Policy(authorize, owner, context, user, new_id), limits, open)
     add_protocols(service, protocols, has_teams=bool(teams))
     return service
 

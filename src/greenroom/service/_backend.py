@@ -9,8 +9,8 @@ import anyio
 from fastapi import HTTPException
 
 from greenroom.runtime import AgentRuntime, LocalRuntime
-from greenroom.state import Store, StoreError
-from greenroom.teams import TeamHost
+from greenroom.state import Recording, Store, StoreError
+from greenroom.teams import BaseGroupChat, TeamHost
 from greenroom.teams._internal import Factory, HostParts
 
 from ._errors import logger, too_many
@@ -54,6 +54,19 @@ class Backend:
             yield
         finally:
             self.readers -= 1
+
+    @asynccontextmanager
+    async def spare_team(self, recording: Recording) -> AsyncIterator[BaseGroupChat]:
+        """Today's team for a conversation, apart from its runs. It counts as a replay."""
+        if self.replays >= self.limits.replays:
+            raise too_many("replays", self.limits.replays)
+        self.replays += 1
+        try:
+            factories = self.parts.factories
+            async with await factories.build(factories.require(recording.label), recording.context) as team:
+                yield team
+        finally:
+            self.replays -= 1
 
 
 @asynccontextmanager

@@ -1,7 +1,6 @@
 """What a client is told when something fails: the cause, but no text from a team's code or a database."""
 
 import logging
-import re
 
 from fastapi import HTTPException
 
@@ -17,12 +16,19 @@ from greenroom.state import (
     StoreError,
     UnknownConversationError,
 )
-from greenroom.teams import InboxFullError, KeyReusedError, TaskRefusedError, UnknownTeamError
+from greenroom.teams import AgentError, InboxFullError, KeyReusedError, TaskRefusedError, UnknownTeamError
 
 logger = logging.getLogger("greenroom.service")
 
 _SEE_LOG = "The server's log has the details."
-_AGENT_ERROR = re.compile(r"(\w+): .* \(in ([^()]+)\)", re.S)
+_MODEL_CAUSES = {
+    "ModelAuthenticationError": "{} refused the key.",
+    "ModelRateLimitError": "{} is over its rate limit or its quota.",
+    "ModelUnavailableError": "{} could not be reached, or did not answer in time.",
+    "ModelRefusalError": "{} declined to answer.",
+    "ModelRequestError": "{} rejected the request, as it would an unknown model or setting.",
+    "ContextOverflowError": "{} has no room for so long a conversation.",
+}
 
 
 def explain(error: Exception) -> HTTPException:
@@ -52,13 +58,19 @@ def explain(error: Exception) -> HTTPException:
     return HTTPException(500, f"The request failed with {type(error).__name__}. {_SEE_LOG}")
 
 
-def redact(failure: str, kind: str | None = None) -> str:
-    """Why a run failed, less the exception's own text, which may quote a key or a password."""
-    if known := _AGENT_ERROR.fullmatch(failure):
-        return f"{known[2]} failed with {known[1]}. {_SEE_LOG}"
-    if kind == StateError.__name__:
+def redact(kind: str | None, agent: str | None = None) -> str:
+    """Why a run failed, from its error's class. The error's own text may quote a key or a password."""
+    if kind in _MODEL_CAUSES:
+        return f"{_MODEL_CAUSES[kind].format(f'The model of {agent}' if agent else 'The model')} {_SEE_LOG}"
+    if kind == StateError.__name__ and agent is None:
         return f"The conversation's state does not fit today's team. {_SEE_LOG}"
-    return f"The run failed with {kind}. {_SEE_LOG}" if kind else f"The run failed. {_SEE_LOG}"
+    return f"{agent or 'The run'} failed{f' with {kind}' if kind else ''}. {_SEE_LOG}"
+
+
+def redact_error(error: Exception) -> str:
+    if isinstance(error, AgentError):
+        return redact(type(error.__cause__ or error).__name__, error.agent)
+    return redact(type(error).__name__)
 
 
 def too_many(what: str, limit: int) -> HTTPException:

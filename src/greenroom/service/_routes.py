@@ -16,11 +16,10 @@ from greenroom.teams._internal import CURSOR
 from . import _shapes as shapes
 from ._access import Access, Action
 from ._backend import Backend
-from ._errors import logger, redact, too_many
+from ._errors import logger, redact_error
 from ._events import EventStream, encoded
 from ._guard import SLASH
 from ._shapes import Name, Reply
-from ._views import glance, render
 
 _SCAN = 500  # conversations that a listing reads at a time, once `authorize` has passed over some
 
@@ -86,6 +85,7 @@ async def conversations(
     status: Status | None = None,
     owner: Name | None = None,
     team: Name | None = None,
+    contains: Annotated[str, Query(max_length=200, description="Part of the id, in any case.")] = "",
     order: Literal["id", "newest"] = "id",
     after: Annotated[str, Query(max_length=250, pattern=r"^[^\x00]*$")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
@@ -101,7 +101,8 @@ async def conversations(
             )
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
-        found += [each for each in page if await here.access.may_list(each.id, each.owner)]
+        matches = (each for each in page if contains.casefold() in each.id.casefold())
+        found += [each for each in matches if await here.access.may_list(each.id, each.owner)]
         if len(page) < size:
             break
         after, size = page[-1].cursor, _SCAN
@@ -141,6 +142,8 @@ async def start_run(
         await access.require(id, "cancel")
     try:
         label, context = (await host.store.overview(id)).label, None
+        if body.new:
+            raise HTTPException(409, f"There is a conversation {id!r} already")
     except UnknownConversationError:
         if body.team is None and len(host.teams) > 1:
             raise HTTPException(422, f"team: must be one of {host.teams}") from None
@@ -232,24 +235,23 @@ async def replay_conversation(
     id: Annotated[str, Depends(_id_for("replay"))], here: Here, body: shapes.ReplayBody | None = None
 ) -> Reply:
     """Run today's team on the record, with no model, tool or person, and say where it diverges."""
-    backend = here.backend
-    if backend.replays >= backend.limits.replays:
-        raise too_many("replays", backend.limits.replays)
     verdict = shapes.Verdict(same=False, turn=None, actor=None, difference=None)
-    backend.replays += 1
+    recording = await here.backend.store.read(id)
     try:
-        recording = await backend.store.read(id)
-        factories = backend.parts.factories
-        async with await factories.build(factories.require(recording.label), recording.context) as team:
-            await replay(team, recording, until=body.until if body else None)
+        async with here.backend.spare_team(recording) as team:
+            result = await replay(team, recording, until=body.until if body else None)
         verdict["same"] = True
+        verdict["checked"] = {
+            "turns": result.turns,
+            "steps": result.steps,
+            "open_turn": result.open_turn,
+            "model_changes": [change.actor for change in result.model_changes],
+        }
     except DivergenceError as error:
         verdict.update({"turn": error.turn, "actor": error.actor, "difference": error.difference})
     except (AgentError, SpeakerError) as error:
         logger.error("The replay of %r failed", id, exc_info=error)
-        verdict["difference"] = redact(str(error))
-    finally:
-        backend.replays -= 1
+        verdict["difference"] = redact_error(error)
     return Reply(verdict)
 
 
@@ -276,24 +278,6 @@ async def state(id: Id, here: Here, turn: shapes.Turn | None = None) -> Response
     if not whole:
         raise HTTPException(404, "A saved state holds its actors only as they were at its end")
     return await anyio.to_thread.run_sync(Reply, whole)
-
-
-@router.get(f"{_ONE}/actors", response_model=dict[str, Any])
-async def actors(id: Id, here: Here, turn: shapes.Turn | None = None) -> Reply:
-    """The next speaker and each actor's state after a turn, with long lists and texts cut short."""
-    return Reply(glance(*await (await here.backend.parts.readings.get(id)).moment(turn)))
-
-
-@router.get(f"{_ONE}/markdown", response_model=list[list[str | None]])
-async def markdown(
-    id: Id,
-    here: Here,
-    start: Annotated[int, Query(ge=0)] = 0,
-    limit: Annotated[int, Query(ge=1, le=100)] = 100,
-) -> Reply:
-    """The text of messages as safe HTML, counting from 0."""
-    transcript = (await here.backend.parts.readings.get(id)).recording.transcript
-    return Reply(await anyio.to_thread.run_sync(render, transcript[start : start + limit]))
 
 
 @router.get(_ONE, response_model=shapes.Summary)

@@ -2,7 +2,7 @@
 
 import json
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired
 
 from fastapi import Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -43,6 +43,7 @@ class RunBody(_Body):
         None, description="Text, or a list of texts and pictures. With none, the conversation carries on."
     )
     if_busy: IfBusy = "reject"
+    new: bool = Field(False, description="Refuse the task if the conversation exists.")
 
 
 class AnswerBody(_Body):
@@ -63,6 +64,11 @@ class ForkBody(_Body):
 
 class ReplayBody(_Body):
     until: Turn | None = None
+
+
+class RerunBody(_Body):
+    from_turn: Annotated[int, Field(ge=1)] = 1
+    edit: dict[Name, Text] = Field({}, description="New texts, by the id of their message.")
 
 
 class Problem(TypedDict):
@@ -114,11 +120,19 @@ class Accepted(TypedDict):
     id: str
 
 
+class Checked(TypedDict):
+    turns: int
+    steps: int
+    open_turn: bool
+    model_changes: list[str]
+
+
 class Verdict(TypedDict):
     same: bool
     turn: int | None
     actor: str | None
     difference: str | None
+    checked: NotRequired[Checked]
 
 
 class Deleted(TypedDict):
@@ -131,7 +145,7 @@ def summary_of(ticket: Ticket) -> Summary:
         id=ticket.id,
         team=ticket.label,
         status=ticket.status,
-        reason=redact(ticket.reason or "", ticket.ending) if has_failed else ticket.reason,
+        reason=redact(ticket.ending, ticket.failed_in) if has_failed else ticket.reason,
         turns=ticket.turns,
         messages=ticket.messages,
         waiting=ticket.waiting,

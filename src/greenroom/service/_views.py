@@ -1,22 +1,25 @@
 """What the page shows of messages and states."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_core import StateCore
 
 from greenroom.state import Shown, TeamParts
+from greenroom.teams._internal import next_speakers
 
 _MOST_MARKDOWN = 50_000  # characters of one message
+_MOST_MARKS, _BRACKET = 10_000, 10
 _LAST_ITEMS = 5
 _FIRST_CHARACTERS = 2000
 
 
 class _Markdown(MarkdownIt):
     def __init__(self) -> None:
-        super().__init__("js-default", {"html": False, "breaks": True})
+        super().__init__("js-default", {"html": False, "breaks": True, "maxNesting": 20})
         self.disable("image")  # it becomes a link, which loads nothing until it is followed
+        self.disable("reference")  # a list of sources, each as `[1]: https://…`, would vanish
         self.core.ruler.push("alignment", _align_by_class)
 
     def validateLink(self, url: str) -> bool:
@@ -30,36 +33,35 @@ def _align_by_class(state: StateCore) -> None:
             token.attrs["class"] = str(style).removeprefix("text-align:")
 
 
-def render(transcript: Sequence[Shown]) -> list[list[str | None]]:
-    """For each message, each part of its content as HTML, or None where it is not text or is too long."""
+def render(transcript: Sequence[Shown], start: int, typed: Container[int]) -> list[list[str | None]]:
+    """For each message, each part of its content as HTML, or None where it is to be shown as it is."""
     markdown = _Markdown()
     rendered = []
-    for shown in transcript:
+    for index, shown in enumerate(transcript, start):
         content = shown.message.get("content")
         parts = content if isinstance(content, list) else [content]
-        fits = sum(len(part) for part in parts if isinstance(part, str)) <= _MOST_MARKDOWN
+        fits = index not in typed and _is_cheap("".join(part for part in parts if isinstance(part, str)))
         rendered.append([markdown.render(part) if fits and isinstance(part, str) else None for part in parts])
     return rendered
 
 
+def _is_cheap(text: str) -> bool:
+    """Parsing takes time for each mark, and for a bracket many times that."""
+    if len(text) > _MOST_MARKDOWN:
+        return False
+    return sum(map(text.count, "*_`~<>&|\\!]\n")) + _BRACKET * text.count("[") <= _MOST_MARKS
+
+
 def glance(state: Mapping[str, Any], chosen: list[str]) -> dict[str, Any]:
-    """The next speaker and each actor's state, at a size that does not grow with the conversation."""
+    """The next speakers and each actor's state, at a size that does not grow with the conversation."""
     if not state:
         return {"next": chosen, "manager": None, "participants": {}}
     team = TeamParts.split(state)
     return {
-        "next": chosen or _due(team),
+        "next": next_speakers(state, chosen),
         "manager": _shorten(team.manager),
         "participants": _shorten(team.participants),
     }
-
-
-def _due(team: TeamParts) -> list[str]:
-    """Who is to speak, in the kinds of team that know it before the turn."""
-    if isinstance(index := team.manager.get("next_speaker_index"), int):
-        return list(team.participants)[index : index + 1]
-    name = team.manager.get("pending_speaker") or team.manager.get("current_speaker")
-    return [name] if name else []
 
 
 def _shorten(value: Any) -> Any:

@@ -1,4 +1,4 @@
-// The HTTP API. The token travels only in a header, so event streams use fetch and not EventSource.
+// The HTTP API. The token travels only in a header.
 
 import { ask } from "./dialogs.js";
 import { h } from "./dom.js";
@@ -8,9 +8,27 @@ let signingIn = null;
 
 export const keepToken = (token) => sessionStorage.setItem(TOKEN, token);
 
+export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
+
+/** Drafts go with the token. */
+export function signOut() {
+  sessionStorage.clear();
+  history.replaceState(null, "", location.pathname);
+  location.reload();
+}
+
+/** Like `JSON.parse`, but an integer that a number would round is kept as it was written. */
+export function parse(text) {
+  if (!JSON.rawJSON || !/[^.\d]\d{16}/.test(text)) return JSON.parse(text);
+  return JSON.parse(text, (_, value, { source }) => (/^-?\d{16,}$/.test(source) ? JSON.rawJSON(source) : value));
+}
+
+export const query = (fields) =>
+  new URLSearchParams(Object.entries(fields).filter(([, value]) => value != null && value !== ""));
+
 export const pathOf = (id, rest = "") => `conversations/${encodeURIComponent(id)}${rest}`;
 
-export const linkTo = (id) => `#${new URLSearchParams({ c: id })}`;
+export const linkTo = (id, turn) => `#${query({ c: id, turn })}`;
 
 export const randomHex = (bytes) =>
   [...crypto.getRandomValues(new Uint8Array(bytes))].map((n) => n.toString(16).padStart(2, "0")).join("");
@@ -24,7 +42,7 @@ function signIn() {
   return signingIn;
 }
 
-async function send(path, { body, headers, ...options }) {
+export async function send(path, { body, headers, ...options }) {
   for (;;) {
     const token = sessionStorage.getItem(TOKEN);
     const reply = await fetch(path, {
@@ -45,40 +63,9 @@ async function send(path, { body, headers, ...options }) {
   }
 }
 
-export const get = async (path, signal) => (await send(path, { signal })).json();
+export const get = async (path, signal) => parse(await (await send(path, { signal })).text());
 
-export const post = async (path, body, headers) => (await send(path, { method: "POST", body, headers })).json();
+export const post = async (path, body, headers) =>
+  parse(await (await send(path, { method: "POST", body, headers })).text());
 
 export const remove = (path) => send(path, { method: "DELETE" });
-
-/** Calls `on(kind, data)` for each event, reconnecting until `signal` aborts or the server refuses. */
-export async function follow(id, signal, on) {
-  let last = "0";
-  while (!signal.aborted) {
-    try {
-      const reply = await send(pathOf(id, "/events"), { signal, headers: { "Last-Event-ID": last } });
-      for await (const event of events(reply)) {
-        if (signal.aborted) return;
-        last = event.id ?? last;
-        on(event.event, JSON.parse(event.data));
-      }
-    } catch (error) {
-      if (error.status && ![429, 502, 503, 504].includes(error.status)) throw error;
-    }
-    if (!signal.aborted) on("offline");
-    await new Promise((resolve) => setTimeout(resolve, 1000));
-  }
-}
-
-async function* events(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
-    const blocks = (rest + piece.value).split("\n\n");
-    rest = blocks.pop();
-    for (const block of blocks) {
-      const event = Object.fromEntries(block.split("\n").map((line) => line.match(/^(\w*):? ?(.*)/).slice(1)));
-      if (event.event) yield event;
-    }
-  }
-}

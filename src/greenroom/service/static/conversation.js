@@ -1,49 +1,70 @@
-// One conversation: follows its events, and draws it as it stood at the slider's turn.
+// One conversation: follows its events, and draws it as it stands or as it stood after a turn.
 
 import { Actors } from "./actors.js";
-import { follow, linkTo } from "./api.js";
+import { get, linkTo, pathOf } from "./api.js";
+import { AskCards } from "./asks.js";
 import { Controls } from "./controls.js";
-import { $, count, h } from "./dom.js";
-import { drawFlow } from "./flow.js";
+import { $, coalesced, count, dollars, duration, every, h, moment } from "./dom.js";
+import { body, heading } from "./message.js";
+import { follow } from "./stream.js";
 import { Thread } from "./thread.js";
 import { Transcript } from "./transcript.js";
 
 export class Conversation {
   thread = new Thread();
   summary = null;
-  #pinned = null; // the slider's turn, or null to keep up with the latest
+  /** The turn that is shown, or null to keep up with the latest. */
+  pinned;
+  #queued = [];
+  #newsAt = 0;
+  #isStale = false; // whether the timeline is behind the events
   #trouble = "";
   #frame = 0;
-  #closing = new AbortController();
+  #losing = new AbortController();
   #transcript;
   #actors;
   #controls;
+  #asks;
   #changed;
 
-  constructor(id, writable, changed) {
+  constructor(id, turn, writable, leaving, changed) {
     this.id = id;
-    this.signal = this.#closing.signal;
+    this.pinned = turn;
+    this.writable = writable;
+    const signal = (this.signal = AbortSignal.any([leaving, this.#losing.signal]));
+    signal.addEventListener("abort", () => cancelAnimationFrame(this.#frame));
     this.#changed = changed;
     this.#transcript = new Transcript(this);
     this.#actors = new Actors(this);
-    this.#controls = new Controls(this, writable);
+    this.#controls = new Controls(this);
+    this.#asks = new AskCards($("asks"), $("scroller"), { writable, signal });
     $("title").textContent = id;
-    $("turn").oninput = () => this.goTo($("turn").valueAsNumber);
+    $("turn").oninput = $("turn-number").onchange = ({ target }) => this.goTo(Math.floor(target.valueAsNumber) || 0);
     $("latest").onclick = () => this.goTo(null);
-    follow(id, this.signal, (kind, data) => this.#hear(kind, data)).catch((error) => this.#lose(error.message));
+    follow(id, signal, (kind, data) => this.#hear(kind, data)).catch((error) => this.#lose(error.message));
+    every(1000, signal, () => {
+      this.#drawEnding();
+      return this.#isStale && this.catchUp();
+    });
     this.#draw();
   }
 
   get turn() {
-    return this.#pinned ?? this.summary?.turns ?? 0;
+    return this.pinned ?? this.summary?.turns ?? 0;
   }
 
   get live() {
-    return this.#pinned === null;
+    return this.pinned === null;
+  }
+
+  /** The slider has one more stop than there are turns, if anything has happened since the last. */
+  get #lastStop() {
+    return (this.summary?.turns ?? 0) + (this.thread.hasTail ? 1 : 0);
   }
 
   goTo(turn) {
-    this.#pinned = turn === null || turn >= (this.summary?.turns ?? 0) ? null : turn;
+    this.pinned = turn === null || turn >= this.#lastStop ? null : Math.max(0, turn);
+    history.replaceState(null, "", linkTo(this.id, this.pinned));
     this.#transcript.stickToEnd();
     this.redraw();
   }
@@ -52,22 +73,42 @@ export class Conversation {
     if (!this.signal.aborted) this.#frame ||= requestAnimationFrame(() => this.#draw());
   }
 
-  close() {
-    this.#closing.abort();
-    cancelAnimationFrame(this.#frame);
+  /** Learns from the server which turn each message belongs to, and what became of each call. */
+  async catchUp() {
+    const { thread } = this;
+    const start = thread.settled;
+    const reply = await get(pathOf(this.id, `/timeline?start=${start}`), this.signal);
+    const sections = reply.sections.map((section, index) => ({ ...section, number: start + index }));
+    const all = [...thread.sections.slice(0, start), ...sections];
+    if (all.length >= thread.sections.length) thread.sections = all; // or a later reply has overtaken this
+    this.#queued = reply.queued;
+    this.#newsAt = Math.max(this.#newsAt, Date.now() - 1000 * reply.quiet_seconds);
+    if (!this.live && this.pinned >= this.#lastStop) this.goTo(null);
+    this.redraw();
   }
+
+  #keepUp = coalesced(async () => {
+    this.#isStale = await this.catchUp().then(
+      () => false,
+      () => true,
+    );
+  });
 
   #hear(kind, data) {
     if (kind === "message") {
-      this.thread.add(data);
+      this.thread.shown.push(data);
+      this.thread.hue(data.message.source);
       this.#transcript.dropDrafts(data.message.source);
     } else if (kind === "token") {
-      this.#transcript.extendDraft(data);
+      this.#newsAt = Date.now();
+      return this.#transcript.extendDraft(data);
     } else if (kind === "status") {
-      if (data.status !== this.summary?.status) this.#changed();
+      if (data.status !== this.summary?.status || data.waiting.length) this.#changed().catch(() => {});
       if (data.status !== "running") this.#transcript.dropDrafts();
       this.summary = data;
       this.#trouble = "";
+      this.#asks.update(data.waiting.map((ask) => ({ conversation: this.id, ask })));
+      this.#keepUp();
     } else if (kind === "deleted") {
       return this.#lose("This conversation was deleted.");
     } else if (kind === "offline") {
@@ -78,10 +119,11 @@ export class Conversation {
 
   #lose(why) {
     if (this.signal.aborted) return;
-    this.close();
+    this.#losing.abort();
     this.summary = null;
     this.#trouble = "unavailable";
     this.#draw();
+    $("asks").replaceChildren();
     $("facts").textContent = why;
     this.#changed();
   }
@@ -89,29 +131,52 @@ export class Conversation {
   #draw() {
     this.#frame = 0;
     const { summary, thread, live, turn } = this;
-    const end = live ? thread.shown.length : thread.lengthAt(turn);
     const status = this.#trouble || summary?.status || "loading";
     if ($("status").dataset.status !== status) $("status").dataset.status = $("status").textContent = status;
     $("facts").replaceChildren(...(summary ? facts(summary) : []));
-    $("turn").max = summary?.turns ?? 0;
-    $("turn").value = turn;
-    $("turn").style.setProperty("--done", `${(100 * turn) / (summary?.turns || 1)}%`);
-    const last = (summary?.turns ?? 0).toLocaleString();
-    $("position").textContent = `${turn.toLocaleString()} of ${last}`;
-    $("position").style.minWidth = `${2 * last.length + 3}ch`; // so that the slider keeps its size
+    $("turn").max = this.#lastStop;
+    $("turn").value = this.pinned ?? this.#lastStop;
+    $("turn").style.setProperty("--done", `${(100 * $("turn").value) / (this.#lastStop || 1)}%`);
+    if (document.activeElement !== $("turn-number")) $("turn-number").value = turn;
+    $("position").textContent = `of ${(summary?.turns ?? 0).toLocaleString()}`;
     $("latest").disabled = live;
-    const ended = live && ["idle", "failed"].includes(status);
-    $("ending").textContent = ended ? (summary.reason ?? "") : "";
-    $("ending").className = status;
+    $("asks").hidden = !live;
+    $("queue").replaceChildren(...this.#queued.flat().map((message) => queuedTask(message, thread)));
+    this.#drawEnding();
     this.#controls.draw();
     this.#actors.draw();
-    this.#transcript.draw(end);
-    drawFlow(thread, end, this.#actors.next);
+    this.#transcript.draw(thread.rowsAt(this.pinned));
+  }
+
+  #drawEnding() {
+    const { status, reason, due } = this.summary ?? {};
+    const texts = {
+      idle: () => reason,
+      failed: () => reason,
+      retrying: () => `${reason} The next try is at ${moment(due)}.`,
+      running: () => this.#wait(),
+    };
+    $("ending").textContent = texts[status]?.() ?? "";
+    $("ending").className = status ?? "";
+  }
+
+  #wait() {
+    const seconds = (Date.now() - this.#newsAt) / 1000;
+    if (!this.#newsAt || seconds < 2) return "";
+    this.#isStale = true; // a call starts with no event
+    const open = this.thread.sections[this.thread.settled];
+    const calls = open?.effects.filter(({ fate }) => fate === "running").map(({ name }) => name);
+    const names = calls?.length ? calls : open?.speakers;
+    return `Waiting ${duration(seconds)} for ${names?.join(", ") || "the team"}`;
   }
 }
 
-function facts({ team, usage, parent }) {
+const queuedTask = (message, thread) =>
+  h("article", { "--hue": thread.hue(message.source) }, heading(message.source, h("small", {}, "queued")), body(message));
+
+function facts({ team, owner, usage, cost_usd: cost, queued, parent }) {
   const tokens = `${count(usage.prompt_tokens, "token")} in, ${usage.completion_tokens.toLocaleString()} out`;
+  const parts = [owner, team, tokens, cost === null ? "cost unknown" : cost && dollars(cost), queued && `${queued} queued`];
   const origin = parent && [" · forked from ", h("a", { href: linkTo(parent.id) }, parent.id), ` at turn ${parent.turn}`];
-  return [`${team} · ${tokens}`, ...(origin ?? [])];
+  return [parts.filter(Boolean).join(" · "), ...(origin ?? [])];
 }

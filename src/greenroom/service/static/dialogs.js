@@ -3,36 +3,44 @@
 import { $, h } from "./dom.js";
 
 /** Shows a form. `submit` gets its values; if it throws, the form stays open and says why. */
-export function ask({ title, text, fields = [], verb }, submit) {
+export function ask({ title, text, body, fields = [], verb, wide }, submit) {
   const problem = h("p", { class: "problem", role: "alert" });
+  const confirm = verb && h("button", { class: "primary" }, verb);
   const form = h(
     "form",
     {},
     h("h2", {}, title),
     text && h("p", {}, text),
+    body,
     fields.map(([label, input]) => h("label", {}, label, input)),
     problem,
     h(
       "footer",
       {},
       h("button", { type: "button", class: "quiet", onclick: () => dialog.close() }, "Close"),
-      h("button", { class: "primary" }, verb),
+      confirm,
     ),
   );
-  const dialog = h("dialog", { "aria-label": title }, form);
+  const dialog = h("dialog", { "aria-label": title, class: wide && "wide" }, form);
   form.onsubmit = async (event) => {
     event.preventDefault();
+    if (confirm.disabled) return;
+    confirm.disabled = true;
+    problem.textContent = "";
     try {
       await submit(Object.fromEntries(new FormData(form)));
       dialog.close();
     } catch (error) {
       problem.textContent = error.message;
     }
+    confirm.disabled = false;
   };
   document.body.append(dialog);
   dialog.showModal();
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.remove())));
 }
+
+export const show = (title, ...body) => ask({ title, body, wide: true });
 
 let hiding;
 

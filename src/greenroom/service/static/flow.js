@@ -1,59 +1,81 @@
-// The actors in a ring, with an arrow wherever one spoke after another.
+// The team as a column of members, with inner teams indented, and an arc for each edge.
 
 import { $, count, initial, svg } from "./dom.js";
 
-const [WIDTH, HEIGHT, RADIUS] = [320, 280, 19];
-let drawn = "";
+const [WIDTH, ROW, RADIUS, LEFT, INDENT, MARGIN] = [320, 38, 12, 92, 22, 10];
+const CHARACTER = 7; // about the width of one
 
-export function drawFlow(thread, end, next) {
-  const { counts, last } = thread.flow(end);
-  const names = thread.speakers;
-  if (drawn === (drawn = JSON.stringify([names, [...counts], last, next]))) return;
-  const places = new Map(names.map((name, index) => [name, place(index, names.length)]));
-  const most = Math.max(...counts.values());
-  const edges = [...counts].map(([edge, times]) =>
+/** A graph has its own edges. Any other team shows who has spoken after whom, in `sections`. */
+export function drawFlow(chart, sections, next, thread) {
+  const isGraph = chart.edges.some(([from]) => !from.includes("/"));
+  const declared = chart.edges.map(([from, to, conditional]) => ({ from, to, conditional }));
+  const places = new Map(chart.members.map((path, at) => [path, [LEFT + INDENT * depth(path), MARGIN + ROW * (at + 0.5)]]));
+  const edges = [...declared, ...(isGraph ? [] : hops(sections))].filter(({ from, to }) => places.has(from) && places.has(to));
+  const label = ({ from, to, times }) => `${from} to ${to}${times ? `, ${count(times, "time")}` : ""}`;
+  const arcs = edges.map((edge) =>
     svg(
       "g",
-      { class: edge === last ? "edge last" : "edge", "--hue": thread.hue(edge.from) },
-      arrow(places.get(edge.from), places.get(edge.to), times, 1.2 + (1.3 * times) / most),
+      { class: edge.conditional ? "edge conditional" : "edge", "--hue": thread.hue(edge.from) },
+      svg("title", {}, label(edge)),
+      arc(places.get(edge.from), places.get(edge.to)),
     ),
   );
-  const nodes = names.map((name) => {
-    const [x, y] = places.get(name);
-    return svg(
-      "g",
-      { class: name === last?.to ? "node last" : "node", transform: `translate(${x} ${y})`, "--hue": thread.hue(name) },
-      svg("title", {}, name),
-      next.includes(name) && svg("circle", { class: "next", r: RADIUS + 5 }),
-      svg("circle", { r: RADIUS }),
-      svg("text", { class: "initial" }, initial(name)),
-      svg("text", { y: (y < HEIGHT / 2 - 1 ? -1 : 1) * (RADIUS + 16) }, name.length > 14 ? `${name.slice(0, 13)}…` : name),
-    );
+  const nodes = chart.members.map((path) => {
+    const inside = chart.members.filter((each) => each.startsWith(`${path}/`)).length;
+    return node(path, places.get(path), inside, next.includes(path), thread.hue(path));
   });
-  const told = [...counts].map(([{ from, to }, times]) => `${from} to ${to}, ${count(times, "time")}`);
-  $("flow").setAttribute("aria-label", told.join("; ") || "No messages have passed");
-  $("flow").replaceChildren(...edges, ...nodes);
+  $("flow-title").textContent = isGraph ? "Graph" : "Who spoke after whom";
+  $("flow").setAttribute("viewBox", `0 0 ${WIDTH} ${2 * MARGIN + ROW * nodes.length}`);
+  $("flow").setAttribute("aria-label", edges.map(label).join("; ") || "Nobody has spoken after another");
+  $("flow").replaceChildren(...arcs, ...nodes);
 }
 
-function place(index, size) {
-  if (size === 1) return [WIDTH / 2, HEIGHT / 2];
-  const angle = 2 * Math.PI * (index / size - 0.25 - (size % 2 ? 0 : 0.5 / size));
-  return [WIDTH / 2 + 108 * Math.cos(angle), HEIGHT / 2 + 92 * Math.sin(angle)];
+const depth = (path) => path.split("/").length - 1;
+
+function hops(sections) {
+  const found = new Map();
+  let before = [];
+  for (const { kind, speakers } of sections) {
+    if (kind === "load") before = [];
+    if (kind !== "turn" && kind !== "open") continue;
+    for (const from of before) {
+      for (const to of speakers.filter((name) => name !== from)) {
+        const key = JSON.stringify([from, to]);
+        found.set(key, { from, to, times: (found.get(key)?.times ?? 0) + 1 });
+      }
+    }
+    before = speakers;
+  }
+  return found.values();
 }
 
-/** Bent to one side, so that the arrow back does not cover it. */
-function arrow([x1, y1], [x2, y2], times, width) {
-  const bend = [(x1 + x2) / 2 + (y2 - y1) * 0.14, (y1 + y2) / 2 - (x2 - x1) * 0.14];
-  const toward = ([x, y], distance) => {
-    const length = Math.hypot(bend[0] - x, bend[1] - y);
-    return [x + ((bend[0] - x) * distance) / length, y + ((bend[1] - y) * distance) / length];
-  };
-  const [from, to] = [toward([x1, y1], RADIUS + 6), toward([x2, y2], RADIUS + 13)];
-  const [x, y] = [0, 1].map((axis) => (from[axis] + 2 * bend[axis] + to[axis]) / 4);
-  const degrees = (Math.atan2(to[1] - bend[1], to[0] - bend[0]) * 180) / Math.PI;
+function node(path, [x, y], inside, isNext, hue) {
+  const name = path.split("/").at(-1);
+  const room = Math.floor((WIDTH - x - RADIUS - 2 * MARGIN) / CHARACTER);
+  const half = Math.floor((room - 1) / 2); // long names often differ only at the end
+  const edge = RADIUS + 6;
+  const frame = { x: -edge, y: 1 - ROW / 2, width: WIDTH - x + edge - 6, height: ROW * (inside + 1) - 2, rx: 10 };
+  return svg(
+    "g",
+    { class: "node", "data-path": path, transform: `translate(${x} ${y})`, "--hue": hue },
+    svg("title", {}, path),
+    inside > 0 && svg("rect", frame),
+    isNext && svg("circle", { class: "next", r: RADIUS + 4 }),
+    svg("circle", { r: RADIUS }),
+    svg("text", { class: "initial" }, initial(name)),
+    svg("text", { class: "name", x: RADIUS + 10 }, name.length > room ? `${name.slice(0, half)}…${name.slice(-half)}` : name),
+  );
+}
+
+/** It leaves and arrives on the left, and swings wider the further it goes. */
+function arc([x1, y1], [x2, y2]) {
+  const isUp = y2 <= y1;
+  const swing = Math.min(LEFT - 8, 14 + 18 * Math.sqrt(Math.abs(y2 - y1) / ROW) + (isUp ? 18 : 0));
+  const shift = isUp ? -5 : 5; // so that the way back does not cover it
+  const from = [x1 - RADIUS - 5, y1 + shift];
+  const to = [x2 - RADIUS - 11, y2 - shift];
   return [
-    svg("path", { d: `M${from} Q${bend} ${to}`, "stroke-width": width }),
-    svg("polygon", { points: "-2,-4.5 7,0 -2,4.5", transform: `translate(${to}) rotate(${degrees})` }),
-    svg("text", { x, y }, times.toLocaleString()),
+    svg("path", { d: `M${from} C${from[0] - swing},${from[1]} ${to[0] - swing},${to[1]} ${to}` }),
+    svg("polygon", { points: "-1,-3.5 6,0 -1,3.5", transform: `translate(${to})` }),
   ];
 }

@@ -1,10 +1,11 @@
 // The list of conversations, the most recently changed first.
 
-import { get, linkTo } from "./api.js";
-import { $, coalesced, count, h } from "./dom.js";
+import { get, linkTo, query } from "./api.js";
+import { $, coalesced, count, every, h } from "./dom.js";
 
-const PAGE = 200;
+const PAGE = 100;
 const POLL_MS = 4000;
+const STATUSES = [...$("status-filter").options].map((option) => option.value);
 
 export class List {
   entries = [];
@@ -13,28 +14,35 @@ export class List {
   #drawn = "";
 
   constructor() {
-    $("filter").oninput = () => this.#draw();
+    $("filter").oninput = $("status-filter").onchange = () => {
+      this.#pages = 1;
+      this.refresh();
+    };
     $("filter").onkeydown = ({ key, target }) => {
-      if (key === "Enter" && target.value) location.hash = linkTo(this.#best(target.value));
+      if (key !== "Enter" || !target.value) return;
+      const matches = this.entries.filter(({ id }) => id.includes(target.value));
+      location.hash = linkTo(matches.length === 1 ? matches[0].id : target.value);
     };
     $("more").onclick = () => {
       this.#pages += 1;
       this.refresh();
     };
-    // While the server is away the list just stays as it was.
-    setInterval(() => document.hidden || this.refresh().catch(() => {}), POLL_MS);
+    // A search may pass over every id in the store, so it is not repeated unasked.
+    every(POLL_MS, null, () => filters().contains || this.refresh());
   }
 
   refresh = coalesced(async () => {
+    const wanted = { ...filters(), order: "newest", limit: PAGE };
     const entries = [];
     let after = null;
     for (let page = 0; page < this.#pages && (after || !page); page++) {
-      const reply = await get(`conversations?${new URLSearchParams({ limit: PAGE, ...(after && { after }) })}`);
+      const reply = await get(`conversations?${query({ ...wanted, after })}`);
       entries.push(...reply.conversations);
       after = reply.next;
     }
-    this.entries = entries.sort((a, b) => Date.parse(b.updated) - Date.parse(a.updated));
+    this.entries = entries;
     $("more").hidden = !after;
+    $("no-match").hidden = entries.length > 0;
     this.#draw();
   });
 
@@ -43,18 +51,8 @@ export class List {
     this.#draw();
   }
 
-  #matches() {
-    const wanted = $("filter").value.toLowerCase();
-    return this.entries.filter(({ id, team, status }) => `${id} ${team} ${status}`.toLowerCase().includes(wanted));
-  }
-
-  #best(typed) {
-    const matches = this.#matches();
-    return matches.length === 1 ? matches[0].id : typed;
-  }
-
   #draw() {
-    const rows = this.#matches().map((entry) => ({ ...entry, updated: ago(entry.updated) }));
+    const rows = this.entries.map((entry) => ({ ...entry, updated: ago(entry.updated) }));
     if (this.#drawn === (this.#drawn = JSON.stringify([rows, this.#selected]))) return;
     const focused = $("list").contains(document.activeElement) && document.activeElement.hash;
     $("list").replaceChildren(...rows.map((row) => item(row, row.id === this.#selected)));
@@ -62,13 +60,20 @@ export class List {
   }
 }
 
-function item({ id, team, status, turns, updated }, selected) {
+/** The name of a status, typed in the box, means that status. */
+function filters() {
+  const typed = $("filter").value.trim().toLowerCase();
+  if (typed && STATUSES.includes(typed)) return { status: typed };
+  return { status: $("status-filter").value, contains: typed };
+}
+
+function item({ id, team, status, turns, updated, owner }, selected) {
   const link = h(
     "a",
     { href: linkTo(id), "aria-current": selected && "page" },
     h("strong", {}, id),
     h("span", { class: "status", "data-status": status }, status),
-    h("small", {}, `${team} · ${count(turns, "turn")}`),
+    h("small", {}, [owner, team, count(turns, "turn")].filter(Boolean).join(" · ")),
     h("small", {}, updated),
   );
   return h("li", {}, link);

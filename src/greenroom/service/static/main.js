@@ -1,9 +1,11 @@
-// Starts the page, and shows the conversation that the address names.
+// Starts the page, and shows what the address names.
 
-import { get, keepToken, linkTo, pathOf, post, randomHex } from "./api.js";
+import { get, hasToken, keepToken, linkTo, pathOf, post, randomHex, signOut } from "./api.js";
 import { Conversation } from "./conversation.js";
 import { ask, complain, sendOnEnter } from "./dialogs.js";
 import { $, h } from "./dom.js";
+import { showDurable } from "./durable.js";
+import { Inbox } from "./inbox.js";
 import { List } from "./list.js";
 
 const address = () => new URLSearchParams(location.hash.slice(1));
@@ -17,40 +19,67 @@ function takeToken() {
   history.replaceState(null, "", `#${rest}`);
 }
 
+function pageAt(place) {
+  if (place.get("c")) return "conversation";
+  if (place.has("inbox")) return "inbox";
+  return place.has("actors") ? "durable" : "welcome";
+}
+
 function route() {
   takeToken();
-  const id = address().get("c");
-  shown?.close();
-  shown = id ? new Conversation(id, teams.length > 0, list.refresh) : null;
-  $("welcome").hidden = Boolean(id);
-  $("conversation").hidden = $("inspector").hidden = !id;
+  const place = address();
+  const page = pageAt(place);
+  const id = place.get("c");
+  const turn = /^\d+$/.test(place.get("turn")) ? Number(place.get("turn")) : null;
+  if (id && id === conversation?.id && !conversation.signal.aborted) return conversation.goTo(turn);
+  leaving.abort();
+  leaving = new AbortController();
+  conversation = page === "conversation" ? new Conversation(id, turn, writable, leaving.signal, refresh) : null;
+  if (page === "inbox") inbox.show(leaving.signal);
+  if (page === "durable") showDurable(place.get("actors"), writable, leaving.signal);
+  for (const each of ["welcome", "inbox", "durable", "conversation"]) $(each).hidden = each !== page;
+  for (const each of ["inbox", "durable"]) $(`to-${each}`).ariaCurrent = each === page ? "page" : null;
+  $("inspector").hidden = !conversation;
+  $("sign-out").hidden = !hasToken();
   document.title = id ? `${id} · greenroom` : "greenroom";
   list.select(id);
 }
 
-function startConversation() {
+async function startConversation() {
+  const { new_id: offered } = await get("session");
   const fields = [
     ["Task", h("textarea", { name: "task", rows: 4, required: true, onkeydown: sendOnEnter })],
     ["Team", h("select", { name: "team" }, teams.map((name) => h("option", { value: name }, name)))],
-    ["Id", h("input", { name: "id", required: true, value: randomHex(4) })],
+    ["Id", h("input", { name: "id", required: true, value: offered })],
   ];
   const key = randomHex(16);
   ask({ title: "New conversation", fields, verb: "Start" }, async ({ id, team, task }) => {
-    await post(pathOf(id, "/runs"), { team, task }, { "Idempotency-Key": key });
+    await post(pathOf(id, "/runs"), { team, task, new: true }, { "Idempotency-Key": key }).catch((error) => {
+      throw error.status === 404 ? new Error(`The id ${id} is taken, or is not yours to use.`) : error;
+    });
     location.hash = linkTo(id);
   });
 }
 
 addEventListener("unhandledrejection", (event) => complain(event.reason));
 takeToken();
-const teams = await get("teams");
+const { teams, actors: reachesActors } = await get("session");
+const writable = teams.length > 0;
 const list = new List();
-let shown = null;
+const inbox = new Inbox(writable);
+const refresh = () => Promise.all([list.refresh(), inbox.refresh()]);
+let conversation = null;
+let leaving = new AbortController();
 
-$("new").hidden = !teams.length;
+$("new").hidden = !writable;
 $("new").onclick = startConversation;
-if (teams.length) $("hint").textContent = "Pick a conversation to watch, or start a new one.";
+$("to-durable").hidden = !reachesActors;
+$("sign-out").onclick = signOut;
+$("inspect").onclick = $("close-inspector").onclick = () => {
+  $($("inspector").classList.toggle("open") ? "close-inspector" : "inspect").focus();
+};
+if (writable) $("hint").textContent = "Pick a conversation to watch, or start a new one.";
 addEventListener("hashchange", route);
-await list.refresh();
-if (!address().has("c") && list.entries.length === 1) history.replaceState(null, "", linkTo(list.entries[0].id));
+await refresh();
+if (!location.hash && list.entries.length === 1) history.replaceState(null, "", linkTo(list.entries[0].id));
 route();

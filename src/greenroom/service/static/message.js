@@ -1,6 +1,8 @@
 // One message as an element.
 
-import { h, initial } from "./dom.js";
+import { show } from "./dialogs.js";
+import { approvalNote, fateBadge } from "./fates.js";
+import { h, initial, pretty } from "./dom.js";
 
 // The only HTML that the page takes. The server made it from Markdown, with all raw HTML escaped.
 const policy = window.trustedTypes?.createPolicy("markdown", { createHTML: (html) => html });
@@ -10,21 +12,27 @@ const IMAGE_TYPES = { iVBOR: "png", "/9j/": "jpeg", R0lGO: "gif", UklGR: "webp" 
 export const heading = (source, ...facts) =>
   h("header", {}, h("span", { class: "avatar", "aria-hidden": true }, initial(source)), h("strong", {}, source), facts);
 
-export function messageElement(thread, index) {
-  const { turn, message } = thread.shown[index];
-  const before = thread.shown[index - 1];
-  const continues = before?.turn === turn && before.message.source === message.source;
+/** `effects` are those of its calls or results, by position. `edit`, if given, opens "edit and rerun". */
+export function messageElement({ turn, message }, { hue, continues, effects, edit }) {
   const { models_usage: usage, created_at: at } = message;
   const time = Date.parse(at) && h("time", { datetime: at, title: at }, clock.format(new Date(at)));
   const tokens = usage && `${usage.prompt_tokens.toLocaleString()} → ${usage.completion_tokens.toLocaleString()} tokens`;
+  const raw = () => show(`${message.type} from ${message.source}`, rawText(message), h("pre", {}, pretty(message)));
   return h(
     "article",
-    { class: continues && "continued", "data-turn": turn, "--hue": thread.hue(message.source) },
-    heading(message.source, h("small", {}, `turn ${turn}`), time || null),
-    body(message),
-    tokens && h("small", { class: "usage" }, tokens),
+    { class: continues && "continued", "data-turn": turn, "--hue": hue },
+    heading(message.source, tokens && h("small", { class: "usage" }, tokens), time || null),
+    body(message, effects),
+    h(
+      "menu",
+      {},
+      edit && h("button", { class: "quiet", onclick: edit }, "Edit and rerun"),
+      h("button", { class: "quiet", onclick: raw }, "Raw"),
+    ),
   );
 }
+
+const rawText = ({ content }) => typeof content === "string" && h("pre", {}, content);
 
 export function showMarkdown(element, rendered) {
   for (const part of element.querySelectorAll("[data-part]")) {
@@ -36,13 +44,16 @@ export function showMarkdown(element, rendered) {
   }
 }
 
-function body(message) {
+export function body(message, effects = {}) {
   const { type, content } = message;
   switch (type) {
     case "ToolCallRequestEvent":
-      return content.map((call) => tool("call", call.name, call.arguments));
+      return content.map((call, at) => [
+        tool("call", call.name, call.arguments, effects[at] && fateBadge(effects[at])),
+        effects[at]?.approval && approvalNote(effects[at].approval),
+      ]);
     case "ToolCallExecutionEvent":
-      return content.map((result) => tool(result.is_error ? "error" : "result", result.name, result.content));
+      return content.map((result, at) => tool(kindOf(result, effects[at]), result.name, result.content));
     case "ToolCallSummaryMessage":
       return h("div", { class: "text plain" }, content);
     case "CodeExecutionEvent":
@@ -62,6 +73,11 @@ function body(message) {
   }
 }
 
+function kindOf(result, effect) {
+  if (["denied", "expired"].includes(effect?.fate)) return effect.fate;
+  return result.is_error ? "error" : "result";
+}
+
 const aside = (text) => h("p", { class: "aside" }, text);
 
 function part(value, index) {
@@ -71,7 +87,7 @@ function part(value, index) {
 }
 
 // The text is shown as it came: parsing it as JSON would round long numbers.
-function tool(kind, name, text) {
-  const summary = h("summary", {}, h("em", {}, kind), h("strong", {}, name), h("code", {}, text.slice(0, 200)));
+function tool(kind, name, text, badge) {
+  const summary = h("summary", {}, h("em", {}, kind), h("strong", {}, name), h("code", {}, text.slice(0, 200)), badge);
   return h("details", { class: `tool ${kind}` }, summary, h("pre", {}, text));
 }

@@ -1,58 +1,59 @@
-// A conversation's messages, and what follows from them.
+// A conversation's messages, and the sections into which the server divides them.
 
 const HUES = [255, 158, 55, 320, 205, 20, 110, 290];
 
 export class Thread {
   /** Each `{turn, message}`. */
   shown = [];
+  sections = [];
   #hues = new Map();
-  #edges = new Map();
-  #hops = []; // each time that the word passed from one speaker to another
-  #speaker = null;
 
-  add(entry) {
-    const { source, type } = entry.message;
-    if (!type.startsWith("Select")) {
-      this.hue(source);
-      if (this.#speaker !== null && this.#speaker !== source) {
-        const key = JSON.stringify([this.#speaker, source]);
-        if (!this.#edges.has(key)) this.#edges.set(key, { from: this.#speaker, to: source });
-        this.#hops.push({ at: this.shown.length, edge: this.#edges.get(key) });
-      }
-      this.#speaker = source;
-    }
-    this.shown.push(entry);
+  /** How many sections can no longer change. */
+  get settled() {
+    return this.sections.length - (this.sections.at(-1)?.kind === "open" ? 1 : 0);
   }
 
-  get speakers() {
-    return [...this.#hues.keys()];
+  /** Whether anything has happened since the last turn ended. */
+  get hasTail() {
+    const last = this.sections.findLast(({ kind, start, end }) => kind !== "stop" || end > start);
+    return last !== undefined && last.kind !== "turn" && last !== this.sections[0];
   }
 
-  hue(name) {
+  hue(path) {
+    const name = path.split("/").at(-1);
     if (!this.#hues.has(name)) this.#hues.set(name, HUES[this.#hues.size % HUES.length]);
     return this.#hues.get(name);
   }
 
-  /** How many messages there were just after a turn. A later task has the same number, but came after. */
-  lengthAt(turn) {
-    let end = this.shown.findLastIndex((entry) => entry.turn <= turn) + 1;
-    while (turn > 0 && this.#isLaterTask(end - 1)) end -= 1;
-    return end;
+  /** All sections or, for a turn, those that were in the thread just after it. */
+  sectionsAt(turn) {
+    if (turn === null) return this.sections;
+    const isItsEnd = (each) => (turn ? each.kind === "turn" && each.turn === turn : each.kind === "task");
+    const upTo = this.sections.slice(0, this.sections.findIndex(isItsEnd) + 1);
+    const replacedAt = upTo.findLastIndex(({ kind }) => kind === "load");
+    return upTo.slice(Math.max(0, replacedAt)).filter(({ kind }) => kind !== "given_up");
   }
 
-  /** How often each edge was taken within the first `end` messages, and which was taken last. */
-  flow(end) {
-    const counts = new Map();
-    let last = null;
-    for (const { at, edge } of this.#hops) {
-      if (at >= end) break;
-      counts.set((last = edge), (counts.get(edge) ?? 0) + 1);
+  /** What the transcript holds: each a message's `index`, or the `head` or the `foot` of its section. */
+  rowsAt(turn) {
+    const rows = [];
+    const addMessages = (start, end, section) => {
+      for (let index = start; index < Math.min(end, this.shown.length); index++) rows.push({ index, section });
+    };
+    for (const section of this.sectionsAt(turn)) {
+      if (["turn", "open", "given_up"].includes(section.kind) || section.model_calls.length) {
+        rows.push({ part: "head", section });
+      }
+      addMessages(section.start, section.end, section);
+      if (["given_up", "load"].includes(section.kind)) rows.push({ part: "foot", section });
     }
-    return { counts, last };
+    if (turn === null) addMessages(this.sections.at(-1)?.end ?? 0, Infinity, null); // their section is on its way
+    return rows;
   }
 
-  #isLaterTask(index) {
-    const [before, entry] = [this.shown[index - 1], this.shown[index]];
-    return entry?.message.source === "user" && before?.turn === entry.turn && !before.message.type.endsWith("Event");
+  /** The effects since the last task. */
+  effectsOfRun() {
+    const task = this.sections.findLastIndex(({ kind }) => kind === "task");
+    return this.sections.slice(task + 1).flatMap(({ effects }) => effects);
   }
 }

@@ -2,17 +2,22 @@
 
 import { get, pathOf } from "./api.js";
 import { $, coalesced, h } from "./dom.js";
-import { heading, messageElement, showMarkdown } from "./message.js";
+import { heading, showMarkdown } from "./message.js";
+import { describe } from "./rows.js";
 
-const WINDOW = 40;
+const STEP = 60; // rows that are added at a time
+const MOST = 3 * STEP;
+const NEAR = 200; // pixels from an end of the window, at which it moves
 const MOST_AT_ONCE = 100; // the server's limit for Markdown
 
 export class Transcript {
   #view;
-  #elements = new Map(); // by the message's index
-  #plain = new Set(); // the indexes that still lack their Markdown
+  #rows = [];
+  #drawn = new Map(); // by the row's key, its `look` and its `element`
+  #plain = new Set(); // the indexes of messages that still lack their Markdown
   #drafts = new Map();
   #start = 0;
+  #size = STEP;
   #stuck = true;
 
   constructor(view) {
@@ -22,25 +27,26 @@ export class Transcript {
     const scroller = $("scroller");
     let top = 0;
     scroller.onscroll = () => {
-      const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-      if (atEnd || scroller.scrollTop < top) this.#stuck = atEnd;
+      const below = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
+      const isRising = scroller.scrollTop < top;
+      const atEnd = below < 40 && $("later").hidden;
+      if (atEnd || isRising) this.#stuck = atEnd;
+      if (isRising && !atEnd && scroller.scrollTop < NEAR && !$("earlier").hidden) this.#move(-1);
+      else if (!isRising && below < NEAR && !$("later").hidden) this.#move(1);
       top = scroller.scrollTop;
     };
     // Images and Markdown change heights after a draw.
     const observer = new ResizeObserver(() => this.#stuck && scroller.scrollTo(0, scroller.scrollHeight));
-    for (const id of ["scroller", "messages", "drafts", "ending"]) observer.observe($(id));
+    for (const id of ["scroller", "messages", "tail"]) observer.observe($(id));
     view.signal.addEventListener("abort", () => observer.disconnect());
-    $("earlier").onclick = () => {
-      const first = $("messages").firstElementChild;
-      this.#stuck = false;
-      this.#start = Math.max(0, this.#start - WINDOW);
-      this.draw(Math.max(...this.#elements.keys()) + 1);
-      first.scrollIntoView({ block: "center" });
-    };
+    $("earlier").onclick = () => this.#move(-1);
+    $("later").onclick = () => this.#move(1);
   }
 
   stickToEnd() {
     this.#stuck = true;
+    this.#size = STEP;
+    $("scroller").scrollTo(0, $("scroller").scrollHeight);
   }
 
   extendDraft({ draft, source, text }) {
@@ -62,34 +68,54 @@ export class Transcript {
     }
   }
 
-  draw(end) {
-    if (this.#stuck) this.#start = Math.max(0, end - WINDOW);
-    for (const [index, element] of this.#elements) {
-      if (index >= this.#start && index < end) continue;
+  draw(rows = this.#rows) {
+    const hadLast = this.#start + this.#size >= this.#rows.length;
+    this.#rows = rows;
+    if (this.#stuck) this.#start = Math.max(0, rows.length - this.#size);
+    else if (hadLast) this.#size = Math.min(MOST, Math.max(this.#size, rows.length - this.#start));
+    const wanted = rows.slice(this.#start, this.#start + this.#size).map((row) => describe(this.#view, row));
+    const looks = new Map(wanted.map(({ key, look }) => [key, look]));
+    for (const [key, { look, element }] of this.#drawn) {
+      if (looks.get(key) === look) continue;
       element.remove();
-      this.#elements.delete(index);
-      this.#plain.delete(index);
+      this.#drawn.delete(key);
+      this.#plain.delete(key);
     }
-    for (let index = end - 1; index >= this.#start; index--) {
-      if (this.#elements.has(index)) continue;
-      const element = messageElement(this.#view.thread, index);
-      this.#elements.set(index, $("messages").insertBefore(element, this.#elements.get(index + 1) ?? null));
-      if (element.querySelector("[data-part]")) this.#plain.add(index);
+    let following = null;
+    for (const { key, look, make } of wanted.reverse()) {
+      if (!this.#drawn.has(key)) {
+        const element = $("messages").insertBefore(make(), following);
+        this.#drawn.set(key, { look, element });
+        if (element.querySelector("[data-part]")) this.#plain.add(key);
+      }
+      following = this.#drawn.get(key).element;
     }
     $("earlier").hidden = this.#start === 0;
-    $("drafts").hidden = !this.#view.live;
-    if (this.#stuck) $("scroller").scrollTo(0, $("scroller").scrollHeight);
+    $("later").hidden = this.#start + this.#size >= rows.length;
+    $("tail").hidden = !this.#view.live || !$("later").hidden;
     this.#fetchMarkdown().catch(() => {}); // the text stays plain until the next draw
   }
 
+  /** Moves the window a step up or down, and keeps what is on screen where it is. */
+  #move(direction) {
+    const anchor = direction < 0 ? $("messages").firstElementChild : $("messages").lastElementChild;
+    const before = anchor.getBoundingClientRect().top;
+    const end = this.#start + this.#size + STEP;
+    this.#stuck = false;
+    this.#size = Math.min(MOST, this.#size + STEP);
+    this.#start = Math.max(0, direction < 0 ? this.#start - STEP : Math.min(end, this.#rows.length) - this.#size);
+    this.draw();
+    $("scroller").scrollBy(0, anchor.getBoundingClientRect().top - before);
+  }
+
   #fetchMarkdown = coalesced(async () => {
+    const { id, signal } = this.#view;
     while (this.#plain.size) {
       const start = Math.min(...this.#plain);
-      const limit = Math.min(MOST_AT_ONCE, Math.max(...this.#plain) - start + 1);
-      const { id, signal } = this.#view;
+      const limit = Math.min(MOST_AT_ONCE, Math.max(...this.#plain) + 1 - start);
       const rendered = await get(pathOf(id, `/markdown?start=${start}&limit=${limit}`), signal);
       for (let index = start; index < start + limit; index++) {
-        if (this.#plain.delete(index)) showMarkdown(this.#elements.get(index), rendered[index - start] ?? []);
+        if (this.#plain.delete(index)) showMarkdown(this.#drawn.get(index).element, rendered[index - start] ?? []);
       }
     }
   });

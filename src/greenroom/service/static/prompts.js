@@ -1,0 +1,31 @@
+// What a model was really sent, from the journal.
+
+import { get, pathOf } from "./api.js";
+import { show } from "./dialogs.js";
+import { count, h, pretty } from "./dom.js";
+
+export async function showPrompts(id, calls) {
+  const box = h("div", { class: "prompt" });
+  const options = calls.map(({ number, actor }, at) => h("option", { value: number }, `${at + 1}. ${actor || "manager"}`));
+  const choice = h("select", { "aria-label": "Model call", onchange: load }, options);
+
+  async function load() {
+    const number = choice.value;
+    const prompt = await get(pathOf(id, `/prompt?call=${number}`));
+    if (number === choice.value) box.replaceChildren(...parts(prompt));
+  }
+
+  await load();
+  show("What the model saw", choice, box);
+}
+
+function parts({ messages, tools, reply, ...settings }) {
+  const block = (title, content) => [h("h3", {}, title), h("pre", {}, typeof content === "string" ? content : pretty(content))];
+  const folded = (title, value) => h("details", {}, h("summary", {}, title), h("pre", {}, pretty(value)));
+  return [
+    folded(`Model and settings${settings.model?.model ? `: ${settings.model.model}` : ""}`, settings),
+    folded(count(tools?.length ?? 0, "tool"), tools ?? []),
+    ...messages.flatMap(({ type, source, content }) => block(source ? `${type} from ${source}` : type, content)),
+    ...block("Its reply", reply ? reply.content : "The call failed."),
+  ];
+}

@@ -1,0 +1,114 @@
+"""What the page is told, and who may be told it."""
+
+import pytest
+
+from greenroom.runtime import AgentId, BaseAgent
+from greenroom.service import ANY_OWNER
+from greenroom.state import TeamParts
+from greenroom.teams._internal import next_speakers
+from support.browser import serving
+from support.desk import concierge
+from support.served import Client
+
+
+class Keeper(BaseAgent):
+    durable = True
+
+    def __init__(self):
+        super().__init__("Keeps nothing.")
+
+    async def on_message_impl(self, message, ctx):
+        pass
+
+    async def save_state(self):
+        return {}
+
+    async def load_state(self, state):
+        pass
+
+
+async def actors(runtime):
+    await Keeper.register(runtime, "keeper", Keeper)
+    await runtime.schedule("later", "Wake up", AgentId("keeper", "k"), after=3600)
+
+
+def test_a_tenant_sees_no_ask_prompt_or_actor_of_another():
+    def owner(request):
+        return request.headers.get("x-tenant", ANY_OWNER)
+
+    with (
+        serving(owner=owner, actors=actors) as operator,
+        Client(operator.base_url, headers={"x-tenant": "acme"}) as acme,
+        Client(operator.base_url, headers={"x-tenant": "globex"}) as globex,
+    ):
+        [ask] = acme.finish("t", "careful")["waiting"]
+        call = acme.get("/conversations/t/timeline").json()["sections"][-1]["model_calls"][0]["number"]
+        for path in "timeline", "chart", "actors?full=clerk", f"prompt?call={call}", f"answers/{ask['id']}":
+            codes = [each.get(f"/conversations/t/{path}").status_code for each in (acme, operator, globex)]
+            assert codes == [200, 200, 404], path
+        assert globex.post("/conversations/t/rerun", json={}).status_code == 404
+        assert [len(each.get("/asks").json()["asks"]) for each in (acme, operator, globex)] == [1, 1, 0]
+        assert acme.get("/conversations/t/prompt?call=0").status_code == 404
+
+        assert [each["id"] for each in operator.get("/actors").json()["actors"]] == ["keeper/k"]
+        assert operator.get("/actor?id=hosted.careful/t").status_code == 404
+        assert operator.get("/actor?id=keeper").status_code == 422
+        assert [acme.get(path).status_code for path in ("/actors", "/actor?id=keeper/k")] == [403, 404]
+
+
+@pytest.mark.parametrize(
+    ("authorize", "codes"),
+    [
+        (lambda request, id: True, [200, 200, 404, 404]),
+        (lambda request, id, action: action in ("read", "send"), [403, 403, 404, 404]),
+        (
+            lambda request, id, action: action in ("read", "send", "inspect", "read_actor"),
+            [200, 403, 200, 403],
+        ),
+    ],
+)
+def test_prompts_reruns_and_actors_each_need_their_own_leave(authorize, codes):
+    with serving(authorize=authorize, actors=actors) as client:
+        client.finish("t", "echo")
+        call = client.get("/conversations/t/timeline?start=1").json()["sections"][0]["model_calls"][0]
+        replies = [
+            client.get(f"/conversations/t/prompt?call={call['number']}"),
+            client.post("/conversations/t/rerun", json={}),
+            client.get("/actor?id=keeper/k"),
+            client.post("/actor/retry?id=keeper/k&letter=1"),
+        ]
+        assert [each.status_code for each in replies] == codes
+
+
+def test_a_rerun_refuses_a_bad_edit_and_hides_a_models_error():
+    with serving() as client:
+        client.finish("t", "plain")
+        request = client.messages("t")[1]["id"]
+        for body, code in (
+            ({"edit": {request: "x"}}, 422),
+            ({"edit": {"none": "x"}}, 404),
+            ({"from_turn": 9}, 404),
+        ):
+            assert client.post("/conversations/t/rerun", json=body).status_code == code
+        client.finish("k", "locked_out")
+        reply = client.post("/conversations/k/rerun", json={})
+        assert (reply.status_code, reply.json()["detail"][:36]) == (
+            502,
+            "The model of oracle refused the key.",
+        )
+
+
+def test_text_that_is_slow_to_parse_stays_plain(client):
+    client.finish("t", "echo", "[" * 49_000)
+    assert client.get("/conversations/t/markdown").json() == [[None], [None]]
+
+
+async def test_a_handoff_that_autogen_left_pending_names_the_next_speaker(anyio_backend):
+    team = concierge()
+    await team.run(task="Hello")
+    state = await team.save_state()
+    manager = TeamParts.split(state).manager
+    handoff = next(at for at, each in enumerate(manager["message_thread"]) if each.get("target") == "desk")
+    manager.update(current_speaker="door", message_thread=manager["message_thread"][: handoff + 1])
+    await team.load_state(state)
+    assert next_speakers(state) == [(await team.run()).messages[0].source] == ["desk"]
