@@ -4,6 +4,7 @@ import io
 import json
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import PIL.Image
@@ -15,9 +16,9 @@ from greenroom.agents.messages import MultiModalMessage, TextMessage
 from greenroom.agents.models import Image
 from greenroom.runtime import AgentId, MessageContext, RoutedAgent, message_handler
 from greenroom.service import create_app
-from greenroom.state import open_store
-from greenroom.teams import RoundRobinGroupChat
-from support.browser import button, in_thread, record, serving, speaker, visit
+from greenroom.state import TeamParts, open_store
+from greenroom.teams import RoundRobinGroupChat, Swarm
+from support.browser import boxes, button, in_thread, record, serving, speaker, visit
 from support.desk import RuleModel
 from support.served import SECRET, TASK, TEAMS, Server, hosting
 
@@ -208,11 +209,8 @@ def test_a_graph_shows_its_own_edges_its_inner_team_and_who_is_ready(page, clien
     expect(page.locator("#flow")).to_have_accessible_name(
         "plan to left; plan to right; plan to review; left to merge; right to merge; review to merge"
     )
-    frame = page.locator("[data-path=review] rect").bounding_box()
-    inner, outer = (
-        page.locator(f"g[data-path='{path}']").bounding_box() for path in ("review/judge", "merge")
-    )
-    assert frame["y"] < inner["y"] < frame["y"] + frame["height"] < outer["y"]
+    frame, inner, outer = boxes(page, "#flow rect, g[data-path='review/judge'], g[data-path=merge]")
+    assert frame["top"] < inner["top"] < frame["bottom"] < outer["top"]
 
 
 def test_twelve_long_names_neither_overlap_nor_look_alike(page, client):
@@ -220,11 +218,9 @@ def test_twelve_long_names_neither_overlap_nor_look_alike(page, client):
     record("t", RoundRobinGroupChat(agents, max_turns=12), "Go")
     names = visit(page, client, "c=t").locator("#flow .name")
     expect(names).to_have_count(12)
-    *boxes, frame = page.evaluate(
-        "[...document.querySelectorAll('#flow .name'), flow].map((each) => each.getBoundingClientRect().toJSON())"
-    )
-    assert all(above["bottom"] <= below["top"] for above, below in zip(boxes, boxes[1:], strict=False))
-    assert max(box["right"] for box in boxes) <= frame["right"]
+    frame, *labels = boxes(page, "#flow, #flow .name")
+    assert all(above["bottom"] <= below["top"] for above, below in pairwise(labels))
+    assert max(label["right"] for label in labels) <= frame["right"]
     assert len(set(names.all_text_contents())) == 12
 
 
@@ -262,6 +258,26 @@ def test_a_saved_state_with_sorted_keys_has_its_own_next_speaker_and_no_made_up_
         expect(page.locator("#next")).to_have_text("abe")
         expect(page.locator("article")).to_have_count(3)
         expect(page.locator("time")).to_have_count(0)
+        page.close()
+
+
+def test_a_saved_swarm_with_a_pending_handoff_names_whom_a_load_picks(page):
+    def swarm():
+        door = AssistantAgent("door", RuleModel(lambda _: [("transfer_to_desk", {})]), handoffs=["desk"])
+        return Swarm([door, speaker("desk")], max_turns=1)
+
+    async def save_as_autogen_does():
+        await (team := swarm()).run(task="Hello")
+        state = await team.save_state()
+        TeamParts.split(state).manager["current_speaker"] = "door"
+        Path("team.json").write_text(json.dumps(state))
+        await (loaded := swarm()).load_state(state)
+        return (await loaded.run()).messages[0].source
+
+    assert in_thread(save_as_autogen_does) == "desk"
+    assert '"current_speaker": "door"' in Path("team.json").read_text()
+    with Server("team.json") as viewer:
+        expect(visit(page, viewer.client, "c=state").locator("#next")).to_have_text("desk")
         page.close()
 
 

@@ -4,10 +4,7 @@ import pytest
 
 from greenroom.runtime import AgentId, BaseAgent
 from greenroom.service import ANY_OWNER
-from greenroom.state import TeamParts
-from greenroom.teams._internal import next_speakers
 from support.browser import serving
-from support.desk import concierge
 from support.served import Client
 
 
@@ -101,14 +98,3 @@ def test_a_rerun_refuses_a_bad_edit_and_hides_a_models_error():
 def test_text_that_is_slow_to_parse_stays_plain(client):
     client.finish("t", "echo", "[" * 49_000)
     assert client.get("/conversations/t/markdown").json() == [[None], [None]]
-
-
-async def test_a_handoff_that_autogen_left_pending_names_the_next_speaker(anyio_backend):
-    team = concierge()
-    await team.run(task="Hello")
-    state = await team.save_state()
-    manager = TeamParts.split(state).manager
-    handoff = next(at for at, each in enumerate(manager["message_thread"]) if each.get("target") == "desk")
-    manager.update(current_speaker="door", message_thread=manager["message_thread"][: handoff + 1])
-    await team.load_state(state)
-    assert next_speakers(state) == [(await team.run()).messages[0].source] == ["desk"]

@@ -25,6 +25,12 @@ def button(within, name):
     return within.get_by_role("button", name=name, exact=True)
 
 
+def boxes(page, selector):
+    """Measured in one go, since a redraw replaces the elements."""
+    script = "css => Array.from(document.querySelectorAll(css), e => e.getBoundingClientRect().toJSON())"
+    return page.evaluate(script, selector)
+
+
 def visit(page, client, fragment=""):
     page.goto(f"{str(client.base_url).rstrip('/')}/#{fragment}")
     return page

@@ -6,9 +6,10 @@ import { $, coalesced, count, h, initial, pretty } from "./dom.js";
 import { drawFlow } from "./flow.js";
 
 export class Actors {
+  /** The paths of those who speak next, or now. */
+  next = [];
   #view;
   #chart = { members: [], edges: [] };
-  #next = [];
   #asked = "";
   #open = new Set(); // the paths that are unfolded, which stay so from turn to turn
 
@@ -21,7 +22,7 @@ export class Actors {
 
   draw() {
     const { summary, pinned, thread } = this.#view;
-    drawFlow(this.#chart, thread.sectionsAt(pinned), this.#next, thread);
+    drawFlow(this.#chart, thread.sectionsAt(pinned), this.next, thread);
     const wanted = `${pinned ?? [summary?.messages, summary?.status]} ${thread.sections.length}`;
     if (!summary || wanted === this.#asked) return;
     this.#asked = wanted;
@@ -33,8 +34,8 @@ export class Actors {
     const { next, manager, participants } = await get(pathOf(id, `/actors?${query({ turn })}`), signal);
     // A saved state has its actors only at its end, but its turns say who spoke.
     const following = thread.sections.find((each) => each.kind === "turn" && each.turn === turn + 1);
-    this.#next = manager ? next : (following?.speakers ?? []);
-    const chips = this.#next.map((name) => h("span", { class: "chip", "--hue": thread.hue(name) }, name));
+    this.next = manager ? next : (following?.speakers ?? []);
+    const chips = this.next.map((name) => h("span", { class: "chip", "--hue": thread.hue(name) }, name));
     $("next").replaceChildren(...(chips.length ? chips : ["Decided when the turn starts"]));
     $("actors-title").textContent = turn === null ? "Actors" : `Actors after turn ${turn.toLocaleString()}`;
     const focused = document.activeElement.dataset.path;

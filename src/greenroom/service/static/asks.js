@@ -179,7 +179,8 @@ class Card {
     } catch (error) {
       this.#isSending = false;
       if ([404, 409].includes(error.status)) await this.learnFate();
-      throw this.settledAt ? new Error(`Your answer was not taken. ${this.#outcome.textContent}`) : error;
+      if (this.settledAt) error.message = `Your answer was not taken. ${this.#outcome.textContent}`;
+      throw error;
     }
   }
 

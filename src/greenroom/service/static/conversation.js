@@ -166,8 +166,8 @@ export class Conversation {
     this.#isStale = true; // a call starts with no event
     const open = this.thread.sections[this.thread.settled];
     const calls = open?.effects.filter(({ fate }) => fate === "running").map(({ name }) => name);
-    const names = calls?.length ? calls : open?.speakers;
-    return `Waiting ${duration(seconds)} for ${names?.join(", ") || "the team"}`;
+    const names = calls?.length ? calls : this.#actors.next;
+    return `Waiting ${duration(seconds)} for ${names.join(", ") || "the team"}`;
   }
 }
 

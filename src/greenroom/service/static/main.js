@@ -61,7 +61,10 @@ async function startConversation() {
   });
 }
 
-addEventListener("unhandledrejection", (event) => complain(event.reason));
+addEventListener("unhandledrejection", (event) => {
+  complain(event.reason);
+  if (event.reason.status || event.reason.name === "AbortError") event.preventDefault(); // not the page's fault
+});
 takeToken();
 const { teams, actors: reachesActors } = await get("session");
 const writable = teams.length > 0;
