@@ -1,6 +1,7 @@
 """What a client is told when something fails: the cause, but no text from a team's code or a database."""
 
 import logging
+import re
 
 from fastapi import HTTPException
 
@@ -21,6 +22,7 @@ from greenroom.teams import AgentError, InboxFullError, KeyReusedError, TaskRefu
 logger = logging.getLogger("greenroom.service")
 
 _SEE_LOG = "The server's log has the details."
+_AGENT_ERROR = re.compile(r"\w+: .* \(in ([^()]+)\)", re.S)
 _MODEL_CAUSES = {
     "ModelAuthenticationError": "{} refused the key.",
     "ModelRateLimitError": "{} is over its rate limit or its quota.",
@@ -58,7 +60,7 @@ def explain(error: Exception) -> HTTPException:
     return HTTPException(500, f"The request failed with {type(error).__name__}. {_SEE_LOG}")
 
 
-def redact(kind: str | None, agent: str | None = None) -> str:
+def plain_cause(kind: str | None, agent: str | None = None) -> str:
     """Why a run failed, from its error's class. The error's own text may quote a key or a password."""
     if kind in _MODEL_CAUSES:
         return f"{_MODEL_CAUSES[kind].format(f'The model of {agent}' if agent else 'The model')} {_SEE_LOG}"
@@ -67,10 +69,16 @@ def redact(kind: str | None, agent: str | None = None) -> str:
     return f"{agent or 'The run'} failed{f' with {kind}' if kind else ''}. {_SEE_LOG}"
 
 
+def redact(failure: str, kind: str | None = None) -> str:
+    """The plain cause, for a caller that has the failure's text and not its agent."""
+    known = _AGENT_ERROR.fullmatch(failure)
+    return plain_cause(kind, known[1] if known else None)
+
+
 def redact_error(error: Exception) -> str:
     if isinstance(error, AgentError):
-        return redact(type(error.__cause__ or error).__name__, error.agent)
-    return redact(type(error).__name__)
+        return plain_cause(type(error.__cause__ or error).__name__, error.agent)
+    return plain_cause(type(error).__name__)
 
 
 def too_many(what: str, limit: int) -> HTTPException:

@@ -13,7 +13,7 @@ from greenroom.state import Ask, Status
 from greenroom.teams import Ticket
 from greenroom.teams._internal import IfBusy
 
-from ._errors import redact
+from ._errors import plain_cause
 
 
 def _printable(text: str) -> str:
@@ -145,7 +145,7 @@ def summary_of(ticket: Ticket) -> Summary:
         id=ticket.id,
         team=ticket.label,
         status=ticket.status,
-        reason=redact(ticket.ending, ticket.failed_in) if has_failed else ticket.reason,
+        reason=plain_cause(ticket.ending, ticket.failed_in) if has_failed else ticket.reason,
         turns=ticket.turns,
         messages=ticket.messages,
         waiting=ticket.waiting,
