@@ -14,19 +14,28 @@ State = Mapping[str, Any]
 
 
 @dataclass(slots=True)
+class ChartEdge:
+    source: str
+    target: str
+    conditional: bool
+
+
+@dataclass(slots=True)
 class Chart:
     """Each member is a path, such as `review/critic` for one in the inner team `review`."""
 
     members: list[str] = field(default_factory=list)
-    edges: list[tuple[str, str, bool]] = field(default_factory=list)
-    """Of its graphs: the source, the target, and whether there is a condition."""
+    edges: list[ChartEdge] = field(default_factory=list)
+    """Of its graphs."""
 
 
 def chart_of(team: BaseGroupChat, prefix: str = "") -> Chart:
     chart = Chart()
     if isinstance(team, GraphFlow):
         for name, node in team._greenroom_graph.nodes.items():
-            chart.edges += [(prefix + name, prefix + each.target, each.is_conditional) for each in node.edges]
+            chart.edges += [
+                ChartEdge(prefix + name, prefix + each.target, each.is_conditional) for each in node.edges
+            ]
     for member in team._participants:
         chart.members.append(prefix + member.name)
         if isinstance(member, BaseGroupChat):

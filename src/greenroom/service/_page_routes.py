@@ -10,18 +10,17 @@ import anyio.to_thread
 from fastapi import APIRouter, Depends, HTTPException, Query
 
 from greenroom.agents.models import ModelError
-from greenroom.state import Approval, ConversationSummary, Recording, TeamParts, UnknownConversationError
+from greenroom.state import Approval, DamagedJournalError, Recording, TeamParts, UnknownConversationError
 from greenroom.state.journal._internal import Section, Timeline, prompt_of
 from greenroom.teams import AgentError, rerun
 from greenroom.teams._internal import Chart, actor_of, chart_of, members, read_inbox
 
 from . import _shapes as shapes
 from ._errors import logger, redact_error
-from ._routes import _ONE, Here, Id, PathName, _id_for
+from ._routes import _ONE, After, Here, Id, PathName, _id_for
 from ._shapes import Reply
 from ._views import glance, render
 
-_SCAN = 200  # waiting conversations that are read at a time
 _timelines = WeakKeyDictionary[Recording, Timeline]()
 
 router = APIRouter(responses={"4XX": {"model": shapes.Problem}})
@@ -40,27 +39,19 @@ async def session(here: Here) -> dict[str, Any]:
 
 
 @router.get("/asks", response_model=dict[str, Any])
-async def asks(here: Here, limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Reply:
-    """The open asks of the `limit` newest conversations that wait, and whether there are `more`."""
-    store, access, after = here.backend.store, here.access, ""
-    waiting: list[ConversationSummary] = []
-    while len(waiting) <= limit:
-        page = await store.conversations(
-            status="waiting", owner=access.named_owner, newest=True, after=after, limit=_SCAN
-        )
-        waiting += [each for each in page if await access.may_list(each.id, each.owner)]
-        if len(page) < _SCAN:
-            break
-        after = page[-1].cursor
+async def asks(here: Here, after: After = "", limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Reply:
+    """The open asks of `limit` conversations that wait, newest first. Pass `next` as `after`."""
+    waiting, following = await here.listing(after, limit, "", {"status": "waiting", "newest": True})
     found = []
-    for each in waiting[:limit]:
+    for each in waiting:
         try:
-            overview = await store.overview(each.id)
-        except UnknownConversationError:
+            overview = await here.backend.store.overview(each.id)
+        except (UnknownConversationError, DamagedJournalError):
             continue
-        if overview.status == "waiting" and overview.owner == each.owner:
-            found += [{"conversation": each.id, "team": each.label, "ask": ask} for ask in overview.waiting]
-    return Reply({"asks": found, "more": len(waiting) > limit})
+        if overview.status == "waiting" and overview.owner == each.owner:  # the id may have been used again
+            about = {"conversation": each.id, "team": each.label, "owner": each.owner}
+            found += [{**about, "ask": ask} for ask in overview.waiting]
+    return Reply({"asks": found, "next": following})
 
 
 @router.get(f"{_ONE}/answers/{{ask}}", response_model=dict[str, Any])

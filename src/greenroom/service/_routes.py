@@ -34,6 +34,25 @@ class Visit:
     async def summary(self, id: str, status: int = 200) -> Reply:
         return Reply(shapes.summary_of(await self.backend.host.get(id)), status)
 
+    async def listing(
+        self, after: str, limit: int, contains: str, filters: dict[str, Any]
+    ) -> tuple[list[ConversationSummary], str | None]:
+        """A page of the conversations that it may read, and the cursor of the next."""
+        found: list[ConversationSummary] = []
+        filters = filters | {"owner": filters.get("owner") or self.access.named_owner}
+        size = limit + 1
+        while len(found) <= limit:
+            try:
+                page = await self.backend.store.conversations(**filters, after=after, limit=size)
+            except ValueError as error:
+                raise HTTPException(422, str(error)) from None
+            matches = (each for each in page if contains.casefold() in each.id.casefold())
+            found += [each for each in matches if await self.access.may_list(each.id, each.owner)]
+            if len(page) < size:
+                break
+            after, size = page[-1].cursor, _SCAN
+        return found[:limit], found[limit - 1].cursor if len(found) > limit else None
+
 
 async def _visit(request: Request) -> Visit:
     visit: Visit = await request.app._visit(request)
@@ -43,6 +62,7 @@ async def _visit(request: Request) -> Visit:
 
 
 Here = Annotated[Visit, Depends(_visit)]
+After = Annotated[str, Query(max_length=250, pattern=r"^[^\x00]*$")]
 PathName = Annotated[str, Path(min_length=1, max_length=200)]
 
 
@@ -87,31 +107,18 @@ async def conversations(
     team: Name | None = None,
     contains: Annotated[str, Query(max_length=200, description="Part of the id, in any case.")] = "",
     order: Literal["id", "newest"] = "id",
-    after: Annotated[str, Query(max_length=250, pattern=r"^[^\x00]*$")] = "",
+    after: After = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Reply:
     """In order of id, or of latest activity. For the next page, pass `next` as `after`."""
-    found: list[ConversationSummary] = []
-    filters: dict[str, Any] = {"status": status, "owner": owner or here.access.named_owner, "team": team}
-    size = limit + 1
-    while len(found) <= limit:
-        try:
-            page = await here.backend.store.conversations(
-                **filters, newest=order == "newest", after=after, limit=size
-            )
-        except ValueError as error:
-            raise HTTPException(422, str(error)) from None
-        matches = (each for each in page if contains.casefold() in each.id.casefold())
-        found += [each for each in matches if await here.access.may_list(each.id, each.owner)]
-        if len(page) < size:
-            break
-        after, size = page[-1].cursor, _SCAN
+    filters = {"status": status, "owner": owner, "team": team, "newest": order == "newest"}
+    found, following = await here.listing(after, limit, contains, filters)
     entries = [
         {"team": each.label}
         | {name: getattr(each, name) for name in ("id", "status", "turns", "updated", "owner", "parent")}
-        for each in found[:limit]
+        for each in found
     ]
-    return Reply({"conversations": entries, "next": found[limit - 1].cursor if len(found) > limit else None})
+    return Reply({"conversations": entries, "next": following})
 
 
 @router.delete("/conversations")

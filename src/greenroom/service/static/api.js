@@ -65,6 +65,18 @@ export async function send(path, { body, headers, ...options }) {
 
 export const get = async (path, signal) => parse(await (await send(path, { signal })).text());
 
+/** The first `pages` of a listing, whose items are under `key`, and whether there are `more`. */
+export async function getPages(path, fields, key, pages, signal) {
+  const items = [];
+  let after = null;
+  do {
+    const reply = await get(`${path}?${query({ ...fields, after })}`, signal);
+    items.push(...reply[key]);
+    after = reply.next;
+  } while (after && --pages);
+  return { items, more: after !== null };
+}
+
 export const post = async (path, body, headers) =>
   parse(await (await send(path, { method: "POST", body, headers })).text());
 

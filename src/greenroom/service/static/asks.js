@@ -43,16 +43,16 @@ export class AskCards {
     every(1000, signal, () => this.#sweep());
   }
 
-  /** `open` is all that is open now, each as `{conversation, ask}`. A new card goes last. */
+  /** `open` is all that is open now, each as `{conversation, owner, ask}`. A new card goes last. */
   update(open) {
     const ids = new Set(open.map(({ ask }) => ask.id));
     for (const [id, card] of this.#cards) {
       card.isListed = ids.has(id);
       if (!card.isListed) card.learnFate().catch(() => {}); // the next sweep asks again
     }
-    for (const { conversation, ask } of open.filter(({ ask }) => !this.#cards.has(ask.id))) {
-      const card = new Card(conversation, ask, this.#options);
-      this.#cards.set(ask.id, card);
+    for (const entry of open.filter(({ ask }) => !this.#cards.has(ask.id))) {
+      const card = new Card(entry, this.#options);
+      this.#cards.set(entry.ask.id, card);
       this.#sizes.observe(this.#box.appendChild(card.element));
       this.#holdStill();
       if (!this.#options.linked && [...this.#cards.values()].find((each) => !each.settledAt) === card) {
@@ -91,7 +91,7 @@ class Card {
   #outcome = h("p", { class: "outcome", role: "status", tabindex: -1 });
   #clearDraft;
 
-  constructor(conversation, ask, { writable, linked }) {
+  constructor({ conversation, owner, ask }, { writable, linked }) {
     this.#ask = ask;
     this.#path = pathOf(conversation, `/answers/${encodeURIComponent(ask.id)}`);
     const field =
@@ -111,6 +111,7 @@ class Card {
         {},
         h("h2", { role: linked ? null : "alert" }, `${ask.actor} ${TITLES[ask.kind]}`),
         linked && h("a", { href: linkTo(conversation) }, conversation),
+        owner && h("small", {}, owner),
         ask.expires && h("small", {}, `expires ${moment(ask.expires)}`),
       ),
       h("p", { class: `question ${ask.kind}`, tabindex: 0 }, ask.prompt),

@@ -1,6 +1,6 @@
 // The store's durable actors: a list, or one with its state, mail, schedules and dead letters.
 
-import { get, post, query } from "./api.js";
+import { get, getPages, post, query } from "./api.js";
 import { ask } from "./dialogs.js";
 import { $, every, h, moment, pretty } from "./dom.js";
 
@@ -11,10 +11,13 @@ export async function showDurable(id, writable, signal) {
   let pages = 1;
 
   async function draw() {
-    const data = id ? await get(`actor?${query({ id })}`, signal) : await listing(pages, signal);
+    const data = id ? await get(`actor?${query({ id })}`, signal) : await getPages("actors", {}, "actors", pages, signal);
     if (drawn === (drawn = JSON.stringify(data))) return;
-    const more = () => draw((pages += 1));
-    $("durable").replaceChildren(title, ...(id ? actor(data, writable && retry) : overview(data, more)).flat());
+    const loadMore = () => {
+      pages += 1;
+      return draw();
+    };
+    $("durable").replaceChildren(title, ...(id ? actor(data, writable && retry) : overview(data, loadMore)).flat());
   }
 
   function retry({ id: letter, message }) {
@@ -31,20 +34,10 @@ export async function showDurable(id, writable, signal) {
   await draw();
 }
 
-async function listing(pages, signal) {
-  const all = { actors: [], next: null };
-  for (let page = 0; page < pages && (all.next || !page); page++) {
-    const { actors, next } = await get(`actors?${query({ after: all.next })}`, signal);
-    all.actors.push(...actors);
-    all.next = next;
-  }
-  return all;
-}
-
-function overview({ actors, next }, more) {
+function overview({ items, more }, loadMore) {
   const link = (id) => h("a", { href: `#${query({ actors: id })}` }, id);
-  const rows = actors.map((each) => [link(each.id), each.mail, each.schedules, each.dead_letters]);
-  const rest = next ? [h("button", { class: "quiet", onclick: more }, "Load more")] : [];
+  const rows = items.map((each) => [link(each.id), each.mail, each.schedules, each.dead_letters]);
+  const rest = more ? [h("button", { class: "quiet", onclick: loadMore }, "Load more")] : [];
   return [table(["Actor", "Mail", "Schedules", "Dead letters"], rows), ...rest];
 }
 
@@ -52,7 +45,7 @@ function actor({ state, mail, schedules, messages, dead_letters: dead }, retry) 
   const part = (title, columns, records, cells) => [h("h2", {}, title), table(columns, records.map(cells))];
   const value = ({ type, data }) => [`${type} `, h("code", {}, JSON.stringify(data))];
   return [
-    [h("h2", {}, "State"), h("pre", {}, pretty(state))],
+    [h("h2", {}, "State"), state === null ? h("p", {}, "None is saved.") : h("pre", {}, pretty(state))],
     part("Dead letters", ["Message", "Failed", "With", ""], dead, (each) => [
       value(each.message),
       moment(each.at),
@@ -77,6 +70,6 @@ function actor({ state, mail, schedules, messages, dead_letters: dead }, retry) 
 
 function table(columns, rows) {
   if (!rows.length) return h("p", {}, "None.");
-  const line = (tag, cells) => h("tr", {}, cells.map((cell) => h(tag, {}, cell)));
+  const line = (tag, cells) => h("tr", {}, cells.map((cell, at) => h(tag, { "data-column": columns[at] }, cell)));
   return h("table", {}, line("th", columns), rows.map((cells) => line("td", cells)));
 }

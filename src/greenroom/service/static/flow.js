@@ -2,13 +2,13 @@
 
 import { $, count, initial, svg } from "./dom.js";
 
-const [WIDTH, ROW, RADIUS, LEFT, INDENT, MARGIN] = [320, 38, 12, 92, 22, 10];
+const [WIDTH, ROW, RADIUS, LEFT, INDENT, MARGIN] = [310, 44, 14, 92, 22, 10];
 const CHARACTER = 7; // about the width of one
 
 /** A graph has its own edges. Any other team shows who has spoken after whom, in `sections`. */
 export function drawFlow(chart, sections, next, thread) {
-  const isGraph = chart.edges.some(([from]) => !from.includes("/"));
-  const declared = chart.edges.map(([from, to, conditional]) => ({ from, to, conditional }));
+  const isGraph = chart.edges.some(({ source }) => !source.includes("/"));
+  const declared = chart.edges.map(({ source: from, target: to, conditional }) => ({ from, to, conditional }));
   const places = new Map(chart.members.map((path, at) => [path, [LEFT + INDENT * depth(path), MARGIN + ROW * (at + 0.5)]]));
   const edges = [...declared, ...(isGraph ? [] : hops(sections))].filter(({ from, to }) => places.has(from) && places.has(to));
   const label = ({ from, to, times }) => `${from} to ${to}${times ? `, ${count(times, "time")}` : ""}`;
@@ -71,9 +71,8 @@ function node(path, [x, y], inside, isNext, hue) {
 function arc([x1, y1], [x2, y2]) {
   const isUp = y2 <= y1;
   const swing = Math.min(LEFT - 8, 14 + 18 * Math.sqrt(Math.abs(y2 - y1) / ROW) + (isUp ? 18 : 0));
-  const shift = isUp ? -5 : 5; // so that the way back does not cover it
-  const from = [x1 - RADIUS - 5, y1 + shift];
-  const to = [x2 - RADIUS - 11, y2 - shift];
+  const from = [x1 - RADIUS - 5, y1 + 6]; // apart, so that no arrow's head lies on another's tail
+  const to = [x2 - RADIUS - 11, y2 - 6];
   return [
     svg("path", { d: `M${from} C${from[0] - swing},${from[1]} ${to[0] - swing},${to[1]} ${to}` }),
     svg("polygon", { points: "-1,-3.5 6,0 -1,3.5", transform: `translate(${to})` }),

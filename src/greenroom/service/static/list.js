@@ -1,6 +1,6 @@
 // The list of conversations, the most recently changed first.
 
-import { get, linkTo, query } from "./api.js";
+import { getPages, linkTo } from "./api.js";
 import { $, coalesced, count, every, h } from "./dom.js";
 
 const PAGE = 100;
@@ -33,16 +33,10 @@ export class List {
 
   refresh = coalesced(async () => {
     const wanted = { ...filters(), order: "newest", limit: PAGE };
-    const entries = [];
-    let after = null;
-    for (let page = 0; page < this.#pages && (after || !page); page++) {
-      const reply = await get(`conversations?${query({ ...wanted, after })}`);
-      entries.push(...reply.conversations);
-      after = reply.next;
-    }
-    this.entries = entries;
-    $("more").hidden = !after;
-    $("no-match").hidden = entries.length > 0;
+    const { items, more } = await getPages("conversations", wanted, "conversations", this.#pages);
+    this.entries = items;
+    $("more").hidden = !more;
+    $("no-match").hidden = items.length > 0;
     this.#draw();
   });
 
