@@ -2,6 +2,7 @@
 
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
+from functools import partial
 
 import anyio
 import pytest
@@ -171,6 +172,28 @@ async def test_another_host_stops_a_run_and_its_agent_keeps_the_call(hosting, ho
         await other.wait("t")
         assert (await said(other), desk.gate.unwound) == (["slow", "next", "echo next"], True)
         assert "outcome is unknown" in str(await other.store.state_at("t"))
+
+
+async def test_a_repeated_key_neither_answers_nor_cancels_nor_carries_on_again(hosting):
+    async with hosting(desk := Desk()) as host:
+        await host.send("t", "refund")
+        [ask] = (await host.wait("t")).waiting
+        for _ in range(2):
+            await host.answer("t", ask.id, False, idempotency_key="k")
+            await host.wait("t")
+        for _ in range(2):
+            await host.carry_on("t", idempotency_key="k")
+            assert (await host.wait("t")).turns == 2
+        await host.cancel("t", idempotency_key="k")
+        await host.send("t", "slow")
+        await desk.gate.reached.wait()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(partial(host.cancel, "t", idempotency_key="k"))
+            await anyio.sleep(1)
+            assert not desk.gate.unwound
+            desk.gate.open()
+        await host.wait("t")
+        assert (await said(host))[-1] == "At last"
 
 
 async def test_a_signal_ends_a_wait_or_is_kept_for_one(hosting):
