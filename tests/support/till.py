@@ -5,7 +5,7 @@ from pathlib import Path
 
 from greenroom.agents import AssistantAgent, UserProxyAgent
 from greenroom.agents.models import FunctionExecutionResultMessage
-from greenroom.agents.tools import FunctionTool
+from greenroom.agents.tools import AgentTool, FunctionTool
 from greenroom.service import Limits, create_app
 from greenroom.teams import RoundRobinGroupChat
 from support.desk import RuleModel
@@ -53,10 +53,16 @@ def interview():
     return RoundRobinGroupChat([host, UserProxyAgent("guest"), greeter, closer], max_turns=4)
 
 
+def boss():
+    helper = AssistantAgent("helper", RuleModel(lambda _: "Found it"))
+    model = RuleModel(lambda _: [("helper", {"task": "Look for it"})])
+    return RoundRobinGroupChat([AssistantAgent("boss", model, tools=[AgentTool(helper)])], max_turns=1)
+
+
 @contextmanager
 def serving(protocol, limits=None, store="runs.db", **options):
     """In this process. Gives a client of the service's own routes, and the address."""
-    teams = {team.__name__: team for team in (till, parrot, interview, teller, fragile)}
+    teams = {team.__name__: team for team in (till, parrot, interview, boss, teller, fragile)}
     limits = Limits(shutdown_seconds=0.1, **limits or {})
     with hosting(create_app(teams, store=store, protocols=[protocol], limits=limits, **options)) as client:
         yield client, str(client.base_url).rstrip("/")

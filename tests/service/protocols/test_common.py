@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 
 from greenroom.service import create_app
-from support.served import read, until
+from support.served import Server, hosting, read, until
 from support.till import paid, parrot, serving
 
 
@@ -47,7 +49,8 @@ def from_both(workers, request):
         return list(pool.map(lambda worker: worker.post(**request).text, workers * 3))
 
 
-each_protocol = pytest.mark.parametrize("protocol", ["ag-ui", "a2a", "openai"])
+PROTOCOLS = ["ag-ui", "a2a", "openai"]
+each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 
 
 @each_protocol
@@ -89,6 +92,28 @@ def test_a_client_that_went_away_gets_the_reply_when_it_asks_again(protocol):
         assert read("story.calls") == "."
 
 
+def test_a_shutdown_ends_each_reply_in_an_error():
+    options = [word for name in PROTOCOLS for word in ("--protocol", name)]
+    requests = [call(name, "teller", name) for name in PROTOCOLS]
+    requests.append(call("openai", "teller", "whole"))
+    requests[-1]["json"]["stream"] = False
+    with Server("support.served:teller", *options) as server, ThreadPoolExecutor(4) as pool:
+        replies = pool.map(lambda request: server.client.post(**request), requests)
+        until(lambda: read("story.calls") == "....")
+        server.process.terminate()
+        for reply in replies:
+            assert "send the request again" in reply.text.strip().splitlines()[-1]
+        assert "Traceback" not in server.log
+
+
+@each_protocol
+def test_the_task_of_an_agent_that_is_a_tool_is_not_shown_as_a_reply(protocol):
+    with serving(protocol) as (client, _):
+        for _ in "live", "read back":
+            text = client.post(**call(protocol, "boss", "c")).text
+            assert "Found it" in text and not re.search('": ?"Look', text)  # which a call's arguments escape
+
+
 @each_protocol
 def test_bad_input_is_refused_by_its_cause_and_leaves_nothing(protocol):
     with serving(protocol) as (client, _):
@@ -125,6 +150,32 @@ def test_the_token_and_the_limits_apply(protocol):
         Path("story").touch()
         Path("ending").touch()
         assert client.settled("story")["turns"] == 1  # though its client has gone
+
+
+@each_protocol
+def test_a_yes_after_its_ask_has_expired_pays_nothing(protocol):
+    with serving(protocol, approval_timeout=1) as (client, _):
+        asked = client.post(**call(protocol, "till", "c", "Refund 7")).text
+        until(lambda: client.summary("c")["status"] == "idle")
+        ask = re.search(r'(?:\(ask |"messageId": ?"|"interrupts":\[{"id":")(\w{32})', asked)[1]
+        late = client.post(**approval(protocol, "c", ask, asked)).text
+        assert re.search("has expired|not waiting for input|settled already", late)
+    assert paid() == []
+
+
+def test_a_mounted_app_names_its_own_address_and_can_serve_another_origin():
+    service = create_app({"parrot": parrot}, store="runs.db", token="key", protocols=PROTOCOLS)
+    service.add_middleware(CORSMiddleware, ["http://localhost:3000"], ["POST"], ["Authorization"])
+    app = FastAPI(lifespan=service.lifespan)
+    app.mount("/agents", service)
+    with hosting(app) as client:
+        client.base_url, client.headers["Origin"] = f"{client.base_url}/agents/", "http://localhost:3000"
+        assert client.options("/ag-ui/parrot", headers={"Access-Control-Request-Method": "POST"}).is_success
+        client.headers["Authorization"] = "Bearer key"
+        reply = client.post(**call("ag-ui", "parrot", "c"))
+        assert "RUN_FINISHED" in reply.text and "Access-Control-Allow-Origin" in reply.headers
+        card = client.get("/a2a/parrot/.well-known/agent-card.json").json()
+        assert card["supportedInterfaces"][0]["url"] == f"{client.base_url}a2a/parrot"
 
 
 def test_a_wrong_choice_of_protocols_is_refused(monkeypatch):

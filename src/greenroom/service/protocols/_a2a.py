@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from a2a.server.context import ServerCallContext
 from a2a.server.jsonrpc_models import JSONParseError
@@ -19,12 +19,11 @@ from greenroom.agents.models import Image
 from greenroom.teams._internal import Exchange
 
 from .._errors import explain
-from .._events import EventStream
 from .._routes import Here, Visit
-from .._shapes import Reply
+from .._shapes import Reply, as_json
 from ._a2a_tasks import Update, needs_naming, task_id, task_view, updates
 from ._door import Door, caller, digest, require_team
-from ._requests import checked_json, while_connected
+from ._requests import STOPPING, ReplyStream, checked_json, while_connected
 from ._text import answer_of, image_of, question, task_of
 
 router = APIRouter()
@@ -55,7 +54,7 @@ async def card(team: str, here: Here, request: Request) -> Response:
 async def call(team: str, here: Here, request: Request) -> Response:
     require_team(here, team)
     try:
-        await checked_json(request)
+        body = await checked_json(request)
     except HTTPException as problem:
         if problem.status_code != 400:
             raise
@@ -63,7 +62,9 @@ async def call(team: str, here: Here, request: Request) -> Response:
     dispatcher = JsonRpcDispatcher(_Handler(here, team))
     response = await while_connected(request, lambda: dispatcher.handle_requests(request))
     if isinstance(response, EventSourceResponse):
-        return EventStream(here.backend, response.body_iterator)
+        farewell = build_error_response(body.get("id"), errors.InternalError(message=STOPPING))
+        events = cast(AsyncGenerator[Any], response.body_iterator)
+        return ReplyStream(here.backend, events, {"event": "error", "data": as_json(farewell)})
     return response
 
 

@@ -1,6 +1,6 @@
 """AG-UI. A thread is a conversation, and an ask is an interrupt."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
@@ -14,11 +14,10 @@ from greenroom.state import AlreadyAnsweredError, Approval, Ask
 from greenroom.teams._internal import Exchange
 
 from .._errors import explain
-from .._events import EventStream
 from .._routes import Here
 from ._ag_ui_events import Translator
 from ._door import Door, digest, require_team
-from ._requests import parsed
+from ._requests import STOPPING, ReplyStream, parsed
 from ._text import image_of, task_of
 
 router = APIRouter()
@@ -45,7 +44,8 @@ async def run(team: str, here: Here, request: Request) -> Response:
             if (problem := explain(error)).status_code not in (409, 422):
                 raise problem from None
             events = _refusal(problem)
-    return EventStream(here.backend, _encoded(body, events))
+    farewell = EventEncoder().encode(ui.RunErrorEvent(message=STOPPING, code="503")).encode()
+    return ReplyStream(here.backend, _encoded(body, events), farewell)
 
 
 async def _begin(door: Door, body: ui.RunAgentInput) -> tuple[Exchange, int]:
@@ -213,7 +213,7 @@ async def _refusal(problem: HTTPException) -> AsyncIterator[ui.BaseEvent]:
     yield ui.RunErrorEvent(message=problem.detail, code=str(problem.status_code))
 
 
-async def _encoded(body: ui.RunAgentInput, events: AsyncIterator[ui.BaseEvent]) -> AsyncIterator[bytes]:
+async def _encoded(body: ui.RunAgentInput, events: AsyncIterator[ui.BaseEvent]) -> AsyncGenerator[bytes]:
     encode = EventEncoder().encode
     yield encode(ui.RunStartedEvent(thread_id=body.thread_id, run_id=body.run_id)).encode()
     try:

@@ -11,7 +11,7 @@ from greenroom.state import Ask
 from greenroom.teams._internal import Token
 
 from ._door import Message
-from ._text import text_of
+from ._text import USER, text_of
 
 
 @dataclass(slots=True)
@@ -100,7 +100,7 @@ class Translator:
                             id=f"{id}.{number}", tool_call_id=entry[2].id, content=result["content"]
                         )
                     )
-        elif text := _shown_text(message):
+        elif (text := _shown_text(message)) and not (source == USER and self._open_calls):
             made.append(ui.AssistantMessage(id=id, name=source, content=text))
         self._messages += made
         return made

@@ -1,7 +1,7 @@
 """OpenAI's chat completions. A team is a model."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Any, Literal
 from uuid import uuid4
@@ -14,12 +14,11 @@ from pydantic import BaseModel
 from greenroom.teams._internal import Token
 
 from .._errors import explain
-from .._events import EventStream
 from .._routes import Here, Visit
 from .._shapes import Reply, as_json
 from ._door import Door, Message, require_team
 from ._openai_chats import Chat, ChatMessage, Start, asking
-from ._requests import parsed, while_connected
+from ._requests import STOPPING, ReplyStream, parsed, while_connected
 from ._text import Replies
 
 router = APIRouter(prefix="/v1")
@@ -79,7 +78,8 @@ async def _complete(visit: Visit, request: Request) -> Response:
     response: Response
     if body.stream:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        response = EventStream(visit.backend, _chunks(writer, about, with_usage))
+        farewell = {"data": as_json(_error(HTTPException(503, STOPPING)))}
+        response = ReplyStream(visit.backend, _chunks(writer, about, with_usage), farewell)
     else:
         message = {"role": "assistant", "content": "".join([text async for text in writer.texts()])}
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
@@ -159,7 +159,7 @@ class _Writer:
         return gap + text
 
 
-async def _chunks(writer: _Writer, about: dict[str, Any], with_usage: bool) -> AsyncIterator[dict[str, str]]:
+async def _chunks(writer: _Writer, about: dict[str, Any], with_usage: bool) -> AsyncGenerator[dict[str, str]]:
     def chunk(**fields: Any) -> dict[str, str]:
         made = ChatCompletionChunk(**about, object="chat.completion.chunk", **fields)
         return {"data": as_json(made.to_dict())}

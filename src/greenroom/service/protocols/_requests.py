@@ -1,17 +1,46 @@
-"""Reading a request, and noticing that its client has gone."""
+"""Reading a request, and ending its reply if the client or the server goes away."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any, TypeVar
 
 import anyio
 from fastapi import HTTPException, Request
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
+from sse_starlette.event import ensure_bytes
+from sse_starlette.sse import AppStatus
+from starlette.types import Message, Receive, Scope, Send
+
+from .._backend import Backend
+from .._events import EventStream
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
+STOPPING = "The server is shutting down. The run is kept, so send the request again."
 _MOST_VALUES = 30_000  # checking a megabyte of tiny ones would hold every other request up for seconds
+
+
+class ReplyStream(EventStream):
+    """Cut short by a shutdown, it ends in `farewell`. A client takes a clean end for a whole reply."""
+
+    def __init__(self, backend: Backend, events: AsyncGenerator[Any, None], farewell: Any) -> None:
+        self._farewell = ensure_bytes(farewell, "\n")
+        super().__init__(backend, self._to_the_end(events))
+
+    async def _to_the_end(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+        async with aclosing(events):
+            async for event in events:
+                yield event
+        self._farewell = b""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_farewell(message: Message) -> None:
+            is_last = message["type"] == "http.response.body" and not message.get("more_body")
+            await send({**message, "body": self._farewell} if is_last else message)
+
+        await super().__call__(scope, receive, send_with_farewell)
 
 
 async def checked_json(request: Request) -> Any:
@@ -40,18 +69,26 @@ async def parsed(request: Request, shape: type[Body]) -> Body:
 
 
 async def while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
-    """Stop waiting for a reply once nobody is there to take it. The run goes on."""
+    """Stop waiting for a reply once the client has gone or the server is stopping. The run goes on."""
     await request.body()
     results: list[T] = []
     failure: Exception = HTTPException(499, "The client has gone")
 
-    async def watch() -> None:
+    async def watch_client() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         tasks.cancel_scope.cancel()
 
+    async def watch_server() -> None:
+        nonlocal failure
+        while not AppStatus.should_exit:
+            await anyio.sleep(0.5)
+        failure = HTTPException(503, STOPPING, {"Retry-After": "1"})
+        tasks.cancel_scope.cancel()
+
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(watch)
+        tasks.start_soon(watch_client)
+        tasks.start_soon(watch_server)
         try:
             results.append(await work())
         except Exception as error:  # raised below, where no group wraps it

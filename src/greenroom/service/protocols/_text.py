@@ -11,8 +11,11 @@ from greenroom.state import Ask
 
 from ._door import Message
 
+USER = "user"
+"""The source of a task, even of one that an agent gives to another that is its tool."""
 
-def task_of(parts: Sequence[str | Image], source: str = "user") -> BaseChatMessage:
+
+def task_of(parts: Sequence[str | Image], source: str = USER) -> BaseChatMessage:
     if not any(not isinstance(part, str) or part.strip() for part in parts):
         raise HTTPException(422, "The message is empty")
     texts = [part for part in parts if isinstance(part, str)]
@@ -42,10 +45,10 @@ def text_of(message: Message) -> str:
 
 
 class Replies:
-    """Picks out what the team says to a person, which leaves out that person's own answers."""
+    """Picks out what the team says to a person, which leaves out what the user says."""
 
     def __init__(self, earlier: Iterable[Message] = ()) -> None:
-        self._people: set[str] = set()
+        self._people: set[str] = {USER}
         for message in earlier:
             self.text_of(message)
 
