@@ -13,14 +13,14 @@ from playwright.sync_api import expect
 
 from greenroom.agents import AssistantAgent
 from greenroom.agents.messages import MultiModalMessage, TextMessage
-from greenroom.agents.models import Image
+from greenroom.agents.models import CreateResult, Image, ReplayChatCompletionClient, RequestUsage
 from greenroom.runtime import AgentId, MessageContext, RoutedAgent, message_handler
 from greenroom.service import create_app
 from greenroom.state import TeamParts, open_store
 from greenroom.teams import RoundRobinGroupChat, Swarm
 from support.browser import boxes, button, in_thread, record, serving, speaker, visit
 from support.desk import RuleModel
-from support.served import SECRET, TASK, TEAMS, Server, hosting
+from support.served import SECRET, TASK, TEAMS, Server, gate, hosting
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -308,6 +308,17 @@ def test_a_draft_is_kept_and_a_task_sent_while_rewound_goes_to_a_fork(page, clie
     assert client.summary("a")["turns"] == 2
 
 
+def test_each_turn_shows_its_cost_and_the_conversation_their_sum(page, client):
+    def priced(name, cost):
+        usage = RequestUsage(7, 3, cost_usd=cost)
+        reply = CreateResult(finish_reason="stop", content="Done.", usage=usage, cached=False)
+        return AssistantAgent(name, ReplayChatCompletionClient([reply]))
+
+    record("t", RoundRobinGroupChat([priced("a", 0.0125), priced("b", 1.5)], max_turns=2), "Go")
+    expect(visit(page, client, "c=t").locator(".divider span")).to_have_text(["$0.0125", "$1.50"])
+    expect(page.locator("#facts")).to_contain_text("14 tokens in, 6 out · $1.51")
+
+
 def test_a_refused_key_has_a_plain_cause_and_a_retry(page, client):
     client.finish("t", "locked_out")
     expect(visit(page, client, "c=t").locator("#ending")).to_contain_text(
@@ -335,6 +346,7 @@ class Account(RoutedAgent):
     async def deposit(self, message: Deposit, ctx: MessageContext) -> None:
         if not Path("mended").exists():
             raise PermissionError(SECRET)
+        await gate("bank")
         self.cents += message.cents
 
     async def save_state(self):
@@ -344,7 +356,7 @@ class Account(RoutedAgent):
         self.cents = state["cents"]
 
 
-def test_a_durable_actor_shows_its_schedules_and_its_dead_letter_is_retried(page):
+def test_a_durable_actor_shows_its_mail_and_schedules_and_its_dead_letter_is_retried(page):
     async def actors(runtime):
         await Account.register(runtime, "account", Account)
         await runtime.schedule("now", Deposit(5), AgentId("account", "ann"), after=0)
@@ -360,5 +372,8 @@ def test_a_durable_actor_shows_its_schedules_and_its_dead_letter_is_retried(page
         Path("mended").touch()
         button(page, "Retry").click()
         button(page.get_by_role("dialog"), "Retry").click()
+        mail = page.locator("#durable h2:text('Mail') + table")
+        expect(mail).to_contain_text('Deposit {"cents":5}')
+        Path("bank").touch()
         expect(page.locator("#durable pre")).to_contain_text('"cents": 5')
         page.close()

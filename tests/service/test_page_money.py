@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from greenroom.service import ANY_OWNER
 from support.browser import LONG_ORDER, button, paid, serving, visit
+from support.served import Client, Server
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -127,6 +129,63 @@ def test_a_call_that_hangs_shows_the_wait_and_may_have_run_once_it_is_cancelled(
     expect(page.locator(".notice li", has_text="refund(")).to_contain_text("may have run")
     expect(page.get_by_role("log")).to_contain_text("And order 8")
     expect(page.locator("#queue")).to_be_empty()
+
+
+def test_an_open_page_outlives_a_kill_of_the_server_and_pays_once(page):
+    with Server("support.browser:payer") as first:
+        first.client.finish("t", "payer")
+        button(card(visit(page, first.client, "c=t"), 1000), "Approve").click()
+        expect(card(page, 1000).locator(".outcome")).to_have_text("Approved")
+        card(page, 2000).get_by_label("Reason").fill("Checked")
+    expect(page.locator("#status")).to_have_text("reconnecting")
+    button(card(page, 2000), "Approve").click()
+    expect(page.locator("#toast")).to_contain_text("The server did not reply.")
+    with Server("support.browser:payer", port=first.client.base_url.port):
+        expect(page.locator("#status")).to_have_text("waiting")
+        button(card(page, 2000), "Approve").click()
+        expect(page.locator("#status")).to_have_text("idle")
+        expect(page.locator(".approval-note")).to_have_text(["Approved", "Approved: Checked"])
+        expect(page.locator(".tool.call .fate")).to_have_text(["ran", "ran"])
+        page.close()
+    assert sorted(paid()) == ["1 1000", f"{LONG_ORDER} 2000"]
+
+
+def test_a_tenant_starts_with_the_offered_id_and_approves_only_its_own(page):
+    def tenant(request):
+        return request.headers.get("x-tenant", ANY_OWNER)
+
+    with (
+        serving(owner=tenant, user=lambda _: "max") as operator,
+        Client(operator.base_url, headers={"x-tenant": "globex"}) as globex,
+    ):
+        globex.finish("theirs", "payer")
+        page.set_extra_http_headers({"x-tenant": "acme"})
+        expect(visit(page, operator, "c=theirs").locator("#facts")).to_contain_text("no conversation")
+        button(page, "New").click()
+        page.get_by_role("dialog").get_by_label("Team").select_option("payer")
+        page.get_by_role("dialog").get_by_label("Task").fill("One is small")
+        button(page, "Start").click()
+        page.get_by_role("link", name="Inbox 1").click()
+        expect(page.locator("#inbox .ask small")).to_have_text(["acme"])
+        button(page.locator("#inbox"), "Approve").click()
+        page.locator("#inbox .ask a").click()
+        expect(page.locator(".approval-note")).to_have_text("Approved by max")
+        expect(page.locator("#list li")).to_have_count(1)
+        expect(page.get_by_role("link", name="Actors")).to_be_hidden()
+        assert len(globex.summary("theirs")["waiting"]) == 2
+        page.close()
+
+
+def test_the_inbox_reaches_past_its_first_page(page, client):
+    for id in "old", "new":
+        client.finish(id, "payer", "One is small")
+    page.route("**/asks?*", lambda route: route.continue_(url=f"{route.request.url}&limit=1"))
+    links = visit(page, client, "inbox").locator("#inbox .ask a")
+    expect(links).to_have_text(["new"])
+    expect(page.locator("#ask-count")).to_have_text("1+")
+    button(page, "Load more").click()
+    expect(links).to_have_text(["new", "old"])
+    expect(button(page, "Load more")).to_be_hidden()
 
 
 def test_seven_tabs_load_and_the_first_still_approves(page, client):

@@ -137,9 +137,10 @@ class Client(httpx2.Client):
 class Server:
     """`greenroom serve ARGS` in the current folder. With no ARGS it serves all of `TEAMS`."""
 
-    def __init__(self, *args, store="runs.db", token=""):
+    def __init__(self, *args, store="runs.db", token="", port=0):
         args = args or [f"support.served:{name}" for name in TEAMS]
-        self._command = [sys.executable, "-m", "greenroom", "serve", *args, "--store", store, "--port", "0"]
+        self._command = [sys.executable, "-m", "greenroom", "serve", *args, "--store", store]
+        self._command += ["--port", str(port)]
         self._token, self._log = token, Path(f"server-{id(self)}.log").resolve()
 
     @property

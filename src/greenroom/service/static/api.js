@@ -42,10 +42,15 @@ function signIn() {
   return signingIn;
 }
 
+function unreachable(method) {
+  const doubt = method ? " It may not have got this, so check once it is back." : "";
+  return Object.assign(new Error(`The server did not reply.${doubt}`), { status: 503 });
+}
+
 export async function send(path, { body, headers, ...options }) {
   for (;;) {
     const token = sessionStorage.getItem(TOKEN);
-    const reply = await fetch(path, {
+    const request = fetch(path, {
       ...options,
       body: body && JSON.stringify(body),
       headers: {
@@ -53,6 +58,9 @@ export async function send(path, { body, headers, ...options }) {
         ...(body && { "Content-Type": "application/json" }),
         ...(token && { Authorization: `Bearer ${token}` }),
       },
+    });
+    const reply = await request.catch((error) => {
+      throw error.name === "TypeError" ? unreachable(options.method) : error;
     });
     if (reply.ok) return reply;
     if (reply.status !== 401) {
