@@ -55,7 +55,7 @@ class HostServices:
     retention: float
     build: Callable[[AgentId], Awaitable[Agent]]
     on_dead_letter: Callable[[DeadLetter], None]
-    trim: Callable[[str, int], Awaitable[None]]
+    erases_mail: Callable[[AgentId], bool]
 
 
 class Mailbox:
@@ -179,10 +179,14 @@ class Mailbox:
                     await self._news.wait()
                     continue
             if untrimmed:
-                await retry_forever(self._services.trim, self._address, cursor)
+                await self._trim(cursor)
                 untrimmed = 0
         if untrimmed:
-            await retry_forever(self._services.trim, self._address, cursor)
+            await self._trim(cursor)
+
+    async def _trim(self, through: int) -> None:
+        trim = self._broker.erase if self._services.erases_mail(self.id) else self._broker.trim
+        await retry_forever(trim, self._address, through)
 
     async def _open_parcel(self, sequence: int, data: bytes) -> bool:
         """Whether all of it was handled."""
@@ -278,7 +282,7 @@ class Mailbox:
         """Earlier mail goes first, since without its receipts it would be handled again."""
         codec, owner = self._services.engine.codec, self._owner
         assert owner is not None
-        await retry_forever(self._services.trim, self._address, sequence - 1)
+        await self._trim(sequence - 1)
         self._owner = None  # so that its lease is renewed though it has no epoch
         await self._drop_agent()
         await owner.claim.erase(sent=decode_value(codec, letter.body))

@@ -55,7 +55,6 @@ class NatsRuntime:
         shutdown_timeout: Seconds for which `close` lets handlers finish before it leaves them to others.
         retention: Seconds for which an actor remembers a message's id, steps and reply.
         handover_timeout: Seconds for which mail that can't be decoded here is left to other workers.
-        erase_mail: Whether handled mail is overwritten in JetStream's files, and not only removed. Slower.
         on_dead_letter: Called with each dead letter of the actors that are hosted here.
         connect_options: Passed to `nats.connect`: `user_credentials`, `token`, `tls` and so on.
     """
@@ -72,7 +71,6 @@ class NatsRuntime:
         shutdown_timeout: float = 30.0,
         retention: float = 86_400.0,
         handover_timeout: float = 120.0,
-        erase_mail: bool = False,
         on_dead_letter: Callable[[DeadLetter], object] | None = None,
         connect_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -92,7 +90,6 @@ class NatsRuntime:
         self._connect_options = connect_options or {}
         self._lease = lease
         self._replicas = replicas
-        self._erase_mail = erase_mail
         self._idle_timeout = idle_timeout
         self._shutdown_timeout = shutdown_timeout
         self._dead_letters = DeadLetterLog(DEAD_LETTER_LIMIT, on_dead_letter)
@@ -233,7 +230,6 @@ class NatsRuntime:
             engine = Engine(
                 ledger, self.codec, self._clock, self._sender, self._handover_timeout, self._traffic
             )
-            trim = broker.erase if self._erase_mail else broker.trim
             host = Host(
                 HostServices(
                     post,
@@ -242,7 +238,7 @@ class NatsRuntime:
                     self._retention,
                     self._build,
                     self._dead_letters.add,
-                    trim,
+                    self._erases_mail,
                 )
             )
             exits.push_async_callback(post.tasks.cancel)
@@ -336,6 +332,9 @@ class NatsRuntime:
 
     async def _build(self, id: AgentId) -> Agent:
         return await self._registrations[id.type].build(self, id)
+
+    def _erases_mail(self, id: AgentId) -> bool:
+        return getattr(self._registrations[id.type].expected_class, "erase_mail", False) is True
 
     # Actors. These calls queue like messages.
 

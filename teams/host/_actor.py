@@ -91,6 +91,7 @@ class Runners(Protocol):
 
 class ConversationActor(RoutedAgent):
     durable = True
+    erase_mail = True  # so that a delete leaves no task's text in NATS
 
     def __init__(self, runners: Runners, team: str) -> None:
         super().__init__("A conversation")

@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 
 import anyio
 import pytest
@@ -11,7 +12,14 @@ from greenroom.agents import AssistantAgent
 from greenroom.agents.messages import MultiModalMessage
 from greenroom.agents.models import Image, ModelRateLimitError
 from greenroom.agents.tools import FunctionTool
-from greenroom.runtime import LocalRuntime, RoutedAgent, message_handler, type_subscription
+from greenroom.runtime import (
+    LocalRuntime,
+    RoutedAgent,
+    TopicId,
+    TypeSubscription,
+    message_handler,
+    type_subscription,
+)
 from greenroom.runtime.cluster import NatsRuntime
 from greenroom.state import (
     AlreadyAnsweredError,
@@ -104,6 +112,7 @@ def hosting(kind, request, tmp_path):
 
     if kind == "nats":
         with Nats() as nats:
+            hosting.nats = nats
             yield hosting
     else:
         yield hosting
@@ -292,6 +301,20 @@ async def test_a_task_holds_a_picture_and_a_deleted_id_starts_afresh(hosting):
         await host.send("t", "anew", owner="globex")
         await host.wait("t")
         assert await said(host) == ["anew", "echo anew"]
+
+
+@pytest.mark.parametrize("kind", ["nats"])
+async def test_a_delete_leaves_no_text_in_the_files_of_nats(hosting):
+    async with hosting(Desk()) as host:
+        await host.send("t", "a secret")
+        await host.wait("t")
+        await host.delete("t")
+        await host.runtime.add_subscription(TypeSubscription("news", "absent"))
+        await host.runtime.publish_message("still here", TopicId("news", "1"))
+        files = await anyio.to_thread.run_sync(lambda: list(Path(hosting.nats.folder).rglob("*.blk")))
+        left = b"".join(file.read_bytes() for file in files)
+    assert b"still here" in left
+    assert b"a secret" not in left
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

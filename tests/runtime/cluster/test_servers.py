@@ -10,7 +10,7 @@ import pytest
 
 from greenroom.runtime import AgentId, TopicId, TypeSubscription
 from greenroom.runtime.cluster import NatsRuntime
-from support.cluster import A, Cluster, eventually, write
+from support.cluster import A, Cluster, Diary, eventually, write
 from support.nats import Nats, Proxy, nats_cluster
 
 pytestmark = pytest.mark.anyio
@@ -121,7 +121,7 @@ async def test_one_server_keeps_one_copy_and_refuses_more(cluster, nats):
 
 @pytest.mark.parametrize("erase_mail", [False, True])
 async def test_a_deleted_actors_mail_leaves_the_stream(cluster, nats, erase_mail):
-    worker = await cluster.join("a", erase_mail=erase_mail)
+    worker = await cluster.join("a", cls=type("Diary", (Diary,), {"erase_mail": erase_mail}))
     await worker.add_subscription(TypeSubscription("news", "a"))
     await worker.add_subscription(TypeSubscription("other", "b"))
     await worker.publish_message(write("somebody else's"), TopicId("other", "1"))
