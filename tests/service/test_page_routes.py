@@ -95,6 +95,11 @@ def test_a_rerun_refuses_a_bad_edit_and_hides_a_models_error():
         )
 
 
-def test_text_that_is_slow_to_parse_stays_plain(client):
-    client.finish("t", "echo", "[" * 49_000)
+@pytest.mark.parametrize(
+    "text",
+    ["[" * 49_000, "|a" * 1000 + "\n" + "|-" * 1000 + "\na" * 1000, "- " * 10 + "pay 5"],
+    ids=["brackets", "a wide table", "a deep list"],
+)
+def test_text_that_would_parse_slowly_or_in_part_stays_plain(client, text):
+    client.finish("t", "echo", text)
     assert client.get("/conversations/t/markdown").json() == [[None], [None]]

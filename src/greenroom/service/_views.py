@@ -10,20 +10,29 @@ from greenroom.state import Shown, TeamParts
 from greenroom.teams._internal import next_speakers
 
 _MOST_MARKDOWN = 50_000  # characters of one message
-_MOST_MARKS, _BRACKET = 10_000, 10
+_MOST_MARKS = 10_000  # of one message
+_MOST_MARKS_AT_ONCE = 100_000
+_DEEPEST = 20
 _LAST_ITEMS = 5
 _FIRST_CHARACTERS = 2000
 
 
 class _Markdown(MarkdownIt):
     def __init__(self) -> None:
-        super().__init__("js-default", {"html": False, "breaks": True, "maxNesting": 20})
+        super().__init__("js-default", {"html": False, "breaks": True, "maxNesting": _DEEPEST})
         self.disable("image")  # it becomes a link, which loads nothing until it is followed
         self.disable("reference")  # a list of sources, each as `[1]: https://…`, would vanish
         self.core.ruler.push("alignment", _align_by_class)
 
     def validateLink(self, url: str) -> bool:
         return url.lower().startswith(("https://", "http://", "mailto:"))
+
+    def whole(self, text: str) -> str | None:
+        """None if it is nested so deep that the parser would drop some of it."""
+        tokens = self.parse(text)
+        if any(token.level >= _DEEPEST - 1 for token in tokens):
+            return None
+        return str(self.renderer.render(tokens, self.options, {}))
 
 
 def _align_by_class(state: StateCore) -> None:
@@ -35,21 +44,27 @@ def _align_by_class(state: StateCore) -> None:
 
 def render(transcript: Sequence[Shown], start: int, typed: Container[int]) -> list[list[str | None]]:
     """For each message, each part of its content as HTML, or None where it is to be shown as it is."""
-    markdown = _Markdown()
+    markdown, marks_left = _Markdown(), _MOST_MARKS_AT_ONCE
     rendered = []
     for index, shown in enumerate(transcript, start):
         content = shown.message.get("content")
         parts = content if isinstance(content, list) else [content]
-        fits = index not in typed and _is_cheap("".join(part for part in parts if isinstance(part, str)))
-        rendered.append([markdown.render(part) if fits and isinstance(part, str) else None for part in parts])
+        text = "".join(part for part in parts if isinstance(part, str))
+        fits = index not in typed and len(text) <= _MOST_MARKDOWN
+        if fits:
+            marks = _marks(text)
+            fits = marks <= min(_MOST_MARKS, marks_left)
+            marks_left -= marks if fits else 0
+        rendered.append([markdown.whole(part) if fits and isinstance(part, str) else None for part in parts])
     return rendered
 
 
-def _is_cheap(text: str) -> bool:
-    """Parsing takes time for each mark, and for a bracket many times that."""
-    if len(text) > _MOST_MARKDOWN:
-        return False
-    return sum(map(text.count, "*_`~<>&|\\!]\n")) + _BRACKET * text.count("[") <= _MOST_MARKS
+def _marks(text: str) -> int:
+    """About how much work it is to parse, in units of one `*`."""
+    lines = text.splitlines()
+    brackets = text.count("[") * (10 + len(text) // 2000)  # each looks ahead for its end
+    cells = len(lines) * max((line.count("|") for line in lines), default=0)  # a short row is filled out
+    return sum(map(text.count, "*_`~<>&\\!]")) + 4 * len(lines) + brackets + cells
 
 
 def glance(state: Mapping[str, Any], chosen: list[str]) -> dict[str, Any]:
