@@ -225,11 +225,12 @@ def test_twelve_long_names_neither_overlap_nor_look_alike(page, client):
 
 
 def test_the_slider_shows_the_thread_as_the_state_had_it(page, client):
-    tasks = [TextMessage(source="customer", content=text) for text in ("One", "Two", "Three")]
-    record("t", RoundRobinGroupChat([speaker("a", "Yes")], max_turns=1), *tasks[:2], None, tasks[2])
+    tasks = [TextMessage(source="customer", content=text) for text in ("One", "Two", "Three", "Four")]
+    record("t", RoundRobinGroupChat([speaker("a", "Yes")], max_turns=1), *tasks[:2], None, *tasks[2:])
     texts = visit(page, client, "c=t").locator("article .text")
     expect(page.locator(".notice")).to_contain_text("reset")
-    for turn, thread in (1, ["One", "Yes"]), (2, ["One", "Yes", "Two", "Yes"]), (0, ["One"]):
+    threads = {1: ["One", "Yes"], 3: ["Three", "Yes"], 2: ["One", "Yes", "Two", "Yes"], 0: ["One"]}
+    for turn, thread in threads.items():
         page.get_by_role("slider").fill(str(turn))
         expect(texts).to_have_text(thread)
         expect(page.locator("#actors")).to_contain_text(f"{len(thread)} in the thread")
