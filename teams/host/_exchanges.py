@@ -10,6 +10,8 @@ class Answer(NamedTuple):
     ask: str
     position: int
     """How many messages the transcript had by then."""
+    has_key: bool
+    """A protocol's answer has one. The page's has none, nor has an expiry."""
 
 
 @dataclass(slots=True, eq=False)
@@ -71,7 +73,7 @@ class Exchanges:
                 exchange.asks.add(record["id"])
             case "answer":
                 request, digest = record.get("request", (None, ""))
-                exchange.answers.append(Answer(record["id"], self._messages))
+                exchange.answers.append(Answer(record["id"], self._messages, bool(digest)))
                 if digest:
                     self.by_request[request] = exchange, self._messages
             case "fork":

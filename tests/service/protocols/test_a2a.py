@@ -55,10 +55,9 @@ async def test_an_approval_survives_a_kill_and_a_repeat_pays_once():
             second = await send(client, "yes", "m2", task_id=task.id)
             assert second.status.message.message_id != task.status.message.message_id
             assert await send(client, "yes", "m2", task_id=task.id) == second  # and not a yes to the second
-            for stale in "yes", f"yes {task.status.message.message_id}":
-                with pytest.raises(errors.InvalidParamsError, match=second.status.message.message_id):
-                    await send(client, stale, task_id=task.id)
-            done = await send(client, f"No {second.status.message.message_id}", "m3", task_id=task.id)
+            with pytest.raises(errors.InvalidParamsError, match="does not answer the open ask"):
+                await send(client, f"yes {task.status.message.message_id}", task_id=task.id)
+            done = await send(client, "No", "m3", task_id=task.id)
             assert done.status.state == pb.TASK_STATE_COMPLETED
             assert await send(client, "yes", "m2", task_id=task.id) == done
             assert await send(client, "Refund 7 8", "m1") == done

@@ -28,8 +28,9 @@ def task_id(door: Door, exchange: Exchange) -> str:
 
 
 def needs_naming(exchange: Exchange, open: list[Ask]) -> bool:
-    """Once an ask of the task is settled, a bare yes might be a late or repeated answer to that one."""
-    return open[0].kind != "input" and len(open) < len(exchange.asks)
+    """If an ask was settled behind the client's back, a bare yes might be a late answer to that one."""
+    answered_here = sum(answer.has_key for answer in exchange.answers)
+    return open[0].kind != "input" and len(open) + answered_here < len(exchange.asks)
 
 
 def task_view(door: Door, exchange: Exchange) -> pb.Task:
