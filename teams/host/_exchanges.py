@@ -26,8 +26,8 @@ class Exchange:
     """None for the latest."""
     last_turn: int | None = None
     status: Status = "running"
-    reason: str | None = None
     ending: str | None = None
+    failed_in: str | None = None
     asks: set[str] = field(default_factory=set)
     """All that it has put to a person, open or not."""
     answers: list[Answer] = field(default_factory=list)
@@ -87,4 +87,4 @@ class Exchanges:
                     return
                 if (exchange.status, ending) == ("failed", "cancelled"):
                     return
-                exchange.status, exchange.reason, exchange.ending = status, record["reason"], ending
+                exchange.status, exchange.ending, exchange.failed_in = status, ending, record.get("agent")

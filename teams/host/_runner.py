@@ -186,22 +186,27 @@ class Runner:
     async def _with_team(self, verb: str, item: Item | None) -> None:
         try:
             async with self._services.chats.open(self.id, self._team) as chat:
-                self.chat, head = chat, chat.journal.head
-                # Judged again, since the lock was free for a moment.
-                if self._next_work(chat.journal) != (verb, item) or self._services.is_closing:
-                    return
-                if verb != "cancel":
-                    await self._play(chat, item)
-                elif item is not None:
-                    chat.journal.note({"kind": "request", **item.mark})
-                    await (chat.abandon(CANCELLED) if head.turn_is_open else chat.journal.flush())
+                self.chat = chat
+                try:
+                    await self._work_in(chat, verb, item)
+                finally:
+                    self.chat = None  # before it closes, since a handler may look at its journal meanwhile
         except (ConversationBusyError, StoreError):
             raise
         except Exception as error:
             await self._cannot_start(item, error)
         finally:
-            self.chat = None
             self._services.feed.end(self.id)
+
+    async def _work_in(self, chat: HostedChat, verb: str, item: Item | None) -> None:
+        # Judged again, since the lock was free for a moment.
+        if self._next_work(chat.journal) != (verb, item) or self._services.is_closing:
+            return
+        if verb != "cancel":
+            await self._play(chat, item)
+        elif item is not None:
+            chat.journal.note({"kind": "request", **item.mark})
+            await (chat.abandon(CANCELLED) if chat.journal.head.turn_is_open else chat.journal.flush())
 
     async def _play(self, chat: HostedChat, item: Item | None) -> None:
         task = (

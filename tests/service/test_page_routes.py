@@ -56,7 +56,7 @@ def test_a_tenant_sees_no_ask_prompt_or_actor_of_another():
 @pytest.mark.parametrize(
     ("authorize", "codes"),
     [
-        (lambda request, id: True, [200, 200, 404, 404]),
+        (lambda request, id: True, [403, 200, 404, 404]),
         (lambda request, id, action: action in ("read", "send"), [403, 403, 404, 404]),
         (
             lambda request, id, action: action in ("read", "send", "inspect", "read_actor"),

@@ -84,6 +84,9 @@ class Access:
     async def require(self, id: str, action: Action) -> None:
         if await self._is_owners(id):
             if await self.is_authorized(id, action):
+                if action == "inspect" and self._policy.authorize and not self._takes_action:
+                    # Its users may be customers, and a system message is the app's own.
+                    raise HTTPException(403, "Prompts are shown only if `authorize` takes the action")
                 return
             if action != "read" and self._takes_action and await self.is_authorized(id, "read"):
                 raise HTTPException(403, f"You may read this conversation, but not {action} in it")

@@ -1,7 +1,6 @@
 """What a client is told when something fails: the cause, but no text from a team's code or a database."""
 
 import logging
-import re
 
 from fastapi import HTTPException
 
@@ -22,7 +21,6 @@ from greenroom.teams import AgentError, InboxFullError, KeyReusedError, TaskRefu
 logger = logging.getLogger("greenroom.service")
 
 _SEE_LOG = "The server's log has the details."
-_AGENT_ERROR = re.compile(r"\w+: .* \(in ([^()]+)\)", re.S)
 _MODEL_CAUSES = {
     "ModelAuthenticationError": "{} refused the key.",
     "ModelRateLimitError": "{} is over its rate limit or its quota.",
@@ -67,12 +65,6 @@ def plain_cause(kind: str | None, agent: str | None = None) -> str:
     if kind == StateError.__name__ and agent is None:
         return f"The conversation's state does not fit today's team. {_SEE_LOG}"
     return f"{agent or 'The run'} failed{f' with {kind}' if kind else ''}. {_SEE_LOG}"
-
-
-def redact(failure: str, kind: str | None = None) -> str:
-    """The plain cause, for a caller that has the failure's text and not its agent."""
-    known = _AGENT_ERROR.fullmatch(failure)
-    return plain_cause(kind, known[1] if known else None)
 
 
 def redact_error(error: Exception) -> str:

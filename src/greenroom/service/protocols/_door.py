@@ -17,7 +17,7 @@ from greenroom.state import Answered, Approval, Ask, ConversationBusyError, Unkn
 from greenroom.teams import KeyReusedError, Ticket
 from greenroom.teams._internal import Exchange, Exchanges, Token, request_id
 
-from .._errors import redact
+from .._errors import plain_cause
 from .._routes import Visit
 
 Message = Mapping[str, Any]
@@ -80,7 +80,7 @@ class Door:
 
     def outcome(self, exchange: Exchange) -> Outcome:
         if exchange.status == "failed":
-            return Outcome("failed", failure=redact(exchange.reason or "", exchange.ending))
+            return Outcome("failed", failure=plain_cause(exchange.ending, exchange.failed_in))
         if exchange.is_over:
             return Outcome("cancelled" if exchange.ending == "cancelled" else "done")
         asks = [ask for ask in self.asks if ask.id in exchange.asks]
