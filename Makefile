@@ -7,13 +7,14 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test quick newest docs lint format demo demo-cluster chaos bench compare
 
+# Many tests wait on a server or a lease, so two cores keep four workers busy.
 test: lint docs
 	sh tests/install_programs.sh
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 4 --dist worksteal
 	$(MAKE) newest
 
 quick: lint
-	$(BIN)/pytest -n 2 --quick -rfE
+	$(BIN)/pytest -n 2 --dist worksteal --quick -rfE
 
 newest: | $(BIN)/python
 	sh tests/newest_python.sh $(BIN)/python

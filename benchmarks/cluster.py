@@ -139,7 +139,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with ExitStack() as stack:
-        addresses = stack.enter_context(Nats()).url, stack.enter_context(Postgres()).new_database()
+        addresses = stack.enter_context(Nats()).url, stack.enter_context(Postgres(syncs=True)).new_database()
         start(stack, sys.executable, "worker", "greenroom", *addresses)
         clients = {"greenroom": start(stack, sys.executable, "client", "greenroom", *addresses)}
         if options.peer:

@@ -224,6 +224,18 @@ def has_state(agent: Agent) -> bool:
     return cls.save_state is not BaseAgent.save_state and cls.load_state is not BaseAgent.load_state
 
 
+def require_state(agent: Agent, *, unless_bare: bool = False) -> None:
+    """Refuse a durable actor that would lose its fields. One with none may be durable for its mail alone."""
+    if has_state(agent):
+        return
+    cls = type(agent)
+    has_half = cls.save_state is not BaseAgent.save_state or cls.load_state is not BaseAgent.load_state
+    fields = sorted(vars(agent).keys() - {"_description", "_runtime", "_id", "_registered"})
+    if has_half or fields or not unless_bare:
+        to_keep = f", to keep {', '.join(fields)}" if fields else ""
+        raise ValueError(f"The durable {cls.__name__} needs save_state and load_state{to_keep}")
+
+
 async def close_agent(agent: Agent, id: AgentId) -> None:
     with anyio.CancelScope(shield=True):
         try:

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from greenroom.state import open_store
@@ -52,6 +54,10 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[item for item in items if is_slow(item)])
         items[:] = [item for item in items if not is_slow(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks every test and library again
 
 
 def is_slow(item):

@@ -43,7 +43,7 @@ def start_postgres():
     sys.path.insert(0, str(HERE.parents[1] / "tests"))
     from support.postgres import Postgres
 
-    return Postgres()
+    return Postgres(syncs=True)
 
 
 def ask(worker):

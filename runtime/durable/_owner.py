@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from .._agent import has_state
+from .._agent import has_state, require_state
 from .._errors import DuplicateMessageError, SerializationError, UndeliverableException
 from .._protocols import Agent
 from .._support._event_loop import detach
@@ -132,6 +132,8 @@ class Owner:
             await attempt.finish_calls()
             attempt.is_open = False
             outcome = self._encode_reply(delivery, reply)
+            if getattr(agent, "durable", False):
+                require_state(agent, unless_bare=True)  # the handler may have given it a field
             state = pack(await agent.save_state()) if has_state(agent) else None
         except (HandOver, KeyboardInterrupt, SystemExit, GeneratorExit):
             raise

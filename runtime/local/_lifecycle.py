@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from .._agent import BaseAgent, has_state
+from .._agent import BaseAgent, has_state, require_state
 from .._errors import DeadlockError, UnknownRecipientError
 from .._ids import AgentId
 from .._instantiation import being_built
@@ -126,8 +126,8 @@ class Actors:
             with actor.change():
                 agent = await actor.kind.registration.build(self._runtime, actor.id)
                 try:
-                    limit = self._limit(agent)
                     self.note_if_durable(actor.id.type, agent)
+                    limit = self._limit(agent)
                     durable = actor.id.type in self.durable_types or getattr(agent, "durable", False)
                     if (durable or self._is_saved(agent)) and (data := await self._read(actor)) is not None:
                         await agent.load_state(unpack(data))
@@ -151,13 +151,10 @@ class Actors:
             raise ValueError(f"{type(agent).__name__}.max_concurrency must be None, or 1 or more")
         if not isinstance(getattr(agent, "supervision", Resume()), Supervision):
             raise ValueError(f"{type(agent).__name__}.supervision must be Resume(), Restart(...) or Stop()")
-        # One with no attributes of its own has nothing to lose, and may be durable for its mail alone.
-        is_bare = (
-            vars(agent).keys() <= {"_description", "_runtime", "_id", "_registered"} if durable else False
-        )
-        if durable and (limit != 1 or not (has_state(agent) or is_bare)):
-            needs = "save_state, load_state and a max_concurrency of 1"
-            raise ValueError(f"The durable {type(agent).__name__} needs {needs}")
+        if durable:
+            require_state(agent, unless_bare=agent.id.type in self.durable_types)
+            if limit != 1:
+                raise ValueError(f"The durable {type(agent).__name__} needs a max_concurrency of 1")
         return limit or math.inf
 
     # Supervision

@@ -182,8 +182,12 @@ async def test_a_listing_survives_an_idle_death_and_a_dropped_workbench_ends_its
     assert len(await workbench.list_tools()) == len(TOOLS)
     pid = await text(workbench, "pid")
     del workbench
-    gc.collect()
-    await until(lambda: not alive(pid))
+
+    def has_ended():
+        gc.collect()  # the first connection's error may hold the workbench until that has wound down
+        return not alive(pid)
+
+    await until(has_ended)
 
 
 @on_asyncio

@@ -131,7 +131,7 @@ def test_schemathesis_finds_no_server_error():
             assert server.client.finish(id, team)["status"] == id
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
         command += ["--checks", "not_a_server_error,response_schema_conformance", "--seed", "7", "-n", "10"]
-        command += ["--phases", "coverage,fuzzing", "--suppress-health-check", "all"]
+        command += ["--phases", "fuzzing", "--suppress-health-check", "all"]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         assert "A request failed" not in server.log

@@ -162,7 +162,7 @@ async def converse(location, id, events, team, answering=True, stall_in=None, ra
     desk = LoggedDesk(events)
     if stall_in:
         desk.before[stall_in] = stall
-    async with open_store(location) as store:
+    async with open_store(location, outage_timeout=1) as store:
         while True:
             try:
                 if count:

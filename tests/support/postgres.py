@@ -23,7 +23,9 @@ def find_binaries():
 
 
 class Postgres:
-    def __init__(self):
+    def __init__(self, *, syncs=False):
+        """Only a power cut could tell that it does not sync, so only a benchmark asks for that."""
+        self._settings = [] if syncs else ["-c", "fsync=off", "-c", "autovacuum=off"]
         self._bin = need(find_binaries(), "postgresql")
         self._user = {"user": "postgres"} if os.geteuid() == 0 else {}  # it refuses to run as root
         self._folder = Path(tempfile.mkdtemp(prefix="greenroom-postgres-"))
@@ -43,6 +45,7 @@ class Postgres:
 
     def start(self):
         command = [self._bin / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        command += self._settings
         self._server = subprocess.Popen(command, cwd=self._folder, stderr=subprocess.DEVNULL, **self._user)
         while self._call("pg_isready", *self._address(), check=False).returncode:
             assert self._server.poll() is None, "PostgreSQL did not start"

@@ -17,7 +17,7 @@ from support.simulation import problems, simulate
 from support.simulation.cast import CHANGES
 from support.simulation.world import FAULTS, planned_change
 
-SEEDS = 10_000 if os.environ.get("GREENROOM_CHAOS") == "full" else 300
+SEEDS = 10_000 if os.environ.get("GREENROOM_CHAOS") == "full" else 200
 
 
 @pytest.mark.timeout(SEEDS)

@@ -33,7 +33,8 @@ def wait_for(condition):
 def desk(folder, model, hold_seconds):
     """A client whose every request may reach either worker. The block ends in `kill -9` of them all."""
     port = free_port()
-    command = [sys.executable, "-m", "uvicorn", "order_desk:app", "--app-dir", EXAMPLES, "--workers", "2"]
+    app = EXAMPLES / "order_desk.py"
+    command = [sys.executable, "-m", "uvicorn", f"{app.stem}:app", "--app-dir", app.parent, "--workers", "2"]
     command += ["--port", str(port), "--log-level", "warning", "--timeout-worker-healthcheck", "90"]
     settings = {"MODEL": "scripted", "OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": "test-key"}
     environment = child_environment(**settings, HOLD_SECONDS=str(hold_seconds))

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from greenroom.agents.models import ReplayChatCompletionClient, UserMessage
-from greenroom.runtime import AgentId, DuplicateMessageError, Stop, after_commit
+from greenroom.runtime import AgentId, BaseAgent, DuplicateMessageError, Stop, after_commit
 from greenroom.state import DivergenceError, idempotency_key, step
 from support.actors import CANCELLED, NEWS, start, until
 from support.cluster import A, B, C, Diary, action, eventually, write
@@ -373,3 +373,18 @@ async def test_a_message_writes_what_it_changed(setup):
     assert await entries(runtime, A) == [*history, *range(20)]
     await runtime.send_message(restate(), A)
     assert str((await setup.store.actors.read(A)).state["entries"][0][0]) == "1.00"
+
+
+async def test_an_actor_with_no_state_takes_mail_but_may_not_gain_a_field(setup):
+    class Bare(BaseAgent):
+        durable = True
+
+        async def on_message_impl(self, message, ctx):
+            if message:
+                self.total = message
+            return "heard"
+
+    runtime = await setup.join(cls=Bare)
+    assert await runtime.send_message(0, A) == "heard"
+    with pytest.raises(ValueError, match="needs save_state and load_state, to keep total"):
+        await runtime.send_message(5, A)

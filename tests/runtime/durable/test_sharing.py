@@ -81,7 +81,7 @@ async def test_a_request_that_cannot_be_made_again_gets_its_first_reply(setup):
     async def pay(self, ctx):
         if self.worker == "second":
             again.set()
-            await until(lambda: "B asks" in log)
+            await until(lambda: any(A in each.waits_on for each in self.runtime.stats().handlers))
         self.entries.append(await self.send_message(credit(), B))
 
     @action
@@ -91,7 +91,6 @@ async def test_a_request_that_cannot_be_made_again_gets_its_first_reply(setup):
 
     @action
     async def ask_a(self, ctx):
-        log.append("B asks")
         await self.send_message(write("asked"), A)
 
     class Stalling:
