@@ -33,6 +33,7 @@ USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _call_ids = itertools.count(1)
+_one_check = threading.Lock()  # pydantic panics if an adapter that two threads built is dropped mid-check
 
 
 @dataclass
@@ -191,7 +192,8 @@ def _without(value, names):
 
 
 def _check_common(api, body, tool_names):
-    _exhaust(_adapter(api).validate_python(body))
+    with _one_check:
+        _exhaust(_adapter(api).validate_python(body))
     assert all(map(_NAME.fullmatch, tool_names)), f"bad tool name in {tool_names}"
     assert len(set(tool_names)) == len(tool_names), f"repeated tool name in {tool_names}"
     assert tool_names or not body.keys() & {"tools", "tool_choice", "parallel_tool_calls"}, "no tools"

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 
 from support.model_server import ModelServer
 from support.programs import child_environment, free_port
@@ -22,7 +22,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 def wait_for(condition):
     deadline = time.monotonic() + 90
     while True:
-        with suppress(httpx.TransportError):
+        with suppress(httpx2.TransportError):
             if condition():
                 return
         assert time.monotonic() < deadline
@@ -38,15 +38,16 @@ def desk(folder, model, hold_seconds):
     command += ["--port", str(port), "--log-level", "warning", "--timeout-worker-healthcheck", "90"]
     settings = {"MODEL": "scripted", "OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": "test-key"}
     environment = child_environment(**settings, HOLD_SECONDS=str(hold_seconds))
-    with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as server:
+    address = f"http://127.0.0.1:{port}"
+    # The client closes last: a request whose socket is closed under it would wait out its timeout.
+    with (
+        httpx2.Client(
+            base_url=address, headers={"connection": "close"}, timeout=90, trust_env=False
+        ) as client,
+        subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as server,
+    ):
         try:
-            with httpx.Client(
-                base_url=f"http://127.0.0.1:{port}",
-                headers={"connection": "close"},
-                timeout=90,
-                trust_env=False,
-            ) as client:
-                yield client
+            yield client
         finally:
             os.killpg(server.pid, signal.SIGKILL)
 
