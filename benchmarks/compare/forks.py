@@ -5,6 +5,7 @@ Each rule recognises a step in which the two sides rightly part ways. The scenar
 
 from rewrites import ORCHESTRATOR
 from scenarios import parallel_nodes
+from server import USAGE
 
 FORKS = {}
 COMPLETE = "Digraph execution is complete"
@@ -211,3 +212,13 @@ def chunks_not_counted(step):
         and "count" in step.theirs["stop_reason"]
     )
     return chunks and counts and not theirs
+
+
+@rule
+def every_call_counts(step):
+    """We stop at the tokens of all our calls, which are more than the messages show."""
+    shared, ours, _ = step.parting()
+    calls = sum(map(len, step.ours["requests"].values()))
+    shown = sum(bool(message["models_usage"]) for message in shared)
+    counted = f"total token count: {calls * USAGE['total_tokens']},"
+    return not ours and calls > shown and counted in (step.ours["stop_reason"] or "")

@@ -6,6 +6,7 @@ Each rule edits its own difference out of a step, and all the rest must still ma
 import re
 
 from scenarios import parallel_nodes
+from server import MALFORMED
 
 REWRITES = {}
 ORCHESTRATOR = "MagenticOneOrchestrator"
@@ -104,6 +105,22 @@ def stream_usage(step):
     for our, _ in step.requests():
         if our.get("stream") and our.get("stream_options") == {"include_usage": True}:
             del our["stream_options"]
+
+
+@rule
+def usage_cost(step):
+    for message in step.ours["stream"] + (step.ours["result"] or []):
+        for name in "model", "cost_usd":
+            (message.get("models_usage") or {}).pop(name, None)
+
+
+@rule
+def malformed_arguments(step):
+    for _, their in step.requests():
+        for message in their["messages"]:
+            for call in message.get("tool_calls", ()):
+                if call["function"]["arguments"] == MALFORMED:
+                    call["function"]["arguments"] = "{}"
 
 
 @rule

@@ -9,8 +9,10 @@ import threading
 from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+USAGE = {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}
+MALFORMED = '{"a": 1,'
 ARGUMENTS = {
-    "add": ['{"a": 1, "b": 2}'] * 6 + ['{"a": "one"}', '{"a": 1,'],
+    "add": ['{"a": 1, "b": 2}'] * 6 + ['{"a": "one"}', MALFORMED],
     "lookup": ['{"key": "café"}', '{"key": "DONE", "limit": 1}'],
     "delegate": ['{"task": "<errand>"}'],
 }
@@ -110,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         head = {"id": "1", "created": 0, "model": request["model"]}
         end = {"index": 0, "finish_reason": "tool_calls" if "tool_calls" in reply else "stop"}
-        usage = {"usage": {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}}
+        usage = {"usage": USAGE}
         if not request.get("stream"):
             choice = end | {"message": {"role": "assistant"} | reply}
             self.send(200, "application/json", json.dumps(head | usage | {"choices": [choice]}))
