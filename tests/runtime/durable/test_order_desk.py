@@ -39,7 +39,6 @@ def desk(folder, model, hold_seconds):
     settings = {"MODEL": "scripted", "OPENAI_BASE_URL": model.url, "OPENAI_API_KEY": "test-key"}
     environment = child_environment(**settings, HOLD_SECONDS=str(hold_seconds))
     address = f"http://127.0.0.1:{port}"
-    # The client closes last: a request whose socket is closed under it would wait out its timeout.
     with (
         httpx2.Client(
             base_url=address, headers={"connection": "close"}, timeout=90, trust_env=False
