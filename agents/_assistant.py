@@ -61,7 +61,7 @@ _SYSTEM_MESSAGE = (
 )
 
 
-class AssistantAgent(Snapshotted, EmittingAgent):
+class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
     """Asks the model, runs its tool calls, and repeats, up to `max_tool_iterations` times.
 
     If the last reply is still tool calls, the agent answers with their results or, with
@@ -233,7 +233,7 @@ class AssistantAgent(Snapshotted, EmittingAgent):
             notes = [CallNote(call.name, call.arguments, started=False, awaits_call=True) for call in calls]
             before = len(inner)
             results = await self.__call_tools(offer, calls, notes, result.thought, token, report)
-            if not Scope.is_positional():  # call by call, since a replay does not have the same timing
+            if not Scope.lacks("tool messages by call"):
                 inner[before:] = [message for note in notes for message in note.said]
             await report(ToolCallExecutionEvent(content=results, source=self.name))
             if handoff := self.__handoff(calls, results, result.thought):

@@ -159,7 +159,7 @@ def _respond(
 
 def agent_scope(name: str) -> AbstractContextManager[None]:
     """Sets an agent's own steps apart from those of the code around it, which a deploy may add or drop."""
-    return nullcontext() if Scope.is_positional() else Scope.child(of=name)
+    return nullcontext() if Scope.lacks("agent scopes") else Scope.child(of=name)
 
 
 def _stream_of(agent: ChatAgent) -> object:

@@ -30,7 +30,7 @@ class MessageFilterConfig(BaseModel):
     per_source: list[PerSourceFilter]
 
 
-class MessageFilterAgent(Snapshotted, EmittingAgent):
+class MessageFilterAgent(Snapshotted, EmittingAgent, is_agent=True):
     """Of each turn's new messages, gives `wrapped_agent` those that a filter picks, in the order said."""
 
     def __init__(self, name: str, wrapped_agent: ChatAgent, filter: MessageFilterConfig) -> None:

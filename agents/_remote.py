@@ -77,9 +77,9 @@ class RemoteAgent(BaseChatAgent):
         request = {"state": self._state, "messages": [message.dump() for message in messages]}
         if not isinstance(self._runtime, LocalRuntime):
             # A cluster's actor takes one turn at a time, and is dropped when it idles.
-            key = f"{step.recorder.conversation}/{step.actor}" if step else self._key
+            key = f"{step.recorder.policy.conversation}/{step.actor}" if step else self._key
             turn = await record(step, partial(self._ask_afar, request, key, cancellation_token), dict, dict)
-        elif step and (step.entry or step.recorder.positional):
+        elif step and (step.entry or Scope.lacks("agent scopes")):
             turn = await step.run(partial(self._ask, request, "shared", cancellation_token), dict, dict)
         else:  # its steps are the conversation's own
             turn = await self._ask(request, "shared", cancellation_token)
@@ -94,7 +94,7 @@ class RemoteAgent(BaseChatAgent):
         return await self._runtime.send_message(request, host, cancellation_token=token, message_id=id)
 
     async def _ask_afar(self, request: object, key: str, token: CancellationToken) -> Any:
-        if Scope.is_positional():
+        if Scope.lacks("message"):
             return await self._ask(request, key, token)
         note, id = note_call(self.name, ""), EffectKey(idempotency_key())
         with outside_turn():  # the step is this call, and its id lets the worker carry on with it

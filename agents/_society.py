@@ -17,7 +17,7 @@ from .messages import BaseChatMessage, HandoffMessage, TextMessage
 from .models import ChatCompletionClient, SystemMessage, UserMessage
 
 
-class SocietyOfMindAgent(Snapshotted, EmittingAgent):
+class SocietyOfMindAgent(Snapshotted, EmittingAgent, is_agent=True):
     """Runs `team`, has a model write the reply from what it said, and resets it.
 
     The team's messages are streamed, but they reach neither an outer team nor its termination condition.

@@ -80,8 +80,8 @@ class Toolbox:
 
         scopes = [Scope.of_call(call.name, call.arguments) for call in calls]
         jobs = [(scope, partial(run, index)) for index, scope in enumerate(scopes)]
-        # Finished calls go first: the states that they bring back must not undo what the others change.
-        finished = [job for job in jobs if job[0].has_result]
+        # With no order on record, finished calls go first, lest the states in them undo what others change.
+        finished = [job for job in jobs if job[0].has_result] if Scope.lacks("order") else []
         for job in finished:
             await run_parallel([job])
         await run_parallel([job for job in jobs if job not in finished])

@@ -58,6 +58,9 @@ class UserProxyAgent(EmittingAgent):
         prompt = f"Handoff received from {handoff.source}. " if handoff else ""
         prompt += "Enter your response: "
         step = Step.begin("input", self.name, lambda: prompt)
+        if step:
+            step.calls(self.input_func)
+            step.can_wait |= self.input_func is None
         request_id = await step.request_id() if step else str(uuid4())
         await emit(UserInputRequestedEvent(request_id=request_id, source=self.name))
         read = partial(self.__read, prompt, request_id, token)

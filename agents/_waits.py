@@ -27,7 +27,7 @@ def gives_turn_up(error: BaseException) -> bool:
     if not isinstance(error, Suspended):
         return not isinstance(error, GeneratorExit)
     scope = Scope.current()
-    resumes = scope is not None and scope.recorder is not None and scope.recorder.resumable
+    resumes = scope is not None and scope.recorder is not None and scope.recorder.policy.resumable
     return not resumes or any(ender.is_cancelled() for ender in _wait_enders.get())
 
 

@@ -45,7 +45,7 @@ from .serialization._codec import (
     UnknownPayload,
     try_get_known_serializers_for_type,
 )
-from .serialization._packing import pack, unpack
+from .serialization._values import pack, unpack
 
 if TYPE_CHECKING:
     from ._closure import ClosureAgent, ClosureContext

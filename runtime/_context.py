@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -69,6 +69,12 @@ def _set(variable: ContextVar[T | None], value: T) -> Iterator[None]:
 def _running_actor() -> AgentId | None:
     envelope = local_envelope.get()
     return handling.get() or (envelope.actor.id if envelope else None)
+
+
+def watch_cancellation() -> Callable[[], bool]:
+    """A function that says whether the message which the local runtime is now handling has been cancelled."""
+    envelope = local_envelope.get()
+    return lambda: envelope is not None and envelope.cancelled_with is not None
 
 
 def require(value: T | None, what: str, where: str) -> T:

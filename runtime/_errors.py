@@ -43,3 +43,20 @@ class NotAccessibleError(Exception):
 
 class SerializationError(ValueError):
     """A value cannot be encoded, or bytes cannot be decoded."""
+
+
+class exit_as_error:
+    """Turns `sys.exit()` into an ordinary failure. Libraries call it, as argparse does on a bad option."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, SystemExit):
+            raise error_of_exit(error)
+
+
+def error_of_exit(exit: SystemExit) -> RuntimeError:
+    error = RuntimeError(f"The code called sys.exit({exit.code!r})")
+    error.__cause__ = exit
+    return error

@@ -1,22 +1,61 @@
 """What other layers need of this one. None of it is promised to users."""
 
+from ._context import watch_cancellation
+from ._errors import exit_as_error
+from ._state_edits import StateEdit, agents_aside
+from ._support._event_loop import (
+    cancellation,
+    current_task,
+    is_being_cancelled,
+    is_cancellation,
+    let_others_run,
+)
 from ._support._logging import logger
 from ._support._members import implementer
 from ._turns import EffectKey, Outgoing, current_scope, outside_turn, turn_local
+from .serialization._classes import hints_of
 from .serialization._codec import decode_value, encode_value
 from .serialization._exceptions import dump_error, load_error, plain_error
+from .serialization._packing import LEAVES, pack_plain, unpack_plain
+from .serialization._values import (
+    UnknownShapeError,
+    canonical,
+    from_data,
+    to_data,
+    unpack_to_show,
+    without_classes,
+)
 
 __all__ = [
+    "LEAVES",
     "EffectKey",
     "Outgoing",
+    "StateEdit",
+    "UnknownShapeError",
+    "agents_aside",
+    "cancellation",
+    "canonical",
     "current_scope",
+    "current_task",
     "decode_value",
     "dump_error",
     "encode_value",
+    "exit_as_error",
+    "from_data",
+    "hints_of",
     "implementer",
+    "is_being_cancelled",
+    "is_cancellation",
+    "let_others_run",
     "load_error",
     "logger",
     "outside_turn",
+    "pack_plain",
     "plain_error",
+    "to_data",
     "turn_local",
+    "unpack_plain",
+    "unpack_to_show",
+    "watch_cancellation",
+    "without_classes",
 ]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol, TypeVar, overload
 
 from ._agent import BaseAgent
 from ._context import MessageContext
+from ._errors import CantHandleException
 from ._signatures import Signature
 from ._traffic import note_unhandled
 from .serialization._codec import MessageSerializer, msgpack_serializers
@@ -107,5 +108,10 @@ class RoutedAgent(BaseAgent):
         return await self.on_unhandled_message(message, ctx)
 
     async def on_unhandled_message(self, message: Any, ctx: MessageContext) -> Any:
-        """Called when no handler takes a message. By default that is reported, and a request gets None."""
+        """Called when no handler takes a message. By default that is reported, and a request gets None.
+
+        A durable actor raises instead, or the request would get a receipt as though it had been handled.
+        """
         note_unhandled(self, message, ctx)
+        if ctx.is_rpc and self.durable:
+            raise CantHandleException(f"{self.id} has no handler that takes this {type(message).__name__}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,6 +30,16 @@ def find_tracer(provider: TracerProvider | None = None) -> Tracer | None:
         if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
             return None
     return provider.get_tracer("greenroom")
+
+
+def context_for_tracing() -> Context:
+    """A context that has only the current span, its baggage and the tracer."""
+    context = Context()
+    if tracer := runtime_tracer.get():
+        context.run(runtime_tracer.set, tracer)
+    if (otel := sys.modules.get("opentelemetry.context")) and (current := otel.get_current()):
+        context.run(otel.attach, current)
+    return context
 
 
 @contextmanager

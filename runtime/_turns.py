@@ -51,19 +51,27 @@ current_handler: ContextVar[Any] = ContextVar("greenroom.handler", default=None)
 
 
 def after_commit(async_fn: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
-    """Start a task once the running durable handler has committed, or never if it fails. Elsewhere, now.
+    """Start a task once the running durable handler or recorded turn has committed, or never if it fails.
 
-    The task is detached, in an empty context: it is no part of the handler, and its steps are not recorded.
+    Elsewhere it starts now. It is detached, in an empty context, and its steps are not recorded.
     """
 
     def start() -> None:
         Context().run(lambda: detach(async_fn, *args))
 
-    handler = current_handler.get()
+    handler, scope = current_handler.get(), current_scope.get()
     if handler and handler.holds_sends:
-        handler.attempt.outbox.actions.append(start)
+        handler.outbox.actions.append(start)
+    elif scope and scope.recorder and not (scope.in_step or scope.is_over):  # a step does not run again
+        scope.recorder.after_commit.append(start)
     else:
         start()
+
+
+def refuse_stray(what: str) -> None:
+    """Raise if the running task has outlived its durable handler or its recorded turn."""
+    if scope := current_scope.get():
+        scope.refuse_stray(what)
 
 
 def send_from_turn(outgoing: Outgoing, send: Callable[[str | None], Awaitable[Any]]) -> Awaitable[Any]:

@@ -48,10 +48,11 @@ from .components._base import (
 from .components._model import ComponentModel, ComponentType, ConfigError
 from .steps import _outbox  # noqa: F401 - it gives scopes their outbox
 from .steps._ask import Answered, Approval, Ask, Suspended
+from .steps._functions import idempotency_key, step
 from .steps._recorder import Recorder
 from .steps._scope import Scope
 from .steps._signals import wait_for
-from .steps._step import Step, idempotency_key, step
+from .steps._step import Step, workflow
 from .steps._values import dump_value, load_value
 
 if TYPE_CHECKING:
@@ -164,4 +165,5 @@ __all__ = [
     "thaw",
     "upgrade_messages",
     "wait_for",
+    "workflow",
 ]

@@ -1,6 +1,5 @@
 """Says how what runs today differs from what was recorded."""
 
-import difflib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +15,8 @@ def gist(message: Mapping[str, Any]) -> dict[str, Any]:
 
 def difference(what: str, recorded: Any, today: Any) -> str:
     """The place of the first difference, and the two values there."""
+    import difflib
+
     path = ""
     while (key := _first_difference(recorded, today)) is not None:
         path += f"[{key}]" if isinstance(key, int) else f".{key}"

@@ -77,11 +77,13 @@ class RerunError(ConversationError):
 
 
 class DivergenceError(ConversationError):
-    """Today's code does something other than what was recorded."""
+    """Today's code does something other than what was recorded, in a `turn` or over an actor's `message`."""
 
-    def __init__(self, turn: int, actor: str, difference: str) -> None:
-        super().__init__(turn, actor, difference)
-        self.turn, self.actor, self.difference = turn, actor, difference
+    def __init__(self, turn: int, actor: str, difference: str, message: str | None = None) -> None:
+        super().__init__(turn, actor, difference, message)
+        self.turn, self.actor, self.difference, self.message = turn, actor, difference, message
 
     def __str__(self) -> str:
+        if message := getattr(self, "message", None):  # one that an older release stored has none
+            return f"{self.actor}, handling {message}: {self.difference}"
         return f"Turn {self.turn}, {self.actor}: {self.difference}"

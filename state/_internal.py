@@ -1,5 +1,6 @@
 """What other layers need of this one. None of it is promised to users."""
 
+from ._compare import gist
 from ._context import in_context
 from ._edit import edit_message, edit_state
 from ._patch import diff
@@ -9,32 +10,42 @@ from .components._secrets import without_secrets
 from .components._signature import Constructor
 from .components._trust import may_borrow_secrets, need_trust
 from .steps._ask import seconds
-from .steps._claims import digest
-from .steps._log import EFFECTS, Entry, Record, StepLog, ancestors
-from .steps._recorder import Call
-from .steps._step import as_effect, lookup, record, reply_listeners
-from .steps._values import describe
+from .steps._functions import as_effect, begin_call, begin_lookup, lookup, record
+from .steps._index import StepIndex, digest
+from .steps._log import EFFECTS, Call, Entry, Record, StepLog, ancestors
+from .steps._queue import CallQueue
+from .steps._recorder import Policy
+from .steps._step import reply_listeners
+from .steps._values import UNNAMED, describe, prompt_summary
 
 __all__ = [
     "EFFECTS",
+    "UNNAMED",
     "Call",
+    "CallQueue",
     "Constructor",
     "Entry",
+    "Policy",
     "Record",
+    "StepIndex",
     "StepLog",
     "ancestors",
     "as_effect",
+    "begin_call",
+    "begin_lookup",
     "describe",
     "diff",
     "digest",
     "edit_message",
     "edit_state",
     "find",
+    "gist",
     "in_context",
     "lookup",
     "may_borrow_secrets",
     "name_of",
     "need_trust",
+    "prompt_summary",
     "read_function",
     "record",
     "reply_listeners",

@@ -5,10 +5,11 @@ A snapshot is a tree of plain data whose long lists are `History` views. Nothing
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any, ClassVar, Protocol
 
-from greenroom.runtime._internal import implementer
+from greenroom.runtime._internal import agents_aside, implementer
 
 Snapshot = Mapping[str, Any]
 
@@ -51,17 +52,34 @@ class Snapshotted(ABC):
 
     _greenroom_snapshotter: ClassVar[type["Snapshotted"]]
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    _greenroom_is_agent: ClassVar[bool] = False
+
+    def __init_subclass__(cls, *, is_agent: bool = False, **kwargs: Any) -> None:
+        """An agent or a team is no part of a step's change to the actor that holds it."""
         super().__init_subclass__(**kwargs)
         cls._greenroom_snapshotter = implementer(cls, "snapshot")
+        if is_agent:
+            cls._greenroom_is_agent = True
+            cls.load_state = _unless_aside(vars(cls)["load_state"])  # type: ignore[attr-defined]
 
     @abstractmethod
     async def snapshot(self) -> Snapshot: ...
 
     async def save_state(self) -> Mapping[str, Any]:
         """The state as plain JSON data."""
+        if self._greenroom_is_agent and agents_aside.get():
+            return {}
         state: dict[str, Any] = thaw(await self._greenroom_snapshotter.snapshot(self))
         return state
+
+
+def _unless_aside(load_state: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[None]]:
+    @wraps(load_state)
+    async def load(*args: Any, **options: Any) -> None:
+        if not agents_aside.get():
+            await load_state(*args, **options)
+
+    return load
 
 
 class Stateful(Protocol):

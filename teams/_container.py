@@ -19,9 +19,11 @@ from greenroom.agents._internal import (
 )
 from greenroom.agents.messages import BaseChatMessage, TextMessage
 from greenroom.runtime import BaseAgent, CancellationToken, MessageContext
+from greenroom.runtime._internal import exit_as_error
 from greenroom.state import (
     ChatAgentContainerState,
     History,
+    Recorder,
     Scope,
     Snapshot,
     Snapshotted,
@@ -31,6 +33,7 @@ from greenroom.state import (
 )
 
 from ._errors import attribute_errors
+from ._fields import refuse_changed_fields, unsaved_fields
 from ._message_types import MessageTypes
 from ._messages import Committed, Contribution, GetSnapshot, Restart, Rollback, TakeTurn
 from ._run import Run
@@ -144,10 +147,15 @@ class Container(Snapshotted, BaseAgent):
     async def _speak(self, run: Run, scope: Scope) -> Contribution:
         turn = CallNote()
         self._touched, self._calls, self._resumes = True, turn.inner, run.resumes
-        self._is_abandoned = scope.recorder is not None and not scope.recorder.resumable
+        self._is_abandoned = scope.recorder is not None and not scope.recorder.policy.resumable
         try:
-            with attribute_errors(self._name), scope, turn.around(), metering() as calls:
-                said = await self._contribute(run)
+            with attribute_errors(self._name), turn.around(), metering() as calls, exit_as_error():
+                if scope.recorder is None:
+                    with scope:
+                        said = await self._contribute(run)
+                else:
+                    said = await self._contribute_on_record(run, scope, scope.recorder)
+                self._proposed = await snapshot_of(self.participant)
             said.unreported = unreported(calls, (message.models_usage for message in said.thread))
             return said
         except BaseException as error:
@@ -170,8 +178,17 @@ class Container(Snapshotted, BaseAgent):
                 self._name, [*(response.inner_messages or ()), reply], [reply], [reply]
             )
         self._message_types.check(contribution.thread)
-        self._proposed = await snapshot_of(self.participant)
         return contribution
+
+    async def _contribute_on_record(self, run: Run, scope: Scope, recorder: Recorder) -> Contribution:
+        agent = unwrapped(self.participant)
+        is_checked = recorder.policy.checks_fields and "saved fields" not in recorder.index.lacks
+        fields = await unsaved_fields(agent) if is_checked else None
+        async with scope.bounded(agent):
+            said = await self._contribute(run)
+        if fields is not None:
+            await refuse_changed_fields(agent, fields)
+        return said
 
     async def _hear_team(self, team: Team, run: Run) -> Contribution:
         task = self._buffer.copy() or None

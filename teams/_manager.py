@@ -206,7 +206,7 @@ class Manager(Snapshotted, BaseAgent):
         with attribute_errors(name), scope:
             choice = await run.select(self._policy, floor)
         if floor.chosen and scope.recorder:  # the policy need not take the steps again that led to it
-            scope.recorder.claims.claim_inside(scope.key)
+            scope.recorder.index.claim_inside(scope.key)
         choice = floor.chosen or choice
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")
@@ -231,7 +231,7 @@ class Manager(Snapshotted, BaseAgent):
                 self._progress.unfinished = True
             elif stop is None:
                 messages = [message for contribution in contributions for message in contribution.thread]
-                if not Scope.is_positional():  # a turn of release 0.1.0 ends as it did
+                if not Scope.lacks("hidden usage"):
                     self._progress.spend(
                         [*own, *(call for each in contributions for call in each.unreported)]
                     )

@@ -64,10 +64,11 @@ class Run:
         step = Step.begin("choice", "speakers", list)
         if step is None:
             return Choice(None, list)
+        step.pass_by()
         earlier = (
             step.entry
             and step.entry.outcome
-            and step.recorder.follows_choices
+            and step.recorder.policy.follows_choices
             and step.entry.outcome["value"]
         )
         return Choice(earlier or None, lambda speakers: step.recorder.choose(step, list(speakers)))

@@ -31,7 +31,7 @@ class TeamOptions(TypedDict, total=False):
     emit_team_events: bool
 
 
-class BaseGroupChat(Snapshotted, Team):
+class BaseGroupChat(Snapshotted, Team, is_agent=True):
     """Participants that take turns as `policy` says, on a private runtime unless `runtime` is given.
 
     After an error or a cancellation the team stands at its last whole turn, and `run()` carries on.

@@ -76,7 +76,7 @@ class CodeExecutorAgentState(BaseState):
     llm_context: Mapping[str, Any] = Field(default_factory=lambda: {"messages": []})
 
 
-class CodeExecutorAgent(Snapshotted, EmittingAgent):
+class CodeExecutorAgent(Snapshotted, EmittingAgent, is_agent=True):
     """Runs the code blocks in the text messages that it gets, or only those from `sources`.
 
     With a `model_client` it runs only what that model writes, lets it correct failed code up to
@@ -198,6 +198,8 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent):
             return ApprovalResponse.model_validate(await call_function(partial(judge, request)))
 
         step = Step.begin("step", "approval", lambda: code)
+        if step:
+            step.calls(judge)
         return await record(step, ask, dict, ApprovalResponse.model_validate)
 
     async def __run_for_others(

@@ -20,7 +20,7 @@ from greenroom.state import ComponentBase
 from .._overrides import wrap_overrides
 from ..context import ChatCompletionContext
 from ..models import Image
-from ._recording import recorded_query, recorded_update
+from ._recording import recorded_query, recorded_update, recorded_write
 
 
 class MemoryMimeType(Enum):
@@ -76,7 +76,7 @@ class UpdateContextResult(BaseModel):
 class Memory(ABC, ComponentBase[Any]):
     """A store that an assistant consults before each reply. It is no part of a saved state.
 
-    In a conversation, every subclass's lookups are recorded, with no code of its own.
+    In a conversation, every subclass's lookups and writes are recorded, with no code of its own.
     """
 
     component_type = "memory"
@@ -87,6 +87,8 @@ class Memory(ABC, ComponentBase[Any]):
             cls,
             update_context=partial(recorded_update, result=UpdateContextResult),
             query=partial(recorded_query, result=MemoryQueryResult),
+            add=partial(recorded_write, verb="add"),
+            clear=partial(recorded_write, verb="clear"),
         )
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Makes a memory's lookups recorded steps, so that a turn which runs again remembers the same."""
+"""Makes a memory's calls steps, so that a turn which runs again reads the same, and writes only once."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial, wraps
@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from greenroom.state import History, Snapshot, Step, snapshot_of, thaw
-from greenroom.state._internal import Record, describe, diff
+from greenroom.state import History, Scope, Snapshot, Step, dump_value, load_value, snapshot_of, thaw
+from greenroom.state._internal import Record, describe, diff, record
 
 from .._overrides import covering, is_covered
 from ..context import ChatCompletionContext, ChatCompletionContextState
@@ -23,7 +23,26 @@ def recorded_query(query: Method, result: type[BaseModel]) -> Method:
             return await call()
         asked = given[0] if given else options.get("query")
         step = Step.begin("lookup", "query", lambda: describe(asked), tag=type(memory).__name__)
-        return await (step.run(call, _dump, partial(_load, result)) if step else call())
+        with covering(memory):
+            return await (step.run(call, _dump, partial(_load, result)) if step else call())
+
+    return wrapper
+
+
+def recorded_write(write: Method, verb: str) -> Method:
+    @wraps(write)
+    async def wrapper(memory: object, *given: Any, **options: Any) -> Any:
+        call, scope = partial(write, memory, *given, **options), Scope.current()
+        if is_covered(memory) or scope is None or scope.recorder is None:
+            return await call()
+        if Scope.lacks("memory writes"):
+            return await call() if scope.recorder.policy.is_live and not scope.is_stray else None
+        content = [each for each in (*given, *options.values()) if isinstance(each, BaseModel)]
+        step = Step.begin("step", f"{type(memory).__name__}.{verb}", lambda: describe(content))
+        with covering(memory):
+            return await record(
+                step, call, partial(dump_value, declared=Any), partial(load_value, declared=Any)
+            )
 
     return wrapper
 

@@ -9,7 +9,8 @@ from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import trace_model_span
 from greenroom.runtime._internal import turn_local
-from greenroom.state import History, Step
+from greenroom.state import History, Step, thaw
+from greenroom.state._internal import UNNAMED, digest, prompt_summary
 
 from .._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, log_event
 from ._meter import count_call
@@ -18,13 +19,13 @@ from ._types import CreateResult, LLMMessage, schema_of
 Stream = AsyncGenerator[str | CreateResult, None]
 
 _in_call = turn_local("greenroom.in_model_call", False)
-_asker = turn_local("greenroom.asker", "model")
+_asker = turn_local("greenroom.asker", UNNAMED)
 
 
 @contextmanager
 def asking_as(name: str) -> Iterator[None]:
     """Calls in the block are known by this name and their order, so a reply stands whatever the prompt."""
-    token = _asker.set(name or "model")
+    token = _asker.set(name or UNNAMED)
     try:
         yield
     finally:
@@ -118,7 +119,19 @@ def _begin(client: Any, args: tuple[Any, ...], options: Mapping[str, Any]) -> St
             fields["settings"] = to_jsonable_python(settings, fallback=lambda x: type(x).__name__)
         return fields
 
-    return Step.begin("model", _asker.get(), request)
+    name = _asker.get()
+    return Step.begin("model", name, request, known_by=_by_prompt if name == UNNAMED else _by_order)
+
+
+def _by_order(request: Mapping[str, Any]) -> tuple[Any, str]:
+    """A built-in agent's reply stands whatever the prompt, since asking again could order other effects."""
+    return None, ""
+
+
+def _by_prompt(request: dict[str, Any]) -> tuple[Any, str]:
+    """The model, its settings and the tools on offer are no part of the prompt: a deploy may change them."""
+    summary = prompt_summary(request)
+    return (summary["shape"], summary["ends"]), digest(thaw(request["messages"]), request["json_output"])
 
 
 def _messages(args: tuple[Any, ...], options: Mapping[str, Any]) -> Sequence[LLMMessage]:

@@ -51,7 +51,7 @@ class Gate:
 
     async def is_needed(self, arguments: Mapping[str, Any]) -> bool:
         """An ask that is on record stands, even if none is needed today."""
-        if self._ask or (self._step and self._step.recorder.was_declined(self._step)):
+        if self._ask or (self._step and self._step.recorder.policy.was_declined(self._step)):
             return True
         rule = getattr(self._workbench, "needs_approval", False)
         if await call_function(partial(rule, self._name, dict(arguments))) if callable(rule) else rule:
@@ -88,7 +88,8 @@ class Gate:
 
     def _describe(self, step: Step) -> None:
         limits = (
-            getattr(each, "approval_timeout", None) for each in (self._tool, self._workbench, step.recorder)
+            getattr(each, "approval_timeout", None)
+            for each in (self._tool, self._workbench, step.recorder.policy)
         )
         timeout = seconds(next((limit for limit in limits if limit is not None), None), "approval_timeout")
         schema = self._schema or getattr(self._tool, "schema", {}).get("parameters")

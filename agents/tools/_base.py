@@ -150,10 +150,14 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
 
     def _greenroom_begin(self, args: Mapping[str, Any]) -> tuple[ToolCall | None, Callable[[], ArgsT]]:
         """The arguments are checked late, since a finished call is read back even if they no longer fit."""
-        if Scope.is_positional():
+        if Scope.lacks("refusals"):
             self._args_type.model_validate(args)  # a call that is refused takes no position
         call = None if is_covered(self) else ToolCall(self, args)
         return call, cache(lambda: self._args_type.model_validate(call.arguments if call else args))
+
+    def _greenroom_functions(self) -> list[Any]:
+        """Those that do its work. One may be marked `@workflow`, or be a method of an actor."""
+        return [getattr(self, name, None) for name in ("run", "run_stream", "run_json", "run_json_stream")]
 
     def _greenroom_state_holder(self) -> object:
         """Calls of tools that share a holder take turns."""

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager
-from contextvars import ContextVar
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, Literal
-from weakref import WeakKeyDictionary
 
-import anyio
-
-from greenroom.runtime._internal import turn_local
-from greenroom.state import ConversationError, Step, Suspended, dump_value, thaw
+from greenroom.runtime._internal import exit_as_error, without_classes
+from greenroom.state import ConversationError, Step, dump_value, thaw
 from greenroom.state._internal import Record, as_effect, digest
 
 from .._call_log import note_call
@@ -24,31 +20,6 @@ from ._approval import Gate, NotApprovedError
 from ._result_text import result_text
 
 _END, _YIELDED = object(), "_greenroom_yielded"
-_owners: ContextVar[tuple[object, ...]] = turn_local("greenroom.call_owners", ())
-
-
-class CallQueue:
-    """Lets in one call at a time, in order, for calls that each start from what the last one left."""
-
-    def __init__(self) -> None:
-        self._queue = anyio.Semaphore(1, fast_acquire=True)
-        self.suspensions = 0
-        self.version = 0
-        """Of the newest state that a call has recorded or read back."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> CallQueue:
-        return CallQueue()  # a semaphore cannot be copied, and no call waits for the copy
-
-    @asynccontextmanager
-    async def take(self, known_suspensions: int = 0) -> AsyncIterator[None]:
-        async with self._queue:
-            if self.suspensions > known_suspensions:
-                raise Suspended  # a call ahead waits for a person, and this one needs what it will leave
-            try:
-                yield
-            except Suspended:
-                self.suspensions += 1
-                raise
 
 
 class Call(ABC):
@@ -74,6 +45,10 @@ class Call(ABC):
         self._arguments = json.dumps(dict(args), ensure_ascii=False, default=str)
         input = partial(json.loads, self._arguments, parse_constant=str)
         self._step = Step.begin(kind, name, input, is_call=True)
+        if self._step:
+            own = [getattr(workbench, name, None) for name in ("call_tool", "call_tool_stream")]
+            for function in (*getattr(tool, "_greenroom_functions", list)(), *own):
+                self._step.calls(function)
         self._scope = None if self._step else as_effect(None)
         self._note = note_call(name, self._arguments)
         self._note.started = bool(self._step and self._step.may_have_started)
@@ -155,21 +130,15 @@ class Call(ABC):
         step = self._step
         return step is None or step.entry is None or step.entry.kind == step.kind
 
-    def _turns(self, step: Step) -> CallQueue:
-        by_recorder = vars(self._owner).setdefault("_greenroom_turns_by_recorder", WeakKeyDictionary())
-        turns: CallQueue = by_recorder.setdefault(step.recorder, CallQueue())
-        return turns
-
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
-        """Records are read back in the order of the calls, so the states in them should be made in it."""
-        is_nested = any(each is self._owner for each in _owners.get())
+        """A record holds the state that its call left, so calls that have one are made one at a time."""
         try:
-            if self._step is None or is_nested or not await self._has_state():
+            if self._step is None:
                 yield
                 return
-            self._had_state = True
-            async with self._turns(self._step).take():
+            self._had_state = await self._has_state()
+            async with self._step.turn(self._owner if self._had_state else None):
                 yield
         except Exception as error:
             if not isinstance(error, ConversationError):
@@ -219,7 +188,7 @@ class Call(ABC):
                 await self._load_state(record["state"])
         elif "state" in record and self._is_own_kind:
             # Calls that began with no state to be seen did not take turns, so a later one may be staler.
-            turns, version = self._turns(step), record.get("state_version", 0)
+            turns, version = step.recorder.queue_of(self._owner), record.get("state_version", 0)
             if version >= turns.version:
                 turns.version = version
                 await self._load_state(record["state"])
@@ -227,7 +196,7 @@ class Call(ABC):
     async def _state_left(self, step: Step) -> Record:
         if not ((state := await self._save_state()) or self._had_state):
             return {}
-        turns = self._turns(step)
+        turns = step.recorder.queue_of(self._owner)
         turns.version += 1
         return {"state": dict(state), "state_version": turns.version, "state_before": self._state_before}
 
@@ -254,11 +223,11 @@ class Call(ABC):
         return None
 
     async def _inside(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        with _owning(self._owner), covering(*self._covers), self._note.around():
+        with covering(*self._covers), self._note.around():
             if self._step is not None:
                 return await self._step.attempt(call, partial(self._state_left, self._step))
             assert self._scope is not None
-            with self._scope:
+            with self._scope, exit_as_error():
                 return await call()
 
     async def _commit(self, items: list[Any]) -> None:
@@ -295,20 +264,12 @@ def text_of(record: Record) -> str:
     """A recorded result as text, with no help from the tool that gave it."""
     if "text" in record:
         return str(record["text"])
+    record = without_classes(record) if "data" in record or "seen" in record else record
     value = record["result"] if "result" in record else next(iter(record.get("seen", record).values()))
     if "plain" in record or not isinstance(value, list):
         return str(value)
     parts = (part.get("content") if isinstance(part, dict) else part for part in value)
     return "\n".join(part if isinstance(part, str) else "<image>" for part in parts)
-
-
-@contextmanager
-def _owning(owner: object) -> Iterator[None]:
-    token = _owners.set((*_owners.get(), owner))
-    try:
-        yield
-    finally:
-        _owners.reset(token)
 
 
 def _messages_among(items: list[Any]) -> list[Any]:

@@ -40,6 +40,9 @@ class FunctionTool(BaseTool[BaseModel, Any]):
         self.needs_approval, self.at_most_once = needs_approval, at_most_once
         self.approval_timeout = approval_timeout
 
+    def _greenroom_functions(self) -> list[Any]:
+        return [*super()._greenroom_functions(), self._func]
+
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
         with cancellation_token.scope():
             return await drained(await call_function(bind_arguments(self._func, args, cancellation_token)))

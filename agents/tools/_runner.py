@@ -7,13 +7,13 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from greenroom.runtime import CancellationToken, trace_tool_span
-from greenroom.state import Scope, Snapshot, Snapshotted, snapshot_of
+from greenroom.state import Scope, Snapshot, Snapshotted, snapshot_of, workflow
+from greenroom.state._internal import CallQueue
 
 from .._overrides import is_covered, never_wrapped
 from .._protocols import ChatAgent, TaskResult, Team
 from ..messages import AnyMessage, BaseChatMessage
 from ._base import BaseStreamTool
-from ._call import CallQueue
 from ._tool_call import ToolCall
 
 
@@ -33,6 +33,7 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
         self._greenroom_runner, self.__last_only = runner, return_value_as_last_message
         self.__turns = CallQueue()
 
+    @workflow
     async def run(self, args: TaskRunnerToolArgs, cancellation_token: CancellationToken) -> TaskResult:
         *_, result = [item async for item in self.run_stream(args, cancellation_token)]
         assert isinstance(result, TaskResult)
@@ -42,7 +43,7 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
         self, args: TaskRunnerToolArgs, cancellation_token: CancellationToken
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
         async with self.__turns.take(self.__turns.suspensions):
-            if not is_covered(self) and (self.needs_approval or not Scope.is_positional()):
+            if not is_covered(self) and (self.needs_approval or not Scope.lacks("agent scopes")):
                 call = ToolCall(self, args.model_dump())
                 await call.start_scope()
                 args = type(args).model_validate(call.arguments)

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
 
+from greenroom.runtime import SerializationError
 from greenroom.state import Scope, dump_value, load_value
 from greenroom.state._internal import Record
 
@@ -22,6 +23,8 @@ class ToolCall(Call):
 
     async def start_scope(self) -> None:
         """For a call that is no step, since the calls inside it are."""
+        if self._step:
+            self._step.pass_by()
         if await self._gate.is_needed(self.arguments):
             await self._gate.pass_through(self._title)
         self._note.started = True
@@ -38,7 +41,7 @@ class ToolCall(Call):
         text = self._text(result)
         try:
             record = dump_value(result, self._tool.return_type())
-        except TypeError:  # then keep what the model saw
+        except SerializationError:  # then keep what the model saw
             return {"seen": dump_value(pictured(result) or text, Content)}
         # An equal value may read differently, as a set does in another process.
         return record if text is result else {**record, "text": text}
@@ -75,7 +78,7 @@ def recorded_override(method: Callable[..., Any], *, streams: bool) -> Callable[
 
     @wraps(method)
     def wrapper(tool: Any, *given: Any, **options: Any) -> Any:
-        if is_covered(tool) or Scope.is_positional():
+        if is_covered(tool) or Scope.lacks("overrides"):
             return method(tool, *given, **options)
         recorded = ToolCall(tool, given[0] if given else options.pop("args"), covers=True)
         call = partial(method, tool, recorded.arguments, *given[1:], **options)

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import ComponentBase, ConversationError, Scope, Step
-from greenroom.state._internal import Record
+from greenroom.state import ComponentBase, ConversationError, Scope
+from greenroom.state._internal import Record, begin_lookup
 
 from .._overrides import M, Method, covering, is_covered, wrap_overrides
 from ..models import Image, ToolSchema
@@ -169,7 +169,7 @@ class _Refusal(Call):
             raise LookupError(problem)
 
         step = self._step
-        if step and step.recorder.positional and step.entry is None:
+        if step and Scope.lacks("refusals") and step.entry is None:
             self._step = None  # refusals went unrecorded
         elif step and step.entry and step.entry.effect_key:
             step.recorder.orphans.append(step.entry)
@@ -217,7 +217,7 @@ def left_to_tools(method: M) -> M:
 
 async def _record_listing(method: Method, workbench: Workbench, *args: Any, **kwargs: Any) -> Any:
     call = partial(method, workbench, *args, **kwargs)
-    step = Step.begin("step" if Scope.is_positional() else "lookup", "list_tools", list)
+    step = begin_lookup("list_tools")
     with covering(workbench):
         return await (step.run(call, to_jsonable_python, list) if step else call())
 
@@ -250,7 +250,7 @@ def _outermost(method: Method, record: Method) -> Method:
     @wraps(method)
     def wrapper(workbench: Workbench, *args: Any, **kwargs: Any) -> Any:
         # Release 0.1.0 recorded only the tools of a static workbench, whatever its methods did.
-        as_released = Scope.is_positional() and workbench._greenroom_tool_named("") is not NotImplemented
+        as_released = Scope.lacks("overrides") and workbench._greenroom_tool_named("") is not NotImplemented
         if is_covered(workbench) or ((passes_on or as_released) and not workbench.needs_approval):
             return method(workbench, *args, **kwargs)
         return record(method, workbench, *args, **kwargs)

@@ -3,11 +3,12 @@
 import asyncio
 import math
 import sys
+import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import cache
-from typing import TYPE_CHECKING, Any, Protocol, TypeVarTuple, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, cast
 
 import anyio
 
@@ -17,7 +18,10 @@ from ._logging import logger
 if TYPE_CHECKING:
     from anyio.abc import AsyncBackend
 
+T = TypeVar("T")
 Args = TypeVarTuple("Args")
+
+_TURNS_TO_SETTLE = 16
 
 # asyncio holds its tasks weakly, so one that nobody awaits could be collected halfway.
 _detached: set[asyncio.Task[None]] = set()
@@ -73,6 +77,62 @@ async def _log_failure(async_fn: Callable[..., Awaitable[object]], args: tuple[A
 def cancellation() -> BaseException:
     """The exception that a cancelled token raises here. Only trio itself may raise `trio.Cancelled`."""
     return asyncio.CancelledError() if asyncio._get_running_loop() else OperationCancelled()
+
+
+def is_cancellation(error: BaseException) -> bool:
+    kinds = anyio.get_cancelled_exc_class(), OperationCancelled
+    return (
+        error.split(kinds)[1] is None if isinstance(error, BaseExceptionGroup) else isinstance(error, kinds)
+    )
+
+
+def is_being_cancelled() -> bool:
+    """Whether the task itself is cancelled. If not, code in it has only raised a cancellation."""
+    task = asyncio._get_running_loop() and asyncio.current_task()
+    return bool(task and task.cancelling()) or anyio.current_effective_deadline() == -math.inf
+
+
+def current_task() -> object:
+    """Only to compare with another. None outside an event loop."""
+    if loop := asyncio._get_running_loop():
+        return asyncio.current_task(loop)
+    trio = sys.modules.get("trio")
+    return trio.lowlevel.current_task() if trio and trio.lowlevel.in_trio_task() else None
+
+
+async def let_others_run() -> None:
+    """Let other tasks act on what has just happened, until none is ready to run.
+
+    A busy loop always has one, so this stops after more turns than it takes news to pass through a few layers
+    of `wait_for`, `gather` and task groups.
+    """
+    loop = asyncio._get_running_loop()
+    for _ in range(_TURNS_TO_SETTLE):
+        if loop is None:
+            is_busy = sys.modules["trio"].lowlevel.current_statistics().tasks_runnable
+        else:
+            is_busy = getattr(loop, "_ready", True)  # only asyncio's own loops say
+        if not is_busy:
+            return
+        await anyio.lowlevel.checkpoint()
+
+
+@types.coroutine
+def in_context(context: Context, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    """Await a coroutine with each of its steps in `context`, and with no task of its own."""
+    step: Callable[[Any], Any] = coroutine.send
+    value = None
+    while True:
+        try:
+            signal = context.run(step, value)
+        except StopIteration as end:
+            return cast(T, end.value)
+        finally:
+            del value
+        try:
+            step, value = coroutine.send, (yield signal)
+        except BaseException as error:
+            step, value = coroutine.throw, error
 
 
 def threadsafe(fn: Callable[[], object], loop: asyncio.AbstractEventLoop | None = None) -> Callable[[], None]:

@@ -13,14 +13,17 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
+from .._errors import exit_as_error
+
 T = TypeVar("T")
 
 
 async def call_function(function: Callable[[], Any]) -> Any:
     """Await an async function; run any other in a thread, which a cancellation leaves behind."""
     is_async = inspect.iscoroutinefunction(function)
-    result = function() if is_async else (await future_done(start_daemon(function))).result()
-    return await result if inspect.isawaitable(result) else result
+    with exit_as_error():
+        result = function() if is_async else (await future_done(start_daemon(function))).result()
+        return await result if inspect.isawaitable(result) else result
 
 
 def start_daemon(function: Callable[[], T]) -> Future[T]:

@@ -34,7 +34,7 @@ from ..durable._mail import Stored
 from ..durable._owner import Handled, HandOver, Owner
 from ..durable._records import CANCEL, RECEIPT, Receipt, dead_letter, settled
 from ..serialization._codec import decode_value, encode_value, type_name_of
-from ..serialization._packing import unpack
+from ..serialization._values import unpack
 from ._post import Post, read_notice
 from ._tasks import retry_forever
 

@@ -27,7 +27,7 @@ from .._subscriptions import (
 )
 from .._supervision import DeadLetter, DeadLetterLog
 from .._support._event_loop import detach
-from .._turns import Outgoing, outside_turn, send_from_turn
+from .._turns import Outgoing, outside_turn, refuse_stray, send_from_turn
 from ..durable._attempt import holding_handler
 from ..durable._engine import Engine
 from ..durable._ledger import ClusterStore, MailChange
@@ -35,7 +35,7 @@ from ..durable._letters import id_at
 from ..durable._records import DEAD_LETTER_LIMIT, dead_letter, load_dead
 from ..durable._timers import send_later, set_timer
 from ..serialization._codec import Codec, MessageSerializer
-from ..serialization._packing import unpack
+from ..serialization._values import unpack
 from ._host import Host, WorkerStats
 from ._mailbox import HostServices
 from ._post import Post
@@ -159,6 +159,7 @@ class NatsRuntime:
         if not isinstance(recipient, AgentId):
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         checked_address(recipient)
+        refuse_stray("a timer")
         return send_later(self._engine, delay, message, recipient, sender)
 
     async def schedule(

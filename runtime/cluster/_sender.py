@@ -89,8 +89,7 @@ class Sender:
                 with post.request(letter) as inbox:
                     while isinstance(item := await inbox.get(), Letter):
                         if handler:
-                            await handler.record_call(id, item)
-                            await post.reply(item, await handler.answer(item))
+                            await post.reply(item, await handler.answer(id, item))
             except BaseException:
                 if self._open_post and not (handler and handler.attempt.interruption):
                     try:

@@ -8,7 +8,7 @@ from .._errors import SerializationError
 from .._ids import AgentId
 from .._supervision import RunningHandler, chain_text
 from ..durable._letters import address_of
-from ..serialization._packing import pack, unpack
+from ..serialization._values import pack, unpack
 
 if TYPE_CHECKING:
     from ._broker import Broker

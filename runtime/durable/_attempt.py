@@ -7,26 +7,29 @@ A try that fails or is cut off may be made again, from the state before it. So t
 - A step that is read back runs no code. So what it published, scheduled or was re-entered by is kept with
   its result, and done again from there.
 - A call that re-enters is committed before it runs, and the next try runs it again at the same request.
-  Its caller may have committed since, and will not call a second time.
+  Its caller may have committed since, and will not call a second time. If it fails, it is undone.
 """
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from contextvars import Context
 from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any
 
 import anyio
 
-from .._context import MessageContext, MessageHandlerContext
-from .._errors import OperationCancelled, SerializationError
+from .._context import MessageContext, handling, local_envelope, watch_cancellation
+from .._errors import exit_as_error
 from .._ids import AgentId, TopicId
 from .._protocols import Agent
 from .._schedules import When
-from .._support._event_loop import cancellation
-from .._turns import current_handler, current_recorder, outside_turn
+from .._state_edits import undone_on_failure
+from .._support._event_loop import cancellation, in_context, is_cancellation
+from .._tracing import context_for_tracing
+from .._turns import current_handler
 from ..serialization._codec import decode_value, encode_value
 from ._engine import Engine, Outbox
 from ._ledger import Parts
@@ -45,10 +48,8 @@ class Delivery:
     parts: Parts
     stored: Stored | None = None
     context: MessageContext | None = None
-    """Given if `message` is at hand, and need not be decoded."""
+    """Given for a request from this process, with its `message` decoded already."""
     message: Any = None
-    unstorable: SerializationError | None = None
-    """Why the letter has no body."""
     has_caller: bool = False
     """Whether someone is told of its failure."""
     needs_receipt: bool = True
@@ -87,7 +88,7 @@ class Attempt:
     async def flush(self) -> None:
         async with self._one_flush:
             self.check()
-            if self.noted and self.is_open and self.delivery.unstorable is None:
+            if self.noted and self.is_open:
                 parts = dict(self.noted)
                 await self._commit(parts)
                 self.noted = {name: data for name, data in self.noted.items() if parts.get(name) is not data}
@@ -122,27 +123,45 @@ class Handler:
     def __init__(self, attempt: Attempt, letter: Letter, context: MessageContext | None = None) -> None:
         self.attempt, self.letter = attempt, letter
         self.is_open = True
+        self.outbox = attempt.outbox
         self.cancelled_with = CANCELLED
         self.context = context or context_of(letter)
         self._engine = attempt.engine
         self._scope = anyio.CancelScope()
         self._one_call = anyio.Lock(fast_acquire=True)
-        self._steps = self._engine.ledger.steps(letter.id, attempt.recorded, self, letter.format == 1)
+        self._is_cancelled = watch_cancellation()
+        self._steps = self._engine.ledger.steps(attempt.recorded, self)
 
     async def run(self, message: Any) -> Any:
         attempt = self.attempt
         attempt.running[self.letter.id] = self
-        outer = current_handler.set(self)
         try:
-            as_actor = MessageHandlerContext.populate_context(attempt.agent.id)
-            with self._scope, outside_turn(), as_actor, self._steps:
-                return await self._act(attempt.agent, message)
+            with self._scope:
+                return await in_context(self._own_context(), self._act(attempt.agent, message))
             raise cancellation()
         finally:
             self.is_open = False
             attempt.end(self)
-            with suppress(ValueError):  # a coroutine that is collected ends in any context
-                current_handler.reset(outer)
+
+    async def run_within(self, outer: Outbox, message: Any) -> bytes:
+        """As a call that has come back. It commits with the message that led to it, unless it fails."""
+        self.outbox = Outbox()
+        async with undone_on_failure(self.attempt.agent):
+            outcome = encode_value(self._engine.codec, await self.run(message))
+        outer.extend(self.outbox)
+        return outcome
+
+    def _own_context(self) -> Context:
+        """Nothing of the sender's but its trace, since another process would have no more."""
+        context = context_for_tracing()
+        context.run(local_envelope.set, local_envelope.get())
+        context.run(handling.set, self.attempt.agent.id)
+        context.run(current_handler.set, self)
+        return context
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._scope.cancel_called or self.attempt.interruption is not None or self._is_cancelled()
 
     def cancel(self, outcome: bytes) -> None:
         if self.is_open:
@@ -157,38 +176,39 @@ class Handler:
         return self.cancelled_with
 
     async def _act(self, agent: Agent, message: Any) -> Any:
-        match self.letter.verb:
-            case "metadata":
-                return dict(agent.metadata)
-            case "save_state":
-                return dict(await agent.save_state())
-            case "load_state":
-                return await agent.load_state(message)
-        if watcher := self._engine.traffic.on_message:
-            watcher(message, agent.id, self.context)
-        return await agent.on_message(message, self.context)
+        async with self._steps.recording(agent):
+            with exit_as_error():
+                match self.letter.verb:
+                    case "metadata":
+                        return dict(agent.metadata)
+                    case "save_state":
+                        return dict(await agent.save_state())
+                    case "load_state":
+                        return await agent.load_state(message)
+                if watcher := self._engine.traffic.on_message:
+                    watcher(message, agent.id, self.context)
+                return await agent.on_message(message, self.context)
 
     # Its steps
 
     def note(self, part: str, data: bytes) -> None:
         self.attempt.note(part, data)
-        if self._steps.positional and (letters := self.attempt.outbox.letters):
+        if self._steps.is_positional and (letters := self.attempt.outbox.letters):
             self.attempt.note(_OLD_OUTBOX, dump_letters(list(letters.values())))
 
     async def flush(self) -> None:
         await self.attempt.flush()
 
-    def check(self, *, before_effect: bool = False) -> None:
+    def check(self) -> None:
         self.attempt.check()
-        if before_effect and (cause := self.attempt.delivery.unstorable):
-            problem = "A durable handler starts no effect for a message that it could not store"
-            raise SerializationError(f"{problem}. {cause}") from cause
 
     async def redo(self, item: Any) -> None:
         codec = self._engine.codec
         match item:
             case ["request", request]:
                 await self._repeat_calls(request)
+            case ["callback", request, number]:
+                await self.answer(request, load_letters(self._calls_through(request)[number])[0])
             case ["publish", body, topic, sender, message_id]:
                 message = decode_value(codec, body)
                 await self.publish(message, TopicId.from_str(topic), _id(sender), message_id)
@@ -201,19 +221,19 @@ class Handler:
     @property
     def holds_sends(self) -> bool:
         """Not so in an actor that it has called, nor in a conversation that it runs."""
-        return self.is_open and self.attempt.is_open and current_recorder() is self._steps
+        return self.is_open and self.attempt.is_open and self._steps.is_running()
 
     async def publish(
         self, message: Any, topic: TopicId, sender: AgentId | None, message_id: str | None
     ) -> None:
         id = self.next_id() or token_hex(16)
         self._keep_with_step("publish", message, str(topic), text_of(sender), text_of(message_id))
-        await self._engine.transport.hold_publish(self.attempt.outbox, message, topic, sender, message_id, id)
+        await self._engine.transport.hold_publish(self.outbox, message, topic, sender, message_id, id)
 
     def set_timer(
         self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
     ) -> None:
-        outbox = self.attempt.outbox
+        outbox = self.outbox
         self._keep_with_step("timer", message, name, str(recipient), text_of(sender), when and list(when))
         if in_memory := self._engine.transport.timer_in_memory(name, recipient, message, sender, when):
             outbox.actions.append(in_memory)
@@ -246,32 +266,42 @@ class Handler:
         await self.attempt.flush()
         await self._repeat_calls(request, key)
 
-    async def record_call(self, request: str, call: Letter) -> None:
-        if call.id not in self.attempt.answered:
-            self.attempt.note(f"call/{request}/{len(self._calls_through(request))}", dump_letters([call]))
+    @asynccontextmanager
+    async def callback(self, request: str, call: Letter) -> AsyncIterator[None]:
+        """Commit a call that has come back by way of a request, unless it is on record, and let it run."""
+        ids = [load_letters(data)[0].id for data in self._calls_through(request)]
+        number = ids.index(call.id) if call.id in ids else len(ids)
+        if number == len(ids):
+            self.attempt.note(f"call/{request}/{number}", dump_letters([call]))
+        async with self._steps.callback(request, number):
             await self.attempt.flush()
+            yield
 
-    async def answer(self, call: Letter) -> bytes:
+    async def answer(self, request: str, call: Letter) -> bytes:
         """The outcome of a call that re-enters, which runs unless it has in this try."""
-        attempt, codec = self.attempt, self._engine.codec
-        async with self._one_call:
-            if call.id not in attempt.answered:
-                handler = Handler(attempt, call)
-                try:
-                    outcome = encode_value(codec, await handler.run(decode_value(codec, call.body)))
-                except (KeyboardInterrupt, SystemExit, GeneratorExit):
-                    raise
-                except BaseException as error:
-                    await anyio.lowlevel.checkpoint_if_cancelled()
-                    attempt.check()
-                    outcome = handler.outcome_of(error)
-                attempt.answered[call.id] = outcome
+        attempt = self.attempt
+        if call.id not in attempt.answered:
+            async with self.callback(request, call), self._one_call:
+                if call.id not in attempt.answered:
+                    attempt.answered[call.id] = await self._answer(Handler(attempt, call))
         return attempt.answered[call.id]
 
+    async def _answer(self, handler: Handler) -> bytes:
+        try:
+            return await handler.run_within(
+                self.outbox, decode_value(self._engine.codec, handler.letter.body)
+            )
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            self.attempt.check()
+            return handler.outcome_of(error)
+
     async def _repeat_calls(self, request: str, key: str | None = None) -> None:
-        self._steps.attach(["request", request], key)
+        self._steps.note_request(request, key)
         for data in self._calls_through(request):
-            await self.answer(load_letters(data)[0])
+            await self.answer(request, load_letters(data)[0])
 
     def _calls_through(self, request: str) -> list[bytes]:
         calls: list[bytes] = []
@@ -289,13 +319,6 @@ def holding_handler(engine: Engine) -> Handler | None:
 def context_of(letter: Letter) -> MessageContext:
     topic = TopicId.from_str(letter.topic) if letter.topic else None
     return MessageContext(_id(letter.sender), topic, topic is None, None, letter.message_id or letter.id)
-
-
-def is_cancellation(error: BaseException) -> bool:
-    kinds = anyio.get_cancelled_exc_class(), OperationCancelled
-    return (
-        error.split(kinds)[1] is None if isinstance(error, BaseExceptionGroup) else isinstance(error, kinds)
-    )
 
 
 def _id(text: str | None) -> AgentId | None:

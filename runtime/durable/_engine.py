@@ -23,6 +23,11 @@ class Outbox:
     actions: list[Callable[[], object]] = field(default_factory=list)
     """What happens in this process only, just after the commit."""
 
+    def extend(self, other: Outbox) -> None:
+        self.letters |= other.letters
+        self.timers |= other.timers
+        self.actions += other.actions
+
 
 class Transport(Protocol):
     """The way that a runtime's mail travels."""

@@ -4,7 +4,10 @@ An actor is named by its address throughout. A write waits out an outage for the
 """
 
 from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
+
+from ._letters import Letter
 
 Parts = dict[str, bytes]
 """What is on record about one letter, by the name of each part."""
@@ -81,32 +84,49 @@ class Claim(Protocol):
 class StepHost(Protocol):
     """The handler whose steps are recorded."""
 
+    letter: Letter
+
     def note(self, part: str, data: bytes) -> None: ...
 
     async def flush(self) -> None: ...
 
-    def check(self, *, before_effect: bool = False) -> None:
+    def check(self) -> None:
         """Raise if the handler may not go on."""
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it is being cancelled from outside."""
 
     def redo(self, item: Any) -> Awaitable[None]:
         """Do again what was attached to a step that has been read back."""
 
 
 class Steps(Protocol):
-    """A block in which model calls, tool calls, requests and `step` are recorded, or read back."""
+    """Records the model calls, tool calls, requests and `step`s of one handler, or reads them back."""
 
-    positional: bool
+    recorder: Any
     earlier_keys: set[str]
     """The idempotency keys of the effects that earlier tries started."""
 
-    def __enter__(self) -> None: ...
+    def recording(self, agent: object) -> AbstractAsyncContextManager[None]:
+        """The block of the handler. Its steps have all ended by the time that this exits."""
 
-    def __exit__(self, *error: Any) -> None: ...
+    def callback(self, request: str, number: int) -> AbstractAsyncContextManager[None]:
+        """The block of a call that has come back by way of a request. No step returns while it runs."""
 
-    def attach(self, item: Any, effect_key: str | None = None) -> None:
-        """Keep plain data with the running step, or with that of the key, and with those around it."""
+    def attach(self, item: Any) -> None:
+        """Keep plain data with the running step, and with those around it."""
+
+    def note_request(self, request: str, effect_key: str | None) -> None:
+        """The step with this key, or the running one, sends a request."""
 
     def is_in_step(self) -> bool: ...
+
+    def is_running(self) -> bool:
+        """Whether the running code is the handler's: not a callee's, nor a task that it left."""
+
+    @property
+    def is_positional(self) -> bool: ...
 
     def next_key(self) -> str | None:
         """Take a place among steps that are known by position. None if they are not."""
@@ -147,9 +167,7 @@ class Ledger(Protocol):
         So many of the latest dead letters are kept, with their steps.
         """
 
-    def steps(
-        self, letter: str, recorded: Mapping[str, bytes], host: StepHost, positional: bool
-    ) -> Steps: ...
+    def steps(self, recorded: Mapping[str, bytes], host: StepHost) -> Steps: ...
 
     # Mail and timers
 

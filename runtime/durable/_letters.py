@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import quote, unquote
 
 import msgpack
@@ -11,8 +11,8 @@ from pydantic import Field, TypeAdapter
 from .._errors import SerializationError
 from .._ids import AgentId, TopicId
 from .._turns import EffectKey
-from ..serialization._codec import payload_of
-from ..serialization._packing import pack
+from ..serialization._codec import payload_of, type_name_of
+from ..serialization._values import canonical
 
 FORMAT = 2
 
@@ -35,6 +35,15 @@ class Letter(NamedTuple):
     format: Literal[1, 2] = 1  # release 0.1.0 wrote no more fields, and knew its steps by position
     attempt: Id | Literal[""] = ""  # a copy has the same, and a caller's retry another
     digest: str | None = None  # of the message, if the sender chose the id
+
+    @property
+    def recipient(self) -> AgentId:
+        return id_at(self.to)
+
+    @property
+    def title(self) -> str:
+        """In an error's words."""
+        return f"the {type_name_of(self.body)} with the id {self.message_id or self.id!r}"
 
     @property
     def reenters(self) -> str | None:
@@ -66,18 +75,7 @@ def digest_of(message_id: str | None, body: bytes) -> str | None:
     """What a retry must repeat. A step's key needs none, since it is given to one message only."""
     if message_id is None or isinstance(message_id, EffectKey):
         return None
-    return hashlib.sha256(_canonical(payload_of(body))).hexdigest()[:32]
-
-
-def _canonical(value: Any) -> bytes:
-    """The same for values that differ only in the order of a mapping or a set."""
-    if isinstance(value, dict):
-        return pack(["dict", *sorted(_canonical(key) + _canonical(item) for key, item in value.items())])
-    if isinstance(value, set | frozenset):
-        return pack(["set", *sorted(map(_canonical, value))])
-    if isinstance(value, list | tuple):
-        return pack(["list", *map(_canonical, value)])
-    return pack(value)
+    return hashlib.sha256(canonical(payload_of(body))).hexdigest()[:32]
 
 
 def published(

@@ -21,8 +21,8 @@ from .._errors import DuplicateMessageError, SerializationError, UndeliverableEx
 from .._protocols import Agent
 from .._support._event_loop import detach
 from .._support._logging import logger
-from ..serialization._codec import UnknownShapeError, decode_value, encode_value
-from ..serialization._packing import pack, unpack
+from ..serialization._codec import decode_value, encode_value
+from ..serialization._values import UnknownShapeError, pack, unpack
 from ._attempt import Attempt, Delivery, Handler
 from ._engine import Engine
 from ._ledger import Claim, Commit, MailChange, Parts
@@ -56,8 +56,7 @@ class HandOver(Exception):
 class Handled(NamedTuple):
     receipt: Receipt
     ran: bool = False
-    """Whether `reply` or `error` is what this try gave. If not, the receipt says."""
-    reply: Any = None
+    """Whether this try ran the handler, and did not only find the receipt of an earlier one."""
     error: BaseException | None = None
     is_dead_letter: bool = False
     is_handlers: bool = False
@@ -92,7 +91,7 @@ class Owner:
             raise
         except BaseException as error:
             attempt.interrupt(error)
-            if attempt.noted and delivery.unstorable is None and len(self._engine.kept) < _MOST_KEPT:
+            if attempt.noted and len(self._engine.kept) < _MOST_KEPT:
                 self._engine.kept[letter.to, letter.id] = attempt.recorded
             raise
         finally:
@@ -131,10 +130,10 @@ class Owner:
             reply = await handler.run(message)
             await attempt.finish_calls()
             attempt.is_open = False
-            outcome = self._encode_reply(delivery, reply)
+            outcome = encode_value(self._engine.codec, reply)
             if getattr(agent, "durable", False):
                 require_state(agent, unless_bare=True)  # the handler may have given it a field
-            state = pack(await agent.save_state()) if has_state(agent) else None
+            state = pack(dict(await agent.save_state())) if has_state(agent) else None
         except (HandOver, KeyboardInterrupt, SystemExit, GeneratorExit):
             raise
         except BaseException as error:
@@ -144,7 +143,7 @@ class Owner:
             return await self._fail(attempt, handler.outcome_of(error) if handler else _outcome(error), error)
         attempt.check()
         try:
-            return Handled(await self._succeed(attempt, outcome, state), True, reply)
+            return Handled(await self._succeed(attempt, outcome, state), True)
         except SerializationError as error:
             return await self._fail(attempt, encode_error(error), error)
 
@@ -188,19 +187,6 @@ class Owner:
 
     # Commits
 
-    def _encode_reply(self, delivery: Delivery, reply: Any) -> bytes:
-        if not delivery.needs_receipt:
-            return b""
-        try:
-            return encode_value(self._engine.codec, reply)
-        except SerializationError as error:
-            if delivery.letter.reply_to:
-                raise
-            # A caller in this process gets the object itself. Only a retry would need the bytes.
-            return encode_error(
-                SerializationError(f"The message was handled, but its reply is lost. {error}")
-            )
-
     async def _flush(self, delivery: Delivery, parts: Parts) -> None:
         letter, stored, mail = delivery.letter, delivery.stored, []
         if not self._is_in_store and (stored or self._engine.transport.mail_is_in_store):
@@ -221,7 +207,7 @@ class Owner:
         elif letters and delivery.stored:  # it stays until they are carried
             mail.append(started(delivery.letter))
         receipt = Receipt.of(delivery.letter, outcome, letters)
-        parts = {**attempt.noted, RECEIPT: receipt.dump()} if outcome else {}
+        parts = {**attempt.noted, RECEIPT: receipt.dump()} if delivery.needs_receipt else {}
         state = None if state == self.claim.state else state
         if parts or mail or state is not None:
             with anyio.CancelScope(shield=True):
@@ -243,7 +229,7 @@ class Owner:
                 parts[DEAD] = dump_dead(letter, outcome)
             with anyio.CancelScope(shield=True):
                 await self._commit(delivery, parts, self._removal(delivery))
-        return Handled(receipt, error is not None, None, error, is_dead, attempt.has_begun)
+        return Handled(receipt, error is not None, error, is_dead, attempt.has_begun)
 
     async def _refuse(self, attempt: Attempt, error: Exception) -> Handled:
         """Leave the records of the id's first message as they are."""

@@ -11,9 +11,10 @@ from .._ids import AgentId
 from .._supervision import DeadLetter
 from .._support._event_loop import cancellation
 from .._support._logging import logger
-from ..serialization._codec import Codec, UnknownShapeError, decode_value, type_name_of
+from ..serialization._codec import Codec, decode_value, type_name_of
 from ..serialization._exceptions import dump_error, load_error, plain_error
-from ..serialization._packing import pack, unpack
+from ..serialization._packing import pack_plain, unpack_plain
+from ..serialization._values import UnknownShapeError
 from ._ledger import Parts
 from ._letters import Letter, dump_letters, id_at, load_letters
 
@@ -94,11 +95,11 @@ def result_of(codec: Codec, outcome: bytes) -> Any:
 
 
 def encode_error(error: BaseException) -> bytes:
-    return _ERROR + pack(dump_error(error))
+    return _ERROR + pack_plain(dump_error(error))
 
 
 def decode_error(outcome: bytes) -> Exception:
-    data = unpack(outcome[1:])
+    data = unpack_plain(outcome[1:])
     if isinstance(data, list):  # as release 0.1.0 stored it
         classes, text, args, fields = data
         data = plain_error(classes, text, {**fields, "args": args})

@@ -6,6 +6,7 @@ from asyncio import CancelledError
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,8 @@ import anyio
 
 from .._cancellation import CancellationToken
 from .._context import MessageContext, handling
-from .._errors import OperationCancelled, RuntimeStoppedError
+from .._errors import DeadlockError, OperationCancelled, RuntimeStoppedError, error_of_exit
+from .._state_edits import undone_on_failure
 from .._supervision import DeadLetter, DeadLetterLog
 from .._support._event_loop import Loop, Signal, cancellation, threadsafe
 from .._tracing import message_span
@@ -30,6 +32,14 @@ if TYPE_CHECKING:
 
 class Passivation:
     """What an actor counts as handling while it is saved and closed."""
+
+
+@dataclass(slots=True)
+class _Pause:
+    """Takes a place in an actor's mailbox, for work that must come between two messages."""
+
+    work: Callable[[], Awaitable[None]]
+    error: Exception | None = None
 
 
 class Dispatcher:
@@ -104,7 +114,7 @@ class Dispatcher:
         finally:
             self.handled += 1
             self._finish(envelope, error)
-        if isinstance(error, KeyboardInterrupt | SystemExit) and not envelope.ctx.is_rpc:
+        if isinstance(error, KeyboardInterrupt) and not envelope.ctx.is_rpc:
             raise error
         return None
 
@@ -120,6 +130,8 @@ class Dispatcher:
     async def _handle_slowly(self, envelope: Envelope[Actor]) -> Any:
         """The steps that most messages need none of: activation, a publisher's token, a span, a commit."""
         actor = envelope.actor
+        if type(envelope.message) is _Pause:
+            return await self._pause(envelope, envelope.message)
         with ExitStack() as stack:
             if envelope.token and not envelope.ctx.is_rpc:  # a caller watches its token itself
                 stack.callback(envelope.token.add_callback(threadsafe(partial(self.cancel, envelope))))
@@ -138,10 +150,44 @@ class Dispatcher:
             self._start_next(actor)
             if self.traffic.on_message:
                 self.traffic.on_message(envelope.message, actor.id, envelope.ctx)
-            result = await agent.on_message(envelope.message, envelope.ctx)
-            if actor.durable:
-                await self._actors.commit(actor, agent, envelope.caller)
+            if not actor.durable:
+                return await agent.on_message(envelope.message, envelope.ctx)
+            has_come_back = actor.callers_here(envelope.caller)
+            async with undone_on_failure(agent) if has_come_back else nullcontext():
+                result = await agent.on_message(envelope.message, envelope.ctx)
+            await self._actors.commit(actor, agent, envelope.caller)
             return result
+
+    async def between_messages(self, actor: Actor, work: Callable[[], Awaitable[None]]) -> None:
+        """Do something with an actor at a moment when it has no message half handled."""
+        if actor.callers_here(caller := current.get()):
+            raise DeadlockError(f"The state of {actor.id} was asked for from within one of its own messages")
+        if not any(envelope.scope for envelope in actor.running):
+            return await work()
+        # It has a token and is no request, so it takes the slow path, where it is told from a message.
+        envelope = Envelope(
+            _Pause(work), MessageContext(None, None, False), actor, caller, CancellationToken()
+        )
+        self.post(envelope)
+        self.scheduler.wake()
+        await self.wait_for_reply(envelope, None)
+        if envelope.message.error:
+            raise envelope.message.error
+        return None
+
+    async def _pause(self, envelope: Envelope[Actor], pause: _Pause) -> None:
+        def others() -> Iterator[Envelope[Actor]]:
+            """An actor may handle several messages at once."""
+            return (
+                each for each in envelope.actor.running if each.scope and type(each.message) is not _Pause
+            )
+
+        try:
+            while other := next(others(), None):
+                await self._signal_when_done(other).wait()
+            await pause.work()
+        except Exception as error:
+            pause.error = error
 
     def _on_error(self, envelope: Envelope[Actor], error: BaseException) -> BaseException:
         actor = envelope.actor
@@ -149,6 +195,8 @@ class Dispatcher:
             cancelled, rest = error.split(anyio.get_cancelled_exc_class())
             if cancelled:
                 error = rest or cancellation()
+        if isinstance(error, SystemExit):
+            error = error_of_exit(error)
         if isinstance(error, Blameless):
             error = error.error
         elif type(error) in (anyio.get_cancelled_exc_class(), OperationCancelled):

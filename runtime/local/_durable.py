@@ -6,7 +6,6 @@ A request, or a wake-up from the poller, takes the lock and then steps back for 
 
 from __future__ import annotations
 
-import asyncio
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -22,10 +21,10 @@ import anyio
 from .._context import MessageContext
 from .._errors import DeadlockError, RuntimeStoppedError, SerializationError, UnknownRecipientError
 from .._protocols import Agent
-from .._support._event_loop import Signal
+from .._support._event_loop import Signal, is_being_cancelled, is_cancellation
 from .._support._logging import logger
 from .._tracing import message_span
-from ..durable._attempt import Delivery, context_of, is_cancellation
+from ..durable._attempt import Delivery, context_of
 from ..durable._engine import Engine
 from ..durable._letters import address_of, id_at
 from ..durable._mail import Stored
@@ -154,7 +153,7 @@ class DurableActors:
         handled = await self._deliver(lease, envelope, delivery)
         _raise_if_failed(handled)
         try:
-            return handled.reply if handled.ran else result_of(self._engine.codec, handled.receipt.outcome)
+            return result_of(self._engine.codec, handled.receipt.outcome)
         except Exception as error:
             raise Blameless(error) from None
 
@@ -191,7 +190,7 @@ class DurableActors:
         except BaseException as error:
             lease.backlog.clear()
             lease.waiting = None
-            envelope.ctx.is_rpc = not isinstance(error, KeyboardInterrupt | SystemExit)  # which are raised
+            envelope.ctx.is_rpc = not isinstance(error, KeyboardInterrupt)  # which is raised
             raise
         if handled.is_dead_letter:
             dead = dead_letter(self._engine.codec, letter, handled.receipt.outcome)
@@ -289,7 +288,7 @@ class DurableActors:
     def _interrupts(self, envelope: Envelope[Actor], error: BaseException) -> bool:
         if isinstance(envelope.cancelled_with or error, RuntimeStoppedError):
             return self._sender.phase >= Phase.STOPPING
-        return is_cancellation(error) and envelope.cancelled_with is None and _is_loop_ending()
+        return is_cancellation(error) and envelope.cancelled_with is None and is_being_cancelled()
 
     async def _leave_for_later(
         self, owner: Owner, envelope: Envelope[Actor], delivery: Delivery, error: BaseException
@@ -323,9 +322,3 @@ def _raise_if_failed(handled: Handled) -> None:
 def _own_envelope(message: object, actor: Actor) -> Envelope[Actor]:
     """In an empty context. It passes for a request, so that the dispatcher makes no dead letter of it."""
     return Context().run(Envelope, message, MessageContext(None, None, True), actor, None)
-
-
-def _is_loop_ending() -> bool:
-    """Whether the task itself is cancelled. If not, a handler has only raised `CancelledError`."""
-    task = asyncio._get_running_loop() and asyncio.current_task()
-    return bool(task.cancelling()) if task else anyio.current_effective_deadline() == -math.inf

@@ -5,6 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from contextvars import Context
+from copy import deepcopy
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -20,7 +21,8 @@ from .._registry import Registration
 from .._supervision import Restart, Resume, Stop, Supervision, add_failure
 from .._support._event_loop import detach
 from .._support._logging import logger
-from ..serialization._packing import pack, unpack
+from .._turns import joins_turn
+from ..serialization._values import pack, unpack
 from ._actor import Actor, ActorType, Directive
 from ._mailbox import Envelope
 from ._patience import Patience
@@ -220,7 +222,7 @@ class Actors:
     async def save(self, actor: Actor, agent: Agent) -> None:
         with anyio.CancelScope(shield=True):
             with self.patience.call("save_state"):
-                data = pack(await agent.save_state())
+                data = pack(dict(await agent.save_state()))
             if self._store is None:
                 actor.kind.passivated[actor.id.key] = data
             else:
@@ -248,14 +250,24 @@ class Actors:
                     await self.settle(actor)
             raise
 
-    async def states(self) -> dict[str, Mapping[str, Any]]:
-        """The state of each actor in memory, live or packed."""
+    async def states(
+        self, between_messages: Callable[[Actor, Callable[[], Awaitable[None]]], Awaitable[None]]
+    ) -> dict[str, Mapping[str, Any]]:
+        """The state of each actor in memory, live or packed, and none halfway through a message."""
         states: dict[str, Mapping[str, Any]] = {}
-        for actor in self.all():
+
+        async def save(actor: Actor) -> None:
             while actor.changing:
                 await self._await_change(actor)
             if actor.agent is not None:
-                states[str(actor.id)] = dict(await actor.agent.save_state())
+                states[str(actor.id)] = deepcopy(dict(await actor.agent.save_state()))
+
+        for actor in self.all():
+            # The parts of a team give their state at the last boundary, however long a run takes.
+            if actor.agent is not None and (joins_turn(actor.agent.__class__) or not has_state(actor.agent)):
+                await save(actor)
+            else:
+                await between_messages(actor, partial(save, actor))
         for type, kind in self.types.copy().items():
             for key, data in kind.passivated.items():
                 if f"{type}/{key}" not in states:

@@ -23,6 +23,7 @@ from .._turns import (
     current_scope,
     joins_turn,
     outside_turn,
+    refuse_stray,
     schedule_from_turn,
     send_from_turn,
 )
@@ -173,6 +174,7 @@ class Messaging:
         if not isinstance(recipient, AgentId):
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         self._sender.admit(is_rpc=True)
+        refuse_stray("a timer")
         if self._durable and (self._durable.holder() or recipient.type in self._actors.durable_types):
             return self._durable.send_later(delay, message, recipient, sender)
         start = partial(self._timers.start, delay, partial(self._send_when_due, message, recipient, sender))
@@ -215,6 +217,7 @@ class Messaging:
     ) -> None:
         check_schedule(name, recipient)
         self._sender.admit(is_rpc=True)
+        refuse_stray("a schedule")
         name = SCHEDULE + name
         if self._durable and (handler := self._durable.holder()):
             handler.set_timer(name, recipient, message, sender, when)

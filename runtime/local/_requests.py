@@ -8,12 +8,12 @@ from secrets import token_hex
 from typing import Any
 
 from .._context import MessageContext
-from .._errors import SerializationError
 from .._ids import AgentId
 from ..durable._attempt import Delivery, Handler
 from ..durable._letters import Letter, Verb, address_of, derived_id, digest_of, text_of
 from ..durable._records import result_of
-from ..serialization._codec import Codec, encode_value
+from ..serialization._codec import Codec, decode_value, encode_value, payload_of
+from ..serialization._values import canonical
 from ._actor import Actor
 from ._mailbox import Envelope
 
@@ -51,15 +51,9 @@ def handlers_above(envelope: Envelope[Actor] | None) -> Iterator[tuple[Handler, 
 
 
 def delivery_of(codec: Codec, envelope: Envelope[Actor]) -> Delivery:
-    """The message goes by reference. It is encoded now all the same, since its handler may edit it."""
-    ctx, body, unstorable = envelope.ctx, b"", None
+    """The handler gets a copy of the message, as it would in another process or on a second try."""
+    ctx, body = envelope.ctx, encode_value(codec, envelope.message)
     request = ctx if isinstance(ctx, Request) else Request(ctx.sender, envelope.actor.id, None)
-    try:
-        body = encode_value(codec, envelope.message)
-    except SerializationError as error:
-        if request.given_id is not None:
-            raise SerializationError(f"A message with a message_id must be storable. {error}") from error
-        unstorable = error
     chain = next((handler.chain(step.letter_id) for handler, step in handlers_above(envelope)), [])
     letter = Letter(
         request.letter_id,
@@ -75,7 +69,7 @@ def delivery_of(codec: Codec, envelope: Envelope[Actor]) -> Delivery:
         digest=digest_of(request.given_id, body),
     )
     keyed = request.given_id is not None
-    return Delivery(letter, {}, None, ctx, envelope.message, unstorable, has_caller=True, needs_receipt=keyed)
+    return Delivery(letter, {}, None, ctx, decode_value(codec, body), has_caller=True, needs_receipt=keyed)
 
 
 async def reenter(outer: Handler, envelope: Envelope[Actor]) -> Any:
@@ -88,15 +82,16 @@ async def reenter(outer: Handler, envelope: Envelope[Actor]) -> Any:
     if isinstance(envelope.ctx, Request):
         envelope.ctx.has_arrived = True
     way_out = next((step for step in steps if step[0].attempt is attempt), None)
-    if way_out and delivery.unstorable is None:
-        if not delivery.needs_receipt:  # its sender is not durable, so it is known by what it says
-            nearest = steps[0][1]
-            nearest.calls = nearest.calls or Counter()
-            nearest.calls[call.body] += 1
-            call = call._replace(
-                id=derived_id(nearest.letter_id, call.body.hex(), str(nearest.calls[call.body]))
-            )
-        if call.id in attempt.answered:
-            return result_of(codec, attempt.answered[call.id])
-        await way_out[0].record_call(way_out[1].letter_id, call)
-    return await Handler(attempt, call, envelope.ctx).run(envelope.message)
+    if way_out is None:
+        handler = Handler(attempt, call, envelope.ctx)
+        return result_of(codec, await handler.run_within(outer.outbox, delivery.message))
+    if not delivery.needs_receipt:  # its sender is not durable, so it is known by what it says
+        nearest, content = steps[0][1], canonical(payload_of(call.body))
+        nearest.calls = nearest.calls or Counter()
+        nearest.calls[content] += 1
+        call = call._replace(id=derived_id(nearest.letter_id, content.hex(), str(nearest.calls[content])))
+    if call.id in attempt.answered:
+        return result_of(codec, attempt.answered[call.id])
+    async with way_out[0].callback(way_out[1].letter_id, call):
+        handler = Handler(attempt, call, envelope.ctx)
+        return result_of(codec, await handler.run_within(way_out[0].outbox, delivery.message))

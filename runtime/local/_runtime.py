@@ -24,7 +24,7 @@ from .._turns import (
     outside_turn,
 )
 from ..serialization._codec import Codec, MessageSerializer
-from ..serialization._packing import unpack
+from ..serialization._values import unpack
 from ._actor import ActorType, current
 from ._dispatcher import Dispatcher
 from ._lifecycle import Actors
@@ -312,8 +312,11 @@ class LocalRuntime(Messaging):
             await self._durable.command("delete", sent, id)
 
     async def save_state(self) -> Mapping[str, Any]:
-        """The state of each actor by `type/key`, except those that are passivated to a store."""
-        return await self._actors.states()
+        """The state of each actor by `type/key`, except those that are passivated to a store.
+
+        It waits for an actor that is handling a message.
+        """
+        return await self._actors.states(self._dispatcher.between_messages)
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """Load what `save_state` gave. Ids whose type is not registered here are skipped."""

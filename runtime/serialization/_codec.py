@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, is_dataclass
-from functools import cached_property, partial
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, runtime_checkable
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from .._errors import SerializationError
-from ._packing import pack, unpack
-
-if TYPE_CHECKING:
-    from pydantic import TypeAdapter
+from ._classes import is_record, name_of, short_name
+from ._packing import LEAVES, pack_plain, unpack_plain
+from ._values import (
+    TAG,
+    UnknownShapeError,
+    adapter_for,
+    from_data,
+    pack,
+    to_data,
+    validated,
+    without_classes,
+)
 
 T = TypeVar("T")
 
@@ -48,68 +56,72 @@ class UnknownPayload:
     payload: bytes
 
 
-class UnknownShapeError(SerializationError):
-    """A message is well formed, but its type is not registered here, or is another version of it."""
+class _RecordSerializer(Generic[T]):
+    """For a dataclass or a pydantic model, as msgpack."""
 
+    data_content_type = MSGPACK_DATA_CONTENT_TYPE
 
-class _ModelSerializer(Generic[T]):
-    """For a dataclass or a pydantic model. Its schema is built on first use, which may be never."""
-
-    def __init__(self, cls: type[T], data_content_type: str) -> None:
-        self.cls = cls
+    def __init__(self, cls: type[T]) -> None:
+        self.cls: Any = cls
         self.type_name = cls.__name__
-        self.data_content_type = data_content_type
-
-    @cached_property
-    def _adapter(self) -> TypeAdapter[T]:
-        from pydantic import TypeAdapter
-
-        return TypeAdapter(self.cls)
 
     def serialize(self, message: T) -> bytes:
-        from pydantic_core import to_jsonable_python
-
-        with self._naming_errors("encode"):
-            if self.data_content_type == JSON_DATA_CONTENT_TYPE:
-                return self._adapter.dump_json(message, by_alias=False, round_trip=True)
-            fields = self._adapter.dump_python(message, by_alias=False, round_trip=True, warnings="error")
-            return pack(fields, to_jsonable_python)  # URLs, paths and the like go as text
+        return pack_plain(to_data(message, (self.cls,)))
 
     def deserialize(self, payload: bytes) -> T:
-        with self._naming_errors("decode"):
-            if self.data_content_type == JSON_DATA_CONTENT_TYPE:
-                return self._adapter.validate_json(payload, by_alias=False, by_name=True)
-            return self._adapter.validate_python(unpack(payload), strict=False, by_alias=False, by_name=True)
+        return self.read(payload, None)
 
-    def defaulted(self, message: T) -> list[str]:
-        """The paths of the fields that hold their defaults, wherever they occur."""
-        dump = partial(self._adapter.dump_python, message, by_alias=False, round_trip=True, warnings=False)
-        with self._naming_errors("encode"):
-            whole, given = dump(), dump(exclude_defaults=True)
-        paths = set(_dropped(whole, given))
-        return sorted(paths - set(_paths(given))) if paths else []
+    def read(self, payload: bytes, optional: Sequence[str] | None) -> T:
+        """Refuse to drop a field, unless it is at its default or `optional`, or that is None."""
+        data = unpack_plain(payload)
+        message: T
+        if type(data) is dict and TAG in data:
+            message = from_data(data, (self.cls,), drop_fields=optional is None)
+            if not isinstance(message, self.cls):
+                raise UnknownShapeError(f"Cannot decode a {self.type_name}: it is {data[TAG]}")
+            return message
+        validate = partial(adapter_for(self.cls).validate_python, strict=False, by_alias=False, by_name=True)
+        return self._from_fields(data, validated(self.cls, validate, from_data(data)), optional)
 
-    @contextmanager
-    def _naming_errors(self, verb: str) -> Iterator[None]:
+    def _from_fields(self, sent: Any, message: T, optional: Sequence[str] | None) -> T:
+        """For a message that came as bare fields, with no word of its classes."""
+        if optional is not None:
+            kept = adapter_for(self.cls).dump_python(message, by_alias=False, round_trip=True, warnings=False)
+            for field in _dropped(sent, kept):
+                if set(optional).isdisjoint(accumulate(field.split("."), "{}.{}".format)):
+                    raise UnknownShapeError(
+                        f"The type {self.type_name} has no field {field!r} where it arrived"
+                    )
+        return message
+
+
+class _JsonSerializer(_RecordSerializer[T]):
+    data_content_type = JSON_DATA_CONTENT_TYPE
+
+    def serialize(self, message: T) -> bytes:
         try:
-            yield
+            payload: bytes = adapter_for(self.cls).dump_json(message, by_alias=False, round_trip=True)
+            if self.deserialize(payload) != message:
+                raise ValueError("JSON would not give it back as it is")
         except Exception as error:
-            raise SerializationError(f"Cannot {verb} a {self.type_name}: {error}") from error
+            raise SerializationError(f"Cannot encode a {self.type_name}: {error}") from error
+        return payload
+
+    def read(self, payload: bytes, optional: Sequence[str] | None) -> T:
+        validate = partial(adapter_for(self.cls).validate_json, by_alias=False, by_name=True)
+        message = validated(self.cls, validate, payload)
+        return self._from_fields(json.loads(payload), message, optional)
 
 
 def msgpack_serializers(*classes: type) -> list[MessageSerializer[Any]]:
     """One for each of `classes` that is a dataclass or a pydantic model."""
-    return [
-        _ModelSerializer(cls, MSGPACK_DATA_CONTENT_TYPE)
-        for cls in classes
-        if is_dataclass(cls) or hasattr(cls, "__pydantic_validator__")
-    ]
+    return [_RecordSerializer(cls) for cls in classes if is_record(cls) and not issubclass(cls, tuple)]
 
 
 def try_get_known_serializers_for_type(cls: type[T]) -> list[MessageSerializer[T]]:
     """A JSON and a msgpack serializer for a dataclass or a pydantic model; none for other classes."""
     serializers = msgpack_serializers(cls)
-    return [_ModelSerializer(cls, JSON_DATA_CONTENT_TYPE), *serializers] if serializers else []
+    return [_JsonSerializer(cls), *serializers] if serializers else []
 
 
 class Codec:
@@ -132,92 +144,93 @@ class Codec:
 
     def encode(self, message: Any) -> bytes:
         """Encode a message of a registered type, or None."""
-        return pack(None if message is None else list(self._parts(message)[:3]))
-
-    def _parts(self, message: Any) -> tuple[Any, ...]:
-        """Its type's name, its content type and its payload, and then its serializer."""
+        if message is None:
+            return pack_plain(None)
         if isinstance(message, UnknownPayload):
-            return message.type_name, message.data_content_type, message.payload, None
+            return pack_plain([message.type_name, message.data_content_type, message.payload])
         name = type(message).__name__
-        for serializer in self._named(name):
-            if isinstance(message, getattr(serializer, "cls", object)):
-                return name, serializer.data_content_type, serializer.serialize(message), serializer
-        raise SerializationError(
-            f"The message type {name} is not registered: annotate a handler with it, or add a serializer"
-        )
+        if (serializer := self._serializer_of(message)) is None:
+            raise SerializationError(
+                f"The message type {name} is not registered: annotate a handler with it, or add a serializer"
+            )
+        return pack_plain([name, serializer.data_content_type, serializer.serialize(message)])
 
     def decode(self, data: bytes) -> Any:
-        """Decode and validate a message. One of an unregistered type comes back as an `UnknownPayload`."""
-        match unpack(data):
+        """Decode a message. One of an unregistered type comes back as an `UnknownPayload`."""
+        return self._decode(data, whole=False)
+
+    def _decode(self, data: bytes, *, whole: bool) -> Any:
+        match unpack_plain(data):
             case None:
                 return None
-            case [str(name), str(content_type), bytes(payload), *_]:
+            case [str(name), str(content_type), bytes(payload), *optional]:
                 for serializer in self._named(name):
-                    if serializer.data_content_type == content_type:
-                        return serializer.deserialize(payload)
+                    if serializer.data_content_type != content_type:
+                        continue
+                    if whole and isinstance(serializer, _RecordSerializer):
+                        return serializer.read(payload, optional)
+                    return serializer.deserialize(payload)
                 return UnknownPayload(name, content_type, payload)
         raise SerializationError("Cannot decode the data: it is not an encoded message")
+
+    def _serializer_of(self, message: Any) -> MessageSerializer[Any] | None:
+        candidates = self._named(type(message).__name__)
+        return next((each for each in candidates if isinstance(message, getattr(each, "cls", object))), None)
 
     def _named(self, name: str) -> tuple[MessageSerializer[Any], ...]:
         # A clash is harmless until a message has to be encoded, so registering does not refuse it.
         serializers = self._serializers.get(name, ())
-        if len(classes := _class_names(serializers)) > 1:
+        if len(serializers) > 1 and len(classes := _class_names(serializers)) > 1:
             raise SerializationError(f"The type name {name} is ambiguous: {' and '.join(sorted(classes))}")
         return serializers
 
 
 def encode_value(codec: Codec, value: Any) -> bytes:
-    """A message or a reply: plain data, or an object of a registered type.
-
-    An object's encoding ends with the fields that hold their defaults, which older code may do without.
-    """
-    if type(value).__module__ in ("builtins", "datetime", "decimal", "uuid"):
-        return _PLAIN + pack(value)
-    *parts, serializer = codec._parts(value)
-    optional = serializer.defaulted(value) if isinstance(serializer, _ModelSerializer) else []
-    return _TYPED + pack([*parts, *optional])
+    """A message or a reply. One of a registered type goes under that name, by its serializer."""
+    is_plain = type(value) in LEAVES or type(value) in (dict, list, tuple, set, frozenset)
+    if not is_plain and (isinstance(value, UnknownPayload) or codec._serializer_of(value)):
+        return _TYPED + codec.encode(value)
+    return _PLAIN + pack(value)
 
 
 def decode_value(codec: Codec, body: bytes, *, whole: bool = False) -> Any:
     """With `whole`, a message is refused if its class here would drop a field that was set."""
     if body[:1] == _PLAIN:
-        return unpack(body[1:])
+        return from_data(unpack_plain(body[1:]), drop_fields=not whole)
     if body[:1] != _TYPED or not (name := type_name_of(body)):
         raise SerializationError("Cannot decode the data: it is not an encoded message")
     try:
-        value = codec.decode(body[1:])
+        value = codec._decode(body[1:], whole=whole)
     except SerializationError as error:
         raise UnknownShapeError(str(error)) from error
     if isinstance(value, UnknownPayload):
         raise UnknownShapeError(f"The message type {name} is not registered where it arrived")
-    if whole and (again := _TYPED + codec.encode(value)) != body:
-        optional = set(unpack(body[1:])[3:])
-        for field in _dropped(payload_of(body)[1], payload_of(again)[1]):
-            if optional.isdisjoint(accumulate(field.split("."), "{}.{}".format)):
-                raise UnknownShapeError(f"The message type {name} has no field {field!r} where it arrived")
     return value
 
 
 def type_name_of(body: bytes) -> str:
     """What an encoded value is, without its class. Empty if it is damaged."""
     with suppress(SerializationError):
-        match body[:1], unpack(body[1:]):
+        match body[:1], unpack_plain(body[1:]):
             case b"t", [str(name), str(), bytes(), *_]:
                 return name
+            case b"p", dict(node) if TAG in node:
+                return short_name(str(node[TAG]))
             case b"p", value:
                 return type(value).__name__
     return ""
 
 
 def payload_of(body: bytes) -> tuple[str | None, Any]:
-    """An encoded value's registered type, if it has one, and its content as plain data."""
-    value = unpack(body[1:])
+    """An encoded value's type, unless it is plain data, and its content as plain data."""
+    value = unpack_plain(body[1:])
     if body[:1] != _TYPED:
-        return None, value
+        is_object = type(value) is dict and TAG in value
+        return type_name_of(body) if is_object else None, without_classes(value)
     name, content_type, payload, *_ = value
     with suppress(ValueError):  # a serializer of the user's own may mean something else by these
         if content_type == MSGPACK_DATA_CONTENT_TYPE:
-            return name, unpack(payload)
+            return name, without_classes(unpack_plain(payload))
         if content_type == JSON_DATA_CONTENT_TYPE:
             return name, json.loads(payload)
     return name, payload
@@ -239,18 +252,5 @@ def _dropped(sent: Any, kept: Any) -> Iterator[str]:
             yield from _dropped(item, other)
 
 
-def _paths(value: Any) -> Iterator[str]:
-    """Of all its fields, as `_dropped` names them."""
-    if isinstance(value, dict) and all(type(key) is str for key in value):
-        for key, item in value.items():
-            yield key
-            yield from (f"{key}.{path}" for path in _paths(item))
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _paths(item)
-
-
 def _class_names(serializers: Sequence[MessageSerializer[Any]]) -> set[str]:
-    return {
-        f"{s.cls.__module__}.{s.cls.__qualname__}" for s in serializers if isinstance(s, _ModelSerializer)
-    }
+    return {name_of(each.cls) for each in serializers if isinstance(each, _RecordSerializer)}

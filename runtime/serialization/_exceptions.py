@@ -1,23 +1,24 @@
 """Exceptions to plain data and back. Loading imports nothing, and calls no constructor of a user's class."""
 
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import is_dataclass
 from enum import Enum
-from types import MemberDescriptorType
 from typing import Any
 
 from .._errors import SerializationError
-from ._packing import pack
+from ._classes import attributes_of, find_class, is_model, is_record, remember, set_attributes, slots_of
+from ._packing import pack_plain
+from ._values import from_data, to_data
 
 _MAX_DEPTH = 12
 _MAX_TEXT = 1_000_000  # also the most bytes of one attribute
+_STANDS_IN = "_greenroom_stands_in"
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 def dump_error(error: BaseException, depth: int = _MAX_DEPTH) -> dict[str, Any]:
     """Its classes, text, arguments, attributes and cause. What is not data, a socket say, is left out."""
+    remember(next(filter(_is_original, type(error).__mro__)))
     text = str(error).encode(errors="replace").decode()[:_MAX_TEXT]
     fields = _fields(error)
     if isinstance(error, AttributeError):
@@ -28,7 +29,7 @@ def dump_error(error: BaseException, depth: int = _MAX_DEPTH) -> dict[str, Any]:
     data = {"classes": [_name(cls) for cls in type(error).__mro__[:-2]], "text": text, "fields": {}}
     for name, value in {**fields, "args": error.args, "__cause__": error.__cause__}.items():
         with suppress(TypeError, SerializationError):
-            if len(pack(node := _dump(value, depth))) < _MAX_TEXT:
+            if len(pack_plain(node := _dump(value, depth))) < _MAX_TEXT:
                 data["fields"][name] = node  # type: ignore[index]
     return data
 
@@ -65,7 +66,8 @@ def _rebuild(cls: Any, fields: dict[str, Any], text: str) -> Exception:
         if str(error) == text:
             return error
     # Its text comes from something that was left out.
-    members = {"__str__": lambda _: text, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    members = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    members |= {"__str__": lambda _: text, _STANDS_IN: True}
     return _blank(type(cls.__name__, (cls,), members), args, fields)
 
 
@@ -97,66 +99,52 @@ def _validation_error(cls: Any, fields: Mapping[str, Any]) -> Exception:
     return error
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def _fields(error: BaseException) -> dict[str, Any]:
     """Attributes in slots, as `errno` is, and in the instance's own dict."""
-    slots = (name for name, _ in _slots(type(value)) if name != "__suppress_context__")
-    found = {name: item for name in slots if (item := getattr(value, name, None)) is not None}
-    return found | getattr(value, "__dict__", {})
-
-
-def _slots(cls: type) -> Iterator[tuple[str, Any]]:
-    for base in cls.__mro__:
-        yield from ((name, slot) for name, slot in vars(base).items() if type(slot) is MemberDescriptorType)
+    slots = {
+        name: slot for name, slot in slots_of(type(error)).items() if getattr(error, name, None) is not None
+    }
+    del slots["__suppress_context__"]
+    return attributes_of(error, slots)
 
 
 def _set(target: Any, fields: Mapping[str, Any]) -> None:
-    """Past any property or `__setattr__` of the class."""
-    slots = dict(_slots(type(target)))
+    slots = slots_of(type(target))
     if isinstance(target, BaseException):
         slots |= {name: vars(BaseException)[name] for name in ("args", "__cause__")}
-    elif hasattr(type(target), "__pydantic_validator__"):
+    elif is_model(type(target)):
         fields = {"__pydantic_extra__": None, "__pydantic_private__": None, **fields}
-    for name, value in fields.items():
-        with suppress(AttributeError):  # it is read-only
-            if name in slots:
-                slots[name].__set__(target, value)
-            else:
-                vars(target)[name] = value
-
-
-def _is_record(cls: type) -> bool:
-    return is_dataclass(cls) or hasattr(cls, "__pydantic_validator__")
+    set_attributes(target, fields, slots)
 
 
 def _dump(value: Any, depth: int) -> list[Any]:
-    kind, depth = type(value), depth - 1
-    if depth < 0:
+    """The codec takes no exceptions, so the containers that may hold one are taken apart here."""
+    if (depth := depth - 1) < 0:
         raise TypeError("It is nested too deep")
     if isinstance(value, BaseException):
         return ["error", dump_error(value, depth - 2)]
-    if isinstance(value, Enum):
-        return ["enum", _name(kind), value.name]
-    if _is_record(kind):
-        return ["object", _name(kind), _dump(_fields(value), depth)]
-    if isinstance(value, Mapping):
+    with suppress(SerializationError):
+        return ["data", to_data(value)]
+    if isinstance(value, Mapping):  # such as the headers of a response
         return ["dict", [[_dump(key, depth), _dump(item, depth)] for key, item in value.items()]]
-    for name, container in _CONTAINERS.items():
-        if isinstance(value, container):
-            return [name, [_dump(item, depth) for item in value]]
-    return ["plain", value]
+    if type(value) in (list, tuple):
+        return [type(value).__name__, [_dump(item, depth) for item in value]]
+    raise TypeError("It is not data")
 
 
 def _load(node: Sequence[Any]) -> Any:
     match node:
+        case ["data", data]:
+            return from_data(data)
         case ["plain", value]:
             return value
         case ["error", data]:
             return load_error(data)
-        case ["enum", name, member]:
-            return _find(name, Enum).__members__[member]
         case ["dict", pairs]:
             return {_load(key): _load(item) for key, item in pairs}
-        case ["object", name, fields] if _is_record(cls := _find(name, object)):
+        case ["enum", name, member]:  # this and the next, as release 0.2.0 wrote them
+            return _find(name, Enum).__members__[member]
+        case ["object", name, fields] if is_record(cls := _find(name, object)):
             _set(value := object.__new__(cls), _load(fields))
             return value
         case [name, items]:
@@ -164,31 +152,15 @@ def _load(node: Sequence[Any]) -> Any:
     raise ValueError("It is not an encoded value")
 
 
+def _is_original(cls: type) -> bool:
+    return _STANDS_IN not in vars(cls)
+
+
 def _name(cls: type) -> list[str]:
     return [cls.__module__, cls.__qualname__]
 
 
 def _find(name: Sequence[str], base: type) -> Any:
-    """The class of that name. One that is local to a function, or has moved, is looked for among all."""
-    module, qualname = name
-    found: Any = sys.modules.get(module)
-    for part in qualname.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    if isinstance(found, type) and issubclass(found, base):
-        return found
-    alike = [cls for cls in _descendants(base) if cls.__qualname__ == qualname]
-    if local := [cls for cls in alike if cls.__module__ == module]:
-        return local[-1]
-    if len(alike) != 1 or alike[0].__module__ == "builtins":
-        raise LookupError(qualname)
-    return alike[0]
-
-
-def _descendants(base: type) -> list[type]:
-    found, queue = dict[type, None](), [base]
-    for cls in queue:
-        children: list[type] = type.__subclasses__(cls)
-        new = [each for each in children if each not in found]
-        found |= dict.fromkeys(new)
-        queue += new
-    return list(found)
+    if (cls := find_class(":".join(name), lambda cls: issubclass(cls, base) and _is_original(cls))) is None:
+        raise LookupError(name)
+    return cls

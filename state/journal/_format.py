@@ -13,14 +13,14 @@ import msgpack
 from msgpack import ExtType
 
 from greenroom.runtime import SerializationError, pack, unpack
+from greenroom.runtime._internal import UnknownShapeError, unpack_to_show
 
 from .._errors import DamagedJournalError
 from .._patch import Patch, Path
 from .._snapshot import History, dump_item
-from ..steps._log import Record
-from ._format1 import upgrade
+from ..legacy._journal import upgrade
+from ..steps._log import FORMAT, Record
 
-FORMAT = 2
 MAX_RECORD = 256 * 2**20
 MAX_EXPANSION = 1000
 
@@ -150,6 +150,8 @@ class Decoder:
         self.texts: list[str] = []
         self.packed_values: list[bytes] = []
         self.rows = self.checksum = 0
+        self.lacks_classes = False
+        """Whether a value that was read is of a class that is not loaded, and so can only be shown."""
         self._name = name
         self._values: list[Any] = []
 
@@ -167,8 +169,8 @@ class Decoder:
             self.packed_values += values
             self._values += _unpack_all(values, self._resolve_leaf)
             found = _unpack_all(records, self._resolve)
-            if row[0] == 1:
-                found = [upgrade(record, self._name) for record in found]
+            if row[0] < FORMAT:
+                found = [upgrade(record, row[0], self._name) for record in found]
         except (AttributeError, ValueError, TypeError, LookupError) as error:
             raise self.damage(str(error) or type(error).__name__) from error
         self.rows, self.checksum = self.rows + 1, checksum
@@ -193,7 +195,11 @@ class Decoder:
             return self.texts[int.from_bytes(data)]
         if code != _PACKED:
             raise ValueError(f"extension {code} is out of place")
-        return unpack(data)
+        try:
+            return unpack(data)
+        except UnknownShapeError:
+            self.lacks_classes = True
+            return unpack_to_show(data)
 
 
 class WaryDecoder(Decoder):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from .._snapshot import History
 from ..steps._ask import Ask
-from ..steps._log import STEP_RECORDS, Entry, Record, StepLog
+from ..steps._log import FORMAT, STEP_RECORDS, Entry, Record, StepLog
 from ._answers import ask_of
 from ._usage import Usage
 
@@ -21,8 +21,8 @@ class TurnRecord:
 
     turn: int
     attempt: int = 0
-    positional: bool = False
-    """It was begun in format 1, whose keys it keeps to its end."""
+    format: int = FORMAT
+    """That in which it was begun, which it keeps to its end."""
     speakers: list[str] | None = None
     log: StepLog = field(default_factory=StepLog)
     shown: list[Any] = field(default_factory=list)
@@ -99,14 +99,12 @@ class Head:
         return self.status in ("running", "retrying") or self.turn_record.has_begun
 
     def absorb(self, record: Record) -> None:
-        if "positional" in record:
-            self.turn_record.positional = True
-            self._absorb(record)
-            self.turn_record.positional = True
-        else:
-            if self.turn_record.positional and not self.turn_is_open:
-                self.turn_record.positional = False
-            self._absorb(record)
+        format, turn_record = record.get("format", FORMAT), self.turn_record
+        if format < turn_record.format or (format > turn_record.format and not self.turn_is_open):
+            turn_record.format = format
+        self._absorb(record)
+        if self.turn_record is not turn_record:
+            self.turn_record.format = format
         if "request" in record:
             self.requests[record["request"][0]] = record["request"][1]
         if "messages" in record:
@@ -186,7 +184,7 @@ class Head:
         for entry in log.entries.values():
             if entry.kind != "input" and (entry.effect_key or entry.approved is False):
                 around = log.around(entry.key)
-                unknown = ANYWHERE if turn_record.positional else None
+                unknown = ANYWHERE if turn_record.format == 1 else None
                 self.given_up.append((around.effect_key if around else unknown, entry))
         turn_record.end, self.deaths = record, 0
         self.turn_record = TurnRecord(turn_record.turn, turn_record.attempt + again)

@@ -1,11 +1,10 @@
 """What other layers need of the journal. None of it is promised to users."""
 
+from .._requests import REQUEST, request_of
 from ._answers import answer_fields
-from ._dry_run import DryRun
 from ._log import host_type, team_of
 from ._open_turn import OpenTurn
-from ._playback import WindUp
-from ._requests import REQUEST, request_of
+from ._playback import DryRun, WindUp
 from ._rerun import RerunJournal
 from ._timeline import Section, Timeline, prompt_of
 from ._writer import checked_about, checked_signal

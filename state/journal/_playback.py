@@ -6,23 +6,26 @@ from typing import Any, NoReturn
 
 from .._compare import difference, gist
 from .._errors import ReplayError
+from ..legacy._steps import index_for
 from ..steps._ask import AskKind, Suspended
-from ..steps._log import EFFECTS, Entry, Record, title
-from ..steps._recorder import Call, Recorder
+from ..steps._log import EFFECTS, Call, Entry, Record
+from ..steps._recorder import Policy
 from ..steps._scope import Scope
+from ..steps._step import Step
 from ._head import TurnRecord
 
 
-class TurnRecorder(Recorder):
-    """One try at a turn of a conversation."""
+class TurnPolicy(Policy):
+    """For one try at a turn of a conversation."""
 
     def __init__(self, conversation: str, turn_record: TurnRecord) -> None:
-        super().__init__(conversation, turn_record.log, turn_record.turn)
-        self.turn_record, self.positional = turn_record, turn_record.positional
+        index = index_for(turn_record.format, turn_record.log, conversation)
+        super().__init__(conversation, index, turn_record.turn)
+        self.turn_record = turn_record
         self._unseen = list(turn_record.shown)
 
     def scope(self) -> Scope:
-        return Scope(self, self.turn_record.key)
+        return Scope(self.recorder, self.turn_record.key)
 
     def find_shown(self, message: Mapping[str, Any]) -> Mapping[str, Any] | None:
         """The recorded message that this one repeats, if any. Each is found once."""
@@ -34,50 +37,66 @@ class TurnRecorder(Recorder):
         return None
 
 
-class WindUp(TurnRecorder):
-    """Takes a turn as far as it is recorded, so that its agents know what happened before it is given up."""
+class _Following(TurnPolicy):
+    """Follows a turn as far as it is recorded."""
 
-    resumable = False
+    is_live = False
 
-    def note(self, record: Record) -> None:
-        raise Suspended
+    def write(self, record: Record, call: Call | None) -> None:
+        assert call is not None  # only a live run takes a record back
+        self.miss(call, call.title)
 
-    async def flush(self) -> None:
-        """Nothing was noted."""
-
-    def hold(self, call: Call, outcome: Record) -> None:
-        """No step runs, so none fails."""
-
-    async def recall(self, call: Call) -> Record | None:
-        outcome, entry = await super().recall(call), self.log.entries.get(call.key)
-        if outcome is None and call.is_optional and not self.resumable:
-            return {"value": None}
-        if outcome is None and not (entry and entry.approved is False):  # a declined call has no outcome
-            self.miss(call, title(call))
-        return outcome
-
-    async def start(self, call: Call) -> str:
-        self.miss(call, title(call))
-
-    async def answer(self, call: Call, kind: AskKind, prompt: str, id: str | None) -> Any:
+    def on_new(self, call: Call) -> Record | None:
         entry = self.log.entries.get(call.key)
-        if entry is None or "answer" not in entry.asks.get(kind, ()):
-            self.miss(call, f"the answer to {prompt!r}")
-        self.compare(call, entry)
-        return entry.asks[kind]["answer"]
+        if not (entry and entry.approved is False):  # a declined call has no outcome
+            self.miss(call, call.title)
+        return None
 
-    def unrecorded(self, call: Call) -> None:
-        raise Suspended
+    def on_start(self, call: Call) -> None:
+        self.miss(call, call.title)
+
+    def on_unanswered(self, call: Call, kind: AskKind, prompt: str) -> NoReturn:
+        self.miss(call, f"the answer to {prompt!r}")
 
     def miss(self, call: Call, what: str) -> NoReturn:
         """The code has come to the end of the record."""
         raise Suspended
 
 
-class Playback(WindUp):
+class WindUp(_Following):
+    """So that a turn's agents know what happened before it is given up."""
+
+    resumable = False
+
+    def on_new(self, call: Call) -> Record | None:
+        return {"value": None} if isinstance(call, Step) and call.is_optional else super().on_new(call)
+
+
+class DryRun(TurnPolicy):
+    """Takes an open turn as a resume would, and stops before its first new call."""
+
+    is_live = False
+    saw_it_all = True
+
+    def write(self, record: Record, call: Call | None) -> None:
+        entry = self.log.entries.get(record.get("key", ""))
+        if record["kind"] == "step" and entry and entry.approved is None and "approval" in entry.asks:
+            self.recorder.diverge(entry.actor, f"{entry.title} waits for approval, and could no longer run")
+        self.index.claim_inside(record.get("key", ""))
+        raise Suspended
+
+    def on_new(self, call: Call) -> None:
+        if call.kind not in EFFECTS:
+            self.on_unrecorded(call)
+
+    def on_unrecorded(self, call: Call) -> None:
+        self.saw_it_all = False  # what follows depends on a reply that nobody has yet
+        raise Suspended
+
+
+class Playback(_Following):
     """A replay: all must be as recorded. A turn that is still open is followed as far as it goes."""
 
-    resumable = True
     follows_choices = False
 
     def __init__(self, conversation: str, turn_record: TurnRecord) -> None:
@@ -89,19 +108,20 @@ class Playback(WindUp):
     def is_open(self) -> bool:
         return self.turn_record.end is None
 
-    def note_about(self, call: Call, record: Record) -> None:
-        self.miss(call, title(call))
+    def on_placed(self, call: Call) -> None:
+        """Give a call that has no entry the nearest, so that the error can say how its input differs."""
+        if call.key in self.log.entries or "starts" in self.index.lacks:
+            return
+        if call.kind in EFFECTS and next(self.index.equals(call), None):
+            return  # another task's, perhaps
+        if nearest := next(self.index.beside(call), None):
+            call.key = self.index.claim(nearest.key)
 
-    def nearest(self, call: Call, glimpse: Record | None) -> Entry | None:
-        """So that the error can say how its input differs."""
-        if call.kind in EFFECTS and self.claims.equals(call.key):
-            return None  # another task's, perhaps
-        return next(self.claims.beside(call.key, call.kind, call.name), None)
-
-    def compare(self, call: Call, entry: Entry) -> None:
+    def on_match(self, call: Call, entry: Entry) -> None:
         if call.kind == entry.kind == "model":
             call, entry = self._without_models(call, entry)
-        self.require_same(call, entry)
+        if problem := call.difference(entry):
+            self.recorder.diverge(call.actor, problem)
 
     def _without_models(self, call: Call, entry: Entry) -> tuple[Call, Entry]:
         """A reply is read back whichever model is named, so another one is noted and is no divergence."""
@@ -112,29 +132,30 @@ class Playback(WindUp):
             self.other_models.append((call.actor, before, after))
         return Call(call.key, call.actor, call.kind, call.name, today), replace(entry, input=recorded)
 
-    def choose(self, call: Call, choice: Any) -> Any:
-        if (recorded := super().choose(call, choice)) != choice:
-            self.diverge(call.actor, difference(title(call), recorded, choice))
-        self.read_back += 1
-        return choice
+    def on_choice(self, call: Call, recorded: Any, today: Any) -> None:
+        if recorded != today:
+            self.recorder.diverge(call.actor, difference(call.title, recorded, today))
+        self.recorder.read_back += 1
 
     def miss(self, call: Call, what: str) -> NoReturn:
         if not self.is_open:
-            self.diverge(call.actor, f"{what} is not in the record")
-        self.claims.claim_inside(call.key)
+            self.recorder.diverge(call.actor, f"{what} is not in the record")
+        self.index.claim_inside(call.key)
         raise Suspended
 
-    def unrecorded(self, call: Call) -> None:
-        if not self.positional:  # format 1 recorded the calls of the actor, which has to be reached for them
-            problem = f"{title(call)} went unrecorded, and a replay does not make it"
-            self.fail(ReplayError(f"Turn {self.turn}, {call.actor}: {problem}"))
+    def on_unrecorded(self, call: Call) -> None:
+        if (
+            "message" not in self.index.lacks
+        ):  # or the record has the actor's own calls, and it must be reached
+            problem = f"{call.title} went unrecorded, and a replay does not make it"
+            self.recorder.fail(ReplayError(f"Turn {self.turn}, {call.actor}: {problem}"))
 
     def check_speakers(self, speakers: Sequence[str]) -> None:
         if self.is_open and self.turn_record.speakers is None:
             raise Suspended
         if self.turn_record.speakers != list(speakers):
             recorded = ", ".join(self.turn_record.speakers or ["nobody"])
-            self.diverge(", ".join(speakers), f"the speaker differs: in the record it is {recorded}")
+            self.recorder.diverge(", ".join(speakers), f"the speaker differs: in the record it is {recorded}")
 
     def expect(self, message: Mapping[str, Any], among: Sequence[Any] | None = None) -> Mapping[str, Any]:
         """The recorded message that this one repeats, from `among` or else from those shown."""
@@ -144,15 +165,8 @@ class Playback(WindUp):
             nearest = next((gist(each) for each in self._unseen if each["source"] == message["source"]), ...)
             if nearest is ... and self.is_open:
                 raise Suspended
-            self.diverge(message["source"], difference("the message", nearest, gist(message)))
+            self.recorder.diverge(message["source"], difference("the message", nearest, gist(message)))
         return found
-
-    def finish_open(self) -> None:
-        """The code has come to the end of an open turn's record. It must have come by all of it."""
-        self.check()
-        for entry in self.claims.left_over():
-            if entry.is_binding or entry.asks:
-                self.diverge(entry.actor, f"{title(entry)} is no longer called")
 
 
 def _take_model(request: Record) -> Record:

@@ -3,9 +3,8 @@
 from typing import Any
 
 from .._patch import apply, diff, outline
-from ..steps._claims import UNNAMED
 from ..steps._log import Record, StepLog
-from ..steps._step import glimpse_of
+from ..steps._values import UNNAMED, prompt_summary
 
 
 class Streams:
@@ -45,7 +44,7 @@ class Streams:
 
 
 def _growing(record: Record) -> tuple[str, Any] | None:
-    if record["kind"] != "step":
+    if record["kind"] not in ("step", "cancel"):
         return None
     if record.get("step") == "model":
         return "prompt_patch", record["input"]
@@ -63,7 +62,7 @@ def _stream(field: str, record: Record, log: StepLog) -> tuple[str, str, str]:
 
 
 def _known_by(record: Record, prompt: Any) -> Any:
-    return glimpse_of(prompt) if record["name"] == UNNAMED else {"tools": prompt["tools"][:]}
+    return prompt_summary(prompt) if record["name"] == UNNAMED else {"tools": prompt["tools"][:]}
 
 
 def _without(mapping: Record, field: str) -> Record:

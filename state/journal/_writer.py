@@ -16,6 +16,7 @@ from .._errors import (
     UnknownConversationError,
 )
 from .._patch import diff, rebase
+from .._requests import request_of
 from .._snapshot import History, Snapshot, thaw
 from ..steps._log import Record
 from ..steps._values import is_plain
@@ -25,7 +26,6 @@ from ._head import Head, Status
 from ._log import Append, AppendLog, team_of
 from ._overview import dump_overview
 from ._recording import Recording
-from ._requests import request_of
 
 MAX_SIGNALS = 1000  # that are kept for a conversation that does not wait for them yet
 _MAX_CONTEXT = 2**16
@@ -49,6 +49,7 @@ class Journal:
         self.caught_up = False
         """Whether rows that an outage had kept back were stored just now."""
         decoder = recording._decoder
+        self.lacks_classes = decoder.lacks_classes
         self._database, self._streams = database, recording._streams
         self._encoder = Encoder(decoder)
         self._activity: tuple[int, int, float] = (-1, 0, 0.0)
@@ -89,8 +90,8 @@ class Journal:
         elif not self.head.turn_is_open and diff(self.state, snapshot):
             self._note_state({"kind": "load", "messages": [], "stop": None}, snapshot)
 
-    def begin_run(self) -> None:
-        self.note({"kind": "run", "at": time.time()})
+    def begin_run(self, **fields: Any) -> None:
+        self.note({"kind": "run", "at": time.time(), **fields})
 
     async def show(self, message: Mapping[str, Any]) -> None:
         self.note({"kind": "shown", "messages": [message]})

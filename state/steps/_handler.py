@@ -3,161 +3,147 @@
 Each record is a part of its own, named `step/LETTER/NUMBER`, with `.end` after it if a step has finished.
 """
 
-import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
-from greenroom.runtime import pack, unpack
+from greenroom.runtime import pack
+from greenroom.runtime._internal import unpack_to_show
 
-from .._errors import ConversationError, ReplayError
+from .._errors import ConversationError, DivergenceError
 from .._snapshot import thaw
 from ._ask import AskKind
-from ._log import Record, StepLog
-from ._positions import positional_key, upgrade_error
-from ._recorder import Call, Recorder
+from ._index import StepIndex
+from ._log import FORMAT, Call, Entry, Event, Record, StepLog
+from ._recorder import Policy
 from ._scope import Scope
-from ._step import glimpse_of
+from ._values import prompt_summary
 
 if TYPE_CHECKING:
     from greenroom.runtime.durable._internal import StepHost
 
 
-class HandlerSteps(Recorder):
-    """A `Recorder` for one message, and the block in which it records."""
+class HandlerSteps(Policy):
+    """The policy for one message to a durable actor."""
 
-    def __init__(self, letter: str, recorded: Mapping[str, bytes], host: "StepHost") -> None:
-        log, self._count = StepLog(), 0
-        for record in records_of(letter, recorded):
-            log.absorb(record)
-            self._count += 1
-        super().__init__(letter, log)
-        self._recorded, self._host = recorded, host
+    is_positional = False
+
+    def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:
+        super().__init__(host.letter.id, index)
+        self._host, self._written = host, written
         self._attached: list[tuple[str, Any]] = []  # each with the key of the step that it was made in
-        self._scope = Scope(self)
-        self.earlier_keys = {entry.effect_key for entry in log.entries.values() if entry.effect_key}
+        self._senders: dict[str, str] = {}  # the key of the step that makes each request
+        self.earlier_keys = {entry.effect_key for entry in self.log.entries.values() if entry.effect_key}
 
-    def __enter__(self) -> None:
-        self._scope.__enter__()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    @asynccontextmanager
+    async def recording(self, agent: object) -> AsyncIterator[None]:
         try:
-            self._scope.__exit__(kind, error, traceback)
-            if error is None:
-                self.finish(whole=True)
-            elif isinstance(error, Exception):
-                self.reject_replies(error)
+            async with Scope(self.recorder).bounded(agent):
+                yield
+            self.recorder.finish(whole=True)
+        except BaseException as error:
+            self.recorder.give_up(error)
+            raise
         finally:
-            self.closed = True
+            self.recorder.closed = True
+
+    def is_running(self) -> bool:
+        scope = Scope.current()
+        return scope is not None and scope.recorder is self.recorder and not scope.is_stray
+
+    def is_in_step(self) -> bool:
+        scope = Scope.current()
+        return bool(scope and scope.recorder is self.recorder and scope.effect_key)
 
     def next_key(self) -> str | None:
         return None
 
-    def check(self) -> None:
-        self._host.check()
-        super().check()
+    # The policy
 
-    def note(self, record: Record) -> None:
-        if self.closed:  # a stray task has outlived the handler
+    def write(self, record: Record, call: Call | None) -> None:
+        if self.recorder.closed:
             return
         if record.get("step") == "model":  # the whole request would cost as much as the history
-            seen = glimpse_of(record["input"])
-            record["input"] = seen | {"tools": [{"name": tool["name"]} for tool in seen["tools"]]}
+            summary = prompt_summary(record["input"])
+            record["input"] = summary | {"tools": [{"name": tool["name"]} for tool in summary["tools"]]}
+        if record["kind"] in ("step", "cancel"):
+            inside = f"{record['key']}/"
+            if items := [item for key, item in self._attached if key.startswith(inside)]:
+                record["did"] = items
+        if not self._written:
+            record["format"] = FORMAT
         data = pack(thaw(record))
-        self.log.absorb(unpack(data))
+        self.log.absorb(unpack_to_show(data))
         end = ".end" if record["kind"] == "step" else ""
-        self._host.note(f"step/{self.conversation}/{self._count:08}{end}", data)
-        self._count += 1
+        self._host.note(f"step/{self.conversation}/{self._written:08}{end}", data)
+        self._written += 1
 
     async def flush(self) -> None:
-        if not self.closed:
+        if not self.recorder.closed:
             await self._host.flush()
 
-    def note_start(self, call: Call) -> str:
-        self._host.check(before_effect=True)
-        return super().note_start(call)
+    def check(self) -> None:
+        self._host.check()
 
-    async def answer(self, call: Call, kind: AskKind, prompt: str, id: str | None) -> Any:
-        raise ConversationError(f"Only a Conversation can wait for a person to answer: {prompt}")
+    @property
+    def is_cut_off(self) -> bool:
+        return self._host.is_cut_off
+
+    def divergence(self, actor: str, problem: str) -> DivergenceError:
+        letter = self._host.letter
+        where = f"{letter.recipient}, in {actor}" if actor else str(letter.recipient)
+        return DivergenceError(0, where, problem, letter.title)
+
+    def on_unanswered(self, call: Call, kind: AskKind, prompt: str) -> None:
+        recipient = self._host.letter.recipient
+        raise ConversationError(f"Only a Conversation can wait, and {recipient} is an actor: {prompt}")
 
     # What a step did besides giving its result
 
-    def is_in_step(self) -> bool:
-        scope = Scope.current()
-        return bool(scope and scope.recorder is self and scope.effect_key)
+    def attach(self, item: Any) -> None:
+        if (scope := Scope.current()) and scope.recorder is self.recorder and scope.key:
+            self._attached.append((f"{scope.key}/", item))
 
-    def attach(self, item: Any, effect_key: str | None = None) -> None:
-        if effect_key is not None:
+    def note_request(self, request: str, effect_key: str | None) -> None:
+        if effect_key is None:
+            key = scope.key if (scope := Scope.current()) and scope.recorder is self.recorder else ""
+        else:
             entries = reversed(self.log.entries.values())
             key = next((entry.key for entry in entries if entry.effect_key == effect_key), "")
-        else:
-            scope = Scope.current()
-            key = scope.key if scope and scope.recorder is self else ""
         if key:
-            self._attached.append((f"{key}/", item))
+            self._senders.setdefault(request, key)
+            self._attached.append((f"{key}/", ["request", request]))
 
-    def note_outcome(self, call: Call, outcome: Record) -> None:
-        inside = f"{call.key}/"
-        items = [item for key, item in self._attached if key.startswith(inside)]
-        super().note_outcome(call, {**outcome, "did": items} if items else outcome)
+    @asynccontextmanager
+    async def callback(self, request: str, number: int) -> AsyncIterator[None]:
+        """It is one event, so that a second try finds the handler's tasks as the call found them."""
+        order, sender = self.recorder.order, self._senders.get(request, "")
+        recorded = (e for e, r in self.log.events.items() if r.get("callback") == [request, number])
+        if (event := next(recorded, None)) is None:
+            event = Event(f"{sender}/{request}.{number}", "callback")
+            self.write({"kind": "callback", "key": event.key, "callback": [request, number]}, None)
+            order.add(event)
+        order.expect(event)
+        try:
+            await order.wait_for(event, Call(event.key, "", "message", request, None, in_task=True))
+            yield
+        finally:
+            order.done(event)
 
-    async def recall(self, call: Call) -> Record | None:
-        outcome = await super().recall(call)
-        if outcome and "did" in outcome:
-            with Scope(self, call.key, call.actor, self.log.entries[call.key].effect_key):
-                for item in outcome["did"]:
+    async def replay(self, ending: Record, entry: Entry) -> None:
+        items = [["callback", *ending["callback"]]] if "callback" in ending else ending.get("did")
+        if items:
+            with Scope(self.recorder, entry.key, entry.actor, entry.effect_key):
+                for item in items:
                     await self._host.redo(item)
-        return outcome
 
 
-class PositionalSteps(HandlerSteps):
-    """For a message that release 0.1.0 may have begun. It kept only outcomes, each under its position."""
-
-    positional = True
-
-    def next_key(self) -> str | None:
-        # The scope may be that of a conversation which the handler runs.
-        scope = Scope.current()
-        if scope is None or scope.recorder is None or not scope.recorder.positional:
-            return None
-        return f"{scope.recorder.conversation}:{scope.carry_on().next_position()}"
-
-    async def recall(self, call: Call) -> Record | None:
-        data = self._recorded.get(self.conversation + call.key)
-        if data is None:
-            return None
-        record: Record = unpack(data)
-        if record["call"] != _fingerprint(call):
-            raise ReplayError(
-                f"The handler ran again, and its {call.kind} {call.name!r} is not the call that is on record "
-                f"there, of {record['name']!r}. Put what varies between runs in a step of its own."
-            )
-        return None if "lost" in record else upgrade_error(record)
-
-    async def start(self, call: Call) -> str:
-        return positional_key(self.conversation, call.key)
-
-    def note_outcome(self, call: Call, outcome: Record) -> None:
-        if not self.closed:
-            record = {"name": call.name, "call": _fingerprint(call), **thaw(outcome)}
-            self._host.note(self.conversation + call.key, pack(record))
-
-    def hold(self, call: Call, outcome: Record) -> None:
-        self.note_outcome(call, outcome)
-
-    def note(self, record: Record) -> None:
-        """Only outcomes are kept."""
+def read_steps(letter: str, recorded: Mapping[str, bytes]) -> tuple[StepLog, list[Record]]:
+    log, records = StepLog(), list(_records_of(letter, recorded))
+    for record in records:
+        log.absorb(record)
+    return log, records
 
 
-def handler_steps(letter: str, recorded: Mapping[str, bytes], host: "StepHost", is_old: bool) -> HandlerSteps:
-    is_old = is_old or any(part.startswith(f"{letter}/") for part in recorded)
-    return (PositionalSteps if is_old else HandlerSteps)(letter, recorded, host)
-
-
-def records_of(letter: str, recorded: Mapping[str, bytes]) -> Iterator[Record]:
-    return (unpack(recorded[part]) for part in sorted(recorded) if part.startswith(f"step/{letter}/"))
-
-
-def _fingerprint(call: Call) -> bytes:
-    # A model's reply stands even if the prompt has changed, as in a conversation.
-    input = None if call.kind == "model" else thaw(call.input)
-    return hashlib.sha256(pack([call.kind, call.name, input])).digest()
+def _records_of(letter: str, recorded: Mapping[str, bytes]) -> Iterator[Record]:
+    return (unpack_to_show(recorded[part]) for part in sorted(recorded) if part.startswith(f"step/{letter}/"))

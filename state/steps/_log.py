@@ -1,35 +1,93 @@
 """What is on record of the steps of one turn or one handler. docs/journal.md describes the records."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+from .._compare import difference
+from .._snapshot import thaw
 
 Record = dict[str, Any]
+StepKind = Literal["model", "lookup", "choice", "tool", "step", "message", "input"]
+
+FORMAT = 3
 
 EFFECTS = frozenset({"tool", "step", "message", "input"})
 """The kinds of step that must not happen twice. A person's input counts as one."""
 
-STEP_RECORDS = frozenset({"start", "step", "retry", "reject", "ask", "answer"})
+STEP_RECORDS = frozenset({"start", "step", "cancel", "retry", "reject", "ask", "answer", "callback"})
+
+
+class Event(NamedTuple):
+    """Something that the code saw happen to a step. A `callback` is a call that came back by way of it."""
+
+    key: str
+    kind: Literal["start", "end", "cancel", "callback", "run"]
 
 
 @dataclass(slots=True)
-class Entry:
-    """All that is known of one step."""
+class Call:
+    """A step as the code asks for it."""
 
     key: str
     actor: str
     kind: str
     name: str
     input: Any
-    lane: str = ""
-    effect_key: str | None = None
+    """As JSON, which people can read but which does not tell a `Deposit` from a `Withdrawal`."""
+    fingerprint: str = ""
+    """A digest of all that the input leaves out. Empty if it leaves out nothing, or was never recorded."""
+    task: str = ""
+    """Which task made it, among several that make equal calls."""
     in_task: bool = False
+    """Whether it runs in a task that the turn's own code started."""
+
+    @property
+    def title(self) -> str:
+        """In an error's words."""
+        return "a model call" if self.kind == "model" else f"the {self.kind} {self.name!r}"
+
+    def has_fingerprint_of(self, other: "Call") -> bool:
+        return self.fingerprint == other.fingerprint or not (self.fingerprint and other.fingerprint)
+
+    def repeats(self, other: "Call") -> bool:
+        """Whether two calls from different turns or scopes ask for the same thing.
+
+        A deploy may move a tool into or out of a workbench, whose calls are of the kind `step`.
+        """
+        is_same_kind = self.kind == other.kind or {self.kind, other.kind} == {"tool", "step"}
+        is_equal = (self.name, self.input) == (other.name, other.input)
+        return is_same_kind and is_equal and self.has_fingerprint_of(other)
+
+    def difference(self, recorded: "Call", *, input_too: bool = True) -> str | None:
+        """How it departs from the recorded call that stands in its place, if it does."""
+        if self.title != recorded.title:
+            return f"{self.title} stands where the record has {recorded.title}"
+        if input_too and (today := thaw(self.input)) != recorded.input:
+            return difference(f"the input of {self.title}", recorded.input, today)
+        if input_too and self.kind != "model" and not self.has_fingerprint_of(recorded):
+            return f"the input of {self.title} looks as it does in the record, but is of other types"
+        return None
+
+
+@dataclass(slots=True)
+class Entry(Call):
+    """A step with all that is on record of it."""
+
+    effect_key: str | None = None
     in_doubt: bool = False
     """It started, and its result is not on record."""
     lost: bool = False
     """It ended, but its result could not be recorded."""
     outcome: Record | None = None
+    cancel: Record | None = None
+    """Its code cancelled it, and so never saw an outcome, even if there is one."""
     asks: dict[str, Record] = field(default_factory=dict)
     """The latest ask of each kind. One that is answered has an `answer`."""
+
+    @property
+    def ending(self) -> Record | None:
+        """The record of what its code saw. A step that has one never runs again."""
+        return self.cancel or self.outcome
 
     @property
     def approved(self) -> bool | None:
@@ -50,6 +108,8 @@ class StepLog:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         self.asks: dict[str, Record] = {}
+        self.events: dict[Event, Record] = {}
+        """In the order in which they happened."""
 
     def absorb(self, record: Record) -> None:
         match record["kind"]:
@@ -58,18 +118,27 @@ class StepLog:
                 entry.effect_key, entry.lost = record["effect_key"], False
                 entry.in_doubt = entry.kind != "input"  # which starts only to reserve the id of its request
                 entry.asks.pop("outcome", None)
+                self.events.setdefault(Event(entry.key, "start"), record)
             case "step" if "lost" in record:
                 self._entry(record).lost = True
             case "step":
                 entry = self._entry(record)
                 entry.outcome, entry.in_doubt, entry.lost = record, False, False
-                for kind in [kind for kind, ask in entry.asks.items() if "answer" not in ask]:
-                    del self.asks[entry.asks.pop(kind)["id"]]  # no answer could change anything now
+                self.events[Event(entry.key, "end")] = record
+                self._drop_open_asks(entry)
+            case "cancel":
+                entry = self._entry(record)
+                entry.cancel = record
+                self.events.pop(Event(entry.key, "end"), None)
+                self.events[Event(entry.key, "cancel")] = record
+                self._drop_open_asks(entry)
+            case "callback":
+                self.events[Event(record["key"], "callback")] = record
             case "retry":
-                self.entries[record["key"]].in_doubt = False
+                self._reopen(self.entries[record["key"]])
             case "reject":
                 for key in record["keys"]:
-                    del self.entries[key]
+                    self._forget(self.entries[key])
             case "ask":
                 entry = self._entry(record)
                 about = {"actor": entry.actor, "name": entry.name, "input": entry.input}
@@ -88,16 +157,33 @@ class StepLog:
         entry = self.entries.get(key := record["key"])
         if entry is None:
             what = record["actor"], record["step"], record["name"], record.get("input")
-            where = record.get("lane", ""), record.get("effect_key"), "in_task" in record
-            entry = self.entries[key] = Entry(key, *what, *where)
+            where = record.get("lane", ""), "in_task" in record, record.get("effect_key")
+            entry = self.entries[key] = Entry(key, *what, record.get("fingerprint", ""), *where)
         return entry
+
+    def _drop_open_asks(self, entry: Entry) -> None:
+        """No answer could change anything now."""
+        for kind in [kind for kind, ask in entry.asks.items() if "answer" not in ask]:
+            del self.asks[entry.asks.pop(kind)["id"]]
+
+    def _reopen(self, entry: Entry) -> None:
+        """Take back a failure or a cancellation. A step that had got its result all the same keeps that."""
+        was_cancelled, entry.cancel = entry.cancel is not None, None
+        self.events.pop(Event(entry.key, "cancel"), None)
+        if entry.outcome and ("error" not in entry.outcome or entry.kind == "tool"):
+            self.events[Event(entry.key, "end")] = entry.outcome
+        elif entry.kind not in EFFECTS or not (entry.effect_key or entry.asks):
+            self._forget(entry)
+        else:
+            entry.outcome, entry.in_doubt = None, entry.in_doubt and was_cancelled
+            self.events.pop(Event(entry.key, "end"), None)
+
+    def _forget(self, entry: Entry) -> None:
+        del self.entries[entry.key]
+        self.events.pop(Event(entry.key, "end"), None)
+        self.events.pop(Event(entry.key, "cancel"), None)
 
 
 def ancestors(key: str) -> list[str]:
     """The keys of the scopes around a step, the innermost first."""
     return [key[:at] for at in range(len(key) - 1, -1, -1) if key[at] == "/"]
-
-
-def title(step: Any) -> str:
-    """A step or an entry, in an error's words."""
-    return "a model call" if step.kind == "model" else f"the {step.kind} {step.name!r}"

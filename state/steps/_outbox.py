@@ -1,49 +1,45 @@
 """A message that a turn sends to an actor outside its team is a step, and that actor inherits nothing."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-from pydantic import BaseModel
-
 from greenroom.runtime import CancellationToken, DefaultTopicId, SerializationError, TopicId
-from greenroom.runtime._internal import EffectKey, Outgoing, decode_value, encode_value, logger, outside_turn
+from greenroom.runtime._internal import EffectKey, Outgoing, decode_value, encode_value, outside_turn
 
+from ._functions import idempotency_key
 from ._scope import Scope
 from ._step import Step
-from ._values import describe
+from ._values import Arguments
 
 
 class StepOutbox:
     async def send(self, outgoing: Outgoing, send: Callable[[str | None], Awaitable[Any]]) -> Any:
-        if Scope.is_positional():
+        if Scope.lacks("message"):
             if not _is_private(outgoing):
                 _announce(outgoing)
             return await send(None)
         if _is_private(outgoing):
             with _without_key():
                 return await send(None)
-        step = _begin(outgoing)
-        recorded = step and await step.recall()
-        if recorded and recorded[0] is not None:
-            return decode_value(outgoing.codec, recorded[0])
-        key = step.entry.effect_key if step and step.entry else None  # if its reply went unrecorded
-        if step and not recorded:
-            key = await step.start()
 
-        async def leave() -> Any:
+        async def leave(key: str | None) -> Any:
             with outside_turn():
                 return await send(key and EffectKey(key))
 
-        if step is None or recorded:
+        if (step := _begin(outgoing)) is None:
+            return await leave(None)
+        if (entry := step.entry) and entry.outcome and entry.outcome.get("value", b"") is None:
+            await step.recall()  # release 0.2.0 could not record the reply, and asked again under the key
             _announce(outgoing)
-            return await leave()
-        reply = await step.attempt(leave)
-        await step.commit(_encoded(outgoing, reply))
-        return reply
+            return await leave(entry.effect_key)
+        dump, load = partial(encode_value, outgoing.codec), partial(decode_value, outgoing.codec)
+        return await step.run(lambda: leave(idempotency_key()), dump, load)
 
     def schedule(self, outgoing: Outgoing, start: Callable[[], CancellationToken]) -> CancellationToken:
         step = None if _is_private(outgoing) else _begin(outgoing)
         if step and step.entry:
+            step.pass_by()
             return CancellationToken()
         if step:
             step.recorder.note_start(step)
@@ -76,21 +72,20 @@ def _without_key() -> Scope:
 
 
 def _begin(outgoing: Outgoing) -> Step | None:
-    message = outgoing.message
-    if Scope.current() is None or Scope.is_positional() or _encoded(outgoing, message) is None:
+    if Scope.current() is None or Scope.lacks("message"):
         return None
-    # A default, such as a new id or the time, differs on each try.
-    given = message.model_dump(exclude_unset=True) if isinstance(message, BaseModel) else message
-    to = outgoing.to
+    message, to = outgoing.message, outgoing.to
+    try:
+        encode_value(outgoing.codec, message)
+    except SerializationError:
+        if not Scope.lacks("whole values"):
+            raise
+        _announce(outgoing)
+        return None
     # In a team, the default source is the team's id, which is new in each process.
     is_default = isinstance(to, TopicId) and to.source == DefaultTopicId().source
     name = f"{outgoing.verb} {to.type if is_default else to}"
-    return Step.begin("message", name, lambda: [type(message).__name__, describe(given)])
-
-
-def _encoded(outgoing: Outgoing, value: Any) -> bytes | None:
-    try:
-        return encode_value(outgoing.codec, value)
-    except SerializationError as error:
-        logger.warning("A message to %s goes unrecorded, so it may be sent again. %s", outgoing.to, error)
-        return None
+    given = Arguments([message], given_only=True)
+    return Step.begin(
+        "message", name, lambda: [type(message).__name__, *given.describe()], known_by=given.identify
+    )

@@ -1,234 +1,189 @@
-"""The rules for effects, which hold wherever steps are recorded."""
+"""The rules for effects, which hold wherever steps are recorded, and the policies that say where that is.
+
+There is one `Recorder`. A live turn, a handler, a replay and a rerun differ only in their `Policy`.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import takewhile
+from time import monotonic
 from typing import Any, NoReturn
 from uuid import uuid4
 
 import anyio
 
 from .._errors import ConversationError, DivergenceError
-from .._snapshot import thaw
 from ._ask import AskKind, Suspended
-from ._claims import UNNAMED, Claims, is_reworded
-from ._log import EFFECTS, Entry, Record, StepLog, title
-
-PATIENCE = 5.0
-"""Seconds for which an effect waits for other tasks to claim their recorded steps."""
-
-
-@dataclass(slots=True)
-class Call:
-    """What a recorder needs to know of a step."""
-
-    key: str
-    actor: str
-    kind: str
-    name: str
-    input: Any
-    lane: str = ""
-    in_task: bool = False
-    """Whether it runs in a task that the turn's own code started."""
-    within: str | None = None
-    """The idempotency key of the effect that it is a part of."""
-    failure: Record | None = field(default=None, init=False)
-    details: Record | None = field(default=None, init=False)
-    """More fields for the record of its next ask."""
-    is_optional: bool = field(default=False, init=False)
-    """Whether a turn that is being given up may go on without it, as if it had given None."""
+from ._index import StepIndex
+from ._log import EFFECTS, Call, Entry, Event, Record, ancestors
+from ._order import PATIENCE, Order
+from ._queue import CallQueue
 
 
-class Recorder(ABC):
-    """One try at a turn or a handler. A subclass says where its records go."""
+class Recorder:
+    """One try at a turn or a handler."""
 
-    positional = False
-    """Whether steps are known by their positions, as release 0.1.0 recorded them."""
-    resumable = True
-    """Whether code that is unwound by `Suspended` will run again from its start."""
-    approval_timeout: float | None = None
-    follows_choices = True
-    """Whether a recorded choice stands, or is checked against today's."""
-
-    def __init__(self, conversation: str, log: StepLog, turn: int = 0) -> None:
-        self.conversation, self.log, self.turn = conversation, log, turn
-        self.claims = Claims(log)
+    def __init__(self, policy: Policy, index: StepIndex) -> None:
+        self.policy, self.index, self.log = policy, index, index.log
+        self.order = Order(index.log, index, self._on_missing)
+        self.began = monotonic()
         self.closed = False
         self.fault: ConversationError | None = None
         """Raised again and again, since the code in between may have caught it."""
         self.held: dict[str, Call] = {}
+        """The steps that failed or were cancelled, and that the code has not yet gone past."""
         self.raised: list[BaseException] = []
         """What steps have raised, as opposed to the code around them."""
         self.failed_in: list[tuple[BaseException, str]] = []
         self.orphans: list[Entry] = []
         """Calls that were read back though their tools are gone."""
+        self.after_commit: list[Callable[[], object]] = []
         self.read_back = 0
+        self.replies_inside: dict[str, list[Any]] = {}
+        """For each step, what models replied within it."""
+        for entry in self.log.entries.values():
+            if entry.kind == "model" and entry.outcome and "value" in entry.outcome:
+                for outer in filter(self.log.entries.__contains__, ancestors(entry.key)):
+                    self.replies_inside.setdefault(outer, []).append(entry.outcome["value"])
+        self._queues: dict[int, tuple[object, CallQueue]] = {}
         self._news: anyio.Event | None = None
 
-    @abstractmethod
-    def note(self, record: Record) -> None:
-        """Add a record to the log, for the next flush."""
-
-    @abstractmethod
-    async def flush(self) -> None: ...
-
     def check(self) -> None:
+        self.policy.check()
         if self.fault is not None:
             raise self.fault
 
     def diverge(self, actor: str, problem: str) -> NoReturn:
-        self.fail(DivergenceError(self.turn, actor or "the team", problem))
+        self.fail(self.policy.divergence(actor, problem))
 
     def fail(self, fault: ConversationError) -> NoReturn:
         self.fault = fault
         raise fault
 
+    def queue_of(self, owner: object) -> CallQueue:
+        """In which the calls that change one object take turns."""
+        if id(owner) not in self._queues:
+            self._queues[id(owner)] = owner, CallQueue()
+        return self._queues[id(owner)][1]
+
     # Finding a step's record
 
-    def place(self, call: Call, glimpse: Record | None) -> None:
-        """Turn the stem in `call.key` into a key."""
-        call.key = self.claims.step_key(call.key, call.kind, call.lane)
-        if call.key not in self.log.entries and (entry := self.nearest(call, glimpse)):
-            call.key = self.claims.claim(entry.key)
-        self.wake()
+    def placed(self, call: Call) -> None:
+        self.policy.on_placed(call)
+        self._arrived(call)
 
-    def nearest(self, call: Call, glimpse: Record | None) -> Entry | None:
-        """A reply stands even if the prompt was edited: asking again could order other effects."""
-        if glimpse is None or call.name != UNNAMED:
-            return None
-        beside = self.claims.beside(call.key, call.kind, call.name)
-        return next((e for e in beside if e.lane == call.lane and is_reworded(e.input, glimpse)), None)
-
-    async def recall(self, call: Call) -> Record | None:
-        """The step's recorded outcome, or None if it has to run."""
+    async def find(self, call: Call) -> Entry | None:
+        """What is on record of the call."""
         self.check()
-        if call.key not in self.log.entries and call.kind in EFFECTS and not self.positional:
+        if call.key not in self.log.entries and call.kind in EFFECTS and next(self.index.equals(call), None):
             # An equal call is on record for another task. If none comes for it, the tasks have changed.
-            await self._wait_until(lambda: not self.claims.equals(call.key))
-            if equals := self.claims.equals(call.key):
-                call.key, call.lane = self.claims.claim(equals[0].key), equals[0].lane
-        entry = self.log.entries.get(call.key)
-        if entry is None:
-            return None
-        self.compare(call, entry)
-        if entry.outcome is not None:
-            self.claims.claim_inside(call.key)
-            self.read_back += 1
-            self.wake()
-        return entry.outcome
-
-    def compare(self, call: Call, entry: Entry) -> None:
-        """A key that is a position says nothing of what stands there."""
-        if self.positional:
-            self.require_same(call, entry, input_too=call.kind != "model")
-
-    def require_same(self, call: Call, entry: Entry, *, input_too: bool = True) -> None:
-        from .._compare import difference
-
-        if title(call) != title(entry):
-            self.diverge(call.actor, f"{title(call)} stands where the record has {title(entry)}")
-        if input_too and (today := thaw(call.input)) != entry.input:
-            self.diverge(call.actor, difference(f"the input of {title(call)}", entry.input, today))
-
-    def was_declined(self, call: Call) -> bool:
-        """Whether a person said no to an equal call in a turn that was given up."""
-        return False
-
-    # Making the call
-
-    async def start(self, call: Call) -> str:
-        """Commit that an effect is about to start, and give its idempotency key."""
-        await self._let_others_claim(call)
-        key = self.note_start(call)
-        await self.flush()
-        return key
-
-    def note_start(self, call: Call) -> str:
-        self._refuse_if_passed(call)
-        entry = self.log.entries.get(call.key)
-        key = (entry and entry.effect_key) or self.new_key(call)
-        self.note_about(call, {"kind": "start", "effect_key": key})
-        return key
-
-    def unrecorded(self, call: Call) -> None:  # noqa: B027
-        """An effect that can't be read back is about to run. A rerun does not let it."""
-
-    def new_key(self, call: Call) -> str:
-        return uuid4().hex
-
-    def note_outcome(self, call: Call, outcome: Record) -> None:
-        self.note_about(call, {"kind": "step", **outcome})
-        self.claims.claim_inside(call.key)
-
-    def hold(self, call: Call, outcome: Record) -> None:
-        """Keep a failure, to be recorded only if the code carries on past it."""
-        call.failure, self.held[call.key] = outcome, call
-        if call.kind in EFFECTS and call.key in self.log.entries:
-            self.note({"kind": "retry", "key": call.key})
-
-    def confirm(self, call: Call) -> None:
-        """The code has gone on past this failure, so it must meet the same one when it runs again."""
-        if self.held.pop(call.key, None) and call.failure:
-            self.note_outcome(call, call.failure)
+            await self.wait_until(lambda: not next(self.index.equals(call), None))
+            if equal := next(self.index.equals(call), None):
+                call.key, call.task = self.index.claim(equal.key), equal.task
+                self._arrived(call)
+        if entry := self.log.entries.get(call.key):
+            self.policy.on_match(call, entry)
+        return entry
 
     def choose(self, call: Call, choice: Any) -> Any:
         """The recorded choice or, if there is none, today's, which is recorded."""
         entry = self.log.entries.get(call.key)
         if entry and entry.outcome:
+            self.policy.on_choice(call, entry.outcome["value"], choice)
             return entry.outcome["value"]
         self.note_outcome(call, {"value": choice})
         return choice
 
-    async def answer(self, call: Call, kind: AskKind, prompt: str, id: str | None) -> Any:
-        """The answer to the step's ask of this kind. Raise `Suspended` if there is none yet."""
-        self.check()
+    def _arrived(self, call: Call) -> None:
+        if self.log.entries:
+            self.order.done(Event(call.key, "start"))
+            self.wake()
+
+    def _on_missing(self, call: Call, entry: Entry) -> NoReturn:
+        self.diverge(call.actor, f"{entry.title} came before the end of {call.title}, and does not today")
+
+    # Making the call
+
+    async def start(self, call: Call) -> str:
+        """Commit that an effect is about to start, and give its idempotency key."""
+        await self.policy.prepare_effect()
+        await self._let_others_claim(call)
+        key = self.note_start(call)
+        await self.policy.flush()
+        return key
+
+    def note_start(self, call: Call) -> str:
+        self.policy.on_start(call)
+        self._refuse_if_passed(call)
         entry = self.log.entries.get(call.key)
-        if entry is not None:
-            self.compare(call, entry)
-        if entry is None or kind not in entry.asks:
-            await self._let_others_claim(call)
-            self._refuse_if_passed(call)
-            self.note_ask(call, kind, prompt, id)
-        elif "answer" in entry.asks[kind]:
-            return entry.asks[kind]["answer"]
-        raise Suspended
+        key = (entry and entry.effect_key) or self.index.new_effect_key(call)
+        self.note(call, {"kind": "start", "effect_key": key})
+        return key
 
-    def note_ask(self, call: Call, kind: AskKind, prompt: str, id: str | None = None) -> None:
-        details = {name: value for name, value in (call.details or {}).items() if value is not None}
-        self.note_about(
-            call, {"kind": "ask", "id": id or uuid4().hex, "ask": kind, "prompt": prompt, **details}
-        )
+    def note_outcome(self, call: Call, outcome: Record) -> None:
+        self.note(call, {"kind": "step", **outcome})
+        self.index.claim_inside(call.key)
 
-    def early_signal(self, name: str) -> Record | None:
-        """The first signal of this name that came before anything waited for it."""
-        return None
-
-    def note_about(self, call: Call, record: Record) -> None:
+    def note(self, call: Call, record: Record) -> None:
         record["key"] = call.key
         if call.key not in self.log.entries:
             record |= {"actor": call.actor, "step": call.kind, "name": call.name, "input": call.input}
-            if call.lane:
-                record["lane"] = call.lane
-            if call.in_task:
-                record["in_task"] = True
-        self.note(record)
+            details = {"fingerprint": call.fingerprint, "lane": call.task, "in_task": call.in_task}
+            record |= {name: value for name, value in details.items() if value}
+        self.policy.write(record, call)
 
-    # The end
-
-    def finish(self, *, whole: bool) -> None:
-        """The code has ended. If it ran `whole`, it may not have skipped an effect or a person's yes."""
+    async def answer(self, call: Call, kind: AskKind, prompt: str, ask: Callable[[], Record]) -> Any:
+        """The answer to the step's ask of this kind. With none, record `ask()` and raise `Suspended`."""
         self.check()
-        for entry in self.claims.left_over() if whole else ():
-            if entry.is_binding and (entry.has_happened or entry.approved is not False):
-                self.diverge(entry.actor, f"{title(entry)} is no longer called")
-        for call in list(self.held.values()):
-            self.confirm(call)
-        self.closed = True
+        if entry := self.log.entries.get(call.key):
+            self.policy.on_match(call, entry)
+        asked = entry.asks.get(kind) if entry else None
+        if (
+            answered := asked
+            if asked and "answer" in asked
+            else self.policy.on_unanswered(call, kind, prompt)
+        ):
+            return answered["answer"]
+        if asked is None:
+            details = ask()
+            await self._let_others_claim(call)
+            self._refuse_if_passed(call)
+            self.note_ask(call, kind, prompt, details)
+        raise Suspended
 
-    def reject_replies(self, error: BaseException) -> None:
+    def note_ask(self, call: Call, kind: AskKind, prompt: str, details: Record) -> None:
+        given = {name: value for name, value in details.items() if value is not None}
+        self.note(call, {"kind": "ask", "id": uuid4().hex, "ask": kind, "prompt": prompt, **given})
+
+    # Failures
+
+    def confirm(self, call: Call) -> None:
+        """The code has gone on past this failure, so it must meet the same one when it runs again."""
+        entry = self.log.entries.get(call.key)
+        if call.key in self.held and entry and entry.cancel:
+            # An earlier failure may be why it was cancelled, as in a task group. If that step ran again and
+            # succeeded, this one would block for a cancellation that never came.
+            for key in list(takewhile(call.key.__ne__, self.held)):
+                del self.held[key]
+        self.held.pop(call.key, None)
+
+    def give_up(self, error: BaseException) -> None:
+        """This try has ended with `error`. Take back the failures that it did not get past.
+
+        A turn that only waits will run again as it ran, so its failures stand. Its cancellations do not,
+        since the wait itself may have caused them.
+        """
+        held, self.held = self.held, {}
+        if self.policy.is_live:
+            for entry in filter(None, map(self.log.entries.get, held)):
+                if entry.cancel or (entry.outcome and not isinstance(error, Suspended)):
+                    self.policy.write({"kind": "retry", "key": entry.key}, None)
+            if isinstance(error, Exception):
+                self._reject_replies(error)
+
+    def _reject_replies(self, error: BaseException) -> None:
         """If an agent's own code failed, forget the replies that led to it: the model is asked again."""
         causes: list[BaseException] = [error]
         for each in causes:
@@ -247,29 +202,49 @@ class Recorder(ABC):
                 elif keys or entry.kind == "model":
                     keys.append(entry.key)
         if keys:
-            self.note({"kind": "reject", "keys": keys})
+            self.policy.write({"kind": "reject", "keys": keys}, None)
+
+    # The end
+
+    def finish(self, *, whole: bool) -> None:
+        """The code has ended. If it ran `whole`, it may not have skipped an effect or a person's yes."""
+        self.check()
+        for entry in self.index.left_over() if whole else ():
+            if entry.is_binding and (entry.has_happened or entry.approved is not False):
+                self.diverge(entry.actor, f"{entry.title} is no longer called")
+        self.held, self.closed = {}, True
+
+    def finish_open(self) -> None:
+        """The code has come to the end of an open turn's record. It must have come by all of it."""
+        self.check()
+        for entry in self.index.left_over():
+            if entry.is_binding or entry.asks:
+                self.diverge(entry.actor, f"{entry.title} is no longer called")
 
     # No new effect starts while an earlier one lies unclaimed
 
     def wake(self) -> None:
+        """Something has changed that `wait_until` may be waiting for."""
+        self.order.look_again()
         if self._news is not None:
             self._news.set()
             self._news = None
 
-    async def _let_others_claim(self, call: Call) -> None:
-        def is_settled() -> bool:
-            passed = self.claims.in_the_way(call.key)
-            has_tasks = self.positional or call.in_task or any(each.in_task for each in passed)
-            return not (passed and has_tasks)
-
-        await self._wait_until(is_settled)
-
-    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """For no longer than `PATIENCE`."""
         if not condition():
             with anyio.move_on_after(PATIENCE):
-                while not (condition() or self.fault):
+                while not condition():
                     self._news = self._news or anyio.Event()
                     await self._news.wait()
+
+    async def _let_others_claim(self, call: Call) -> None:
+        def is_settled() -> bool:
+            skipped = self.index.skipped_effects(call.key)
+            return bool(self.fault) or not (skipped and self.index.may_run_in_tasks(call, *skipped))
+
+        if "order" in self.index.lacks:  # or the order has seen to it
+            await self.wait_until(is_settled)
 
     def _refuse_if_renamed(self, call: Call, orphan: Entry) -> None:
         """A model that sees a new tool in the place of the one that it called may call that one too."""
@@ -279,7 +254,7 @@ class Recorder(ABC):
         requests = [entry.input for entry in before if entry.kind == "model" and entry.actor == call.actor]
         if requests and all(tool["name"] != call.name for tool in requests[-1]["tools"]):
             problem = (
-                f"{title(call)} is new, and would repeat the finished call of {orphan.name!r}, which is gone"
+                f"{call.title} is new, and would repeat the finished call of {orphan.name!r}, which is gone"
             )
             self.diverge(call.actor, problem)
 
@@ -287,9 +262,93 @@ class Recorder(ABC):
         self.check()
         for orphan in self.orphans:
             self._refuse_if_renamed(call, orphan)
-        if passed := self.claims.in_the_way(call.key):
-            if title(passed[0]) == title(call):
-                self.require_same(call, passed[0])
+        if skipped := self.index.skipped_effects(call.key):
+            problem = call.difference(skipped[0]) if skipped[0].title == call.title else None
             self.diverge(
-                call.actor, f"{title(call)} would start, but {title(passed[0])} on record was not called"
+                call.actor,
+                problem or f"{call.title} would start, but {skipped[0].title} on record was not called",
             )
+
+
+class Policy(ABC):
+    """Says where one run's records go, and what becomes of a call that has none. By default, it runs."""
+
+    is_live = True
+    """Whether steps really run, and so may fail or be cancelled."""
+    resumable = True
+    """Whether code that is unwound by `Suspended` will run again from its start."""
+    follows_choices = True
+    """Whether a recorded choice stands, or is checked against today's."""
+    checks_fields = False
+    """Whether an agent's fields are lost unless its `save_state` has them."""
+    approval_timeout: float | None = None
+
+    def __init__(self, conversation: str, index: StepIndex, turn: int = 0) -> None:
+        self.conversation, self.turn = conversation, turn
+        self.log, self.index = index.log, index
+        self.recorder = Recorder(self, index)
+
+    # The record
+
+    @abstractmethod
+    def write(self, record: Record, call: Call | None) -> None:
+        """Add a record to the log, for the next flush."""
+
+    async def flush(self) -> None:  # noqa: B027
+        """Commit what has been written."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the run may not go on."""
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the run is being cancelled from outside, rather than by its own code."""
+        return False
+
+    def divergence(self, actor: str, problem: str) -> DivergenceError:
+        return DivergenceError(self.turn, actor or "the team", problem)
+
+    # A call on its way
+
+    def on_placed(self, call: Call) -> None:  # noqa: B027
+        """The call has its key. A policy that knows of other records may put one under it."""
+
+    def on_match(self, call: Call, entry: Entry) -> None:
+        """The record has an entry under the call's key."""
+        if problem := self.index.difference(call, entry):
+            self.recorder.diverge(call.actor, problem)
+
+    def on_choice(self, call: Call, recorded: Any, today: Any) -> None:  # noqa: B027
+        """A recorded choice is about to stand for today's."""
+
+    async def replay(self, ending: Record, entry: Entry) -> None:  # noqa: B027
+        """Do again what a step that is read back did besides giving its result."""
+
+    def on_new(self, call: Call) -> Record | None:
+        """The call has no outcome on record. Give one for it, or None to let it run, or raise."""
+        return None
+
+    def on_unanswered(self, call: Call, kind: AskKind, prompt: str) -> Record | None:
+        """The call's ask has no answer on record. Give an ask that has one, or None to wait, or raise."""
+        return None
+
+    async def prepare_effect(self) -> None:  # noqa: B027
+        """Wait until an effect may start."""
+
+    def on_start(self, call: Call) -> None:  # noqa: B027
+        """An effect is about to be recorded as started. Raise to prevent it."""
+
+    def on_unrecorded(self, call: Call) -> None:
+        """An effect that can be no step is about to run."""
+        if not self.is_live:
+            raise Suspended
+
+    # What only a conversation knows
+
+    def was_declined(self, call: Call) -> bool:
+        """Whether a person said no to an equal call in a turn that was given up."""
+        return False
+
+    def early_signal(self, name: str) -> Record | None:
+        """The first signal of this name that came before anything waited for it."""
+        return None

@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar, Token
+from types import MappingProxyType
 from typing import Any, ClassVar
+
+import anyio
 
 from greenroom.runtime._internal import current_scope
 
-from ._claims import FIRST, digest
-from ._recorder import Call, Recorder
+from .._errors import ConversationError
+from ._index import NEW_TASK, THE_CALL, Feature
+from ._log import Call
+from ._recorder import Recorder
 
 _probe: ContextVar[None] = ContextVar("probe")
-_THE_CALL = "call"  # the key of the one step that a model asked for, in its scope
+
+
+class Edge:
+    """The end of a handler, or of one participant's turn. No effect of its code outlasts it."""
+
+    __slots__ = ("busy", "has_ended", "is_over", "outer", "stops")
+
+    def __init__(self, outer: Edge | None) -> None:
+        self.outer = outer
+        self.has_ended = False
+        """Its own code has returned or raised, and only the steps that are under way go on."""
+        self.is_over = False
+        self.busy = 0
+        """How many of its effects are running, or are on their way to or from the store."""
+        self.stops: set[anyio.CancelScope] = set()
 
 
 class Scope:
@@ -23,7 +42,7 @@ class Scope:
     """
 
     __slots__ = (
-        "_count",
+        "_awaits_call",
         "_failures",
         "_is_member",
         "_mark",
@@ -31,12 +50,14 @@ class Scope:
         "_parent",
         "_restore",
         "actor",
-        "awaits_call",
+        "edge",
         "effect_key",
+        "in_step",
         "in_task",
         "key",
-        "lane",
+        "owners",
         "recorder",
+        "task",
     )
 
     outbox: ClassVar[Any]
@@ -46,15 +67,20 @@ class Scope:
         self, recorder: Recorder | None, key: str = "", actor: str = "", effect_key: str | None = None
     ) -> None:
         self.recorder, self.key, self.actor, self.effect_key = recorder, key, actor, effect_key
-        self.lane, self.awaits_call, self.in_task = "", False, False
+        self.task, self.in_task = "", False
+        self.edge: Edge | None = None
+        self.in_step: tuple[Any, ...] = ()
+        """The steps that this lies within, the outermost first."""
+        self.owners: Mapping[str, Any] = _NOBODY
+        """The actor and the participants whose code this is, by name."""
         self._origin: Scope | None = None  # for a task's copy, the scope whose code started the task
         self._parent: Scope | None = None
         self._failures: list[Call] = []
-        self._count, self._is_member = 0, False
+        self._awaits_call = self._is_member = False
 
     def __enter__(self) -> None:
         if self.recorder is not None:
-            self.recorder.claims.open(self.key)
+            self.recorder.index.open(self.key)
         self._restore: Token[Any] = current_scope.set(self)
         self._mark = _probe.set(None)
 
@@ -76,7 +102,7 @@ class Scope:
 
     def close(self) -> None:
         if self.recorder is not None:
-            self.recorder.claims.close(self.key)
+            self.recorder.index.close(self.key)
             self.recorder.wake()
         while self._parent is not None and self._failures:
             self._parent.hold(self._failures.pop(0))
@@ -85,19 +111,20 @@ class Scope:
     def current() -> Scope | None:
         """The scope of the running code, or None if nothing is being recorded."""
         scope: Scope | None = current_scope.get()
-        return None if scope is None or scope.recorder is None or scope.recorder.closed else scope
+        return None if scope is None or scope.recorder is None else scope
 
     @staticmethod
-    def is_positional() -> bool:
-        """Whether the running turn or handler keeps to the steps that release 0.1.0 recorded."""
-        scope = Scope.current()
-        return bool(scope and scope.recorder and scope.recorder.positional)
+    def lacks(feature: Feature) -> bool:
+        """Whether the running turn or handler was begun by a release that did not have this."""
+        scope: Scope | None = current_scope.get()
+        return scope is not None and scope.recorder is not None and feature in scope.recorder.index.lacks
 
     @staticmethod
     def announce(name: str, input: Any) -> None:
         """Call this before an effect that can be no step."""
         if (scope := Scope.current()) and scope.recorder:
-            scope.recorder.unrecorded(Call(scope.key, scope.actor, "step", name, input))
+            scope.refuse_stray(name)
+            scope.recorder.policy.on_unrecorded(Call(scope.key, scope.actor, "step", name, input))
 
     @staticmethod
     def child(name: str | None = None, *, of: Any = None) -> Scope:
@@ -109,40 +136,45 @@ class Scope:
         parent = outer.carry_on()
         if name is not None:
             key, actor = f"{parent.key}/{name}", f"{parent.actor}/{name}".removeprefix("/")
-        elif outer.recorder.positional:
-            key, actor = parent.next_position(), parent.actor
         else:
-            lane = "" if parent.lane == FIRST else parent.lane
-            key = outer.recorder.claims.scope_key(f"{parent.key}/{digest(of, lane)}")
-            actor = parent.actor
-            parent.name_lane(key)
+            key, actor = outer.recorder.index.scope_key(parent, of), parent.actor
+            parent.name_task(key)
         scope = parent.inside(key, parent.effect_key)
         scope.actor, scope._is_member = actor, name is not None
-        outer.recorder.claims.open(key)  # already, since the scopes beside it may start first
+        outer.recorder.index.open(key)  # already, since the scopes beside it may start first
         return scope
 
     @staticmethod
     def of_call(name: str, arguments: str) -> Scope:
         """The scope of a call that a model asked for, whose step is known whatever becomes of its tool."""
         scope = Scope.child(of=[name, arguments])
-        scope.awaits_call = True
+        scope._awaits_call = True
         return scope
 
     @property
     def has_result(self) -> bool:
         """For the scope of a model's call, whether its result is on record."""
-        entry = self.recorder and self.recorder.log.entries.get(f"{self.key}/{_THE_CALL}")
+        entry = self.recorder and self.recorder.log.entries.get(f"{self.key}/{THE_CALL}")
         return bool(entry and entry.outcome)
+
+    def take_call(self) -> bool:
+        """Whether this is the scope of a model's call, and the step that asks is the first to."""
+        origin = self._origin or self
+        awaited, origin._awaits_call = origin._awaits_call, False
+        return awaited
 
     def inside(self, key: str, effect_key: str | None) -> Scope:
         scope = Scope(self.recorder, key, self.actor, effect_key)
         scope._parent, scope.in_task = self, self.in_task
+        scope.edge, scope.in_step, scope.owners = self.edge, self.in_step, self.owners
         return scope
+
+    # Tasks
 
     def carry_on(self) -> Scope:
         """This task's own view of the scope. Its code is going on, so the failures that it has met stand."""
         scope = self._in_this_task()
-        while scope._failures and scope.recorder:
+        while scope._failures and scope.recorder and not scope.is_stray:
             scope.recorder.confirm(scope._failures.pop(0))
         return scope
 
@@ -152,32 +184,92 @@ class Scope:
         if self._origin is not None:
             self._origin.hold(failure)
 
-    def stem(self, identity: Any, *, is_call: bool) -> str:
-        origin = self._origin or self
-        if is_call and origin.awaits_call:
-            origin.awaits_call = False
-            return f"{self.key}/{_THE_CALL}"
-        return f"{self.key}/{digest(identity)}"
-
-    def name_lane(self, key: str) -> None:
-        if self.lane == FIRST:
-            self.lane = key.rpartition("/")[2]
-
-    def next_position(self) -> str:
-        position, self._count = self._count, self._count + 1
-        if self.lane:
-            # A task's first step has the key it would have had with no task, as in `wait_for(step(...))`.
-            return f"{self.lane}~{position}" if position else self.lane
-        return f"{self.key}/{position}"
+    def name_task(self, key: str) -> None:
+        if self.task == NEW_TASK:
+            self.task = key.rpartition("/")[2]
 
     def _in_this_task(self) -> Scope:
         scope = self
         try:
             _probe.reset(self._mark)
         except ValueError:  # a token resets only in the context that made it
-            scope = Scope(self.recorder, self.key, self.actor, self.effect_key)
-            scope._origin, scope.in_task = self, True
-            scope.lane = self.next_position() if self.recorder and self.recorder.positional else FIRST
+            scope = self.inside(self.key, self.effect_key)
+            scope._origin, scope._parent, scope.in_task = self, None, True
+            scope.task = self.recorder.index.task_key(self) if self.recorder else NEW_TASK
             current_scope.set(scope)
         scope._mark = _probe.set(None)
         return scope
+
+    # The edge
+
+    @asynccontextmanager
+    async def bounded(self, owner: object) -> AsyncIterator[None]:
+        """Enter as the handler or the turn of `owner`. Its steps have all ended when this exits."""
+        edge = self.edge = Edge(self.edge)
+        self.owners = {**self.owners, self.actor: owner}
+        with self:
+            try:
+                yield
+            except BaseException as error:
+                if not isinstance(error, GeneratorExit):
+                    await self._end(edge, lambda: True, may_finish=not _is_interruption(error))
+                raise
+            await self._end(edge, self._has_reached_its_record, may_finish=True)
+            while self._failures and self.recorder:
+                self.recorder.confirm(self._failures.pop(0))
+
+    async def _end(self, edge: Edge, is_whole: Callable[[], bool], *, may_finish: bool) -> None:
+        """Let the running effects finish, since one that is cut off is made again. Then cancel them."""
+        assert self.recorder is not None
+        edge.has_ended = True
+        try:
+            if may_finish and not self.recorder.fault:
+                await self.recorder.wait_until(lambda: not edge.busy and is_whole())
+        finally:
+            edge.is_over = True
+            for stop in edge.stops:
+                stop.cancel()
+            if edge.stops or edge.busy:
+                with anyio.CancelScope(shield=True):
+                    await self.recorder.wait_until(lambda: not edge.stops)
+
+    def _has_reached_its_record(self) -> bool:
+        """A task that the code does not wait for may have got further the first time."""
+        entries = self.recorder.index.left_over() if self.recorder else ()
+        return not any(e.in_task and e.is_binding and e.key.startswith(f"{self.key}/") for e in entries)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the handler or the turn has ended, with all its steps."""
+        edge = self.edge
+        while edge is not None and not edge.is_over:
+            edge = edge.outer
+        return edge is not None or (self.recorder is not None and self.recorder.closed)
+
+    @property
+    def is_stray(self) -> bool:
+        """Whether this code has outlived its handler or its turn, and is not finishing a step of theirs."""
+        edge = self.edge
+        while edge is not None and not edge.has_ended:
+            edge = edge.outer
+        if edge is None:
+            return self.recorder is not None and self.recorder.closed
+        return self.is_over or not any(step.is_running and step.scope.edge is edge for step in self.in_step)
+
+    def refuse_stray(self, what: str) -> None:
+        if self.is_stray:
+            raise stray_error(what)
+
+
+_NOBODY: Mapping[str, Any] = MappingProxyType({})
+
+
+def stray_error(what: str) -> ConversationError:
+    return ConversationError(
+        f"This task has outlived its handler or its turn, so {what} is refused. "
+        "Await the task there, or start it with after_commit."
+    )
+
+
+def _is_interruption(error: BaseException) -> bool:
+    return isinstance(error, anyio.get_cancelled_exc_class() | KeyboardInterrupt)

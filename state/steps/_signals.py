@@ -12,16 +12,17 @@ from ._step import Step
 async def wait_for(name: str, *, timeout: float | timedelta | None = None) -> Any:
     """The value of the conversation's next signal called `name`, or `TimeoutError` after `timeout`.
 
-    Until it comes the run ends as `waiting`. The calling tool then runs again from its start, so put any
-    effect that comes before the wait in a `step`.
+    Until it comes the run ends as `waiting`. The turn then runs again from its start, so a tool that
+    waits must be a `@workflow`.
     """
     patience = seconds(timeout, "timeout")
     step = Step.begin("input", f"signal {name}", list)
     if step is None:
         raise ConversationError(f"Only a Conversation can wait for the signal {name!r}")
     if not (recorded := await step.recall()):
+        step.refuse_wait_in_step()  # also if the signal has come, so that the first test shows it
         asked = step.entry and "signal" in step.entry.asks
-        if not asked and (early := step.recorder.early_signal(name)):
+        if not asked and (early := step.recorder.policy.early_signal(name)):
             outcome = {"value": early["value"], "signal": early["id"]}
         else:
             step.details = {"signal": name, "expires": None if patience is None else time.time() + patience}

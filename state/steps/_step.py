@@ -1,29 +1,40 @@
 """Steps: calls whose results are committed, and read back instead of being made again."""
 
-import hashlib
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Literal, NoReturn, Self, TypeVar, overload
-from uuid import uuid4
+from time import monotonic
+from typing import Any, NoReturn, Self, TypeVar
 
-from greenroom.runtime import SerializationError, call_function
-from greenroom.runtime._internal import current_scope, dump_error, load_error, turn_local
+import anyio
+
+from greenroom.runtime import SerializationError
+from greenroom.runtime._internal import (
+    StateEdit,
+    cancellation,
+    current_task,
+    dump_error,
+    exit_as_error,
+    is_being_cancelled,
+    is_cancellation,
+    load_error,
+    turn_local,
+)
 
 from .._errors import ConversationError
-from .._snapshot import History, dump_item, thaw
+from .._snapshot import thaw
 from ._ask import AskKind, Suspended
-from ._claims import UNNAMED, glimpse
-from ._log import EFFECTS, Entry, title
-from ._recorder import Call, Recorder
-from ._scope import Scope
-from ._values import describe, dump_value, load_value, return_type
+from ._log import EFFECTS, Call, Entry, Event, Record, StepKind
+from ._recorder import Recorder
+from ._scope import Scope, stray_error
 
 T = TypeVar("T")
-StepKind = Literal["model", "lookup", "choice", "tool", "step", "message", "input"]
 
-_POSITIONAL_KINDS = ("model", "tool", "step", "input")
+_WORKFLOW = "_greenroom_workflow"
+_SLACK = 60.0  # seconds, beyond twice as long as it took at first, for a step to be cancelled again
 
 reply_listeners: ContextVar[tuple[Callable[[Any], None], ...]] = turn_local("greenroom.reply_listeners", ())
 """Told of each model reply inside a step that is read back, since that call is not even begun again."""
@@ -34,51 +45,85 @@ class UnrecordableError(ConversationError, TypeError):
 
 
 class Step(Call):
-    """One call in a turn. `Step.begin` gives it its place, and `run` does the rest."""
+    """One call in a turn. `Step.begin` gives it its place, and `run` does the rest.
 
-    __slots__ = ("_inside", "recorder", "scope")
+    A caller that streams takes the parts of `run` one by one: `recall`, then `attempt`, and then `commit`.
+    """
 
-    recorder: Recorder
-    scope: Scope
-    _inside: Scope | None
+    __slots__ = (
+        "_asker",
+        "_edit",
+        "_has_ended",
+        "_inside",
+        "_owner",
+        "can_wait",
+        "details",
+        "is_optional",
+        "is_running",
+        "queued_for",
+        "recorder",
+        "refusal",
+        "scope",
+    )
+
+    def __init__(self, scope: Scope, recorder: Recorder, kind: str, name: str, input: Any) -> None:
+        super().__init__("", scope.actor, kind, name, input, in_task=scope.in_task)
+        self.scope, self.recorder = scope, recorder
+        self.can_wait = False
+        """Whether its code is a workflow, which may wait and then run again from its start."""
+        self.is_optional = False
+        """Whether a turn that is being given up may go on without it, as if it had given None."""
+        self.refusal: Exception | None = None
+        """Raised in place of a first start. A step that an older release has started still goes on."""
+        self.details: Record = {}
+        """More fields for the record of its next ask."""
+        self.is_running = self._has_ended = False
+        self.queued_for: object = None
+        self._inside: Scope | None = None
+        self._asker = current_task()
+        self._owner: str | None = None
+        self._edit: StateEdit | None = None
 
     @classmethod
     def begin(
-        cls, kind: StepKind, name: str, input: Callable[[], Any], *, tag: str = "", is_call: bool = False
+        cls,
+        kind: StepKind,
+        name: str,
+        input: Callable[[], Any],
+        *,
+        known_by: Callable[[Any], tuple[Any, str]] | None = None,
+        tag: str = "",
+        is_call: bool = False,
     ) -> Self | None:
         """The next step of the current scope, or None if nothing is being recorded.
 
-        It is known by its name, its input and any `tag` or, if `is_call`, as the call that a model asked for.
+        It is known by its name, any `tag`, and its input, or else by what `known_by` gives for that, with a
+        fingerprint. With `is_call`, it is known as the call that a model asked for.
         """
         outer = Scope.current()
-        if outer is None or (recorder := outer.recorder) is None:
+        if outer is None or (recorder := outer.recorder) is None or kind in recorder.index.lacks:
             return None
-        if recorder.positional and kind not in _POSITIONAL_KINDS:
+        if outer.is_over:
+            if kind in EFFECTS:
+                raise stray_error(f"the {kind} {name!r}")
             return None
         scope = outer.carry_on()
-        step = cls("", scope.actor, kind, name, input(), in_task=scope.in_task, within=scope.effect_key)
-        step.recorder, step.scope, step._inside = recorder, scope, None
-        if recorder.positional:
-            step.key = recorder.claims.claim(scope.next_position())
-            step.name = UNNAMED if kind == "model" else name
-            recorder.wake()
-        else:
-            step._place(tag, is_call)
+        step = cls(scope, recorder, kind, name, input())
+        identity, step.fingerprint = known_by(step.input) if known_by else (step.input, "")
+        recorder.index.place(step, scope, [kind, name, identity, tag], is_call=is_call)
+        recorder.placed(step)
+        scope.name_task(step.key)
         return step
 
-    def _place(self, tag: str, is_call: bool) -> None:
-        seen = known_by = None
-        if self.kind != "model":
-            known_by = self.input
-        elif self.name == UNNAMED:  # an agent's own calls are known by their order, whatever the prompt
-            seen = glimpse_of(self.input)
-            known_by = seen["shape"], seen["ends"]
-        self.key = self.scope.stem([self.kind, self.name, known_by, tag], is_call=is_call)
-        self.lane = self.scope.lane
-        if is_call and self.key.endswith("/call"):
-            self.lane = ""  # there is no equal to tell it from
-        self.recorder.place(self, seen)
-        self.scope.name_lane(self.key)
+    def calls(self, function: Any, *args: Any) -> None:
+        """Learn from the step's function whether it may wait, and whether it may change its actor."""
+        if isinstance(function, partial):
+            function, args = function.func, (*function.args, *args)
+        self.can_wait |= any(getattr(each, _WORKFLOW, False) for each in (function, type(function).__call__))
+        objects = [getattr(function, "__self__", None), *args]
+        for name, owner in self.scope.owners.items():
+            if any(each is owner for each in objects) and StateEdit.applies_to(owner):
+                self._owner = name
 
     @property
     def entry(self) -> Entry | None:
@@ -86,11 +131,16 @@ class Step(Call):
         return self.recorder.log.entries.get(self.key)
 
     @property
+    def within(self) -> str | None:
+        """The idempotency key of the effect that it is a part of."""
+        return self.scope.effect_key
+
+    @property
     def may_have_started(self) -> bool:
         entry = self.entry
-        if not self.recorder.positional or self.recorder.resumable:
+        if "starts" not in self.recorder.index.lacks or self.recorder.policy.resumable:
             return bool(entry and entry.in_doubt)
-        return not (entry and "approval" in entry.asks and not entry.approved)  # starts went unrecorded
+        return not (entry and "approval" in entry.asks and not entry.approved)
 
     async def run(
         self,
@@ -101,43 +151,152 @@ class Step(Call):
     ) -> T:
         """Read the step back, or make the call and commit what it gives.
 
-        `told` makes a result of what a person says, should the real one be lost.
+        An effect's caller gets what was recorded, on the first run too. `told` makes a result of what a
+        person says, should the real one be lost.
         """
         if recorded := await self.recall():
             return load(recorded[0])
-        if (word := await self.ask_outcome(title(self).capitalize())) is not None:
-            value: T = told(word)
-        else:
-            await self.start()
-            value = await self.attempt(call)
+        if self._owner is None:
+            return await self._run(call, dump, load, told)
+        async with self.turn():
+            return await self._run(call, dump, load, told)
+
+    async def _run(
+        self,
+        call: Callable[[], Awaitable[T]],
+        dump: Callable[[T], Any],
+        load: Callable[[Any], T],
+        told: Callable[[str], Any],
+    ) -> T:
+        word = await self.ask_outcome(self.title.capitalize())
+        value: T = await self.attempt(call) if word is None else told(word)
         try:
             data = dump(value)
-        except (TypeError, ValueError, SerializationError) as error:
+            if self.kind != "model":
+                value = load(thaw(data))
+        except (TypeError, ValueError) as error:
             await self.lose(error)
         await self.commit(data)
         return value
 
+    # Reading back
+
     async def recall(self) -> tuple[Any] | None:
         """The recorded value in a tuple, or None if the step has to run. Raises a recorded failure again."""
-        outcome = await self.recorder.recall(self)
+        self.in_task |= current_task() is not self._asker  # as in `gather(step(...), step(...))`
+        outcome = await self._guarded(self._recall())
         if outcome is None:
             return None
-        for reply in self.recorder.claims.replies_inside.get(self.key, ()):
+        for reply in self.recorder.replies_inside.get(self.key, ()):
             for listen in reply_listeners.get():
                 listen(reply)
         if "error" in outcome:
             self.recorder.raised.append(error := load_error(outcome["error"]))
+            if self.kind != "tool":
+                self._hold()
             raise error
         return (thaw(outcome["value"]),)
+
+    def pass_by(self) -> None:
+        """For a step that is not going to be read back in its turn, so that no other waits for that."""
+        self.recorder.order.done(Event(self.key, "end"))
+
+    async def _recall(self) -> Record | None:
+        recorder, order = self.recorder, self.recorder.order
+        entry = await recorder.find(self)
+        if entry is None or (ending := entry.ending) is None:
+            await order.wait_to_run(self)
+            recorder.check()
+            if (outcome := recorder.policy.on_new(self)) is not None:
+                await self._apply(outcome)
+            return outcome
+        recorder.index.claim_inside(self.key)
+        recorder.read_back += 1
+        recorder.wake()
+        for event in order.inside(self.key):
+            await self._play(event, entry)
+        await recorder.policy.replay(ending, entry)
+        if entry.cancel:
+            await self._be_cancelled(entry.cancel)
+        await self._play(Event(self.key, "end"), entry, ending)
+        recorder.check()
+        return ending
+
+    async def _play(self, event: Event, entry: Entry, record: Record | None = None) -> None:
+        """Let a recorded event of this step's, or of one within it, happen again in its turn."""
+        recorder, record = self.recorder, record or self.recorder.log.events[event]
+        if event.kind == "callback":
+            return await recorder.policy.replay(record, entry)  # it waits for its turn itself
+        recorder.index.claim(event.key)
+        await recorder.order.wait_for(event, self)
+        await self._apply(record)
+        recorder.order.done(event)
+        return None
+
+    async def _apply(self, record: Record) -> None:
+        for name, changes in record.get("changes", {}).items():
+            if name in self.scope.owners:
+                await StateEdit.redo(self.scope.owners[name], changes)
+
+    async def _be_cancelled(self, record: Record) -> NoReturn:
+        """The code never saw this step end. So it blocks, and whatever cancelled it then does so again."""
+        event, edge = Event(self.key, "cancel"), self.scope.edge
+        self._has_ended = True
+        self._hold()
+        try:
+            if "by_token" in record:  # nothing here listens to that token, so its turn is the only sign
+                await self.recorder.order.wait_for(event, self)
+                raise cancellation()
+            self.recorder.order.expect(event)
+            if edge:
+                edge.busy -= 1
+                self.recorder.wake()
+            try:
+                await self._stoppable(anyio.sleep(2 * record["after"] + _SLACK))
+            finally:
+                if edge:
+                    edge.busy += 1
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._apply(record)
+            self.recorder.order.done(event)
+        self.recorder.diverge(self.actor, f"{self.title} was cancelled, and is not today")
+
+    # Running
+
+    @asynccontextmanager
+    async def turn(self, holder: object = None) -> AsyncIterator[None]:
+        """Run alone among the calls that change this step's actor or, if it has none, `holder`."""
+        owner = None if self._owner is None else self.scope.owners[self._owner]
+        holder = holder if owner is None else owner
+        if holder is None or ((entry := self.entry) and entry.ending):
+            yield
+            return
+        await self._guarded(self.recorder.order.wait_to_run(self))
+        is_held = any(step.queued_for is holder for step in self.scope.in_step)
+        self.queued_for = holder
+        async with nullcontext() if is_held else self.recorder.queue_of(holder).take():
+            if owner is not None:
+                self._edit = await StateEdit.begin(owner)
+            yield
 
     async def start(self) -> str | None:
         """Get leave to make the call. An effect is on record from here on, and this gives its key."""
         if self._inside is None:
-            key = await self.recorder.start(self) if self.kind in EFFECTS else None
+            key = await self._guarded(self._start()) if self.kind in EFFECTS else None
             self._inside = self.scope.inside(self.key, key or self.within)
+            self._inside.in_step = (*self.scope.in_step, self)
+            self.is_running = True
             if self.kind == "model":  # a client's calls to other clients are not steps
                 self._inside.recorder = None
         return self._inside.effect_key
+
+    async def _start(self) -> str:
+        if not (self.entry and self.entry.effect_key):
+            self.scope.refuse_stray(self.title)
+            if self.refusal is not None:
+                raise self.refusal
+        return await self.recorder.start(self)
 
     async def attempt(
         self, call: Callable[[], Awaitable[T]], left: Callable[[], Awaitable[Any]] | None = None
@@ -149,16 +308,50 @@ class Step(Call):
         await self.start()
         assert self._inside is not None
         try:
-            with self._inside.part():
-                return await call()
+            with self._inside.part(), exit_as_error():
+                return await self._guarded(self._stoppable(call()) if self.kind in EFFECTS else call())
         except ConversationError:
             raise
         except Exception as error:
             await self.fail(error, left)
             raise
 
+    async def _stoppable(self, work: Awaitable[T]) -> T:
+        """Let the edge of the handler or the turn cancel it."""
+        if (edge := self.scope.edge) is None:
+            return await work
+        with anyio.CancelScope() as stop:
+            edge.stops.add(stop)
+            try:
+                if edge.is_over:
+                    stop.cancel()
+                return await self._guarded(work)
+            finally:
+                edge.stops.remove(stop)
+                self.recorder.wake()
+        raise cancellation()
+
+    async def _guarded(self, work: Awaitable[T]) -> T:
+        """Await any part of the step. The edge waits for it, and a cancellation during it is recorded."""
+        edge = self.scope.edge if self.kind in EFFECTS else None
+        if edge:
+            edge.busy += 1
+        try:
+            return await work
+        except BaseException as error:
+            if is_cancellation(error):
+                await self._note_cancel()
+            raise
+        finally:
+            if edge:
+                edge.busy -= 1
+                if edge.has_ended:
+                    self.recorder.wake()
+
+    # Ending
+
     async def fail(self, error: Exception, left: Callable[[], Awaitable[Any]] | None = None) -> None:
-        """A tool's failure is its result. Any other step that fails its turn is tried again."""
+        """A tool's failure is its result. Any other step's is taken back if it fails its turn."""
         self.recorder.raised.append(error)
         if self.kind == "tool":
             try:
@@ -168,10 +361,9 @@ class Step(Call):
                 raise
             except Exception as problem:
                 await self.lose(problem)
-        elif not self.recorder.closed:
-            self._close()
-            self.recorder.hold(self, {"error": dump_error(error)})
-            self.scope.hold(self)
+        elif self.recorder.policy.is_live:
+            self._hold()
+            await self._end({"error": dump_error(error)}, flush=False)  # with the next commit is soon enough
 
     async def commit(self, value: Any) -> None:
         try:
@@ -179,11 +371,87 @@ class Step(Call):
         except SerializationError as error:
             await self.lose(error)
 
+    async def lose(self, error: Exception) -> NoReturn:
+        """Fail the run, and see to it that the call is not made again unasked."""
+        self._edit = None
+        if self.kind in EFFECTS:
+            await self._end({"lost": True})
+        fault = UnrecordableError(f"Cannot record {self.name}. {error}")
+        fault.__cause__ = error
+        self.recorder.fail(fault)
+
+    async def _end(self, outcome: Record, *, flush: bool = True) -> None:
+        self._close()
+        if not self.recorder.closed:
+            await self._guarded(self._deliver(outcome, flush=flush))
+
+    async def _deliver(self, outcome: Record, *, flush: bool) -> None:
+        recorder, event = self.recorder, Event(self.key, "end")
+        while self._edit and recorder.order.has_new_ends:
+            # Reading back sets what this step left. So that must include what the code makes of those.
+            await recorder.order.wait_in_line(self)
+        recorder.note_outcome(self, outcome | await self._changes())
+        recorder.order.add(event)
+        try:
+            if flush:
+                await recorder.policy.flush()
+            await recorder.order.wait_for(event, self)
+        finally:
+            recorder.order.done(event)
+
+    async def _note_cancel(self) -> None:
+        recorder = self.recorder
+        if self._has_ended:
+            return
+        self._has_ended = True
+        self._close()
+        recorder.order.done(Event(self.key, "end"))
+        is_own = recorder.policy.is_live and not (recorder.policy.is_cut_off or recorder.closed)
+        if is_own and "order" not in recorder.index.lacks:
+            record = {"kind": "cancel", "after": round(monotonic() - recorder.began, 3)}
+            if not is_being_cancelled():
+                record["by_token"] = True
+            with anyio.CancelScope(shield=True), suppress(ConversationError, SerializationError):
+                recorder.note(self, record | await self._changes())
+                recorder.index.claim_inside(self.key)
+                self._hold()
+
+    async def _changes(self) -> Record:
+        changes = self._edit and await self._edit.changes()
+        return {"changes": {self._owner: changes}} if changes else {}
+
+    def _hold(self) -> None:
+        self.recorder.held[self.key] = self
+        self.scope.hold(self)
+
+    def _close(self) -> None:
+        self.is_running = False
+        if self._inside is not None:
+            self._inside.close()
+
+    # Waiting
+
     async def ask(self, kind: AskKind, prompt: str, id: str | None = None) -> Any:
-        return await self.recorder.answer(self, kind, prompt, id)
+        def details() -> Record:
+            self.scope.refuse_stray("a wait")
+            self.refuse_wait_in_step()
+            return {**self.details, "id": id}
+
+        return await self.recorder.answer(self, kind, prompt, details)
+
+    def refuse_wait_in_step(self) -> None:
+        """A wait unwinds the turn, which would make a step around it do its work twice."""
+        outer = next((step for step in reversed(self.scope.in_step) if not step.can_wait), None)
+        if outer and "workflows" not in self.recorder.index.lacks:
+            self.recorder.fail(
+                ConversationError(
+                    f"{outer.title.capitalize()} is a step, which runs once and can't wait. Mark its "
+                    "function with @workflow, and put each effect before the wait in a step of its own."
+                )
+            )
 
     def ask_again(self, kind: AskKind, prompt: str) -> NoReturn:
-        self.recorder.note_ask(self, kind, prompt)
+        self.recorder.note_ask(self, kind, prompt, self.details)
         raise Suspended
 
     async def ask_outcome(self, what: str, *, if_cut_off: bool = False) -> str | None:
@@ -195,90 +463,29 @@ class Step(Call):
         if entry is None or not (entry.lost or "outcome" in entry.asks or (if_cut_off and entry.in_doubt)):
             return None
         fate = "ended, but its result could not be recorded" if entry.lost else "was cut off"
-        told = await self.ask("outcome", f"{what} {fate}. What happened?")
+        # Any step around it was cut off too, and runs again whether or not this waits.
+        told = await self.recorder.answer(self, "outcome", f"{what} {fate}. What happened?", dict)
         if told is False:
             return None
         return "The call took effect; its result was lost." if told is True else str(told)
 
     async def request_id(self) -> str:
         """For an input, an id that stays the same while it is awaited, and is never used again."""
-        if self.recorder.positional:
-            return hashlib.sha256(f"{self.key}#input".encode()).hexdigest()[:12]
+        if id := self.recorder.index.request_id(self):
+            return id
         entry = self.entry
         if entry is None:
-            await self.recorder.recall(self)  # a replay has no place for a new one
+            await self.recall()  # a replay has no place for a new one
         return (entry and entry.effect_key) or await self.start() or ""
 
-    def _close(self) -> None:
-        if self._inside is not None:
-            self._inside.close()
 
-    async def _end(self, outcome: dict[str, Any]) -> None:
-        self._close()
-        self.recorder.note_outcome(self, outcome)
-        await self.recorder.flush()
-
-    async def lose(self, error: Exception) -> NoReturn:
-        """Fail the run, and see to it that the call is not made again unasked."""
-        if self.kind in EFFECTS:
-            await self._end({"lost": True})
-        fault = UnrecordableError(f"Cannot record {self.name}. {error}")
-        fault.__cause__ = error
-        self.recorder.fail(fault)
+F = TypeVar("F", bound=Callable[..., Any])
 
 
-def glimpse_of(request: dict[str, Any]) -> dict[str, Any]:
-    messages = request["messages"]
-    if isinstance(messages, History):
-        messages = [dump_item(messages.items[at]) for at in (0, messages.length - 1) if messages.length]
-    return glimpse(request, messages)
+def workflow(function: F) -> F:
+    """Mark a tool's or a step's function as one that may wait, and then runs again from its start.
 
-
-def as_effect(step: Step | None) -> AbstractContextManager[None]:
-    """Where there is no step to give the block an `idempotency_key()`, give it a fresh one."""
-    return nullcontext() if step else Scope(None, effect_key=uuid4().hex)
-
-
-async def record(
-    step: Step | None,
-    call: Callable[[], Awaitable[T]],
-    dump: Callable[[T], Any],
-    load: Callable[[Any], T],
-    told: Callable[[str], Any] = str,
-) -> T:
-    """Run an effect as `step` or, outside a conversation, just run it."""
-    with as_effect(step):
-        return await (step.run(call, dump, load, told) if step else call())
-
-
-def idempotency_key() -> str:
-    """A key for the running tool call or step: the same each time it is tried, and never another's.
-
-    It is ASCII, so it can go in a header. Outside a conversation each call or step has a fresh key.
+    Put each effect that comes before a wait in a `step`.
     """
-    scope = current_scope.get()
-    return (scope and scope.effect_key) or uuid4().hex
-
-
-@overload
-def step(name: str, fn: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]: ...
-@overload
-def step(name: str, fn: Callable[..., T], *args: Any) -> Awaitable[T]: ...
-def step(name: str, fn: Callable[..., Any], *args: Any) -> Awaitable[Any]:
-    """Call `fn(*args)` and, in a conversation, record its result so that it is never called twice.
-
-    A function that is not async runs in a thread. The arguments are recorded too.
-    """
-    # Not a coroutine function: the step takes its place now, not when it is first scheduled.
-    return _run(Step.begin("step", name, lambda: describe(args)), partial(fn, *args))
-
-
-def lookup(name: str, fn: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-    """Like `step`, for a call that changes nothing, and so may be added or dropped under an open turn."""
-    return _run(Step.begin("step" if Scope.is_positional() else "lookup", name, list), partial(fn))
-
-
-async def _run(step: Step | None, function: partial[Any]) -> Any:
-    declared = return_type(function) if step else None
-    dump, load = partial(dump_value, declared=declared), partial(load_value, declared=declared)
-    return await record(step, partial(call_function, function), dump, load)
+    vars(function)[_WORKFLOW] = True
+    return function

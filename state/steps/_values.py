@@ -1,17 +1,62 @@
-"""Turns what a step takes and gives into data that a journal can hold, and back, without running code."""
+"""What a step takes and gives, as data that a record can hold."""
 
-from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any, get_type_hints
-from uuid import UUID
 
-from pydantic import PydanticUserError, TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-_LEAVES = frozenset(
-    {str, int, float, bool, bytes, type(None), datetime, date, time, timedelta, Decimal, UUID}
-)
+from greenroom.runtime import SerializationError
+from greenroom.runtime._internal import LEAVES, canonical, from_data, hints_of, to_data, without_classes
+
+from .._snapshot import History, dump_item
+
+UNNAMED = "model"  # a model call that no agent has put its name to
+
+
+class Arguments:
+    """What a call is known by. Equal arguments give the same identity in every process.
+
+    The actor or the agent whose code makes the call is no argument. Nor, if `given_only`, are the fields that
+    a pydantic model filled in itself: a default, such as a new id or the time, differs on each try.
+    """
+
+    def __init__(self, values: Sequence[Any], owners: Collection[Any] = (), *, given_only: bool = False):
+        self._described: list[Any] = []
+        self._problem: SerializationError | None = None
+        self._digest = hashlib.blake2b(digest_size=8)
+        for value in values:
+            if any(value is owner for owner in owners):
+                self._described.append(_by_type(value))
+            else:
+                self._add(value, given_only)
+
+    def _add(self, value: Any, given_only: bool) -> None:
+        shown = value.model_dump(exclude_unset=True) if given_only and isinstance(value, BaseModel) else value
+        try:
+            data = to_data(value, hints_of(type(value)), hide_secrets=True)
+        except SerializationError as error:
+            self._problem = self._problem or error
+        else:
+            self._digest.update(canonical(data, given_only=given_only))
+            # Pydantic would write a set within an object in this process's own order.
+            if shown is value and not is_plain(value) and _holds_set(fields := without_classes(data)):
+                shown = fields
+        self._described.append(describe(shown))
+
+    def describe(self) -> list[Any]:
+        return self._described
+
+    def identify(self, input: Any) -> tuple[Any, str]:
+        return input, self._digest.hexdigest()
+
+    def refusal(self, title: str) -> SerializationError | None:
+        if self._problem is None:
+            return None
+        advice = "Pass an id in place of a record, and close over a client in place of passing it."
+        return SerializationError(f"The arguments of {title} can't identify it. {self._problem} {advice}")
 
 
 def is_plain(value: Any) -> bool:
@@ -20,22 +65,46 @@ def is_plain(value: Any) -> bool:
         return all(map(is_plain, value)) and all(map(is_plain, value.values()))
     if kind in (list, tuple, set, frozenset):
         return all(map(is_plain, value))
-    return kind in _LEAVES
+    return kind in LEAVES
+
+
+def _holds_set(data: Any) -> bool:
+    kind = type(data)
+    if kind in (set, frozenset):
+        return True
+    return kind not in LEAVES and any(map(_holds_set, data.values() if kind is dict else data))
 
 
 def describe(value: Any) -> Any:
-    """A step's input as JSON data. An object with no such form, a connection say, counts by its type."""
+    """A value as JSON data, for people to read. An object with no such form counts by its type."""
     if isinstance(value, set | frozenset):
         return sorted(map(describe, value), key=repr)  # a set's order differs between processes
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
     if isinstance(value, dict):
-        return {str(key): describe(item) for key, item in value.items()}
-    if hasattr(value, "__next__"):
-        return f"<{type(value).__name__}>"  # reading it would use it up
-    return to_jsonable_python(
-        value, bytes_mode="base64", inf_nan_mode="strings", fallback=lambda x: f"<{type(x).__name__}>"
-    )
+        return {str(describe(k) if _is_set(k) else k): describe(item) for k, item in value.items()}
+    if not hasattr(value, "__next__"):  # reading it would use it up
+        with suppress(ValueError):
+            return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_by_type)
+    return _by_type(value)
+
+
+def _is_set(key: Any) -> bool:
+    return isinstance(key, frozenset) or (isinstance(key, tuple) and any(map(_is_set, key)))
+
+
+def _by_type(value: Any) -> str:
+    return f"<{type(value).__name__}>"
+
+
+def prompt_summary(request: dict[str, Any]) -> dict[str, Any]:
+    """Enough of a request to a model to show what it was: its shape, and its first and last messages."""
+    messages = request["messages"]
+    if isinstance(messages, History):
+        messages = [dump_item(messages.items[at]) for at in (0, messages.length - 1) if messages.length]
+    shape = [bool(request.get("tools")), bool(request.get("json_output"))]
+    ends = [str(each.get("content")) for each in (*messages[:1], *messages[-1:])]
+    return {"shape": shape, "ends": ends, "tools": request.get("tools", [])[:]}
 
 
 def return_type(function: Callable[..., Any]) -> Any:
@@ -46,20 +115,12 @@ def return_type(function: Callable[..., Any]) -> Any:
 
 
 def dump_value(value: Any, declared: Any) -> dict[str, Any]:
-    """Raise TypeError unless `load_value` would give an equal value back."""
-    if is_plain(value):
-        return {"plain": value}
-    try:
-        data = {"typed": TypeAdapter(declared).dump_python(value, mode="json", by_alias=True, warnings=False)}
-        if load_value(data, declared) == value:
-            return data
-    except (PydanticUserError, TypeError, ValueError):
-        pass
-    raise TypeError(
-        f"a {type(value).__name__} cannot be recorded: return plain data, "
-        "or a dataclass or pydantic model that the function's return annotation names"
-    )
+    """Raise `SerializationError` unless `load_value` would give the value back, with its types."""
+    data = to_data(value, hints_of(declared))
+    return {"plain": without_classes(data)} if is_plain(value) else {"data": data}
 
 
 def load_value(data: dict[str, Any], declared: Any) -> Any:
+    if "data" in data:
+        return from_data(data["data"], hints_of(declared))
     return data["plain"] if "plain" in data else TypeAdapter(declared).validate_python(data["typed"])

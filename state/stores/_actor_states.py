@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from greenroom.runtime import SerializationError, pack, unpack
+from greenroom.runtime import SerializationError
+from greenroom.runtime._internal import pack_plain, unpack_plain
 
 from .._patch import apply, diff
 
@@ -21,10 +22,10 @@ class StoredState:
         self._patch_bytes = sum(len(row) + _ROW_BYTES for row in rows[1:])
         self._value: Any = None  # `data`, unpacked
         if len(rows) > 1:
-            self._value = unpack(rows[0])
+            self._value = unpack_plain(rows[0])
             for row in rows[1:]:
-                apply(self._value, unpack(row))
-            self.data = pack(self._value)
+                apply(self._value, unpack_plain(row))
+            self.data = pack_plain(self._value)
 
     def change(self, data: bytes, *, whole: bool = False) -> tuple[int, bytes]:
         """Take on a new state. Returns the row to write: a patch, or at position 0 the whole."""
@@ -41,11 +42,11 @@ class StoredState:
         return self._rows - 1, patch
 
     def _patch_to(self, old: bytes, data: bytes) -> bytes | None:
-        before, after = self._value or unpack(old), unpack(data)
+        before, after = self._value or unpack_plain(old), unpack_plain(data)
         if type(before) is not dict or type(after) is not dict:
             return None
-        patch = pack(list(diff(before, after)))
-        self._value = apply(before, unpack(patch))
+        patch = pack_plain(list(diff(before, after)))
+        self._value = apply(before, unpack_plain(patch))
         # A diff takes equal values for the same, though 1.0 is not 1.00. A set may only be in another order.
-        patched = pack(self._value)
-        return patch if patched == data or patched == pack(after) else None
+        patched = pack_plain(self._value)
+        return patch if patched == data or patched == pack_plain(after) else None

@@ -7,7 +7,8 @@ from datetime import timedelta
 from secrets import token_hex
 from typing import Any, Literal
 
-from greenroom.runtime import AgentId, unpack
+from greenroom.runtime import AgentId
+from greenroom.runtime._internal import unpack_to_show, without_classes
 from greenroom.runtime.durable._internal import (
     DEAD,
     FAILED,
@@ -24,8 +25,8 @@ from greenroom.runtime.durable._internal import (
 )
 
 from .._errors import StoreError
-from ..steps._handler import records_of
-from ..steps._log import Entry, StepLog
+from ..steps._handler import read_steps
+from ..steps._log import Entry
 from ._actor_commits import PUT_MAIL, mail_row
 from ._actor_views import (
     ActorSummary,
@@ -99,7 +100,7 @@ class StoredActors:
         timers = map(Stored.load, await self._ledger.mail(address, math.inf, limit, timers=True))
         return StoredActor(
             id,
-            None if state is None else unpack(state),
+            None if state is None else unpack_to_show(state),
             [_waiting(each) for each in mail],
             [_schedule(each) for each in timers],
             [_message(letter, parts, written[letter]) for letter, parts in records.items()],
@@ -168,10 +169,7 @@ def _message(letter: str, parts: Mapping[str, bytes], written: float) -> Recorde
         status = "handled"
     elif receipt.outcome:
         status = "failed" if error else "cancelled"
-    log = StepLog()
-    for record in records_of(letter, parts):
-        log.absorb(record)
-    steps = list(map(_step, log.entries.values()))
+    steps = list(map(_step, read_steps(letter, parts)[0].entries.values()))
     sender, at = id_of(receipt.sender), date_of(written)
     return RecordedMessage(
         letter, receipt.message_id, receipt.type_name, sender, at, status, reply, error, steps
@@ -188,5 +186,9 @@ def _step(entry: Entry) -> RecordedStep:
     if entry.kind == "message" and value is not None:
         value = stored_value(value)
     elif entry.kind == "step" and isinstance(value, dict):
-        value = value.get("plain", value.get("typed", value))
+        value = (
+            without_classes(value["data"])
+            if "data" in value
+            else value.get("plain", value.get("typed", value))
+        )
     return RecordedStep(*what, "done", value)

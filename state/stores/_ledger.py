@@ -9,7 +9,8 @@ from typing import Any
 from greenroom.runtime import SerializationError
 from greenroom.runtime.durable._internal import Commit, Look, Mail, MailChange, StepHost, Wait, id_at
 
-from ..steps._handler import HandlerSteps, handler_steps
+from ..legacy._handler import handler_steps
+from ..steps._handler import HandlerSteps
 from ._actor_commits import ActorWrite
 from ._actor_states import StoredState
 from ._database import Database
@@ -238,10 +239,8 @@ class StoredLedger:
             while len(await database.write((_PRUNE, cutoff, dead_letters))) >= _PRUNE_LETTERS:
                 pass
 
-    def steps(
-        self, letter: str, recorded: Mapping[str, bytes], host: StepHost, positional: bool
-    ) -> HandlerSteps:
-        return handler_steps(letter, recorded, host, positional)
+    def steps(self, recorded: Mapping[str, bytes], host: StepHost) -> HandlerSteps:
+        return handler_steps(recorded, host)
 
     # Mail and timers
 

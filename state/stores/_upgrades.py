@@ -143,7 +143,28 @@ def _add_versions_and_locks(dialect: Dialect) -> list[str]:
     ]
 
 
-_STEPS: dict[int, Callable[[Dialect], list[str]]] = {1: _create_tables, 2: _add_versions_and_locks}
+def _shut_out_version_2(dialect: Dialect) -> list[str]:
+    """The tables stay as they are, but their values may name classes, which version 2 would misread."""
+    refusal = "'A newer greenroom has upgraded this store'"
+    tables = ["rows", "actors", "durable_actors", "durable_states", "durable_records", "durable_mail"]
+    trigger = "CREATE TRIGGER greenroom_{0}_version BEFORE INSERT ON greenroom_{0} FOR EACH ROW {1}"
+    if dialect == "sqlite":
+        action = f"WHEN new.store_version < 3 BEGIN SELECT RAISE(ABORT, {refusal}); END"
+        return [trigger.format(table, action) for table in tables]
+    action = "WHEN (new.store_version < 3) EXECUTE FUNCTION greenroom_refuse_older()"
+    return [
+        f"""CREATE OR REPLACE FUNCTION greenroom_refuse_older() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            RAISE {refusal};
+        END $$""",
+        *(trigger.format(table, action) for table in tables),
+    ]
+
+
+_STEPS: dict[int, Callable[[Dialect], list[str]]] = {
+    1: _create_tables,
+    2: _add_versions_and_locks,
+    3: _shut_out_version_2,
+}
 VERSION = max(_STEPS)
 
 READ_VERSION = "SELECT coalesce(max(version), 0) FROM greenroom_store"

@@ -27,11 +27,15 @@ async def check(team: BaseGroupChat, recording: Recording, *, upgrade: Upgrade |
         if turn.turn_record.speakers:
             with in_context(recording.context), suppress(Suspended):
                 await engine_of(team).result(_DryRun(turn))
-            turn.finish_open()
+            turn.recorder.check()
+            if turn.saw_it_all:
+                turn.recorder.finish_open()
     except (StateError, ConversationError, SpeakerError) as error:
-        return str(turn.fault or error)
+        return str(turn.recorder.fault or error)
     except AgentError as error:
-        return str(turn.fault or error) if turn.fault or recording.status != "failed" else None
+        return (
+            str(turn.recorder.fault or error) if turn.recorder.fault or recording.status != "failed" else None
+        )
     return None
 
 
@@ -49,5 +53,5 @@ class _DryRun(Run):
         return Choice(self._turn.turn_record.speakers, list)
 
     def verdict(self, boundary: Boundary, stop: Stop | None) -> NoReturn:
-        self._turn.finish(whole=True)
+        self._turn.recorder.finish(whole=True)
         raise Suspended

@@ -1,23 +1,37 @@
 """A team whose every turn and step is committed to a store."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self
 
 import anyio
 
 from greenroom.agents import Task, TaskResult
-from greenroom.agents.messages import AnyMessage
-from greenroom.runtime import CancellationToken
-from greenroom.state import Approval, Ask, Journal, OpenTurnError, Status, Store, snapshot_of, thaw
+from greenroom.agents.messages import AnyMessage, BaseChatMessage
+from greenroom.runtime import CancellationToken, pack, unpack
+from greenroom.state import (
+    Approval,
+    Ask,
+    Journal,
+    OpenTurnError,
+    StateError,
+    Status,
+    Store,
+    snapshot_of,
+    thaw,
+)
 from greenroom.state._internal import in_context, seconds
 from greenroom.state.journal._internal import checked_about, checked_signal
 
 from .._team import BaseGroupChat, engine_of
+from ._nested import Commands, Standing, begin_command
 from ._recorded_run import Options, RecordedRun
 from ._redeploy import Upgrade, load_into
 from ._wind_up import wind_up
+
+Stream = AsyncGenerator[AnyMessage | TaskResult, None]
 
 
 class Conversation:
@@ -61,21 +75,22 @@ class Conversation:
         self._stack: AsyncExitStack | None = None
         self._opened: Journal | None = None
         self._run: RecordedRun | None = None
+        self._commands = Commands(id, self._engine.message_types, self._standing)
 
     @property
     def waiting(self) -> list[Ask]:
         """The asks that have no answer yet."""
-        return self._journal.head.waiting
+        return self._commands.standing.waiting
 
     @property
     def status(self) -> Status:
         """`running` also means that a run was cut off or has its answers, and `resume()` will carry it on."""
-        return self._journal.head.status
+        return self._commands.standing.status
 
     @property
     def turns(self) -> int:
         """How many turns have ended, over all runs."""
-        return self._journal.head.turns
+        return self._commands.standing.turns
 
     async def __aenter__(self) -> Self:
         if self._stack is not None:
@@ -83,6 +98,11 @@ class Conversation:
         if self._engine.around_load is not None:
             raise RuntimeError("The team is in another conversation, which is still open")
         await self._open()
+        try:
+            await self._commands.note_opening()
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -107,16 +127,12 @@ class Conversation:
         output_task_messages: bool = True,
     ) -> TaskResult:
         """Work on `task` or, with none, carry on. The run also ends when it has to wait for a person."""
-        run = await self._prepare(task, cancellation_token, False, output_task_messages)
-        return run if isinstance(run, TaskResult) else await self._engine.result(run)
+        play = partial(self._play, task, cancellation_token, False, output_task_messages)
+        return await _result(self._command("run", task, source=play))
 
     async def resume(self, *, cancellation_token: CancellationToken | None = None) -> TaskResult:
         """Finish a run that is open: one that was cut off, failed or waits. Otherwise do nothing."""
-        await self._make_way()
-        head = (await self._ready()).head
-        if head.status == "idle" and not head.turn_is_open and not self._journal.caught_up:
-            return TaskResult(messages=[], stop_reason=head.reason)
-        return await self.run(cancellation_token=cancellation_token)
+        return await _result(self._command("resume", source=partial(self._resume, cancellation_token)))
 
     async def run_stream(
         self,
@@ -126,25 +142,27 @@ class Conversation:
         output_task_messages: bool = True,
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
         """Like `run`, but yields each message once it is committed, and the result last."""
-        run = await self._prepare(task, cancellation_token, True, output_task_messages)
-        if isinstance(run, TaskResult):
-            for message in run.messages:
-                yield message
-            yield run
-            return
-        async with aclosing(self._engine.stream(run)) as stream:
+        play = partial(self._play, task, cancellation_token, True, output_task_messages)
+        async with aclosing(self._command("run", task, source=play)) as stream:
             async for item in stream:
                 yield item
 
     async def answer(self, ask_id: str, answer: str | bool | Approval) -> None:
         """Commit the answer to an ask. The next `run()` acts on it."""
-        await (await self._ready()).answer(ask_id, answer)
+
+        async def commit(journal: Journal, mark: Mapping[str, Any]) -> None:
+            await journal.answer(ask_id, answer, **mark)
+
+        await _result(self._command("answer", ask_id, answer, source=partial(self._once, commit)))
 
     async def signal(self, name: str, value: Any = None) -> None:
         """Commit a signal for `wait_for`. One that nothing waits for yet is kept."""
-        journal = await self._ready()
-        journal.catch_up(self._label, await snapshot_of(self.team))
-        await journal.signal(name, checked_signal(name, value))
+
+        async def commit(journal: Journal, mark: Mapping[str, Any]) -> None:
+            journal.catch_up(self._label, await snapshot_of(self.team))
+            await journal.signal(name, checked_signal(name, value), **mark)
+
+        await _result(self._command("signal", name, value, source=partial(self._once, commit)))
 
     async def abandon(self, reason: str | None = None) -> None:
         """Give up the open turn and its asks, so that a new task can be given.
@@ -152,15 +170,18 @@ class Conversation:
         Its effects are not undone. Each agent keeps its calls, with what became of them. Readers of
         the journal see `reason` as the way that the run ended.
         """
-        await self._make_way()
-        journal = await self._ready()
-        if journal.head.turn_is_open:
-            try:
-                await self._load(journal, thaw(journal.state))
-                await journal.abandon(await wind_up(self.team, journal), reason)
-            finally:
-                with anyio.CancelScope(shield=True):
+
+        async def commit(journal: Journal, mark: Mapping[str, Any]) -> None:
+            if journal.head.turn_is_open:
+                try:
                     await self._load(journal, thaw(journal.state))
+                    await journal.abandon(await wind_up(self.team, journal), reason)
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await self._load(journal, thaw(journal.state))
+
+        await self._make_way()
+        await _result(self._command("abandon", source=partial(self._once, commit)))
 
     def suspend(self) -> None:
         """End the run at its next turn boundary, or when it is cancelled, with the status still `running`.
@@ -176,6 +197,65 @@ class Conversation:
             raise RuntimeError("The conversation is not open: use `async with Conversation(...)`")
         return self._opened
 
+    def _standing(self) -> Standing:
+        head = self._journal.head
+        return Standing(head.status, head.turns, head.waiting)
+
+    def _command(self, verb: str, *arguments: Any, source: Callable[[str | None], Stream]) -> Stream:
+        """`source` takes the idempotency key of the step that the command is, if it is one."""
+        step = begin_command(verb, self.id, *arguments)
+        return source(None) if step is None else self._commands.stream(step, source)
+
+    async def _once(
+        self, commit: Callable[[Journal, Mapping[str, Any]], Awaitable[None]], key: str | None
+    ) -> Stream:
+        journal = await self._ready()
+        if key not in journal.head.requests:
+            await commit(journal, {"request": [key, ""]} if key else {})
+        yield TaskResult.model_construct(messages=[], stop_reason=None)
+
+    async def _resume(self, token: CancellationToken | None, key: str | None) -> Stream:
+        await self._make_way()
+        head = (await self._ready()).head
+        is_at_rest = head.status == "idle" and not head.turn_is_open and not self._journal.caught_up
+        if is_at_rest and key not in head.requests:
+            yield TaskResult(messages=[], stop_reason=head.reason)
+        else:
+            yield await _result(self._play(None, token, False, True, key))
+
+    async def _play(
+        self, task: Task, token: CancellationToken | None, streaming: bool, echo: bool, key: str | None
+    ) -> Stream:
+        """A run's messages, if it is `streaming`, and then its result."""
+        messages = self._engine.read_task(task)
+        await self._make_way()
+        head, earlier, ended = (await self._ready()).head, list[AnyMessage](), None
+        if key in head.requests:  # an earlier try at this step has begun the run
+            began = int(head.requests[key or ""])
+            if head.messages > began:
+                earlier, messages = await self._shown_since(began + (0 if echo else len(messages))), []
+            if head.status == "idle" and not (head.turn_is_open or messages) and head.ending != "cancelled":
+                ended = TaskResult(messages=[], stop_reason=head.reason)
+        run = ended or await self._prepare(messages, token, streaming, echo, key)
+        if isinstance(run, TaskResult):
+            earlier = earlier or list(run.messages)
+        for message in earlier if streaming else ():
+            yield message
+        if isinstance(run, TaskResult):
+            yield TaskResult.model_construct(messages=earlier, stop_reason=run.stop_reason)
+            return
+        run.follow(earlier)
+        if not streaming:
+            yield await self._engine.result(run)
+            return
+        async with aclosing(self._engine.stream(run)) as stream:
+            async for item in stream:
+                yield item
+
+    async def _shown_since(self, start: int) -> list[AnyMessage]:
+        transcript = (await self._store.read(self.id)).transcript
+        return self._engine.message_types.load([shown.message for shown in transcript[start:]])
+
     async def _open(self) -> None:
         async with AsyncExitStack() as stack:
             journal = await stack.enter_async_context(self._store.journal(self.id, keep=self._keeps_journal))
@@ -189,6 +269,9 @@ class Conversation:
 
     async def _fit(self, journal: Journal, state: Mapping[str, Any]) -> None:
         self._engine.around_load = None
+        if journal.lacks_classes:
+            with StateError.at():
+                state = unpack(pack(state))  # which names the class, unless it is no longer in the state
         if await load_into(self.team, state, self._upgrade):
             await journal.upgrade(await snapshot_of(self.team))
         else:
@@ -235,16 +318,19 @@ class Conversation:
     def _refuse_open_turn(self) -> None:
         if self._journal.head.turn_is_open:
             raise OpenTurnError(
-                f"Turn {self.turns + 1} of {self.id!r} is unfinished. "
+                f"Turn {self._journal.head.turns + 1} of {self.id!r} is unfinished. "
                 "Carry on with resume(), or abandon() it."
             )
 
     async def _prepare(
-        self, task: Task, token: CancellationToken | None, streaming: bool, echo: bool
+        self,
+        messages: list[BaseChatMessage],
+        token: CancellationToken | None,
+        streaming: bool,
+        echo: bool,
+        key: str | None,
     ) -> RecordedRun | TaskResult:
-        messages = self._engine.read_task(task)
-        await self._make_way()
-        journal = await self._ready()
+        journal = self._journal
         caught_up, journal.caught_up = journal.caught_up, False
         journal.expire()
         if messages:
@@ -264,6 +350,8 @@ class Conversation:
             self._label, self._resumable, self._store.alone, begin, self._approval_timeout, self._retry
         )
         run = RecordedRun(self.team, journal, options, messages, token, streaming=streaming, echo_task=echo)
+        if key is not None:
+            run.mark = {"request": [key, journal.head.requests.get(key, str(journal.head.messages))]}
         if stops:
             run.external_stop.cancel()
         return run
@@ -273,3 +361,9 @@ class Conversation:
         recording = await self._store.read(self.id)
         last = [shown.message for shown in recording.transcript if shown.turn == recording.turns]
         return TaskResult(messages=self._engine.message_types.load(last), stop_reason=recording.reason)
+
+
+async def _result(stream: Stream) -> TaskResult:
+    *_, result = [item async for item in stream]
+    assert isinstance(result, TaskResult)
+    return result

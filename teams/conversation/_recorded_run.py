@@ -12,6 +12,7 @@ import anyio
 from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
 from greenroom.runtime import CancellationToken
+from greenroom.runtime._internal import watch_cancellation
 from greenroom.state import ConversationError, Journal, Status, Suspended, snapshot_of
 from greenroom.state._internal import in_context
 from greenroom.state.journal._internal import OpenTurn
@@ -56,9 +57,15 @@ class RecordedRun(Run):
         self._alone = AsyncExitStack()
         self._began_stopped = False  # of the open turn
         self.opening: Mapping[str, Any] | None = None
+        self.mark: Mapping[str, Any] = {}
+        """More fields for the record of its start."""
         self.suspended = False
         self.is_ahead = False
         """Whether the team has passed a boundary that the journal could not take."""
+
+    def follow(self, earlier: Sequence[AnyMessage]) -> None:
+        """Its result begins with what an earlier try at the same run has shown."""
+        self._shown += earlier
 
     async def play(self, turns: Callable[[], Awaitable[str | None]]) -> TaskResult:
         self._options.on_start(self)
@@ -67,12 +74,12 @@ class RecordedRun(Run):
         journal.catch_up(self._options.label, self.opening)
         async with self._alone:
             await self._stop_if_deadly()
-            journal.begin_run()
+            journal.begin_run(**self.mark)
             try:
                 with in_context(journal.head.context):
                     return self.result(await self._play(turns))
             finally:
-                self._turn.closed = True
+                self._turn.recorder.closed = True
 
     async def _stop_if_deadly(self) -> None:
         journal = self._journal
@@ -90,15 +97,17 @@ class RecordedRun(Run):
                 # A dead writer's last commit may still be on its way. This shuts it out before a step runs.
                 await journal.flush()
             reason = await self._take(turns)
-        except Suspended:
-            if self._turn.fault is not None:
-                await self._fail(self._turn.fault)
+        except Suspended as wait:
+            if self._turn.recorder.fault is not None:
+                await self._fail(self._turn.recorder.fault)
+            self._turn.recorder.give_up(wait)
             waits = dict.fromkeys(f"{ask.kind} in {ask.actor}" for ask in journal.head.waiting)
             await journal.end_run("waiting", reason := f"Waiting for {', '.join(waits)}")
         except Exception as error:
             await self._fail(error)
-        except BaseException:
+        except BaseException as error:
             if journal.fault is None and journal.head.status == "running":  # or its last turn has ended it
+                self._turn.recorder.give_up(error)
                 status: Status = "waiting" if journal.head.waiting else "idle"
                 goes_on = self.suspended or self._options.resumable
                 with anyio.CancelScope(shield=True), suppress(ConversationError):
@@ -113,7 +122,7 @@ class RecordedRun(Run):
         try:
             return await turns()
         except Suspended:
-            if not self.external_stop.is_cancelled() or self._turn.fault is not None:
+            if not self.external_stop.is_cancelled() or self._turn.recorder.fault is not None:
                 raise
         # An agent that began to wait before the stop has kept no calls. It does when it takes the turn again.
         self.task = []
@@ -124,11 +133,12 @@ class RecordedRun(Run):
         return super().gives_up_waiting and (self._began_stopped or not self._journal.head.waiting)
 
     async def _fail(self, error: Exception) -> None:
-        journal, fault = self._journal, self._turn.fault or error
+        journal, fault = self._journal, self._turn.recorder.fault or error
+        if journal.fault is None or journal.is_behind:
+            self._turn.recorder.give_up(error)
         if journal.is_behind and journal.head.status == "running":
             journal.note_end("running", None)  # it did not die
         journal.check()
-        self._turn.reject_replies(error)
         cause = fault.__cause__ if isinstance(fault, AgentError) and fault.__cause__ else fault
         delay = self._options.retry and self._options.retry(fault, journal.head.retries)
         why = str(fault), type(cause).__name__
@@ -145,7 +155,8 @@ class RecordedRun(Run):
 
     def scope(self) -> AbstractContextManager[None]:
         self._began_stopped = self.external_stop.is_cancelled()
-        self._turn = OpenTurn(self._journal)
+        is_cancelled = watch_cancellation()
+        self._turn = OpenTurn(self._journal, lambda: is_cancelled() or self.token.is_cancelled())
         self._turn.approval_timeout = self._options.approval_timeout
         return self._turn.scope()
 
@@ -153,7 +164,7 @@ class RecordedRun(Run):
         return Choice(self._turn.turn_record.speakers, self._turn.choose_speakers)
 
     def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:
-        self._turn.finish(whole=boundary == "turn")
+        self._turn.recorder.finish(whole=boundary == "turn")
         return stop
 
     async def show(self, message: AnyMessage) -> None:
@@ -170,6 +181,8 @@ class RecordedRun(Run):
         with anyio.CancelScope(shield=True):
             await self._journal.commit(boundary, messages, await snapshot_of(self._team), stop)
         self.is_ahead = False
+        for start in self._turn.recorder.after_commit if boundary != "stop" else ():
+            start()
         await super().commit(boundary, messages, stop)
         if boundary == "turn":
             await self._alone.aclose()

@@ -53,7 +53,7 @@ async def replay(
                 raise
         result.messages = [*result.messages, *run.result(None).messages]
         if script.turn is not None and script.turn.is_open and run.turn is script.turn:
-            script.turn.finish_open()
+            script.turn.recorder.finish_open()
             script.advance()
             result.open_turn = True
         elif script.turn is first:
@@ -98,7 +98,7 @@ class _Script:
 
     def advance(self) -> None:
         self.turns += self.end["kind"] == "turn"
-        self.steps += self.now.read_back
+        self.steps += self.now.recorder.read_back
         for actor, *models in self.now.other_models:
             change = _model_change(self.now.turn, actor, *models)
             self.model_changes.setdefault((actor, change.cause), change)
@@ -120,7 +120,7 @@ class _Script:
 
     def check(self) -> None:
         if self.turn is not None:
-            self.turn.check()
+            self.turn.recorder.check()
 
 
 class _ReplayRun(Run):
@@ -158,13 +158,13 @@ class _ReplayRun(Run):
         turn, end = self._script.now, self._script.end
         if turn.is_open:
             raise Suspended
-        turn.finish(whole=boundary == "turn")
+        turn.recorder.finish(whole=boundary == "turn")
         if end.get("stop_kind") in ("external", "timeout"):
             return Stop(end["stop_kind"], end["stop"])  # the clock and the outside world are not replayed
         if boundary != end["kind"] or (stop is None) != (end["stop"] is None):
             reasons = stop and stop.reason, end["stop"]
             today, then = (f"stops ({reason})" if reason else "goes on" for reason in reasons)
-            turn.diverge("", f"the run {today}, but in the record it {then}")
+            turn.recorder.diverge("", f"the run {today}, but in the record it {then}")
         return stop
 
     async def show(self, message: AnyMessage) -> None:

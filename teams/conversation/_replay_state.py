@@ -16,14 +16,13 @@ from greenroom.runtime._internal import plain_error
 from greenroom.state import (
     DivergenceError,
     History,
-    Recorder,
     ReplayError,
     Scope,
     TeamParts,
     difference,
     thaw,
 )
-from greenroom.state._internal import Call, Record, StepLog
+from greenroom.state._internal import Call, Policy, Record, StepIndex, StepLog
 
 from .._errors import SpeakerError
 from .._policy import Floor, SpeakerPolicy
@@ -79,12 +78,14 @@ async def _play(
         try:
             result = await engine_of(team).result(_DerivedRun(source))
         except Exception as error:
-            source.check()
+            source.recorder.check()
             if isinstance(error, SpeakerError) and source.thread:
-                source.diverge(source.thread[0].source, f"the team finds no speaker: {error}")
+                source.recorder.diverge(source.thread[0].source, f"the team finds no speaker: {error}")
             raise
         if len(source.thread) == before:
-            source.diverge(source.thread[0].source, "the thread has this speaker, but the team does not")
+            source.recorder.diverge(
+                source.thread[0].source, "the thread has this speaker, but the team does not"
+            )
         messages += result.messages
         reason = result.stop_reason
     if until is None:
@@ -93,13 +94,17 @@ async def _play(
         await team.load_state(state)  # what the thread does not show, such as a stop from outside
     elif source.turns != until:
         raise ReplayError(f"The state has turns 0 to {source.turns}, and no turn {until}")
-    result = ReplayResult(messages=messages, stop_reason=reason, turns=source.turns, steps=source.read_back)
+    result = ReplayResult(
+        messages=messages, stop_reason=reason, turns=source.turns, steps=source.recorder.read_back
+    )
     result.unchecked = source.unchecked
     return result
 
 
-class _Source(Recorder):
+class _Source(Policy):
     """Answers the team's steps from the saved state."""
+
+    is_live = False
 
     def __init__(
         self,
@@ -109,7 +114,7 @@ class _Source(Recorder):
         until: int | None,
         unchecked: list[str],
     ) -> None:
-        super().__init__("replay", StepLog())
+        super().__init__("replay", StepIndex(StepLog()))
         self.saved = SavedThread(state, engine_of(team).message_types)
         self.thread, self.owner = self.saved.messages, self.saved.owner
         self.turns, self.started = 0, False
@@ -131,7 +136,7 @@ class _Source(Recorder):
             self.thread.remove(saved)
             vars(message).update(vars(saved))
         elif required or (type(saved) is type(message) and isinstance(saved, BaseAgentEvent)):
-            self.diverge(
+            self.recorder.diverge(
                 message.source, difference("the message", saved and _essence(saved), _essence(message))
             )
 
@@ -144,7 +149,9 @@ class _Source(Recorder):
             today = _dumps(parse(new))
             saved = _dumps(self._saved[path][matched : None if whole else matched + len(today)])
             if today != saved:
-                self.diverge(path, difference(f"the context from message {matched} on", saved, today))
+                self.recorder.diverge(
+                    path, difference(f"the context from message {matched} on", saved, today)
+                )
             self._checked[path] = seen + len(new), matched + len(today)
 
     async def check_buffers(self, state: Mapping[str, Any]) -> None:
@@ -153,13 +160,14 @@ class _Source(Recorder):
         for name, container in TeamParts.split(await self._team.save_state()).participants.items():
             then, today = _unheard(saved[name]), _unheard(container)
             if then != today:
-                self.diverge(name, difference("the list of those whom it has yet to hear", then, today))
+                self.recorder.diverge(
+                    name, difference("the list of those whom it has yet to hear", then, today)
+                )
 
-    async def recall(self, step: Call) -> Record | None:
-        self.check()
+    def on_new(self, step: Call) -> Record | None:
         if step.kind == "lookup" and step.name in ("query", "update_context"):
             return None  # a memory is not saved, and is asked again
-        self.read_back += 1
+        self.recorder.read_back += 1
         actor = step.actor
         if (result := self._result(step)) and (step.kind == "tool" or not result.is_error):
             error = plain_error([["builtins", "Exception"]], result.content)
@@ -169,28 +177,24 @@ class _Source(Recorder):
             self.lack(actor)
         return {"value": value}
 
-    def note(self, record: Record) -> None:
+    def write(self, record: Record, call: Call | None) -> None:
         """No effect runs."""
 
-    async def flush(self) -> None:
-        """No step runs."""
-
-    async def answer(self, call: Call, kind: str, prompt: str, id: str | None) -> NoReturn:
+    def on_unanswered(self, call: Call, kind: str, prompt: str) -> NoReturn:
         self.lack(call.actor)
 
-    def diverge(self, actor: str, problem: str) -> NoReturn:
-        self.fail(DivergenceError(self.turns + 1, actor, problem))
+    def divergence(self, actor: str, problem: str) -> DivergenceError:
+        return DivergenceError(self.turns + 1, actor, problem)
 
-    def note_start(self, call: Call) -> str:
+    def on_start(self, call: Call) -> None:
         if call.kind != "input":
             self.lack(call.actor)
-        return super().note_start(call)
 
-    def unrecorded(self, call: Call) -> None:
+    def on_unrecorded(self, call: Call) -> None:
         self.lack(call.actor)
 
     def lack(self, actor: str) -> NoReturn:
-        self.fail(_Underived(actor.partition("/")[0]))
+        self.recorder.fail(_Underived(actor.partition("/")[0]))
 
     def _derive(self, step: Call) -> Any:
         actor = step.actor
@@ -249,7 +253,7 @@ class _DerivedRun(Run):
         return not source.done and source.owner(source.thread[0]) is not None
 
     def scope(self) -> AbstractContextManager[None]:
-        return Scope(self._source, str(self._source.turns + 1))
+        return Scope(self._source.recorder, str(self._source.turns + 1))
 
     def chosen(self) -> Choice:
         return Choice(None, self._check_speakers)
@@ -264,12 +268,16 @@ class _DerivedRun(Run):
         source = self._source
         if name not in source.unchecked:
             return None
-        return source.saved.next_turn_of(name) or source.diverge(name, "the thread has no reply of it here")
+        return source.saved.next_turn_of(name) or source.recorder.diverge(
+            name, "the thread has no reply of it here"
+        )
 
     def _check_speakers(self, speakers: Sequence[str]) -> Sequence[str]:
         saved = self._source.owner(self._source.thread[0])
         if saved not in speakers:
-            self._source.diverge(", ".join(speakers), f"the speaker differs: in the record it is {saved}")
+            self._source.recorder.diverge(
+                ", ".join(speakers), f"the speaker differs: in the record it is {saved}"
+            )
         return speakers
 
     async def show(self, message: AnyMessage) -> None:
@@ -278,7 +286,7 @@ class _DerivedRun(Run):
 
     async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:
         source = self._source
-        source.check()
+        source.recorder.check()
         for message in messages:
             source.take(message, required=True)
         await source.check_contexts()

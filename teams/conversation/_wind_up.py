@@ -29,8 +29,8 @@ async def wind_up(team: BaseGroupChat, journal: Journal) -> Snapshot | None:
     # Any error may come, since the code may have changed.
     with anyio.move_on_after(_PATIENCE), suppress(Suspended, Exception), in_context(journal.head.context):
         await engine.result(_WindUpRun(turn))
-    turn.closed = True
-    missed = [entry for entry in turn.claims.left_over() if _is_call(entry)]
+    turn.recorder.closed = True
+    missed = [entry for entry in turn.index.left_over() if _is_call(entry)]
     for name in record.speakers or ():
         engine.remind(name, [_note(entry) for entry in missed if entry.actor.partition("/")[0] == name])
     return await snapshot_of(team)

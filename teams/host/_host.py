@@ -47,6 +47,7 @@ from ._factories import Factories, Factory
 from ._inbox import Inbox, Item, actor_of, read_inbox
 from ._readings import Readings
 from ._runners import Runners
+from ._steps import command, reading
 from ._ticket import Ticket
 
 T = TypeVar("T")
@@ -116,6 +117,7 @@ class TeamHost:
 
     # Commands
 
+    @command
     async def send(
         self,
         id: str,
@@ -154,12 +156,14 @@ class TeamHost:
                 await self._drop_if_empty(id, item)
             raise
 
+    @command
     async def carry_on(self, id: str, *, idempotency_key: str | None = None) -> None:
         """Try a failed run again or, if the last one ended, start another round with no task."""
         await self._submit(
             await self.store.overview(id), Item(_command_id(id, "carry_on", idempotency_key), "carry_on")
         )
 
+    @command
     async def answer(
         self, id: str, ask_id: str, answer: str | bool | Approval, *, idempotency_key: str | None = None
     ) -> None:
@@ -184,6 +188,7 @@ class TeamHost:
                     raise AlreadyAnsweredError(f"The ask {ask_id!r} of {id!r} {fate}") from None
             raise
 
+    @command
     async def signal(
         self, id: str, name: str, value: Any = None, *, idempotency_key: str | None = None
     ) -> None:
@@ -192,6 +197,7 @@ class TeamHost:
         item = Item(_command_id(id, f"signal {name}", idempotency_key), "signal", data)
         await self._submit(await self.store.overview(id), item)
 
+    @command
     async def cancel(self, id: str, *, idempotency_key: str | None = None) -> None:
         """Stop the run, wherever it is, and give up the open turn with its asks. Queued tasks then start."""
         item = Item(_command_id(id, "cancel", idempotency_key), "cancel")
@@ -201,11 +207,13 @@ class TeamHost:
                 "not a host, or its agent resists cancellation. The cancel is stored, and stands."
             )
 
+    @command
     async def delete(self, id: str, *, forks: bool = False) -> list[str]:
         """Erase a conversation that is not running and, if `forks`, all that descend from it."""
         await self.store.overview(id)
         return await self._erase(await self.store.family(id) if forks else [id])
 
+    @command
     async def delete_owned(self, owner: str) -> list[str]:
         """Erase all of an owner's conversations. None may be running."""
         owner = checked_about(owner, None)["owner"]
@@ -224,10 +232,12 @@ class TeamHost:
 
     # Looking
 
+    @reading
     async def get(self, id: str) -> Ticket:
         overview = await self.store.overview(id)
         return Ticket.of(overview, await self._inbox(overview))
 
+    @reading
     async def wait(self, id: str) -> Ticket:
         """Until it is waiting, idle or failed, with nothing queued that could start."""
 
@@ -386,8 +396,8 @@ def request_id(id: str, key: str | None) -> str:
     return uuid4().hex if key is None else hashlib.sha256(f"{id}\n{key}".encode()).hexdigest()[:32]
 
 
-def _command_id(id: str, command: str, key: str | None) -> str:
-    return request_id(id, None if key is None else f"{command}\n{key}")
+def _command_id(id: str, verb: str, key: str | None) -> str:
+    return request_id(id, None if key is None else f"{verb}\n{key}")
 
 
 def _task_item(id: str, task: Task, key: str | None) -> Item:

@@ -89,7 +89,7 @@ async def test_reading_upgrades_nothing_and_goes_on_through_an_upgrade(location)
         async with open_store(location) as writer, writer.journal("finished"):
             await writer.save_actor("new", b"state")
             assert await reader.is_open("finished")
-        assert await execute(location, "SELECT version FROM greenroom_store") == [(2,)]
+        assert await execute(location, "SELECT version FROM greenroom_store") == [(3,)]
         assert await old_writes_that_work(location) == 0
         assert await everything_in(reader) == content
         await reader.delete("finished")
@@ -129,8 +129,8 @@ async def test_writers_that_start_at_once_upgrade_it_once(location):
     async with AsyncExitStack() as stack:
         stores = [await stack.enter_async_context(open_store(location, outage_timeout=5)) for _ in range(6)]
         await asyncio.gather(*(store.save_actor(f"new/{n}", b"state") for n, store in enumerate(stores)))
-    assert await execute(location, "SELECT count(*) FROM greenroom_actors WHERE store_version = 2") == [(6,)]
-    assert await execute(location, "SELECT version FROM greenroom_store") == [(2,)]
+    assert await execute(location, "SELECT count(*) FROM greenroom_actors WHERE store_version = 3") == [(6,)]
+    assert await execute(location, "SELECT version FROM greenroom_store") == [(3,)]
 
 
 async def test_an_upgrade_that_fails_changes_nothing(location):

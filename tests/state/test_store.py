@@ -155,8 +155,8 @@ def test_an_export_that_is_cut_changed_or_newer_is_refused():
     with pytest.raises(DamagedJournalError, match="checksum"):
         Recording.from_export(data.replace(b"refunded 1250", b"refunded 9250"))
     version = data.index(b"\xc5") + 3  # the first byte of the first row
-    with pytest.raises(DamagedJournalError, match=r"format 3.*newer"):
-        Recording.from_export(data[:version] + b"\3" + data[version + 1 :])
+    with pytest.raises(DamagedJournalError, match=r"format 4.*newer"):
+        Recording.from_export(data[:version] + b"\4" + data[version + 1 :])
 
 
 @pytest.mark.parametrize(

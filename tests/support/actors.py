@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from typing import ClassVar
 from dataclasses import dataclass, field
 
 import anyio
@@ -19,10 +20,25 @@ class Puppet(BaseAgent):
         return await message(self, ctx)
 
 
+class Functions:
+    """Lets a function go to a durable puppet in this process, which gets only what can be encoded."""
+
+    type_name, data_content_type = "function", "text/plain"
+    sent: ClassVar[list] = []
+
+    def serialize(self, function):
+        self.sent.append(function)
+        return str(len(self.sent) - 1).encode()
+
+    def deserialize(self, payload):
+        return self.sent[int(payload)]
+
+
 @asynccontextmanager
 async def puppets(cls=Puppet, *, subscribers="", **options):
     """A started runtime with the types a, b and c. It must be idle by the end of the block."""
     async with LocalRuntime(**options) as runtime:
+        runtime.add_message_serializer(Functions())
         for name in "abc":
             await cls.register(runtime, name, cls)
         for name in subscribers:

@@ -215,9 +215,9 @@ async def test_code_that_catches_a_divergence_starts_nothing_after_it(store, sho
 
 
 @pytest.mark.parametrize(
-    ("prompt", "said"), [("Write a kind reply to this letter", "old"), ("Count the sheep", "new")]
+    ("prompt", "said"), [("Write a short reply to this letter", "old"), ("Write a kind reply to this letter", "new")]
 )
-async def test_your_own_model_call_is_the_same_if_it_keeps_half_of_its_words(store, prompt, said):
+async def test_your_own_model_call_is_read_back_only_for_an_equal_prompt(store, prompt, said):
     async def work(text, model):
         reply = await ask(model, text)
         await ask(model, "Last")
@@ -230,20 +230,23 @@ async def test_your_own_model_call_is_the_same_if_it_keeps_half_of_its_words(sto
 async def test_equal_steps_in_tasks_keep_their_results_in_any_order(store):
     numbers = iter(range(100))
 
+    async def draw():
+        return next(numbers)
+
     def script(order, model):
         async def work():
             turns = {name: asyncio.Event() for name in order}
 
-            async def lane(name):
+            async def task(name):
                 await step("begin", str, name)
                 await turns[name].wait()
-                drawn = await step("draw", lambda: next(numbers))
+                drawing = step("draw", draw)
                 for later in order[order.index(name) + 1 :][:1]:
                     turns[later].set()
-                return drawn
+                return await drawing
 
             turns[order[0]].set()
-            drawn = await asyncio.gather(*map(lane, "abc"))
+            drawn = await asyncio.gather(*map(task, "abc"))
             await ask(model, "Last")
             return drawn
 

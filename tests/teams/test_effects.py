@@ -443,17 +443,32 @@ async def test_actors_that_one_tool_calls_have_keys_of_their_own(store):
     assert not any(key in last_prompt(agent) for key in keys)
 
 
-async def test_a_message_that_cannot_be_encoded_goes_unrecorded_with_a_warning(store, caplog):
+@pytest.mark.parametrize("way", ["send", "publish", "schedule", "reply"])
+async def test_a_message_or_a_reply_that_cannot_be_encoded_is_refused(store, way):
+    heard, sink = [], AgentId("sink", "a")
+
     class Sink(RoutedAgent):
         async def on_message_impl(self, message, ctx):
-            return "taken"
+            heard.append(message)
+            return object()
 
-    async with LocalRuntime() as runtime:
+    async def work():
+        if way == "schedule":
+            runtime.send_later(0, object(), sink)
+        elif way == "publish":
+            await runtime.publish_message(object(), TopicId("sink:", "a"))
+        else:
+            await runtime.send_message("hello" if way == "reply" else object(), sink)
+
+    async with LocalRuntime() as runtime, Conversation(solo(Script(work)), store, "t") as chat:
         await Sink.register(runtime, "sink", lambda: Sink("A sink"))
-        script = Script(lambda: runtime.send_message(object(), AgentId("sink", "a")))
-        async with Conversation(solo(script), store, "t") as chat:
-            assert (await chat.run(task="Go")).messages[-1].to_text() == "taken"
-    assert "goes unrecorded" in caplog.text
+        with pytest.raises(Exception, match="its type, object, is not plain data"):
+            await chat.run(task="Go")
+        if way == "reply":
+            await chat.resume()
+            assert [ask.kind for ask in chat.waiting] == ["outcome"]
+        await runtime.stop_when_idle()
+    assert heard == ["hello"] * (way == "reply")
 
 
 async def test_a_runtime_that_the_turn_makes_is_part_of_it(store, shop):

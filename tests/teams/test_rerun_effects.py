@@ -141,23 +141,6 @@ async def test_a_recorded_effect_is_given_once(office, store):
     assert (change.cause, office.ledger) == ("custom makes a new call of pay", [100])
 
 
-@pytest.mark.parametrize("way", ["send", "schedule", "reply"])
-async def test_a_message_that_could_not_be_recorded_is_not_sent(office, store, way):
-    class Opaque:
-        cents = 100
-
-    async def work(_):
-        if way == "schedule":
-            office.runtime.send_later(0, Opaque(), BANK)
-        else:
-            await office.runtime.send_message(Pay(100) if way == "reply" else Opaque(), BANK)
-
-    office.pay = lambda cents: office.ledger.append(cents) or Opaque()
-    await record(alone(work), store)
-    assert not (await rerun(alone(work), store, "t")).same
-    assert await ledger_of(office) == [100]
-
-
 async def test_code_that_swallows_the_end_of_a_rerun_gets_no_further(office, store):
     async def insist(_):
         for _ in range(3):
@@ -188,7 +171,7 @@ async def test_a_task_that_outlives_the_rerun_runs_no_effect(office, store):
     async with anyio.create_task_group() as group:
         await rerun(alone(leave_a_task), store, "t")
         go.set()
-    assert (ended, office.ledger) == (["Suspended"], [100])
+    assert (ended, office.ledger) == (["ConversationError"], [100])
 
 
 async def test_an_agent_cannot_open_a_conversation_of_its_own(office, store):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
+from typing import Annotated
 
 import typer
 
@@ -39,10 +40,27 @@ def main(args: Sequence[str] | None = None) -> None:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.callback()(_options)
     asked = next((arg for arg in args if not arg.startswith("-")), None)
     for name, target, summary in COMMANDS:
         app.command(name, short_help=summary)(_load(target) if name == asked else lambda: None)
     app(args, prog_name="greenroom")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"greenroom {version('greenroom')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _load(target: str) -> Callable[..., None]:

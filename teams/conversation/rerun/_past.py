@@ -131,7 +131,7 @@ def _rounds(recording: Recording) -> Iterator[Round]:
         if end["kind"] in ("turn", "open") and record.speakers:
             keys = {entry.key for entry in effects}
             calls = [e for e in effects if e.kind != "input" and keys.isdisjoint(ancestors(e.key))]
-            if record.positional and record.end is None:  # a step that was cut off left only those within it
+            if record.format == 1 and record.end is None:  # a step that was cut off left only those within it
                 calls = [entry for entry in calls if entry.kind != "step" or not _is_deep(entry)]
             round.turns.append(Turn(record.speakers, [*record.shown, *end["messages"]], calls))
             round.is_open = end["kind"] == "open"
@@ -157,7 +157,7 @@ def _effects(playback: Playback) -> Iterator[Entry]:
     for entry in entries.values():
         if entry.kind not in EFFECTS:
             continue
-        if playback.positional and entry.kind == "step":
+        if playback.turn_record.format == 1 and entry.kind == "step":
             if entry.name in _LOOKUPS and not entry.input:
                 continue
             is_remote = entry.name == entry.actor.rpartition("/")[2]
@@ -177,12 +177,10 @@ def _turn_of(entry: Entry) -> str:
 
 
 def _is_equal(entry: Entry, call: Call) -> bool:
-    """A deploy may move a tool into or out of a workbench, and a person is not asked for by a prompt."""
-    if entry.name != call.name:
-        return False
-    if call.kind == "input" or entry.kind == "input":
-        return entry.kind == call.kind
-    return bool((entry.kind == "message") == (call.kind == "message") and entry.input == call.input)
+    """A person is not asked for by a prompt."""
+    if call.kind == "input":
+        return (entry.kind, entry.name) == (call.kind, call.name)
+    return call.repeats(entry)
 
 
 def _edit_answer(round: Round, message: Message, text: str) -> None:

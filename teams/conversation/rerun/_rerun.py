@@ -110,7 +110,7 @@ async def _attempt(team: BaseGroupChat, recorded: Round, bench: Bench, *, opens:
         today.is_halted = True
     except Exception as error:
         if run.steps is not None:
-            run.steps.check()
+            run.steps.recorder.check()
         if any(isinstance(each, ConversationError | ModelError) for each in (error, error.__cause__)):
             raise  # the rerun has failed, and not the team
         today.failure = None if today.is_halted else str(error)
@@ -161,7 +161,7 @@ class _Rerun(Run):
 
     def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:
         assert self.steps is not None
-        self.steps.check()
+        self.steps.recorder.check()
         if self._today.is_halted:  # the team's code has caught it and gone on
             raise Suspended
         recorded = self._recorded

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from uuid import uuid4
 
 from greenroom.agents.models import CreateResult, RequestUsage
-from greenroom.state import ConversationError, Recorder, Scope, Suspended, thaw
-from greenroom.state._internal import EFFECTS, Call, Entry, Record
+from greenroom.state import ConversationError, Scope, Step, Suspended, thaw
+from greenroom.state._internal import EFFECTS, Call, Entry, Policy, Record, StepIndex
 from greenroom.state.journal._internal import RerunJournal
 
 from ._past import Round, Turn
@@ -57,95 +57,79 @@ class Attempt(Round):
     """Whether it met an effect with no result on record."""
 
 
-class RerunSteps(Recorder):
-    """It is never closed, since a task that outlives its turn would then run its effects unrecorded."""
-
+class RerunSteps(Policy):
     def __init__(self, bench: Bench, recorded: Round, today: Attempt) -> None:
         self._record = bench.journal.head.turn_record
-        super().__init__(bench.journal.id, self._record.log, self._record.turn)
+        super().__init__(bench.journal.id, StepIndex(self._record.log), self._record.turn)
         self._bench, self._recorded, self._today = bench, recorded, today
         self._index = len(today.turns)
         self._found: dict[str, Entry] = {}
         self.today = Turn()
 
     def scope(self) -> Scope:
-        return Scope(self, self._record.key)
+        return Scope(self.recorder, self._record.key)
 
-    def note(self, record: Record) -> None:
+    def write(self, record: Record, call: Call | None) -> None:
+        if call and call.kind == "model" and "value" in record:
+            usage = CreateResult.model_validate(record["value"]).usage
+            self._bench.usage += usage
+            if self._bench.cap is not None:
+                self._bench.cap.spent += usage
         if self._record is self._bench.journal.head.turn_record:
             self._bench.journal.note(record)
 
-    async def flush(self) -> None:
-        """The journal is in memory."""
-
-    def place(self, call: Call, glimpse: Record | None) -> None:
-        super().place(call, glimpse)
+    def on_placed(self, call: Call) -> None:
         if call.kind not in EFFECTS or (entry := self._recorded.take(call, self._index)) is None:
             return
         self._found[call.key] = entry
-        if call.within is None:
+        if isinstance(call, Step) and call.within is None:
             self.today.calls.append(entry)
         as_recorded = Call(call.key, call.actor, entry.kind, call.name, call.input)
         if entry.approved is not None:
             ask, id = entry.asks["approval"], uuid4().hex
-            self.note_ask(as_recorded, "approval", ask["prompt"], id)
+            self.recorder.note_ask(as_recorded, "approval", ask["prompt"], {"id": id})
             details: Record = {key: ask[key] for key in ("approval", "expired") if key in ask}
-            self.note({"kind": "answer", "at": time.time(), "id": id, "value": entry.approved, **details})
+            answer = {"kind": "answer", "at": time.time(), "id": id, "value": entry.approved, **details}
+            self.write(answer, None)
         if entry.outcome is not None:
             outcome: Record = {
-                key: thaw(entry.outcome[key]) for key in ("value", "error") if key in entry.outcome
+                key: thaw(entry.outcome[key]) for key in ("value", "error", "changes") if key in entry.outcome
             }
-            self.note_about(as_recorded, {"kind": "step", "effect_key": uuid4().hex, **outcome})
+            self.recorder.note(as_recorded, {"kind": "step", "effect_key": uuid4().hex, **outcome})
 
-    async def recall(self, call: Call) -> Record | None:
-        self.check()
+    def on_new(self, call: Call) -> None:
         if call.kind == "model":
             self._admit_model(call)
         entry = self._found.get(call.key)
-        if entry and entry.outcome is not None:
-            return entry.outcome
         if call.kind in EFFECTS and not (entry and entry.approved is False):  # its gate refuses it
-            self._admit_effect(call)
-        return None
+            self.on_start(call)
 
-    def note_start(self, call: Call) -> str:
-        self._admit_effect(call)
-        return super().note_start(call)
+    def on_start(self, call: Call) -> None:
+        """Even a live tool does not finish a call that the record left waiting or in doubt."""
+        if call.key in self._found or not self._is_live(call):
+            self._halt(call)
 
-    def unrecorded(self, call: Call) -> None:
+    def on_unrecorded(self, call: Call) -> None:
         if call.name not in self._bench.live_tools:
             self._refuse(call)
 
-    async def answer(self, call: Call, kind: Any, prompt: str, id: str | None) -> Any:
+    def on_unanswered(self, call: Call, kind: Any, prompt: str) -> Record:
         entry = self._found.get(call.key)
         if entry is None or "answer" not in entry.asks.get(kind, ()):
             self._halt(call)
-        return entry.asks[kind]["answer"]
-
-    def note_outcome(self, call: Call, outcome: Record) -> None:
-        if call.kind == "model" and "value" in outcome:
-            usage = CreateResult.model_validate(outcome["value"]).usage
-            self._bench.usage += usage
-            if self._bench.cap is not None:
-                self._bench.cap.spent += usage
-        super().note_outcome(call, outcome)
+        return entry.asks[kind]
 
     def _is_live(self, call: Call) -> bool:
         return call.kind != "input" and call.name in self._bench.live_tools
 
     def _admit_model(self, call: Call) -> None:
         for name in call.input["model"].get("server_effects", ()):
-            self.unrecorded(Call(call.key, call.actor, "tool", name, {}))
+            self.on_unrecorded(Call(call.key, call.actor, "tool", name, {}))
         if self._bench.cap is not None:
             try:
                 self._bench.cap.check()
             except CostCapError as error:
-                self.fail(error)
-
-    def _admit_effect(self, call: Call) -> None:
-        """Even a live tool does not finish a call that the record left waiting or in doubt."""
-        if call.key in self._found or not self._is_live(call):
-            self._halt(call)
+                self.recorder.fail(error)
 
     def _halt(self, call: Call) -> NoReturn:
         if call.key not in self._found:

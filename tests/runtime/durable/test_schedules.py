@@ -131,6 +131,6 @@ async def test_a_bad_schedule_is_refused_with_its_cause(setup):
             await runtime.schedule("bad", write(), A, **options)
     with pytest.raises(ValueError, match="printable"):
         await runtime.schedule("\0", write(), A, after=1)
-    with pytest.raises(SerializationError, match="not registered"):
+    with pytest.raises(SerializationError, match="its type, Setup, is not plain data"):
         await runtime.schedule("bad", setup, A, after=1)
     assert await setup.store.actors.summaries() == []

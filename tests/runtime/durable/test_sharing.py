@@ -17,7 +17,7 @@ from greenroom.runtime import (
     UndeliverableException,
 )
 from greenroom.state import StoreError, open_store, step
-from support.actors import NEWS, puppets, start, until
+from support.actors import Functions, NEWS, puppets, start, until
 from support.cluster import A, B, C, Diary, action, write
 from support.counters import Counter, Durable, add
 from support.nats import Nats
@@ -142,23 +142,20 @@ async def test_a_call_back_through_an_actor_that_is_not_durable_is_kept_once(set
     await setup.comes_to_hold(A, ["back", "back"])
 
 
-async def test_only_what_must_be_stored_has_to_be_encodable(setup):
-    paid = []
-
-    async def pay(self, ctx):
+async def test_a_message_or_a_reply_that_cannot_be_encoded_is_refused(setup):
+    async def count_and_give_an_object(self, ctx):
         self.count += 1
-        await step("pay", paid.append, 5)
+        return [object()]
 
     async with puppets(Durable, store=setup.store, subscribers="a") as runtime:
-        assert await runtime.send_message(add, A) == 1
         for refused in (
-            runtime.send_message(pay, A),
-            runtime.send_message(add, A, message_id="7"),
-            runtime.publish_message(add, NEWS),
+            runtime.send_message([object()], A),
+            runtime.publish_message([object()], NEWS),
+            runtime.send_message(count_and_give_an_object, A),
         ):
-            with pytest.raises(SerializationError):
+            with pytest.raises(SerializationError, match=r"list\[0\]: its type, object,"):
                 await refused
-        assert (await runtime.send_message(add, A), paid) == (2, [])
+        assert await runtime.send_message(add, A) == 1
     assert (await setup.store.actors.read(A)).messages == []
 
 
@@ -191,11 +188,13 @@ async def test_state_follows_a_class_that_becomes_durable_or_ceases_to_be(setup)
 
 async def test_a_factory_whose_class_is_not_given_and_a_load_before_the_start(setup):
     runtime = LocalRuntime(store=setup.store)
+    runtime.add_message_serializer(Functions())
     await runtime.register_factory("a", lambda: Durable())
     await runtime.load_state({"a/1": {**await Durable().save_state(), "count": 41}})
     async with runtime:
         assert await runtime.send_message(add, A) == 42
     async with LocalRuntime(store=setup.store) as runtime:
+        runtime.add_message_serializer(Functions())
         await runtime.register_factory("a", lambda: Durable())
         assert await runtime.send_message(add, A) == 43
 

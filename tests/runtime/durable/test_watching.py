@@ -5,7 +5,7 @@ from datetime import timedelta
 import anyio
 import pytest
 
-from greenroom.runtime import TopicId
+from greenroom.runtime import CantHandleException, TopicId
 from greenroom.runtime.testing import watch
 from support.actors import NEWS, start, until
 from support.cluster import A, B, C, Do, action, write
@@ -55,7 +55,8 @@ async def test_whatever_goes_astray_fails_the_test(setup):
             await runtime.send_message(announce("nwes"), A)
             await runtime.send_message(announce("greenroom.status"), A)
             await runtime.publish_message(write(), TopicId("olds", "1"))
-            await runtime.send_message("text", A)
+            with pytest.raises(CantHandleException, match="a/1 has no handler that takes this str"):
+                await runtime.send_message("text", A)
             await runtime.publish_message(break_down(), NEWS)
     assert str(caught.value).splitlines()[1:] == [
         "Nobody heard a Do published to nwes/1",

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._snapshot import dump_item
-from ..steps._claims import digest
-from ..steps._log import Record
+from ._snapshot import dump_item
+from .steps._index import digest
+from .steps._log import Record
 
 REQUEST = "request"  # in the metadata of a task's first message
 

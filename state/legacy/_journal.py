@@ -1,12 +1,17 @@
-"""Brings the records of format 1 up to date as they are read. Their rows are never rewritten."""
+"""Brings the records of earlier formats up to date as they are read. Their rows are never rewritten."""
 
+from .._requests import request_of
 from ..steps._log import EFFECTS, Record
-from ..steps._positions import positional_key, upgrade_error
-from ._requests import request_of
+from ._steps import positional_key, upgrade_error
 
 
-def upgrade(record: Record, conversation: str) -> Record:
-    record = {**upgrade_error(record), "positional": True}
+def upgrade(record: Record, format: int, conversation: str) -> Record:
+    """Each keeps its `format`, by which its turn is taken."""
+    return {**(_from_format_1(record, conversation) if format == 1 else record), "format": format}
+
+
+def _from_format_1(record: Record, conversation: str) -> Record:
+    record = {**upgrade_error(record)}
     match record["kind"]:
         case "step" if "#" in record["key"]:  # the start of an at-most-once call
             key = record["key"].partition("#")[0]

@@ -1,0 +1,1 @@
+"""What earlier releases stored, behind the interfaces of today's format."""

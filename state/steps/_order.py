@@ -1,0 +1,153 @@
+"""Hands the results of steps to their code one at a time, in the order of the record.
+
+Code can see the order in which its steps end: `as_completed` does, and so does any task that appends to a
+list. A step that is read back takes no time, so a second run would otherwise see them end in the order in
+which they were asked for, and might book the slower firm this time.
+
+So there is one queue. It starts with the recorded events, and each new event joins its end as it is recorded.
+A step goes on only when its event is at the head, and only after the event loop has let the code act on the
+event before. The first run passes through the same queue as the second, which is why they agree.
+
+A recorded event may never come, since a deploy may have dropped its step. If the code has plainly passed it,
+it is skipped at once. If another task might yet reach it, it is waited for, but only for `PATIENCE`.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+
+import anyio
+
+from greenroom.runtime._internal import current_task, let_others_run
+
+from ._index import StepIndex
+from ._log import Call, Entry, Event, StepLog, ancestors
+
+PATIENCE = 5.0
+"""Seconds for which a step waits for other tasks to reach their recorded steps."""
+
+
+class Order:
+    def __init__(self, log: StepLog, index: StepIndex, on_missing: Callable[[Call, Entry], None]) -> None:
+        """`on_missing` is told when a step that is read back has waited in vain for an effect."""
+        self._log, self._index, self._on_missing = log, index, on_missing
+        self._queue: OrderedDict[Event, bool] = OrderedDict()  # each with whether it is from the record
+        self._inside: dict[str, list[Event]] = {}  # the recorded events within each step
+        self._on_their_way: set[Event] = set()
+        self._waiters: dict[Event, list[anyio.Event]] = {}
+        self._moved_at = -math.inf
+        self._last_task: object = None
+        self._new_ends = 0
+        if "order" not in index.lacks:
+            for event, record in log.events.items():
+                self._load(event, has_to_be_played=event.kind == "callback" or "changes" in record)
+
+    def _load(self, event: Event, *, has_to_be_played: bool) -> None:
+        """The code inside a step that has ended does not run again, so most events there never come."""
+        around = [entry for key in ancestors(event.key) if (entry := self._log.entries.get(key))]
+        if has_to_be_played or not any(entry.ending for entry in around):
+            self._queue[event] = True
+            for entry in around:
+                self._inside.setdefault(entry.key, []).append(event)
+
+    def inside(self, key: str) -> list[Event]:
+        """The recorded events within a step that have yet to happen again."""
+        return [event for event in self._inside.get(key, ()) if event in self._queue]
+
+    @property
+    def has_new_ends(self) -> bool:
+        """Whether a step has ended in this run, and its code has yet to hear of it."""
+        return bool(self._new_ends)
+
+    def add(self, event: Event) -> None:
+        if event not in self._queue:
+            self._queue[event] = False
+            self._on_their_way.add(event)
+            self._new_ends += event.kind != "run"
+
+    def expect(self, event: Event) -> None:
+        """A recorded event is sure to come, however long that takes."""
+        self._on_their_way.add(event)
+
+    def done(self, event: Event) -> None:
+        if (is_recorded := self._queue.pop(event, None)) is None:
+            return
+        self._on_their_way.discard(event)
+        self._new_ends -= not is_recorded and event.kind != "run"
+        if self._waiters:
+            self._moved_at = anyio.current_time()
+            self._wake(event)
+            self.look_again()
+
+    def look_again(self) -> None:
+        """Wake the step whose event is at the head or, if that may have been passed by, all steps."""
+        if self._waiters and (head := next(iter(self._queue), None)):
+            self._wake(head)
+            if (entry := self._index.unclaimed.get(head.key)) and not entry.in_task:
+                self.wake_all()
+
+    def wake_all(self) -> None:
+        for event in list(self._waiters):
+            self._wake(event)
+
+    async def wait_for(self, event: Event, call: Call) -> None:
+        """Wait until it is this event's turn. It stays at the head until it is `done`."""
+        since = None
+        while event in self._queue and (head := next(iter(self._queue))) != event:
+            entry = self._index.unclaimed.get(head.key)
+            if entry and self._was_passed(entry, call):
+                self.done(head)
+                continue
+            since = anyio.current_time() if since is None else since
+            left = PATIENCE - (anyio.current_time() - max(since, self._moved_at))
+            if head in self._on_their_way:
+                await self._sleep(event, PATIENCE)
+            elif left > 0:
+                await self._sleep(event, left)
+            else:
+                self._give_up(head, call if self._queue[event] and event.key == call.key else None)
+        if event in self._queue:
+            task, earlier = current_task(), self._last_task
+            self._last_task = task
+            if self._queue[event] or earlier not in (None, task):
+                await let_others_run()
+
+    async def wait_to_run(self, call: Call) -> None:
+        """Wait until the code has heard of all that is on record, and so stands where it stood."""
+        if inside := self.inside(call.key):  # but for what this step has to do again
+            await self.wait_for(inside[0], call)
+        elif next(iter(self._queue.values()), False):
+            await self.wait_in_line(call)
+
+    async def wait_in_line(self, call: Call) -> None:
+        self.add(event := Event(call.key, "run"))
+        try:
+            await self.wait_for(event, call)
+        finally:
+            self.done(event)
+
+    def _was_passed(self, entry: Entry, call: Call) -> bool:
+        return not (self._index.may_run_in_tasks(entry, call) or self._index.runs_beside(entry.key, call.key))
+
+    def _give_up(self, head: Event, reader: Call | None) -> None:
+        """Go on without an event that nobody has come for. An effect makes its own check as it starts."""
+        moved_at, entry = self._moved_at, self._log.entries.get(head.key)
+        if reader and entry and entry.is_binding and not self._index.runs_beside(entry.key, reader.key):
+            self._on_missing(reader, entry)
+        self.done(head)
+        self._moved_at = moved_at  # so that the next one that is missing costs no further wait
+
+    async def _sleep(self, event: Event, seconds: float) -> None:
+        self._waiters.setdefault(event, []).append(woken := anyio.Event())
+        try:
+            with anyio.move_on_after(seconds):
+                await woken.wait()
+        finally:
+            if not woken.is_set():
+                self._waiters[event].remove(woken)
+                if not self._waiters[event]:
+                    del self._waiters[event]
+
+    def _wake(self, event: Event) -> None:
+        for woken in self._waiters.pop(event, ()):
+            woken.set()
