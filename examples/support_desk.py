@@ -22,7 +22,7 @@ from greenroom.agents.models import OpenAIChatCompletionClient
 from greenroom.agents.tools import FunctionTool
 from greenroom.runtime import MessageContext, RoutedAgent, message_handler, type_subscription
 from greenroom.service import create_app
-from greenroom.state import current_context, idempotency_key, step, wait_for
+from greenroom.state import current_context, idempotency_key, step, wait_for, workflow
 from greenroom.teams import STATUS_TOPIC, RoundRobinGroupChat, StatusChanged
 
 LIMIT = 5000  # cents
@@ -60,6 +60,7 @@ def refund(order: int, cents: int) -> str:
     return f"Refunded {cents} cents on order {order}."
 
 
+@workflow
 async def collect(order: int) -> str:
     """Have the carrier collect an order, and wait until it has."""
     await step("book", call_out, "book", order)

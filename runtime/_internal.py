@@ -19,8 +19,10 @@ from .serialization._exceptions import dump_error, load_error, plain_error
 from .serialization._packing import LEAVES, pack_plain, unpack_plain
 from .serialization._values import (
     UnknownShapeError,
+    adapter_for,
     canonical,
     from_data,
+    identity,
     to_data,
     unpack_to_show,
     without_classes,
@@ -32,6 +34,7 @@ __all__ = [
     "Outgoing",
     "StateEdit",
     "UnknownShapeError",
+    "adapter_for",
     "agents_aside",
     "cancellation",
     "canonical",
@@ -43,6 +46,7 @@ __all__ = [
     "exit_as_error",
     "from_data",
     "hints_of",
+    "identity",
     "implementer",
     "is_being_cancelled",
     "is_cancellation",

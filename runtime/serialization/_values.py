@@ -39,6 +39,7 @@ TAG = "$greenroom"
 _AS_THEY_ARE = LEAVES - {datetime, time}
 _SEQUENCES = {name_of(kind): kind for kind in (set, frozenset, deque, bytearray)}
 _MAPPINGS = {name_of(kind): kind for kind in (dict, Counter, OrderedDict, defaultdict)}
+_UNORDERED = {name_of(kind) for kind in (set, frozenset, dict, Counter, defaultdict)}
 _FACTORIES = {
     name_of(kind): kind for kind in (int, float, bool, str, list, set, dict, Counter, deque, Decimal)
 }
@@ -108,39 +109,48 @@ def without_classes(data: Any, depth: int = 3 * MAX_DEPTH) -> Any:
     if TAG not in data:
         return {key: without_classes(item, depth - 1) for key, item in data.items()}
     content = without_classes(data.get("value"), depth - 1)
-    with suppress(TypeError, ValueError):  # its keys or members are records, so it stays a list
+    with suppress(TypeError, ValueError):
+        if data[TAG] in _UNORDERED:
+            content = sorted(content, key=canonical)
+        # If its keys or members are records, it stays a list.
         if data[TAG] in _MAPPINGS:
             return dict(content)
-        if data[TAG] in (name_of(set), name_of(frozenset)):
+        if data[TAG] in _UNORDERED:
             return _SEQUENCES[data[TAG]](content)
         if data.get("extra"):
             return content | without_classes(data["extra"], depth - 1)
     return content
 
 
-def canonical(data: Any, *, given_only: bool = False) -> bytes:
-    """Equal for the data of equal values in any process, and for other versions of their classes."""
-    kind, same = type(data), partial(canonical, given_only=given_only)
-    if kind is dict and TAG in data:
-        name, content = data[TAG], data["value"]
-        if "shape" in data:
-            omitted = data.get("unset", ()) if given_only else ()
-            fields = {key: item for key, item in content.items() if key not in omitted and key[:1] != "_"}
-            content = [fields, data.get("extra")]
-        elif name in (
-            name_of(set),
-            name_of(frozenset),
-            name_of(dict),
-            name_of(Counter),
-            name_of(defaultdict),
-        ):
-            content = sorted(map(same, content))
-        return pack_plain([short_name(name), same(content)])
+def canonical(data: Any) -> bytes:
+    """The same for plain data that differs only in the order of a mapping or a set."""
+    kind = type(data)
     if kind is dict:
-        return pack_plain(["dict", *sorted(same(key) + same(item) for key, item in data.items())])
+        return pack_plain(["dict", *sorted(canonical(key) + canonical(item) for key, item in data.items())])
     if kind in (set, frozenset):
-        return pack_plain(["set", *sorted(map(same, data))])
-    return pack_plain(["list", *map(same, data)] if kind in (list, tuple) else data)
+        return pack_plain(["set", *sorted(map(canonical, data))])
+    return pack_plain(["list", *map(canonical, data)] if kind in (list, tuple) else data)
+
+
+def identity(data: Any, *, given_only: bool = False) -> Any:
+    """What `to_data` gave, less all that differs between processes, or between versions of a class.
+
+    With `given_only`, it also lacks the fields that a pydantic model has filled in itself.
+    """
+    kind, within = type(data), partial(identity, given_only=given_only)
+    if kind in (list, tuple):
+        return list(map(within, data))
+    if kind is not dict:
+        return data
+    if TAG not in data:
+        return {key: within(item) for key, item in data.items()}
+    name, content = data[TAG], data["value"]
+    if "shape" in data:
+        omitted = data.get("unset", ()) if given_only else ()
+        fields = {key: item for key, item in content.items() if key not in omitted and key[:1] != "_"}
+        content = [fields, data.get("extra")]
+    content = within(content)
+    return {TAG: short_name(name), "value": sorted(content, key=canonical) if name in _UNORDERED else content}
 
 
 class _Refusal(Exception):

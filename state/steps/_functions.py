@@ -33,7 +33,7 @@ def begin_call(name: str, fn: Callable[..., Any] | None, *args: Any) -> Step | N
     """The step for a call of `fn` with these arguments."""
     if (scope := Scope.current()) is None:
         return None
-    arguments = Arguments(args, scope.owners.values())
+    arguments = Arguments(args, scope)
     step = Step.begin("step", name, arguments.describe, known_by=arguments.identify)
     if step is not None:
         step.refusal = arguments.refusal(step.title)

@@ -72,7 +72,7 @@ def _without_key() -> Scope:
 
 
 def _begin(outgoing: Outgoing) -> Step | None:
-    if Scope.current() is None or Scope.lacks("message"):
+    if (scope := Scope.current()) is None or Scope.lacks("message"):
         return None
     message, to = outgoing.message, outgoing.to
     try:
@@ -85,7 +85,7 @@ def _begin(outgoing: Outgoing) -> Step | None:
     # In a team, the default source is the team's id, which is new in each process.
     is_default = isinstance(to, TopicId) and to.source == DefaultTopicId().source
     name = f"{outgoing.verb} {to.type if is_default else to}"
-    given = Arguments([message], given_only=True)
+    given = Arguments([message], scope, given_only=True)
     return Step.begin(
         "message", name, lambda: [type(message).__name__, *given.describe()], known_by=given.identify
     )

@@ -1,7 +1,7 @@
 """What a step takes and gives, as data that a record can hold."""
 
 import hashlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, get_type_hints
 
@@ -9,9 +9,19 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import SerializationError
-from greenroom.runtime._internal import LEAVES, canonical, from_data, hints_of, to_data, without_classes
+from greenroom.runtime._internal import (
+    LEAVES,
+    adapter_for,
+    canonical,
+    from_data,
+    hints_of,
+    identity,
+    to_data,
+    without_classes,
+)
 
 from .._snapshot import History, dump_item
+from ._scope import Scope
 
 UNNAMED = "model"  # a model call that no agent has put its name to
 
@@ -23,12 +33,13 @@ class Arguments:
     a pydantic model filled in itself: a default, such as a new id or the time, differs on each try.
     """
 
-    def __init__(self, values: Sequence[Any], owners: Collection[Any] = (), *, given_only: bool = False):
+    def __init__(self, values: Sequence[Any], scope: Scope, *, given_only: bool = False) -> None:
+        self._sorts_sets = not Scope.lacks("whole values")
         self._described: list[Any] = []
         self._problem: SerializationError | None = None
         self._digest = hashlib.blake2b(digest_size=8)
         for value in values:
-            if any(value is owner for owner in owners):
+            if any(value is owner for owner in scope.owners.values()):
                 self._described.append(_by_type(value))
             else:
                 self._add(value, given_only)
@@ -40,10 +51,9 @@ class Arguments:
         except SerializationError as error:
             self._problem = self._problem or error
         else:
-            self._digest.update(canonical(data, given_only=given_only))
-            # Pydantic would write a set within an object in this process's own order.
-            if shown is value and not is_plain(value) and _holds_set(fields := without_classes(data)):
-                shown = fields
+            self._digest.update(canonical(identity(data, given_only=given_only)))
+            if shown is value and self._sorts_sets and not is_plain(value):
+                shown = _with_its_sets(value, without_classes(data))
         self._described.append(describe(shown))
 
     def describe(self) -> list[Any]:
@@ -66,6 +76,16 @@ def is_plain(value: Any) -> bool:
     if kind in (list, tuple, set, frozenset):
         return all(map(is_plain, value))
     return kind in LEAVES
+
+
+def _with_its_sets(value: Any, fields: Any) -> Any:
+    """As JSON, pydantic would list a set within an object in this process's own order."""
+    if not _holds_set(fields):
+        return value
+    try:
+        return adapter_for(Any).dump_python(value, by_alias=True, warnings=False)
+    except (TypeError, ValueError):  # the set holds records, which become mappings
+        return fields
 
 
 def _holds_set(data: Any) -> bool:
@@ -117,7 +137,7 @@ def return_type(function: Callable[..., Any]) -> Any:
 def dump_value(value: Any, declared: Any) -> dict[str, Any]:
     """Raise `SerializationError` unless `load_value` would give the value back, with its types."""
     data = to_data(value, hints_of(declared))
-    return {"plain": without_classes(data)} if is_plain(value) else {"data": data}
+    return {"plain": from_data(data)} if is_plain(value) else {"data": data}
 
 
 def load_value(data: dict[str, Any], declared: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from typing import ClassVar
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import anyio
 import sniffio

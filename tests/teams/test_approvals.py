@@ -11,6 +11,7 @@ from greenroom.state import (
     open_store,
     step,
     wait_for,
+    workflow,
 )
 from greenroom.teams import Conversation, RoundRobinGroupChat, replay
 from support.chat import assistant, calls
@@ -153,6 +154,7 @@ async def test_an_ask_that_has_expired_is_declined_and_takes_no_late_yes(store):
 
 
 def shipping(booked, timeout=None):
+    @workflow
     async def ship() -> str:
         await step("book", booked.append, current_context().get("user"))
         try:

@@ -215,7 +215,8 @@ async def test_code_that_catches_a_divergence_starts_nothing_after_it(store, sho
 
 
 @pytest.mark.parametrize(
-    ("prompt", "said"), [("Write a short reply to this letter", "old"), ("Write a kind reply to this letter", "new")]
+    ("prompt", "said"),
+    [("Write a short reply to this letter", "old"), ("Write a kind reply to this letter", "new")],
 )
 async def test_your_own_model_call_is_read_back_only_for_an_equal_prompt(store, prompt, said):
     async def work(text, model):

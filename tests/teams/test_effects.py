@@ -20,6 +20,7 @@ from greenroom.runtime import (
     LocalRuntime,
     MessageContext,
     RoutedAgent,
+    TopicId,
     default_subscription,
     message_handler,
 )

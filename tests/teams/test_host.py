@@ -31,6 +31,7 @@ from greenroom.state import (
     current_context,
     open_store,
     wait_for,
+    workflow,
 )
 from greenroom.teams import (
     STATUS_TOPIC,
@@ -69,6 +70,7 @@ class Desk:
             desk.done.append(("refund", current_context(), USER.get()))
             return "Refunded"
 
+        @workflow
         async def ship() -> str:
             return await wait_for("carrier")
 

@@ -14,6 +14,7 @@ from greenroom.state import (
     current_context,
     open_store,
     wait_for,
+    workflow,
 )
 from greenroom.teams import (
     AgentError,
@@ -235,6 +236,7 @@ async def test_plain_states_of_a_swarm_and_a_graph_rerun_the_same():
 
 
 async def test_the_context_an_edited_approval_and_a_signal_come_from_the_record(store):
+    @workflow
     async def refund(cents: int) -> str:
         paid.append(cents)
         return f"{cents} by {await wait_for('bank')}"

@@ -17,7 +17,7 @@ from greenroom.runtime import (
     UndeliverableException,
 )
 from greenroom.state import StoreError, open_store, step
-from support.actors import Functions, NEWS, puppets, start, until
+from support.actors import NEWS, Functions, puppets, start, until
 from support.cluster import A, B, C, Diary, action, write
 from support.counters import Counter, Durable, add
 from support.nats import Nats
