@@ -11,6 +11,7 @@ from ._handoff import Handoff
 from ._inference import ask_model
 from ._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, ToolCallEvent
 from ._parallel import run_parallel
+from ._parts import SharedStateError
 from ._protocols import ChatAgent, Response, Task, TaskResult, TaskRunner, Team, task_messages
 from ._relay import Relay
 from ._text import content_to_str, extract_json_from_str, remove_images
@@ -58,6 +59,7 @@ __all__ = [
     "Relay",
     "RemoteAgent",
     "Response",
+    "SharedStateError",
     "SocietyOfMindAgent",
     "Task",
     "TaskResult",

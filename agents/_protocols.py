@@ -8,8 +8,9 @@ from typing import Any, Protocol
 from pydantic import BaseModel, ConfigDict, SerializeAsAny
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import ComponentBase
+from greenroom.state import ComponentBase, snapshot_of
 
+from ._parts import Part
 from .messages import AnyMessage, BaseChatMessage, TextMessage
 
 Task = str | BaseChatMessage | Sequence[BaseChatMessage] | None
@@ -67,7 +68,7 @@ class TaskRunner(Protocol):
         """Like `run`, but yields each message as it comes, and the result last."""
 
 
-class _Participant(ABC, ComponentBase[Any], TaskRunner):
+class _Participant(ABC, ComponentBase[Any], Part, TaskRunner):
     @property
     @abstractmethod
     def name(self) -> str: ...
@@ -81,6 +82,9 @@ class _Participant(ABC, ComponentBase[Any], TaskRunner):
 
     @abstractmethod
     async def load_state(self, state: Mapping[str, Any]) -> None: ...
+
+    async def _greenroom_state(self) -> Mapping[str, Any]:
+        return await snapshot_of(self)
 
 
 class ChatAgent(_Participant):

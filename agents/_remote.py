@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from inspect import isawaitable
 from typing import Any
 from uuid import uuid4
 
@@ -20,6 +19,7 @@ from greenroom.state._internal import record
 
 from ._call_log import note_call
 from ._chat_agent import BaseChatAgent, take_turn
+from ._parts import make
 from ._protocols import ChatAgent, Response
 from .messages import (
     AnyMessage,
@@ -120,8 +120,7 @@ class _Host(BaseAgent):
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> dict[str, Any]:
         heard: list[Any] = [self._messages.create(each) for each in message["messages"]]
-        made = self._factory()
-        agent = await made if isawaitable(made) else made
+        agent, release = await make(self._factory)
         try:
             if message["state"] is not None:
                 await agent.load_state(thaw(message["state"]))
@@ -129,7 +128,10 @@ class _Host(BaseAgent):
             said = [*(response.inner_messages or ()), response.chat_message]
             return {"state": thaw(await agent.save_state()), "messages": [each.dump() for each in said]}
         finally:
-            await agent.close()
+            try:
+                await agent.close()
+            finally:
+                await release()
 
 
 class _SharedHost(_Host):

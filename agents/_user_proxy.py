@@ -70,6 +70,9 @@ class UserProxyAgent(EmittingAgent):
             )
         return Response(chat_message=TextMessage(content=text, source=self.name))
 
+    async def _greenroom_is_private(self) -> bool:
+        return type(self) is not UserProxyAgent  # it remembers nothing, though a subclass may
+
     async def on_reset(self, cancellation_token: CancellationToken | None = None) -> None:
         """A proxy keeps nothing."""
 

@@ -1,7 +1,7 @@
 """A team's actors on their runtime. The team, its conversation and a replay all drive them from here."""
 
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence, Set
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
@@ -46,6 +46,8 @@ class Engine:
         self.message_types = message_types
         self.around_load: Callable[[], AbstractAsyncContextManager[None]] | None = None
         """Entered around each reset and load, by the conversation that has the team open."""
+        self.after_close: Callable[[], Awaitable[None]] | None = None
+        """Ends what the team's factory has started."""
         self._participants = participants
         self._inner = inner
         # A load replaces the team's id, which is only a label. The actors' key is this team's alone.
@@ -127,8 +129,12 @@ class Engine:
             await self._run.relay.stop()
         if self._runtime is not None:
             self._release()
-        for each in self._participants:
-            await each.close()
+        try:
+            for each in self._participants:
+                await each.close()
+        finally:
+            if self.after_close is not None:
+                await self.after_close()
 
     def read_task(self, task: Task) -> list[BaseChatMessage]:
         messages = task_messages(task)

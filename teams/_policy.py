@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from greenroom.agents import Emit
+from greenroom.agents._internal import Part
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, StopMessage
 from greenroom.runtime import CancellationToken
 from greenroom.state import BaseGroupChatManagerState
@@ -39,7 +40,7 @@ class Floor:
         self.thread, self.restarted_at = [], len(self.said)
 
 
-class SpeakerPolicy(ABC, Generic[StateT]):
+class SpeakerPolicy(ABC, Part, Generic[StateT]):
     """Keep all that changes in `state`: the manager saves, loads, resets and rolls back nothing else."""
 
     manager_name: ClassVar[str] = "group_chat_manager"

@@ -53,14 +53,14 @@ class BaseGroupChat(Snapshotted, Team):
         _check(participants)
         self._name, self._description = name or type(self).__name__, description or "A team of agents."
         self._participants = list(participants)
-        self.__termination_condition = termination_condition
+        self.__termination_condition, self.__policy = termination_condition, policy
         produced = [kind for each in participants for kind in each.produced_message_types]
         message_types = MessageTypes([*(custom_message_types or ()), *produced])
         self._greenroom_engine = Engine(
             self._participants,
             [engine_of(each) for each in participants if isinstance(each, BaseGroupChat)],
             policy,
-            Progress(termination_condition, max_turns, message_types),
+            Progress(termination_condition and termination_condition._for_team(), max_turns, message_types),
             message_types,
             runtime,
             emit_team_events,

@@ -6,8 +6,18 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from greenroom.state import ComponentBase, History, Snapshot, Snapshotted, StateError, thaw, upgrade_messages
+from greenroom.state import (
+    ComponentBase,
+    History,
+    Snapshot,
+    Snapshotted,
+    StateError,
+    snapshot_of,
+    thaw,
+    upgrade_messages,
+)
 
+from .._parts import Part
 from ..models import LLMMessage
 
 
@@ -17,7 +27,7 @@ class ChatCompletionContextState(BaseModel):
     messages: list[LLMMessage] = Field(default_factory=list)
 
 
-class ChatCompletionContext(Snapshotted, ComponentBase[Any]):
+class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
     """Keeps every message, in `_messages`. A subclass chooses which of them the model sees."""
 
     component_type = "chat_completion_context"
@@ -44,6 +54,9 @@ class ChatCompletionContext(Snapshotted, ComponentBase[Any]):
     async def snapshot(self) -> Snapshot:
         history = History(self._messages)
         return {"messages": history if self.append_only else thaw(history)}
+
+    async def _greenroom_state(self) -> Snapshot:
+        return await snapshot_of(self)
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         with StateError.at():

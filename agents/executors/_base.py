@@ -14,9 +14,10 @@ from greenroom.state._internal import record
 from .._call_log import note_call
 from .._code_blocks import CodeBlock, CodeResult, CommandLineCodeResult
 from .._overrides import wrap_overrides
+from .._parts import Resource
 
 
-class CodeExecutor(ABC, ComponentBase[Any]):
+class CodeExecutor(ABC, ComponentBase[Any], Resource):
     """In a conversation, every subclass's runs are recorded, with no code of its own."""
 
     component_type = "code_executor"

@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken, trace_tool_span
-from greenroom.state import ComponentBase, Scope
+from greenroom.state import ComponentBase, Scope, Snapshotted, snapshot_of, thaw
 
 from .._overrides import covering, is_covered, never_wrapped, wrap_overrides
+from .._parts import Part
 from ..models import ParametersSchema, ToolSchema
 from ._approval import NeedsApproval
 from ._result_text import result_text
@@ -60,7 +61,7 @@ class StreamTool(Tool, Protocol):
     ) -> AsyncGenerator[Any, None]: ...
 
 
-class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
+class BaseTool(ABC, ComponentBase[Any], Part, Generic[ArgsT, ReturnT]):
     """A tool whose arguments are a pydantic model. Subclasses write `run`."""
 
     component_type = "tool"
@@ -162,6 +163,14 @@ class BaseTool(ABC, ComponentBase[Any], Generic[ArgsT, ReturnT]):
     def _greenroom_keeps_state(self) -> bool:
         """Its class says so, even while the state is empty."""
         return type(self).save_state_json is not BaseTool.save_state_json
+
+    async def _greenroom_is_private(self) -> bool:
+        return self._greenroom_keeps_state()
+
+    async def _greenroom_state(self) -> Mapping[str, Any]:
+        return (
+            await snapshot_of(self) if isinstance(self, Snapshotted) else thaw(await self.save_state_json())
+        )
 
     async def save_state_json(self) -> Mapping[str, Any]:
         return {}

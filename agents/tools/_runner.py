@@ -79,6 +79,9 @@ class TaskRunnerTool(BaseStreamTool[TaskRunnerToolArgs, AnyMessage, TaskResult],
         runner = self._greenroom_runner
         await (runner.reset() if isinstance(runner, Team) else runner.on_reset(CancellationToken()))
 
+    async def _greenroom_release(self) -> None:
+        await self._greenroom_runner.close()
+
     async def snapshot(self) -> Snapshot:
         return await snapshot_of(self._greenroom_runner)
 

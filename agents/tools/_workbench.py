@@ -10,10 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import ComponentBase, ConversationError, Scope, Step
+from greenroom.state import ComponentBase, ConversationError, Scope, Step, snapshot_of
 from greenroom.state._internal import Record
 
 from .._overrides import M, Method, covering, is_covered, wrap_overrides
+from .._parts import Resource
 from ..models import Image, ToolSchema
 from ._approval import NeedsApproval
 from ._call import Call, explain, text_of
@@ -65,7 +66,7 @@ class ToolOverride(_Deferred):
     description: str | None = None
 
 
-class Workbench(ABC, ComponentBase[Any]):
+class Workbench(ABC, ComponentBase[Any], Resource):
     """In a conversation, every subclass's listings and calls are recorded, with no code of its own."""
 
     component_type = "workbench"
@@ -107,6 +108,9 @@ class Workbench(ABC, ComponentBase[Any]):
 
     @abstractmethod
     async def load_state(self, state: Mapping[str, Any]) -> None: ...
+
+    async def _greenroom_state(self) -> Mapping[str, Any]:
+        return await snapshot_of(self)
 
     def _greenroom_tool_named(self, name: str) -> object:
         """The tool behind a name, if the workbench is made of tools."""

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
+from greenroom.agents._internal import Part
 from greenroom.agents.messages import AnyMessage, StopMessage
 from greenroom.agents.models import RequestUsage
 from greenroom.runtime import CancellationToken
@@ -16,7 +18,7 @@ class TerminatedException(BaseException):
     """A condition that has fired was called again before a reset."""
 
 
-class TerminationCondition(ABC, ComponentBase[Any]):
+class TerminationCondition(ABC, ComponentBase[Any], Part):
     """Sees the task, then each turn's messages, and says when the run should end.
 
     A condition may define async `save_state` and `load_state`, to keep its progress in a state saved
@@ -24,6 +26,7 @@ class TerminationCondition(ABC, ComponentBase[Any]):
     """
 
     component_type = "termination"
+    _is_taken = False
 
     @property
     @abstractmethod
@@ -41,6 +44,18 @@ class TerminationCondition(ABC, ComponentBase[Any]):
 
     def __or__(self, other: "TerminationCondition") -> "TerminationCondition":
         return OrTerminationCondition(self, other)
+
+    def _for_team(self) -> "TerminationCondition":
+        """The condition that a new team is to use. A built-in one gives each team its own count."""
+        return self
+
+    async def _greenroom_is_private(self) -> bool:
+        return not self._is_built_in
+
+    @property
+    def _is_built_in(self) -> bool:
+        """A subclass may hold anything, so it can't be copied."""
+        return type(self).__module__.rpartition(".")[0] == __package__
 
     def _begin(self, external_stop: CancellationToken | None) -> None:
         """A run starts. Cancelling `external_stop`, if there is one, ends it without waiting for a person."""
@@ -101,6 +116,13 @@ class _Combination(TerminationCondition):
         self._stops = [(source, reason) for source, reason in state["stops"]]
         for condition, part in zip(self._conditions, state["conditions"], strict=True):
             await condition.load_state(part)
+
+    def _for_team(self) -> TerminationCondition:
+        if not self._is_built_in:
+            return self
+        own, self._is_taken = copy(self) if self._is_taken else self, True
+        own._conditions, own._stops = tuple(each._for_team() for each in self._conditions), []
+        return own
 
     def _spend(self, usage: RequestUsage) -> None:
         for condition in self._conditions:

@@ -4,6 +4,7 @@ import inspect
 import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import copy
 from typing import Any, ClassVar
 
 from greenroom.agents.messages import (
@@ -51,6 +52,13 @@ class _Counting(TerminationCondition):
 
     async def reset(self) -> None:
         _Counting.__init__(self)
+
+    def _for_team(self) -> TerminationCondition:
+        if not (self._is_taken and self._is_built_in):
+            self._is_taken = True
+            return self
+        _Counting.__init__(own := copy(self))
+        return own
 
     async def save_state(self) -> Mapping[str, Any]:
         return {"fired": self._fired, **self._counts}
@@ -125,13 +133,13 @@ class CostTermination(_Counting):
         if not max_usd > 0:
             raise ValueError(f"max_usd must be greater than 0, not {max_usd}")
         self._max_usd = max_usd
-        self._unreported: list[RequestUsage] = []
+        self._unreported: tuple[RequestUsage, ...] = ()
 
     def _spend(self, usage: RequestUsage) -> None:
-        self._unreported.append(usage)
+        self._unreported += (usage,)
 
     async def _reason(self, messages: Messages) -> str | None:
-        own, self._unreported = [(usage, "the team") for usage in self._unreported], []
+        own, self._unreported = [(usage, "the team") for usage in self._unreported], ()
         for usage, source in [*((each.models_usage, each.source) for each in messages), *own]:
             if usage is None or usage.is_empty:
                 continue
@@ -190,6 +198,9 @@ class ExternalTermination(_Counting):
 
     def _stop_kind(self) -> StopKind:
         return "external"
+
+    def _for_team(self) -> TerminationCondition:
+        return self  # a copy would not hear `set`
 
     async def reset(self) -> None:
         await super().reset()

@@ -1,7 +1,7 @@
 """A team whose every turn and step is committed to a store."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from datetime import timedelta
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from greenroom.state._internal import in_context, seconds
 from greenroom.state.journal._internal import checked_about, checked_signal
 
 from .._team import BaseGroupChat, engine_of
+from ._apart import kept_apart
 from ._recorded_run import Options, RecordedRun
 from ._redeploy import Upgrade, load_into
 from ._wind_up import wind_up
@@ -179,6 +180,7 @@ class Conversation:
     async def _open(self) -> None:
         async with AsyncExitStack() as stack:
             journal = await stack.enter_async_context(self._store.journal(self.id, keep=self._keeps_journal))
+            await stack.enter_async_context(self._kept_apart(journal))
             if self._about:
                 journal.describe(self._label, self._about.get("owner"), self._about.get("context"))
             if journal.state and journal.state is not self._loaded:
@@ -186,6 +188,9 @@ class Conversation:
                     await self._fit(journal, thaw(journal.state) if self._keeps_journal else journal.state)
             self._opened, self._stack = journal, stack.pop_all()
         self._engine.around_load = self._recording_load
+
+    def _kept_apart(self, journal: Journal) -> AbstractAsyncContextManager[None]:
+        return kept_apart(self.team, journal, self._about.get("owner"))
 
     async def _fit(self, journal: Journal, state: Mapping[str, Any]) -> None:
         self._engine.around_load = None

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -51,6 +51,9 @@ class HostedChat(Conversation):
     @property
     def journal(self) -> Journal:
         return self._journal
+
+    def _kept_apart(self, journal: Journal) -> AbstractAsyncContextManager[None]:
+        return nullcontext()  # its team was checked as the factory made it
 
 
 class Chats:

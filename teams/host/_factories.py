@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
+from greenroom.agents._internal import make
 from greenroom.state import current_context
 from greenroom.state._internal import in_context
 from greenroom.state.journal._internal import team_of
 
-from .._team import BaseGroupChat
+from .._team import BaseGroupChat, engine_of
 from ._errors import UnknownTeamError
 
 Factory = Callable[..., BaseGroupChat | Awaitable[BaseGroupChat]]
@@ -52,7 +54,12 @@ def needs_context(factory: Factory) -> bool:
 
 
 async def call_factory(factory: Factory, context: Mapping[str, Any] | None) -> Any:
-    """One that requires an argument is given a copy of the context."""
+    """One that requires an argument is given a copy of the context.
+
+    Closing the team also stops the workbenches and executors that the factory has made.
+    """
     with in_context(context):
-        made = factory(current_context()) if needs_context(factory) else factory()
-        return await made if inspect.isawaitable(made) else made
+        made, release = await make(partial(factory, current_context()) if needs_context(factory) else factory)
+    if isinstance(made, BaseGroupChat):
+        engine_of(made).after_close = release
+    return made

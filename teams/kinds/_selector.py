@@ -201,6 +201,7 @@ class SelectorGroupChat(BaseGroupChat):
             model_client_streaming,
             shown=options.get("emit_team_events", False),
         )
+        self.__context = context  # where a check for shared parts finds it
         names = [each.name for each in participants]
         policy = _Selector(names, judge, allow_repeated_speaker, selector_func, candidate_func)
         super().__init__(participants, policy, **options)

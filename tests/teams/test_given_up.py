@@ -98,14 +98,14 @@ async def test_an_error_in_a_team_with_no_store_keeps_the_calls_and_hears_the_ta
 
 async def test_a_remote_agent_is_reminded_of_its_calls(store):
     shop = Shop()
-    clerk = clerk_of(shop, paying(1), DOWN, "Done")
+    first, clerk = clerk_of(shop, paying(1), DOWN), clerk_of(shop, "Done")
+    made = [first, clerk_of(shop), clerk]  # for the turn, for winding it up, and for the next
     async with LocalRuntime() as runtime:
-        await RemoteAgent.host(runtime, "clerk", lambda: clerk)
+        await RemoteAgent.host(runtime, "clerk", lambda: made.pop(0))
         async with Conversation(solo(RemoteAgent("clerk", runtime)), store, "t") as chat:
             with pytest.raises(AgentError):
                 await chat.run(task="Go")
             await chat.abandon()
-            await clerk.on_reset(None)
             await chat.run(task="Any news?")
     assert "cut short, after these calls" in last_prompt(clerk)
     assert "paid 1" in last_prompt(clerk)

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from greenroom.agents import ChatAgent
+from greenroom.agents import ChatAgent, SharedStateError
 from greenroom.state import ComponentLoader, StateError, read_file
 from greenroom.teams import BaseGroupChat, RoundRobinGroupChat
 from greenroom.teams._internal import Upgrade, call_factory, needs_context
@@ -37,10 +37,10 @@ def load_upgrade(name: str | None) -> Upgrade | None:
 
 
 async def load_factories(names: list[str]) -> dict[str, Callable[..., Any]]:
-    """Each that needs no context is called once, so that one that is broken stops a server from starting."""
+    """Each that needs no context is tried, so that one that is broken stops a server from starting."""
     factories = _find_factories(names)
     for name, factory in zip(names, factories.values(), strict=True):
-        if not needs_context(factory):
+        for _ in range(0 if needs_context(factory) else 2):  # the second call shows what it shares
             await (await _build(name, factory, None)).close()
     return factories
 
@@ -119,6 +119,8 @@ def _import_file(path: Path) -> ModuleType:
 def _blaming(name: str) -> Iterator[None]:
     try:
         yield
+    except SharedStateError as error:
+        raise TeamCodeError(f"{name}: {error}") from None
     except (Exception, SystemExit) as error:
         raise TeamCodeError(f"{name} raised {type(error).__name__}: {error}") from error
 

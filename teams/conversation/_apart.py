@@ -1,0 +1,77 @@
+"""Keeps conversations that you open yourself from sharing a part. A host checks its factories instead."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
+
+import anyio
+
+from greenroom.agents._internal import Notes, Part, SharedStateError, parts_of, title_of
+from greenroom.state import Journal, thaw
+
+from .._team import BaseGroupChat
+
+
+@dataclass(slots=True)
+class _Use:
+    """The last conversation that a part was in."""
+
+    team: ref[BaseGroupChat]
+    id: str
+    owner: str | None
+    blank: Any
+    """The part's state before it had been in any conversation."""
+    left: Any = None
+    is_open: bool = True
+
+
+_uses = Notes[_Use]()
+
+
+@asynccontextmanager
+async def kept_apart(team: BaseGroupChat, journal: Journal, owner: str | None) -> AsyncIterator[None]:
+    """Raise `SharedStateError` if a part is in another conversation, or holds what another has left in it.
+
+    One team may go on from one conversation to the next of the same owner, which is how a state is moved.
+    """
+    owner = owner or journal.head.owner
+    parts = [part for part in parts_of(team) if await part._greenroom_is_private()]
+    taken: list[tuple[Part, _Use]] = []
+    for part in parts:
+        if (last := _uses.get(part)) and not last.is_open:
+            is_resumed = bool(journal.state) and last.id == journal.id  # so the load replaces all it holds
+            if last.owner != owner or not (is_resumed or last.team() is team):
+                await _require_cleared(part, last)
+        blank = last.blank if last else await _state_of(part)
+        taken.append((part, _Use(ref(team), journal.id, owner, blank)))
+    # Nothing is awaited from here on, so of two that open at once the second is refused.
+    for part in parts:
+        if (last := _uses.get(part)) and last.is_open:
+            raise SharedStateError(
+                f"Another conversation, which is still open, has {title_of(part)}. "
+                "Give each conversation its own."
+            )
+    for part, use in taken:
+        _uses.set(part, use)
+    try:
+        yield
+    finally:
+        with anyio.CancelScope(shield=True):
+            for part, use in taken:
+                use.left, use.is_open = await _state_of(part), False
+
+
+async def _require_cleared(part: Part, last: _Use) -> None:
+    if thaw(await _state_of(part)) == thaw(last.left) != thaw(last.blank):
+        raise SharedStateError(
+            f"What another conversation left in {title_of(part)} would reach this one. "
+            "Give each conversation its own, or reset it first."
+        )
+
+
+async def _state_of(part: Part) -> Any:
+    with suppress(Exception):  # the conversation reports a state that can't be saved, when it saves it
+        return await part._greenroom_state()
+    return None
