@@ -6,12 +6,14 @@ from ._parts import Notes, Part, SharedStateError, make, parts_of, title_of
 from ._waits import gives_turn_up, open_ended_wait, waits_end_with
 from .models._meter import metering, unreported
 from .tools._call import text_of
+from .tools._errors import explain
 
 __all__ = [
     "CallNote",
     "Notes",
     "Part",
     "SharedStateError",
+    "explain",
     "gives_turn_up",
     "is_reminder",
     "listed",

@@ -14,8 +14,8 @@ from greenroom.runtime import (
     MessageContext,
 )
 from greenroom.runtime._internal import EffectKey, outside_turn
-from greenroom.state import BaseState, Scope, Step, idempotency_key, thaw
-from greenroom.state._internal import record
+from greenroom.state import BaseState, Scope, Step, current_context, idempotency_key, thaw
+from greenroom.state._internal import in_context, is_hosted, record
 
 from ._call_log import note_call
 from ._chat_agent import BaseChatAgent, take_turn
@@ -74,7 +74,8 @@ class RemoteAgent(BaseChatAgent):
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> Response:
         step = Step.begin("step", self.name, lambda: [[each.source, each.to_text()] for each in messages])
-        request = {"state": self._state, "messages": [message.dump() for message in messages]}
+        request: dict[str, Any] = {"state": self._state, "messages": [message.dump() for message in messages]}
+        request["is_hosted"] = is_hosted()  # a cluster's worker can't see the conversation
         if not isinstance(self._runtime, LocalRuntime):
             # A cluster's actor takes one turn at a time, and is dropped when it idles.
             key = f"{step.recorder.conversation}/{step.actor}" if step else self._key
@@ -124,7 +125,8 @@ class _Host(BaseAgent):
         try:
             if message["state"] is not None:
                 await agent.load_state(thaw(message["state"]))
-            response = await take_turn(agent, heard, ctx.cancellation_token, _drop)
+            with in_context(current_context(), message.get("is_hosted", False)):
+                response = await take_turn(agent, heard, ctx.cancellation_token, _drop)
             said = [*(response.inner_messages or ()), response.chat_message]
             return {"state": thaw(await agent.save_state()), "messages": [each.dump() for each in said]}
         finally:

@@ -1,6 +1,6 @@
 """What other layers need of this one. None of it is promised to users."""
 
-from ._context import in_context
+from ._context import Setting, in_context, is_hosted
 from ._edit import edit_message, edit_state
 from ._patch import diff
 from .components._code import read_function, write_function
@@ -21,6 +21,7 @@ __all__ = [
     "Constructor",
     "Entry",
     "Record",
+    "Setting",
     "StepLog",
     "ancestors",
     "as_effect",
@@ -31,6 +32,7 @@ __all__ = [
     "edit_state",
     "find",
     "in_context",
+    "is_hosted",
     "lookup",
     "may_borrow_secrets",
     "name_of",

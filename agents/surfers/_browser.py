@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from playwright.async_api import BrowserContext, Error, Locator, Page, Request, async_playwright
 from playwright.async_api import TimeoutError as PlaywrightTimeoutError
 
+from ..tools import ToolError
 from ._downloads import Downloads
 from ._guard import AddressPolicy
 from ._outline import Outline
@@ -33,7 +34,7 @@ _ELEMENT_SECONDS = 10
 _HIDE = "frame => frame.animate({visibility: 'hidden'}, {fill: 'forwards'})"  # leaves the DOM as it is
 
 
-class BrowserGoneError(RuntimeError):
+class BrowserGoneError(ToolError):
     """The browser did not start, or no longer answers."""
 
 

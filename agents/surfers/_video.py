@@ -15,7 +15,7 @@ from ..tools import BaseTool, FunctionTool
 from . import _video_tools as video
 from ._folder import Folder
 from ._transcribers import LocalTranscriber, Transcriber
-from ._viewer import LoopOptions
+from ._viewer import LoopOptions, worded_for_the_model
 
 _DESCRIPTION = "Answers questions about local videos, from their pictures and from what is said in them."
 _SYSTEM_MESSAGE = (
@@ -76,10 +76,10 @@ class _Confined(FunctionTool):
         self._folder = folder
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
-        paths = {name: self._folder.locate(value) for name, value in args if name.endswith("_path")}
         ended = CancellationToken()  # tells the function's thread to stop, however the call is cancelled
         try:
-            with cancellation_token.scope():
+            with cancellation_token.scope(), worded_for_the_model():
+                paths = {name: self._folder.locate(value) for name, value in args if name.endswith("_path")}
                 return await super().run(args.model_copy(update=paths), ended)
         finally:
             ended.cancel()

@@ -1,18 +1,19 @@
 """What the surfers share: their options, and tools that move one viewer from place to place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypedDict, TypeVar
 
 import anyio
 from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import Snapshot
+from greenroom.state import ConversationError, Snapshot
 
 from .._handoff import Handoff
 from ..context import ChatCompletionContext
 from ..memory import Memory
-from ..tools import FunctionTool, StaticWorkbench
+from ..tools import FunctionTool, StaticWorkbench, ToolError
 
 PlaceT = TypeVar("PlaceT", bound=BaseModel)
 
@@ -53,10 +54,26 @@ class Viewer(StaticWorkbench, Generic[PlaceT]):
         self.place = self._start.model_validate(state)
 
 
+@contextmanager
+def worded_for_the_model() -> Iterator[None]:
+    """A surfer's own refusals, such as "There is no such file", are what the model needs to go on."""
+    try:
+        yield
+    except (ValueError, LookupError, OSError) as error:
+        # An error that has a number is the system's, and may name a path outside the surfer's folder.
+        if isinstance(error, ConversationError) or getattr(error, "errno", None) is not None:
+            raise
+        raise ToolError(str(error) or type(error).__name__) from error
+
+
 class _Action(FunctionTool):
     def __init__(self, action: Callable[..., Any], viewer: Viewer[Any]) -> None:
         super().__init__(action, action.__doc__ or "")
         self._viewer = viewer
+
+    async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
+        with worded_for_the_model():
+            return await super().run(args, cancellation_token)
 
     async def run_json(
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None

@@ -7,6 +7,7 @@ from greenroom.runtime import load_on_use
 from ..models import ParametersSchema, ToolSchema
 from ._approval import NotApprovedError
 from ._base import BaseStreamTool, BaseTool, BaseToolWithState, StreamTool, Tool
+from ._errors import ToolError
 from ._function import FunctionTool
 from ._runner import AgentTool, TeamTool
 from ._static import StaticStreamWorkbench, StaticWorkbench
@@ -45,6 +46,7 @@ __all__ = [
     "TextResultContent",
     "Tool",
     "ToolAgent",
+    "ToolError",
     "ToolException",
     "ToolExecutionException",
     "ToolNotFoundException",

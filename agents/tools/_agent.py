@@ -27,6 +27,7 @@ from ..models import (
     ToolSchema,
 )
 from ._base import Tool
+from ._errors import report
 from ._workbench import refuse_call
 
 
@@ -90,7 +91,7 @@ class ToolAgent(RoutedAgent):
         except ConversationError:
             raise
         except Exception as error:
-            raise ToolExecutionException(id, f"Error: {error}", name) from error
+            raise ToolExecutionException(id, f"Error: {report(name, error, tool)}", name) from error
         return FunctionExecutionResult(content=text, name=name, call_id=id, is_error=False)
 
 

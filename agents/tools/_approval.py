@@ -14,10 +14,12 @@ from greenroom.runtime import call_function
 from greenroom.state import Approval, Step
 from greenroom.state._internal import seconds
 
+from ._errors import ToolError, explain
+
 NeedsApproval = bool | Callable[..., bool | Awaitable[bool]]
 
 
-class NotApprovedError(PermissionError):
+class NotApprovedError(ToolError, PermissionError):
     """A tool that needs approval did not get it, and was not run."""
 
 
@@ -79,7 +81,8 @@ class Gate:
         """The tool's own checks go further than its schema, by which the edit was taken."""
         assert self._step is not None
         self._describe(self._step)
-        self._step.ask_again("approval", f"The tool refused the edited arguments: {problem}\nRun {title}?")
+        why = explain(problem, self._tool)
+        self._step.ask_again("approval", f"The tool refused the edited arguments: {why}\nRun {title}?")
 
     @property
     def _ask(self) -> Mapping[str, Any] | None:

@@ -156,6 +156,10 @@ class BaseTool(ABC, ComponentBase[Any], Part, Generic[ArgsT, ReturnT]):
         call = None if is_covered(self) else ToolCall(self, args)
         return call, cache(lambda: self._args_type.model_validate(call.arguments if call else args))
 
+    def _greenroom_arguments_title(self) -> str:
+        """The `title` of a `ValidationError` that is about this tool's arguments."""
+        return self._args_type.model_config.get("title") or self._args_type.__name__
+
     def _greenroom_state_holder(self) -> object:
         """Calls of tools that share a holder take turns."""
         return self

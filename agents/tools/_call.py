@@ -21,9 +21,10 @@ from .._call_log import note_call
 from .._overrides import covering
 from ..messages import AnyMessage, MessageFactory, ModelClientStreamingChunkEvent
 from ._approval import Gate, NotApprovedError
+from ._errors import YIELDED, explain
 from ._result_text import result_text
 
-_END, _YIELDED = object(), "_greenroom_yielded"
+_END = object()
 _owners: ContextVar[tuple[object, ...]] = turn_local("greenroom.call_owners", ())
 
 
@@ -100,7 +101,7 @@ class Call(ABC):
             try:
                 settled = await self._settle(check)
             except Exception as error:
-                for dump in getattr(error, _YIELDED, {}).get("messages", ()):
+                for dump in getattr(error, YIELDED, {}).get("messages", ()):
                     yield MessageFactory().create(dump)
                 raise
             if settled:
@@ -120,7 +121,7 @@ class Call(ABC):
         except Exception as error:
             if items:  # on the error, so that they are recorded with it
                 texts = [result_text(item) for item in items if not isinstance(item, AnyMessage)]
-                vars(error)[_YIELDED] = {"texts": texts, "messages": _messages_among(items)}
+                vars(error)[YIELDED] = {"texts": texts, "messages": _messages_among(items)}
             raise
 
     @abstractmethod
@@ -173,7 +174,7 @@ class Call(ABC):
                 yield
         except Exception as error:
             if not isinstance(error, ConversationError):
-                self._note.end(explain(error), failed=True)
+                self._note.end(explain(error, self._tool), failed=True)
             raise
 
     async def _settle(self, check: Callable[[], Any] | None) -> list[Any] | None:
@@ -279,16 +280,6 @@ class Call(ABC):
             await (step.fail(error) if step.kind == "tool" else step.lose(error))
             raise
         await step.commit(data)
-
-
-def explain(error: BaseException) -> str:
-    """A failure, for the model."""
-    text = str(error) or type(error).__name__
-    if isinstance(error, ExceptionGroup):
-        text = "\n".join(map(explain, error.exceptions))
-    if earlier := getattr(error, _YIELDED, {}).get("texts"):
-        return "\n".join([*earlier, f"Then it failed: {text}"])
-    return text
 
 
 def text_of(record: Record) -> str:

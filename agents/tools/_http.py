@@ -16,6 +16,7 @@ from greenroom.runtime import CancellationToken
 from ..messages import schema_to_pydantic_model
 from ..models import ParametersSchema, ToolSchema
 from ._base import BaseTool
+from ._errors import ToolError, ToolTimeoutError, ToolValueError
 
 _HOST = re.compile(r"[\w.-]+|[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*")  # a name, IPv4 or IPv6
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -75,7 +76,7 @@ class HttpTool(BaseTool[BaseModel, Any]):
             if self.__method in ("GET", "DELETE"):
                 return await self.__request(path + _query(rest), None)
             return await self.__request(path, rest)
-        raise TimeoutError(f"{self.__origin} did not answer within {self.__timeout:g} seconds")
+        raise ToolTimeoutError(f"{self.__origin} did not answer within {self.__timeout:g} seconds")
 
     async def __request(self, target: str, body: dict[str, Any] | None) -> Any:
         import httpx2
@@ -89,18 +90,22 @@ class HttpTool(BaseTool[BaseModel, Any]):
                 async for chunk in response.aiter_bytes():
                     data += chunk
                     if len(data) > self.__max_response_size:
-                        raise ValueError(f"The reply is over the limit of {self.__max_response_size:,} bytes")
+                        raise ToolValueError(
+                            f"The reply is over the limit of {self.__max_response_size:,} bytes"
+                        )
         except httpx2.HTTPError as error:
             raise ConnectionError(f"The request to {self.__origin} failed: {error!r}") from error
         text = data.decode(response.encoding or "utf-8", "replace").removeprefix("\ufeff")
         if not response.is_success:
-            raise RuntimeError(f"HTTP {response.status_code} {response.reason_phrase}: {_excerpt(text)}")
+            raise ToolError(f"HTTP {response.status_code} {response.reason_phrase}: {_excerpt(text)}")
         if not self.__returns_json:
             return text
         try:
             return json.loads(text) if text else None
         except ValueError:
-            raise ValueError(f"The request succeeded, but its reply is not JSON: {_excerpt(text)}") from None
+            raise ToolValueError(
+                f"The request succeeded, but its reply is not JSON: {_excerpt(text)}"
+            ) from None
 
 
 @cache
@@ -152,7 +157,7 @@ def _fill_path(template: str, arguments: dict[str, Any]) -> tuple[str, dict[str,
         text = "" if arguments.get(name) is None else _text(arguments[name])
         # Some servers decode a path before they resolve its dots, so escaping the slashes is not enough.
         if not text or {".", ".."} & set(re.split(r"[/\\]", text)):
-            raise ValueError(f"{name} goes in the path, so it cannot be empty, or have . or .. as a part")
+            raise ToolValueError(f"{name} goes in the path, so it cannot be empty, or have . or .. as a part")
         return quote(text, safe="")
 
     used = _PLACEHOLDER.findall(template)

@@ -15,6 +15,7 @@ from greenroom.state._internal import find, name_of, need_trust
 
 from ..models import ParametersSchema, ToolSchema
 from ._base import BaseTool
+from ._errors import ToolError
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool as LangChainTool
@@ -56,13 +57,21 @@ class LangChainToolAdapter(BaseTool[BaseModel, Any], Component[_Config]):
         parameters = cast(ParametersSchema, self.__json_schema)
         return ToolSchema(name=self.name, description=self.description, parameters=parameters, strict=False)
 
+    def _greenroom_arguments_title(self) -> str:
+        return str(getattr(self._langchain_tool.args_schema, "__name__", ""))
+
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
+        from langchain_core.tools import ToolException
+
         tool, arguments = self._langchain_tool, args.model_dump()
         if not isinstance(tool.args_schema, dict):  # an injected argument is not the model's to give
             shown = self.__json_schema["properties"]
             arguments = {name: value for name, value in arguments.items() if name in shown}
-        with cancellation_token.scope():
-            return await call_function(partial(tool.arun if _is_async(tool) else tool.run, arguments))
+        try:
+            with cancellation_token.scope():
+                return await call_function(partial(tool.arun if _is_async(tool) else tool.run, arguments))
+        except ToolException as error:  # LangChain's own class for text that is meant for the model
+            raise ToolError(str(error)) from error
 
     def _to_config(self) -> _Config:
         tool = self._langchain_tool

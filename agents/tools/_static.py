@@ -12,7 +12,7 @@ from ..messages import BaseMessage
 from ..models import ToolSchema
 from ._approval import NeedsApproval
 from ._base import BaseTool
-from ._call import explain
+from ._errors import report
 from ._pictures import pictured
 from ._runner import TaskRunnerTool
 from ._workbench import ToolOverride, ToolResult, Workbench, left_to_tools, result_of
@@ -59,7 +59,7 @@ class StaticWorkbench(Snapshotted, Workbench):
             )
             return _success(name, tool, value)
         except Exception as error:
-            return _failure(name, error)
+            return _failure(name, error, tool)
 
     async def start(self) -> None:
         """There is nothing to start."""
@@ -131,7 +131,7 @@ class StaticStreamWorkbench(StaticWorkbench):
                         held.append(item)
             result = _success(name, tool, item)
         except Exception as error:
-            result = _failure(name, error)
+            result = _failure(name, error, tool)
         yield result
 
 
@@ -139,7 +139,7 @@ def _success(name: str, tool: BaseTool[Any, Any], value: Any) -> ToolResult:
     return result_of(name, pictured(value) or [tool.return_value_as_string(value)])
 
 
-def _failure(name: str, error: Exception) -> ToolResult:
+def _failure(name: str, error: Exception, tool: object = None) -> ToolResult:
     if isinstance(error, ConversationError):
         raise error
-    return result_of(name, [explain(error)], is_error=True)
+    return result_of(name, [report(name, error, tool)], is_error=True)

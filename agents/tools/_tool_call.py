@@ -11,6 +11,7 @@ from greenroom.state._internal import Record
 from .._log_events import ToolCallEvent, log_event
 from .._overrides import is_covered
 from ._call import Call, text_of
+from ._errors import ToolError
 from ._pictures import Content, pictured
 
 _read_back: ContextVar[tuple[object, object, str]] = ContextVar("read_back", default=(None, None, ""))
@@ -45,7 +46,7 @@ class ToolCall(Call):
 
     def _load(self, record: Record) -> Any:
         if record.get("is_error"):
-            raise RuntimeError(text_of(record))
+            raise ToolError(text_of(record))
         try:
             seen = "seen" in record
             value = (

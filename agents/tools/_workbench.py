@@ -17,7 +17,8 @@ from .._overrides import M, Method, covering, is_covered, wrap_overrides
 from .._parts import Resource
 from ..models import Image, ToolSchema
 from ._approval import NeedsApproval
-from ._call import Call, explain, text_of
+from ._call import Call, text_of
+from ._errors import ToolError, report
 
 
 class _Deferred(BaseModel):
@@ -153,7 +154,7 @@ class _WorkbenchCall(Call):
         return ToolResult.model_validate(result)
 
     def _result_of(self, error: Exception) -> ToolResult:
-        return result_of(self._name, [explain(error)], is_error=True)
+        return result_of(self._name, [report(self._name, error, self._tool)], is_error=True)
 
     async def _save_state(self) -> Mapping[str, Any]:
         return await self._workbench.save_state()
@@ -170,7 +171,7 @@ class _Refusal(Call):
 
     async def settle(self, problem: str) -> ToolResult:
         def refuse() -> None:
-            raise LookupError(problem)
+            raise ToolError(problem)
 
         step = self._step
         if step and step.recorder.positional and step.entry is None:
@@ -195,7 +196,7 @@ class _Refusal(Call):
         return result.to_text("<image>")
 
     def _result_of(self, error: Exception) -> ToolResult:
-        return result_of(self._name, [explain(error)], is_error=True)
+        return result_of(self._name, [report(self._name, error, self._tool)], is_error=True)
 
     async def _save_state(self) -> Mapping[str, Any]:
         return {}

@@ -1,8 +1,10 @@
 """Where a conversation stands, as its records tell it. Readers and the writer share this reckoning."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .._context import Setting
 from .._snapshot import History
 from ..steps._ask import Ask
 from ..steps._log import STEP_RECORDS, Entry, Record, StepLog
@@ -49,6 +51,8 @@ class Head:
         self.rerun_of: str | None = None
         self.owner: str | None = None
         self.context: Record | None = None
+        self.is_hosted = False
+        self._task_context: Record | None = None  # if the latest task has its own
         self.born = 0.0
         """When it was opened, forked or first stored, which tells it from an earlier one of the same id."""
         self.messages, self.usage = 0, Usage()
@@ -74,6 +78,15 @@ class Head:
         self.deaths = 0
         """How many runs in a row have died with no progress, counting one that is under way."""
         self._status: Status = "idle"
+
+    @property
+    def setting(self) -> Setting:
+        """That of the latest task, in which any turn that follows it runs."""
+        return Setting(self.context_for(self._task_context), self.is_hosted)
+
+    def context_for(self, sent: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        """A task runs with the context that it was sent with, or else with the conversation's."""
+        return (self.context or {}) if sent is None else sent
 
     @property
     def open_asks(self) -> list[Record]:
@@ -136,6 +149,8 @@ class Head:
                 self._give_up(record, again=bool(turn_record.speakers or turn_record.log.entries))
                 if kind != "stop":
                     self.given_up = []
+                if kind == "task":
+                    self._task_context = record.get("context")
             case "run":
                 self._status, self.reason, self.ending = "running", None, None
                 self.deaths += 1
@@ -150,6 +165,7 @@ class Head:
                 self._status = "idle"
                 self._give_up(record, again=True)
             case "open" | "about":
+                self.is_hosted = record.get("hosted", self.is_hosted)
                 self.rerun_of = record.get("rerun_of", self.rerun_of)
                 self.label, self.born = record.get("label", self.label), self.born or record["at"]
                 self.owner, self.context = (

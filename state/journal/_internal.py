@@ -7,12 +7,13 @@ from ._open_turn import OpenTurn
 from ._playback import WindUp
 from ._requests import REQUEST, request_of
 from ._rerun import RerunJournal
-from ._timeline import Section, Timeline, prompt_of
+from ._timeline import Failure, Section, Timeline, failures_of, prompt_of
 from ._writer import checked_about, checked_signal
 
 __all__ = [
     "REQUEST",
     "DryRun",
+    "Failure",
     "OpenTurn",
     "RerunJournal",
     "Section",
@@ -21,6 +22,7 @@ __all__ = [
     "answer_fields",
     "checked_about",
     "checked_signal",
+    "failures_of",
     "host_type",
     "prompt_of",
     "request_of",

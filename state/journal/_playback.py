@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from .._compare import difference, gist
+from .._context import Setting
 from .._errors import ReplayError
 from ..steps._ask import AskKind, Suspended
 from ..steps._log import EFFECTS, Entry, Record, title
@@ -80,8 +81,9 @@ class Playback(WindUp):
     resumable = True
     follows_choices = False
 
-    def __init__(self, conversation: str, turn_record: TurnRecord) -> None:
+    def __init__(self, conversation: str, turn_record: TurnRecord, setting: Setting) -> None:
         super().__init__(conversation, turn_record)
+        self.setting = setting
         self.other_models: list[tuple[str, Record, Record]] = []
         """Each actor whose model or settings are not those on record, with those and today's."""
 

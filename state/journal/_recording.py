@@ -61,7 +61,14 @@ class Recording:
 
     @property
     def context(self) -> dict[str, Any]:
+        """The conversation's first, which serves for each task that has none of its own."""
         copy: dict[str, Any] = thaw(self._head.context or {})
+        return copy
+
+    @property
+    def task_context(self) -> dict[str, Any]:
+        """That of the latest task, with which an open turn carries on."""
+        copy: dict[str, Any] = thaw(self._head.setting.context)
         return copy
 
     @property
@@ -227,12 +234,14 @@ class Recording:
             head.absorb(record)
             if kind == "upgrade":  # an open turn went on from this state
                 yield Playback(
-                    self.id, TurnRecord(turn_record.turn, end={"kind": "load", "state": thaw(state)})
+                    self.id,
+                    TurnRecord(turn_record.turn, end={"kind": "load", "state": thaw(state)}),
+                    head.setting,
                 )
             if kind in BOUNDARIES or "state" in record:
-                yield Playback(self.id, turn_record)
+                yield Playback(self.id, turn_record, head.setting)
         if until is None and head.turn_record.has_begun:
-            yield Playback(self.id, head.turn_record)
+            yield Playback(self.id, head.turn_record, head.setting)
 
 
 def _answered(head: Head, record: Record) -> Answered:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from threading import Lock
 from typing import Any, Literal
 
+from greenroom.runtime._internal import load_error
+
 from .._errors import UnknownConversationError
 from ..steps._log import STEP_RECORDS, Entry, Record, StepLog
 from ._head import Head
@@ -128,6 +130,26 @@ def prompt_of(recording: Recording, number: int) -> Record:
         head.absorb(streams.expand(record, head.turn_record.log))
     call = streams.expand(records[-1], head.turn_record.log, whole=True)
     return {**call["input"], "reply": call.get("value")}
+
+
+@dataclass(slots=True)
+class Failure:
+    turn: int
+    actor: str
+    name: str
+    error: str
+    """The exception's class."""
+    text: str
+
+
+def failures_of(recording: Recording) -> list[Failure]:
+    return [
+        Failure(playback.turn, entry.actor, entry.name, type(error).__name__, str(error))
+        for playback in recording.playbacks()
+        for entry in playback.log.entries.values()
+        if entry.outcome and "error" in entry.outcome
+        for error in [load_error(entry.outcome["error"])]
+    ]
 
 
 def _replaces_thread(record: Record) -> bool:

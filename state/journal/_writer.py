@@ -97,11 +97,21 @@ class Journal:
         await self.flush()
 
     async def commit(
-        self, boundary: str, messages: Sequence[Any], snapshot: Snapshot, stop: tuple[str, str] | None
+        self,
+        boundary: str,
+        messages: Sequence[Any],
+        snapshot: Snapshot,
+        stop: tuple[str, str] | None,
+        context: Mapping[str, Any] | None = None,
     ) -> None:
-        """Commit a task, a turn or a stop. If the run ends here, `stop` is its kind and its reason."""
+        """Commit a task, a turn or a stop. If the run ends here, `stop` is its kind and its reason.
+
+        `context` is the one that a task was sent with.
+        """
         record: Record = {"kind": boundary, "messages": History(messages), "stop": stop and stop[1]}
         record |= request_of(messages) if boundary == "task" else {}
+        if boundary == "task" and context not in (None, self.head.context):
+            record["context"] = context
         self._note_state({**record, "stop_kind": stop[0]} if stop else record, snapshot)
         self._encoder.forget_messages()
         await (self.flush() if stop is None else self.end_run("idle", stop[1], stop[0]))

@@ -25,7 +25,7 @@ async def check(team: BaseGroupChat, recording: Recording, *, upgrade: Upgrade |
     try:
         await load_into(team, state, upgrade)
         if turn.turn_record.speakers:
-            with in_context(recording.context), suppress(Suspended):
+            with in_context(*recording._head.setting), suppress(Suspended):
                 await engine_of(team).result(_DryRun(turn))
             turn.finish_open()
     except (StateError, ConversationError, SpeakerError) as error:

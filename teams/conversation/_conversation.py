@@ -31,6 +31,7 @@ class Conversation:
     """
 
     _keeps_journal = False
+    _task_context: Mapping[str, Any] | None = None  # that a host's next task was sent with
     _retry: Callable[[Exception, int], float | None] | None = None
 
     def __init__(
@@ -184,7 +185,7 @@ class Conversation:
             if self._about:
                 journal.describe(self._label, self._about.get("owner"), self._about.get("context"))
             if journal.state and journal.state is not self._loaded:
-                with in_context(journal.head.context):
+                with in_context(*journal.head.setting):
                     await self._fit(journal, thaw(journal.state) if self._keeps_journal else journal.state)
             self._opened, self._stack = journal, stack.pop_all()
         self._engine.around_load = self._recording_load
@@ -266,7 +267,13 @@ class Conversation:
             self._run = run
 
         options = Options(
-            self._label, self._resumable, self._store.alone, begin, self._approval_timeout, self._retry
+            self._label,
+            self._resumable,
+            self._store.alone,
+            begin,
+            self._approval_timeout,
+            self._retry,
+            self._task_context,
         )
         run = RecordedRun(self.team, journal, options, messages, token, streaming=streaming, echo_task=echo)
         if stops:

@@ -34,6 +34,8 @@ class Options:
     approval_timeout: float | None
     retry: Callable[[Exception, int], float | None] | None
     """Given a run's error and how often it has been tried again, the seconds until the next try, if any."""
+    context: Mapping[str, Any] | None
+    """The one that the run's task was sent with."""
 
 
 class RecordedRun(Run):
@@ -68,8 +70,10 @@ class RecordedRun(Run):
         async with self._alone:
             await self._stop_if_deadly()
             journal.begin_run()
+            head = journal.head
+            context = head.context_for(self._options.context) if self.task else head.setting.context
             try:
-                with in_context(journal.head.context):
+                with in_context(context, head.is_hosted):
                     return self.result(await self._play(turns))
             finally:
                 self._turn.closed = True
@@ -168,7 +172,8 @@ class RecordedRun(Run):
     async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:
         self.is_ahead = True
         with anyio.CancelScope(shield=True):
-            await self._journal.commit(boundary, messages, await snapshot_of(self._team), stop)
+            snapshot = await snapshot_of(self._team)
+            await self._journal.commit(boundary, messages, snapshot, stop, self._options.context)
         self.is_ahead = False
         await super().commit(boundary, messages, stop)
         if boundary == "turn":

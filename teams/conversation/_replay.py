@@ -12,6 +12,7 @@ from greenroom.state._internal import in_context
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
 from .._team import BaseGroupChat, engine_of
+from ._recast import ContextFactory, Teams
 from ._recorded_run import take_identity
 from ._redeploy import load_into
 from ._replay_state import replay_state
@@ -26,30 +27,43 @@ async def replay(
     conversation: str | None = None,
     *,
     until: int | None = None,
+    factory: ContextFactory | None = None,
 ) -> ReplayResult:
     """Play a record on `team`, writing nothing, and raise `DivergenceError` where the team departs from it.
 
     `source` is a store, with the id of a `conversation`; a recording; a saved `TeamState`; or a file of
-    either. The team is left after turn `until`, or the last, ready to go on live.
+    either. The team is left after turn `until`, or the last, ready to go on live. `factory(context)`
+    builds the team for tasks that were sent with a context of their own, as their host did.
     """
     source = await read_record(team, source, conversation)
     if not isinstance(source, Recording):
         return await replay_state(team, source, until)
     await load_into(team, source.opening_state() or await team.save_state())
-    script, engine, result = _Script(source, until), engine_of(team), ReplayResult(messages=[])
+    async with Teams(team, source.context, factory) as teams:
+        result = await _play(teams, _Script(source, until), has_failed=source.status == "failed")
+        await teams.switch(source.context)
+    return result
+
+
+async def _play(teams: Teams, script: "_Script", *, has_failed: bool) -> ReplayResult:
+    result = ReplayResult(messages=[])
     while (first := script.turn) is not None:
         if script.end["kind"] in ("load", "abandon"):
-            await team.load_state(script.end["state"])
+            state = script.end["state"]
             script.advance()
+            # It is the next task's team that a state was upgraded for.
+            await teams.switch((script.turn or first).setting.context, state)
             continue
+        await teams.switch(first.setting.context)
+        team, engine = teams.current, engine_of(teams.current)
         task = engine.message_types.load(script.end["messages"]) if script.end["kind"] == "task" else []
         run = _ReplayRun(task, script)
         try:
-            with suppress(Suspended), in_context(source.context):
+            with suppress(Suspended), in_context(*first.setting):
                 result.stop_reason = (await engine.result(run)).stop_reason
         except Exception:
             script.check()
-            if not (script.turn and script.turn.is_open and source.status == "failed"):
+            if not (script.turn and script.turn.is_open and has_failed):
                 raise
         result.messages = [*result.messages, *run.result(None).messages]
         if script.turn is not None and script.turn.is_open and run.turn is script.turn:
@@ -128,13 +142,15 @@ class _ReplayRun(Run):
 
     def __init__(self, task: list[Any], script: _Script) -> None:
         super().__init__(task, None, streaming=False, echo_task=True)
-        self._script = script
+        self._script, self._setting = script, script.now.setting
         self.turn: Playback | None = None
         self.last_end: Mapping[str, Any] = {}
 
     async def proceed(self) -> bool:
         script = self._script
         if script.turn is None or script.end["kind"] in ("task", "load", "abandon"):
+            return False
+        if script.turn.setting != self._setting:  # a host took the conversation over here
             return False
         if script.is_cut_short and script.now.turn_record.speakers is None:
             self.external_stop.cancel()

@@ -6,8 +6,9 @@ from typing import NoReturn
 
 import anyio
 
-from greenroom.agents._internal import CallNote, text_of
+from greenroom.agents._internal import CallNote, explain, text_of
 from greenroom.agents.messages import AnyMessage
+from greenroom.runtime._internal import load_error
 from greenroom.state import Journal, Snapshot, Suspended, snapshot_of
 from greenroom.state._internal import Entry, in_context
 from greenroom.state.journal._internal import WindUp
@@ -27,12 +28,14 @@ async def wind_up(team: BaseGroupChat, journal: Journal) -> Snapshot | None:
         return None
     turn = WindUp(journal.id, record)
     # Any error may come, since the code may have changed.
-    with anyio.move_on_after(_PATIENCE), suppress(Suspended, Exception), in_context(journal.head.context):
+    with anyio.move_on_after(_PATIENCE), suppress(Suspended, Exception), in_context(*journal.head.setting):
         await engine.result(_WindUpRun(turn))
     turn.closed = True
     missed = [entry for entry in turn.claims.left_over() if _is_call(entry)]
     for name in record.speakers or ():
-        engine.remind(name, [_note(entry) for entry in missed if entry.actor.partition("/")[0] == name])
+        with in_context(*journal.head.setting):
+            notes = [_note(entry) for entry in missed if entry.actor.partition("/")[0] == name]
+        engine.remind(name, notes)
     return await snapshot_of(team)
 
 
@@ -68,7 +71,7 @@ def _note(entry: Entry) -> CallNote:
     note = CallNote(entry.name, json.dumps(entry.input, ensure_ascii=False), started=entry.has_happened)
     match entry.outcome:
         case {"error": error}:
-            note.end(error["text"], failed=True)
+            note.end(explain(load_error(error)), failed=True)
         case {"value": {"output": str(output)}}:
             note.end(output)
         case {"value": value}:

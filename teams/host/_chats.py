@@ -1,6 +1,7 @@
 """Builds a conversation's team for each run or, where loading it would be slow, keeps it for the next."""
 
 import random
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from greenroom.state import Journal, Store
 from ..conversation._conversation import Conversation
 from ..conversation._redeploy import Upgrade
 from ._factories import Factories
+from ._inbox import Item
 
 KEPT_FROM = 50  # turns. A shorter conversation loads in about the time that a turn takes
 MOST_KEPT = 32
@@ -46,7 +48,8 @@ class RetryPolicy:
 
 class HostedChat(Conversation):
     _keeps_journal = True
-    born = 0.0
+    built_for: tuple[float, Mapping[str, object]]
+    """When the conversation was born, since an id may be used again, and the context that the factory had."""
 
     @property
     def journal(self) -> Journal:
@@ -70,15 +73,20 @@ class Chats:
         self._kept: dict[str, HostedChat] = {}
 
     @asynccontextmanager
-    async def open(self, id: str, team: str) -> AsyncIterator[HostedChat]:
+    async def open(self, id: str, team: str, task: Item | None) -> AsyncIterator[HostedChat]:
+        """With a team for the context of `task` or, if there is none, of the task that it carries on."""
+        sent = task.data.get("context") if task else None
         async with self._store.journal(id, keep=True) as journal:
-            born, context = journal.head.born, journal.head.context
-        if id in self._kept and self._kept[id].born != born:
+            head = journal.head
+            born, context = head.born, head.context_for(sent) if task else head.setting.context
+        if id in self._kept and self._kept[id].built_for != (born, context):
             await self.forget(id)
         chat = self._kept.pop(id, None) or await self._build(id, team, context)
-        chat.born, is_worth_keeping = born, False
+        chat.built_for, chat._task_context, is_worth_keeping = (born, context), sent, False
         try:
             async with chat:
+                if not chat.journal.head.is_hosted:
+                    chat.journal.note({"kind": "about", "at": time.time(), "hosted": True})
                 yield chat
                 is_worth_keeping = chat.turns >= KEPT_FROM and chat.status != "failed"
         finally:

@@ -129,12 +129,14 @@ class TeamHost:
     ) -> None:
         """Give a conversation a task. A new one takes `team`, `owner` and `context` from this call.
 
+        The task runs with `context` or, if that is None, with the conversation's first.
         A task for one that is busy waits its turn, cancels the run (`"interrupt"`), or raises
         `ConversationBusyError` (`"reject"`). A repeat of an `idempotency_key` does nothing.
         """
         if if_busy not in ("queue", "interrupt", "reject"):
             raise ValueError(f'if_busy is "queue", "interrupt" or "reject", not {if_busy!r}')
-        item, about = _task_item(id, task, idempotency_key), checked_about(owner, context)
+        about = checked_about(owner, context)
+        item = _task_item(id, task, about.get("context"), idempotency_key)
         overview = (known := await self._find(id)) or await self._create(id, team, about)
         if team is not None and self._factories.find(overview.label) != team:
             raise UnknownTeamError(f"The conversation belongs to the team {overview.label!r}")
@@ -390,11 +392,11 @@ def _command_id(id: str, command: str, key: str | None) -> str:
     return request_id(id, None if key is None else f"{command}\n{key}")
 
 
-def _task_item(id: str, task: Task, key: str | None) -> Item:
+def _task_item(id: str, task: Task, context: Mapping[str, Any] | None, key: str | None) -> Item:
     if not (dumps := [dict(message.dump()) for message in task_messages(task)]):
         raise ValueError(
             "A task is text, a chat message or a list of them. To go on with none, use carry_on."
         )
     dumps[0]["metadata"] = {**dumps[0]["metadata"], REQUEST: request_id(id, key)}
     request, digest = request_of(dumps)["request"]
-    return Item(request, "task", {"messages": dumps}, digest)
+    return Item(request, "task", {"messages": dumps, "context": context}, digest)

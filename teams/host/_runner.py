@@ -185,7 +185,9 @@ class Runner:
 
     async def _with_team(self, verb: str, item: Item | None) -> None:
         try:
-            async with self._services.chats.open(self.id, self._team) as chat:
+            async with self._services.chats.open(
+                self.id, self._team, item if verb == "task" else None
+            ) as chat:
                 self.chat = chat
                 try:
                     await self._work_in(chat, verb, item)

@@ -11,7 +11,8 @@ from greenroom.runtime import CancellationToken, needs_extra
 
 from ...models import ToolSchema
 from .._base import BaseTool
-from ._connection import Connection, all_pages
+from .._errors import ToolError
+from ._connection import Connection, all_pages, call_tool
 from ._content import blocks_of, describe, tool_result, tool_schema
 from ._params import McpServerParams, SseServerParams, StdioServerParams, StreamableHttpServerParams
 
@@ -61,12 +62,12 @@ class McpToolAdapter(BaseTool[McpArguments, "list[types.ContentBlock]"]):
         request = self._tool.name, args.model_dump()
         with cancellation_token.scope():
             if self._session is not None:
-                result = await self._session.call_tool(*request)
+                result = await call_tool(self._session, *request)
             else:
                 async with aclosing(Connection(self._server_params)) as connection:
-                    result = await connection.request(lambda client: client.call_tool(*request))
+                    result = await connection.request(lambda client: call_tool(client, *request))
         if result.is_error:
-            raise RuntimeError(tool_result(self.name, result).to_text("[image]"))
+            raise ToolError(tool_result(self.name, result).to_text("[image]"))
         return blocks_of(result)
 
     def return_value_as_string(self, value: Any) -> str:

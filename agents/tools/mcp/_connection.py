@@ -13,11 +13,13 @@ import anyio
 
 from greenroom.runtime import CancellationToken, OperationCancelled, detach, needs_extra
 
+from .._errors import ToolError
 from ._params import McpServerParams
 from ._transport import label, read_timeout, transport
 
 if TYPE_CHECKING:
     from mcp import Client, ClientSession
+    from mcp.types import CallToolResult
 
 T = TypeVar("T")
 
@@ -86,6 +88,17 @@ class Connection:
             cause = cause.exceptions[0]
         detail = f": {type(cause).__name__}: {cause}" if cause else ""
         return ConnectionError(f"The MCP server {label(self._params)} {what}{detail}".rstrip(": "))
+
+
+async def call_tool(peer: Client | ClientSession, name: str, arguments: dict[str, Any]) -> CallToolResult:
+    from mcp import MCPError, types
+
+    try:
+        return await peer.call_tool(name, arguments)
+    except MCPError as error:
+        if error.code == types.INVALID_PARAMS:  # how many servers refuse a tool's name or its arguments
+            raise ToolError(str(error)) from error
+        raise
 
 
 async def all_pages(session: ClientSession, field: str) -> Any:

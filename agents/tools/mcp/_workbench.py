@@ -10,7 +10,7 @@ from ...models import ChatCompletionClient, ToolSchema
 from .._approval import NeedsApproval
 from .._static import _failure
 from .._workbench import ToolOverride, ToolResult, Workbench
-from ._connection import Connection
+from ._connection import Connection, call_tool
 from ._content import sample, tool_result, tool_schema
 from ._params import McpServerParams
 
@@ -90,7 +90,7 @@ class McpWorkbench(Workbench):
                 if name not in self._server_names:  # as after a listing that was read from a record
                     await self.list_tools()
                 request = self._server_names.get(name, name), dict(arguments or {})
-                return tool_result(name, await self._connection.request(lambda c: c.call_tool(*request)))
+                return tool_result(name, await self._connection.request(lambda c: call_tool(c, *request)))
             except Exception as error:
                 return _failure(name, error)
 

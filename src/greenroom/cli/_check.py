@@ -48,7 +48,7 @@ async def check(
 async def _problem(store: Store, id: str, make: TeamMaker, upgrade: Upgrade | None) -> str | None:
     try:
         recording = await store.read(id)
-        async with await make(recording.context) as team:
+        async with await make(recording.task_context) as team:
             return await teams.check(team, recording, upgrade=upgrade)
     except (ConversationError, TeamCodeError) as error:
         return str(error)

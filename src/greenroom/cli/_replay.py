@@ -41,7 +41,7 @@ async def replay(
 
     async def play(built: teams.BaseGroupChat, record: Record, outcome: Outcome) -> None:
         try:
-            result = await teams.replay(built, record, until=until)
+            result = await teams.replay(built, record, until=until, factory=make_team)
         except DivergenceError as error:
             outcome.changes, outcome.turns = [_as_change(error)], error.turn - 1
         else:
@@ -49,7 +49,8 @@ async def replay(
 
     reports, began = Reports(as_json, junit, html), time.perf_counter()
     with stdout_reserved(as_json):
-        outcomes = await play_all(selection, team_maker(team, trusted), play, jobs)
+        make_team = team_maker(team, trusted)
+        outcomes = await play_all(selection, make_team, play, jobs)
     return reports.give(Batch("replay", team, outcomes, RequestUsage(0, 0), time.perf_counter() - began))
 
 
@@ -66,8 +67,9 @@ async def _replay_one(
     context = record.context if isinstance(record, Recording) else None
     try:
         with stdout_reserved(as_json), faults_in(source):
-            async with await team_maker(team, trusted)(context) as built:
-                result = await teams.replay(built, record, until=until)
+            make_team = team_maker(team, trusted)
+            async with await make_team(context) as built:
+                result = await teams.replay(built, record, until=until, factory=make_team)
     except DivergenceError as error:
         if as_json:
             say_json(

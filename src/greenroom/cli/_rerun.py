@@ -53,7 +53,14 @@ async def rerun(
                 await store.overview(id)
                 raise ConversationExistsError(f"A rerun is saved as {save!r} already")
         result = await teams.rerun(
-            built, record, from_turn=from_turn, edit=edits, live_tools=live_tool or (), judge=agrees, cap=cap
+            built,
+            record,
+            from_turn=from_turn,
+            edit=edits,
+            live_tools=live_tool or (),
+            judge=agrees,
+            cap=cap,
+            factory=make_team,
         )
         outcome.changes, outcome.turns, outcome.usage = result.changes, result.turns, result.usage
         outcome.pairs = result.pairs if html else []

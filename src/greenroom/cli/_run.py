@@ -53,7 +53,9 @@ async def run(
     messages: list[AnyMessage] = []
     with stdout_reserved(as_json):
         async with (
-            await load_team(team, trusted, await _context_of(location, id)) as built,
+            await load_team(
+                team, trusted, await _context_of(location, id, has_task=task is not None)
+            ) as built,
             open_store(location, create=task is not None) as store,
         ):
             if task is None:
@@ -85,11 +87,12 @@ async def run(
     return Exit.WAITING
 
 
-async def _context_of(location: str, id: str) -> dict[str, Any]:
+async def _context_of(location: str, id: str, *, has_task: bool) -> dict[str, Any]:
     """The team is built before the store is made, so that a broken one leaves no file."""
     with suppress(StoreError, UnknownConversationError, ValueError):  # opening it for the run says why
         async with open_store(location, create=False) as store:
-            return (await store.read(id)).context
+            recording = await store.read(id)
+            return recording.context if has_task else recording.task_context
     return {}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -55,6 +56,10 @@ class Backend:
         finally:
             self.readers -= 1
 
+    def factory_of(self, recording: Recording) -> Callable[[Mapping[str, Any]], Awaitable[BaseGroupChat]]:
+        factories = self.parts.factories
+        return partial(factories.build, factories.require(recording.label))
+
     @asynccontextmanager
     async def spare_team(self, recording: Recording) -> AsyncIterator[BaseGroupChat]:
         """Today's team for a conversation, apart from its runs. It counts as a replay."""
@@ -62,8 +67,7 @@ class Backend:
             raise too_many("replays", self.limits.replays)
         self.replays += 1
         try:
-            factories = self.parts.factories
-            async with await factories.build(factories.require(recording.label), recording.context) as team:
+            async with await self.factory_of(recording)(recording.context) as team:
                 yield team
         finally:
             self.replays -= 1

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Depends, HTTPException, Query
 
 from greenroom.agents.models import ModelError
 from greenroom.state import Approval, DamagedJournalError, Recording, TeamParts, UnknownConversationError
-from greenroom.state.journal._internal import Section, Timeline, prompt_of
+from greenroom.state.journal._internal import Failure, Section, Timeline, failures_of, prompt_of
 from greenroom.teams import AgentError, rerun
 from greenroom.teams._internal import Chart, actor_of, chart_of, members, read_inbox
 
@@ -129,6 +129,13 @@ async def prompt(id: Annotated[str, Depends(_id_for("inspect"))], here: Here, ca
     return await anyio.to_thread.run_sync(lambda: Reply(prompt_of(recording, call)))
 
 
+@router.get(f"{_ONE}/errors", response_model=list[Failure])
+async def errors(id: Annotated[str, Depends(_id_for("inspect"))], here: Here) -> Reply:
+    """The exceptions of its tools and other steps, with the text that the transcript leaves out."""
+    recording = await _recording(here, id)
+    return await anyio.to_thread.run_sync(lambda: Reply(failures_of(recording)))
+
+
 @router.post(f"{_ONE}/rerun", response_model=dict[str, Any])
 async def rerun_conversation(
     id: Annotated[str, Depends(_id_for("rerun"))], here: Here, body: shapes.RerunBody
@@ -137,7 +144,13 @@ async def rerun_conversation(
     recording = await here.backend.store.read(id)
     async with here.backend.spare_team(recording) as team:
         try:
-            result = await rerun(team, recording, from_turn=body.from_turn, edit=body.edit)
+            result = await rerun(
+                team,
+                recording,
+                from_turn=body.from_turn,
+                edit=body.edit,
+                factory=here.backend.factory_of(recording),
+            )
         except (AgentError, ModelError) as error:
             logger.error("The rerun of %r failed", id, exc_info=error)
             raise HTTPException(502, redact_error(error)) from None

@@ -148,7 +148,7 @@ async def start_run(
     if body.if_busy == "interrupt":
         await access.require(id, "cancel")
     try:
-        label, context = (await host.store.overview(id)).label, None
+        label = (await host.store.overview(id)).label
         if body.new:
             raise HTTPException(409, f"There is a conversation {id!r} already")
     except UnknownConversationError:
@@ -158,7 +158,7 @@ async def start_run(
             raise HTTPException(
                 404, "There is no such conversation to carry on. A new one needs a task."
             ) from None
-        label, context = body.team or host.teams[0], await access.context()
+        label = body.team or host.teams[0]
     if body.team not in (None, here.backend.parts.factories.find(label)):
         raise HTTPException(409, f"The conversation belongs to the team {label!r}")
     if not here.backend.parts.runners.is_running(id):
@@ -166,7 +166,11 @@ async def start_run(
     if body.task is None:
         await host.carry_on(id)
     else:
-        about: dict[str, Any] = {"team": body.team, "owner": access.named_owner, "context": context}
+        about: dict[str, Any] = {
+            "team": body.team,
+            "owner": access.named_owner,
+            "context": await access.context(),
+        }
         await host.send(id, _task(body.task), **about, if_busy=body.if_busy, idempotency_key=idempotency_key)
     return {"id": id}
 
@@ -246,7 +250,12 @@ async def replay_conversation(
     recording = await here.backend.store.read(id)
     try:
         async with here.backend.spare_team(recording) as team:
-            result = await replay(team, recording, until=body.until if body else None)
+            result = await replay(
+                team,
+                recording,
+                until=body.until if body else None,
+                factory=here.backend.factory_of(recording),
+            )
         verdict["same"] = True
         verdict["checked"] = {
             "turns": result.turns,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from greenroom.state import Playback, Recording, UnknownConversationError
-from greenroom.state._internal import EFFECTS, Call, Entry, ancestors, edit_message, edit_state
+from greenroom.state._internal import EFFECTS, Call, Entry, Setting, ancestors, edit_message, edit_state
 
 from ..._stop import Stop
 
@@ -35,6 +35,7 @@ class Round:
     """What the team had been loaded with just before."""
     held: list[Entry] = field(default_factory=list)
     """The effects and answers that are yet to be read back."""
+    setting: Setting = field(default_factory=Setting)
     is_open: bool = False
     """Whether its last turn is unfinished."""
     is_plain: bool = False
@@ -106,7 +107,7 @@ def past_of(recording: Recording, from_turn: int) -> Past:
             if from_turn == 1:
                 rounds[0].state = rounds[0].state or recording.opening_state()
                 return Past([], rounds)
-            head = Round(round.task, round.turns[:settled])
+            head = Round(round.task, round.turns[:settled], setting=round.setting)
             rest = replace(
                 round, task=[], turns=round.turns[settled:], state=recording.state_before(from_turn)
             )
@@ -127,7 +128,7 @@ def _rounds(recording: Recording) -> Iterator[Round]:
                 yield round
                 round = Round()
             round.task = list(end["messages"])
-        effects = list(_effects(playback))
+        round.setting, effects = playback.setting, list(_effects(playback))
         if end["kind"] in ("turn", "open") and record.speakers:
             keys = {entry.key for entry in effects}
             calls = [e for e in effects if e.kind != "input" and keys.isdisjoint(ancestors(e.key))]

@@ -16,7 +16,7 @@ from greenroom.state.journal._internal import RerunJournal
 from ..._run import Boundary, Choice, Run
 from ..._stop import Stop
 from ..._team import BaseGroupChat, engine_of
-from .._redeploy import load_into
+from .._recast import ContextFactory, Teams
 from .._replay import Source, read_record
 from .._replay_state import start_afresh
 from .._result import Change
@@ -39,12 +39,13 @@ async def rerun(
     live_tools: Collection[str] = (),
     judge: Judge | None = None,
     cap: CostCap | None = None,
+    factory: ContextFactory | None = None,
 ) -> RerunResult:
     """Find out what `team` would do now, given a record's tasks, tool results and people's answers.
 
     Its models are live from `from_turn`. No effect runs: one that the record does not hold ends the rerun,
     unless it is among `live_tools`. `edit` first gives messages, by id, another text. `judge(before, after)`
-    says whether two wordings agree. `source` is as for `replay`, and the team ends up as it was.
+    says whether two wordings agree. `source` and `factory` are as for `replay`. The team ends up as it was.
     """
     if type(from_turn) is not int or from_turn < 1:
         raise ValueError(f"from_turn is a turn's number, from 1 up, not {from_turn!r}")
@@ -58,21 +59,19 @@ async def rerun(
             past, context = past_of(record, from_turn), record.context
             journal = RerunJournal(record.id, record.label, record.owner)
         else:
-            past, context = await past_of_state(team, record, from_turn), None
+            past, context = await past_of_state(team, record, from_turn), {}
             journal = RerunJournal("state", team.name)
         past.edit(edit or {})
         bench = Bench(journal, frozenset(live_tools), cap)
-        with in_context(context):
-            return await _play(team, past, from_turn, bench, judge)
+        async with Teams(team, context, factory) as teams:
+            return await _play(teams, past, from_turn, bench, judge)
     finally:
         with anyio.CancelScope(shield=True):
             await team.load_state(own_state)  # so that nobody goes on from effects that never ran
 
 
-async def _play(
-    team: BaseGroupChat, past: Past, first: int, bench: Bench, judge: Judge | None
-) -> RerunResult:
-    message_types, journal = engine_of(team).message_types, bench.journal
+async def _play(teams: Teams, past: Past, first: int, bench: Bench, judge: Judge | None) -> RerunResult:
+    message_types, journal = engine_of(teams.current).message_types, bench.journal
     changes: list[Change] = []
     pairs, today, played = list[TurnPair](), None, 0
     for round in past.settled:
@@ -82,7 +81,10 @@ async def _play(
         if today and (today.is_halted or today.failure):
             pairs += _pairs(round, Round(), first)
         else:
-            today = await _attempt(team, round, bench, opens=today is None)
+            is_new = today is None and round.state and _is_new(round.state)
+            with in_context(*round.setting):
+                await teams.switch(round.setting.context, None if is_new else round.state)
+                today = await _attempt(teams.current, round, bench)
             comparison = Comparison(round, today, first, bench.live_tools)
             changes += comparison.changes()
             changes += await comparison.wording(judge, message_types) if judge else []
@@ -96,10 +98,8 @@ async def _play(
     return RerunResult(changes, messages, pairs, reason, played, bench.usage, recording)
 
 
-async def _attempt(team: BaseGroupChat, recorded: Round, bench: Bench, *, opens: bool) -> Attempt:
+async def _attempt(team: BaseGroupChat, recorded: Round, bench: Bench) -> Attempt:
     engine, today = engine_of(team), Attempt()
-    if recorded.state and not (opens and _is_new(recorded.state)):
-        await load_into(team, recorded.state)
     task = engine.message_types.load(recorded.task)
     try:
         await engine.result(run := _Rerun(task, recorded, today, bench))
