@@ -12,6 +12,7 @@ from .kinds._round_robin import RoundRobinGroupChat
 if TYPE_CHECKING:
     from .conversation._check import check
     from .conversation._conversation import Conversation
+    from .conversation._edits import ImpossibleEditError
     from .conversation._replay import replay
     from .conversation._result import Change, ReplayResult
     from .conversation.rerun._rerun import rerun
@@ -37,6 +38,7 @@ else:
         ".conversation._conversation",
         ".conversation._replay",
         ".conversation._check",
+        ".conversation._edits",
         ".host._actor",
         ".host._chats",
         ".host._errors",
@@ -68,6 +70,7 @@ __all__ = [
     "Event",
     "Floor",
     "GraphFlow",
+    "ImpossibleEditError",
     "InboxFullError",
     "KeyReusedError",
     "MagenticOne",

@@ -66,6 +66,10 @@ class Engine:
     def has_started(self) -> bool:
         return self._runtime is not None
 
+    @property
+    def manager(self) -> Manager:
+        return self._manager
+
     def pause(self, paused: bool) -> None:
         self._manager.pause(paused)
 

@@ -67,6 +67,11 @@ class Manager(Snapshotted, BaseAgent):
         """Hold this to see every actor at the same boundary."""
 
     @property
+    def name(self) -> str:
+        """The source of its own messages."""
+        return self._policy.manager_name
+
+    @property
     def running(self) -> bool:
         return self._committed is not None
 
@@ -222,12 +227,19 @@ class Manager(Snapshotted, BaseAgent):
         contributions: Sequence[Contribution],
         own: Sequence[RequestUsage] = (),
     ) -> Stop | None:
+        return await self._commit(run, boundary, contributions, await self.judge(contributions, own))
+
+    async def judge(
+        self, contributions: Sequence[Contribution], own: Sequence[RequestUsage] = ()
+    ) -> Stop | None:
+        """Have the policy and the termination condition learn of a task or a turn. A stop ends the run."""
+        is_task = contributions[0].speaker is None
         with attribute_errors(self._policy.manager_name):
             for contribution in contributions:
                 self._policy.observe(contribution.speaker, contribution.thread)
             reason = self._policy.conclude()
             stop = None if reason is None else Stop("policy", reason)
-            if boundary == "task" and not self._policy.task_can_terminate:
+            if is_task and not self._policy.task_can_terminate:
                 self._progress.unfinished = True
             elif stop is None:
                 messages = [message for contribution in contributions for message in contribution.thread]
@@ -235,8 +247,20 @@ class Manager(Snapshotted, BaseAgent):
                     self._progress.spend(
                         [*own, *(call for each in contributions for call in each.unreported)]
                     )
-                stop = await self._progress.advance(messages, turns=int(boundary == "turn"))
-        return await self._commit(run, boundary, contributions, stop)
+                stop = await self._progress.advance(messages, turns=int(not is_task))
+        return stop
+
+    async def could_choose(self, speakers: Sequence[str], thread: Sequence[AnyMessage]) -> bool:
+        """Take up a turn from the past, before it is judged again. With no speakers, it is a task."""
+        if not speakers:
+            await self.end_run()
+            return True
+        with attribute_errors(self._policy.manager_name):
+            return await self._policy.could_choose(speakers, thread)
+
+    async def end_run(self) -> None:
+        """The turn count and the termination condition start again."""
+        await self._progress.reset()
 
     async def _commit(
         self,

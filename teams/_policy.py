@@ -59,6 +59,13 @@ class SpeakerPolicy(ABC, Part, Generic[StateT]):
         If the turn then fails, this is called again with the state that it left, so move on in `observe`.
         """
 
+    async def could_choose(self, speakers: Sequence[str], thread: Sequence[AnyMessage]) -> bool:
+        """Whether `select` might give `speakers`. After an edit, this is asked of each past turn.
+
+        Write it if the choice depends on what was said. It takes the place of `select`, and calls no model.
+        """
+        return True
+
     def admit(self, task: Sequence[BaseChatMessage], thread: Sequence[AnyMessage]) -> None:
         """Raise `ValueError` to refuse a run before it changes anything. `task` may be empty."""
 

@@ -52,6 +52,8 @@ class Head:
         self.owner: str | None = None
         self.context: Record | None = None
         self.is_hosted = False
+        self.is_edited = False
+        """A fork has changed its past, and no team has yet decided what follows from that."""
         self._task_context: Record | None = None  # if the latest task has its own
         self.born = 0.0
         """When it was opened, forked or first stored, which tells it from an earlier one of the same id."""
@@ -145,10 +147,12 @@ class Head:
             case "turn":
                 turn_record.end, self.turns = record, self.turns + 1
                 self.turn_record, self.given_up, self.deaths = TurnRecord(self.turns + 1), [], 0
+                self.is_edited = False
             case "task" | "stop" | "load":
                 self._give_up(record, again=bool(turn_record.speakers or turn_record.log.entries))
                 if kind != "stop":
                     self.given_up = []
+                self.is_edited = "edits" in record
                 if kind == "task":
                     self._task_context = record.get("context")
             case "run":

@@ -2,6 +2,7 @@
 
 from ._answers import answer_fields
 from ._dry_run import DryRun
+from ._head import TurnRecord
 from ._log import host_type, team_of
 from ._open_turn import OpenTurn
 from ._playback import WindUp
@@ -18,6 +19,7 @@ __all__ = [
     "RerunJournal",
     "Section",
     "Timeline",
+    "TurnRecord",
     "WindUp",
     "answer_fields",
     "checked_about",

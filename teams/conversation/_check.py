@@ -11,6 +11,7 @@ from .._errors import AgentError, SpeakerError
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
 from .._team import BaseGroupChat, engine_of
+from ._edits import boundaries_of, decide
 from ._redeploy import Upgrade, load_into
 
 
@@ -24,6 +25,8 @@ async def check(team: BaseGroupChat, recording: Recording, *, upgrade: Upgrade |
     turn = DryRun(recording.id, recording._head.turn_record)
     try:
         await load_into(team, state, upgrade)
+        if recording._head.is_edited and not turn.turn_record.has_begun:
+            (await decide(team, await team.save_state(), boundaries_of(recording))).require_possible()
         if turn.turn_record.speakers:
             with in_context(*recording._head.setting), suppress(Suspended):
                 await engine_of(team).result(_DryRun(turn))

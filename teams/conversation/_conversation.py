@@ -14,8 +14,10 @@ from greenroom.state import Approval, Ask, Journal, OpenTurnError, Status, Store
 from greenroom.state._internal import in_context, seconds
 from greenroom.state.journal._internal import checked_about, checked_signal
 
+from .._stop import Stop
 from .._team import BaseGroupChat, engine_of
 from ._apart import kept_apart
+from ._edits import boundaries_of, decide
 from ._recorded_run import Options, RecordedRun
 from ._redeploy import Upgrade, load_into
 from ._wind_up import wind_up
@@ -63,6 +65,7 @@ class Conversation:
         self._stack: AsyncExitStack | None = None
         self._opened: Journal | None = None
         self._run: RecordedRun | None = None
+        self._ended_by_edit: Stop | None = None  # which the first run has yet to report
 
     @property
     def waiting(self) -> list[Ask]:
@@ -187,6 +190,8 @@ class Conversation:
             if journal.state and journal.state is not self._loaded:
                 with in_context(*journal.head.setting):
                     await self._fit(journal, thaw(journal.state) if self._keeps_journal else journal.state)
+            if journal.head.is_edited and not journal.head.turn_record.has_begun:
+                await self._follow_edits(journal)
             self._opened, self._stack = journal, stack.pop_all()
         self._engine.around_load = self._recording_load
 
@@ -199,6 +204,17 @@ class Conversation:
             await journal.upgrade(await snapshot_of(self.team))
         else:
             journal.adopt(await snapshot_of(self.team))
+
+    async def _follow_edits(self, journal: Journal) -> None:
+        """A fork is made with no team at hand, so the first that opens it decides what its edits lead to."""
+        boundaries = boundaries_of(await self._store.read(self.id))
+        decided = await decide(self.team, await self.team.save_state(), boundaries)
+        decided.require_possible()
+        await self._restore(decided.state)
+        if decided.departure and not decided.stop and journal.head.status == "idle":
+            journal.note_end("idle", None)  # the reason for which the run had ended holds no more
+        await journal.commit("load", [], await snapshot_of(self.team), decided.stop)
+        self._ended_by_edit = decided.stop
 
     async def _load(self, journal: Journal, state: Mapping[str, Any]) -> None:
         if state:
@@ -252,9 +268,12 @@ class Conversation:
         await self._make_way()
         journal = await self._ready()
         caught_up, journal.caught_up = journal.caught_up, False
+        ending, self._ended_by_edit = self._ended_by_edit, None
         journal.expire()
         if messages:
             self._refuse_open_turn()
+        elif ending and journal.head.status == "idle" and not journal.head.turn_is_open:
+            return TaskResult(messages=[], stop_reason=ending.reason)
         elif caught_up and journal.head.status == "idle" and not journal.head.turn_is_open:
             return await self._late_result()
         stops = False

@@ -30,6 +30,9 @@ class _Flow(SpeakerPolicy[GraphManagerState]):
     async def select(self, floor: Floor) -> Sequence[str]:
         return self._open_turn()
 
+    async def could_choose(self, speakers: Sequence[str], thread: Sequence[AnyMessage]) -> bool:
+        return set(self._open_turn()) == set(speakers)
+
     def observe(self, speaker: str | None, messages: Sequence[AnyMessage]) -> None:
         if speaker is None:
             return

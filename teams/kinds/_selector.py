@@ -58,6 +58,11 @@ class _Selector(SpeakerPolicy[SelectorManagerState]):
             self.state.pending_speaker = floor.chosen[0] if floor.chosen else await self._choose(floor)
         return [self.state.pending_speaker]
 
+    async def could_choose(self, speakers: Sequence[str], thread: Thread) -> bool:
+        if self._selector_func and (chosen := await _call(self._selector_func, thread)) is not None:
+            return bool(speakers[0] == chosen)
+        return self._candidate_func is None or speakers[0] in await _call(self._candidate_func, thread)
+
     def observe(self, speaker: str | None, messages: Thread) -> None:
         self.state.pending_speaker = None
         self.state.previous_speaker = speaker or self.state.previous_speaker

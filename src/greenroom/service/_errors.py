@@ -16,7 +16,14 @@ from greenroom.state import (
     StoreError,
     UnknownConversationError,
 )
-from greenroom.teams import AgentError, InboxFullError, KeyReusedError, TaskRefusedError, UnknownTeamError
+from greenroom.teams import (
+    AgentError,
+    ImpossibleEditError,
+    InboxFullError,
+    KeyReusedError,
+    TaskRefusedError,
+    UnknownTeamError,
+)
 
 logger = logging.getLogger("greenroom.service")
 
@@ -40,7 +47,7 @@ def explain(error: Exception) -> HTTPException:
             return HTTPException(404, str(error))
         case ConversationBusyError() | ConversationExistsError() | AlreadyAnsweredError() | RerunError():
             return HTTPException(409, str(error))
-        case UnknownTeamError() | TaskRefusedError():
+        case UnknownTeamError() | TaskRefusedError() | ImpossibleEditError():
             return HTTPException(409, str(error))
         case ReplayError() | KeyReusedError():
             return HTTPException(422, str(error))

@@ -74,6 +74,12 @@ class Past:
 
     settled: list[Round]
     live: list[Round]
+    stop: Stop | None = None
+    """If an edit ends the first live round before it has a turn: how."""
+
+    @property
+    def first_turn(self) -> int:
+        return 1 + sum(len(round.turns) for round in self.settled)
 
     def edit(self, edits: Mapping[str, str]) -> None:
         """Change settled messages, tasks and what people typed, wherever they are held."""
@@ -100,17 +106,18 @@ def is_among(entry: Entry, entries: Sequence[Entry]) -> bool:
     return any(each is entry for each in entries)
 
 
-def past_of(recording: Recording, from_turn: int) -> Past:
+def past_of(recording: Recording, from_turn: int, *, in_same_run: bool = False) -> Past:
+    """If `in_same_run`, it goes on in the run of the turn before, even if that run ended there."""
     rounds, turns = list(_rounds(recording)), 0
     for index, round in enumerate(rounds):
-        if (settled := from_turn - 1 - turns) < len(round.turns):
+        if (settled := from_turn - 1 - turns) < len(round.turns) + in_same_run:
             if from_turn == 1:
                 rounds[0].state = rounds[0].state or recording.opening_state()
                 return Past([], rounds)
             head = Round(round.task, round.turns[:settled], setting=round.setting)
-            rest = replace(
-                round, task=[], turns=round.turns[settled:], state=recording.state_before(from_turn)
-            )
+            is_over = settled == len(round.turns)
+            state = recording.state_at(from_turn - 1) if is_over else recording.state_before(from_turn)
+            rest = replace(round, task=[], turns=round.turns[settled:], state=state)
             done = {f"{number}" for number in range(turns + 1, from_turn)}
             rest.held = [each for each in rest.held if _turn_of(each) not in done]
             return Past([*rounds[:index], head], [rest, *rounds[index + 1 :]])

@@ -24,7 +24,9 @@ from ._past import Past, Round, Turn
 _STOPPED = Stop("policy", "the state does not say why")
 
 
-async def past_of_state(team: BaseGroupChat, state: Mapping[str, Any], from_turn: int) -> Past:
+async def past_of_state(
+    team: BaseGroupChat, state: Mapping[str, Any], from_turn: int, *, in_same_run: bool = False
+) -> Past:
     """A state holds no earlier one, so the turns before `from_turn` are replayed on `team`."""
     thread, manager = SavedThread(state, engine_of(team).message_types), TeamParts.split(state).manager
     reader, start, settled = _Reader(thread, is_orchestrated(state)), None, []
@@ -34,7 +36,9 @@ async def past_of_state(team: BaseGroupChat, state: Mapping[str, Any], from_turn
         settled = reader.rounds(len(TeamParts.split(start).manager["message_thread"]))
         settled[-1].stop = None
     live = reader.rounds(len(thread.messages))
-    if not any(round.turns for round in live):
+    if in_same_run and (not live or live[0].task):
+        live.insert(0, Round(stop=_STOPPED, is_plain=True))
+    elif not any(round.turns for round in live):
         raise ReplayError(f"The state has no turn {from_turn} to rerun")
     live[0].state = start
     if reader.is_orchestrated:  # its thread begins anew with each plan

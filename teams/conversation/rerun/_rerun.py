@@ -18,11 +18,10 @@ from ..._stop import Stop
 from ..._team import BaseGroupChat, engine_of
 from .._recast import ContextFactory, Teams
 from .._replay import Source, read_record
-from .._replay_state import start_afresh
 from .._result import Change
 from ._changes import Comparison, Judge
-from ._past import Past, Round, Turn, past_of
-from ._plain import past_of_state
+from ._edited import edited_past
+from ._past import Past, Round, Turn
 from ._result import RerunResult, TurnPair
 from ._steps import Attempt, Bench, CostCap, RerunSteps
 
@@ -54,25 +53,22 @@ async def rerun(
     record = await read_record(team, source, conversation)
     own_state = await team.save_state()
     try:
-        await start_afresh(team)
+        past = await edited_past(team, record, from_turn, edit or {})
         if isinstance(record, Recording):
-            past, context = past_of(record, from_turn), record.context
-            journal = RerunJournal(record.id, record.label, record.owner)
+            journal, context = RerunJournal(record.id, record.label, record.owner), record.context
         else:
-            past, context = await past_of_state(team, record, from_turn), {}
-            journal = RerunJournal("state", team.name)
-        past.edit(edit or {})
+            journal, context = RerunJournal("state", team.name), {}
         bench = Bench(journal, frozenset(live_tools), cap)
         async with Teams(team, context, factory) as teams:
-            return await _play(teams, past, from_turn, bench, judge)
+            return await _play(teams, past, bench, judge)
     finally:
         with anyio.CancelScope(shield=True):
             await team.load_state(own_state)  # so that nobody goes on from effects that never ran
 
 
-async def _play(teams: Teams, past: Past, first: int, bench: Bench, judge: Judge | None) -> RerunResult:
+async def _play(teams: Teams, past: Past, bench: Bench, judge: Judge | None) -> RerunResult:
     message_types, journal = engine_of(teams.current).message_types, bench.journal
-    changes: list[Change] = []
+    changes, first = list[Change](), past.first_turn
     pairs, today, played = list[TurnPair](), None, 0
     for round in past.settled:
         pairs += _pairs(round, round, journal.head.turns + 1)
@@ -84,7 +80,11 @@ async def _play(teams: Teams, past: Past, first: int, bench: Bench, judge: Judge
             is_new = today is None and round.state and _is_new(round.state)
             with in_context(*round.setting):
                 await teams.switch(round.setting.context, None if is_new else round.state)
-                today = await _attempt(teams.current, round, bench)
+                if today is None and past.stop:
+                    today = Attempt(stop=past.stop)
+                    journal.boundary("stop", [], past.stop)
+                else:
+                    today = await _attempt(teams.current, round, bench)
             comparison = Comparison(round, today, first, bench.live_tools)
             changes += comparison.changes()
             changes += await comparison.wording(judge, message_types) if judge else []
