@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ._errors import StateError
-from ._shapes import VERSION, TeamState
+from ._shapes import VERSION, BaseGroupChatManagerState, TeamState
 from ._upgrades import upgrade_graph
 
 MANAGER = "group_chat_manager"
@@ -45,6 +45,18 @@ class TeamParts:
             keys = list(team.agent_states)
             raise StateError(f"expected one manager of team {team.team_id!r} among {keys}", "agent_states")
         return cls(team.team_id, named.pop(managers[0]), named, managers[0])
+
+    def read_manager(self) -> dict[str, Any]:
+        """The manager's state as a load reads it, where a number that was saved as text is a number."""
+        with StateError.at("agent_states", self.key(self.manager_name)):
+            if not isinstance(saved := self.manager, Mapping):
+                raise StateError(f"expected a manager's state as a mapping, found {type(saved).__name__}")
+            kinds = BaseGroupChatManagerState.__subclasses__()
+            kind = next((k for k in kinds if k.model_fields["type"].default == saved.get("type")), None)
+            # A manager of another kind still has the fields that all share.
+            fields = saved if kind else {**saved, "type": "BaseGroupChatManagerState"}
+            read = (kind or BaseGroupChatManagerState).read(fields, "message_thread")
+        return {**saved, **{name: getattr(read, name) for name in read.model_fields_set - {"type"}}}
 
     def key(self, name: str) -> str:
         return f"{name}/{self.team_id}" if self.team_id else name

@@ -60,7 +60,7 @@ def next_speakers(state: State, chosen: list[str] | None = None) -> list[str]:
 
 
 def _due(state: State, team: TeamParts) -> list[str]:
-    manager = team.manager
+    manager = team.read_manager()
     match manager.get("type"):
         case "RoundRobinManagerState" if list(state)[:2] == ["type", "version"]:
             return list(team.participants)[manager.get("next_speaker_index", 0) :][:1]

@@ -52,7 +52,7 @@ def _joined(saved: Any, fresh: Any, types: MessageTypes) -> Any:
     members = {
         name: _joined(state, new.participants.get(name), types) for name, state in old.participants.items()
     }
-    manager = dict(old.manager)
+    manager = old.read_manager()
     if newcomers := [name for name in new.participants if name not in members]:
         with StateError.at("message_thread"):
             heard = [

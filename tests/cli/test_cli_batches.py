@@ -1,5 +1,6 @@
 """`replay` and `rerun` on many records at once, and their reports."""
 
+import json
 import os
 import pty
 import subprocess
@@ -9,6 +10,7 @@ from xml.etree import ElementTree
 import anyio
 import pytest
 
+from greenroom.state import open_store
 from support.cli import COMMAND, cli, folder  # noqa: F401
 from support.programs import child_environment
 from support.tickets import LEDGER, record
@@ -157,3 +159,38 @@ def test_a_terminal_is_shown_the_progress(tickets):
     shown = os.read(reader, 2**16)
     os.close(reader), os.close(terminal)
     assert b"4/4" in shown and done.stdout == b"4 conversations: 4 same.\n"
+
+
+@pytest.mark.parametrize("command", ["replay", "rerun"])
+def test_a_folder_is_read_as_windows_and_macos_leave_it(command):
+    cli("run", "crew:parrot", "Hello", "--id", "t").ok()
+    state = json.dumps(anyio.run(state_of, "t"))
+    Path("saved/.git").mkdir(parents=True)
+    Path("saved/LOUD.JSON").write_text(state)
+    Path("saved/quoted.json").write_text(state.replace('"current_turn": 0', '"current_turn": "0"'))
+    Path("saved/._quoted.json").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X")
+    for name in "copy.json.txt", ".DS_Store", ".git/HEAD":
+        Path("saved", name).write_text(state)
+    ended = cli(command, "crew:parrot", "saved", "--json").ok()
+    assert (names(ended), ended.json["counts"]["same"]) == (["saved/LOUD.JSON", "saved/quoted.json"], 2)
+    assert ended.err == "Left out of saved, as neither .journal nor .json: copy.json.txt\n"
+
+    Path("saved/quoted.json").write_text(state.replace('"current_turn": 0', '"current_turn": "n/a"'))
+    [group] = cli(command, "crew:parrot", "saved", "--json").json["groups"]
+    assert "current_turn: Input should be a valid integer" in group["cause"]
+
+
+async def state_of(id):
+    async with open_store("runs.db") as store:
+        return await store.state_at(id)
+
+
+def test_a_server_does_not_start_with_a_factory_that_shares_its_agent():
+    Path("sharing.py").write_text(
+        "from crew import *\n"
+        "clerk = AssistantAgent('clerk', RuleModel(str))\n"
+        "def desk(): return RoundRobinGroupChat([clerk])\n"
+    )
+    ended = cli("serve", "sharing:desk", "--port", "0")
+    assert ended.code == 5
+    assert "sharing:desk: A factory gave the AssistantAgent 'clerk' for the second time" in ended.err

@@ -19,13 +19,15 @@ from greenroom.teams import BaseGroupChat, Change, CostCapError, TurnPair
 
 from ._exits import Exit
 from ._options import read_age
-from ._saved import is_team_state
+from ._output import note, one_line
+from ._saved import is_team_state, read_state
 from ._teams import TeamMaker
 
 Record = Recording | dict[str, Any]
 Verdict = Literal["same", "changed", "failed", "capped", "skipped"]
 
 _SUFFIXES = (".journal", ".json")
+_MOST_NAMED = 5
 
 
 @dataclass(slots=True)
@@ -115,8 +117,7 @@ class Selection:
         found: list[str | Path] = []
         for source in self.sources:
             if os.path.isdir(source):
-                files = (file for file in Path(source).rglob("*") if file.suffix in _SUFFIXES)
-                found += sorted(file for file in files if file.is_file())
+                found += _records_in(Path(source))
             else:
                 found.append(Path(source) if os.path.exists(source) else source)
         store = None
@@ -136,6 +137,17 @@ class Selection:
         listed = await store.conversations(team=self.team, owner=self.owner, status=self.status)
         now = datetime.now(UTC)
         return [each.id for each in listed if least <= now - each.updated <= most]
+
+
+def _records_in(folder: Path) -> list[Path]:
+    """macOS keeps a file's attributes beside it, as `._NAME`, in archives and on shared drives."""
+    files = sorted(each for each in folder.rglob("*") if not (each.is_dir() or each.name.startswith("._")))
+    others = [each.relative_to(folder) for each in files if each.suffix.lower() not in _SUFFIXES]
+    if others := [each for each in others if not any(part.startswith(".") for part in each.parts)]:
+        names = ", ".join(map(str, others[:_MOST_NAMED]))
+        more = f" and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+        note(one_line(f"Left out of {folder}, as neither .journal nor .json: {names}{more}"))
+    return [each for each in files if each.suffix.lower() in _SUFFIXES]
 
 
 Play = Callable[[BaseGroupChat, Record, Outcome], Awaitable[None]]
@@ -180,6 +192,8 @@ async def _play_one(
     elif not isinstance(record, Recording) and not is_team_state(record):
         outcome.verdict, outcome.problem = "skipped", "It is not a TeamState"
     else:
+        if not isinstance(record, Recording):
+            read_state(record)  # names the field at fault before any model is paid
         async with await make_team(record.context if isinstance(record, Recording) else None) as team:
             await play(team, record, outcome)
         outcome.verdict = "changed" if outcome.changes else "same"

@@ -29,7 +29,6 @@ from greenroom.agents.models import (
 )
 from greenroom.state import (
     AssistantAgentState,
-    BaseGroupChatManagerState,
     ChatAgentContainerState,
     SocietyOfMindAgentState,
     StateError,
@@ -94,14 +93,8 @@ def _read(state: Mapping[str, Any]) -> _Talk | None:
 
 
 def _read_team(team: TeamParts) -> _Talk:
+    thread = team.read_manager()["message_thread"]
     with StateError.at("agent_states", team.key(team.manager_name)):
-        if not isinstance(team.manager, Mapping):
-            raise StateError(f"expected a manager's state as a mapping, found {type(team.manager).__name__}")
-        kinds = BaseGroupChatManagerState.__subclasses__()
-        kind = next((k for k in kinds if k.model_fields["type"].default == team.manager.get("type")), None)
-        # A manager of another kind still has the fields that all share.
-        manager = team.manager if kind else {**team.manager, "type": "BaseGroupChatManagerState"}
-        thread = (kind or BaseGroupChatManagerState).read(manager, "message_thread").message_thread
         talk = _Talk(_load_all(thread, "message_thread"))
     for name, part in team.participants.items():
         with StateError.at("agent_states", team.key(name)):

@@ -28,7 +28,7 @@ async def past_of_state(
     team: BaseGroupChat, state: Mapping[str, Any], from_turn: int, *, in_same_run: bool = False
 ) -> Past:
     """A state holds no earlier one, so the turns before `from_turn` are replayed on `team`."""
-    thread, manager = SavedThread(state, engine_of(team).message_types), TeamParts.split(state).manager
+    manager, thread = TeamParts.split(state).read_manager(), SavedThread(state, engine_of(team).message_types)
     reader, start, settled = _Reader(thread, is_orchestrated(state)), None, []
     if from_turn > 1:
         await replay_state(team, state, from_turn - 1)
