@@ -40,7 +40,9 @@ _OVERFLOW = re.compile(
 _FILTERED = re.compile(r"content_filter|_policy|invalid_prompt")
 _MODERATED = re.compile(r"requires moderation|input was flagged", re.IGNORECASE)
 _BAD_KEY = re.compile(r"invalid_api_key|authentication_error|api key not valid", re.IGNORECASE)
-_NO_CREDIT = re.compile(r"rate_limit|insufficient_quota|billing_error|credit balance", re.IGNORECASE)
+_NO_CREDIT = re.compile(
+    r"rate_limit|insufficient_quota|billing_error|credit.balance|spend(ing)?.limit|usage.limit", re.IGNORECASE
+)
 _BAD_REQUEST = re.compile(r"invalid_request|image|data_residency")
 
 

@@ -1,4 +1,4 @@
-"""What a call costs."""
+"""What a call costs, and what else the price table knows of a model."""
 
 import math
 from collections.abc import Mapping
@@ -45,11 +45,8 @@ def list_price(
     `hour_writes` are the tokens that were cached for an hour, and `context` holds the service tier.
     """
     from genai_prices import Usage, calc_price
-    from genai_prices.data_snapshot import get_snapshot
 
-    provider = None
-    with suppress(LookupError):
-        provider = get_snapshot().find_provider(None, None, server).id
+    provider = _provider_at(server)
     # The reply names the model behind an alias or a deployment, though not always by a listed name.
     for model in usage.model or asked, asked:
         with suppress(LookupError, ValueError):  # an unknown model, or counts that do not add up
@@ -61,4 +58,21 @@ def list_price(
                 cache_write_1h_tokens=hour_writes or None,
             )
             return float(calc_price(counts, model, provider_id=provider, price_context=context).total_price)
+    return None
+
+
+def listed_window(model: str, server: str | None) -> int | None:
+    """The model's context window at `server` or, if that is no known provider's, at the model's maker."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    with suppress(LookupError):
+        return get_snapshot().find_provider_model(model, None, _provider_at(server), None)[1].context_window
+    return None
+
+
+def _provider_at(server: str | None) -> str | None:
+    from genai_prices.data_snapshot import get_snapshot
+
+    with suppress(LookupError):
+        return get_snapshot().find_provider(None, None, server).id
     return None

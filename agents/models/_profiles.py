@@ -14,6 +14,7 @@ class Profile:
     refuses: frozenset[Feature] = frozenset()
     """What a request must do without. Prefill is ending on an assistant's message."""
     context_window: int = 128_000
+    """For a model whose window is not in the price table."""
     one_system_message: bool = False
     """The server takes one, at the start."""
     name_field: Literal["read", "ignored", "refused"] = "read"
@@ -22,6 +23,12 @@ class Profile:
     """The pattern of a tool call's id, for a server that also wants no two alike."""
     reasoning: Literal["as_sent", "always", "never"] = "as_sent"
     """When the model's reasoning goes back with its earlier replies."""
+    signs_calls: bool = False
+    """The server refuses a tool call in the history that does not have its thought signature."""
+    plain_argument_names: bool = False
+    """The server refuses a tool that has an argument with a name such as `$filter`."""
+    takes_sampling: bool = True
+    """Whether `temperature`, `top_p` and `top_k` can be set at all."""
     maker: tuple[str, str] | None = None
     """The variable for the key, and the address, of the maker's own Chat Completions server."""
 
@@ -44,13 +51,17 @@ _ROWS: dict[str, dict[str, Any]] = {
         "name_field": "ignored",
         "blank_text": "drop",
         "call_id": r"[A-Za-z0-9_-]+",
+        "plain_argument_names": True,
     },
+    r"model=\S*claude-(opus-4-[7-9]|[a-z]+-[5-9])": {"takes_sampling": False},
     r"model=claude-": {"maker": ("ANTHROPIC_API_KEY", "https://api.anthropic.com/v1/")},
     r"model=\S*claude-(3|(opus|sonnet)-4(-0|-2025|\s))": {"refuses": {"schemas"}},
     r"model=\S*claude-((opus|sonnet)-5-[5-9]|fable-5-[1-9])": {"refuses": {"forced_tools"}},
     r"server=https://api\.anthropic\.com\S* api=openai": {"refuses": {"schemas"}},
     # Google
     r"(model|family)=\S*gemini-": {"one_system_message": True, "blank_text": "pad"},
+    r"(model|family)=\S*gemini-(?![12]\b)": {"signs_calls": True},
+    r"model=\S*gemini-(2\.5|[3-9][\d.]*)-pro": {"context_window": 1_000_000},
     r"model=gemini-": {
         "maker": ("GEMINI_API_KEY", "https://generativelanguage.googleapis.com/v1beta/openai/")
     },

@@ -31,7 +31,7 @@ class ReplayChatCompletionClient(MeteredClient):
     ) -> None:
         if isinstance(chat_completions, str):
             raise TypeError("chat_completions must be a list of replies, not one string.")
-        super().__init__(model_info or _TEXT_ONLY, context_window=10_000)
+        super().__init__(model_info or _TEXT_ONLY)
         self.chat_completions = list(chat_completions)
         self.create_calls: list[dict[str, Any]] = []
         self.__position = 0
@@ -87,6 +87,10 @@ class ReplayChatCompletionClient(MeteredClient):
     def set_cached_bool_value(self, value: bool) -> None:
         """Set `cached` in the results made from strings."""
         self.__cached = value
+
+    @property
+    def _greenroom_window(self) -> int:
+        return 10_000
 
     async def close(self) -> None:
         pass

@@ -4,11 +4,12 @@ import json
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._errors import ModelRefusalError
 from ._types import (
     CUT_SHORT,
+    AssistantMessage,
     ChatCompletionTokenLogprob,
     CreateResult,
     FinishReasons,
@@ -40,6 +41,10 @@ class Transcript(ABC):
 
     @abstractmethod
     def result(self) -> CreateResult: ...
+
+    def continuation(self) -> "Continuation | None":
+        """If the server has paused the reply, how to ask for the rest."""
+        return None
 
     def think(self, reasoning: str) -> Iterator[str]:
         if reasoning:
@@ -106,6 +111,14 @@ class Transcript(ABC):
             logprobs=self.logprobs or None,
             provider_data=None if calls or reason in CUT_SHORT else self.provider_data or None,
         )
+
+
+class Continuation(NamedTuple):
+    said: AssistantMessage
+    """The reply so far, which goes at the end of the history."""
+    fields: dict[str, Any]
+    rest: Transcript
+    """It reads the next response, and its result is the whole reply."""
 
 
 def is_json(text: str) -> bool:

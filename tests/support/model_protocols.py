@@ -31,7 +31,7 @@ def response(message, body):
 
 
 def anthropic_message(message, body):
-    """The message may give its own `blocks`, `stop_reason` and `usage`."""
+    """The message may give its own `blocks`, `stop_reason`, `container` and `usage`."""
     blocks = list(message.get("blocks", ()))
     if message.get("content"):
         blocks.append({"type": "text", "text": message["content"]})
@@ -46,6 +46,7 @@ def anthropic_message(message, body):
         "content": blocks,
         "stop_reason": reason,
         "usage": usage,
+        "container": message.get("container"),
     }
     if not body["stream"]:
         return whole

@@ -96,7 +96,9 @@ class ModelServer:
         self.headers.append(headers)
         try:
             assert headers["content-type"] == "application/json"
-            check, write = _PROTOCOLS.get(path.rpartition("/")[2], (_check_chat, _completion))
+            check, write = _PROTOCOLS.get(
+                path.partition("?")[0].rpartition("/")[2], (_check_chat, _completion)
+            )
             check(_without(body, self._allow))
             assert self.replies, "the script has no reply left"
         except (AssertionError, ValueError) as problem:
@@ -231,7 +233,10 @@ def _check_responses(body):
 
 def _check_messages(body):
     _check_common("messages", body, [tool["name"] for tool in body.get("tools", ())])
-    assert body["messages"][-1]["role"] == "user", "prefill"
+    last = body["messages"][-1]
+    is_paused = any(block["type"] == "server_tool_use" for block in last["content"])
+    assert last["role"] == "user" or is_paused, "prefill"
+    _check_server_calls(body["messages"])
     waiting, used = [], set()
     for block in (block for message in body["messages"] for block in message["content"]):
         assert block["type"] != "text" or block["text"].strip(), "blank text"
@@ -242,6 +247,20 @@ def _check_messages(body):
         elif block["type"] == "tool_result":
             waiting.remove(block["tool_use_id"])
     assert not waiting, f"no result for {waiting}"
+
+
+def _check_server_calls(messages):
+    """A call of a server's tool may lack its result only if nothing but our own results has come since."""
+    pending = set()
+    for message in messages:
+        for block in message["content"]:
+            if block["type"] == "server_tool_use":
+                pending.add(block["id"])
+            elif block["type"] == "web_search_tool_result":
+                assert block["tool_use_id"] in pending, f"no call for {block}"
+                pending.remove(block["tool_use_id"])
+            elif message["role"] == "user" and block["type"] != "tool_result":
+                assert not pending, f"no result for {pending}"
 
 
 def _check_ollama(body):

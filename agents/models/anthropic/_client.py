@@ -13,14 +13,15 @@ from pydantic import SecretStr
 from greenroom.runtime import needs_extra
 
 from .._errors import ModelAuthenticationError, ModelRequestError
-from .._types import CreateResult, ToolSchema
+from .._profiles import profile_for
+from .._types import CreateResult, LLMMessage, ToolSchema
 from ..http._access import NO_KEY, grant, headers_in, may_use_environment
 from ..http._endpoint import Endpoint, Sdk
 from ..http._request import Request
 from ..http._served import ServedClient
 from ..http._target import ModelOptions, Target, take
 from ..http._workarounds import without
-from ._dialect import AnthropicDialect, signatures, without_thinking
+from ._dialect import AnthropicDialect, signatures, with_whole_server_calls, without_thinking
 from ._reply import AnthropicReply
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 _HOME = "https://api.anthropic.com"
 _LONGEST_UNSTREAMED = 21_000  # tokens. A longer reply may outlast an idle connection
+_SAMPLING = ("temperature", "top_p", "top_k")
+_VERSION_WITH_SAMPLING = "2023-06-01"  # the SDK's own version of the API refuses those three on every model
 _STALE_THINKING = re.compile(r"signature|thinking.*block|block.*thinking|binding", re.IGNORECASE)
 
 
@@ -85,6 +88,7 @@ class BaseAnthropicChatCompletionClient(ServedClient):
         endpoint = client if isinstance(client, Endpoint) else _borrowed(client)
         options = {**create_args, "max_tokens": create_args.get("max_tokens") or 4096}
         target = Target.of(options.pop("model", None), endpoint.address, "anthropic", about)
+        _sampling(target.name, options)
         super().__init__(endpoint, AnthropicDialect(target.name_prefixes is not False), target, options)
         self.__stale: deque[int] = deque(maxlen=4096)  # hashes of the signatures that the server has refused
 
@@ -93,6 +97,9 @@ class BaseAnthropicChatCompletionClient(ServedClient):
 
     def _greenroom_reply(self) -> AnthropicReply:
         return AnthropicReply()
+
+    def _greenroom_history(self, messages: Sequence[LLMMessage]) -> Sequence[LLMMessage]:
+        return with_whole_server_calls(messages)
 
     async def _greenroom_call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
         """A thinking block is valid only after the history that it followed, which a context may trim."""
@@ -119,7 +126,10 @@ class BaseAnthropicChatCompletionClient(ServedClient):
     def _greenroom_fields(self, request: Request) -> dict[str, Any]:
         import anthropic
 
-        fields = {**request.options, "response_format": None}
+        fields = {**request.options, "response_format": None, **dict.fromkeys(_SAMPLING)}
+        fields |= (sampling := _sampling(fields["model"], request.options))
+        if sampling or fields["extra_body"].keys() & _SAMPLING:
+            fields["extra_headers"] = {"anthropic-version": _VERSION_WITH_SAMPLING, **fields["extra_headers"]}
         fields["system"] = "\n".join(m.content for m in request.messages if m.type == "SystemMessage") or None
         if isinstance(request.json_output, type):
             format = {"type": "json_schema", "schema": anthropic.transform_schema(request.json_output)}
@@ -176,6 +186,18 @@ def _borrowed(sdk: "anthropic.AsyncAnthropic") -> Endpoint:
     if not isinstance(sdk, anthropic.AsyncAnthropic):
         raise TypeError(f"client must be an AsyncAnthropic, not {type(sdk).__name__}.")
     return Endpoint(lambda: sdk, str(sdk.base_url), owned=False, package="anthropic")
+
+
+def _sampling(model: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The sampling settings that ask for something. A temperature of 1 is what every model has anyway."""
+    given = {name: options[name] for name in _SAMPLING if options.get(name) is not None}
+    if given.get("temperature") == 1:
+        del given["temperature"]
+    if given and not profile_for(model).takes_sampling:
+        raise ValueError(
+            f"{model} takes no {' or '.join(given)}. Leave that out, and steer it with the prompt."
+        )
+    return given
 
 
 def _adapted(request: Request) -> Request:

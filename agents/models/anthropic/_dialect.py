@@ -1,7 +1,7 @@
 """Writes messages for the Messages API."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,8 @@ Block = dict[str, Any]
 
 BEFORE = "anthropic_before"
 """The key in `provider_data` for the blocks, such as thinking, that came before a call or a reply's text."""
+
+SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
 @dataclass(frozen=True)
@@ -81,18 +83,54 @@ def _signature(block: Block) -> str | None:
     return {"thinking": block.get("signature", ""), "redacted_thinking": block.get("data")}.get(block["type"])
 
 
-def signatures(message: LLMMessage) -> list[str]:
-    """One for each of the message's thinking blocks."""
+def _kept_blocks(message: LLMMessage) -> list[Block]:
     if message.type != "AssistantMessage":
         return []
     holders: list[Any] = [message] if isinstance(message.content, str) else message.content
-    found = [_signature(block) for holder in holders for block in _before(holder)]
-    return [each for each in found if each is not None]
+    return [block for holder in holders for block in _before(holder)]
+
+
+def signatures(message: LLMMessage) -> list[str]:
+    """One for each of the message's thinking blocks."""
+    return [each for each in map(_signature, _kept_blocks(message)) if each is not None]
 
 
 def without_thinking(message: LLMMessage) -> LLMMessage:
+    return _without(message, lambda block: _signature(block) is not None)
+
+
+def is_result(block: Block) -> bool:
+    """Of a tool that the server runs."""
+    return "tool_use_id" in block
+
+
+def with_whole_server_calls(messages: Sequence[LLMMessage]) -> Sequence[LLMMessage]:
+    """Without a call of a server's tool that will get no result, or a result whose call has been trimmed.
+
+    When Claude calls a tool of the server's beside one of ours, the server runs its own at the next request,
+    but only if that adds nothing but our results. After any other message it refuses the whole history.
+    """
+    found = list(map(_kept_blocks, messages))
+    called = {block["id"] for blocks in found for block in blocks if block["type"] in SERVER_CALLS}
+    answered = {block["tool_use_id"] for blocks in found for block in blocks if is_result(block)}
+    said = [at for at, message in enumerate(messages) if message.type != "SystemMessage"]
+    if len(said) > 1 and messages[said[-1]].type == "FunctionExecutionResultMessage":
+        answered |= {block["id"] for block in found[said[-2]] if block["type"] in SERVER_CALLS}
+    if not (halves := called ^ answered):
+        return messages
+
+    def is_half(block: Block) -> bool:
+        return block.get("id" if block["type"] in SERVER_CALLS else "tool_use_id") in halves
+
+    return [
+        _without(message, is_half) if any(map(is_half, blocks)) else message
+        for message, blocks in zip(messages, found, strict=True)
+    ]
+
+
+def _without(message: LLMMessage, is_dropped: Callable[[Block], bool]) -> LLMMessage:
     def kept(holder: AssistantMessage | FunctionCall) -> dict[str, Any]:
-        return {BEFORE: [block for block in _before(holder) if _signature(block) is None]}
+        return {BEFORE: [block for block in _before(holder) if not is_dropped(block)]}
 
     assert message.type == "AssistantMessage"
     if isinstance(message.content, str):

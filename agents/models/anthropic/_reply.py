@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._errors import ModelUnavailableError
-from .._transcript import Transcript
-from .._types import CreateResult, FinishReasons, FunctionCall
-from ._dialect import BEFORE, Block
+from .._transcript import Continuation, Transcript
+from .._types import AssistantMessage, CreateResult, FinishReasons, FunctionCall
+from ._dialect import BEFORE, SERVER_CALLS, Block, is_result, text_of
 
 _FINISH_REASONS: dict[str, FinishReasons] = {
     "end_turn": "stop",
@@ -15,7 +15,7 @@ _FINISH_REASONS: dict[str, FinishReasons] = {
     "tool_use": "function_calls",
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
-    "pause_turn": "length",  # the server's own tools ran out of steps
+    "pause_turn": "length",  # unless it is continued
 }
 
 
@@ -25,6 +25,9 @@ class AnthropicReply(Transcript):
         self._blocks: dict[int, Block] = {}
         self._inputs: dict[int, str] = {}  # the JSON text of each streamed call
         self._fresh_tokens = 0
+        self._earlier: list[Block] = []  # from before a pause
+        self._is_paused = False
+        self._container: str | None = None
 
     def add(self, event: dict[str, Any]) -> Iterator[str]:
         match event.get("type"):
@@ -42,24 +45,38 @@ class AnthropicReply(Transcript):
     def result(self) -> CreateResult:
         calls: list[FunctionCall] = []
         before: list[Block] = []
+        blocks = [*self._earlier, *self._blocks.values()]
+        streamed = [*[None] * len(self._earlier), *map(self._inputs.get, self._blocks)]
         # Anything but text and calls must come back as it was sent, and in its place.
-        keep = any(block["type"] not in ("text", "tool_use") for block in self._blocks.values())
-        for index, block in self._blocks.items():
-            streamed = self._inputs.get(index)
+        keep = any(block["type"] not in ("text", "tool_use") for block in blocks)
+        for block, text in zip(blocks, streamed, strict=True):
             if block["type"] == "tool_use":
-                arguments = streamed or json.dumps(block.get("input") or {}, ensure_ascii=False)
+                arguments = text or json.dumps(block.get("input") or {}, ensure_ascii=False)
                 data = {BEFORE: before} if keep else None
                 calls.append(FunctionCall(block.get("id") or "", arguments, block["name"], data))
                 before = []
-            elif streamed and self.finish_reason != "length":
-                before.append({**block, "input": json.loads(streamed)})
-            else:
-                before.append(block)
+                continue
+            if text and (self.finish_reason != "length" or self._is_paused):
+                block["input"] = json.loads(text)
+            before.append(block)
+        if calls and (
+            data := calls[-1].provider_data
+        ):  # a server's tool may be called after the last of ours
+            data[BEFORE] += [block for block in before if block["type"] in SERVER_CALLS or is_result(block)]
         while before and before[-1]["type"] == "text":
             before.pop()
         if before:
             self.provider_data[BEFORE] = before
         return self.conclude(calls)
+
+    def continuation(self) -> Continuation | None:
+        """The server pauses a turn in which its own tools have taken many steps."""
+        if not self._is_paused:
+            return None
+        rest, blocks = AnthropicReply(), [*self._earlier, *self._blocks.values()]
+        rest._earlier, rest.text, rest.reasoning = blocks, self.text, self.reasoning
+        said = AssistantMessage(content=text_of(blocks), source="", provider_data={BEFORE: blocks})
+        return Continuation(said, {"container": self._container} if self._container else {}, rest)
 
     def _add_message(self, message: dict[str, Any]) -> Iterator[str]:
         self.note_origin(message)
@@ -67,13 +84,14 @@ class AnthropicReply(Transcript):
         for block in message.get("content") or ():
             yield from self._add_block(len(self._blocks), block)
         reason = message.get("stop_reason")
+        self._container = (message.get("container") or {}).get("id") or self._container
         if reason == "schema_enforcement_failed":
             raise ModelUnavailableError("The server could not make the reply fit its schema.")
         if reason == "refusal":
             self.refusal = (message.get("stop_details") or {}).get("explanation") or "it gave no reason"
         if reason:
             self.finish_reason = _FINISH_REASONS.get(reason, "unknown")
-            self.complete = True
+            self.complete, self._is_paused = True, reason == "pause_turn"
             yield from self.stop_thinking()
 
     def _add_usage(self, usage: dict[str, Any]) -> None:

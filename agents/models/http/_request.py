@@ -1,18 +1,20 @@
 """One call in no API's terms, checked, with its history in the form that its provider takes."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel
 
-from .._encoding import ascii_name, wire_name
+from .._encoding import ascii_name, call_arguments, wire_name
 from .._image import Image
 from .._info import ModelInfo
 from .._profiles import Profile
 from .._types import CreateResult, JsonOutput, LLMMessage, SystemMessage, ToolSchema
+from ._schemas import argument_aliases, plain_schema, with_aliases
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,19 @@ def check_request(request: Request, info: ModelInfo) -> None:
             raise ValueError(f"The call needs {ability}, which the client's model_info says the model lacks.")
 
 
-def with_ascii_names(request: Request) -> Request:
+def with_plain_tools(request: Request, profile: Profile) -> Request:
+    """With names and schemas that the server takes. `restore_names` undoes it for the reply's calls."""
+
     def spelled(tool: ToolSchema) -> ToolSchema:
-        name, description = tool["name"], tool.get("description", "")
-        if name.isascii():
-            return tool
-        return {**tool, "name": ascii_name(name), "description": f"{name}: {description}"}
+        name, plain = tool["name"], tool.copy()
+        if not name.isascii():
+            plain |= {"name": ascii_name(name), "description": f"{name}: {tool.get('description', '')}"}
+        if "parameters" in tool:
+            schema, rules = plain_schema(tool["parameters"])
+            plain["parameters"] = cast(Any, with_aliases(schema) if profile.plain_argument_names else schema)
+            if rules:
+                plain["description"] = f"{plain.get('description', '')}\n{rules}".lstrip()
+        return plain
 
     choice = request.tool_choice
     choice = choice if isinstance(choice, str) else spelled(choice)
@@ -66,9 +75,16 @@ def with_ascii_names(request: Request) -> Request:
 
 
 def restore_names(result: CreateResult, request: Request) -> None:
-    names = {ascii_name(tool["name"]): tool["name"] for tool in request.tools}
+    tools = {ascii_name(tool["name"]): tool for tool in request.tools}
     for call in () if isinstance(result.content, str) else result.content:
-        call.name = names.get(call.name, call.name)
+        if (tool := tools.get(call.name)) is None:
+            continue
+        call.name = tool["name"]
+        aliases = argument_aliases(plain_schema(tool.get("parameters", {}))[0])
+        names = {alias: name for name, alias in aliases.items()}
+        if names and names.keys() & (given := json.loads(call_arguments(call))):
+            arguments = {names.get(name, name): value for name, value in given.items()}
+            call.arguments = json.dumps(arguments, ensure_ascii=False)
 
 
 def has_image(message: LLMMessage) -> bool:

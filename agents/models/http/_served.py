@@ -19,14 +19,16 @@ from .._metered import MeteredClient
 from .._prices import list_price, own_price
 from .._profiles import Feature
 from .._transcript import Transcript
-from .._types import CreateResult, JsonOutput, LLMMessage, ToolChoice, Tools, schema_of
+from .._types import CreateResult, JsonOutput, LLMMessage, RequestUsage, ToolChoice, Tools, schema_of
 from ._endpoint import Endpoint, Sdk
 from ._exchange import exchange
-from ._request import Request, check_request, conform, restore_names, with_ascii_names
+from ._request import Request, check_request, conform, restore_names, with_plain_tools
 from ._target import Target
 from ._workarounds import refused_feature, without
 
 _logger = logging.getLogger("greenroom.models")
+
+_MOST_CONTINUATIONS = 10  # of a reply that the server keeps pausing. After them it counts as cut short
 
 
 class ServedClient(MeteredClient):
@@ -40,7 +42,7 @@ class ServedClient(MeteredClient):
     ) -> None:
         if unknown := options.keys() - self._greenroom_option_names:
             raise TypeError(f"{type(self).__name__} got {_unknown(unknown)}")
-        super().__init__(target.info, target.profile.context_window)
+        super().__init__(target.info)
         self.model_name = target.name
         self._greenroom_endpoint = endpoint
         self.__dialect = dialect
@@ -58,6 +60,14 @@ class ServedClient(MeteredClient):
 
     @abstractmethod
     def _greenroom_reply(self) -> Transcript: ...
+
+    def _greenroom_history(self, messages: Sequence[LLMMessage]) -> Sequence[LLMMessage]:
+        """The last word on the messages, once every workaround has added its own."""
+        return messages
+
+    @property
+    def _greenroom_window(self) -> int:
+        return self.__target.context_window
 
     async def create(
         self,
@@ -184,7 +194,9 @@ class ServedClient(MeteredClient):
         sdk = await self._greenroom_endpoint.connect()
         fields = {
             name: value
-            for name, value in self._greenroom_fields(with_ascii_names(request)).items()
+            for name, value in self._greenroom_fields(
+                with_plain_tools(request, self.__target.profile)
+            ).items()
             if value is not None
         }
         options = {"headers": fields.pop("extra_headers")}
@@ -193,19 +205,33 @@ class ServedClient(MeteredClient):
         if not request.tools:
             fields.pop("parallel_tool_calls", None)
         fields.update(fields.pop("extra_body"), stream=request.stream)
-        history = encode_history(request.messages, self.__dialect)
-        body = b'{"%b":%b,%b' % (self._greenroom_history_key.encode(), history, to_json(fields)[1:])
-        path, reply = self._greenroom_path(sdk, fields["model"]), self._greenroom_reply()
-        async with aclosing(
-            exchange(self._greenroom_endpoint, path, body, options, reply, request.stream)
-        ) as items:
-            async for item in items:
-                if isinstance(item, CreateResult):
-                    restore_names(item, request)
-                    item.usage.model = item.usage.model or fields["model"]
-                    item.usage.cost_usd = self.__price(reply, fields["model"])
-                    self._greenroom_spend(item.usage)
-                yield item
+        messages = self._greenroom_history(request.messages)
+        model, path = request.options["model"], self._greenroom_path(sdk, fields["model"])
+        reply, said, spent = self._greenroom_reply(), list[LLMMessage](), list[RequestUsage]()
+        try:
+            while True:
+                history = encode_history([*messages, *said] if said else messages, self.__dialect)
+                body = b'{"%b":%b,%b' % (self._greenroom_history_key.encode(), history, to_json(fields)[1:])
+                async with aclosing(
+                    exchange(self._greenroom_endpoint, path, body, options, reply, request.stream)
+                ) as items:
+                    async for item in items:
+                        if isinstance(item, CreateResult):
+                            result = item
+                        else:
+                            yield item
+                result.usage.model = result.usage.model or model
+                result.usage.cost_usd = self.__price(reply, model)
+                spent.append(result.usage)
+                if len(spent) > _MOST_CONTINUATIONS or (more := reply.continuation()) is None:
+                    break
+                said, fields, reply = [more.said], fields | more.fields, more.rest
+        finally:
+            if spent:  # the parts of a reply are paid for, even if the rest fails
+                self._greenroom_spend(usage := sum(spent[1:], spent[0]))
+        result.usage = usage
+        restore_names(result, request)
+        yield result
 
     def __price(self, reply: Transcript, model: str) -> float | None:
         usage, prices = reply.usage, self.__target.prices

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self, TypedDict
 
 from .._info import ModelCapabilities, ModelInfo, assumed_info, checked
-from .._prices import TokenPrices, checked_prices
+from .._prices import TokenPrices, checked_prices, listed_window
 from .._profiles import Feature, Profile, profile_for
 
 
@@ -34,6 +35,13 @@ class Target:
     name_prefixes: bool | None
     certain: frozenset[Feature]
     """What the user has described, which neither the table nor a server's complaint overrules."""
+    server: str | None
+    given_window: int | None
+
+    @cached_property
+    def context_window(self) -> int:
+        """Looked up at first use, since the price table is slow to load."""
+        return self.given_window or listed_window(self.name, self.server) or self.profile.context_window
 
     @classmethod
     def of(cls, name: str | None, server: str | None, api: str, options: Mapping[str, Any]) -> Self:
@@ -56,8 +64,6 @@ class Target:
         window = options.get("context_window")
         if window is not None and window < 1:
             raise ValueError("context_window must be at least 1.")
-        profile = replace(
-            profile, refuses=profile.refuses - certain, context_window=window or profile.context_window
-        )
+        profile = replace(profile, refuses=profile.refuses - certain)
         prices = None if options.get("prices") is None else checked_prices(options["prices"])
-        return cls(name, info, profile, prices, options.get("add_name_prefixes"), certain)
+        return cls(name, info, profile, prices, options.get("add_name_prefixes"), certain, server, window)

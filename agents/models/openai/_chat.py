@@ -1,14 +1,16 @@
 """Clients for the Chat Completions API."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 from urllib.parse import quote
 
 from pydantic import SecretStr
 
-from .._errors import ModelAuthenticationError
+from .._errors import ModelAuthenticationError, ModelRequestError
 from .._info import ModelFamily
+from .._types import CreateResult
 from ..http._access import NO_KEY, grant, may_use_environment, openai_headers, read_key
 from ..http._endpoint import Endpoint, Sdk
 from ..http._request import Request
@@ -23,6 +25,7 @@ from ._options import (
     openai_endpoint,
     own_headers,
 )
+from ._rerouted import WANTS_RESPONSES, Rerouted
 
 if TYPE_CHECKING:
     import openai
@@ -59,6 +62,28 @@ class BaseOpenAIChatCompletionClient(ServedClient):
         target = Target.of(options.pop("model", None), endpoint.address, self._greenroom_api, about)
         dialect = ChatDialect(target.profile, include_name_in_message, target.name_prefixes)
         super().__init__(endpoint, dialect, target, options)
+        self.__target = target
+        self.__responses: Rerouted | None = None
+        self.__rerouted: set[tuple[str, bool]] = set()  # each model, and whether the request has tools
+
+    async def _greenroom_call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
+        """OpenAI's newer models take tools, and a few take any request, only through the Responses API."""
+        kind, started = (request.options["model"], bool(request.tools)), False
+        if kind not in self.__rerouted:
+            try:
+                async with aclosing(super()._greenroom_call(request)) as items:
+                    async for item in items:
+                        started = True
+                        yield item
+                return
+            except ModelRequestError as error:
+                if started or not WANTS_RESPONSES.search(str(error)):
+                    raise
+        self.__responses = self.__responses or Rerouted(self, self.__target)
+        async with aclosing(self.__responses.send(request)) as items:
+            async for item in items:
+                self.__rerouted.add(kind)
+                yield item
 
     def _greenroom_path(self, sdk: Sdk, model: str) -> str:
         import openai

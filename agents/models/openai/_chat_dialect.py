@@ -8,6 +8,9 @@ from .._encoding import call_arguments, call_name, wire_name, with_speaker
 from .._profiles import Profile
 from .._types import FunctionCall, LLMMessage, UserMessage
 
+# What Google has you send for a call that another model made, as before a fallback or a handoff.
+_NOT_SIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
 
 @dataclass(frozen=True)
 class ChatDialect:
@@ -61,7 +64,11 @@ class ChatDialect:
             opaque = {"reasoning_content": "", **opaque}
         elif self.profile.reasoning == "never":
             opaque = {}
-        return {**opaque, "role": "assistant", "content": text, "tool_calls": [self._call(c) for c in calls]}
+        written = [self._call(call) for call in calls]
+        # A router such as OpenRouter carries the real signature in `reasoning_details`.
+        if self.profile.signs_calls and not opaque.keys() & {"reasoning_details", "extra_content"}:
+            written[0].setdefault("extra_content", _NOT_SIGNED)
+        return {**opaque, "role": "assistant", "content": text, "tool_calls": written}
 
     def _call(self, call: FunctionCall) -> dict[str, Any]:
         opaque = {} if self.profile.reasoning == "never" else (call.provider_data or {}).get("chat_call", {})

@@ -112,7 +112,7 @@ async def test_settings_schemas_and_tool_choices():
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_each_early_stop(stream):
-    reasons = ["refusal", "schema_enforcement_failed", "pause_turn", "model_context_window_exceeded"]
+    reasons = ["refusal", "schema_enforcement_failed", "max_tokens", "model_context_window_exceeded"]
     with ModelServer(*[{"content": "Well", "stop_reason": reason} for reason in reasons]) as server:
         client = claude(server)
         for kind in ModelRefusalError, ModelUnavailableError:
