@@ -1,5 +1,7 @@
 """Under a host, each task has its own context, and the text of a tool's exception stays private."""
 
+import re
+import sys
 from contextlib import asynccontextmanager
 
 import httpx2
@@ -10,13 +12,15 @@ from pydantic import BaseModel
 
 from greenroom.agents import AssistantAgent, RemoteAgent
 from greenroom.agents.surfers import FileSurfer
-from greenroom.agents.tools import AgentTool, FunctionTool, LangChainToolAdapter, ToolError
+from greenroom.agents.tools import AgentTool, FunctionTool, HttpTool, LangChainToolAdapter, ToolError
+from greenroom.agents.tools.mcp import McpWorkbench, StdioServerParams
 from greenroom.runtime import LocalRuntime
 from greenroom.runtime.cluster import NatsRuntime
 from greenroom.service import create_app
 from greenroom.state import DivergenceError, current_context, open_store
 from greenroom.teams import Conversation, RoundRobinGroupChat, TeamHost, check, replay, rerun
 from support.chat import Model, assistant, calls
+from support.model_server import ModelServer, error
 from support.nats import Nats
 
 SECRET = "postgresql://shop:made-up-password@db"
@@ -220,6 +224,44 @@ async def test_a_surfers_refusal_reaches_its_model(store, tmp_path):
     async with hosting(store, lambda: solo(FileSurfer("files", model, base_path=str(tmp_path)))) as host:
         await send_as(host, None)
     assert "There is no 'gone.txt'" in (await store.read("t")).transcript[-1].message["content"]
+
+
+async def test_the_reply_of_an_http_tool_reaches_its_model(store):
+    with ModelServer(error(404, "No order 8")) as server:
+        port, messages = int(server.origin.rpartition(":")[2]), [{"role": "user", "content": "Hi"}]
+        schema = {"properties": {"model": {"type": "string"}, "messages": {"type": "array"}}}
+        tool = HttpTool("post", "127.0.0.1", port, schema)
+        request = calls(("post", {"model": "m", "messages": messages}))
+        async with hosting(store, lambda: solo(assistant("clerk", request, tools=[tool]))) as host:
+            await send_as(host, None)
+    assert re.match("HTTP 404 .*No order 8", (await store.read("t")).transcript[-1].message["content"])
+
+
+MCP_SERVER = f"""
+import json, sys
+me = dict(name="s", version="1")
+about = dict(protocolVersion="2025-11-25", capabilities=dict(tools={{}}), serverInfo=me)
+listing = dict(tools=[dict(name="find", inputSchema=dict(type="object"))])
+for request in map(json.loads, sys.stdin):
+    code = request.get("params", {{}}).get("arguments", {{}}).get("code", -32601)
+    result = {{"initialize": about, "tools/list": listing}}.get(request["method"])
+    error = dict(code=code, message="id is missing" if code == -32602 else {SECRET!r})
+    if "id" in request:
+        reply = dict(result=result) if result else dict(error=error)
+        print(json.dumps(dict(jsonrpc="2.0", id=request["id"], **reply)), flush=True)
+"""
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_of_an_mcp_servers_errors_the_model_gets_only_those_about_its_arguments(store):
+    params = StdioServerParams(command=sys.executable, args=["-c", MCP_SERVER], read_timeout_seconds=50)
+    requests = calls(("find", {"code": -32602}), ("find", {"code": -32603}))
+    async with hosting(
+        store, lambda: solo(assistant("clerk", requests, workbench=McpWorkbench(params)))
+    ) as host:
+        await send_as(host, None)
+    told = (await store.read("t")).transcript[-1].message["content"]
+    assert told == "id is missing\nThe tool failed with MCPError."
 
 
 async def test_a_conversation_shows_the_text_until_a_host_takes_it_over(store):
