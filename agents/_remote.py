@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from inspect import isawaitable
 from typing import Any
 from uuid import uuid4
 
@@ -15,11 +14,12 @@ from greenroom.runtime import (
     MessageContext,
 )
 from greenroom.runtime._internal import EffectKey, outside_turn
-from greenroom.state import BaseState, Scope, Step, idempotency_key, thaw
-from greenroom.state._internal import record
+from greenroom.state import BaseState, Scope, Step, current_context, idempotency_key, thaw
+from greenroom.state._internal import in_context, is_hosted, record
 
 from ._call_log import note_call
 from ._chat_agent import BaseChatAgent, take_turn
+from ._parts import make
 from ._protocols import ChatAgent, Response
 from .messages import (
     AnyMessage,
@@ -74,7 +74,8 @@ class RemoteAgent(BaseChatAgent):
         self, messages: Sequence[BaseChatMessage], cancellation_token: CancellationToken
     ) -> Response:
         step = Step.begin("step", self.name, lambda: [[each.source, each.to_text()] for each in messages])
-        request = {"state": self._state, "messages": [message.dump() for message in messages]}
+        request: dict[str, Any] = {"state": self._state, "messages": [message.dump() for message in messages]}
+        request["is_hosted"] = is_hosted()  # a cluster's worker can't see the conversation
         if not isinstance(self._runtime, LocalRuntime):
             # A cluster's actor takes one turn at a time, and is dropped when it idles.
             key = f"{step.recorder.policy.conversation}/{step.actor}" if step else self._key
@@ -120,16 +121,19 @@ class _Host(BaseAgent):
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> dict[str, Any]:
         heard: list[Any] = [self._messages.create(each) for each in message["messages"]]
-        made = self._factory()
-        agent = await made if isawaitable(made) else made
+        agent, release = await make(self._factory)
         try:
             if message["state"] is not None:
                 await agent.load_state(thaw(message["state"]))
-            response = await take_turn(agent, heard, ctx.cancellation_token, _drop)
+            with in_context(current_context(), message.get("is_hosted", False)):
+                response = await take_turn(agent, heard, ctx.cancellation_token, _drop)
             said = [*(response.inner_messages or ()), response.chat_message]
             return {"state": thaw(await agent.save_state()), "messages": [each.dump() for each in said]}
         finally:
-            await agent.close()
+            try:
+                await agent.close()
+            finally:
+                await release()
 
 
 class _SharedHost(_Host):

@@ -1,7 +1,7 @@
 """What other layers need of this one. None of it is promised to users."""
 
 from ._compare import gist
-from ._context import in_context
+from ._context import Setting, in_context, is_hosted
 from ._edit import edit_message, edit_state
 from ._patch import diff
 from .components._code import read_function, write_function
@@ -27,6 +27,7 @@ __all__ = [
     "Entry",
     "Policy",
     "Record",
+    "Setting",
     "StepIndex",
     "StepLog",
     "ancestors",
@@ -41,6 +42,7 @@ __all__ = [
     "find",
     "gist",
     "in_context",
+    "is_hosted",
     "lookup",
     "may_borrow_secrets",
     "name_of",

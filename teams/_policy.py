@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from greenroom.agents import Emit
+from greenroom.agents._internal import Part
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, StopMessage
 from greenroom.runtime import CancellationToken
 from greenroom.state import BaseGroupChatManagerState
@@ -39,7 +40,7 @@ class Floor:
         self.thread, self.restarted_at = [], len(self.said)
 
 
-class SpeakerPolicy(ABC, Generic[StateT]):
+class SpeakerPolicy(ABC, Part, Generic[StateT]):
     """Keep all that changes in `state`: the manager saves, loads, resets and rolls back nothing else."""
 
     manager_name: ClassVar[str] = "group_chat_manager"
@@ -57,6 +58,13 @@ class SpeakerPolicy(ABC, Generic[StateT]):
 
         If the turn then fails, this is called again with the state that it left, so move on in `observe`.
         """
+
+    async def could_choose(self, speakers: Sequence[str], thread: Sequence[AnyMessage]) -> bool:
+        """Whether `select` might give `speakers`. After an edit, this is asked of each past turn.
+
+        Write it if the choice depends on what was said. It takes the place of `select`, and calls no model.
+        """
+        return True
 
     def admit(self, task: Sequence[BaseChatMessage], thread: Sequence[AnyMessage]) -> None:
         """Raise `ValueError` to refuse a run before it changes anything. `task` may be empty."""

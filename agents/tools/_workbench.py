@@ -10,13 +10,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import ComponentBase, ConversationError, Scope
+from greenroom.state import ComponentBase, ConversationError, Scope, snapshot_of
 from greenroom.state._internal import Record, begin_lookup
 
 from .._overrides import M, Method, covering, is_covered, wrap_overrides
+from .._parts import Resource
 from ..models import Image, ToolSchema
 from ._approval import NeedsApproval
-from ._call import Call, explain, text_of
+from ._call import Call, text_of
+from ._errors import ToolError, report
 
 
 class _Deferred(BaseModel):
@@ -65,7 +67,7 @@ class ToolOverride(_Deferred):
     description: str | None = None
 
 
-class Workbench(ABC, ComponentBase[Any]):
+class Workbench(ABC, ComponentBase[Any], Resource):
     """In a conversation, every subclass's listings and calls are recorded, with no code of its own."""
 
     component_type = "workbench"
@@ -108,6 +110,9 @@ class Workbench(ABC, ComponentBase[Any]):
     @abstractmethod
     async def load_state(self, state: Mapping[str, Any]) -> None: ...
 
+    async def _greenroom_state(self) -> Mapping[str, Any]:
+        return await snapshot_of(self)
+
     def _greenroom_tool_named(self, name: str) -> object:
         """The tool behind a name, if the workbench is made of tools."""
         return NotImplemented
@@ -149,7 +154,7 @@ class _WorkbenchCall(Call):
         return ToolResult.model_validate(result)
 
     def _result_of(self, error: Exception) -> ToolResult:
-        return result_of(self._name, [explain(error)], is_error=True)
+        return result_of(self._name, [report(self._name, error, self._tool)], is_error=True)
 
     async def _save_state(self) -> Mapping[str, Any]:
         return await self._workbench.save_state()
@@ -166,7 +171,7 @@ class _Refusal(Call):
 
     async def settle(self, problem: str) -> ToolResult:
         def refuse() -> None:
-            raise LookupError(problem)
+            raise ToolError(problem)
 
         step = self._step
         if step and Scope.lacks("refusals") and step.entry is None:
@@ -191,7 +196,7 @@ class _Refusal(Call):
         return result.to_text("<image>")
 
     def _result_of(self, error: Exception) -> ToolResult:
-        return result_of(self._name, [explain(error)], is_error=True)
+        return result_of(self._name, [report(self._name, error, self._tool)], is_error=True)
 
     async def _save_state(self) -> Mapping[str, Any]:
         return {}

@@ -2,24 +2,28 @@
 
 from .._requests import REQUEST, request_of
 from ._answers import answer_fields
+from ._head import TurnRecord
 from ._log import host_type, team_of
 from ._open_turn import OpenTurn
 from ._playback import DryRun, WindUp
 from ._rerun import RerunJournal
-from ._timeline import Section, Timeline, prompt_of
+from ._timeline import Failure, Section, Timeline, failures_of, prompt_of
 from ._writer import checked_about, checked_signal
 
 __all__ = [
     "REQUEST",
     "DryRun",
+    "Failure",
     "OpenTurn",
     "RerunJournal",
     "Section",
     "Timeline",
+    "TurnRecord",
     "WindUp",
     "answer_fields",
     "checked_about",
     "checked_signal",
+    "failures_of",
     "host_type",
     "prompt_of",
     "request_of",

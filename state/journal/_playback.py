@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from .._compare import difference, gist
+from .._context import Setting
 from .._errors import ReplayError
 from ..legacy._steps import index_for
 from ..steps._ask import AskKind, Suspended
@@ -99,8 +100,9 @@ class Playback(_Following):
 
     follows_choices = False
 
-    def __init__(self, conversation: str, turn_record: TurnRecord) -> None:
+    def __init__(self, conversation: str, turn_record: TurnRecord, setting: Setting) -> None:
         super().__init__(conversation, turn_record)
+        self.setting = setting
         self.other_models: list[tuple[str, Record, Record]] = []
         """Each actor whose model or settings are not those on record, with those and today's."""
 

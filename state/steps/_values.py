@@ -1,6 +1,7 @@
 """What a step takes and gives, as data that a record can hold."""
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, get_type_hints
@@ -53,7 +54,7 @@ class Arguments:
         else:
             self._digest.update(canonical(identity(data, given_only=given_only)))
             if shown is value and self._sorts_sets and not is_plain(value):
-                shown = _with_its_sets(value, without_classes(data))
+                shown = _with_its_sets(value, data)
         self._described.append(describe(shown))
 
     def describe(self) -> list[Any]:
@@ -78,33 +79,35 @@ def is_plain(value: Any) -> bool:
     return kind in LEAVES
 
 
-def _with_its_sets(value: Any, fields: Any) -> Any:
+def _with_its_sets(value: Any, data: Any) -> Any:
     """As JSON, pydantic would list a set within an object in this process's own order."""
-    if not _holds_set(fields):
+    if not _holds_set(data):
         return value
     try:
         return adapter_for(Any).dump_python(value, by_alias=True, warnings=False)
     except (TypeError, ValueError):  # the set holds records, which become mappings
-        return fields
+        return without_classes(data)
 
 
 def _holds_set(data: Any) -> bool:
     kind = type(data)
-    if kind in (set, frozenset):
-        return True
-    return kind not in LEAVES and any(map(_holds_set, data.values() if kind is dict else data))
+    if kind is dict:
+        return any(map(_holds_set, (*data, *data.values())))
+    # A set of objects has become a node, which names its class.
+    is_set = kind in (set, frozenset) or (kind is str and data in ("builtins:set", "builtins:frozenset"))
+    return is_set or (kind not in LEAVES and any(map(_holds_set, data)))
 
 
 def describe(value: Any) -> Any:
     """A value as JSON data, for people to read. An object with no such form counts by its type."""
     if isinstance(value, set | frozenset):
         return sorted(map(describe, value), key=repr)  # a set's order differs between processes
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return [describe(item) for item in value]
     if isinstance(value, dict):
         return {str(describe(k) if _is_set(k) else k): describe(item) for k, item in value.items()}
     if not hasattr(value, "__next__"):  # reading it would use it up
-        with suppress(ValueError):
+        with suppress(TypeError, ValueError):
             return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_by_type)
     return _by_type(value)
 

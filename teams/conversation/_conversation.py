@@ -1,7 +1,7 @@
 """A team whose every turn and step is committed to a store."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self
@@ -25,7 +25,10 @@ from greenroom.state import (
 from greenroom.state._internal import in_context, seconds
 from greenroom.state.journal._internal import checked_about, checked_signal
 
+from .._stop import Stop
 from .._team import BaseGroupChat, engine_of
+from ._apart import kept_apart
+from ._edits import boundaries_of, decide
 from ._nested import Commands, Standing, begin_command
 from ._recorded_run import Options, RecordedRun
 from ._redeploy import Upgrade, load_into
@@ -44,6 +47,7 @@ class Conversation:
     """
 
     _keeps_journal = False
+    _task_context: Mapping[str, Any] | None = None  # that a host's next task was sent with
     _retry: Callable[[Exception, int], float | None] | None = None
 
     def __init__(
@@ -76,6 +80,7 @@ class Conversation:
         self._opened: Journal | None = None
         self._run: RecordedRun | None = None
         self._commands = Commands(id, self._engine.message_types, self._standing)
+        self._ended_by_edit: Stop | None = None  # which the first run has yet to report
 
     @property
     def waiting(self) -> list[Ask]:
@@ -259,13 +264,19 @@ class Conversation:
     async def _open(self) -> None:
         async with AsyncExitStack() as stack:
             journal = await stack.enter_async_context(self._store.journal(self.id, keep=self._keeps_journal))
+            await stack.enter_async_context(self._kept_apart(journal))
             if self._about:
                 journal.describe(self._label, self._about.get("owner"), self._about.get("context"))
             if journal.state and journal.state is not self._loaded:
-                with in_context(journal.head.context):
+                with in_context(*journal.head.setting):
                     await self._fit(journal, thaw(journal.state) if self._keeps_journal else journal.state)
+            if journal.head.is_edited and not journal.head.turn_record.has_begun:
+                await self._follow_edits(journal)
             self._opened, self._stack = journal, stack.pop_all()
         self._engine.around_load = self._recording_load
+
+    def _kept_apart(self, journal: Journal) -> AbstractAsyncContextManager[None]:
+        return kept_apart(self.team, journal, self._about.get("owner"))
 
     async def _fit(self, journal: Journal, state: Mapping[str, Any]) -> None:
         self._engine.around_load = None
@@ -276,6 +287,17 @@ class Conversation:
             await journal.upgrade(await snapshot_of(self.team))
         else:
             journal.adopt(await snapshot_of(self.team))
+
+    async def _follow_edits(self, journal: Journal) -> None:
+        """A fork is made with no team at hand, so the first that opens it decides what its edits lead to."""
+        boundaries = boundaries_of(await self._store.read(self.id))
+        decided = await decide(self.team, await self.team.save_state(), boundaries)
+        decided.require_possible()
+        await self._restore(decided.state)
+        if decided.departure and not decided.stop and journal.head.status == "idle":
+            journal.note_end("idle", None)  # the reason for which the run had ended holds no more
+        await journal.commit("load", [], await snapshot_of(self.team), decided.stop)
+        self._ended_by_edit = decided.stop
 
     async def _load(self, journal: Journal, state: Mapping[str, Any]) -> None:
         if state:
@@ -332,9 +354,12 @@ class Conversation:
     ) -> RecordedRun | TaskResult:
         journal = self._journal
         caught_up, journal.caught_up = journal.caught_up, False
+        ending, self._ended_by_edit = self._ended_by_edit, None
         journal.expire()
         if messages:
             self._refuse_open_turn()
+        elif ending and journal.head.status == "idle" and not journal.head.turn_is_open:
+            return TaskResult(messages=[], stop_reason=ending.reason)
         elif caught_up and journal.head.status == "idle" and not journal.head.turn_is_open:
             return await self._late_result()
         stops = False
@@ -347,7 +372,13 @@ class Conversation:
             self._run = run
 
         options = Options(
-            self._label, self._resumable, self._store.alone, begin, self._approval_timeout, self._retry
+            self._label,
+            self._resumable,
+            self._store.alone,
+            begin,
+            self._approval_timeout,
+            self._retry,
+            self._task_context,
         )
         run = RecordedRun(self.team, journal, options, messages, token, streaming=streaming, echo_task=echo)
         if key is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from greenroom.state import Playback, Recording, UnknownConversationError
-from greenroom.state._internal import EFFECTS, Call, Entry, ancestors, edit_message, edit_state
+from greenroom.state._internal import EFFECTS, Call, Entry, Setting, ancestors, edit_message, edit_state
 
 from ..._stop import Stop
 
@@ -35,6 +35,7 @@ class Round:
     """What the team had been loaded with just before."""
     held: list[Entry] = field(default_factory=list)
     """The effects and answers that are yet to be read back."""
+    setting: Setting = field(default_factory=Setting)
     is_open: bool = False
     """Whether its last turn is unfinished."""
     is_plain: bool = False
@@ -73,6 +74,12 @@ class Past:
 
     settled: list[Round]
     live: list[Round]
+    stop: Stop | None = None
+    """If an edit ends the first live round before it has a turn: how."""
+
+    @property
+    def first_turn(self) -> int:
+        return 1 + sum(len(round.turns) for round in self.settled)
 
     def edit(self, edits: Mapping[str, str]) -> None:
         """Change settled messages, tasks and what people typed, wherever they are held."""
@@ -99,17 +106,18 @@ def is_among(entry: Entry, entries: Sequence[Entry]) -> bool:
     return any(each is entry for each in entries)
 
 
-def past_of(recording: Recording, from_turn: int) -> Past:
+def past_of(recording: Recording, from_turn: int, *, in_same_run: bool = False) -> Past:
+    """If `in_same_run`, it goes on in the run of the turn before, even if that run ended there."""
     rounds, turns = list(_rounds(recording)), 0
     for index, round in enumerate(rounds):
-        if (settled := from_turn - 1 - turns) < len(round.turns):
+        if (settled := from_turn - 1 - turns) < len(round.turns) + in_same_run:
             if from_turn == 1:
                 rounds[0].state = rounds[0].state or recording.opening_state()
                 return Past([], rounds)
-            head = Round(round.task, round.turns[:settled])
-            rest = replace(
-                round, task=[], turns=round.turns[settled:], state=recording.state_before(from_turn)
-            )
+            head = Round(round.task, round.turns[:settled], setting=round.setting)
+            is_over = settled == len(round.turns)
+            state = recording.state_at(from_turn - 1) if is_over else recording.state_before(from_turn)
+            rest = replace(round, task=[], turns=round.turns[settled:], state=state)
             done = {f"{number}" for number in range(turns + 1, from_turn)}
             rest.held = [each for each in rest.held if _turn_of(each) not in done]
             return Past([*rounds[:index], head], [rest, *rounds[index + 1 :]])
@@ -127,7 +135,7 @@ def _rounds(recording: Recording) -> Iterator[Round]:
                 yield round
                 round = Round()
             round.task = list(end["messages"])
-        effects = list(_effects(playback))
+        round.setting, effects = playback.setting, list(_effects(playback))
         if end["kind"] in ("turn", "open") and record.speakers:
             keys = {entry.key for entry in effects}
             calls = [e for e in effects if e.kind != "input" and keys.isdisjoint(ancestors(e.key))]
