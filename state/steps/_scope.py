@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import anyio
 
-from greenroom.runtime._internal import current_scope
+from greenroom.runtime._internal import current_scope, let_others_run
 
 from .._errors import ConversationError
 from ._index import NEW_TASK, THE_CALL, Feature
@@ -223,8 +223,9 @@ class Scope:
         assert self.recorder is not None
         edge.has_ended = True
         try:
-            if may_finish and not self.recorder.fault:
+            if may_finish and not self.recorder.fault and (edge.busy or not is_whole()):
                 await self.recorder.wait_until(lambda: not edge.busy and is_whole())
+                await let_others_run()
         finally:
             edge.is_over = True
             for stop in edge.stops:
