@@ -22,8 +22,8 @@ from .._errors import explain
 from .._routes import Here, Visit
 from .._shapes import Reply, as_json
 from ._a2a_tasks import Update, needs_naming, task_id, task_view, updates
-from ._door import Door, caller, digest, require_team
 from ._requests import STOPPING, ReplyStream, checked_json, while_connected
+from ._session import ProtocolSession, caller, digest, require_team
 from ._text import answer_of, image_of, question, task_of
 
 router = APIRouter()
@@ -96,11 +96,11 @@ class _Handler(RequestHandler):
     @validate_request_params
     async def on_message_send(self, params: pb.SendMessageRequest, context: ServerCallContext) -> pb.Task:
         with _explained(), self._visit.backend.reader():
-            door, exchange = await self._take(params)
+            session, exchange = await self._take(params)
             if not params.configuration.return_immediately:
-                async for _ in door.follow(exchange, exchange.replies):
+                async for _ in session.follow(exchange, exchange.replies):
                     pass
-            return _with_history(task_view(door, exchange), params.configuration)
+            return _with_history(task_view(session, exchange), params.configuration)
 
     @validate_request_params
     async def on_message_send_stream(
@@ -108,8 +108,8 @@ class _Handler(RequestHandler):
     ) -> AsyncGenerator[Update]:
         with _explained():
             with self._visit.backend.reader():
-                door, exchange = await self._take(params)
-            async with aclosing(updates(door, exchange)) as stream:
+                session, exchange = await self._take(params)
+            async with aclosing(updates(session, exchange)) as stream:
                 async for update in stream:
                     yield (
                         _with_history(update, params.configuration) if isinstance(update, pb.Task) else update
@@ -120,10 +120,10 @@ class _Handler(RequestHandler):
         self, params: pb.SubscribeToTaskRequest, context: ServerCallContext
     ) -> AsyncGenerator[Update]:
         with _explained():
-            door, exchange = await self._find(params.id)
+            session, exchange = await self._find(params.id)
             if exchange.is_over:
                 raise errors.UnsupportedOperationError(message="The task is over. Use GetTask.")
-            async with aclosing(updates(door, exchange)) as stream:
+            async with aclosing(updates(session, exchange)) as stream:
                 async for update in stream:
                     yield update
 
@@ -135,22 +135,22 @@ class _Handler(RequestHandler):
     @validate_request_params
     async def on_cancel_task(self, params: pb.CancelTaskRequest, context: ServerCallContext) -> pb.Task:
         with _explained():
-            door, exchange = await self._find(params.id)
+            session, exchange = await self._find(params.id)
             if not exchange.is_over:
-                await door.cancel()
-            if door.outcome(exchange).state != "cancelled":
+                await session.cancel()
+            if session.outcome(exchange).state != "cancelled":
                 raise errors.TaskNotCancelableError(message="The task is over")
-            return task_view(door, exchange)
+            return task_view(session, exchange)
 
-    async def _find(self, id: str) -> tuple[Door, Exchange]:
+    async def _find(self, id: str) -> tuple[ProtocolSession, Exchange]:
         if conversation := id.partition(":")[2]:
-            door = await Door.open(self._visit, self._team, conversation)
-            for exchange in door.exchanges:
-                if task_id(door, exchange) == id:
-                    return door, exchange
+            session = await ProtocolSession.open(self._visit, self._team, conversation)
+            for exchange in session.exchanges:
+                if task_id(session, exchange) == id:
+                    return session, exchange
         raise errors.TaskNotFoundError
 
-    async def _take(self, params: pb.SendMessageRequest) -> tuple[Door, Exchange]:
+    async def _take(self, params: pb.SendMessageRequest) -> tuple[ProtocolSession, Exchange]:
         if params.configuration.HasField("task_push_notification_config"):
             raise errors.PushNotificationNotSupportedError
         message = params.message
@@ -159,16 +159,16 @@ class _Handler(RequestHandler):
         task, key = task_of([_part(each) for each in message.parts]), f"a2a {digest(message.message_id)}"
         if not message.task_id:
             id = message.context_id or f"a2a-{digest(await caller(self._visit), self._team, key)}"
-            door = await Door.open(self._visit, self._team, id)
-            return door, await door.send([task], key)
-        door, exchange = await self._find(message.task_id)
-        if message.context_id not in ("", door.id):
+            session = await ProtocolSession.open(self._visit, self._team, id)
+            return session, await session.send([task], key)
+        session, exchange = await self._find(message.task_id)
+        if message.context_id not in ("", session.id):
             raise errors.InvalidParamsError(message="The task belongs to another context")
-        if not door.find(key):  # a yes that is sent again must not approve the next ask
+        if not session.find(key):  # a yes that is sent again must not approve the next ask
             if not all(part.HasField("text") for part in message.parts):
                 raise errors.ContentTypeNotSupportedError(message="An answer is text")
-            await _answer(door, exchange, task.to_text(), key)
-        return door, exchange
+            await _answer(session, exchange, task.to_text(), key)
+        return session, exchange
 
     async def _no_push(self, params: Any, context: ServerCallContext) -> NoReturn:
         raise errors.PushNotificationNotSupportedError
@@ -183,8 +183,8 @@ class _Handler(RequestHandler):
         raise errors.UnsupportedOperationError(message="There is no extended card")
 
 
-async def _answer(door: Door, exchange: Exchange, text: str, key: str) -> None:
-    if not (asks := door.outcome(exchange).asks):
+async def _answer(session: ProtocolSession, exchange: Exchange, text: str, key: str) -> None:
+    if not (asks := session.outcome(exchange).asks):
         raise HTTPException(409, "The task is not waiting for input. Send a new one, with no taskId.")
     ask = asks[0]
     is_named = text.rstrip().endswith(f" {ask.id}")
@@ -192,7 +192,7 @@ async def _answer(door: Door, exchange: Exchange, text: str, key: str) -> None:
     by_name = needs_naming(exchange, asks)
     if value is None or (by_name and not is_named):
         raise HTTPException(422, f"That does not answer the open ask. {question(ask, by_name=by_name)}")
-    await door.answer((ask, value, key))
+    await session.answer((ask, value, key))
 
 
 def _part(part: pb.Part) -> str | Image:

@@ -8,7 +8,7 @@ from a2a.types import a2a_pb2 as pb
 from greenroom.state import Ask
 from greenroom.teams._internal import Exchange, Token
 
-from ._door import Door
+from ._session import ProtocolSession
 from ._text import Replies, question, text_of
 
 Update = pb.Task | pb.TaskStatusUpdateEvent | pb.TaskArtifactUpdateEvent
@@ -22,9 +22,9 @@ _STATES = {
 }
 
 
-def task_id(door: Door, exchange: Exchange) -> str:
+def task_id(session: ProtocolSession, exchange: Exchange) -> str:
     """It names its conversation, since GetTask brings nothing else."""
-    return f"{exchange.request}:{door.id}"
+    return f"{exchange.request}:{session.id}"
 
 
 def needs_naming(exchange: Exchange, open: list[Ask]) -> bool:
@@ -33,20 +33,20 @@ def needs_naming(exchange: Exchange, open: list[Ask]) -> bool:
     return open[0].kind != "input" and len(open) + answered_here < len(exchange.asks)
 
 
-def task_view(door: Door, exchange: Exchange) -> pb.Task:
-    task = pb.Task(id=task_id(door, exchange), context_id=door.id, status=_status(door, exchange))
-    for message in door.messages(exchange.start, exchange.replies):
-        task.history.append(_message(door, exchange, message["id"], pb.ROLE_USER, text_of(message)))
+def task_view(session: ProtocolSession, exchange: Exchange) -> pb.Task:
+    task = pb.Task(id=task_id(session, exchange), context_id=session.id, status=_status(session, exchange))
+    for message in session.messages(exchange.start, exchange.replies):
+        task.history.append(_message(session, exchange, message["id"], pb.ROLE_USER, text_of(message)))
     replies = Replies()
-    for message in door.messages(exchange.replies, exchange.end):
+    for message in session.messages(exchange.replies, exchange.end):
         if text := replies.text_of(message):
             task.artifacts.append(_artifact(message["id"], message["source"], text))
     return task
 
 
-async def updates(door: Door, exchange: Exchange) -> AsyncGenerator[Update]:
+async def updates(session: ProtocolSession, exchange: Exchange) -> AsyncGenerator[Update]:
     """The task as it stands, then its changes until it is over or asks something."""
-    task, earlier = task_view(door, exchange), door.messages(exchange.replies, exchange.end)
+    task, earlier = task_view(session, exchange), session.messages(exchange.replies, exchange.end)
     yield task
     if task.status.state != pb.TASK_STATE_WORKING:
         return
@@ -58,10 +58,10 @@ async def updates(door: Door, exchange: Exchange) -> AsyncGenerator[Update]:
     ) -> pb.TaskArtifactUpdateEvent:
         artifact = _artifact(id, source, text)
         return pb.TaskArtifactUpdateEvent(
-            task_id=task.id, context_id=door.id, artifact=artifact, append=append, last_chunk=last_chunk
+            task_id=task.id, context_id=session.id, artifact=artifact, append=append, last_chunk=last_chunk
         )
 
-    async with aclosing(door.follow(exchange, exchange.replies + len(earlier))) as items:
+    async with aclosing(session.follow(exchange, exchange.replies + len(earlier))) as items:
         async for item in items:
             if isinstance(item, Token):
                 draft = item.draft, item.message_id or item.draft
@@ -75,28 +75,28 @@ async def updates(door: Door, exchange: Exchange) -> AsyncGenerator[Update]:
                 yield change(open_draft[1], item["source"], "", last_chunk=True)
             if text:  # whole, in place of its tokens
                 yield change(item["id"], item["source"], text, last_chunk=True)
-    yield pb.TaskStatusUpdateEvent(task_id=task.id, context_id=door.id, status=_status(door, exchange))
+    yield pb.TaskStatusUpdateEvent(task_id=task.id, context_id=session.id, status=_status(session, exchange))
 
 
-def _status(door: Door, exchange: Exchange) -> pb.TaskStatus:
-    outcome = door.outcome(exchange)
+def _status(session: ProtocolSession, exchange: Exchange) -> pb.TaskStatus:
+    outcome = session.outcome(exchange)
     status = pb.TaskStatus(state=_STATES[outcome.state])
     if outcome.asks:
         ask = outcome.asks[0]
         text = question(ask, by_name=needs_naming(exchange, outcome.asks))
-        status.message.CopyFrom(_message(door, exchange, ask.id, pb.ROLE_AGENT, text))
+        status.message.CopyFrom(_message(session, exchange, ask.id, pb.ROLE_AGENT, text))
     elif outcome.failure:
         status.message.CopyFrom(
-            _message(door, exchange, f"{exchange.request}.failure", pb.ROLE_AGENT, outcome.failure)
+            _message(session, exchange, f"{exchange.request}.failure", pb.ROLE_AGENT, outcome.failure)
         )
     return status
 
 
-def _message(door: Door, exchange: Exchange, id: str, role: pb.Role, text: str) -> pb.Message:
+def _message(session: ProtocolSession, exchange: Exchange, id: str, role: pb.Role, text: str) -> pb.Message:
     return pb.Message(
         message_id=id,
-        context_id=door.id,
-        task_id=task_id(door, exchange),
+        context_id=session.id,
+        task_id=task_id(session, exchange),
         role=role,
         parts=[pb.Part(text=text)],
     )

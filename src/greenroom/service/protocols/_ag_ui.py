@@ -16,8 +16,8 @@ from greenroom.teams._internal import Exchange
 from .._errors import explain
 from .._routes import Here
 from ._ag_ui_events import Translator
-from ._door import Door, digest, require_team
 from ._requests import STOPPING, ReplyStream, parsed
+from ._session import ProtocolSession, digest, require_team
 from ._text import image_of, task_of
 
 router = APIRouter()
@@ -38,8 +38,8 @@ async def run(team: str, here: Here, request: Request) -> Response:
     body = await parsed(request, ui.RunAgentInput)
     with here.backend.reader():
         try:
-            door = await Door.open(here, team, body.thread_id)
-            events = _reply(door, body, *await _begin(door, body))
+            session = await ProtocolSession.open(here, team, body.thread_id)
+            events = _reply(session, body, *await _begin(session, body))
         except Exception as error:
             if (problem := explain(error)).status_code not in (409, 422):
                 raise problem from None
@@ -48,30 +48,30 @@ async def run(team: str, here: Here, request: Request) -> Response:
     return ReplyStream(here.backend, _encoded(body, events), farewell)
 
 
-async def _begin(door: Door, body: ui.RunAgentInput) -> tuple[Exchange, int]:
+async def _begin(session: ProtocolSession, body: ui.RunAgentInput) -> tuple[Exchange, int]:
     """Act on the request. Gives the exchange to follow, and from where."""
-    new = _new_messages(door, body)
+    new = _new_messages(session, body)
     try:
         task = [_task(message) for message in new]
     except HTTPException as error:
         raise _Unwanted(error.detail, body, new) from None
     if body.resume:
-        is_answer, is_repeat = all(entry.status == "resolved" for entry in body.resume), not door.asks
+        is_answer, is_repeat = all(entry.status == "resolved" for entry in body.resume), not session.asks
         if new and is_answer and not is_repeat:
             raise _Unwanted("Answer the interrupts first, and send the message after that run", body, new)
-        resumed = await _resume(door, body.resume)
+        resumed = await _resume(session, body.resume)
         if not new:
             if is_answer and is_repeat:
-                await door.retry(resumed[0])
+                await session.retry(resumed[0])
             return resumed
     if new:
-        exchange = await door.send(task, _key(new[-1]))
+        exchange = await session.send(task, _key(new[-1]))
         return exchange, exchange.replies
     last = next((each for each in reversed(body.messages) if isinstance(each, ui.UserMessage)), None)
-    if last is None or not door.find(_key(last)):
+    if last is None or not session.find(_key(last)):
         raise HTTPException(422, "A run needs a new user message at the end of its messages, or a resume")
-    exchange = await door.send([_task(last)], _key(last))
-    await door.retry(exchange)
+    exchange = await session.send([_task(last)], _key(last))
+    await session.retry(exchange)
     return exchange, exchange.replies
 
 
@@ -79,11 +79,11 @@ def _key(message: ui.UserMessage) -> str:
     return f"ag-ui {digest(message.id)}"
 
 
-def _new_messages(door: Door, body: ui.RunAgentInput) -> list[ui.UserMessage]:
+def _new_messages(session: ProtocolSession, body: ui.RunAgentInput) -> list[ui.UserMessage]:
     """The client sends its whole history each time, but the journal is the record."""
     new = []
     for message in reversed(body.messages):
-        if not isinstance(message, ui.UserMessage) or door.find(_key(message)):
+        if not isinstance(message, ui.UserMessage) or session.find(_key(message)):
             break
         new.append(message)
     return new[::-1]
@@ -102,20 +102,20 @@ def _part(part: object) -> str | Image:
     raise HTTPException(422, "A message holds only text, and images as data")
 
 
-async def _resume(door: Door, entries: list[ui.ResumeEntry]) -> tuple[Exchange, int]:
+async def _resume(session: ProtocolSession, entries: list[ui.ResumeEntry]) -> tuple[Exchange, int]:
     by_id = {entry.interrupt_id: entry for entry in entries}
-    exchange = next((each for each in reversed(door.exchanges) if by_id.keys() <= each.asks), None)
+    exchange = next((each for each in reversed(session.exchanges) if by_id.keys() <= each.asks), None)
     if exchange is None or len(by_id) < len(entries):
         raise HTTPException(422, "resume names an interrupt twice, or one that this thread does not have")
-    start = door.end_of(exchange)
-    _check_repeats(door, entries)
-    if asks := [ask for ask in door.asks if ask.id in by_id]:
-        if missing := [ask.id for ask in door.asks if ask.id not in by_id]:
+    start = session.end_of(exchange)
+    _check_repeats(session, entries)
+    if asks := [ask for ask in session.asks if ask.id in by_id]:
+        if missing := [ask.id for ask in session.asks if ask.id not in by_id]:
             raise HTTPException(422, f"resume must answer every open interrupt, and lacks {missing}")
         if any(by_id[ask.id].status == "cancelled" for ask in asks):
-            await door.cancel()
+            await session.cancel()
         else:
-            await door.answer(*(_keyed(ask, by_id[ask.id].payload) for ask in asks))
+            await session.answer(*(_keyed(ask, by_id[ask.id].payload) for ask in asks))
     return exchange, min((each.position for each in exchange.answers if each.ask in by_id), default=start)
 
 
@@ -123,10 +123,10 @@ def _keyed(ask: Ask, payload: Any) -> tuple[Ask, str | bool | Approval, str]:
     return ask, _answer(ask, payload), f"ag-ui answer {digest(ask.id, payload)}"
 
 
-def _check_repeats(door: Door, entries: list[ui.ResumeEntry]) -> None:
+def _check_repeats(session: ProtocolSession, entries: list[ui.ResumeEntry]) -> None:
     """The first answer stands. One that says the same again is harmless."""
     for entry in entries:
-        earlier = door.answered(entry.interrupt_id)
+        earlier = session.answered(entry.interrupt_id)
         if earlier is None or entry.status == "cancelled":
             continue
         first, second = earlier.answer, _answer(earlier.ask, entry.payload)
@@ -184,16 +184,16 @@ def _interrupt(ask: Ask, translator: Translator) -> ui.Interrupt:
 
 
 async def _reply(
-    door: Door, body: ui.RunAgentInput, exchange: Exchange, start: int
+    session: ProtocolSession, body: ui.RunAgentInput, exchange: Exchange, start: int
 ) -> AsyncIterator[ui.BaseEvent]:
-    translator = Translator(body.messages, door.messages(exchange.replies, start))
-    async with aclosing(door.follow(exchange, start)) as items:
+    translator = Translator(body.messages, session.messages(exchange.replies, start))
+    async with aclosing(session.follow(exchange, start)) as items:
         async for item in items:
             for event in translator.hear(item):
                 yield event
     for event in translator.finish():
         yield event
-    ended = door.outcome(exchange)
+    ended = session.outcome(exchange)
     if ended.state == "failed":
         yield ui.RunErrorEvent(message=ended.failure, code="run_failed")
         return

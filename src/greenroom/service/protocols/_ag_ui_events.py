@@ -10,7 +10,7 @@ from ag_ui import core as ui
 from greenroom.state import Ask
 from greenroom.teams._internal import Token
 
-from ._door import Message
+from ._session import Message
 from ._text import USER, text_of
 
 

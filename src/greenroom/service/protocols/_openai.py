@@ -16,9 +16,9 @@ from greenroom.teams._internal import Token
 from .._errors import explain
 from .._routes import Here, Visit
 from .._shapes import Reply, as_json
-from ._door import Door, Message, require_team
 from ._openai_chats import Chat, ChatMessage, Start, asking
 from ._requests import STOPPING, ReplyStream, parsed, while_connected
+from ._session import Message, ProtocolSession, require_team
 from ._text import Replies
 
 router = APIRouter(prefix="/v1")
@@ -70,10 +70,13 @@ async def _complete(visit: Visit, request: Request) -> Response:
     require_team(visit, body.model)
     chat, key = Chat(body.messages), None
     if (id := request.headers.get(_CONVERSATION)) is None:
-        door = await chat.find(visit, body.model, body.user)
+        session = await chat.find(visit, body.model, body.user)
     else:
-        door, key = await Door.open(visit, body.model, id), request.headers.get("Idempotency-Key")
-    writer = _Writer(door, await chat.take(door, key), streams=bool(body.stream))
+        session, key = (
+            await ProtocolSession.open(visit, body.model, id),
+            request.headers.get("Idempotency-Key"),
+        )
+    writer = _Writer(session, await chat.take(session, key), streams=bool(body.stream))
     about = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": body.model}
     response: Response
     if body.stream:
@@ -85,17 +88,17 @@ async def _complete(visit: Visit, request: Request) -> Response:
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
         whole = {**about, "object": "chat.completion", "choices": [choice], "usage": writer.usage}
         response = Reply(ChatCompletion.model_validate(whole).to_dict())
-    response.headers[_CONVERSATION] = door.id
+    response.headers[_CONVERSATION] = session.id
     return response
 
 
 class _Writer:
     """An exchange as one text, which can only grow. Speakers who overlap take turns in it."""
 
-    def __init__(self, door: Door, start: Start, *, streams: bool) -> None:
+    def __init__(self, session: ProtocolSession, start: Start, *, streams: bool) -> None:
         self.usage = CompletionUsage(prompt_tokens=0, completion_tokens=0, total_tokens=0)
-        self._door, self._start, self._streams = door, start, streams
-        self._replies = Replies(door.messages(start.exchange.replies, start.position))
+        self._session, self._start, self._streams = session, start, streams
+        self._replies = Replies(session.messages(start.exchange.replies, start.position))
         self._speaker: str | None = None
         self._has_text = False
         self._live: Token | None = None  # the draft that is being passed on, with its text so far
@@ -106,13 +109,13 @@ class _Writer:
         exchange, position, note = self._start
         if note:
             yield self._paragraph(None, note)
-        async with aclosing(self._door.follow(exchange, position)) as items:
+        async with aclosing(self._session.follow(exchange, position)) as items:
             async for item in items:
                 if text := self._token(item) if isinstance(item, Token) else self._message(item):
                     yield text
         if text := self._release():
             yield text
-        outcome = self._door.outcome(exchange)
+        outcome = self._session.outcome(exchange)
         if outcome.state == "failed":
             # The SDK would try again at once, and each try runs the team.
             raise HTTPException(500, outcome.failure, {"X-Should-Retry": "false"})

@@ -14,7 +14,7 @@ from greenroom.teams._internal import Exchange, request_id
 
 from .._routes import Visit
 from .._shapes import Text, as_json
-from ._door import Door, caller, digest
+from ._session import ProtocolSession, caller, digest
 from ._text import answer_of, image_of, question, task_of, yes_or_no
 
 _ASK = re.compile(r"\(ask ([^\s()]+)\)\s*$")
@@ -96,7 +96,7 @@ class Chat:
             else:
                 ask = found[1] if (found := _ASK.search(message.text[-300:])) else None
 
-    async def find(self, visit: Visit, team: str, user: str | None) -> Door:
+    async def find(self, visit: Visit, team: str, user: str | None) -> ProtocolSession:
         """With no id from the client, a conversation is named after the prompt with which it began."""
         if len(self._prompts) > _MOST_PROMPTS:
             raise HTTPException(422, f"A chat of over {_MOST_PROMPTS:,} prompts needs X-Conversation-Id")
@@ -107,72 +107,74 @@ class Chat:
                 await visit.backend.store.overview(id)
             except UnknownConversationError:
                 continue
-            door = await Door.open(visit, team, id)
-            if (turn := self._parting(door)) is None:
-                return door
+            session = await ProtocolSession.open(visit, team, id)
+            if (turn := self._parting(session)) is None:
+                return session
             await visit.access.require(id, "fork")
             await visit.access.require(ids[0], "fork")
             with suppress(ConversationExistsError):
                 await visit.backend.store.fork(id, turn, to=ids[0])
             break
-        return await Door.open(visit, team, ids[0])
+        return await ProtocolSession.open(visit, team, ids[0])
 
-    def _parting(self, door: Door) -> int | None:
+    def _parting(self, session: ProtocolSession) -> int | None:
         """If the conversation has gone on in another way than this chat, the last turn that they share."""
         last = self._prompts[-1]
-        if door.find(last.key) or (last.ask and yes_or_no(last.message.text) is not None):
+        if session.find(last.key) or (last.ask and yes_or_no(last.message.text) is not None):
             return None
-        known = next(filter(None, (door.find(prompt.key) for prompt in reversed(self._prompts))), None)
+        known = next(filter(None, (session.find(prompt.key) for prompt in reversed(self._prompts))), None)
         return known[0].last_turn if known else None
 
-    async def take(self, door: Door, idempotency_key: str | None) -> Start:
+    async def take(self, session: ProtocolSession, idempotency_key: str | None) -> Start:
         """Act on the last prompt, unless that has been done."""
         prompt = self._prompts[-1]
         key = f"openai {digest(idempotency_key)}" if idempotency_key else prompt.key
         task = prompt.message.as_task()
-        if found := door.find(key):
-            if found[0].request == request_id(door.id, key):
-                await door.send([task], key)  # which refuses another task under the same key
-            await door.retry(found[0])
+        if found := session.find(key):
+            if found[0].request == request_id(session.id, key):
+                await session.send([task], key)  # which refuses another task under the same key
+            await session.retry(found[0])
             return Start(*found)
-        if door.asks or self._is_late(door):
-            return await self._answer(door, prompt, key)
-        earlier = [each.as_task() for each in self._unheard(door, idempotency_key) if not each.is_blank]
-        exchange = await door.send([*earlier, task], key)
+        if session.asks or self._is_late(session):
+            return await self._answer(session, prompt, key)
+        earlier = [each.as_task() for each in self._unheard(session, idempotency_key) if not each.is_blank]
+        exchange = await session.send([*earlier, task], key)
         return Start(exchange, exchange.replies)
 
-    def _unheard(self, door: Door, idempotency_key: str | None) -> list[ChatMessage]:
+    def _unheard(self, session: ProtocolSession, idempotency_key: str | None) -> list[ChatMessage]:
         """What goes to the team ahead of the last prompt."""
-        if not door.exchanges:  # a chat that began elsewhere brings its history along, once
+        if not session.exchanges:  # a chat that began elsewhere brings its history along, once
             return self._messages[:-1]
         unheard: list[ChatMessage] = []
         for message, prompt in zip(self._messages[-2::-1], self._prompts[-2::-1], strict=False):
             # Prompts that came under keys of the client's own can't be told from new ones.
-            if idempotency_key or message.role != "user" or door.find(prompt.key):
+            if idempotency_key or message.role != "user" or session.find(prompt.key):
                 break
             unheard.append(message)
         return unheard[::-1]
 
-    def _is_late(self, door: Door) -> bool:
+    def _is_late(self, session: ProtocolSession) -> bool:
         """Whether the last prompt is a yes or a no to an ask that is no longer open."""
         prompt = self._prompts[-1]
-        is_ours = any(prompt.ask in exchange.asks for exchange in door.exchanges)
+        is_ours = any(prompt.ask in exchange.asks for exchange in session.exchanges)
         return is_ours and yes_or_no(prompt.message.text) is not None
 
-    async def _answer(self, door: Door, prompt: Prompt, key: str) -> Start:
-        exchange = next((each for each in door.exchanges if prompt.ask in each.asks), door.exchanges[-1])
-        now = door.end_of(exchange)
-        if ask := next((each for each in door.asks if each.id == prompt.ask), None):
+    async def _answer(self, session: ProtocolSession, prompt: Prompt, key: str) -> Start:
+        exchange = next(
+            (each for each in session.exchanges if prompt.ask in each.asks), session.exchanges[-1]
+        )
+        now = session.end_of(exchange)
+        if ask := next((each for each in session.asks if each.id == prompt.ask), None):
             if (value := answer_of(ask, prompt.message.text)) is None:
                 return Start(exchange, now, "That is not a yes or a no, so nothing was done.")
-            await door.answer((ask, value, key))
+            await session.answer((ask, value, key))
             return Start(exchange, now)
-        if self._is_late(door):
+        if self._is_late(session):
             since = next((each.position for each in exchange.answers if each.ask == prompt.ask), now)
             return Start(exchange, since, "That ask was settled already, so this answer changed nothing.")
-        latest = door.exchanges[-1]
+        latest = session.exchanges[-1]
         return Start(
             latest,
-            door.end_of(latest),
+            session.end_of(latest),
             "Your message was not passed on, as the team is waiting for an answer.",
         )

@@ -9,7 +9,7 @@ from greenroom.agents.messages import BaseChatMessage, MultiModalMessage, TextMe
 from greenroom.agents.models import Image
 from greenroom.state import Ask
 
-from ._door import Message
+from ._session import Message
 
 USER = "user"
 """The source of a task, even of one that an agent gives to another that is its tool."""

@@ -31,7 +31,7 @@ class Outcome:
     """As a client may be told it."""
 
 
-class Door:
+class ProtocolSession:
     """One request's use of one conversation, which may not exist yet. Get one from `open`."""
 
     def __init__(self, visit: Visit, team: str, id: str) -> None:
@@ -45,9 +45,9 @@ class Door:
         if not (0 < len(id) <= 200 and id.isprintable()):
             raise HTTPException(422, "A conversation's id is 1 to 200 printable characters")
         await visit.access.require(id, "read")
-        door = cls(visit, team, id)
-        await door._refresh()
-        return door
+        session = cls(visit, team, id)
+        await session._refresh()
+        return session
 
     # Looking
 
@@ -195,7 +195,7 @@ class Door:
     @property
     def _moment(self) -> str:
         """A key for acting on the status last seen, so that copies of a request act on it once."""
-        return f"door {self._ticket.fields['changes'] if self._ticket else 0}"
+        return f"status {self._ticket.fields['changes'] if self._ticket else 0}"
 
 
 def require_team(visit: Visit, team: str) -> None:
