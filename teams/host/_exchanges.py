@@ -31,6 +31,8 @@ class Exchange:
     asks: set[str] = field(default_factory=set)
     """All that it has put to a person, open or not."""
     answers: list[Answer] = field(default_factory=list)
+    changed: float = 0.0
+    """When it began, was answered or came to its present status, in seconds since the epoch."""
 
     @property
     def is_over(self) -> bool:
@@ -46,12 +48,13 @@ class Exchanges:
         self.by_request: dict[str, tuple[Exchange, int]] = {}
         """For each task and answer, its exchange and where the messages that follow it start."""
         self._records = self._messages = self._turns = 0
+        self._now = 0.0  # of the last record that has a time
         self.update()
 
     def update(self) -> None:
         for record in self.recording._records[self._records :]:
             self._records += 1
-            start = self._messages
+            start, self._now = self._messages, record.get("at", self._now)
             self._messages += len(record.get("messages", ()))
             self._turns += record["kind"] == "turn"
             if record["kind"] == "task":
@@ -63,7 +66,7 @@ class Exchanges:
         if self.all:
             self.all[-1].end, self.all[-1].last_turn = start, self._turns
         request = record["request"][0] if "request" in record else None
-        self.all.append(exchange := Exchange(request, start, self._messages))
+        self.all.append(exchange := Exchange(request, start, self._messages, changed=self._now))
         if request:
             self.by_request[request] = exchange, self._messages
 
@@ -74,12 +77,13 @@ class Exchanges:
             case "answer":
                 request, digest = record.get("request", (None, ""))
                 exchange.answers.append(Answer(record["id"], self._messages, bool(digest)))
+                exchange.changed = self._now
                 if digest:
                     self.by_request[request] = exchange, self._messages
             case "fork":
                 self.by_request.clear()
             case "abandon" if not exchange.is_over:
-                exchange.status, exchange.ending = "idle", "cancelled"
+                exchange.status, exchange.ending, exchange.changed = "idle", "cancelled", self._now
             case "end":
                 status, ending = record["status"], record.get("ending")
                 # The next task does these: it fails to start, or clears a failed turn away.
@@ -88,3 +92,4 @@ class Exchanges:
                 if (exchange.status, ending) == ("failed", "cancelled"):
                     return
                 exchange.status, exchange.ending, exchange.failed_in = status, ending, record.get("agent")
+                exchange.changed = self._now

@@ -31,6 +31,11 @@ class Factories:
             raise UnknownTeamError(f"The conversation's team, {label!r}, is not served here")
         return name
 
+    def describe(self, name: str) -> str | None:
+        """The docstring of the team's function. A `partial` or another object has only that of its class."""
+        factory = self._factories[name]
+        return inspect.getdoc(factory) if inspect.isroutine(factory) else None
+
     async def build(self, name: str, context: Mapping[str, Any] | None) -> BaseGroupChat:
         team = await call_factory(self._factories[name], context)
         if not isinstance(team, BaseGroupChat):

@@ -45,7 +45,8 @@ async def serve(
     lease: Lease = 15.0,
     upgrade: UpgradeName = None,
     protocol: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Also speak ag-ui, a2a or openai. Repeat it for more.")
+        list[str] | None,
+        Option(metavar="NAME", help="Also speak ag-ui, a2a, openai or mcp. Repeat it for more."),
     ] = None,
 ) -> None:
     """Serve teams over HTTP, with a page to watch, approve, replay and fork.

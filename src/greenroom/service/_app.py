@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from contextvars import Context
 from datetime import timedelta
 from functools import partial
@@ -27,7 +27,7 @@ from ._guard import Guard
 from ._limits import Limits
 from ._routes import Visit, router
 from ._shapes import Reply
-from .protocols import add_protocols
+from .protocols import Lifespan, add_protocols
 
 TOKEN_VARIABLE = "GREENROOM_TOKEN"
 _STATIC = Path(__file__).with_name("static")
@@ -59,6 +59,7 @@ class Service(FastAPI):
         self._is_viewer, self._location, self._open = is_viewer, location, open
         self._policy, self._takes_action = policy, policy.takes_action
         self._opening: _Opening | None = None
+        self._lifespans: list[Lifespan] = []
         self.add_middleware(
             Guard, token=token, host_authorizes=policy.authorize is not None, body_bytes=limits.body_bytes
         )
@@ -103,7 +104,10 @@ class Service(FastAPI):
             async with (
                 open_store(self._location, create=not self._is_viewer) as store,
                 self._open(store) as backend,
+                AsyncExitStack() as stack,
             ):
+                for lifespan in self._lifespans:
+                    await stack.enter_async_context(lifespan(self))
                 opening.backend = backend
                 opening.ready.set()
                 await opening.closing.wait()
@@ -144,7 +148,7 @@ def create_app(
     `owner` and `context` give those of a new conversation from its first request, and a request reaches only
     its owner's. `user` says who approves, and `new_id` what id the page offers for a new conversation.
     `actors` registers your own on the service's runtime. The rest are as for `TeamHost.register`.
-    `protocols` adds the routes of any of `ag-ui`, `a2a` and `openai`.
+    `protocols` adds the routes of any of `ag-ui`, `a2a`, `openai` and `mcp`.
     """
     if token is None:
         token = os.environ.get(TOKEN_VARIABLE) or None
@@ -155,7 +159,7 @@ def create_app(
     options = {"upgrade": upgrade, "retry": retry, "approval_timeout": approval_timeout}
     open = partial(open_backend, teams=teams, limits=limits, cluster=cluster, actors=actors, options=options)
     service = Service(not teams, store, token, Policy(authorize, owner, context, user, new_id), limits, open)
-    add_protocols(service, protocols, has_teams=bool(teams))
+    service._lifespans = add_protocols(service, protocols, has_teams=bool(teams))
     return service
 
 

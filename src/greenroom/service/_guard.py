@@ -20,7 +20,6 @@ _HEADERS = {
     ),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-store",
 }
 
 
@@ -54,7 +53,10 @@ class Guard:
             nonlocal replying
             if message["type"] == "http.response.start":
                 replying = True
-                MutableHeaders(scope=message).update(_HEADERS)
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                if not headers.get("Cache-Control", "").startswith("private"):  # unless a route allows it
+                    headers["Cache-Control"] = "no-store"
             await send(message)
 
         try:

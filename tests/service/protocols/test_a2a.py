@@ -9,9 +9,15 @@ import pytest
 from a2a.client import A2AClientError, ClientConfig, ClientFactory
 from a2a.types import a2a_pb2 as pb
 from a2a.utils import errors
+from google.protobuf.json_format import MessageToDict, ParseDict
+from pydantic import BaseModel
 
+from greenroom.agents import BaseChatAgent, Response
+from greenroom.agents.messages import MultiModalMessage, StructuredMessage, TextMessage
+from greenroom.agents.models import Image
+from greenroom.teams import RoundRobinGroupChat
 from support.served import PATIENCE, SECRET
-from support.till import TENANTS, paid, serving, till_process
+from support.till import ANSWER, TENANTS, THOUGHTS, paid, serving, till_process
 
 
 @pytest.fixture
@@ -160,6 +166,146 @@ async def test_only_the_owners_manager_approves():
         async with connect(url, "till", "acme-manager") as client:
             await send(client, "yes", task_id=task.id)
     assert paid() == [7]
+
+
+async def test_tasks_are_listed_newest_first_in_pages_and_by_filter():
+    with serving("a2a") as (_, url):
+        async with connect(url, "till") as client, connect(url, "parrot") as other:
+            await send(other, "Of another team")
+            one, two = await send(client, "Refund 1", context_id="a"), await send(client, "Refund 2")
+            await send(client, "yes", task_id=one.id)
+            three = await send(client, "Refund 3", context_id="a")
+
+            async def listed(**wish):
+                return [each.id for each in (await client.list_tasks(pb.ListTasksRequest(**wish))).tasks]
+
+            assert await listed() == [three.id, one.id, two.id]
+            assert await listed(context_id="a") == [three.id, one.id]
+            assert await listed(context_id="nothing") == []
+            assert await listed(status=pb.TASK_STATE_INPUT_REQUIRED) == [three.id, two.id]
+            assert await listed(status_timestamp_after=three.status.timestamp) == [three.id]
+
+            page = await client.list_tasks(pb.ListTasksRequest(page_size=2, history_length=0))
+            assert (page.total_size, said(page.tasks[1]), len(page.tasks[1].history)) == (3, [], 0)
+            last = await client.list_tasks(pb.ListTasksRequest(page_size=2, page_token=page.next_page_token))
+            assert (list(last.tasks), last.next_page_token) == ([two], "")
+            whole = await client.list_tasks(pb.ListTasksRequest(include_artifacts=True))
+            assert said(whole.tasks[1]) == [("clerk", "Done: refunded 1")]
+            for bad in {"page_token": "abcd"}, {"page_size": 0}, {"page_size": 101}, {"history_length": -1}:
+                with pytest.raises(errors.InvalidParamsError):
+                    await listed(**bad)
+
+
+async def test_pages_reach_every_task_though_only_the_latest_are_counted(monkeypatch):
+    monkeypatch.setattr("greenroom.service.protocols._a2a_listing._COUNTED", 2)
+    with serving("a2a") as (_, url):
+        async with connect(url, "parrot") as client:
+            sent = [(await send(client, "Hi", context_id=context)).id for context in "abcadefb"]
+            pages = [await client.list_tasks(pb.ListTasksRequest(page_size=2))]
+            while token := pages[-1].next_page_token:
+                pages.append(await client.list_tasks(pb.ListTasksRequest(page_size=2, page_token=token)))
+    assert [task.id for page in pages for task in page.tasks] == sent[::-1]
+    assert 2 < pages[0].total_size < pages[-1].total_size == 8
+
+
+async def test_a_subscriber_follows_a_task_through_its_asks_and_the_history_has_the_answers():
+    with serving("a2a") as (_, url):
+        async with connect(url, "interview") as client, connect(url, "interview", streaming=True) as watcher:
+            task = await send(client, "Hi", "m")
+            updates = watcher.subscribe(pb.SubscribeToTaskRequest(id=task.id))
+            assert (await anext(updates)).task == task
+            done = await send(client, "Ada", "m", task_id=task.id)  # a careless client's id, used again
+            *changes, end = [each async for each in updates]
+    texts = [part.text for each in changes for part in each.artifact_update.artifact.parts]
+    assert (texts, end.status_update.status) == (["Hello, Ada", "Bye"], done.status)
+    assert [each.role for each in done.history] == [pb.ROLE_USER, pb.ROLE_AGENT, pb.ROLE_USER]
+    assert done.history[-1].parts[0].text == "Ada"
+
+
+async def test_other_words_under_a_used_id_start_their_own_context():
+    with serving("a2a") as (_, url):
+        async with connect(url, "parrot") as client:
+            a, b = await send(client, "a", "m1"), await send(client, "b", "m1")
+            assert (said(a), said(b)) == ([("parrot", "a")], [("parrot", "b")])
+            assert (await send(client, "a", "m1"), await send(client, "b", "m1")) == (a, b)
+
+
+async def test_reasoning_is_no_artifact():
+    with serving("a2a") as (_, url):
+        async with connect(url, "thinker", streaming=True) as client:
+            for way in THOUGHTS:
+                stream = client.send_message(request(way))
+                task = (await anext(stream)).task
+                Path(way).touch()
+                texts = [part.text async for each in stream for part in each.artifact_update.artifact.parts]
+                assert texts[-1] == ANSWER and ANSWER.startswith("".join(texts[:-1]))
+                assert said(await client.get_task(pb.GetTaskRequest(id=task.id))) == [("thinker", ANSWER)]
+
+
+class Order(BaseModel):
+    number: int
+
+
+GIF = b"GIF89a\x01\x00\x01\x00\x00\x00\x00,\x00\x00\x00\x00\x01\x00\x01\x00\x00\x02\x02D\x01\x00;"
+REPLIES = {
+    "data": StructuredMessage[Order](source="maker", content=Order(number=7)),
+    "image": MultiModalMessage(source="maker", content=["Look", Image(GIF)]),
+    "file": TextMessage(source="maker", content="a,b", metadata={"filename": "a.csv"}),
+    "link": TextMessage(source="maker", content="Here", metadata={"filename": "a.pdf", "url": "/a.pdf"}),
+    "direct": TextMessage(source="maker", content="Hello", metadata={"a2a": "message"}),
+}
+
+
+class Maker(BaseChatAgent):
+    produced_message_types = tuple({type(each) for each in REPLIES.values()})
+
+    async def on_messages(self, messages, cancellation_token):
+        return Response(chat_message=REPLIES[messages[-1].content])
+
+    async def on_reset(self, cancellation_token):
+        pass
+
+
+def maker():
+    return RoundRobinGroupChat([Maker("maker", "Makes things.")], max_turns=1)
+
+
+async def test_data_images_and_files_travel_as_parts():
+    with serving("a2a", teams=[maker]) as (_, url):
+        async with connect(url, "maker") as client, connect(url, "parrot") as parrot:
+            data, image, file, link = [
+                (await send(client, kind)).artifacts[0].parts for kind in list(REPLIES)[:4]
+            ]
+            assert MessageToDict(data[0].data) == {"number": 7}
+            assert list(image) == [pb.Part(text="Look"), pb.Part(raw=GIF, media_type="image/gif")]
+            assert list(file) == [pb.Part(raw=b"a,b", filename="a.csv", media_type="text/csv")]
+            assert link[0] == pb.Part(url="/a.pdf", filename="a.pdf", media_type="application/pdf")
+            [direct] = [each async for each in client.send_message(request("direct"))]
+            assert direct.message.parts[0].text == "Hello"
+
+            sent = request("See")
+            sent.message.parts.extend([ParseDict({"data": {"order": 7}}, pb.Part()), file[0]])
+            [reply] = [each async for each in parrot.send_message(sent)]
+            assert said(reply.task) == [("parrot", 'See\n{"order": 7}\na.csv:\na,b')]
+            sent.message.parts.append(link[0])
+            with pytest.raises(errors.ContentTypeNotSupportedError):
+                await anext(parrot.send_message(sent))
+
+
+def test_the_card_may_be_cached_and_its_url_takes_a_slash():
+    with serving("a2a") as (client, _):
+        card = client.get(path := "/a2a/parrot/.well-known/agent-card.json")
+        assert card.headers["Cache-Control"] == "private, max-age=300"
+        assert client.get(path, headers={"If-None-Match": card.headers["ETag"]}).status_code == 304
+        url, version = card.json()["supportedInterfaces"][0]["url"] + "/", {"A2A-Version": "1.0"}
+        listed = client.post(
+            url, json={"jsonrpc": "2.0", "id": 1, "method": "ListTasks", "params": {}}, headers=version
+        )
+        assert (listed.json()["result"]["tasks"], listed.headers["Cache-Control"]) == ([], "no-store")
+        assert (
+            client.post(url, content="Hi", headers={"Content-Type": "text/plain"}).json()["error"]["code"]
+            == -32005
+        )
 
 
 async def test_a_failed_task_hides_its_text_and_stays_failed_while_its_context_goes_on():

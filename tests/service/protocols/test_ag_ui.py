@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ import pytest
 
 from support.programs import need
 from support.served import SECRET, Server, read, until
-from support.till import TENANTS, paid, serving, till_process
+from support.till import ANSWER, REASONING, TENANTS, THOUGHTS, paid, serving, till_process
 
 ROOT = Path(__file__).parents[3]
 MODULES = ROOT / ".venv-node/node_modules"
@@ -33,8 +34,8 @@ def run(node):
         command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
 
-        def run(url, team, messages, resume=None, token=None, thread="t"):
-            order = {"url": f"{url}/ag-ui/{team}", "threadId": thread, "messages": messages}
+        def run(url, team, messages, resume=None, token=None, thread="t", query="", **on):
+            order = {"url": f"{url}/ag-ui/{team}{query}", "threadId": thread, "messages": messages, "on": on}
             print(json.dumps({**order, "resume": resume, "token": token}), file=process.stdin, flush=True)
             result = SimpleNamespace(**json.loads(process.stdout.readline()))
             result.last = result.events[-1] if result.events else None
@@ -111,7 +112,6 @@ def test_history_is_not_doubled_and_input_is_an_interrupt(run):
         first = run(url, "parrot", [user("a")])
         second = run(url, "parrot", [*first.messages, user("b", "u2"), user("c", "u3")])
         assert [each["content"] for each in second.messages] == ["a", "a", "b", "c", "a|b|c"]
-        assert "different message" in run(url, "parrot", [user("z")]).last["message"]
 
         asked = run(url, "interview", [user("Hi")], thread="i")
         assert asked.interrupts[0]["reason"] == "input_required"
@@ -138,6 +138,134 @@ def test_a_bad_resume_answers_nothing_and_a_cancelled_one_gives_the_turn_up(run)
         for _ in range(2):
             assert run(url, "till", asked.messages, give_up).last["outcome"] == {"type": "cancelled"}
     assert paid() == [70]
+
+
+def test_a_resume_may_approve_one_call_and_cancel_another(run):
+    with serving("ag-ui") as (_, url):
+        asked = run(url, "till", [user("Refund 7 8")])
+        seven, eight = sorted(asked.interrupts, key=lambda each: each["metadata"]["arguments"]["order"])
+        resume = [resolved(seven, approved=True), {"interruptId": eight["id"], "status": "cancelled"}]
+        for _ in range(2):
+            done = run(url, "till", asked.messages, resume)
+            assert done.last["outcome"] == {"type": "success"}
+            assert re.fullmatch("Done: refunded 7; .*cancelled.*", done.messages[-1]["content"])
+    assert paid() == [7]
+
+
+def shown(result):
+    return [(each["role"], each.get("content")) for each in result.messages]
+
+
+def test_reasoning_has_events_of_its_own_and_comes_once(run):
+    with serving("ag-ui") as (_, url):
+        for way in THOUGHTS:
+            ask = partial(run, url, "thinker", thread=way)
+            live = ask([user(way)], REASONING_MESSAGE_CONTENT=str(Path(way).resolve()))
+            read_back, again = ask([user(way)]), ask(live.messages)
+            for result in live, read_back, again:
+                assert result.error is None
+                assert shown(result) == [("user", way), ("reasoning", REASONING), ("assistant", ANSWER)]
+            for result in live, read_back:
+                assert streamed(result, "TEXT_MESSAGE_CONTENT") == ANSWER
+                assert streamed(result, "REASONING_MESSAGE_CONTENT") == REASONING
+            assert again.types == ["RUN_STARTED", "MESSAGES_SNAPSHOT", "RUN_FINISHED"]
+
+
+def streamed(result, type):
+    return "".join(event["delta"] for event in result.events if event["type"] == type)
+
+
+def test_words_before_a_call_stay_where_they_were_streamed(run):
+    with serving("ag-ui") as (_, url):
+        asked = run(
+            url, "slow_till", [user("Refund 7")], TEXT_MESSAGE_CONTENT=str(Path("announced").resolve())
+        )
+        done = run(url, "slow_till", asked.messages, [resolved(asked.interrupts[0], approved=True)])
+    assert "REASONING_START" not in asked.types + done.types
+    assert [text for _, text in shown(done)] == [
+        "Refund 7",
+        "Let me see.",
+        None,
+        "refunded 7",
+        "Done: refunded 7",
+    ]
+
+
+def test_the_message_after_a_stop_cancels_the_run(run):
+    with serving("ag-ui") as (page, url):
+        stopped = run(url, "teller", [user("A story")], TEXT_MESSAGE_CONTENT="abort")
+        assert page.summary("t")["status"] == "running"
+        run(url, "teller", [*stopped.messages, user("Another", "u2")], TEXT_MESSAGE_CONTENT="abort")
+        assert read("story.calls") == ".."
+        Path("story").touch()
+        Path("ending").touch()
+        assert page.settled("t")["turns"] == 1
+
+
+def test_a_stopped_run_that_came_to_an_ask_gives_way_but_an_interrupt_that_was_seen_does_not(run):
+    with serving("ag-ui") as (page, url):
+        stopped = run(url, "slow_till", [user("Refund 7")], TEXT_MESSAGE_CONTENT="abort")
+        Path("announced").touch()
+        assert page.settled("t")["status"] == "waiting"
+        asked = run(url, "slow_till", [*stopped.messages, user("Refund 8", "u2")])
+        assert [each["metadata"]["arguments"] for each in asked.interrupts] == [{"order": 8}]
+        assert (
+            "Answer its asks" in run(url, "slow_till", [*asked.messages, user("And 9", "u3")]).last["message"]
+        )
+        run(url, "slow_till", asked.messages, [resolved(asked.interrupts[0], approved=True)])
+    assert paid() == [8]
+
+
+def test_a_stop_cancels_at_once_if_the_url_says_so(run):
+    with serving("ag-ui") as (page, url):
+        stop = "?on_disconnect=cancel"
+        run(url, "teller", [user("A story")], query=stop, TEXT_MESSAGE_CONTENT="abort")
+        assert (page.settled("t")["status"], page.summary("t")["turns"]) == ("idle", 0)
+        run(url, "till", [user("Refund 7")], thread="asks", query=stop)  # which hangs up after the end
+        assert run(url, "till", [user("Refund 7")], thread="asks").interrupts
+
+
+@pytest.mark.parametrize("edit_id", ["u2", "new"])
+def test_the_team_forgets_a_message_that_was_edited_away(run, edit_id):
+    with serving("ag-ui") as (page, url):
+
+        def say(history, text, id):
+            return run(url, "parrot", [*history, user(text, id)]).messages
+
+        first = say([], "a", "u1")
+        second = say(first, "secret", "u2")
+        for _ in range(2):
+            edited = say(first, "b", edit_id)
+            assert edited[-1]["content"] == "a|b"
+        assert say(edited, "c", "u3")[-1]["content"] == "a|b|c"
+        again = say(edited, "d", "u4")
+        assert say(again, "e", "u5")[-1]["content"] == "a|b|d|e"
+        assert say(second, "f", "u3")[-1]["content"] == "a|secret|f"
+        assert len(page.get("/conversations").json()["conversations"]) == 3
+
+        assert say([], "z", "u1")[-1]["content"] == "z"
+        in_place = [*first, user("x", "u2"), second[-1] | {"content": "y"}]
+        assert say(in_place, "g", "u6")[-1]["content"] == "a|x|y|g"
+
+
+def test_an_edit_closes_the_asks_of_the_message_that_it_replaces(run):
+    with serving("ag-ui") as (page, url):
+        run(url, "till", [user("Refund 7")])
+        asked = run(url, "till", [user("Refund 8")])
+        assert page.summary("t")["waiting"] == []
+        run(url, "till", asked.messages, [resolved(asked.interrupts[0], approved=True)])
+    assert paid() == [8]
+
+
+def test_a_history_that_lacks_what_the_client_never_had_is_no_edit(run):
+    with serving("ag-ui") as (page, url):
+        first = run(url, "parrot", [user("a")])
+        page.finish("t", "parrot", "from the page")
+        assert (
+            run(url, "parrot", [*first.messages, user("b", "u2")]).messages[-1]["content"]
+            == "a|from the page|b"
+        )
+        assert run(url, "parrot", [user("c", "u3")]).messages[-1]["content"] == "a|from the page|b|c"
 
 
 def test_a_stale_resume_approves_no_later_call(run):

@@ -179,7 +179,7 @@ def test_a_mounted_app_names_its_own_address_and_can_serve_another_origin():
 
 
 def test_a_wrong_choice_of_protocols_is_refused(monkeypatch):
-    with pytest.raises(ValueError, match="Choose from ag-ui, a2a, openai"):
+    with pytest.raises(ValueError, match="Choose from ag-ui, a2a, openai, mcp"):
         create_app({"parrot": parrot}, store="runs.db", protocols=["agui"])
     with pytest.raises(ValueError, match="needs a team"):
         create_app(store="runs.db", protocols=["a2a"])

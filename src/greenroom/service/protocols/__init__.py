@@ -1,16 +1,21 @@
 """Standard protocols in front of a served team. Each loads its package only when it is asked for."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager
 from importlib import import_module
 
 from fastapi import FastAPI
 
 from greenroom.runtime import needs_extra
 
-_MODULES = {"ag-ui": "._ag_ui", "a2a": "._a2a", "openai": "._openai"}
+_MODULES = {"ag-ui": "._ag_ui", "a2a": "._a2a", "openai": "._openai", "mcp": "._mcp"}
+
+Lifespan = Callable[[FastAPI], AbstractAsyncContextManager[None]]
 
 
-def add_protocols(app: FastAPI, names: Iterable[str], *, has_teams: bool) -> None:
+def add_protocols(app: FastAPI, names: Iterable[str], *, has_teams: bool) -> list[Lifespan]:
+    """Add their routes. Gives what the app must keep open for them while it serves."""
+    lifespans = []
     if isinstance(names, str):
         raise TypeError(f"protocols is a list of names, such as [{names!r}]")
     for name in dict.fromkeys(names):
@@ -22,3 +27,6 @@ def add_protocols(app: FastAPI, names: Iterable[str], *, has_teams: bool) -> Non
             module = import_module(_MODULES[name], __name__)
         # Each has a specification of its own.
         app.include_router(module.router, include_in_schema=False)
+        if hasattr(module, "lifespan"):
+            lifespans.append(module.lifespan)
+    return lifespans

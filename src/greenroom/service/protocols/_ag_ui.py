@@ -1,24 +1,23 @@
 """AG-UI. A thread is a conversation, and an ask is an interrupt."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from ag_ui import core as ui
 from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from greenroom.agents.messages import BaseChatMessage
-from greenroom.agents.models import Image
 from greenroom.state import AlreadyAnsweredError, Approval, Ask
 from greenroom.teams._internal import Exchange
 
 from .._errors import explain
-from .._routes import Here
-from ._ag_ui_events import Translator
-from ._requests import STOPPING, ReplyStream, parsed
+from .._routes import Here, Visit
+from ._ag_ui_events import Translator, was_told_of
+from ._ag_ui_threads import Thread
+from ._requests import STOPPING, ReplyStream, name_conversation, parsed
 from ._session import ProtocolSession, digest, require_team
-from ._text import image_of, task_of
 
 router = APIRouter()
 
@@ -33,76 +32,65 @@ class _Unwanted(HTTPException):
 
 
 @router.post("/ag-ui/{team}")
-async def run(team: str, here: Here, request: Request) -> Response:
+async def run(
+    team: str, here: Here, request: Request, on_disconnect: Literal["continue", "cancel"] = "continue"
+) -> Response:
+    """A client's Stop only closes the connection, as a network fault does, so the URL says what to do."""
     require_team(here, team)
-    body = await parsed(request, ui.RunAgentInput)
+    body, stop = await parsed(request, ui.RunAgentInput), None
     with here.backend.reader():
         try:
-            session = await ProtocolSession.open(here, team, body.thread_id)
-            events = _reply(session, body, *await _begin(session, body))
+            thread = await Thread.open(here, team, body)
+            exchange, start = await _begin(thread, body)
+            events = _reply(thread.session, body, exchange, start)
+            if on_disconnect == "cancel":
+                stop = partial(thread.session.cancel_unattended, exchange)
         except Exception as error:
             if (problem := explain(error)).status_code not in (409, 422):
                 raise problem from None
-            events = _refusal(problem)
+            return _stream(here, body, _refusal(problem))
+    response = _stream(here, body, events, stop)
+    return name_conversation(response, thread.session.id)
+
+
+def _stream(
+    visit: Visit,
+    body: ui.RunAgentInput,
+    events: AsyncIterator[ui.BaseEvent],
+    stop: Callable[[], Awaitable[None]] | None = None,
+) -> Response:
     farewell = EventEncoder().encode(ui.RunErrorEvent(message=STOPPING, code="503")).encode()
-    return ReplyStream(here.backend, _encoded(body, events), farewell)
+    return ReplyStream(visit.backend, _encoded(body, events), farewell, stop)
 
 
-async def _begin(session: ProtocolSession, body: ui.RunAgentInput) -> tuple[Exchange, int]:
+async def _begin(thread: Thread, body: ui.RunAgentInput) -> tuple[Exchange, int]:
     """Act on the request. Gives the exchange to follow, and from where."""
-    new = _new_messages(session, body)
+    session, new = thread.session, thread.new
     try:
-        task = [_task(message) for message in new]
+        task = thread.task()
     except HTTPException as error:
         raise _Unwanted(error.detail, body, new) from None
     if body.resume:
-        is_answer, is_repeat = all(entry.status == "resolved" for entry in body.resume), not session.asks
+        session.require_existing()
+        is_answer, is_repeat = any(entry.status == "resolved" for entry in body.resume), not session.asks
         if new and is_answer and not is_repeat:
             raise _Unwanted("Answer the interrupts first, and send the message after that run", body, new)
-        resumed = await _resume(session, body.resume)
+        resumed = await _resume(session, body.resume, gives_up=not is_answer)
         if not new:
             if is_answer and is_repeat:
                 await session.retry(resumed[0])
             return resumed
     if new:
-        exchange = await session.send(task, _key(new[-1]))
-        return exchange, exchange.replies
-    last = next((each for each in reversed(body.messages) if isinstance(each, ui.UserMessage)), None)
-    if last is None or not session.find(_key(last)):
-        raise HTTPException(422, "A run needs a new user message at the end of its messages, or a resume")
-    exchange = await session.send([_task(last)], _key(last))
-    await session.retry(exchange)
+        # A run that the client has stopped may since have come to an ask, which the client can't answer.
+        exchange = await thread.send(task, interrupt=not was_told_of(body.messages, session.asks))
+    else:
+        exchange = await thread.repeat()
     return exchange, exchange.replies
 
 
-def _key(message: ui.UserMessage) -> str:
-    return f"ag-ui {digest(message.id)}"
-
-
-def _new_messages(session: ProtocolSession, body: ui.RunAgentInput) -> list[ui.UserMessage]:
-    """The client sends its whole history each time, but the journal is the record."""
-    new = []
-    for message in reversed(body.messages):
-        if not isinstance(message, ui.UserMessage) or session.find(_key(message)):
-            break
-        new.append(message)
-    return new[::-1]
-
-
-def _task(message: ui.UserMessage) -> BaseChatMessage:
-    content = message.content
-    return task_of([content] if isinstance(content, str) else [_part(each) for each in content])
-
-
-def _part(part: object) -> str | Image:
-    if isinstance(part, ui.TextPart):
-        return part.text
-    if isinstance(part, ui.ImagePart) and isinstance(part.source, ui.DataSource):
-        return image_of(part.source.value)
-    raise HTTPException(422, "A message holds only text, and images as data")
-
-
-async def _resume(session: ProtocolSession, entries: list[ui.ResumeEntry]) -> tuple[Exchange, int]:
+async def _resume(
+    session: ProtocolSession, entries: list[ui.ResumeEntry], *, gives_up: bool
+) -> tuple[Exchange, int]:
     by_id = {entry.interrupt_id: entry for entry in entries}
     exchange = next((each for each in reversed(session.exchanges) if by_id.keys() <= each.asks), None)
     if exchange is None or len(by_id) < len(entries):
@@ -112,15 +100,22 @@ async def _resume(session: ProtocolSession, entries: list[ui.ResumeEntry]) -> tu
     if asks := [ask for ask in session.asks if ask.id in by_id]:
         if missing := [ask.id for ask in session.asks if ask.id not in by_id]:
             raise HTTPException(422, f"resume must answer every open interrupt, and lacks {missing}")
-        if any(by_id[ask.id].status == "cancelled" for ask in asks):
-            await session.cancel()
+        if gives_up:
+            await session.cancel(exchange)
         else:
-            await session.answer(*(_keyed(ask, by_id[ask.id].payload) for ask in asks))
+            await session.answer(*(_keyed(ask, by_id[ask.id]) for ask in asks))
     return exchange, min((each.position for each in exchange.answers if each.ask in by_id), default=start)
 
 
-def _keyed(ask: Ask, payload: Any) -> tuple[Ask, str | bool | Approval, str]:
-    return ask, _answer(ask, payload), f"ag-ui answer {digest(ask.id, payload)}"
+def _keyed(ask: Ask, entry: ui.ResumeEntry) -> tuple[Ask, str | bool | Approval, str]:
+    key = f"ag-ui answer {digest(ask.id, entry.payload)}"
+    if entry.status == "resolved":
+        return ask, _answer(ask, entry.payload), key
+    if ask.kind == "approval":
+        return ask, Approval(False, reason="The user cancelled the request."), key
+    raise HTTPException(
+        422, f"The run can't go on without an answer to the interrupt {ask.id!r}. Resolve it, or cancel all."
+    )
 
 
 def _check_repeats(session: ProtocolSession, entries: list[ui.ResumeEntry]) -> None:
@@ -191,9 +186,9 @@ async def _reply(
         async for item in items:
             for event in translator.hear(item):
                 yield event
-    for event in translator.finish():
-        yield event
     ended = session.outcome(exchange)
+    for event in translator.finish(ended.asks):
+        yield event
     if ended.state == "failed":
         yield ui.RunErrorEvent(message=ended.failure, code="run_failed")
         return

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 from ag_ui import core as ui
 
@@ -11,23 +10,27 @@ from greenroom.state import Ask
 from greenroom.teams._internal import Token
 
 from ._session import Message
-from ._text import USER, text_of
+from ._text import USER, Draft, Said, said_in
+
+_INTERRUPTS = "greenroom.interrupts"  # in the metadata of the last message before them
 
 
-@dataclass(slots=True)
-class _Draft:
-    key: str
-    message_id: str
-    text: str = ""
+def was_told_of(history: Sequence[ui.Message], asks: Iterable[Ask]) -> bool:
+    """Whether the client stayed to the end of a run that these asks interrupted."""
+    ids = [ask.id for ask in asks]
+    return any((each.metadata or {}).get(_INTERRUPTS) == ids for each in history)
 
 
 class Translator:
     """Ids come from the journal, so a client that asks again is not told what it has already."""
 
     def __init__(self, history: Sequence[ui.Message], earlier: Iterable[Message]) -> None:
-        self._history, self._known = history, {message.id for message in history}
+        asked = max((n for n, each in enumerate(history, 1) if each.role == "user"), default=0)
+        self._before, self._known = history[:asked], {message.id for message in history}
+        # A stream starts before its message exists, so the client may have a text under another id.
+        self._received = [each for each in history[asked:] if each.role in ("assistant", "reasoning")]
         self._messages: list[ui.Message] = []
-        self._drafts: dict[str, _Draft] = {}  # by speaker
+        self._streams: dict[str, _Stream] = {}  # by speaker
         self._open_calls: list[tuple[str, str, ui.ToolCall]] = []  # each with its speaker and the model's id
         for message in earlier:
             self._keep(message)
@@ -36,25 +39,37 @@ class Translator:
         if isinstance(item, Token):
             yield from self._token(item)
             return
-        messages = [each for each in self._keep(item) if each.id not in self._known]
-        if draft := self._drafts.get(item["source"]):
-            text = _shown_text(item)
-            is_its_start = bool(text) and text.startswith(draft.text)
-            if is_its_start and (rest := text.removeprefix(draft.text)):
-                yield ui.TextMessageContentEvent(message_id=draft.message_id, delta=rest)
-            yield from self._close(item["source"])
-            if is_its_start or draft.message_id == item["id"]:
+        if stream := self._streams.get(item["source"]):
+            draft = stream.draft
+            if (rest := draft.rest_of(item)) is not None:
+                yield from stream.write(rest)
+                if draft.is_preamble(item):
+                    self._messages.append(
+                        ui.AssistantMessage(id=draft.id, name=draft.source, content=stream.text)
+                    )
+            if item["type"] == "ThoughtEvent":  # the message that the draft is for comes next
                 return
-        for message in messages:
-            yield from _events(message)
+            yield from self._close(item["source"])
+            if any(said_in(item)) and (rest is not None or draft.id == item["id"]):
+                self._keep(item, draft.id)
+                return
+        for message in self._keep(item):
+            if message.id not in self._known:
+                yield from _events(message)
 
-    def finish(self) -> Iterator[ui.BaseEvent]:
-        """The snapshot mends whatever a lost connection or a draft that came to nothing has left."""
-        for source in list(self._drafts):
+    def finish(self, asks: Sequence[Ask]) -> Iterator[ui.BaseEvent]:
+        """The snapshot mends whatever a lost connection or a draft that came to nothing has left.
+
+        The client keeps its reasoning messages where they are if a snapshot has none.
+        """
+        for source in list(self._streams):
             yield from self._close(source)
-        last = max((n for n, each in enumerate(self._history) if each.role == "user"), default=-1)
-        by_id = {message.id: message for message in [*self._history[: last + 1], *self._messages]}
-        yield ui.MessagesSnapshotEvent(messages=list(by_id.values()))
+        by_id = {each.id: each for each in [*self._before, *self._messages] if each.role != "reasoning"}
+        messages: list[ui.Message] = list(by_id.values())
+        if asks and messages:
+            metadata = {**(messages[-1].metadata or {}), _INTERRUPTS: [ask.id for ask in asks]}
+            messages[-1] = messages[-1].model_copy(update={"metadata": metadata})
+        yield ui.MessagesSnapshotEvent(messages=messages)
 
     def claim_call(self, ask: Ask) -> str | None:
         """The id of the call that an ask is about. Two asks never get the same one."""
@@ -67,22 +82,21 @@ class Translator:
         return None
 
     def _token(self, token: Token) -> Iterator[ui.BaseEvent]:
-        if token.message_id in self._known:
-            return
-        draft = self._drafts.get(token.source)
-        if draft is None or draft.key != token.draft:
+        stream = self._streams.get(token.source)
+        if stream is None or stream.draft.key != token.draft:
+            draft = Draft(token)
+            if draft.id in self._known or _reasoning_id(draft.id) in self._known:
+                return  # the client had its start before it lost the connection, and will get it whole
             yield from self._close(token.source)
-            draft = self._drafts[token.source] = _Draft(token.draft, token.message_id or token.draft)
-            yield ui.TextMessageStartEvent(message_id=draft.message_id, role="assistant", name=token.source)
-        draft.text += token.text
-        yield ui.TextMessageContentEvent(message_id=draft.message_id, delta=token.text)
+            stream = self._streams[token.source] = _Stream(draft)
+        yield from stream.write(stream.draft.add(token))
 
     def _close(self, source: str) -> Iterator[ui.BaseEvent]:
-        if draft := self._drafts.pop(source, None):
-            yield ui.TextMessageEndEvent(message_id=draft.message_id)
+        if stream := self._streams.pop(source, None):
+            yield from stream.close()
 
-    def _keep(self, message: Message) -> list[ui.Message]:
-        id, source = message["id"], message["source"]
+    def _keep(self, message: Message, streamed_as: str | None = None) -> list[ui.Message]:
+        id, source = streamed_as or message["id"], message["source"]
         made: list[ui.Message] = []
         if message["type"] == "ToolCallRequestEvent":
             calls = []
@@ -100,15 +114,70 @@ class Translator:
                             id=f"{id}.{number}", tool_call_id=entry[2].id, content=result["content"]
                         )
                     )
-        elif (text := _shown_text(message)) and not (source == USER and self._open_calls):
-            made.append(ui.AssistantMessage(id=id, name=source, content=text))
+        elif not (source == USER and self._open_calls):
+            reasoning, text = said_in(message)
+            if reasoning:
+                thought = ui.ReasoningMessage(id=_reasoning_id(id), content=reasoning)
+                made.append(self._as_received(thought, "assistant", "reasoning"))
+            if text:
+                answer = ui.AssistantMessage(id=id, name=source, content=text)
+                made.append(answer if streamed_as else self._as_received(answer, "assistant"))
         self._messages += made
         return made
 
+    def _as_received(self, message: ui.AssistantMessage | ui.ReasoningMessage, *roles: str) -> ui.Message:
+        """The client's own copy of a text, if it has one. With another id it would show twice, or move."""
+        for each in self._received:
+            if each.role in roles and str(each.content).strip() == str(message.content).strip():
+                self._received.remove(each)
+                return message if each.id == message.id else each
+        return message
 
-def _shown_text(message: Message) -> str:
-    """What a model writes before its calls has been streamed as text, so it stays as text."""
-    return str(message["content"]) if message["type"] == "ThoughtEvent" else text_of(message)
+
+class _Stream:
+    """A draft as the client sees it: a reasoning message, and then a text message."""
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft, self.text = draft, ""
+        self._is_reasoning = False
+
+    def write(self, said: Said) -> Iterator[ui.BaseEvent]:
+        id = self.draft.id
+        if said.reasoning:
+            if not self._is_reasoning:
+                yield from _start_reasoning(_reasoning_id(id))
+            self._is_reasoning = True
+            yield ui.ReasoningMessageContentEvent(message_id=_reasoning_id(id), delta=said.reasoning)
+        if said.text:
+            yield from self._end_reasoning()
+            if not self.text:
+                yield ui.TextMessageStartEvent(message_id=id, role="assistant", name=self.draft.source)
+            self.text += said.text
+            yield ui.TextMessageContentEvent(message_id=id, delta=said.text)
+
+    def close(self) -> Iterator[ui.BaseEvent]:
+        yield from self._end_reasoning()
+        if self.text:
+            yield ui.TextMessageEndEvent(message_id=self.draft.id)
+
+    def _end_reasoning(self) -> Iterator[ui.BaseEvent]:
+        if self._is_reasoning:
+            self._is_reasoning = False
+            yield from _end_reasoning(_reasoning_id(self.draft.id))
+
+
+def _reasoning_id(id: str) -> str:
+    return f"{id}.reasoning"
+
+
+def _start_reasoning(id: str) -> Iterator[ui.BaseEvent]:
+    yield ui.ReasoningStartEvent(message_id=id)
+    yield ui.ReasoningMessageStartEvent(message_id=id, role="reasoning")
+
+
+def _end_reasoning(id: str) -> Iterator[ui.BaseEvent]:
+    yield ui.ReasoningMessageEndEvent(message_id=id)
+    yield ui.ReasoningEndEvent(message_id=id)
 
 
 def _events(message: ui.Message) -> Iterator[ui.BaseEvent]:
@@ -116,6 +185,10 @@ def _events(message: ui.Message) -> Iterator[ui.BaseEvent]:
         yield ui.ToolCallResultEvent(
             message_id=message.id, tool_call_id=message.tool_call_id, content=message.content
         )
+    elif isinstance(message, ui.ReasoningMessage):
+        yield from _start_reasoning(message.id)
+        yield ui.ReasoningMessageContentEvent(message_id=message.id, delta=message.content)
+        yield from _end_reasoning(message.id)
     elif isinstance(message, ui.AssistantMessage):
         if message.content:
             yield ui.TextMessageStartEvent(message_id=message.id, role="assistant", name=message.name)

@@ -16,13 +16,14 @@ from greenroom.teams._internal import Token
 from .._errors import explain
 from .._routes import Here, Visit
 from .._shapes import Reply, as_json
-from ._openai_chats import Chat, ChatMessage, Start, asking
-from ._requests import STOPPING, ReplyStream, parsed, while_connected
-from ._session import Message, ProtocolSession, require_team
-from ._text import Replies
+from ._open_webui import is_housekeeping
+from ._openai_chats import Chat, ChatMessage, Start
+from ._requests import CONVERSATION_HEADER, STOPPING, ReplyStream, name_conversation, parsed, while_connected
+from ._session import Message, require_team
+from ._text import Draft, Replies, Said, is_json, question
 
 router = APIRouter(prefix="/v1")
-_CONVERSATION = "X-Conversation-Id"
+_NOTHING = Said()
 
 
 class _StreamOptions(BaseModel):
@@ -38,6 +39,7 @@ class _Body(BaseModel):
     stream_options: _StreamOptions | None = None
     n: Literal[1] | None = None
     user: str | None = None
+    safety_identifier: str | None = None
 
 
 @router.get("/models")
@@ -68,101 +70,133 @@ async def complete(here: Here, request: Request) -> Response:
 async def _complete(visit: Visit, request: Request) -> Response:
     body = await parsed(request, _Body)
     require_team(visit, body.model)
-    chat, key = Chat(body.messages), None
-    if (id := request.headers.get(_CONVERSATION)) is None:
-        session = await chat.find(visit, body.model, body.user)
+    chat = Chat(visit, body.model, body.messages, request.headers.get("Idempotency-Key"))
+    usage = CompletionUsage(prompt_tokens=0, completion_tokens=0, total_tokens=0)
+    if is_housekeeping(request.headers, [each.text for each in body.messages if each.role != "system"]):
+        return await _response(visit, body, _no_suggestions(), usage)
+    if (name := request.headers.get(CONVERSATION_HEADER)) is None:
+        start = await chat.take_unnamed(body.user, body.safety_identifier)
     else:
-        session, key = (
-            await ProtocolSession.open(visit, body.model, id),
-            request.headers.get("Idempotency-Key"),
-        )
-    writer = _Writer(session, await chat.take(session, key), streams=bool(body.stream))
+        start = await chat.take_named(name)
+    response = await _response(visit, body, _Writer(start, usage, bool(body.stream)).pieces(), usage)
+    return name_conversation(response, start.session.id)
+
+
+async def _no_suggestions() -> AsyncIterator[Said]:
+    """Open WebUI looks for its title, tags or queries in a JSON object, and has a default for each."""
+    yield Said(text="{}")
+
+
+async def _response(
+    visit: Visit, body: _Body, pieces: AsyncIterator[Said], usage: CompletionUsage
+) -> Response:
+    """`usage` is read once the pieces have ended."""
     about = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": body.model}
-    response: Response
     if body.stream:
-        with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        with_usage = body.stream_options and body.stream_options.include_usage
         farewell = {"data": as_json(_error(HTTPException(503, STOPPING)))}
-        response = ReplyStream(visit.backend, _chunks(writer, about, with_usage), farewell)
-    else:
-        message = {"role": "assistant", "content": "".join([text async for text in writer.texts()])}
-        choice = {"index": 0, "message": message, "finish_reason": "stop"}
-        whole = {**about, "object": "chat.completion", "choices": [choice], "usage": writer.usage}
-        response = Reply(ChatCompletion.model_validate(whole).to_dict())
-    response.headers[_CONVERSATION] = session.id
-    return response
+        return ReplyStream(visit.backend, _chunks(pieces, about, usage if with_usage else None), farewell)
+    message = {"role": "assistant", "content": "", **_fields(_joined([piece async for piece in pieces]))}
+    choice = {"index": 0, "message": message, "finish_reason": "stop"}
+    whole = {**about, "object": "chat.completion", "choices": [choice], "usage": usage}
+    return Reply(ChatCompletion.model_validate(whole).to_dict())
+
+
+def _joined(pieces: list[Said]) -> Said:
+    return Said("".join(each.reasoning for each in pieces), "".join(each.text for each in pieces))
+
+
+def _fields(said: Said) -> dict[str, str]:
+    """OpenAI's own API has no field for reasoning. Front ends read this one, which other servers send."""
+    fields = {"reasoning_content": said.reasoning, "content": said.text}
+    return {name: text for name, text in fields.items() if text}
 
 
 class _Writer:
     """An exchange as one text, which can only grow. Speakers who overlap take turns in it."""
 
-    def __init__(self, session: ProtocolSession, start: Start, *, streams: bool) -> None:
-        self.usage = CompletionUsage(prompt_tokens=0, completion_tokens=0, total_tokens=0)
-        self._session, self._start, self._streams = session, start, streams
-        self._replies = Replies(session.messages(start.exchange.replies, start.position))
+    def __init__(self, start: Start, usage: CompletionUsage, streams: bool) -> None:
+        self._start, self._usage, self._streams = start, usage, streams
+        self._replies = Replies(start.session.messages(start.exchange.replies, start.position))
         self._speaker: str | None = None
-        self._has_text = False
-        self._live: Token | None = None  # the draft that is being passed on, with its text so far
+        self._has_text = self._has_reasoning = False
+        self._live: Draft | None = None  # the draft that is being passed on
         self._passed_over: set[str] = set()  # drafts that began meanwhile
-        self._held: list[tuple[str, str]] = []  # messages that came meanwhile
+        self._held: list[tuple[str, Said]] = []  # messages that came meanwhile
 
-    async def texts(self) -> AsyncIterator[str]:
-        exchange, position, note = self._start
+    async def pieces(self) -> AsyncIterator[Said]:
+        session, exchange, position, note, mark = self._start
+        texts = []
         if note:
-            yield self._paragraph(None, note)
-        async with aclosing(self._session.follow(exchange, position)) as items:
+            yield self._paragraph(None, Said(text=note))
+        async with aclosing(session.follow(exchange, position)) as items:
             async for item in items:
-                if text := self._token(item) if isinstance(item, Token) else self._message(item):
-                    yield text
-        if text := self._release():
-            yield text
-        outcome = self._session.outcome(exchange)
+                yield (piece := self._token(item) if isinstance(item, Token) else self._message(item))
+                texts.append(piece.text)
+        yield (piece := self._release())
+        outcome = session.outcome(exchange)
         if outcome.state == "failed":
             # The SDK would try again at once, and each try runs the team.
             raise HTTPException(500, outcome.failure, {"X-Should-Retry": "false"})
+        if outcome.asks:
+            # The id comes back with the history, so a yes is only ever taken for the ask that was shown.
+            ask = outcome.asks[0]
+            yield self._paragraph(None, Said(text=f"{question(ask)} {mark}(ask {ask.id})"))
+            return
         if outcome.state == "cancelled":
-            yield self._paragraph(None, "The run was cancelled.")
-        elif outcome.asks:
-            yield self._paragraph(None, asking(outcome.asks[0]))
+            yield self._paragraph(None, Said(text="The run was cancelled."))
+        # In a paragraph of its own it can't spoil a link or a code fence, but it would spoil JSON.
+        if mark and not is_json("".join(texts) + piece.text):
+            yield self._paragraph(None, Said(text=mark))
 
-    def _token(self, token: Token) -> str:
+    def _token(self, token: Token) -> Said:
         live = self._live
-        if live and live.draft == token.draft:
-            self._live = live._replace(text=live.text + token.text)
-            return token.text
-        if not self._streams or token.draft in self._passed_over or (live and live.source != token.source):
-            self._passed_over.add(token.draft)
-            return ""
-        self._live = token
-        return self._paragraph(token.source, token.text)
+        if not (live and live.key == token.draft):
+            is_crowded = live and live.source != token.source
+            if not self._streams or is_crowded or token.draft in self._passed_over:
+                self._passed_over.add(token.draft)
+                return Said()
+            live = self._live = Draft(token)
+        begun = Said(live.reasoning, live.text)
+        return self._paragraph(live.source, live.add(token), begun)
 
-    def _message(self, message: Message) -> str:
+    def _message(self, message: Message) -> Said:
         if used := message.get("models_usage"):
-            self.usage.prompt_tokens += used["prompt_tokens"]
-            self.usage.completion_tokens += used["completion_tokens"]
-            self.usage.total_tokens = self.usage.prompt_tokens + self.usage.completion_tokens
-        text, rest = self._replies.text_of(message), ""
+            self._usage.prompt_tokens += used["prompt_tokens"]
+            self._usage.completion_tokens += used["completion_tokens"]
+            self._usage.total_tokens = self._usage.prompt_tokens + self._usage.completion_tokens
+        said, piece = self._replies.said_in(message), Said()
         if (live := self._live) and live.source == message["source"]:
-            self._live = None
-            if text.startswith(live.text):
-                text, rest = "", text.removeprefix(live.text)
-        if text:
-            self._held.append((message["source"], text))
-        return "" if self._live else rest + self._release()
+            if message["type"] != "ThoughtEvent":
+                self._live = None
+            if (rest := live.rest_of(message)) is not None:
+                said, piece = Said(), self._paragraph(live.source, rest, Said(live.reasoning, live.text))
+        self._held.append((message["source"], said))
+        return piece if self._live else _joined([piece, self._release()])
 
-    def _release(self) -> str:
+    def _release(self) -> Said:
         held, self._held = self._held, []
-        return "".join(self._paragraph(source, text) for source, text in held)
+        return _joined([self._paragraph(source, said) for source, said in held])
 
-    def _paragraph(self, source: str | None, text: str) -> str:
-        """A change of speaker is marked, so a team of one reads as a plain model."""
-        if source and self._speaker not in (None, source):
-            text = f"**{source}:** {text}"
-        gap = "\n\n" if self._has_text else ""
-        self._speaker, self._has_text = source or self._speaker, True
-        return gap + text
+    def _paragraph(self, source: str | None, said: Said, begun: Said = _NOTHING) -> Said:
+        """Start a paragraph, or go on with the one `begun`.
+
+        A change of speaker is marked, so a team of one reads as a plain model.
+        """
+        reasoning, text = said
+        if reasoning and not begun.reasoning:
+            reasoning, self._has_reasoning = "\n\n" * self._has_reasoning + reasoning, True
+        if text and not begun.text:
+            if source and self._speaker not in (None, source):
+                text = f"**{source}:** {text}"
+            text = "\n\n" * self._has_text + text
+            self._speaker, self._has_text = source or self._speaker, True
+        return Said(reasoning, text)
 
 
-async def _chunks(writer: _Writer, about: dict[str, Any], with_usage: bool) -> AsyncGenerator[dict[str, str]]:
+async def _chunks(
+    pieces: AsyncIterator[Said], about: dict[str, Any], usage: CompletionUsage | None
+) -> AsyncGenerator[dict[str, str]]:
     def chunk(**fields: Any) -> dict[str, str]:
         made = ChatCompletionChunk(**about, object="chat.completion.chunk", **fields)
         return {"data": as_json(made.to_dict())}
@@ -172,14 +206,15 @@ async def _chunks(writer: _Writer, about: dict[str, Any], with_usage: bool) -> A
 
     yield delta(role="assistant", content="")
     try:
-        async for text in writer.texts():
-            yield delta(content=text)
+        async for piece in pieces:
+            for name, text in _fields(piece).items():
+                yield delta(**{name: text})
     except Exception as error:
         yield {"data": as_json(_error(explain(error)))}
         return
     yield delta("stop")
-    if with_usage:
-        yield chunk(choices=[], usage=writer.usage)
+    if usage:
+        yield chunk(choices=[], usage=usage)
     yield {"data": "[DONE]"}
 
 

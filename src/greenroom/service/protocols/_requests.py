@@ -3,9 +3,10 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import anyio
-from fastapi import HTTPException, Request
+from fastapi import HTTPException, Request, Response
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from sse_starlette.event import ensure_bytes
@@ -18,16 +19,31 @@ from .._events import EventStream
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
+CONVERSATION_HEADER = "X-Conversation-Id"
 STOPPING = "The server is shutting down. The run is kept, so send the request again."
 _MOST_VALUES = 30_000  # checking a megabyte of tiny ones would hold every other request up for seconds
 
 
 class ReplyStream(EventStream):
-    """Cut short by a shutdown, it ends in `farewell`. A client takes a clean end for a whole reply."""
+    """Cut short by a shutdown, it ends in `farewell`. A client takes a clean end for a whole reply.
 
-    def __init__(self, backend: Backend, events: AsyncGenerator[Any, None], farewell: Any) -> None:
-        self._farewell = ensure_bytes(farewell, "\n")
+    If the client hangs up before the end, it calls `on_hang_up`.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        events: AsyncGenerator[Any, None],
+        farewell: Any,
+        on_hang_up: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self._farewell, self._on_hang_up = ensure_bytes(farewell, "\n"), on_hang_up
         super().__init__(backend, self._to_the_end(events))
+        self.client_close_handler_callable = self._hung_up
+
+    async def _hung_up(self, message: Message) -> None:
+        if self._on_hang_up and self._farewell and not AppStatus.should_exit:
+            await self._on_hang_up()
 
     async def _to_the_end(self, events: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
         async with aclosing(events):
@@ -41,6 +57,12 @@ class ReplyStream(EventStream):
             await send({**message, "body": self._farewell} if is_last else message)
 
         await super().__call__(scope, receive, send_with_farewell)
+
+
+def name_conversation(response: Response, id: str) -> Response:
+    """Give the id for the service's other routes. If a header can't hold it, it is percent-encoded."""
+    response.headers[CONVERSATION_HEADER] = id if max(id) <= "\xff" else quote(id)
+    return response
 
 
 async def checked_json(request: Request) -> Any:
@@ -58,8 +80,12 @@ async def checked_json(request: Request) -> Any:
 
 
 async def parsed(request: Request, shape: type[Body]) -> Body:
+    return validated(await checked_json(request), shape)
+
+
+def validated(value: Any, shape: type[Body]) -> Body:
     try:
-        return shape.model_validate(await checked_json(request))
+        return shape.model_validate(value)
     except ValidationError as error:
         faults = (
             f"{'.'.join(map(str, each['loc'])) or 'body':.100}: {each['msg']:.200}"

@@ -5,7 +5,7 @@ A protocol keeps nothing of its own. Whether a request is a repeat, and what it 
 
 import hashlib
 import json
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -13,11 +13,21 @@ from typing import Any, Literal, Self
 from fastapi import HTTPException
 
 from greenroom.agents.messages import BaseChatMessage
-from greenroom.state import Answered, Approval, Ask, ConversationBusyError, UnknownConversationError
+from greenroom.state import (
+    Answered,
+    Approval,
+    Ask,
+    ConversationBusyError,
+    ConversationError,
+    ConversationExistsError,
+    Overview,
+    UnknownConversationError,
+)
 from greenroom.teams import KeyReusedError, Ticket
 from greenroom.teams._internal import Exchange, Exchanges, Token, request_id
 
-from .._errors import plain_cause
+from .._access import ANY_OWNER
+from .._errors import explain, logger, plain_cause
 from .._routes import Visit
 
 Message = Mapping[str, Any]
@@ -34,26 +44,75 @@ class Outcome:
 class ProtocolSession:
     """One request's use of one conversation, which may not exist yet. Get one from `open`."""
 
-    def __init__(self, visit: Visit, team: str, id: str) -> None:
-        self.id, self._team = id, team
+    def __init__(self, visit: Visit, team: str, name: str) -> None:
+        self.name = name
+        """What the client calls the conversation."""
+        self.id = name
+        """Its id in the store, which is not the name if another owner had that first."""
+        self._visit, self._team = visit, team
         self._backend, self._host, self._access = visit.backend, visit.backend.host, visit.access
         self._exchanges: Exchanges | None = None
         self._ticket: Ticket | None = None
 
     @classmethod
-    async def open(cls, visit: Visit, team: str, id: str) -> Self:
-        if not (0 < len(id) <= 200 and id.isprintable()):
+    async def open(cls, visit: Visit, team: str, name: str) -> Self:
+        if not (0 < len(name) <= 200 and name.isprintable()):
             raise HTTPException(422, "A conversation's id is 1 to 200 printable characters")
-        await visit.access.require(id, "read")
+        session = cls(visit, team, name)
+        session.id = await session._stored_id()
+        await session._under_free_id(session._read)
+        return session
+
+    @classmethod
+    async def existing(cls, visit: Visit, team: str, id: str) -> Self | None:
+        """By its id in the store, if the team has such a conversation and the request may read it."""
+        overview = await _overview(visit, id)
+        if overview is None or visit.backend.parts.factories.find(overview.label) != team:
+            return None
+        if not await visit.access.may_list(id, overview.owner):
+            return None
         session = cls(visit, team, id)
         await session._refresh()
+        if isinstance(visit.access.owner, str | None):
+            name = id.rpartition("~")[0]
+            session.name = name if derived_id(name, visit.access.owner) == id else id
         return session
+
+    async def _stored_id(self) -> str:
+        """Clients choose names, so two owners may choose the same one. Each gets a conversation."""
+        if (owner := self._access.owner) is ANY_OWNER:
+            return self.name
+        if await _overview(self._visit, own := derived_id(self.name, owner)):
+            return own
+        first = await _overview(self._visit, self.name)
+        return own if first and first.owner != owner else self.name
+
+    async def _under_free_id(self, act: Callable[[], Awaitable[None]]) -> None:
+        """Another owner may take the name between our finding it free and our first task."""
+        try:
+            await act()
+        except ConversationError:
+            if self._ticket or (id := await self._stored_id()) == self.id:
+                raise
+            self.id = id
+            await self._read()
+            await act()
+
+    async def _read(self) -> None:
+        await self._access.require(self.id, "read")
+        await self._refresh()
 
     # Looking
 
     @property
     def exchanges(self) -> list[Exchange]:
         return self._exchanges.all if self._exchanges else []
+
+    @property
+    def own_exchanges(self) -> list[Exchange]:
+        """Those that were sent to this conversation. A fork also holds copies of its parent's."""
+        requests = self._exchanges.by_request if self._exchanges else {}
+        return [each for each in self.exchanges if each.request in requests]
 
     @property
     def asks(self) -> list[Ask]:
@@ -74,6 +133,13 @@ class ProtocolSession:
             return []
         end = self._ticket.messages if end is None else end
         return [shown.message for shown in self._exchanges.recording.transcript[start:end]]
+
+    def task_of(self, exchange: Exchange) -> list[Message]:
+        return self.messages(exchange.start, exchange.replies)
+
+    def require_existing(self) -> None:
+        if self._ticket is None:
+            raise UnknownConversationError(f"There is no conversation {self.name!r}")
 
     def end_of(self, exchange: Exchange) -> int:
         return exchange.replies + len(self.messages(exchange.replies, exchange.end))
@@ -109,6 +175,19 @@ class ProtocolSession:
                     if is_current and self.outcome(exchange).state != "working":
                         return
 
+    async def until_answered(self, exchange: Exchange) -> None:
+        """Wait for an exchange's open asks to change, whoever answers or cancels them."""
+        asked = self.outcome(exchange)
+        async with aclosing(self._host.events(self.id, after=str(self.end_of(exchange)))) as events:
+            async for event in events:
+                if event.kind == "deleted" or self._exchanges is None:
+                    raise UnknownConversationError(f"The conversation {self.id!r} was deleted")
+                if event.kind == "status":
+                    self._exchanges.update()
+                    self._ticket = event.data
+                    if self.outcome(exchange) != asked:
+                        return
+
     async def _refresh(self) -> None:
         parts = self._backend.parts
         if (reading := await parts.readings.find(self.id)) is None:
@@ -126,42 +205,57 @@ class ProtocolSession:
 
     # Acting
 
-    async def send(self, task: Sequence[BaseChatMessage], key: str) -> Exchange:
-        """Start an exchange, unless `key` has started one."""
-        await self._access.require(self.id, "send")
-        if not self.find(key):
-            try:
-                await self._start(task, key)
-            except ConversationBusyError:
+    async def send(self, task: Sequence[BaseChatMessage], key: str, *, interrupt: bool = False) -> Exchange:
+        """Start an exchange, unless `key` has started one. With `interrupt`, it cancels one that is open."""
+
+        async def start() -> None:
+            await self._access.require(self.id, "send")
+            if not self.find(key):
+                try:
+                    await self._start(task, key, interrupt)
+                except ConversationBusyError:
+                    await self._refresh()
+                    if not self.find(key):  # otherwise it is busy with a copy of this request
+                        raise
                 await self._refresh()
-                if not self.find(key):  # otherwise it is busy with a copy of this request
-                    raise
-            await self._refresh()
+
+        await self._under_free_id(start)
         if not (found := self.find(key)):
             raise HTTPException(503, "The task is stored, but has not started", {"Retry-After": "5"})
-        exchange = found[0]
-        if self.messages(exchange.start, exchange.replies)[-1]["content"] != task[-1].dump()["content"]:
+        if self.task_of(found[0])[-1]["content"] != task[-1].dump()["content"]:
             raise KeyReusedError("This id was used for a different message")
-        return exchange
+        return found[0]
 
-    async def _start(self, task: Sequence[BaseChatMessage], key: str) -> None:
+    async def _start(self, task: Sequence[BaseChatMessage], key: str, interrupt: bool) -> None:
         ticket = self._ticket
         # No protocol has a way to clear a failed turn away, so the next task does that.
         is_stuck = ticket is not None and ticket.status == "failed" and ticket.turn_is_open
-        if is_stuck:
+        gives_up = is_stuck or (interrupt and self.exchanges and not self.exchanges[-1].is_over)
+        if gives_up:
             await self._access.require(self.id, "cancel")
-        self._backend.require_room()
-        if is_stuck:
+        if not self._backend.parts.runners.is_running(self.id):
+            self._backend.require_room()
+        if gives_up:
             await self._host.cancel(self.id, idempotency_key=self._moment)
         await self._host.send(
             self.id,
             task,
             team=self._team,
             owner=self._access.named_owner,
-            context=None if ticket else await self._access.context(),
+            context=await self._access.context(),
             if_busy="reject",
             idempotency_key=key,
         )
+
+    async def fork(self, after: Exchange | None, to: str) -> Self:
+        """The conversation `to`, which knows what this one did when `after` ended. With None, nothing."""
+        if after is not None:
+            await self._access.require(self.id, "fork")
+            await self._access.require(to, "fork")
+            # Either way, a copy of this request has made the fork or is making it.
+            with suppress(ConversationExistsError, ConversationBusyError):
+                await self._backend.store.fork(self.id, after.last_turn, to=to)
+        return await self.open(self._visit, self._team, to)
 
     async def retry(self, exchange: Exchange) -> None:
         """If the latest exchange had failed, carry it on from its last step."""
@@ -187,10 +281,20 @@ class ProtocolSession:
                 raise HTTPException(422, str(error)) from None
         await self._refresh()
 
-    async def cancel(self) -> None:
-        await self._access.require(self.id, "cancel")
-        await self._host.cancel(self.id, idempotency_key=self._moment)
+    async def cancel(self, exchange: Exchange) -> None:
+        """Stop an exchange and give its turn up, unless it is over."""
         await self._refresh()
+        if not exchange.is_over:
+            await self._access.require(self.id, "cancel")
+            await self._host.cancel(self.id, idempotency_key=self._moment)
+            await self._refresh()
+
+    async def cancel_unattended(self, exchange: Exchange) -> None:
+        """Cancel for a client that has hung up, and so can't be told of a refusal."""
+        try:
+            await self.cancel(exchange)
+        except Exception as error:
+            logger.warning("The run of %r was not cancelled: %s", self.id, explain(error).detail)
 
     @property
     def _moment(self) -> str:
@@ -205,6 +309,17 @@ def require_team(visit: Visit, team: str) -> None:
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def derived_id(id: str, *parts: Any) -> str:
+    """It starts like `id`, so an `authorize` that goes by a tenant's prefix lets it through."""
+    return f"{id[:167]}~{digest(id, *parts)}"
+
+
+async def _overview(visit: Visit, id: str) -> Overview | None:
+    with suppress(UnknownConversationError):
+        return await visit.backend.store.overview(id)
+    return None
 
 
 async def caller(visit: Visit) -> str:
