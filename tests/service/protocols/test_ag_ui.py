@@ -227,7 +227,7 @@ def test_a_stop_cancels_at_once_if_the_url_says_so(run):
 
 @pytest.mark.parametrize("edit_id", ["u2", "new"])
 def test_the_team_forgets_a_message_that_was_edited_away(run, edit_id):
-    with serving("ag-ui") as (page, url):
+    with serving("ag-ui", authorize=lambda request, id, action: action != "cancel") as (page, url):
 
         def say(history, text, id):
             return run(url, "parrot", [*history, user(text, id)]).messages
@@ -257,6 +257,16 @@ def test_an_edit_closes_the_asks_of_the_message_that_it_replaces(run):
     assert paid() == [8]
 
 
+def test_the_message_after_a_stop_can_be_edited(run):
+    with serving("ag-ui") as (_, url):
+        stopped = run(url, "slow_till", [user("Refund 7")], TEXT_MESSAGE_CONTENT="abort")
+        run(url, "slow_till", [*stopped.messages, user("Refund 8", "u2")], TEXT_MESSAGE_CONTENT="abort")
+        Path("announced").touch()
+        asked = run(url, "slow_till", [*stopped.messages, user("Refund 9", "u3")])
+        run(url, "slow_till", asked.messages, [resolved(asked.interrupts[0], approved=True)])
+    assert paid() == [9]
+
+
 def test_a_history_that_lacks_what_the_client_never_had_is_no_edit(run):
     with serving("ag-ui") as (page, url):
         first = run(url, "parrot", [user("a")])
@@ -266,6 +276,14 @@ def test_a_history_that_lacks_what_the_client_never_had_is_no_edit(run):
             == "a|from the page|b"
         )
         assert run(url, "parrot", [user("c", "u3")]).messages[-1]["content"] == "a|from the page|b|c"
+
+
+def test_copilotkits_request_for_suggestions_starts_no_run():
+    forced = {"toolChoice": {"type": "function", "function": {"name": "copilotkitSuggest"}}}
+    body = {"threadId": "t", "runId": "r", "messages": [user("Suggest")], "forwardedProps": forced}
+    with serving("ag-ui") as (client, _):
+        assert "client's tool 'copilotkitSuggest'" in client.post("/ag-ui/parrot", json=body).text
+        assert client.get("/conversations").json()["conversations"] == []
 
 
 def test_a_stale_resume_approves_no_later_call(run):

@@ -6,13 +6,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anyio
 import pytest
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from greenroom.service import create_app
 from support.served import Server, hosting, read, until
-from support.till import paid, parrot, serving
+from support.till import mcp_client, paid, parrot, serving
 
 
 def call(protocol, team, id, text="Hi", key="m"):
@@ -93,16 +94,23 @@ def test_a_client_that_went_away_gets_the_reply_when_it_asks_again(protocol):
 
 
 def test_a_shutdown_ends_each_reply_in_an_error():
-    options = [word for name in PROTOCOLS for word in ("--protocol", name)]
+    options = [word for name in [*PROTOCOLS, "mcp"] for word in ("--protocol", name)]
     requests = [call(name, "teller", name) for name in PROTOCOLS]
     requests.append(call("openai", "teller", "whole"))
     requests[-1]["json"]["stream"] = False
-    with Server("support.served:teller", *options) as server, ThreadPoolExecutor(4) as pool:
+
+    async def call_tool(url):
+        async with mcp_client(url) as client:
+            return await client.call_tool("teller", {"task": "Hi"})
+
+    with Server("support.served:teller", *options) as server, ThreadPoolExecutor(5) as pool:
+        result = pool.submit(anyio.run, call_tool, server.url)
         replies = pool.map(lambda request: server.client.post(**request), requests)
-        until(lambda: read("story.calls") == "....")
+        until(lambda: read("story.calls") == ".....")
         server.process.terminate()
         for reply in replies:
             assert "send the request again" in reply.text.strip().splitlines()[-1]
+        assert re.search("call again.*\nConversation: mcp-", result.result().content[0].text)
         assert "Traceback" not in server.log
 
 

@@ -1,5 +1,6 @@
 """A team as an MCP tool, through the official client, in the protocol of 2026 and the one before it."""
 
+from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
@@ -7,6 +8,7 @@ import anyio.to_thread
 import pytest
 from mcp import MCPError, types
 
+from greenroom.state import open_store
 from support.served import SECRET, read, until
 from support.till import ANSWER, TENANTS, mcp_client, paid, serving, till_process
 
@@ -126,6 +128,25 @@ async def test_cancelling_a_call_cancels_its_run(mode):
             [listed] = page.get("/conversations").json()["conversations"]
             await anyio.to_thread.run_sync(page.settled, listed["id"])
             assert (await call(client, "teller", conversation=listed["id"]))["status"] == "cancelled"
+
+
+async def test_a_server_that_stops_keeps_the_runs_of_its_calls():
+    async def interrupted(url, mode):
+        async with mcp_client(url, mode=mode, elicitation_callback=person()) as client:
+            with pytest.raises(MCPError):
+                await call(client, "teller", "A story")
+
+    async with anyio.create_task_group() as tasks:
+        server = ExitStack()
+        _, url = server.enter_context(serving("mcp"))
+        for mode in "auto", "legacy":
+            tasks.start_soon(interrupted, url, mode)
+        try:
+            await anyio.to_thread.run_sync(until, lambda: read("story.calls") == "..")
+        finally:
+            await anyio.to_thread.run_sync(server.close)
+    async with open_store("runs.db") as store:
+        assert [each.status for each in await store.conversations()] == ["running", "running"]
 
 
 async def test_errors_name_their_cause_and_hide_their_text():

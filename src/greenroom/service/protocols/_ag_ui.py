@@ -65,6 +65,9 @@ def _stream(
 
 async def _begin(thread: Thread, body: ui.RunAgentInput) -> tuple[Exchange, int]:
     """Act on the request. Gives the exchange to follow, and from where."""
+    match body.forwarded_props:
+        case {"toolChoice": {"function": {"name": str(name)}}}:  # as CopilotKit asks for suggestions
+            raise HTTPException(422, f"A team can't be made to call the client's tool {name!r:.80}")
     session, new = thread.session, thread.new
     try:
         task = thread.task()

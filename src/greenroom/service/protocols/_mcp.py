@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from secrets import token_hex
 from typing import Any, Literal
@@ -23,13 +24,14 @@ from greenroom.teams._internal import Exchange, Token
 from .._errors import explain
 from .._routes import Here, Visit
 from .._shapes import Text
-from ._requests import checked_json, validated
+from ._requests import checked_json, first_of, shutdown, validated
 from ._session import ProtocolSession, digest
 from ._text import Replies, task_of
 
 router = APIRouter()
 Context = ServerRequestContext[Any, Request]
 
+_STOPPING = "The server is shutting down. The run is kept, so call again with its conversation and no task."
 _FORMS = {  # for each kind of ask, its form's one field
     "approval": ("approved", {"type": "boolean", "title": "Approve"}),
     "outcome": ("tookEffect", {"type": "boolean", "title": "It took effect"}),
@@ -69,8 +71,11 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     stateless = StreamableHTTPSessionManager(server, stateless=True, max_request_body_size=size)
     stateful = StreamableHTTPSessionManager(server, max_request_body_size=size)
     async with stateless.run(), stateful.run():
-        app.state.mcp = stateless, stateful
-        yield
+        app.state.mcp, app.state.mcp_is_open = (stateless, stateful), True
+        try:
+            yield
+        finally:
+            app.state.mcp_is_open = False
 
 
 @router.api_route("/mcp", methods=["GET", "POST", "DELETE"])
@@ -82,7 +87,7 @@ async def serve(here: Here, request: Request) -> Response:
     match await checked_json(request) if request.method == "POST" else None:
         case {"method": "initialize", "params": {"capabilities": {"elicitation": {}}}}:
             needs_session = True
-    request.state.visit = here
+    request.state.visit, request.state.has_hung_up = here, False
     stateless, stateful = request.app.state.mcp
     return _Handover(stateful if needs_session else stateless, await request.body())
 
@@ -92,11 +97,14 @@ class _Handover(Response):
 
     def __init__(self, manager: StreamableHTTPSessionManager, body: bytes) -> None:
         super().__init__()
-        self._manager, self._unread = manager, [{"type": "http.request", "body": body}]
+        self._manager = manager
+        self._unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def receive_again() -> Message:
-            return self._unread.pop() if self._unread else await receive()
+            message = self._unread.pop() if self._unread else await receive()
+            scope["state"]["has_hung_up"] |= message["type"] == "http.disconnect"
+            return message
 
         await self._manager.handle_request(scope, receive_again, send)
 
@@ -106,6 +114,15 @@ def _visit(context: Context) -> Visit:
     assert context.request is not None
     visit: Visit = context.request.state.visit
     return visit
+
+
+def _is_clients_doing(context: Context) -> bool:
+    """Whether a call that was cancelled was cancelled by its client. A server that stops keeps its runs."""
+    request = context.request
+    assert request is not None
+    if AppStatus.should_exit or not request.app.state.mcp_is_open:
+        return False
+    return request.state.has_hung_up or "mcp-session-id" in request.headers
 
 
 def _teams_by_tool(visit: Visit) -> dict[str, str]:
@@ -139,11 +156,16 @@ async def _call(
     teams = _teams_by_tool(visit)
     if params.name not in teams:
         raise MCPError(types.INVALID_PARAMS, f"There is no team {params.name!r:.80}. Choose from {[*teams]}.")
+    notes = []
     try:
         with visit.backend.reader():
-            return await _Call(context, *await _begin(visit, teams[params.name], params)).run(params)
+            session, exchange, start = await _begin(visit, teams[params.name], params)
+            notes.append(f"Conversation: {session.name}")
+            call = _Call(context, session, exchange, start)
+            return await first_of(partial(call.run, params), partial(shutdown, _STOPPING))
     except Exception as error:  # the SDK would tell the client any exception's text
-        return types.CallToolResult(content=[types.TextContent(text=explain(error).detail)], is_error=True)
+        text = "\n".join([explain(error).detail, *notes])
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=True)
 
 
 async def _begin(
@@ -226,7 +248,7 @@ class _Call:
                         self._progress += 1
                         await self._context.session.report_progress(self._progress, message=item["source"])
         except anyio.get_cancelled_exc_class():
-            if may_cancel and not AppStatus.should_exit:
+            if may_cancel and _is_clients_doing(self._context):
                 with anyio.CancelScope(shield=True):
                     await self._session.cancel_unattended(self._exchange)
             raise

@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 from urllib.parse import quote
 
 import anyio
@@ -97,29 +98,37 @@ def validated(value: Any, shape: type[Body]) -> Body:
 async def while_connected(request: Request, work: Callable[[], Awaitable[T]]) -> T:
     """Stop waiting for a reply once the client has gone or the server is stopping. The run goes on."""
     await request.body()
-    results: list[T] = []
-    failure: Exception = HTTPException(499, "The client has gone")
 
-    async def watch_client() -> None:
+    async def hang_up() -> NoReturn:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        tasks.cancel_scope.cancel()
+        raise HTTPException(499, "The client has gone")
 
-    async def watch_server() -> None:
-        nonlocal failure
-        while not AppStatus.should_exit:
-            await anyio.sleep(0.5)
-        failure = HTTPException(503, STOPPING, {"Retry-After": "1"})
+    return await first_of(work, hang_up, partial(shutdown, STOPPING))
+
+
+async def shutdown(detail: str) -> NoReturn:
+    """Raises once the server is stopping."""
+    while not AppStatus.should_exit:
+        await anyio.sleep(0.5)
+    raise HTTPException(503, detail, {"Retry-After": "1"})
+
+
+async def first_of(*rivals: Callable[[], Awaitable[T]]) -> T:
+    """Ends as the first of them to end does, and cancels the others."""
+    results: list[T] = []
+    failures: list[Exception] = []
+
+    async def run(rival: Callable[[], Awaitable[T]]) -> None:
+        try:
+            results.append(await rival())
+        except Exception as error:  # raised below, where no group wraps it
+            failures.append(error)
         tasks.cancel_scope.cancel()
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(watch_client)
-        tasks.start_soon(watch_server)
-        try:
-            results.append(await work())
-        except Exception as error:  # raised below, where no group wraps it
-            failure = error
-        tasks.cancel_scope.cancel()
+        for rival in rivals:
+            tasks.start_soon(run, rival)
     if not results:
-        raise failure
+        raise failures[0]
     return results[0]

@@ -230,7 +230,7 @@ class ProtocolSession:
         ticket = self._ticket
         # No protocol has a way to clear a failed turn away, so the next task does that.
         is_stuck = ticket is not None and ticket.status == "failed" and ticket.turn_is_open
-        gives_up = is_stuck or (interrupt and self.exchanges and not self.exchanges[-1].is_over)
+        gives_up = is_stuck or (interrupt and any(not each.is_over for each in self.own_exchanges[-1:]))
         if gives_up:
             await self._access.require(self.id, "cancel")
         if not self._backend.parts.runners.is_running(self.id):
