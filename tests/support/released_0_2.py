@@ -14,7 +14,6 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, Field
 
-import greenroom.state
 from greenroom.agents import AssistantAgent, BaseChatAgent, Response
 from greenroom.agents.messages import TextMessage
 from greenroom.agents.models import UserMessage
@@ -34,15 +33,13 @@ from greenroom.state import current_context, step, wait_for
 from greenroom.teams import STATUS_TOPIC, RoundRobinGroupChat, StatusChanged, TeamHost
 from greenroom.teams.conditions import SourceMatchTermination
 from support.released import PLANS, Model, OutOfStock, World
+from support.waiting import workflow
 
 WRITTEN = datetime(2025, 3, 1, tzinfo=UTC)
 """What the writer's clock said, so that what was due then is due on any machine that runs the tests."""
 FAR_OFF = datetime(2100, 6, 1, 12, tzinfo=UTC)
 PARIS = ZoneInfo("Europe/Paris")
 FOREVER = timedelta(days=200 * 365)
-
-# Release 0.2.0 has no such mark, and lets any tool wait.
-workflow = getattr(greenroom.state, "workflow", lambda function: function)
 
 
 # Values

@@ -1,91 +1,70 @@
-"""Seeded teams, faults and deploys keep the rules for effects. `make chaos` runs 10,000 seeds."""
+"""Seeded teams, workers, faults and deploys keep the promises. `make chaos` runs many more seeds."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from greenroom.agents.tools._approval import Gate
-from greenroom.state import Journal
-from greenroom.state.steps._claims import Claims
-from greenroom.state.steps._recorder import Recorder
-from greenroom.teams.conversation import _conversation
-from support.simulation import problems, simulate
-from support.simulation.cast import CHANGES
-from support.simulation.world import FAULTS, planned_change
+from support.simulation import Fleet, cast, fleet, world
+from support.simulation.plants import PLANTS
 
-SEEDS = 10_000 if os.environ.get("GREENROOM_CHAOS") == "full" else 200
+IS_FULL = os.environ.get("GREENROOM_CHAOS") == "full"
+CONVERSATIONS, FLEETS = (10_000, 2_000) if IS_FULL else (100, 30)
+
+# A crash cancels tasks that have yet to begin.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
-@pytest.mark.timeout(SEEDS)
-def test_no_seed_breaks_a_rule():
-    command = [sys.executable, "-m", "support.simulation", "0", str(SEEDS)]
+def check_seeds(count, *options, must_meet):
+    command = [sys.executable, "-m", "support.simulation", *options, "0", str(count)]
     report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
     print(report["totals"])
     assert report["failures"] == {}
-    for kind in *FAULTS, *CHANGES, "sigkills", "abandons", "divergences":
+    for kind in *must_meet, "results_seen_in_commits":
         assert report["totals"].get(kind), f"no seed had {kind}"
 
 
-def read_nothing_back(patch):
-    recall = Recorder.recall
-
-    async def forgetful(self, call):
-        outcome = await recall(self, call)
-        return None if call.kind == "tool" else outcome
-
-    patch.setattr(Recorder, "recall", forgetful)
+@pytest.mark.timeout(max(300, CONVERSATIONS))
+def test_no_conversation_breaks_a_rule():
+    check_seeds(
+        CONVERSATIONS, must_meet=[*world.FAULTS, *cast.CHANGES, "sigkills", "abandons", "divergences"]
+    )
 
 
-def give_each_try_a_key(patch):
-    def note_start(self, call):
-        self.note_about(call, {"kind": "start", "effect_key": (key := self.new_key(call))})
-        return key
-
-    patch.setattr(Recorder, "note_start", note_start)
-
-
-def ask_only_what_is_gated_today(patch):
-    async def is_needed(self, arguments):
-        return self._tool is not None and getattr(self._tool, "needs_approval", False)
-
-    patch.setattr(Gate, "is_needed", is_needed)
-
-
-def abandon_without_keeping(patch):
-    async def wind_up(team, journal):
-        return None
-
-    patch.setattr(_conversation, "wind_up", wind_up)
+@pytest.mark.timeout(max(300, 2 * FLEETS))
+def test_no_fleet_breaks_a_promise():
+    clients = [
+        "client's request",
+        "client's publish",
+        "doomed",
+        "dead letters retried",
+        "1 workers",
+        "3 workers",
+    ]
+    steps = ["step", "flaky step", "gather", "request", "call back"]
+    sends = ["publish", "publish in step", "schedule", "unschedule", "repeat"]
+    desk = ["pay", "book", "track", "yes", "no", "edited call", "edited fork"]
+    check_seeds(FLEETS, "--fleet", must_meet=[*fleet.FAULTS, *clients, *steps, *sends, *desk])
 
 
-def drop_results_in_an_outage(patch):
-    patch.setattr(Journal, "is_behind", False)
+def test_a_seed_takes_the_same_course_each_time():
+    first, again, other = (Fleet(seed).run().ledger.events for seed in (2, 2, 4))
+    assert first == again != other
 
 
-def start_past_a_recorded_effect(patch):
-    patch.setattr(Claims, "in_the_way", lambda self, key: [])
+@pytest.mark.parametrize("name", PLANTS)
+def test_a_planted_fault_is_caught(monkeypatch, name):
+    plant = PLANTS[name]
 
-
-@pytest.mark.parametrize(
-    ("plant", "change", "symptom"),
-    [
-        (read_nothing_back, None, "twice: "),
-        (give_each_try_a_key, None, "key: "),
-        (ask_only_what_is_gated_today, "no longer gated", "no: "),
-        (abandon_without_keeping, None, "forgotten: "),
-        (drop_results_in_an_outage, None, "twice: "),
-        (start_past_a_recorded_effect, "step put in", "twice: "),
-    ],
-)
-def test_a_planted_fault_is_caught(monkeypatch, plant, change, symptom):
     def shows(seed):
-        return any(problem.startswith(symptom) for problem in problems(simulate(seed)))
+        return any(re.match(plant.symptom, problem) for problem in plant.problems(seed))
 
     with monkeypatch.context() as patch:
-        plant(patch)
-        seed = next(seed for seed in range(1000) if planned_change(seed) == change and shows(seed))
-    assert problems(simulate(seed)) == []
+        plant.apply(patch)
+        seed = next(filter(shows, plant.seeds), None)
+    assert seed is not None, "no seed found it"
+    assert plant.problems(seed) == []

@@ -1,105 +1,51 @@
-"""A seeded simulation of the rules for effects, checked against a ledger that is kept outside the store."""
+"""Two seeded simulations, each checked against a ledger that is kept outside the store.
 
-import asyncio
+One takes a team's conversation through faults and a deploy (`world`, `cast`, `ledger`). The other runs a
+fleet of workers with durable actors and a host (`fleet`, `firm`, `fleet_audit`). Both get their store's
+faults from `support.faults`, and `plants` has the bugs that they must find.
+"""
+
 import os
-import selectors
 import signal
 import traceback
-from collections import defaultdict
 from contextlib import suppress
 
-from greenroom.state import Store, open_store
+from support.faults import Died, Machine
 
+from .fleet import Fleet
+from .fleet_audit import FleetAudit
 from .ledger import Audit, Ledger
 from .world import World
 
 
-class VirtualLoop(asyncio.SelectorEventLoop):
-    """Its clock jumps over each wait, so a seed always takes the same course."""
-
-    def __init__(self):
-        self._now, selector = 0.0, selectors.SelectSelector()
-        self._wait, selector.select = selector.select, self._jump
-        super().__init__(selector)
-
-    def time(self):
-        return self._now
-
-    def _jump(self, timeout):
-        if timeout is None:  # only a thread can have news
-            news = self._wait(30)
-            assert news, "every task waits for ever"
-            return news
-        self._now += timeout
-        return []
+def _live(machine, world):
+    machine.choose_fault, machine.on_commit = world.fault_at_commit, world.on_commit
+    machine.run(world.live, outage_timeout=0)
 
 
-class Tables:
-    """As much of a database as one conversation needs, with no thread. Its rows outlive a process."""
-
-    retry = None
-
-    def __init__(self, journals):
-        self._journals = journals
-
-    async def append(self, append):
-        rows = self._journals[append.id].setdefault("rows", [])
-        known = rows[append.position :]
-        accepted = len(rows) >= append.position and known == append.rows[: len(known)]
-        if accepted:
-            rows += append.rows[len(known) :]
-            self._journals[append.id]["head"] = append.length, append.checksum, None
-        await asyncio.sleep(0.001)
-        return accepted
-
-    async def fetch(self, query, id, position):
-        if not (journal := self._journals[id]):
-            return []
-        return [journal["head"], *((at, 0, row) for at, row in enumerate(journal["rows"]) if at >= position)]
-
-    async def lock(self, id):
-        return True
-
-    settle = unlock = lock
-
-    def holds(self, id):
-        return True
-
-
-def simulate(seed, ledger=None):
-    """The ledger of a seed whose kills are acted out in this process."""
-    ledger, journals = ledger or Ledger(), defaultdict(dict)
-
-    async def life():
-        world = World(seed, ledger)
-        try:
-            await world.live(Store(Tables(journals)))
-        except BaseException:
-            if not world.is_dead:
-                raise
-
+def simulate(seed):
+    """The ledger of a conversation whose kills are acted out in this process."""
+    ledger = Ledger()
     try:
-        while not ledger.count("done"):
-            with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-                runner.run(life())
+        with Machine(seed) as machine:
+            while not ledger.count("done"):
+                with suppress(Died):
+                    _live(machine, World(seed, ledger))
     except Exception:
         ledger.add("problem", f"error: {traceback.format_exc()}")
     return ledger
 
 
 def simulate_with_sigkill(seed, folder):
-    """The ledger of a seed whose every life is a process, on SQLite. Call it with no thread running."""
+    """The ledger of a conversation whose every life is a process. Call it with no thread running."""
     path = folder / f"{seed}.ledger"
-
-    async def life():
-        async with open_store(folder / "runs.db") as store:
-            await World(seed, Ledger(path), real=True).live(store)
-
     while True:
         if not (pid := os.fork()):
             signal.alarm(120)
             try:
-                asyncio.run(life())
+                world = World(seed, Ledger(path), real=True)
+                with Machine(f"{seed} {world.life}", path=folder / "runs.db") as machine:
+                    _live(machine, world)
             except BaseException:
                 with suppress(BaseException):
                     Ledger(path).add("problem", f"error: {traceback.format_exc()}")
@@ -112,3 +58,11 @@ def simulate_with_sigkill(seed, folder):
 
 def problems(ledger):
     return Audit(ledger).problems
+
+
+def conversation_problems(seed):
+    return problems(simulate(seed))
+
+
+def fleet_problems(seed):
+    return FleetAudit(Fleet(seed).run()).problems

@@ -34,6 +34,7 @@ HARMLESS = ["prompt", "tool added", "no longer gated", "model call put in", "mem
 """Deploys under which an open turn has to carry on."""
 CHANGES = [*HARMLESS, "tool renamed", "tool removed", "step put in", "step taken out", "step at the end"]
 ORDER = re.compile(r"<[\w.]+>")
+RESULT = re.compile(rb"(<[\w.]+>) is done")
 
 
 class Scripted(Model):
@@ -232,6 +233,7 @@ class Coded(BaseChatAgent):
         if rng.random() < 0.5:
             await world.runtime.send_message(Transfer(wire), AgentId("bank", "main"))
             world.note("end", wire)
+            world.note("stored", wire)  # or the request would not have returned
         if change == "step at the end":
             await step("audit", world.effect, late)
         return Response(chat_message=TextMessage(content=said.content, source=self.name))

@@ -35,7 +35,7 @@ class Audit:
         self.key_of, self.order_of = {}, {}
         self.finished = set()
         """The orders whose results the conversation has no excuse to lose."""
-        self._unstored = {}  # where in the ledger each of those ended, until a later commit is stored
+        self._unstored = set()  # those of them that no commit has held yet
         self._answers, self._ask_ids = {}, set()
         self._may_repeat, self._owed = set(), set()
         self._in_attempt = defaultdict(list)
@@ -70,16 +70,16 @@ class Audit:
         self._in_attempt[order].append(self._at)
         if order not in self.finished:
             self.finished.add(order)
-            self._unstored[order] = self._at
+            self._unstored.add(order)
 
-    def _on_stored(self, submitted_at):
-        self._unstored = {order: at for order, at in self._unstored.items() if at >= submitted_at}
+    def _on_stored(self, order):
+        self._unstored.discard(order)
 
     def _on_killed(self):
-        self.finished -= self._unstored.keys()
+        self.finished -= self._unstored
         for order in self._unstored:
-            del self._in_attempt[order]
-        self._unstored = {}
+            self._in_attempt.pop(order, None)
+        self._unstored = set()
 
     def _on_answer(self, id, kind, order, answer):
         if kind == "approval":

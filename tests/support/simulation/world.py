@@ -1,6 +1,7 @@
 """One seed's faults, and a user who takes the conversation through them to its end."""
 
 import asyncio
+import math
 import os
 import random
 import signal
@@ -10,16 +11,13 @@ from greenroom.runtime import CancellationToken, LocalRuntime
 from greenroom.state import DivergenceError, StoreError, idempotency_key
 from greenroom.teams import AgentError, Conversation, replay
 from greenroom.teams.conditions import ExternalTermination
-from support.stores import log_of
+from support.faults import COMMIT_FAULTS, CRASH_AFTER, CRASH_BEFORE, LOST_ACK, OUTAGE, current_process
 
 from . import cast
 from .ledger import Audit
 
 FAULTS = {  # what each is timed by, and about how many of those a conversation has
-    "kill before": ("commit", 40),
-    "kill after": ("commit", 40),
-    "outage": ("commit", 40),
-    "lost ack": ("commit", 40),
+    **dict.fromkeys(COMMIT_FAULTS, ("commit", 40)),
     "model error": ("model", 10),
     "kill": ("pause", 25),
     "cancel": ("pause", 25),
@@ -38,17 +36,18 @@ class World:
 
     def __init__(self, seed, ledger, *, real=False):
         self.seed, self.ledger, self._real = seed, ledger, real
-        self.life, self.is_dead, self._is_away = ledger.count("life"), False, False
+        self.life, self.is_dead = ledger.count("life"), False
+        self._stored, self._is_doomed = set(), False
         self.note("life")
         rng = self.rng("plan")
-        kinds = ["kill before" if real else rng.choice(list(FAULTS))]
+        kinds = [CRASH_BEFORE if real else rng.choice(list(FAULTS))]
         kinds += rng.choices(list(FAULTS), k=rng.randint(0, 4))
         self._faults = {(FAULTS[kind][0], rng.randrange(FAULTS[kind][1])): kind for kind in kinds}
         self._planned = planned_change(seed)
         self.can_replay = True
         self.restarted = set()
         """How the names begin of the agents that a new task makes forget."""
-        self._task, self._token = asyncio.current_task(), CancellationToken()
+        self._token = CancellationToken()
 
     def rng(self, *about):
         return random.Random(repr((self.seed, about)))
@@ -113,36 +112,30 @@ class World:
         if self._real:
             os.kill(os.getpid(), signal.SIGKILL)
         self.is_dead = True  # nothing that it does from here on reaches the ledger or the store
-        self._task.cancel()
+        current_process().crash()
 
-    def _meddle(self, log):
-        store_rows = log.append
+    def fault_at_commit(self, process, data):
+        fault = self._fault("commit")
+        if fault == CRASH_BEFORE:
+            self._die()
+        if fault in (OUTAGE, LOST_ACK):
+            process.cut_off(math.inf)  # until the user has seen it
+        self._is_doomed = fault == CRASH_AFTER
+        return fault
 
-        async def append(rows):
-            submitted_at, fault = len(self.ledger.events), self._fault("commit")
-            if fault == "kill before":
-                self._die()
-            self._is_away |= fault == "outage"
-            if self.is_dead or self._is_away:
-                raise StoreError("The store is away")
-            accepted = await store_rows(rows)
-            self.note("stored", submitted_at)
-            if fault == "kill after":
-                self._die()
-            self._is_away |= fault == "lost ack"
-            if self.is_dead or self._is_away:
-                raise StoreError("The store is away")
-            return accepted
-
-        log.append = append
+    def on_commit(self, process, data):
+        for order in sorted(set(cast.RESULT.findall(data)) - self._stored):
+            self._stored.add(order)
+            self.note("stored", order.decode())
+        if self._is_doomed:
+            self._die()
 
     # The user
 
     async def live(self, store):
-        self._meddle(log_of(store))
         while not self.ledger.count("done"):
             assert self.ledger.count("round") < ROUNDS, "the conversation never ends"
-            self._is_away = False
+            current_process().cut_off(0)
             async with LocalRuntime() as self.runtime:
                 with suppress(StoreError):
                     async with Conversation(await self._team(), store, str(self.seed)) as self.chat:
@@ -153,6 +146,7 @@ class World:
                 self.note("deploy", self._planned)
         if self.can_replay and not any(change for [change] in self.ledger.of("deploy")):
             async with LocalRuntime() as self.runtime:
+                current_process().cut_off(0)
                 self._faults, models = {}, self.ledger.count("model")
                 checked = await replay(await self._team(), store, str(self.seed))
                 assert checked.turns == (await store.read(str(self.seed))).turns
@@ -176,7 +170,7 @@ class World:
                 if await self._act(rng):
                     return self.note("done")
             except StoreError:
-                self._is_away = False
+                current_process().cut_off(0)
             except asyncio.CancelledError:
                 if not self._token.is_cancelled() or self.is_dead:
                     raise

@@ -1,0 +1,225 @@
+"""Bugs that the simulations have to find. They patch internals, so move each when its mechanism moves."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from greenroom.agents.tools._approval import Gate
+from greenroom.runtime.durable import _attempt, _mail, _owner
+from greenroom.runtime.local._durable import DurableActors
+from greenroom.state import Journal
+from greenroom.state.journal import _answers, _edit, _open_turn
+from greenroom.state.steps._claims import Claims
+from greenroom.state.steps._handler import HandlerSteps
+from greenroom.state.steps._recorder import Recorder
+from greenroom.state.stores import _actor_commits, _sqlite
+from greenroom.teams.conversation import _conversation
+from greenroom.teams.host import _actor, _host, _runners
+
+from . import conversation_problems, fleet_problems
+from .world import planned_change
+
+
+class Plant(NamedTuple):
+    apply: Callable
+    """Takes pytest's `monkeypatch`."""
+    problems: Callable
+    """Runs a seed of the simulation that has to find it."""
+    symptom: str
+    """A pattern for the start of one of the problems."""
+    seeds: list[int]
+    """To try in turn. The first is one that found it, which saves a search until the product changes."""
+
+
+PLANTS = {}
+
+
+def _planter(problems, symptom, seeds):
+    def add(apply):
+        PLANTS[apply.__name__] = Plant(apply, problems, symptom, seeds)
+        return apply
+
+    return add
+
+
+def in_conversation(symptom, first, deploy=None):
+    suitable = [seed for seed in range(1000) if deploy in (None, planned_change(seed))]
+    return _planter(conversation_problems, symptom, [first, *suitable])
+
+
+def in_fleet(symptom, first):
+    return _planter(fleet_problems, symptom, [first, *range(200)])
+
+
+# Conversations
+
+
+@in_conversation("twice: ", first=2)
+def read_nothing_back(patch):
+    recall = Recorder.recall
+
+    async def forgetful(self, call):
+        outcome = await recall(self, call)
+        return None if call.kind == "tool" else outcome
+
+    patch.setattr(Recorder, "recall", forgetful)
+
+
+@in_conversation("key: ", first=22)
+def give_each_try_a_key(patch):
+    def note_start(self, call):
+        self.note_about(call, {"kind": "start", "effect_key": (key := self.new_key(call))})
+        return key
+
+    patch.setattr(Recorder, "note_start", note_start)
+
+
+@in_conversation("no: ", first=96, deploy="no longer gated")
+def ask_only_what_is_gated_today(patch):
+    async def is_needed(self, arguments):
+        return self._tool is not None and getattr(self._tool, "needs_approval", False)
+
+    patch.setattr(Gate, "is_needed", is_needed)
+
+
+@in_conversation("forgotten: ", first=2)
+def abandon_without_keeping(patch):
+    async def wind_up(team, journal):
+        return None
+
+    patch.setattr(_conversation, "wind_up", wind_up)
+
+
+@in_conversation("twice: ", first=4)
+def drop_results_in_an_outage(patch):
+    patch.setattr(Journal, "is_behind", False)
+
+
+@in_conversation("twice: ", first=19, deploy="step put in")
+def start_past_a_recorded_effect(patch):
+    patch.setattr(Claims, "in_the_way", lambda self, key: [])
+
+
+# Durable actors
+
+
+@in_fleet("twice: .* was handled 2 times", first=3)
+def ignore_the_receipt_on_a_retry(patch):
+    patch.setattr(_owner, "settled", lambda letter, parts: None)
+
+
+@in_fleet("twice: the effect", first=0)
+def read_no_step_of_a_handler_back(patch):
+    recall = HandlerSteps.recall
+
+    async def forgetful(self, call):
+        outcome = await recall(self, call)
+        return None if call.kind == "step" else outcome
+
+    patch.setattr(HandlerSteps, "recall", forgetful)
+
+
+@in_fleet("lost: ", first=4)
+def forget_what_a_finished_step_published(patch):
+    patch.setattr(_attempt.Handler, "_keep_with_step", lambda *details: None)
+
+
+@in_fleet("leak: ", first=0)
+def publish_from_a_handler_that_failed(patch):
+    fail = _owner.Owner._fail
+
+    async def leaky(self, attempt, outcome, error):
+        await self._commit(attempt.delivery, {}, list(map(_mail.waiting, attempt.outbox.letters.values())))
+        return await fail(self, attempt, outcome, error)
+
+    patch.setattr(_owner.Owner, "_fail", leaky)
+
+
+@in_fleet("lost: ", first=25)
+def commit_publishes_after_the_receipt(patch):
+    """Only a fault between the two commits shows this."""
+    commit = _owner.Owner._commit
+
+    async def in_two(self, delivery, parts, mail=None, state=None):
+        sent = [change for change in mail or () if change.actor != delivery.letter.to]
+        await commit(self, delivery, parts, [change for change in mail or () if change not in sent], state)
+        if sent:
+            await commit(self, delivery, {}, sent)
+
+    patch.setattr(_owner.Owner, "_commit", in_two)
+
+
+@in_fleet("lost: ", first=0)
+def fire_a_recurring_schedule_once(patch):
+    taken = _mail.Stored.taken
+    patch.setattr(_mail.Stored, "taken", lambda self, now: taken(self._replace(when=None), now))
+
+
+@in_fleet("lost: ", first=0)
+def keep_an_actor_that_another_worker_has_changed(patch):
+    """Only several workers show this."""
+
+    async def stale(self, actor, owner):
+        return await self._actors.activate(actor)
+
+    patch.setattr(DurableActors, "_agent", stale)
+
+
+@in_fleet("(?s)error: .*was taken over", first=7)
+def refuse_a_commit_that_is_repeated(patch):
+    """Only a lost acknowledgement shows this."""
+
+    def write(connection, write):
+        query = "SELECT 1 FROM greenroom_durable_actors WHERE actor = ? AND epoch = ? AND commits >= ?"
+        is_repeat = connection.execute(query, (write.actor, write.epoch, write.number)).fetchone()
+        return not is_repeat and _actor_commits.write_to_sqlite(connection, write)
+
+    patch.setattr(_sqlite, "write_to_sqlite", write)
+
+
+# The host
+
+
+@in_fleet("tasks: ", first=1)
+def ignore_the_key_of_a_task(patch):
+    task_item = _host._task_item
+    patch.setattr(_host, "_task_item", lambda id, task, key: task_item(id, task, None))
+
+
+@in_fleet("stuck: ", first=14)
+def leave_the_run_of_a_dead_worker(patch):
+    async def never(*_):
+        return False
+
+    patch.setattr(_runners.Runners, "may_take_over", never)
+    patch.setattr(_host.TeamHost, "adopt", never)
+
+
+@in_fleet("status: ", first=0)
+def publish_each_status_twice(patch):
+    publish = _actor.ConversationActor.publish_message
+
+    async def twice(self, message, topic):
+        for _ in range(2):
+            await publish(self, message, topic)
+
+    patch.setattr(_actor.ConversationActor, "publish_message", twice)
+
+
+@in_fleet("signal: ", first=0)
+def let_an_early_signal_end_every_wait(patch):
+    early_signal = _open_turn.OpenTurn.early_signal
+
+    def unspent(self, name):
+        return (signal := early_signal(self, name)) and {**signal, "id": "another"}
+
+    patch.setattr(_open_turn.OpenTurn, "early_signal", unspent)
+
+
+@in_fleet("answer: ", first=1)
+def run_an_edited_call_as_it_was_asked(patch):
+    patch.setattr(_host, "answer_fields", lambda ask, answer: _answers.answer_fields(ask, answer.approved))
+
+
+@in_fleet("edit: ", first=2)
+def leave_a_forks_state_unedited(patch):
+    patch.setattr(_edit, "edit_state", lambda state, messages, edits: state)
