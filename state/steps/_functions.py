@@ -36,7 +36,7 @@ def begin_call(name: str, fn: Callable[..., Any] | None, *args: Any) -> Step | N
     arguments = Arguments(args, scope)
     step = Step.begin("step", name, arguments.describe, known_by=arguments.identify)
     if step is not None:
-        step.refusal = arguments.refusal(step.title)
+        step.refusal = step.refusal or arguments.refusal(step.title)
         step.calls(fn, *args)
     return step
 

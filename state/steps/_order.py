@@ -15,6 +15,7 @@ it is skipped at once. If another task might yet reach it, it is waited for, but
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice
 
 import anyio
 
@@ -113,10 +114,13 @@ class Order:
                 await let_others_run()
 
     async def wait_to_run(self, call: Call) -> None:
-        """Wait until the code has heard of all that is on record, and so stands where it stood."""
+        """Wait until the code has heard of all that is on record, and so stands where it stood.
+
+        Steps that have waited for that start in the order in which they came.
+        """
         if inside := self.inside(call.key):  # but for what this step has to do again
             await self.wait_for(inside[0], call)
-        elif next(iter(self._queue.values()), False):
+        elif any(is_recorded or event.kind == "run" for event, is_recorded in islice(self._queue.items(), 1)):
             await self.wait_in_line(call)
 
     async def wait_in_line(self, call: Call) -> None:

@@ -42,6 +42,7 @@ class StepOutbox:
             step.pass_by()
             return CancellationToken()
         if step:
+            step.scope.refuse_stray(step.title)
             step.recorder.note_start(step)
         elif not _is_private(outgoing):
             _announce(outgoing)

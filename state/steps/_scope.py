@@ -15,6 +15,7 @@ from greenroom.runtime._internal import current_scope, let_others_run
 from .._errors import ConversationError
 from ._index import NEW_TASK, THE_CALL, Feature
 from ._log import Call
+from ._order import PATIENCE
 from ._recorder import Recorder
 
 _probe: ContextVar[None] = ContextVar("probe")
@@ -220,12 +221,18 @@ class Scope:
 
     async def _end(self, edge: Edge, is_whole: Callable[[], bool], *, may_finish: bool) -> None:
         """Let the running effects finish, since one that is cut off is made again. Then cancel them."""
+
+        def is_settled() -> bool:
+            return not edge.busy and is_whole()
+
         assert self.recorder is not None
         edge.has_ended = True
         try:
-            if may_finish and not self.recorder.fault and (edge.busy or not is_whole()):
-                await self.recorder.wait_until(lambda: not edge.busy and is_whole())
-                await let_others_run()
+            if may_finish and not self.recorder.fault and not is_settled():
+                with anyio.move_on_after(PATIENCE):
+                    while not is_settled():
+                        await self.recorder.wait_until(is_settled)
+                        await let_others_run()  # such as a step that waited for another's turn to end
         finally:
             edge.is_over = True
             for stop in edge.stops:

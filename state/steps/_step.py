@@ -55,6 +55,7 @@ class Step(Call):
         "_edit",
         "_has_ended",
         "_inside",
+        "_may_run",
         "_owner",
         "can_wait",
         "details",
@@ -73,11 +74,11 @@ class Step(Call):
         """Whether its code is a workflow, which may wait and then run again from its start."""
         self.is_optional = False
         """Whether a turn that is being given up may go on without it, as if it had given None."""
-        self.refusal: Exception | None = None
-        """Raised in place of a first start. A step that an older release has started still goes on."""
+        self.refusal: Exception | None = stray_error(self.title) if scope.is_stray else None
+        """Raised in place of a first start. A step that an earlier try has started still goes on."""
         self.details: Record = {}
         """More fields for the record of its next ask."""
-        self.is_running = self._has_ended = False
+        self.is_running = self._has_ended = self._may_run = False
         self.queued_for: object = None
         self._inside: Scope | None = None
         self._asker = current_task()
@@ -205,7 +206,7 @@ class Step(Call):
         recorder, order = self.recorder, self.recorder.order
         entry = await recorder.find(self)
         if entry is None or (ending := entry.ending) is None:
-            await order.wait_to_run(self)
+            await self._wait_to_run()
             recorder.check()
             if (outcome := recorder.policy.on_new(self)) is not None:
                 await self._apply(outcome)
@@ -221,6 +222,11 @@ class Step(Call):
         await self._play(Event(self.key, "end"), entry, ending)
         recorder.check()
         return ending
+
+    async def _wait_to_run(self) -> None:
+        if not self._may_run:
+            await self.recorder.order.wait_to_run(self)
+            self._may_run = True
 
     async def _play(self, event: Event, entry: Entry, record: Record | None = None) -> None:
         """Let a recorded event of this step's, or of one within it, happen again in its turn."""
@@ -272,7 +278,7 @@ class Step(Call):
         if holder is None or ((entry := self.entry) and entry.ending):
             yield
             return
-        await self._guarded(self.recorder.order.wait_to_run(self))
+        await self._guarded(self._wait_to_run())
         is_held = any(step.queued_for is holder for step in self.scope.in_step)
         self.queued_for = holder
         async with nullcontext() if is_held else self.recorder.queue_of(holder).take():
@@ -292,10 +298,10 @@ class Step(Call):
         return self._inside.effect_key
 
     async def _start(self) -> str:
-        if not (self.entry and self.entry.effect_key):
-            self.scope.refuse_stray(self.title)
-            if self.refusal is not None:
-                raise self.refusal
+        if self.scope.is_over:
+            raise stray_error(self.title)
+        if self.refusal is not None and not (self.entry and self.entry.effect_key):
+            raise self.refusal
         return await self.recorder.start(self)
 
     async def attempt(
@@ -433,7 +439,8 @@ class Step(Call):
 
     async def ask(self, kind: AskKind, prompt: str, id: str | None = None) -> Any:
         def details() -> Record:
-            self.scope.refuse_stray("a wait")
+            if self.refusal is not None:
+                raise self.refusal
             self.refuse_wait_in_step()
             return {**self.details, "id": id}
 

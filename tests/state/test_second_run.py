@@ -12,7 +12,7 @@ import pytest
 from greenroom.agents import BaseChatAgent, Response
 from greenroom.agents.messages import TextMessage
 from greenroom.runtime import AgentId, BaseAgent, LocalRuntime, TopicId, TypeSubscription
-from greenroom.state import ConversationError, idempotency_key, step, wait_for
+from greenroom.state import ConversationError, TeamParts, idempotency_key, step, wait_for
 from greenroom.teams import Conversation, RoundRobinGroupChat
 from support.faults import crash_at, crash_at_every_commit
 
@@ -20,13 +20,13 @@ SEEDS = range(400 if os.environ.get("GREENROOM_CHAOS") == "full" else 12)
 MAIN = AgentId("main", "1")
 
 
-def draw(seed, special):
-    """A tree of `(verb, number, children)`. The `special` verb is one that only handlers or turns have."""
+def draw(seed):
+    """A tree of `(verb, number, children)`. A handler makes a `request` and a turn makes a `pause`."""
     rng = random.Random(seed)
     numbers, timeouts = iter(rng.sample(range(1000), 1000)), count()
 
     def node(depth):
-        leaves = ["step", "step", "fail", "method", "change", "timeout", special]
+        leaves = ["step", "step", "fail", "method", "change", "timeout", "request"]
         branches = ["sequence", "gather", "gather", "as_completed", "first", "catch", "stray", "nested"]
         verb = rng.choice(branches if depth and rng.random() < 0.65 else leaves)
         if verb == "timeout":  # far apart, so that starting them afresh does not change which fires first
@@ -34,7 +34,7 @@ def draw(seed, special):
         size = rng.randint(2, 3) if verb in branches else 0
         return verb, next(numbers), [node(depth - 1) for _ in range(size)]
 
-    return "catch", -1, [("gather", -2, [node(2), node(2)]), node(1)]
+    return "catch", -1, [("gather", -2, [node(2), node(2)]), ("pause", -3, []), node(1)]
 
 
 class World:
@@ -83,7 +83,7 @@ class Interpreter:
     """Runs a tree, and writes all that it sees into its state."""
 
     def set_up(self, world):
-        self.world, self.log, self.total = world, [], 0
+        self.world, self.log, self.total, self.tasks = world, [], 0, []
 
     async def save_state(self):
         return {"log": self.log, "total": self.total}
@@ -145,11 +145,17 @@ class Interpreter:
             case "stray":
                 tasks()
             case "nested":
-                inner = "sequence", number, [child for child in children if child[0] in ("step", "method")]
+                steps = [child for child in children if child[0] in ("step", "method")]
+                inner = "sequence", number, [("step", number, []), *steps]
                 await step(f"nested {number}", lambda: self.play(inner, True))
             case _:
-                await self.special(number)
+                await getattr(self, verb)(number)
         return number
+
+    async def request(self, number):
+        await self.play(("step", number, []))
+
+    async def pause(self, number): ...
 
     def spawn(self, work):
         async def guarded():
@@ -159,7 +165,7 @@ class Interpreter:
 
         task = asyncio.ensure_future(guarded())
         task.add_done_callback(lambda task: (work.close(), task.cancelled() or task.exception()))
-        self.tasks = [*getattr(self, "tasks", ()), task]
+        self.tasks.append(task)
         return task
 
 
@@ -171,6 +177,7 @@ def as_handler(tree):
 
         async def on_message_impl(self, message, ctx):
             if message == "go":
+                self.one_request = asyncio.Lock()
                 await self.play(tree)
                 return list(self.log)
             await step("call", world.call, -message)
@@ -179,15 +186,15 @@ def as_handler(tree):
             if message % 3 == 0:
                 raise KeyError(message)
 
-        async def special(self, number):
-            self.log.append(await self.send_message(number + 10, AgentId("helper", str(number))))
+        async def request(self, number):
+            async with self.one_request:  # or two would race by the speed of their commits
+                self.log.append(await self.send_message(number + 10, AgentId("helper", str(number))))
 
     class Helper(BaseAgent):
         durable = True
 
         async def on_message_impl(self, message, ctx):
             if ctx.is_rpc:
-                await step("call", world.call, message + 0.5)
                 with suppress(KeyError):
                     await self.send_message(message, MAIN)
                 return f"helped {message}"
@@ -234,7 +241,9 @@ def as_turn(tree):
 
         async def on_reset(self, cancellation_token): ...
 
-        async def special(self, number):
+        async def pause(self, number):
+            while running := [task for task in self.tasks if not task.done()]:
+                await asyncio.wait(running)  # or they would race against the signal
             self.log.append(await wait_for(f"signal {number}"))
 
     async def program(store):
@@ -245,16 +254,16 @@ def as_turn(tree):
                     await chat.signal(ask.signal, f"got {ask.signal}")
                 await (chat.run(task="Go") if chat.status == "idle" else chat.resume())
         recording = await store.read("t")
-        state = recording.state_at()["agent_states"]["agent"]["agent_state"]
+        state = TeamParts.split(recording.state_at()).participants["agent"]["agent_state"]
         return recording.transcript[-1].message["content"], state, world.outcome()
 
     return program
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("build", "special"), [(as_handler, "call back"), (as_turn, "wait")])
-def test_a_crash_at_any_commit_changes_nothing(build, special, seed):
-    tree = draw(seed, special)
+@pytest.mark.parametrize("build", [as_handler, as_turn])
+def test_a_crash_at_any_commit_changes_nothing(build, seed):
+    tree = draw(seed)
     expected = crash_at(None, build(tree), seed=seed).result
     crashes = list(crash_at_every_commit(lambda: build(tree), seed=seed))
     assert crashes

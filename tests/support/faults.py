@@ -262,7 +262,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
     def __init__(self, machine):
         self._machine, self.due, selector = machine, machine.now, selectors.SelectSelector()
-        selector.select = self._select
+        selector.select, self._busy_turns = self._select, 0
         super().__init__(selector)
 
     def time(self):
@@ -273,7 +273,11 @@ class _Loop(asyncio.SelectorEventLoop):
 
     def _select(self, timeout):
         self.due = math.inf if timeout is None else self._machine.now + timeout
-        if timeout != 0:
+        # A cancel scope spins until its task has unwound, and that may wait for a commit.
+        self._busy_turns = self._busy_turns + 1 if timeout == 0 else 0
+        if self._busy_turns > 500:
+            self._busy_turns, self.due = 0, self._machine.now + 0.002
+        if not self._busy_turns:
             self.stop()
         return []
 

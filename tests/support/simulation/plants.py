@@ -6,10 +6,9 @@ from typing import NamedTuple
 from greenroom.agents.tools._approval import Gate
 from greenroom.runtime.durable import _attempt, _mail, _owner
 from greenroom.runtime.local._durable import DurableActors
-from greenroom.state import Journal
+from greenroom.state import Journal, Step
 from greenroom.state.journal import _answers, _edit, _open_turn
-from greenroom.state.steps._claims import Claims
-from greenroom.state.steps._handler import HandlerSteps
+from greenroom.state.steps._index import StepIndex
 from greenroom.state.steps._recorder import Recorder
 from greenroom.state.stores import _actor_commits, _sqlite
 from greenroom.teams.conversation import _conversation
@@ -50,24 +49,28 @@ def in_fleet(symptom, first):
     return _planter(fleet_problems, symptom, [first, *range(200)])
 
 
+def _forget_results(patch, kind):
+    recall = Step.recall
+
+    async def forgetful(self):
+        recorded = await recall(self)
+        return None if self.kind == kind else recorded
+
+    patch.setattr(Step, "recall", forgetful)
+
+
 # Conversations
 
 
 @in_conversation("twice: ", first=2)
 def read_nothing_back(patch):
-    recall = Recorder.recall
-
-    async def forgetful(self, call):
-        outcome = await recall(self, call)
-        return None if call.kind == "tool" else outcome
-
-    patch.setattr(Recorder, "recall", forgetful)
+    _forget_results(patch, "tool")
 
 
 @in_conversation("key: ", first=22)
 def give_each_try_a_key(patch):
     def note_start(self, call):
-        self.note_about(call, {"kind": "start", "effect_key": (key := self.new_key(call))})
+        self.note(call, {"kind": "start", "effect_key": (key := self.index.new_effect_key(call))})
         return key
 
     patch.setattr(Recorder, "note_start", note_start)
@@ -96,7 +99,7 @@ def drop_results_in_an_outage(patch):
 
 @in_conversation("twice: ", first=19, deploy="step put in")
 def start_past_a_recorded_effect(patch):
-    patch.setattr(Claims, "in_the_way", lambda self, key: [])
+    patch.setattr(StepIndex, "skipped_effects", lambda self, key: [])
 
 
 # Durable actors
@@ -109,13 +112,7 @@ def ignore_the_receipt_on_a_retry(patch):
 
 @in_fleet("twice: the effect", first=0)
 def read_no_step_of_a_handler_back(patch):
-    recall = HandlerSteps.recall
-
-    async def forgetful(self, call):
-        outcome = await recall(self, call)
-        return None if call.kind == "step" else outcome
-
-    patch.setattr(HandlerSteps, "recall", forgetful)
+    _forget_results(patch, "step")
 
 
 @in_fleet("lost: ", first=4)
