@@ -91,6 +91,13 @@ class Memory(ABC, ComponentBase[Any]):
             clear=partial(recorded_write, verb="clear"),
         )
 
+    def _greenroom_note_write(self, key: str) -> None:
+        """The write with this idempotency key has been made."""
+
+    def _greenroom_has_lost(self, key: str) -> bool:
+        """Whether it lacks a write that is on record, as one does that lived in a process which has ended."""
+        return False
+
     @abstractmethod
     async def update_context(self, model_context: ChatCompletionContext) -> UpdateContextResult:
         """Add what is relevant to the context, and return it."""

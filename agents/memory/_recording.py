@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from greenroom.state import History, Scope, Snapshot, Step, dump_value, load_value, snapshot_of, thaw
-from greenroom.state._internal import Record, describe, diff, record
+from greenroom.state._internal import Record, describe, diff
 
 from .._overrides import covering, is_covered
 from ..context import ChatCompletionContext, ChatCompletionContextState
@@ -31,18 +31,29 @@ def recorded_query(query: Method, result: type[BaseModel]) -> Method:
 
 def recorded_write(write: Method, verb: str) -> Method:
     @wraps(write)
-    async def wrapper(memory: object, *given: Any, **options: Any) -> Any:
+    async def wrapper(memory: Any, *given: Any, **options: Any) -> Any:
         call, scope = partial(write, memory, *given, **options), Scope.current()
         if is_covered(memory) or scope is None or scope.recorder is None:
             return await call()
+        is_real = scope.recorder.policy.is_real
         if Scope.lacks("memory writes"):
-            return await call() if scope.recorder.policy.is_live and not scope.is_stray else None
+            return await call() if is_real else None
         content = [each for each in (*given, *options.values()) if isinstance(each, BaseModel)]
         step = Step.begin("step", f"{type(memory).__name__}.{verb}", lambda: describe(content))
+        assert step is not None
+
+        async def make() -> Any:
+            result = await call()
+            memory._greenroom_note_write(step.entry and step.entry.effect_key)
+            return result
+
         with covering(memory):
-            return await record(
-                step, call, partial(dump_value, declared=Any), partial(load_value, declared=Any)
+            result = await step.run(
+                make, partial(dump_value, declared=Any), partial(load_value, declared=Any)
             )
+            if is_real and memory._greenroom_has_lost(step.entry and step.entry.effect_key):
+                await make()
+        return result
 
     return wrapper
 

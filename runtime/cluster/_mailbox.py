@@ -28,11 +28,12 @@ from .._supervision import DeadLetter, Restart, RunningHandler, Stop, add_failur
 from .._support._logging import logger
 from ..durable._attempt import Delivery
 from ..durable._engine import Engine
+from ..durable._history import RECEIPT
 from ..durable._ledger import AT_ONCE, Claim
 from ..durable._letters import Letter, derived_id, id_at, load_letters
 from ..durable._mail import Stored
 from ..durable._owner import Handled, HandOver, Owner
-from ..durable._records import CANCEL, RECEIPT, Receipt, dead_letter, settled
+from ..durable._records import Receipt, dead_letter
 from ..serialization._codec import decode_value, encode_value, type_name_of
 from ..serialization._values import unpack
 from ._post import Post, read_notice
@@ -199,20 +200,20 @@ class Mailbox:
         self._cancelled.clear()
         ids = dict.fromkeys(letter.id for letter in letters)
         looks = await asyncio.gather(*(retry_forever(self._ledger.look, self._address, id) for id in ids))
-        records = {id: look.parts for id, look in zip(ids, looks, strict=True)}
+        records = {id: look.history for id, look in zip(ids, looks, strict=True)}
         for letter in letters:
             if self._store_has_mail and self._is_caught_up:
                 await self._read_store(self._services.engine.clock.now())
             if self._leaving:
                 return False
-            parts = records.pop(letter.id, None)
-            if parts is None:  # it has come twice
-                parts = (await retry_forever(self._ledger.look, self._address, letter.id)).parts
-            if letter.verb == "delete" and not settled(letter, parts):
+            history = records.pop(letter.id, None)
+            if history is None:  # it has come twice
+                history = (await retry_forever(self._ledger.look, self._address, letter.id)).history
+            if letter.verb == "delete" and not history.settled(letter):
                 await self._delete(letter, sequence)
                 continue
-            self._is_caught_up |= not settled(letter, parts)
-            receipt = await self._handle(Delivery(letter, parts, has_caller=bool(letter.reply_to)))
+            self._is_caught_up |= not history.settled(letter)
+            receipt = await self._handle(Delivery(letter, history, has_caller=bool(letter.reply_to)))
             await self._post.send_all(receipt.publishes)
             await self._post.reply(letter, receipt.outcome)
         return True
@@ -225,7 +226,7 @@ class Mailbox:
         id, attempt, outcome = read_notice(notice)
         self._cancelled[id, attempt] = outcome
         if self._delivery and self._delivery.letter.id == id:
-            self._delivery.parts[CANCEL + attempt] = outcome
+            self._delivery.history.cancel(self._delivery.letter._replace(attempt=attempt), outcome)
         running = self._owner.attempt.running if self._owner and self._owner.attempt else {}
         if id in running and running[id].letter.attempt == attempt:
             running[id].cancel(outcome)
@@ -245,8 +246,8 @@ class Mailbox:
             found := await retry_forever(self._ledger.mail, self._address, until, 1)
         ):
             stored = Stored.load(found[0])
-            parts = (await retry_forever(self._ledger.look, self._address, stored.letter.id)).parts
-            delivery = Delivery(stored.letter, parts, stored, has_caller=bool(stored.letter.chain))
+            history = (await retry_forever(self._ledger.look, self._address, stored.letter.id)).history
+            delivery = Delivery(stored.letter, history, stored, has_caller=bool(stored.letter.chain))
             assert self._owner is not None
             died_before_a_commit = self.token.redelivered and self._owner.claim.last_was_barren
             delivery.is_suspect = stored.mail.started or died_before_a_commit
@@ -260,10 +261,10 @@ class Mailbox:
     async def _handle(self, delivery: Delivery) -> Receipt:
         letter, owner = delivery.letter, self._owner
         assert owner is not None
-        if not (delivery.stored or settled(letter, delivery.parts)):
+        if not (delivery.stored or delivery.history.settled(letter)):
             delivery.is_suspect, self._suspicious = self._suspicious, False
         if outcome := self._cancelled.get((letter.id, letter.attempt)):
-            delivery.parts[CANCEL + letter.attempt] = outcome
+            delivery.history.cancel(letter, outcome)
         delivery.interrupts = lambda _: self._scope.cancel_called
         self._delivery, self._delivered_at = delivery, monotonic()
         try:

@@ -21,9 +21,10 @@ from typing import TYPE_CHECKING
 
 from .._errors import SerializationError, UnknownRecipientError
 from .._ids import AgentId
+from ..durable._history import BLOB, RECEIPT, MessageHistory, cancel_part, failure_part
 from ..durable._ledger import Ledger
 from ..durable._letters import Letter, dump_letters, id_at, load_letters, sender_address
-from ..durable._records import BLOB, CANCEL, FAILED, RECEIPT, encode_error, settled
+from ..durable._records import encode_error
 from ._tasks import Tasks, retry_forever
 
 if TYPE_CHECKING:
@@ -145,7 +146,7 @@ class Post:
         """Have a request end with `outcome`, whether its handler is running or has yet to start."""
 
         async def cancel() -> None:
-            await retry_forever(self.ledger.put, letter.to, letter.id, CANCEL + letter.attempt, outcome)
+            await retry_forever(self.ledger.put, letter.to, letter.id, cancel_part(letter), outcome)
             await self.broker.notify(f"cancel.{letter.to}", notice_about(letter, outcome))
 
         self.tasks.start(cancel())
@@ -175,13 +176,13 @@ class Post:
             for letter in overdue:
                 if letter.reenters:
                     await self._tell_owner(letter)
-            wanted = {
-                (each.to, each.id, part) for each in overdue for part in (RECEIPT, FAILED + each.attempt)
-            }
+            wanted = {(each.to, each.id, part) for each in overdue for part in (RECEIPT, failure_part(each))}
             found = await retry_forever(self.ledger.read, list(wanted))
             for letter in overdue:
-                keys = ((letter.to, letter.id, part) for part in (RECEIPT, FAILED + letter.attempt))
-                if receipt := settled(letter, {key[2]: found[key] for key in keys if key in found}):
+                keys = ((letter.to, letter.id, part) for part in (RECEIPT, failure_part(letter)))
+                if receipt := MessageHistory({key[2]: found[key] for key in keys if key in found}).settled(
+                    letter
+                ):
                     self._deliver(letter.id, letter.attempt, receipt.outcome)
 
     async def _tell_owner(self, letter: Letter) -> None:

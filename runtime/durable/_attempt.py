@@ -32,7 +32,7 @@ from .._tracing import context_for_tracing
 from .._turns import current_handler
 from ..serialization._codec import decode_value, encode_value
 from ._engine import Engine, Outbox
-from ._ledger import Parts
+from ._history import MessageHistory, Parts
 from ._letters import Letter, derived_id, dump_letters, load_letters, text_of
 from ._mail import Stored, timer_change
 from ._records import CANCELLED, encode_error
@@ -45,7 +45,7 @@ class Delivery:
     """A letter as it reaches its actor."""
 
     letter: Letter
-    parts: Parts
+    history: MessageHistory
     stored: Stored | None = None
     context: MessageContext | None = None
     """Given for a request from this process, with its `message` decoded already."""
@@ -66,9 +66,9 @@ class Attempt:
     def __init__(
         self, engine: Engine, delivery: Delivery, commit: Callable[[Parts], Awaitable[None]]
     ) -> None:
-        self.engine, self.delivery, self.recorded = engine, delivery, delivery.parts
+        self.engine, self.delivery, self.history = engine, delivery, delivery.history
         self.outbox = Outbox()
-        if earlier := self.recorded.get(_OLD_OUTBOX):
+        if earlier := self.history.parts.get(_OLD_OUTBOX):
             self.outbox.letters = {letter.id: letter for letter in load_letters(earlier)}
         self.running: dict[str, Handler] = {}
         self.answered: dict[str, bytes] = {}  # the outcomes of the calls that re-entered
@@ -76,22 +76,16 @@ class Attempt:
         """Whether a call may still re-enter, and commit with it."""
         self.interruption: BaseException | None = None
         """Why it will commit nothing, and is left for another try."""
-        self.noted: Parts = {}
         self.has_begun = self.is_alone = False
         self._commit = commit
         self._one_flush = anyio.Lock(fast_acquire=True)
         self._calls_ended: anyio.Event | None = None
 
-    def note(self, part: str, data: bytes) -> None:
-        self.recorded[part] = self.noted[part] = data
-
     async def flush(self) -> None:
         async with self._one_flush:
             self.check()
-            if self.noted and self.is_open:
-                parts = dict(self.noted)
-                await self._commit(parts)
-                self.noted = {name: data for name, data in self.noted.items() if parts.get(name) is not data}
+            if self.history.unsaved and self.is_open:
+                await self._commit(dict(self.history.unsaved))
 
     def check(self) -> None:
         if self.interruption is not None:
@@ -121,7 +115,7 @@ class Handler:
     """One call of an actor's handler."""
 
     def __init__(self, attempt: Attempt, letter: Letter, context: MessageContext | None = None) -> None:
-        self.attempt, self.letter = attempt, letter
+        self.attempt, self.letter, self.history = attempt, letter, attempt.history
         self.is_open = True
         self.outbox = attempt.outbox
         self.cancelled_with = CANCELLED
@@ -130,7 +124,7 @@ class Handler:
         self._scope = anyio.CancelScope()
         self._one_call = anyio.Lock(fast_acquire=True)
         self._is_cancelled = watch_cancellation()
-        self._steps = self._engine.ledger.steps(attempt.recorded, self)
+        self._steps = self._engine.ledger.steps(self)
 
     async def run(self, message: Any) -> Any:
         attempt = self.attempt
@@ -191,10 +185,9 @@ class Handler:
 
     # Its steps
 
-    def note(self, part: str, data: bytes) -> None:
-        self.attempt.note(part, data)
-        if self._steps.is_positional and (letters := self.attempt.outbox.letters):
-            self.attempt.note(_OLD_OUTBOX, dump_letters(list(letters.values())))
+    def keep_publishes(self) -> None:
+        if letters := self.attempt.outbox.letters:
+            self.history.note(_OLD_OUTBOX, dump_letters(list(letters.values())))
 
     async def flush(self) -> None:
         await self.attempt.flush()
@@ -208,7 +201,7 @@ class Handler:
             case ["request", request]:
                 await self._repeat_calls(request)
             case ["callback", request, number]:
-                await self.answer(request, load_letters(self._calls_through(request)[number])[0])
+                await self.answer(request, self.history.callbacks(request)[number])
             case ["publish", body, topic, sender, message_id]:
                 message = decode_value(codec, body)
                 await self.publish(message, TopicId.from_str(topic), _id(sender), message_id)
@@ -269,11 +262,7 @@ class Handler:
     @asynccontextmanager
     async def callback(self, request: str, call: Letter) -> AsyncIterator[None]:
         """Commit a call that has come back by way of a request, unless it is on record, and let it run."""
-        ids = [load_letters(data)[0].id for data in self._calls_through(request)]
-        number = ids.index(call.id) if call.id in ids else len(ids)
-        if number == len(ids):
-            self.attempt.note(f"call/{request}/{number}", dump_letters([call]))
-        async with self._steps.callback(request, number):
+        async with self._steps.callback(request, self.history.add_callback(request, call)):
             await self.attempt.flush()
             yield
 
@@ -300,14 +289,8 @@ class Handler:
 
     async def _repeat_calls(self, request: str, key: str | None = None) -> None:
         self._steps.note_request(request, key)
-        for data in self._calls_through(request):
-            await self.answer(request, load_letters(data)[0])
-
-    def _calls_through(self, request: str) -> list[bytes]:
-        calls: list[bytes] = []
-        while data := self.attempt.recorded.get(f"call/{request}/{len(calls)}"):
-            calls.append(data)
-        return calls
+        for call in self.history.callbacks(request):
+            await self.answer(request, call)
 
 
 def holding_handler(engine: Engine) -> Handler | None:

@@ -12,7 +12,8 @@ from .._ids import AgentId, TopicId
 from .._schedules import Clock, When
 from .._traffic import Traffic
 from ..serialization._codec import Codec
-from ._ledger import Ledger, MailChange, Parts
+from ._history import MessageHistory
+from ._ledger import Ledger, MailChange
 from ._letters import Letter
 
 
@@ -68,5 +69,5 @@ class Engine:
     traffic: Traffic
     one_suspect: anyio.Semaphore = field(default_factory=lambda: anyio.Semaphore(1))
     """Held by a handler that may be what kills its processes."""
-    kept: dict[tuple[str, str], Parts] = field(default_factory=dict)
+    kept: dict[tuple[str, str], MessageHistory] = field(default_factory=dict)
     """By actor and letter, the records of a try that an outage kept from storing them all."""

@@ -2,23 +2,22 @@
 
 from .._schedules import SCHEDULE
 from ..serialization._codec import payload_of, type_name_of
+from ._history import DEAD, MessageHistory
 from ._ledger import Commit, Look, Mail, MailChange, StepHost, Wait
 from ._letters import Letter, address_of, id_at, subject_token
 from ._mail import Stored, waiting
-from ._records import CANCELLED, DEAD, FAILED, OPENED, RECEIPT, Receipt, decode_error, load_dead
+from ._records import CANCELLED, Receipt, decode_error, load_dead
 
 __all__ = [
     "CANCELLED",
     "DEAD",
-    "FAILED",
-    "OPENED",
-    "RECEIPT",
     "SCHEDULE",
     "Commit",
     "Letter",
     "Look",
     "Mail",
     "MailChange",
+    "MessageHistory",
     "Receipt",
     "StepHost",
     "Stored",

@@ -7,10 +7,8 @@ from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
 
+from ._history import MessageHistory
 from ._letters import Letter
-
-Parts = dict[str, bytes]
-"""What is on record about one letter, by the name of each part."""
 
 STARTED, AT_ONCE = -1.0, 0.0
 """Due times that put a half-handled letter ahead of other mail, and that ahead of timers."""
@@ -51,7 +49,7 @@ class Look(NamedTuple):
 
     epoch: int | None
     next_due: float | None
-    parts: Parts
+    history: MessageHistory
 
 
 class Wait(NamedTuple):
@@ -85,8 +83,7 @@ class StepHost(Protocol):
     """The handler whose steps are recorded."""
 
     letter: Letter
-
-    def note(self, part: str, data: bytes) -> None: ...
+    history: MessageHistory
 
     async def flush(self) -> None: ...
 
@@ -96,6 +93,9 @@ class StepHost(Protocol):
     @property
     def is_cut_off(self) -> bool:
         """Whether it is being cancelled from outside."""
+
+    def keep_publishes(self) -> None:
+        """Record all that it has published so far, for steps that can't have anything attached."""
 
     def redo(self, item: Any) -> Awaitable[None]:
         """Do again what was attached to a step that has been read back."""
@@ -124,9 +124,6 @@ class Steps(Protocol):
 
     def is_running(self) -> bool:
         """Whether the running code is the handler's: not a callee's, nor a task that it left."""
-
-    @property
-    def is_positional(self) -> bool: ...
 
     def next_key(self) -> str | None:
         """Take a place among steps that are known by position. None if they are not."""
@@ -167,7 +164,7 @@ class Ledger(Protocol):
         So many of the latest dead letters are kept, with their steps.
         """
 
-    def steps(self, recorded: Mapping[str, bytes], host: StepHost) -> Steps: ...
+    def steps(self, host: StepHost) -> Steps: ...
 
     # Mail and timers
 

@@ -22,30 +22,18 @@ from .._protocols import Agent
 from .._support._event_loop import detach
 from .._support._logging import logger
 from ..serialization._codec import decode_value, encode_value
-from ..serialization._values import UnknownShapeError, pack, unpack
+from ..serialization._values import UnknownShapeError, pack
 from ._attempt import Attempt, Delivery, Handler
 from ._engine import Engine
-from ._ledger import Claim, Commit, MailChange, Parts
+from ._history import MessageHistory, Parts
+from ._ledger import Claim, Commit, MailChange
 from ._letters import id_at, sender_address
 from ._mail import started, waiting
-from ._records import (
-    CANCEL,
-    CANCELLED,
-    DEAD,
-    FAILED,
-    OPENED,
-    RECEIPT,
-    Receipt,
-    dump_dead,
-    encode_error,
-    has_other_message,
-    settled,
-)
+from ._records import CANCELLED, Receipt, encode_error
 
 MAX_DEATHS = 5  # over one letter with no progress, before it is taken to be what kills its processes
 # So that what merely ran beside the culprit gets through, suspects start apart, and then run alone.
 _APART_AT, _APART_SECONDS = 2, 0.5
-_DEATHS, _UNREADABLE = "deaths", "unreadable"
 _MOST_KEPT = 10_000
 
 
@@ -76,23 +64,21 @@ class Owner:
         """Handle a letter, and commit. If this raises, the letter is left for another try."""
         letter, stored = delivery.letter, delivery.stored
         self._is_in_store = bool(stored and stored.mail.started)
-        if receipt := settled(letter, delivery.parts):
+        if receipt := delivery.history.settled(letter):
             if stored and not receipt.publishes:
                 await self.carried(delivery)
             return Handled(receipt)
-        kept = self._engine.kept.pop((letter.to, letter.id), None)
+        if kept := self._engine.kept.pop((letter.to, letter.id), None):
+            delivery.history.take_over(kept)
         attempt = self.attempt = Attempt(self._engine, delivery, lambda parts: self._flush(delivery, parts))
-        if kept and delivery.parts.keys() <= kept.keys():  # or another process has carried it on
-            for part in kept.keys() - delivery.parts.keys():
-                attempt.note(part, kept[part])
         try:
             return await self._try(attempt, build)
         except HandOver:
             raise
         except BaseException as error:
             attempt.interrupt(error)
-            if attempt.noted and len(self._engine.kept) < _MOST_KEPT:
-                self._engine.kept[letter.to, letter.id] = attempt.recorded
+            if attempt.history.unsaved and len(self._engine.kept) < _MOST_KEPT:
+                self._engine.kept[letter.to, letter.id] = attempt.history
             raise
         finally:
             self.attempt, attempt.is_open = None, False
@@ -106,16 +92,17 @@ class Owner:
         """Commit what is left of a try that was cut off on purpose, and let other mail pass `until` then."""
         letter = delivery.letter
         if self._is_in_store and not self.is_over:
-            parts = self._engine.kept.pop((letter.to, letter.id), {})
-            parts[_DEATHS] = pack([-1, _finished_steps(delivery.parts)])  # the next owner will count one
-            await self._commit(delivery, parts, [] if until is None else [started(letter, until)])
+            self._engine.kept.pop((letter.to, letter.id), None)
+            delivery.history.set_crashes(-1)  # the next owner will count one
+            mail = [] if until is None else [started(letter, until)]
+            await self._commit(delivery, dict(delivery.history.unsaved), mail)
 
     async def _try(self, attempt: Attempt, build: Callable[[], Awaitable[Agent]]) -> Handled:
         delivery, letter = attempt.delivery, attempt.delivery.letter
-        if has_other_message(letter, delivery.parts):
+        if delivery.history.has_other_message(letter):
             problem = f"{id_at(letter.to)} has had another message with the id {letter.message_id!r}"
             return await self._refuse(attempt, DuplicateMessageError(problem))
-        if outcome := delivery.parts.get(CANCEL + letter.attempt):
+        if outcome := delivery.history.cancelled_with(letter):
             return await self._fail(attempt, outcome, None)
         handler = None
         try:
@@ -123,7 +110,7 @@ class Owner:
             if delivery.is_suspect:
                 await self._count_death(attempt)
             agent = attempt.agent = await build()
-            if outcome := delivery.parts.get(CANCEL + letter.attempt):
+            if outcome := delivery.history.cancelled_with(letter):
                 return await self._fail(attempt, outcome, None)
             handler = Handler(attempt, letter, delivery.context)
             attempt.has_begun = True
@@ -154,33 +141,25 @@ class Owner:
         try:
             return decode_value(engine.codec, delivery.letter.body, whole=True)
         except UnknownShapeError as error:
-            part = _UNREADABLE + delivery.letter.attempt
-            if part not in delivery.parts and engine.handover_timeout:
-                logger.warning(
-                    "%s is left to a process with other code. %s", id_at(delivery.letter.to), error
-                )
-                delivery.parts[part] = pack(time.time())
-                await self._commit(delivery, {part: delivery.parts[part]})
-            if (
-                part in delivery.parts
-                and time.time() < unpack(delivery.parts[part]) + engine.handover_timeout
-            ):
+            letter, history = delivery.letter, delivery.history
+            if history.unreadable_since(letter) is None and engine.handover_timeout:
+                logger.warning("%s is left to a process with other code. %s", letter.recipient, error)
+                history.set_unreadable(letter, time.time())
+                await self._commit(delivery, dict(history.unsaved))
+            if time.time() < (history.unreadable_since(letter) or 0) + engine.handover_timeout:
                 raise HandOver from error
             raise SerializationError(str(error)) from None
 
     async def _count_death(self, attempt: Attempt) -> None:
-        parts = attempt.recorded
-        finished = _finished_steps(parts)
-        deaths, had_finished = unpack(parts[_DEATHS]) if _DEATHS in parts else (0, 0)
-        deaths = 1 if finished > had_finished else deaths + 1
+        deaths = attempt.history.crashes + 1
         if deaths >= MAX_DEATHS:
-            attempt.note(_DEATHS, pack([0, finished]))  # for whoever retries it
+            attempt.history.set_crashes(0)  # for whoever retries it
             id = id_at(attempt.delivery.letter.to)
             raise UndeliverableException(f"{deaths} processes died or went silent as {id} had this message")
         if deaths >= _APART_AT:
             await self._engine.one_suspect.acquire()
             attempt.is_alone = True
-        attempt.note(_DEATHS, pack([deaths, finished]))
+        attempt.history.set_crashes(deaths)
         await attempt.flush()
         if deaths == _APART_AT:
             detach(_let_others_start, attempt)
@@ -194,9 +173,7 @@ class Owner:
             if stored and stored.is_timer:
                 mail.append(stored.taken(self._engine.clock.now()))
             delivery.needs_receipt = True
-        opened = {} if OPENED in delivery.parts else {OPENED: Receipt.of(letter, b"").dump()}
-        await self._commit(delivery, parts | opened, mail)
-        delivery.parts |= opened
+        await self._commit(delivery, parts | delivery.history.opening(letter), mail)
         self._is_in_store |= bool(mail)
 
     async def _succeed(self, attempt: Attempt, outcome: bytes, state: bytes | None) -> Receipt:
@@ -207,7 +184,7 @@ class Owner:
         elif letters and delivery.stored:  # it stays until they are carried
             mail.append(started(delivery.letter))
         receipt = Receipt.of(delivery.letter, outcome, letters)
-        parts = {**attempt.noted, RECEIPT: receipt.dump()} if delivery.needs_receipt else {}
+        parts = attempt.history.success(receipt) if delivery.needs_receipt else {}
         state = None if state == self.claim.state else state
         if parts or mail or state is not None:
             with anyio.CancelScope(shield=True):
@@ -224,9 +201,7 @@ class Owner:
         receipt = Receipt.of(letter, outcome)
         is_dead = not delivery.has_caller and outcome != CANCELLED
         if delivery.needs_receipt:
-            parts = {**attempt.noted, FAILED + letter.attempt: receipt.dump()}
-            if is_dead:
-                parts[DEAD] = dump_dead(letter, outcome)
+            parts = attempt.history.failure(letter, receipt, is_dead=is_dead)
             with anyio.CancelScope(shield=True):
                 await self._commit(delivery, parts, self._removal(delivery))
         return Handled(receipt, error is not None, error, is_dead, attempt.has_begun)
@@ -234,8 +209,8 @@ class Owner:
     async def _refuse(self, attempt: Attempt, error: Exception) -> Handled:
         """Leave the records of the id's first message as they are."""
         receipt = Receipt(encode_error(error), type_name="")
-        if attempt.delivery.letter.reply_to:
-            await self._commit(attempt.delivery, {FAILED + attempt.delivery.letter.attempt: receipt.dump()})
+        if (letter := attempt.delivery.letter).reply_to:
+            await self._commit(attempt.delivery, MessageHistory().failure(letter, receipt, is_dead=False))
         return Handled(receipt)
 
     def _removal(self, delivery: Delivery) -> list[MailChange]:
@@ -268,16 +243,13 @@ class Owner:
                 if self.attempt:
                     self.attempt.interrupt(error)
             raise
+        delivery.history.saved(parts)
         self._engine.transport.notice(changes)
 
 
 async def _let_others_start(attempt: Attempt) -> None:
     await anyio.sleep(_APART_SECONDS)
     attempt.stop_being_alone()
-
-
-def _finished_steps(parts: Parts) -> int:
-    return sum(name.endswith(".end") for name in parts)
 
 
 def _outcome(error: BaseException) -> bytes:

@@ -15,18 +15,9 @@ from ..serialization._codec import Codec, decode_value, type_name_of
 from ..serialization._exceptions import dump_error, load_error, plain_error
 from ..serialization._packing import pack_plain, unpack_plain
 from ..serialization._values import UnknownShapeError
-from ._ledger import Parts
 from ._letters import Letter, dump_letters, id_at, load_letters
 
 DEAD_LETTER_LIMIT = 1_000
-
-# The names of parts.
-RECEIPT = "receipt"  # the letter was handled
-OPENED = "opened"  # something was committed before its handler ended
-FAILED = "failed/"  # and a letter's `attempt`: that one failed
-CANCEL = "cancel"  # and a letter's `attempt`: its caller has given up, and it is to have this outcome
-DEAD = "dead"  # it failed with no caller to tell
-BLOB = "blob"  # bytes that were too large for NATS
 
 # The first byte of an outcome that is not a value.
 _ERROR, CANCELLED = b"e", b"c"
@@ -63,21 +54,6 @@ class Receipt(NamedTuple):
 
     def is_for(self, letter: Letter) -> bool:
         return None in (self.digest, letter.digest) or self.digest == letter.digest
-
-
-def settled(letter: Letter, parts: Parts) -> Receipt | None:
-    """How the letter has ended already, if it has. A failure settles only the try that met it."""
-    if data := parts.get(FAILED + letter.attempt):
-        return Receipt.load(data)
-    receipt = Receipt.load(parts[RECEIPT]) if RECEIPT in parts else None
-    if receipt is None or (letter.attempt and receipt.is_failure and receipt.type_name is None):
-        return None
-    return receipt if receipt.is_for(letter) else None
-
-
-def has_other_message(letter: Letter, parts: Parts) -> bool:
-    receipts = (data for name, data in parts.items() if name in (RECEIPT, OPENED) or name.startswith(FAILED))
-    return letter.digest is not None and not all(Receipt.load(data).is_for(letter) for data in receipts)
 
 
 def result_of(codec: Codec, outcome: bytes) -> Any:

@@ -26,6 +26,7 @@ from .._support._logging import logger
 from .._tracing import message_span
 from ..durable._attempt import Delivery, context_of
 from ..durable._engine import Engine
+from ..durable._history import MessageHistory
 from ..durable._letters import address_of, id_at
 from ..durable._mail import Stored
 from ..durable._owner import Handled, HandOver, Owner
@@ -146,7 +147,7 @@ class DurableActors:
             raise Blameless(error) from None
         if delivery.stored and delivery.stored.letter.id != delivery.letter.id:
             raise StepBack(_own_envelope(delivery.stored, envelope.actor))
-        delivery.parts, lease.parts, lease.waiting = lease.parts, {}, None
+        delivery.history, lease.history, lease.waiting = lease.history, delivery.history, None
         delivery.is_suspect = bool(delivery.stored and delivery.stored.mail.started)
         if isinstance(envelope.ctx, Request):
             envelope.ctx.has_arrived = True
@@ -178,10 +179,10 @@ class DurableActors:
         if lease is None or lease.owner is None:
             return
         # A durable handler whose request this is will ask again, and be told.
-        delivery = Delivery(letter, {}, stored, has_caller=bool(letter.chain))
+        delivery = Delivery(letter, MessageHistory(), stored, has_caller=bool(letter.chain))
         delivery.is_suspect = stored.mail.started or (lease.is_new and lease.owner.claim.last_was_barren)
         try:
-            delivery.parts = (await self._ledger.look(letter.to, letter.id)).parts
+            delivery.history = (await self._ledger.look(letter.to, letter.id)).history
             handled = await self._deliver(lease, envelope, delivery)
         except HandOver:
             self._handed_over[letter.to] = monotonic() + _ASIDE_SECONDS
@@ -235,7 +236,7 @@ class DurableActors:
             if look.epoch != owner.claim.epoch:
                 self.locks.release(lease)
                 return None
-            lease.waiting, lease.parts = envelope, look.parts
+            lease.waiting, lease.history = envelope, look.history
             lease.read_until = now if look.next_due is not None and look.next_due <= now else None
         if not lease.backlog and lease.read_until is not None:
             page = list(map(Stored.load, await self._ledger.mail(lease.address, lease.read_until, _PAGE)))

@@ -23,7 +23,8 @@ import anyio
 from .._errors import DeadlockError
 from .._support._event_loop import detach
 from .._support._logging import logger
-from ..durable._ledger import Ledger, Parts, Wait
+from ..durable._history import MessageHistory
+from ..durable._ledger import Ledger, Wait
 from ..durable._letters import address_of, id_at
 from ..durable._mail import Stored
 from ..durable._owner import Owner
@@ -52,7 +53,7 @@ class Lease:
     backlog: deque[Stored] = field(default_factory=deque)
     # The envelope that waits for the backlog, and what was found when it came.
     waiting: Envelope[Actor] | None = None
-    parts: Parts = field(default_factory=dict)
+    history: MessageHistory = field(default_factory=MessageHistory)
     read_until: float | None = None
     """While there may be more mail that was due by then."""
 

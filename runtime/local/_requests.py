@@ -10,6 +10,7 @@ from typing import Any
 from .._context import MessageContext
 from .._ids import AgentId
 from ..durable._attempt import Delivery, Handler
+from ..durable._history import MessageHistory
 from ..durable._letters import Letter, Verb, address_of, derived_id, digest_of, text_of
 from ..durable._records import result_of
 from ..serialization._codec import Codec, decode_value, encode_value, payload_of
@@ -69,7 +70,9 @@ def delivery_of(codec: Codec, envelope: Envelope[Actor]) -> Delivery:
         digest=digest_of(request.given_id, body),
     )
     keyed = request.given_id is not None
-    return Delivery(letter, {}, None, ctx, decode_value(codec, body), has_caller=True, needs_receipt=keyed)
+    return Delivery(
+        letter, MessageHistory(), None, ctx, decode_value(codec, body), has_caller=True, needs_receipt=keyed
+    )
 
 
 async def reenter(outer: Handler, envelope: Envelope[Actor]) -> Any:

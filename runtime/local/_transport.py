@@ -25,7 +25,7 @@ from ..durable._ledger import AT_ONCE, Ledger, MailChange
 from ..durable._letters import Letter, Verb, address_of, id_at, published
 from ..durable._mail import Stored, waiting
 from ..durable._poller import Poller
-from ..durable._records import DEAD_LETTER_LIMIT, RECEIPT, Receipt, result_of
+from ..durable._records import DEAD_LETTER_LIMIT, result_of
 from ..durable._timers import send_later, set_timer
 from ..serialization._codec import encode_value
 from ._actor import current
@@ -260,12 +260,12 @@ class StoreTransport:
         ledger = self.engine.ledger
         try:
             is_open = request.letter_id in await ledger.started(request.address)
-            receipt = (await ledger.look(request.address, request.letter_id)).parts.get(RECEIPT)
+            receipt = (await ledger.look(request.address, request.letter_id)).history.receipt
         except Exception as outage:
             handler.attempt.interrupt(outage)
             raise
         if receipt:
-            return result_of(self.engine.codec, Receipt.load(receipt).outcome)
+            return result_of(self.engine.codec, receipt.outcome)
         if is_open:
             handler.attempt.interrupt(error)
         raise error

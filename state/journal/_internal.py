@@ -1,6 +1,7 @@
 """What other layers need of the journal. None of it is promised to users."""
 
 from .._requests import REQUEST, request_of
+from ..legacy._steps import index_by_content
 from ._answers import answer_fields
 from ._head import TurnRecord
 from ._log import host_type, team_of
@@ -25,6 +26,7 @@ __all__ = [
     "checked_signal",
     "failures_of",
     "host_type",
+    "index_by_content",
     "prompt_of",
     "request_of",
     "team_of",

@@ -41,7 +41,7 @@ class TurnPolicy(Policy):
 class _Following(TurnPolicy):
     """Follows a turn as far as it is recorded."""
 
-    is_live = False
+    is_live = is_real = False
 
     def write(self, record: Record, call: Call | None) -> None:
         assert call is not None  # only a live run takes a record back
@@ -76,7 +76,7 @@ class WindUp(_Following):
 class DryRun(TurnPolicy):
     """Takes an open turn as a resume would, and stops before its first new call."""
 
-    is_live = False
+    is_live = is_real = False
     saw_it_all = True
 
     def write(self, record: Record, call: Call | None) -> None:

@@ -1,7 +1,6 @@
 """The steps of a message to a durable actor, in whichever format it was begun."""
 
 import hashlib
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from greenroom.runtime import pack, unpack
@@ -17,11 +16,11 @@ if TYPE_CHECKING:
     from greenroom.runtime.durable._internal import StepHost
 
 
-def handler_steps(recorded: Mapping[str, bytes], host: "StepHost") -> HandlerSteps:
+def handler_steps(host: "StepHost") -> HandlerSteps:
     letter = host.letter
-    if letter.format == 1 or any(part.startswith(f"{letter.id}/") for part in recorded):
-        return _PositionalSteps(recorded, host)
-    log, records = read_steps(letter.id, recorded)
+    if letter.format == 1 or any(part.startswith(f"{letter.id}/") for part in host.history.parts):
+        return _PositionalSteps(host)
+    log, records = read_steps(letter.id, host.history)
     format = records[0].get("format", 2) if records else FORMAT
     return HandlerSteps(index_for(format, log, letter.id), host, len(records))
 
@@ -29,11 +28,8 @@ def handler_steps(recorded: Mapping[str, bytes], host: "StepHost") -> HandlerSte
 class _PositionalSteps(HandlerSteps):
     """For a message that release 0.1.0 may have begun. It kept only outcomes, each under its position."""
 
-    is_positional = True
-
-    def __init__(self, recorded: Mapping[str, bytes], host: "StepHost") -> None:
+    def __init__(self, host: "StepHost") -> None:
         super().__init__(PositionalIndex(StepLog(), host.letter.id), host, 0)
-        self._recorded = recorded
 
     def next_key(self) -> str | None:
         # The scope may be that of a conversation which the handler runs.
@@ -43,7 +39,7 @@ class _PositionalSteps(HandlerSteps):
         return f"{scope.recorder.policy.conversation}:{index.next_position(scope.carry_on())}"
 
     def on_new(self, call: Call) -> Record | None:
-        data = self._recorded.get(self.conversation + call.key)
+        data = self._host.history.parts.get(self.conversation + call.key)
         if data is None:
             return None
         record: Record = unpack(data)
@@ -58,7 +54,8 @@ class _PositionalSteps(HandlerSteps):
         if call and record["kind"] == "step" and not self.recorder.closed:
             outcome = {field: thaw(record[field]) for field in ("value", "error", "lost") if field in record}
             data = pack({"name": call.name, "call": _fingerprint(call), **outcome})
-            self._host.note(self.conversation + call.key, data)
+            self._host.history.note(self.conversation + call.key, data)
+            self._host.keep_publishes()
 
 
 def _fingerprint(call: Call) -> bytes:

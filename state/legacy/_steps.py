@@ -8,43 +8,41 @@ from urllib.parse import quote
 from greenroom.runtime._internal import plain_error
 
 from ..steps._index import Feature, Place, StepIndex
-from ..steps._log import Call, Entry, Record, StepLog
+from ..steps._log import FORMAT, Call, Entry, Record, StepLog
 from ..steps._values import UNNAMED
+
+_NOT_IN_2 = frozenset[Feature](
+    ["memory writes", "nested runs", "order", "saved fields", "whole values", "workflows"]
+)
+_NOT_IN_1 = _NOT_IN_2 | frozenset[Feature](
+    [
+        "agent scopes",
+        "choice",
+        "hidden usage",
+        "lookup",
+        "message",
+        "overrides",
+        "refusals",
+        "starts",
+        "tool messages by call",
+    ]
+)
 
 
 def index_for(format: int, log: StepLog, conversation: str) -> StepIndex:
-    if format == 1:
-        return PositionalIndex(log, conversation)
-    return Format2Index(log) if format == 2 else StepIndex(log)
+    return PositionalIndex(log, conversation) if format == 1 else index_by_content(format, log)
 
 
-class Format2Index(StepIndex):
-    """Release 0.2.0 knew steps as today's does, but recorded fewer kinds, and not their order."""
-
-    lacks = frozenset[Feature](
-        ["memory writes", "nested runs", "order", "saved fields", "whole values", "workflows"]
-    )
+def index_by_content(format: int, log: StepLog) -> StepIndex:
+    """For code whose calls are to be compared with a record of this format."""
+    return StepIndex(log) if format == FORMAT else StepIndex(log, _NOT_IN_2)
 
 
 class PositionalIndex(StepIndex):
     """Release 0.1.0 knew a step by its position in its scope."""
 
-    lacks = Format2Index.lacks | frozenset[Feature](
-        [
-            "agent scopes",
-            "choice",
-            "hidden usage",
-            "lookup",
-            "message",
-            "overrides",
-            "refusals",
-            "starts",
-            "tool messages by call",
-        ]
-    )
-
     def __init__(self, log: StepLog, conversation: str) -> None:
-        super().__init__(log)
+        super().__init__(log, _NOT_IN_1)
         self._conversation = conversation
         self._taken = Counter[Place]()
 

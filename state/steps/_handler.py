@@ -1,9 +1,6 @@
-"""The steps of a durable actor's handler, which are read back if the handler has to run again.
+"""The steps of a durable actor's handler, which are read back if the handler has to run again."""
 
-Each record is a part of its own, named `step/LETTER/NUMBER`, with `.end` after it if a step has finished.
-"""
-
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -20,13 +17,11 @@ from ._scope import Scope
 from ._values import prompt_summary
 
 if TYPE_CHECKING:
-    from greenroom.runtime.durable._internal import StepHost
+    from greenroom.runtime.durable._internal import MessageHistory, StepHost
 
 
 class HandlerSteps(Policy):
     """The policy for one message to a durable actor."""
-
-    is_positional = False
 
     def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:
         super().__init__(host.letter.id, index)
@@ -74,8 +69,7 @@ class HandlerSteps(Policy):
             record["format"] = FORMAT
         data = pack(thaw(record))
         self.log.absorb(unpack_to_show(data))
-        end = ".end" if record["kind"] == "step" else ""
-        self._host.note(f"step/{self.conversation}/{self._written:08}{end}", data)
+        self._host.history.add_step(self.conversation, self._written, data, is_end=record["kind"] == "step")
         self._written += 1
 
     async def flush(self) -> None:
@@ -138,12 +132,8 @@ class HandlerSteps(Policy):
                     await self._host.redo(item)
 
 
-def read_steps(letter: str, recorded: Mapping[str, bytes]) -> tuple[StepLog, list[Record]]:
-    log, records = StepLog(), list(_records_of(letter, recorded))
+def read_steps(letter: str, history: "MessageHistory") -> tuple[StepLog, list[Record]]:
+    log, records = StepLog(), list(map(unpack_to_show, history.steps(letter)))
     for record in records:
         log.absorb(record)
     return log, records
-
-
-def _records_of(letter: str, recorded: Mapping[str, bytes]) -> Iterator[Record]:
-    return (unpack_to_show(recorded[part]) for part in sorted(recorded) if part.startswith(f"step/{letter}/"))

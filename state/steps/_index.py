@@ -48,10 +48,8 @@ class Place(Protocol):
 
 
 class StepIndex:
-    lacks: frozenset[Feature] = frozenset()
-
-    def __init__(self, log: StepLog) -> None:
-        self.log = log
+    def __init__(self, log: StepLog, lacks: frozenset[Feature] = frozenset()) -> None:
+        self.log, self.lacks = log, lacks
         self.unclaimed = dict(log.entries)
         self._equals: dict[str, dict[str, Entry]] = {}  # the unclaimed, by the hash of their call
         for entry in log.entries.values():

@@ -275,6 +275,8 @@ class Policy(ABC):
 
     is_live = True
     """Whether steps really run, and so may fail or be cancelled."""
+    is_real = True
+    """Whether it may change anything outside the run. A rerun is live, and is not real."""
     resumable = True
     """Whether code that is unwound by `Suspended` will run again from its start."""
     follows_choices = True

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Mapping
 from datetime import timedelta
 from secrets import token_hex
 from typing import Any, Literal
@@ -11,10 +10,8 @@ from greenroom.runtime import AgentId
 from greenroom.runtime._internal import unpack_to_show, without_classes
 from greenroom.runtime.durable._internal import (
     DEAD,
-    FAILED,
-    OPENED,
-    RECEIPT,
     SCHEDULE,
+    MessageHistory,
     Receipt,
     Stored,
     address_of,
@@ -103,7 +100,7 @@ class StoredActors:
             None if state is None else unpack_to_show(state),
             [_waiting(each) for each in mail],
             [_schedule(each) for each in timers],
-            [_message(letter, parts, written[letter]) for letter, parts in records.items()],
+            [_message(letter, MessageHistory(parts), written[letter]) for letter, parts in records.items()],
             await self.dead_letters(id, limit=limit),
         )
 
@@ -157,19 +154,17 @@ def _schedule(stored: Stored) -> StoredSchedule:
     )
 
 
-def _message(letter: str, parts: Mapping[str, bytes], written: float) -> RecordedMessage:
-    failures = [data for part, data in parts.items() if part.startswith(FAILED)]
-    data = parts.get(RECEIPT) or (failures[-1] if failures else parts.get(OPENED))
-    receipt = Receipt.load(data) if data else Receipt(b"")
+def _message(letter: str, history: MessageHistory, written: float) -> RecordedMessage:
+    receipt = next(history.receipts, Receipt(b""))
     status: Literal["handled", "failed", "cancelled", "unfinished"] = "unfinished"
     reply, error = None, error_of(receipt.outcome) if receipt.is_failure else None
     if receipt.outcome and not receipt.is_failure:
         status, reply = "handled", stored_value(receipt.outcome)
-    elif RECEIPT in parts and receipt.type_name is not None:  # its reply could not be stored
+    elif history.receipt and receipt.type_name is not None:  # its reply could not be stored
         status = "handled"
     elif receipt.outcome:
         status = "failed" if error else "cancelled"
-    steps = list(map(_step, read_steps(letter, parts)[0].entries.values()))
+    steps = list(map(_step, read_steps(letter, history)[0].entries.values()))
     sender, at = id_of(receipt.sender), date_of(written)
     return RecordedMessage(
         letter, receipt.message_id, receipt.type_name, sender, at, status, reply, error, steps

@@ -1,13 +1,22 @@
 """The tables of durable actors. `greenroom.runtime.durable._ledger` gives the contract of each method."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import count
 from typing import Any
 
 from greenroom.runtime import SerializationError
-from greenroom.runtime.durable._internal import Commit, Look, Mail, MailChange, StepHost, Wait, id_at
+from greenroom.runtime.durable._internal import (
+    Commit,
+    Look,
+    Mail,
+    MailChange,
+    MessageHistory,
+    StepHost,
+    Wait,
+    id_at,
+)
 
 from ..legacy._handler import handler_steps
 from ..steps._handler import HandlerSteps
@@ -204,7 +213,7 @@ class StoredLedger:
         for actor, letter, part, data, epoch, due in await self._fetch_for("actor, letter", wanted, _LOOK):
             key = f"{actor} {letter}"
             if part is None:
-                looks[key].append(Look(epoch, due, parts[key]))
+                looks[key].append(Look(epoch, due, MessageHistory(parts[key])))
             else:
                 parts[key][part] = data
         return set(looks)
@@ -239,8 +248,8 @@ class StoredLedger:
             while len(await database.write((_PRUNE, cutoff, dead_letters))) >= _PRUNE_LETTERS:
                 pass
 
-    def steps(self, recorded: Mapping[str, bytes], host: StepHost) -> HandlerSteps:
-        return handler_steps(recorded, host)
+    def steps(self, host: StepHost) -> HandlerSteps:
+        return handler_steps(host)
 
     # Mail and timers
 

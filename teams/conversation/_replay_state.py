@@ -104,7 +104,7 @@ async def _play(
 class _Source(Policy):
     """Answers the team's steps from the saved state."""
 
-    is_live = False
+    is_live = is_real = False
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class _Source(Policy):
         until: int | None,
         unchecked: list[str],
     ) -> None:
-        super().__init__("replay", StepIndex(StepLog()))
+        super().__init__("replay", StepIndex(StepLog(), frozenset(["memory writes"])))
         self.saved = SavedThread(state, engine_of(team).message_types)
         self.thread, self.owner = self.saved.messages, self.saved.owner
         self.turns, self.started = 0, False

@@ -161,7 +161,7 @@ class Interpreter:
         async def guarded():
             with suppress(ConversationError):  # it has outlived the handler
                 return await work
-            await asyncio.Future()
+            return await asyncio.Future()
 
         task = asyncio.ensure_future(guarded())
         task.add_done_callback(lambda task: (work.close(), task.cancelled() or task.exception()))
@@ -185,6 +185,7 @@ def as_handler(tree):
             await self.publish_message(message, TopicId("news", "1"))
             if message % 3 == 0:
                 raise KeyError(message)
+            return None
 
         async def request(self, number):
             async with self.one_request:  # or two would race by the speed of their commits
@@ -194,10 +195,9 @@ def as_handler(tree):
         durable = True
 
         async def on_message_impl(self, message, ctx):
-            if ctx.is_rpc:
-                with suppress(KeyError):
-                    await self.send_message(message, MAIN)
-                return f"helped {message}"
+            with suppress(KeyError):
+                await self.send_message(message, MAIN)
+            return f"helped {message}"
 
     class Listener(BaseAgent):
         durable, heard = True, ()
@@ -269,3 +269,12 @@ def test_a_crash_at_any_commit_changes_nothing(build, seed):
     assert crashes
     for number, after, result in crashes:
         assert result == expected, f"a crash {'after' if after else 'before'} commit {number} of {tree}"
+
+
+def test_the_comparison_fails_if_steps_are_read_back_in_any_order(monkeypatch):
+    async def at_once(self, event, call): ...
+
+    tree = "as_completed", 0, [("step", 2, []), ("step", 1, []), ("step", 3, [])]
+    expected = crash_at(None, as_handler(tree)).result
+    monkeypatch.setattr("greenroom.state.steps._order.Order.wait_for", at_once)
+    assert any(result != expected for *_, result in crash_at_every_commit(lambda: as_handler(tree)))

@@ -36,6 +36,8 @@ class Round:
     held: list[Entry] = field(default_factory=list)
     """The effects and answers that are yet to be read back."""
     setting: Setting = field(default_factory=Setting)
+    format: int = 0
+    """Of its journal, if it has one."""
     is_open: bool = False
     """Whether its last turn is unfinished."""
     is_plain: bool = False
@@ -135,7 +137,7 @@ def _rounds(recording: Recording) -> Iterator[Round]:
                 yield round
                 round = Round()
             round.task = list(end["messages"])
-        round.setting, effects = playback.setting, list(_effects(playback))
+        round.setting, round.format, effects = playback.setting, record.format, list(_effects(playback))
         if end["kind"] in ("turn", "open") and record.speakers:
             keys = {entry.key for entry in effects}
             calls = [e for e in effects if e.kind != "input" and keys.isdisjoint(ancestors(e.key))]

@@ -9,8 +9,8 @@ from uuid import uuid4
 
 from greenroom.agents.models import CreateResult, RequestUsage
 from greenroom.state import ConversationError, Scope, Step, Suspended, thaw
-from greenroom.state._internal import EFFECTS, Call, Entry, Policy, Record, StepIndex
-from greenroom.state.journal._internal import RerunJournal
+from greenroom.state._internal import EFFECTS, Call, Entry, Policy, Record
+from greenroom.state.journal._internal import RerunJournal, index_by_content
 
 from ._past import Round, Turn
 
@@ -58,9 +58,13 @@ class Attempt(Round):
 
 
 class RerunSteps(Policy):
+    is_real = False
+
     def __init__(self, bench: Bench, recorded: Round, today: Attempt) -> None:
         self._record = bench.journal.head.turn_record
-        super().__init__(bench.journal.id, StepIndex(self._record.log), self._record.turn)
+        super().__init__(
+            bench.journal.id, index_by_content(recorded.format, self._record.log), self._record.turn
+        )
         self._bench, self._recorded, self._today = bench, recorded, today
         self._index = len(today.turns)
         self._found: dict[str, Entry] = {}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from greenroom.agents.tools._approval import Gate
-from greenroom.runtime.durable import _attempt, _mail, _owner
+from greenroom.runtime.durable import _attempt, _history, _mail, _owner
 from greenroom.runtime.local._durable import DurableActors
 from greenroom.state import Journal, Step
 from greenroom.state.journal import _answers, _edit, _open_turn
@@ -107,7 +107,7 @@ def start_past_a_recorded_effect(patch):
 
 @in_fleet("twice: .* was handled 2 times", first=3)
 def ignore_the_receipt_on_a_retry(patch):
-    patch.setattr(_owner, "settled", lambda letter, parts: None)
+    patch.setattr(_history.MessageHistory, "settled", lambda self, letter: None)
 
 
 @in_fleet("twice: the effect", first=0)
