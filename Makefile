@@ -40,7 +40,7 @@ demo-cluster: .venv/.cluster
 
 chaos: .venv/.dev
 	sh tests/install_programs.sh
-	GREENROOM_CHAOS=full $(BIN)/pytest -s tests/teams/test_simulation.py tests/runtime/cluster/test_chaos.py tests/runtime/durable/test_money.py
+	GREENROOM_CHAOS=full $(BIN)/pytest -s tests/state/test_second_run.py tests/teams/test_simulation.py tests/runtime/cluster/test_chaos.py tests/runtime/durable/test_money.py
 
 bench: .venv/.dev .venv-peers/.installed
 	$(if $(filter cluster durable stored,$(or $(ONLY),cluster)),sh tests/install_programs.sh)
