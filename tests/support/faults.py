@@ -109,14 +109,13 @@ class Machine:
         self.choose_fault = choose_fault or (lambda process, data: None)
         self.on_commit = on_commit or (lambda process, data: None)
         self.now, self.current, self.path = 0.0, None, path
-        self._seed, self._latencies = seed, random.Random(f"latency {seed}")
+        self._seed, self._chance, self._spare = seed, random.Random(f"machine {seed}"), random.Random(0)
         self._processes, self._numbers = [], count()
 
     def __enter__(self):
         with ExitStack() as stack:
             if self.path is None:
                 self.path = Path(stack.enter_context(TemporaryDirectory())) / "store.db"
-            ids = random.Random(f"ids {self._seed}").randbytes
             for target, name, value in [
                 (sys.modules[__name__], "_machine", self),
                 (sqlite3, "connect", _connect),
@@ -125,8 +124,8 @@ class Machine:
                 (time, "time", _time),
                 (time, "time_ns", lambda: int(_time() * 1e9)),
                 (time, "monotonic", _monotonic),
-                (os, "urandom", ids),
-                (random, "_urandom", ids),  # which `secrets` reads
+                (os, "urandom", self._random_bytes),
+                (random, "_urandom", self._random_bytes),  # which `secrets` reads
                 *((holder, name, _monotonic) for holder, name in _uses_of_monotonic(len(sys.modules))),
             ]:
                 stack.callback(setattr, target, name, getattr(target, name))
@@ -163,7 +162,15 @@ class Machine:
         return main.life.result()
 
     def latency(self):
-        return self._latencies.choice([0.0002, 0.0005, 0.001, 0.004])
+        return self._generator().choice([0.0002, 0.0005, 0.001, 0.004])
+
+    def _random_bytes(self, size):
+        return self._generator().randbytes(size)
+
+    def _generator(self):
+        """A process that has ended unwinds in no fixed order, so it must not draw on the others' numbers."""
+        has_ended = self.current is None or self.current.is_dead or self.current.life.done()
+        return self._spare if has_ended else self._chance
 
     def _take_turn(self, process):
         self.current = process

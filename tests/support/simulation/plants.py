@@ -64,7 +64,7 @@ def read_nothing_back(patch):
     patch.setattr(Recorder, "recall", forgetful)
 
 
-@in_conversation("key: ", first=22)
+@in_conversation("key: ", first=4)
 def give_each_try_a_key(patch):
     def note_start(self, call):
         self.note_about(call, {"kind": "start", "effect_key": (key := self.new_key(call))})
@@ -134,7 +134,7 @@ def publish_from_a_handler_that_failed(patch):
     patch.setattr(_owner.Owner, "_fail", leaky)
 
 
-@in_fleet("lost: ", first=25)
+@in_fleet("lost: ", first=3)
 def commit_publishes_after_the_receipt(patch):
     """Only a fault between the two commits shows this."""
     commit = _owner.Owner._commit
@@ -154,7 +154,7 @@ def fire_a_recurring_schedule_once(patch):
     patch.setattr(_mail.Stored, "taken", lambda self, now: taken(self._replace(when=None), now))
 
 
-@in_fleet("lost: ", first=0)
+@in_fleet("lost: ", first=3)
 def keep_an_actor_that_another_worker_has_changed(patch):
     """Only several workers show this."""
 
@@ -164,7 +164,7 @@ def keep_an_actor_that_another_worker_has_changed(patch):
     patch.setattr(DurableActors, "_agent", stale)
 
 
-@in_fleet("(?s)error: .*was taken over", first=7)
+@in_fleet("(?s)error: .*was taken over", first=10)
 def refuse_a_commit_that_is_repeated(patch):
     """Only a lost acknowledgement shows this."""
 
@@ -179,13 +179,13 @@ def refuse_a_commit_that_is_repeated(patch):
 # The host
 
 
-@in_fleet("tasks: ", first=1)
+@in_fleet("tasks: ", first=0)
 def ignore_the_key_of_a_task(patch):
     task_item = _host._task_item
     patch.setattr(_host, "_task_item", lambda id, task, key: task_item(id, task, None))
 
 
-@in_fleet("stuck: ", first=14)
+@in_fleet("stuck: ", first=11)
 def leave_the_run_of_a_dead_worker(patch):
     async def never(*_):
         return False
