@@ -1,6 +1,7 @@
 """The actor around one participant."""
 
 import json
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -35,7 +36,7 @@ from greenroom.state import (
 from ._errors import attribute_errors
 from ._fields import refuse_changed_fields, unsaved_fields
 from ._message_types import MessageTypes
-from ._messages import Committed, Contribution, GetSnapshot, Restart, Rollback, TakeTurn
+from ._messages import Committed, Contribution, Restart, Rollback, TakeTurn
 from ._run import Run
 
 _EXCERPT = 200  # characters of a result that its agent has in full
@@ -68,16 +69,14 @@ class Container(Snapshotted, BaseAgent):
         self._unheard: list[BaseChatMessage] = []  # what a nested team said in turns that were given up
         self._said: list[BaseChatMessage] = []  # and in this one
         self._given_up: list[Any] = []  # the calls of turns given up since it last spoke
-        self.commits_heard = 0  # in this run
+        self.commits: deque[Committed] = deque()
+        """Published, and not yet heard. A runtime that is stopping drops them, but lets requests through."""
 
-    async def on_message_impl(self, message: Any, ctx: MessageContext) -> Contribution | Snapshot | None:
+    async def on_message_impl(self, message: Any, ctx: MessageContext) -> Contribution | None:
+        self._catch_up()
         match message:
-            case Committed():
-                self._hear(message)
             case TakeTurn():
                 return await self._speak(message.run, message.scope)
-            case GetSnapshot():
-                return await self.snapshot()
             case Rollback():
                 await self._roll_back(message.running)
             case Restart():
@@ -85,6 +84,7 @@ class Container(Snapshotted, BaseAgent):
         return None
 
     async def snapshot(self) -> Snapshot:
+        self._catch_up()
         state = await snapshot_of(self.participant) if self._committed is None else self._committed
         snapshot: dict[str, Any] = {
             "type": "ChatAgentContainerState",
@@ -119,11 +119,9 @@ class Container(Snapshotted, BaseAgent):
             self._buffer = [*self._buffer[:earlier], reminder(listed(calls)), *self._buffer[earlier:]]
             self._given_up = [*self._given_up, *listed(calls)]
 
-    async def recover(self, commits: Sequence[Committed]) -> None:
+    async def recover(self) -> None:
         """After a run, make up for what a runtime that stopped under it has dropped."""
-        for missed in commits[self.commits_heard :]:
-            self._hear(missed)
-        self.commits_heard = 0
+        self._catch_up()
         if self._committed is not None:
             await self._roll_back(running=False)
 
@@ -131,8 +129,11 @@ class Container(Snapshotted, BaseAgent):
         self._buffer, self._committed, self._proposed, self._touched = buffer, None, None, False
         self._calls, self._said = [], []
 
+    def _catch_up(self) -> None:
+        while self.commits:
+            self._hear(self.commits.popleft())
+
     def _hear(self, commit: Committed) -> None:
-        self.commits_heard += 1
         if self._proposed is not None:
             self._buffer, self._committed, self._proposed, self._touched = [], self._proposed, None, False
             self._calls, self._unheard, self._said = [], [], []

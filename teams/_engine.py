@@ -19,7 +19,7 @@ from greenroom.state import Snapshot, StateError, TeamParts, thaw
 from ._container import Container
 from ._manager import Manager
 from ._message_types import MessageTypes
-from ._messages import GetSnapshot, Start
+from ._messages import Start
 from ._policy import SpeakerPolicy
 from ._progress import Progress
 from ._run import Run
@@ -55,7 +55,10 @@ class Engine:
         self._topic = TopicId(f"greenroom.team.{key}", key)
         self._ids = {each.name: AgentId(f"participant{n}.{key}", key) for n, each in enumerate(participants)}
         self._containers = {each.name: Container(each, message_types) for each in participants}
-        self._manager = Manager(policy, progress, message_types, self._ids, self._topic, emits_events)
+        unheard = [container.commits for container in self._containers.values()]
+        self._manager = Manager(
+            policy, progress, message_types, self._ids, unheard, self._topic, emits_events
+        )
         self._given_runtime = runtime
         self._runtime: LocalRuntime | None = None
         self._run: Run | None = None
@@ -93,17 +96,10 @@ class Engine:
                 await container.reset()
 
     async def snapshot(self) -> Snapshot:
-        runtime, manager = await self._attach(), self._manager
-        async with manager.between_commits:
-            states = {}
-            for name, container in self._containers.items():
-                if manager.running and container.commits_heard < len(
-                    manager.commits
-                ):  # queue behind the rest
-                    states[name] = await runtime.send_message(GetSnapshot(), container.id, sender=manager.id)
-                else:
-                    states[name] = await container.snapshot()
-            return TeamParts(self._team_id, await manager.snapshot(), states).by_id()
+        await self._attach()
+        async with self._manager.between_commits:
+            states = {name: await container.snapshot() for name, container in self._containers.items()}
+            return TeamParts(self._team_id, await self._manager.snapshot(), states).by_id()
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         async with self._at_rest("loaded"):
@@ -171,10 +167,9 @@ class Engine:
         try:
             return cast(str | None, await runtime.send_message(Start(run), self._manager.id))
         finally:
-            commits, self._manager.commits = self._manager.commits, []
             with anyio.CancelScope(shield=True):
                 for container in self._containers.values():
-                    await container.recover(commits)
+                    await container.recover()
 
     async def make_way(self) -> bool:
         """Whether the team is free, after stopping a run that is cancelled or that this task has left."""

@@ -1,5 +1,6 @@
 """The actor that owns a team's thread and gives out its turns."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -51,6 +52,7 @@ class Manager(Snapshotted, BaseAgent):
         progress: Progress,
         message_types: MessageTypes,
         members: Mapping[str, AgentId],
+        unheard: Sequence[deque[Committed]],
         topic: TopicId,
         emits_events: bool,
     ) -> None:
@@ -61,8 +63,7 @@ class Manager(Snapshotted, BaseAgent):
         self._committed: dict[str, Any] | None = None  # the policy and progress at the last boundary
         self._wake: anyio.Event | None = None
         self._paused = False
-        self.commits: list[Committed] = []
-        """What this run has published."""
+        self._unheard = unheard  # by each member
         self.between_commits = anyio.Lock(fast_acquire=True)
         """Hold this to see every actor at the same boundary."""
 
@@ -70,10 +71,6 @@ class Manager(Snapshotted, BaseAgent):
     def name(self) -> str:
         """The source of its own messages."""
         return self._policy.manager_name
-
-    @property
-    def running(self) -> bool:
-        return self._committed is not None
 
     @property
     def is_told_to_stop(self) -> bool:
@@ -284,7 +281,8 @@ class Manager(Snapshotted, BaseAgent):
         async with self.between_commits:
             with outside_turn() if current_scope.get() else nullcontext():  # it is no effect
                 await self.publish_message(commit := Committed(contributions), self._topic)
-            self.commits.append(commit)
+            for commits in self._unheard:
+                commits.append(commit)
             self._committed = committed
             if restart:
                 self._thread = []

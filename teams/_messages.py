@@ -40,11 +40,6 @@ class Restart:
 
 
 @dataclass(slots=True)
-class GetSnapshot:
-    """To a container: reply with a snapshot, which includes every commit published so far."""
-
-
-@dataclass(slots=True)
 class Contribution:
     """What one speaker, or with none the task or the manager, adds to the talk."""
 

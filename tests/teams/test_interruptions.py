@@ -49,7 +49,7 @@ async def uninterrupted(kind, seed, **options):
     return result, gist(await team.save_state())
 
 
-async def interrupt(team, runtime, how, steps):
+async def interrupt(team, runtime, how, steps, grace=0):
     """Run until the interruption, which comes after `steps` turns of the event loop. Returns any save."""
     token, saved = CancellationToken(), []
 
@@ -61,7 +61,7 @@ async def interrupt(team, runtime, how, steps):
         elif how == "cancel":
             token.cancel()
         elif how == "stop runtime":
-            await runtime.stop(grace=0)
+            await runtime.stop(grace=grace)
 
     async with anyio.create_task_group() as group:
         group.start_soon(later)
@@ -96,6 +96,18 @@ async def test_the_rest_of_an_interrupted_run_is_unchanged(how, kind):
                 unfinished += await finish(each, each)
                 assert gist(await each.save_state()) == expected, seed
     assert unfinished
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_no_member_misses_a_commit_that_a_stopping_runtime_drops(kind):
+    """With a grace, the manager goes on, and its requests still reach the members."""
+    _, expected = await uninterrupted(kind, 1, tools=False)
+    for steps in range(40):
+        async with LocalRuntime() as runtime:
+            team = build(kind, 1, runtime=runtime, tools=False)
+            await interrupt(team, runtime, "stop runtime", steps, grace=10)
+            await finish(team, team)
+            assert gist(await team.save_state()) == expected, steps
 
 
 @pytest.mark.parametrize("kind", KINDS)
