@@ -69,6 +69,9 @@ class WindUp(_Following):
 
     resumable = False
 
+    def on_missing(self, call: Call, entry: Entry) -> None:
+        """No effect can follow, and a divergence would keep every other speaker from its own calls."""
+
     def on_new(self, call: Call) -> Record | None:
         return {"value": None} if isinstance(call, Step) and call.is_optional else super().on_new(call)
 

@@ -27,7 +27,7 @@ class Recorder:
 
     def __init__(self, policy: Policy, index: StepIndex) -> None:
         self.policy, self.index, self.log = policy, index, index.log
-        self.order = Order(index.log, index, self._on_missing)
+        self.order = Order(index.log, index, policy.on_missing)
         self.began = monotonic()
         self.closed = False
         self.fault: ConversationError | None = None
@@ -100,9 +100,6 @@ class Recorder:
         if self.log.entries:
             self.order.done(Event(call.key, "start"))
             self.wake()
-
-    def _on_missing(self, call: Call, entry: Entry) -> NoReturn:
-        self.diverge(call.actor, f"{entry.title} came before the end of {call.title}, and does not today")
 
     # Making the call
 
@@ -319,6 +316,11 @@ class Policy(ABC):
         """The record has an entry under the call's key."""
         if problem := self.index.difference(call, entry):
             self.recorder.diverge(call.actor, problem)
+
+    def on_missing(self, call: Call, entry: Entry) -> None:
+        """The call is being read back, and has waited in vain for an effect that came before its end."""
+        problem = f"{entry.title} came before the end of {call.title}, and does not today"
+        self.recorder.diverge(call.actor, problem)
 
     def on_choice(self, call: Call, recorded: Any, today: Any) -> None:  # noqa: B027
         """A recorded choice is about to stand for today's."""

@@ -1,5 +1,6 @@
 """Never forgotten: whatever gives a turn up, its calls stay with their agent."""
 
+import asyncio
 from contextlib import suppress
 
 import anyio
@@ -7,6 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from greenroom.agents import (
+    AssistantAgent,
     MessageFilterAgent,
     MessageFilterConfig,
     PerSourceFilter,
@@ -21,6 +23,7 @@ from greenroom.state import DivergenceError, open_store, step
 from greenroom.teams import AgentError, Conversation, MagenticOneGroupChat, RoundRobinGroupChat, replay
 from greenroom.teams.conditions import ExternalTermination
 from support.chat import Model, assistant, calls, through_json
+from support.faults import crash_at
 from support.kinds import flow, ledger
 from support.shop import DOWN, Script, Shop, last_prompt, leave_open, paying, solo
 
@@ -231,6 +234,37 @@ async def test_abandon_is_the_way_out_of_a_divergence(store):
             await chat.resume()
         await chat.abandon()
         await chat.run()
+    assert shop.tried == [1, 2]
+
+
+def test_a_step_that_one_speaker_no_longer_takes_costs_no_other_speaker_its_calls():
+    shop = Shop()
+
+    class Slow(Model):
+        async def create(self, *args, **options):
+            await asyncio.sleep(1)
+            return await super().create(*args, **options)
+
+    def team(pays):
+        async def work():
+            if pays:
+                await asyncio.gather(step("pay", shop.pay, 1))
+            await Model("Paid").create([])
+
+        model = Slow(paying(2), paying(3, tool="refund"))
+        tools = [shop.tool(), shop.tool("refund", needs_approval=True)]
+        clerk = AssistantAgent("clerk", model, tools=tools, max_tool_iterations=5)
+        return flow([boss_of(AgentTool(clerk)), Script(work)], []), clerk
+
+    async def program(store):
+        async with Conversation(team(pays=True)[0], store, "t") as chat:
+            await chat.run(task="Go")
+        deployed, clerk = team(pays=False)
+        async with Conversation(deployed, store, "t") as chat:
+            await chat.abandon()
+        return str(await clerk.model_context.get_messages())
+
+    assert "paid 2" in crash_at(None, program).result
     assert shop.tried == [1, 2]
 
 
