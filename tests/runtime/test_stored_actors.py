@@ -9,8 +9,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from greenroom.runtime import AgentId, DeadlockError, SerializationError
-from greenroom.state import open_store
+from greenroom.runtime import AgentId, DeadlockError, SerializationError, after_commit
+from greenroom.state import ConversationError, open_store
 from support.actors import A, B, Gate, Puppet, ask, puppets, start, until
 from support.counters import Counter, Durable, add, count
 
@@ -94,7 +94,7 @@ async def test_a_full_disk_fails_the_request_and_undoes_it(location, anyio_backe
 async def test_a_state_that_cannot_be_packed_fails_the_request_and_is_undone(store):
     async with puppets(Durable, store=store) as runtime:
         await runtime.send_message(add, A)
-        with pytest.raises(SerializationError, match="object is not plain data"):
+        with pytest.raises(SerializationError, match=r"\['count'\]: its type, object, is not plain data"):
             await runtime.send_message(spoil, A)
         assert await runtime.send_message(add, A) == 2
 
@@ -113,12 +113,32 @@ async def test_a_call_that_comes_back_does_not_commit_half_of_a_message(store):
         assert await runtime.send_message(count, A) == 2
 
 
-async def test_a_call_that_comes_back_during_the_commit_is_committed_too(store, location):
+async def test_a_call_that_is_left_behind_for_the_commit_is_refused(store, location):
+    outcomes = []
+
     async def leave_a_call_behind(self, ctx):
-        start(group, self.send_message(add, A))
+        outcomes.append(start(group, self.send_message(add, A)))
 
     async with puppets(Durable, store=store) as runtime, anyio.create_task_group() as group:
         await runtime.send_message(leave_a_call_behind, A)
+    [[error]] = outcomes
+    assert isinstance(error, ConversationError) and "after_commit" in str(error)
+    assert await counts(location, [A]) == [0]
+
+
+async def test_a_call_that_comes_back_after_the_commit_is_committed_too(store, location):
+    added = anyio.Event()
+
+    async def call_back(runtime):
+        await runtime.send_message(add, A)
+        added.set()
+
+    async def call_back_later(self, ctx):
+        after_commit(call_back, self.runtime)
+
+    async with puppets(Durable, store=store) as runtime:
+        await runtime.send_message(call_back_later, A)
+        await added.wait()
     assert await counts(location, [A]) == [1]
 
 

@@ -50,7 +50,7 @@ async def test_steps_and_model_calls_are_read_back(cluster):
             await stall(self, log)
 
         await self.publish_message(write("before"), NEWS)
-        reply = await model.create([UserMessage(content=f"Shall {self.worker} go on?", source="user")])
+        reply = await model.create([UserMessage(content="Shall I go on?", source="user")])
         charged = await step("charge", charge, 5)
         await step("ship", ship)
         await self.publish_message(write("after"), NEWS)
@@ -61,6 +61,19 @@ async def test_steps_and_model_calls_are_read_back(cluster):
     assert log == ["charged", "stalled"]
     assert keys[0] == keys[1]
     assert await client.send_message(write(), B) == ["before", "from the step", "after"]
+
+
+async def test_a_model_call_with_another_prompt_is_made_again(cluster):
+    log, model = [], ReplayChatCompletionClient(["one", "two"])
+
+    @action
+    async def work(self, ctx):
+        reply = await model.create([UserMessage(content=f"Shall {self.worker} go on?", source="user")])
+        await step("ship", lambda: stall(self, log))
+        return reply.content
+
+    _, reply = await hand_over(cluster, work(), lambda: log)
+    assert reply == "two"
 
 
 async def test_a_step_with_other_input_is_not_read_back(cluster):

@@ -12,12 +12,12 @@ import pytest
 
 from greenroom.runtime import (
     AgentId,
+    CantHandleException,
     NotAccessibleError,
     RuntimeStoppedError,
     SerializationError,
     TopicId,
     TypeSubscription,
-    try_get_known_serializers_for_type,
 )
 from greenroom.runtime.cluster import NatsRuntime
 from greenroom.state import StoreError, open_store
@@ -60,10 +60,10 @@ async def test_bad_mail_is_a_dead_letter_and_a_sweep_finds_mail_with_no_token(cl
     assert [type(letter.error) for letter in worker.dead_letters] == [SerializationError] * len(bad)
 
 
-async def test_only_registered_types_travel(cluster):
+async def test_only_values_that_come_back_whole_travel(cluster):
     @dataclass
-    class Secret:
-        text: str
+    class Unregistered:
+        content: object
 
     class Hidden(KeyError):
         pass
@@ -71,7 +71,11 @@ async def test_only_registered_types_travel(cluster):
     @action
     async def leak(self, ctx):
         self.entries.append("never kept")
-        return Secret("reply")
+        return Unregistered(object())
+
+    @action
+    async def wrap(self, ctx, text):
+        return Unregistered(text)
 
     @action
     async def fail(self, ctx):
@@ -79,11 +83,11 @@ async def test_only_registered_types_travel(cluster):
 
     await cluster.join("a", handover_timeout=0)
     client = await cluster.join()
-    with pytest.raises(SerializationError, match="Secret is not registered"):
-        await client.send_message(Secret("x"), A)
-    client.add_message_serializer(try_get_known_serializers_for_type(Secret))
-    for message in Secret("x"), leak():
-        with pytest.raises(SerializationError, match="Secret is not registered"):
+    assert await client.send_message(wrap("x"), A) == Unregistered("x")
+    with pytest.raises(CantHandleException, match="no handler that takes this Unregistered"):
+        await client.send_message(Unregistered("x"), A)
+    for message in Unregistered(object()), leak():
+        with pytest.raises(SerializationError, match=r"Unregistered\.content: its type, object,"):
             await client.send_message(message, A)
     with pytest.raises(Hidden, match="'k'"):  # a local class, which no module names
         await client.send_message(fail(), A)

@@ -179,7 +179,7 @@ def refuse_a_commit_that_is_repeated(patch):
 @in_fleet("tasks: ", first=0)
 def ignore_the_key_of_a_task(patch):
     task_item = _host._task_item
-    patch.setattr(_host, "_task_item", lambda id, task, key: task_item(id, task, None))
+    patch.setattr(_host, "_task_item", lambda id, task, context, key: task_item(id, task, context, None))
 
 
 @in_fleet("stuck: ", first=11)
