@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,10 @@ def test_help_imports_none_of_the_library():
     done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True)
     assert done.returncode == 0 and b"replay" in done.stdout and b"typer" in done.stderr
     assert [name for name in (b"pydantic", b"greenroom.state", b"rich.console") if name in done.stderr] == []
+
+
+def test_version_prints_the_installed_release():
+    assert cli("--version").ok().out == f"greenroom {version('greenroom')}\n"
 
 
 def test_each_command_has_help_and_is_in_the_manual():

@@ -4,8 +4,11 @@ from urllib.parse import quote
 
 import pytest
 
+from greenroom.agents import AssistantAgent
 from greenroom.service import ANY_OWNER, create_app
-from greenroom.state import open_store
+from greenroom.state import current_context, open_store
+from greenroom.teams import RoundRobinGroupChat
+from support.desk import RuleModel
 from support.served import TEAMS, Client, hosting
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
@@ -67,6 +70,23 @@ async def test_the_first_request_gives_the_context_and_the_app_says_who_approved
         recording = await store.read("t")
     assert recording.context == {"via": "/conversations/t/runs"}
     assert (recording.answers[0].answer.by, recording.answers[0].answer.reason) == ("acme", "Too late")
+
+
+def test_each_task_runs_with_the_context_of_its_own_request():
+    def team(context):
+        model = RuleModel(lambda _: f"built for {context['user']}, run for {current_context()['user']}")
+        return RoundRobinGroupChat([AssistantAgent("clerk", model)], max_turns=1)
+
+    users = ["ann", "bob", "ann"]
+    app = create_app(
+        {"desk": team}, store="runs.db", context=lambda request: {"user": request.headers["x-user"]}
+    )
+    with hosting(app) as client:
+        for user in users:
+            client.headers["x-user"] = user
+            client.finish("t", "desk")
+        said = [each["content"] for each in client.messages("t") if each["source"] == "clerk"]
+    assert said == [f"built for {user}, run for {user}" for user in users]
 
 
 @pytest.mark.parametrize("id", ["a/events", "a/runs", "a/answers/x", "/state", "50%2F50/fork", "é/cancel"])

@@ -145,8 +145,9 @@ def create_app(
     request may use a conversation. With neither, the service answers only on localhost.
     With `cluster`, which makes a `NatsRuntime` for the store, conversations run on any of its workers.
 
-    `owner` and `context` give those of a new conversation from its first request, and a request reaches only
-    its owner's. `user` says who approves, and `new_id` what id the page offers for a new conversation.
+    `owner` gives that of a new conversation from its first request, and a request reaches only its owner's.
+    `context` gives each task's, from the request that sends it.
+    `user` says who approves, and `new_id` what id the page offers for a new conversation.
     `actors` registers your own on the service's runtime. The rest are as for `TeamHost.register`.
     `protocols` adds the routes of any of `ag-ui`, `a2a`, `openai` and `mcp`.
     """
