@@ -1,11 +1,13 @@
 """What is on record of the steps of one turn or one handler. docs/journal.md describes the records."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from itertools import dropwhile
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from .._compare import difference
 from .._snapshot import thaw
 
+T = TypeVar("T")
 Record = dict[str, Any]
 StepKind = Literal["model", "lookup", "choice", "tool", "step", "message", "input"]
 
@@ -124,7 +126,8 @@ class StepLog:
             case "step":
                 entry = self._entry(record)
                 entry.outcome, entry.in_doubt, entry.lost = record, False, False
-                self.events[Event(entry.key, "end")] = record
+                before = Event(*record["before"]) if "before" in record else None
+                put(self.events, Event(entry.key, "end"), record, before)
                 self._drop_open_asks(entry)
             case "cancel":
                 entry = self._entry(record)
@@ -182,6 +185,14 @@ class StepLog:
         del self.entries[entry.key]
         self.events.pop(Event(entry.key, "end"), None)
         self.events.pop(Event(entry.key, "cancel"), None)
+
+
+def put(events: dict[Event, T], event: Event, value: T, before: Event | None) -> None:
+    """Add an event just `before` another, or else last."""
+    later = list(dropwhile(before.__ne__, events)) if before else ()
+    events[event] = value
+    for each in later:
+        events[each] = events.pop(each)
 
 
 def ancestors(key: str) -> list[str]:

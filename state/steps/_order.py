@@ -10,19 +10,21 @@ event before. The first run passes through the same queue as the second, which i
 
 A recorded event may never come, since a deploy may have dropped its step. If the code has plainly passed it,
 it is skipped at once. If another task might yet reach it, it is waited for, but only for `PATIENCE`.
+
+A deploy may also put in a call that is no effect, ahead of recorded steps that are still to come. Such a call
+overtakes them and leaves them their order. Its record says where it went in, for the runs after this one.
 """
 
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from itertools import islice
 
 import anyio
 
 from greenroom.runtime._internal import current_task, let_others_run
 
 from ._index import StepIndex
-from ._log import Call, Entry, Event, StepLog, ancestors
+from ._log import EFFECTS, Call, Entry, Event, StepLog, ancestors, put
 
 PATIENCE = 5.0
 """Seconds for which a step waits for other tasks to reach their recorded steps."""
@@ -38,7 +40,9 @@ class Order:
         self._waiters: dict[Event, list[anyio.Event]] = {}
         self._moved_at = -math.inf
         self._last_task: object = None
-        self._new_ends = 0
+        self._new_ends = self._recorded = 0
+        self._overtakers: set[str] = set()
+        self._overtaken: Event | None = None  # it has been waited for in vain, and need not be again
         if "order" not in index.lacks:
             for event, record in log.events.items():
                 self._load(event, has_to_be_played=event.kind == "callback" or "changes" in record)
@@ -48,6 +52,7 @@ class Order:
         around = [entry for key in ancestors(event.key) if (entry := self._log.entries.get(key))]
         if has_to_be_played or not any(entry.ending for entry in around):
             self._queue[event] = True
+            self._recorded += 1
             for entry in around:
                 self._inside.setdefault(entry.key, []).append(event)
 
@@ -60,9 +65,14 @@ class Order:
         """Whether a step has ended in this run, and its code has yet to hear of it."""
         return bool(self._new_ends)
 
-    def add(self, event: Event) -> None:
+    def place_for(self, call: Call) -> Event | None:
+        """The recorded event that a new call's end goes before, if it is not to be the last."""
+        events = self._queue if call.key in self._overtakers else ()
+        return next((event for event in events if event.key in self._index.unclaimed), None)
+
+    def add(self, event: Event, before: Event | None = None) -> None:
         if event not in self._queue:
-            self._queue[event] = False
+            put(self._queue, event, False, before)
             self._on_their_way.add(event)
             self._new_ends += event.kind != "run"
 
@@ -74,6 +84,7 @@ class Order:
         if (is_recorded := self._queue.pop(event, None)) is None:
             return
         self._on_their_way.discard(event)
+        self._recorded -= is_recorded
         self._new_ends -= not is_recorded and event.kind != "run"
         if self._waiters:
             self._moved_at = anyio.current_time()
@@ -84,7 +95,9 @@ class Order:
         """Wake the step whose event is at the head or, if that may have been passed by, all steps."""
         if self._waiters and (head := next(iter(self._queue), None)):
             self._wake(head)
-            if (entry := self._index.unclaimed.get(head.key)) and not entry.in_task:
+            if (entry := self._index.unclaimed.get(head.key)) and (
+                head == self._overtaken or not entry.in_task
+            ):
                 self.wake_all()
 
     def wake_all(self) -> None:
@@ -93,15 +106,19 @@ class Order:
 
     async def wait_for(self, event: Event, call: Call) -> None:
         """Wait until it is this event's turn. It stays at the head until it is `done`."""
-        since = None
+        since, may_overtake = None, event.kind == "run" and call.kind not in EFFECTS
         while event in self._queue and (head := next(iter(self._queue))) != event:
             entry = self._index.unclaimed.get(head.key)
-            if entry and self._was_passed(entry, call):
-                self.done(head)
-                continue
+            is_passed = entry is not None and self._was_passed(entry, call)
             since = anyio.current_time() if since is None else since
             left = PATIENCE - (anyio.current_time() - max(since, self._moved_at))
-            if head in self._on_their_way:
+            if entry and may_overtake and (is_passed or left <= 0 or head == self._overtaken):
+                self._overtakers.add(call.key)
+                self._overtaken = head
+                self._queue.move_to_end(event, last=False)
+            elif is_passed:
+                self.done(head)
+            elif head in self._on_their_way:
                 await self._sleep(event, PATIENCE)
             elif left > 0:
                 await self._sleep(event, left)
@@ -120,7 +137,7 @@ class Order:
         """
         if inside := self.inside(call.key):  # but for what this step has to do again
             await self.wait_for(inside[0], call)
-        elif any(is_recorded or event.kind == "run" for event, is_recorded in islice(self._queue.items(), 1)):
+        elif self._recorded or (self._queue and next(iter(self._queue)).kind == "run"):
             await self.wait_in_line(call)
 
     async def wait_in_line(self, call: Call) -> None:

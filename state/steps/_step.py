@@ -396,8 +396,10 @@ class Step(Call):
         while self._edit and recorder.order.has_new_ends:
             # Reading back sets what this step left. So that must include what the code makes of those.
             await recorder.order.wait_in_line(self)
-        recorder.note_outcome(self, outcome | await self._changes())
-        recorder.order.add(event)
+        outcome |= await self._changes()
+        before = recorder.order.place_for(self)
+        recorder.note_outcome(self, outcome | {"before": list(before)} if before else outcome)
+        recorder.order.add(event, before)
         try:
             if flush:
                 await recorder.policy.flush()

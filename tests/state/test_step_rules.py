@@ -12,6 +12,7 @@ import pytest
 from greenroom.agents import AssistantAgent, BaseChatAgent, Response
 from greenroom.agents.memory import ListMemory, MemoryContent
 from greenroom.agents.messages import TextMessage
+from greenroom.agents.models import UserMessage
 from greenroom.runtime import (
     AgentId,
     BaseAgent,
@@ -211,6 +212,39 @@ def test_a_race_against_real_time_that_cancels_nothing_diverges_before_any_new_e
 
     crash_at(None, program)
     assert done == ["late", "slow"]
+
+
+@pytest.mark.parametrize("kind", ["handler", "turn"])
+@pytest.mark.parametrize("has_prelude", [False, True])
+def test_calls_that_a_deploy_puts_in_leave_the_order_as_it_was_on_every_later_run(kind, has_prelude):
+    quoted, seen, model = [], [], Model("Spam", "Ham")
+
+    async def quote(firm, seconds):
+        quoted.append(firm)
+        await asyncio.sleep(seconds)
+        return firm
+
+    async def work():
+        for question in ("Is it spam?", "Is it ham?") if seen else ():
+            await model.create([UserMessage(content=question, source="user")])
+        if has_prelude:
+            await step("open", str)
+        quotes = [asyncio.ensure_future(step("quote", quote, *each)) for each in [("slow", 2), ("fast", 1)]]
+        seen.append([await each for each in asyncio.as_completed(quotes)])
+        await step("notify", down)
+
+    async def program(store):
+        async with LocalRuntime(store=store) as runtime:
+            stage = Stage(kind, store, runtime)
+            await Actor.register(runtime, "actor", lambda: Actor(stage.works))
+            for _ in range(3):
+                with pytest.raises(Exception, match="The model is down"):
+                    await stage.run(work)
+        return asyncio.get_running_loop().time()
+
+    seconds = crash_at(None, program).result
+    assert (seen, quoted, len(model.prompts)) == ([["fast", "slow"]] * 3, ["slow", "fast"], 2)
+    assert seconds < (3 if has_prelude else 8)  # only steps in tasks are waited for, and only once
 
 
 # The edge
