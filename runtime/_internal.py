@@ -18,6 +18,7 @@ from .serialization._codec import decode_value, encode_value
 from .serialization._exceptions import dump_error, load_error, plain_error
 from .serialization._packing import LEAVES, pack_plain, unpack_plain
 from .serialization._values import (
+    TAG,
     UnknownShapeError,
     adapter_for,
     canonical,
@@ -30,6 +31,7 @@ from .serialization._values import (
 
 __all__ = [
     "LEAVES",
+    "TAG",
     "EffectKey",
     "Outgoing",
     "StateEdit",

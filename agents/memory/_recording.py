@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from greenroom.runtime import SerializationError
 from greenroom.state import History, Scope, Snapshot, Step, dump_value, load_value, snapshot_of, thaw
 from greenroom.state._internal import Record, describe, diff
 
@@ -24,7 +25,11 @@ def recorded_query(query: Method, result: type[BaseModel]) -> Method:
         asked = given[0] if given else options.get("query")
         step = Step.begin("lookup", "query", lambda: describe(asked), tag=type(memory).__name__)
         with covering(memory):
-            return await (step.run(call, _dump, partial(_load, result)) if step else call())
+            return await (
+                step.run(call, partial(dump_value, declared=result), partial(_load, result))
+                if step
+                else call()
+            )
 
     return wrapper
 
@@ -79,8 +84,12 @@ def recorded_update(update_context: Method, result: type[BaseModel]) -> Method:
         before = await snapshot_of(context)
         with covering(memory):
             update = await step.attempt(call)
-        await step.commit({"result": _dump(update), **_change(before, await snapshot_of(context))})
-        return update
+        try:
+            data = dump_value(update, result)
+        except SerializationError as error:
+            await step.lose(error)
+        await step.commit({"result": data, **_change(before, await snapshot_of(context))})
+        return _load(result, thaw(data))
 
     return wrapper
 
@@ -105,9 +114,7 @@ def _length(messages: Any) -> int:
     return messages.length if isinstance(messages, History) else len(messages)
 
 
-def _dump(result: BaseModel | None) -> Record | None:
-    return None if result is None else result.model_dump(mode="json", fallback=repr)
-
-
 def _load(kind: type[BaseModel], data: Record | None) -> Any:
-    return None if data is None else kind.model_validate(data)
+    if data is not None and data.keys() & {"data", "plain"}:
+        return load_value(data, kind)
+    return data and kind.model_validate(data)  # release 0.2.0 recorded it as JSON

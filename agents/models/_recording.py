@@ -69,10 +69,13 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
         if step and (recorded := await step.recall()):
             result = CreateResult.model_validate(recorded[0])
             count_call(result.usage)
+            for chunk in recorded[0].get("chunks", ()):
+                yield chunk
             yield result
             return
         if outermost:
             log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
+        chunks: list[str] = []  # a user's code may build on them, but a built-in agent only shows them
         with _span(client) if outermost else nullcontext() as span:
             async with aclosing(create_stream(client, *args, **options)) as stream:
                 while (item := await _next(stream, step)) is not None:
@@ -81,7 +84,9 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
                         count_call(item.usage)
                         log_event(partial(_stream_end, item))
                         if step:
-                            await step.commit(_dump(item))
+                            await step.commit(_dump(item) | {"chunks": chunks} if chunks else _dump(item))
+                    elif step and step.name == UNNAMED and isinstance(item, str):
+                        chunks.append(item)
                     yield item
 
     return wrapper

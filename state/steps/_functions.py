@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar, overload
 from uuid import uuid4
@@ -26,7 +27,10 @@ def step(name: str, fn: Callable[..., Any], *args: Any) -> Awaitable[Any]:
     A function that is not async runs in a thread. The arguments identify the step, and are recorded too.
     """
     # Not a coroutine function: the step takes its place now, not when it is first scheduled.
-    return _run(begin_call(name, fn, *args), partial(fn, *args))
+    call = begin_call(name, fn, *args)
+    if call is not None and call.copies_arguments:
+        args = deepcopy(args, {id(owner): owner for owner in call.scope.owners.values()})
+    return _run(call, partial(fn, *args))
 
 
 def begin_call(name: str, fn: Callable[..., Any] | None, *args: Any) -> Step | None:

@@ -131,8 +131,7 @@ class StepLog:
                 self._drop_open_asks(entry)
             case "cancel":
                 entry = self._entry(record)
-                entry.cancel = record
-                self.events.pop(Event(entry.key, "end"), None)
+                entry.cancel = record  # any end keeps its place, since this may be taken back
                 self.events[Event(entry.key, "cancel")] = record
                 self._drop_open_asks(entry)
             case "callback":
@@ -174,8 +173,8 @@ class StepLog:
         was_cancelled, entry.cancel = entry.cancel is not None, None
         self.events.pop(Event(entry.key, "cancel"), None)
         if entry.outcome and ("error" not in entry.outcome or entry.kind == "tool"):
-            self.events[Event(entry.key, "end")] = entry.outcome
-        elif entry.kind not in EFFECTS or not (entry.effect_key or entry.asks):
+            return
+        if entry.kind not in EFFECTS or not (entry.effect_key or entry.asks):
             self._forget(entry)
         else:
             entry.outcome, entry.in_doubt = None, entry.in_doubt and was_cancelled

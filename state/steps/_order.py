@@ -45,7 +45,8 @@ class Order:
         self._overtaken: Event | None = None  # it has been waited for in vain, and need not be again
         if "order" not in index.lacks:
             for event, record in log.events.items():
-                self._load(event, has_to_be_played=event.kind == "callback" or "changes" in record)
+                if event.kind != "end" or not log.entries[event.key].cancel:
+                    self._load(event, has_to_be_played=event.kind == "callback" or "changes" in record)
 
     def _load(self, event: Event, *, has_to_be_played: bool) -> None:
         """The code inside a step that has ended does not run again, so most events there never come."""

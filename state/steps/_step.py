@@ -132,6 +132,16 @@ class Step(Call):
         return self.recorder.log.entries.get(self.key)
 
     @property
+    def copies_arguments(self) -> bool:
+        """A step that is read back changes no argument, so its first run must not either.
+
+        One that is given its actor is the exception: what it changes in that one's state is recorded.
+        """
+        return (
+            self._owner is None and self.refusal is None and "whole values" not in self.recorder.index.lacks
+        )
+
+    @property
     def within(self) -> str | None:
         """The idempotency key of the effect that it is a part of."""
         return self.scope.effect_key

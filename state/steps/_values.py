@@ -4,6 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import is_
 from typing import Any, get_type_hints
 
 from pydantic import BaseModel, TypeAdapter
@@ -12,6 +13,7 @@ from pydantic_core import to_jsonable_python
 from greenroom.runtime import SerializationError
 from greenroom.runtime._internal import (
     LEAVES,
+    TAG,
     adapter_for,
     canonical,
     from_data,
@@ -24,18 +26,21 @@ from greenroom.runtime._internal import (
 from .._snapshot import History, dump_item
 from ._scope import Scope
 
+_STAMPS = frozenset({"id", "created_at"})
+_OF_A_MESSAGE = _STAMPS | {"source", "models_usage"}
+
 UNNAMED = "model"  # a model call that no agent has put its name to
 
 
 class Arguments:
     """What a call is known by. Equal arguments give the same identity in every process.
 
-    The actor or the agent whose code makes the call is no argument. Nor, if `given_only`, are the fields that
-    a pydantic model filled in itself: a default, such as a new id or the time, differs on each try.
+    The actor or the agent whose code makes the call is no argument. Nor is what differs on each try: a chat
+    message's id and time and, if `given_only`, any field that another pydantic model filled in itself.
     """
 
     def __init__(self, values: Sequence[Any], scope: Scope, *, given_only: bool = False) -> None:
-        self._sorts_sets = not Scope.lacks("whole values")
+        self._is_current = not Scope.lacks("whole values")
         self._described: list[Any] = []
         self._problem: SerializationError | None = None
         self._digest = hashlib.blake2b(digest_size=8)
@@ -52,8 +57,11 @@ class Arguments:
         except SerializationError as error:
             self._problem = self._problem or error
         else:
-            self._digest.update(canonical(identity(data, given_only=given_only)))
-            if shown is value and self._sorts_sets and not is_plain(value):
+            steady = _steady(data, given_only) if self._is_current else data
+            self._digest.update(canonical(identity(steady, given_only=given_only)))
+            if steady is not data:
+                shown = without_classes(steady)
+            elif shown is value and self._is_current and not is_plain(value):
                 shown = _with_its_sets(value, data)
         self._described.append(describe(shown))
 
@@ -68,6 +76,25 @@ class Arguments:
             return None
         advice = "Pass an id in place of a record, and close over a client in place of passing it."
         return SerializationError(f"The arguments of {title} can't identify it. {self._problem} {advice}")
+
+
+def _steady(data: Any, given_only: bool) -> Any:
+    """What `to_data` gave, less the fields that differ on each try. With none, it is the same object."""
+    kind = type(data)
+    if kind is dict and TAG in data and "shape" in data:
+        fields = data["value"]
+        # Which of a message's fields were given is no guide: one that a state was loaded with has them all.
+        omitted = _STAMPS if fields.keys() >= _OF_A_MESSAGE else data.get("unset", ()) if given_only else ()
+        if omitted:
+            kept = {name: _steady(item, given_only) for name, item in fields.items() if name not in omitted}
+            return {**data, "value": kept, "unset": []}
+    if kind not in (dict, list, tuple):
+        return data
+    items = data.values() if kind is dict else data
+    steady = [_steady(item, given_only) for item in items]
+    if all(map(is_, steady, items)):
+        return data
+    return dict(zip(data, steady, strict=True)) if kind is dict else kind(steady)
 
 
 def is_plain(value: Any) -> bool:

@@ -4,15 +4,20 @@ import asyncio
 import sys
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
+from datetime import date
 from enum import Enum
+from functools import partial
+from uuid import UUID, uuid4
 
 import anyio
 import pytest
+from pydantic import BaseModel, Field
 
 from greenroom.agents import AssistantAgent, BaseChatAgent, Response
+from greenroom.agents.context import UnboundedChatCompletionContext
 from greenroom.agents.memory import ListMemory, MemoryContent
 from greenroom.agents.messages import TextMessage
-from greenroom.agents.models import UserMessage
+from greenroom.agents.models import ReplayChatCompletionClient, UserMessage
 from greenroom.runtime import (
     AgentId,
     BaseAgent,
@@ -32,7 +37,7 @@ from greenroom.state import (
     workflow,
 )
 from greenroom.teams import Conversation, TeamHost, replay, rerun
-from support.chat import Model, assistant, calls, token_error
+from support.chat import Model, assistant, calls, thread, token_error
 from support.faults import crash_at, crash_at_every_commit
 from support.shop import DOWN, Script, Shop, leave_open, paying, resume, solo
 
@@ -245,6 +250,118 @@ def test_calls_that_a_deploy_puts_in_leave_the_order_as_it_was_on_every_later_ru
     seconds = crash_at(None, program).result
     assert (seen, quoted, len(model.prompts)) == ([["fast", "slow"]] * 3, ["slow", "fast"], 2)
     assert seconds < (3 if has_prelude else 8)  # only steps in tasks are waited for, and only once
+
+
+@pytest.mark.parametrize("kind", ["handler", "turn"])
+def test_a_try_that_fails_while_steps_are_read_back_leaves_their_order_as_it_was(kind):
+    tries, seen = [], []
+
+    async def chain(firm, seconds):
+        for leg in range(2):
+            await step(f"{firm} {leg}", asyncio.sleep, seconds)
+            seen.append(f"{firm} {leg}")
+
+    async def work():
+        tries.append(seen.clear())
+        async with asyncio.TaskGroup() as group:
+            group.create_task(chain("slow", 3))
+            if len(tries) == 2:
+                await asyncio.sleep(1)  # in which that step waits for its turn
+                raise DOWN
+            group.create_task(chain("fast", 2))
+        await step("notify", down if len(tries) == 1 else str)
+
+    async def program(store):
+        async with LocalRuntime(store=store) as runtime:
+            stage = Stage(kind, store, runtime)
+            await Actor.register(runtime, "actor", lambda: Actor(stage.works))
+            for _ in range(2):
+                with pytest.raises(Exception, match=r"is down|TaskGroup"):
+                    await stage.run(work)
+            await stage.run(work)
+
+    crash_at(None, program)
+    assert seen == ["fast 0", "slow 0", "fast 1", "slow 1"]
+
+
+# Values
+
+
+def same_after_every_crash(work):
+    """What an agent says that gives `work(runtime, task)`. No crash may change that."""
+
+    class Agent(Script):
+        async def on_messages(self, messages, cancellation_token):
+            said = repr(await self._work(messages[-1]))
+            await step("notify", str)
+            return Response(chat_message=TextMessage(content=said, source=self.name))
+
+    class Sink(BaseAgent):
+        async def on_message_impl(self, message, ctx):
+            return "taken"
+
+    async def program(store):
+        async with LocalRuntime() as runtime:
+            await Sink.register(runtime, "actor", Sink)
+            async with Conversation(solo(Agent(partial(work, runtime))), store, "t") as chat:
+                if not chat.turns:
+                    await (chat.run(task="Go") if chat.status == "idle" else chat.resume())
+                return thread(await chat.team.save_state())[-1]
+
+    said = crash_at(None, program).result
+    assert {each for _, _, each in crash_at_every_commit(lambda: program)} == {said}
+    return said
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda message: message, lambda message: Cart([message])], ids=["bare", "held"]
+)
+@pytest.mark.parametrize("is_heard", [True, False])
+def test_a_chat_message_is_known_by_what_it_says(wrap, is_heard):
+    async def work(runtime, task):
+        message = wrap(task if is_heard else TextMessage(content="New", source="script"))
+        return await runtime.send_message(message, A), await step("file", bool, message)
+
+    assert same_after_every_crash(work) == "('taken', True)"
+
+
+def test_a_models_defaults_are_no_part_of_a_message_at_any_depth():
+    class Item(BaseModel):
+        id: UUID = Field(default_factory=uuid4)
+
+    assert same_after_every_crash(lambda runtime, _: runtime.send_message(Cart([Item()]), A)) == "'taken'"
+
+
+def test_a_step_gets_copies_of_its_arguments_as_they_were_when_it_was_asked_for():
+    def fill(cart):
+        cart.items.append("milk")
+        return cart.items
+
+    async def work(runtime, task):
+        filling = step("fill", fill, cart := Cart(["tea"]))
+        cart.items.append("jam")
+        return await filling, cart.items
+
+    assert same_after_every_crash(work) == "(['tea', 'milk'], ['tea', 'jam'])"
+
+
+def test_a_stream_of_your_own_is_read_back_with_its_chunks():
+    async def work(runtime, task):
+        stream = ReplayChatCompletionClient(["a b"]).create_stream([task.to_model_message()])
+        return [item async for item in stream if isinstance(item, str)]
+
+    assert same_after_every_crash(work) == "['a ', 'b']"
+
+
+def test_what_a_memory_finds_comes_back_whole():
+    metadata = {"on": date(2020, 1, 2), "at": (1, 2)}
+
+    async def work(runtime, task):
+        memory = ListMemory(None, [MemoryContent(content="Tea", mime_type="text/plain", metadata=metadata)])
+        update = await memory.update_context(UnboundedChatCompletionContext())
+        return [found.results[0].metadata for found in (update.memories, await memory.query())]
+
+    assert same_after_every_crash(work) == repr([metadata] * 2)
 
 
 # The edge
