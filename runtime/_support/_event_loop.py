@@ -106,15 +106,22 @@ async def let_others_run() -> None:
     A busy loop always has one, so this stops after more turns than it takes news to pass through a few layers
     of `wait_for`, `gather` and task groups.
     """
-    loop = asyncio._get_running_loop()
-    for _ in range(_TURNS_TO_SETTLE):
-        if loop is None:
-            is_busy = sys.modules["trio"].lowlevel.current_statistics().tasks_runnable
-        else:
-            is_busy = getattr(loop, "_ready", True)  # only asyncio's own loops say
-        if not is_busy:
-            return
-        await anyio.lowlevel.checkpoint()
+    if (loop := asyncio._get_running_loop()) is None:
+        for _ in range(_TURNS_TO_SETTLE):
+            if not sys.modules["trio"].lowlevel.current_statistics().tasks_runnable:
+                return
+            await anyio.lowlevel.checkpoint()
+    else:
+        _set_when_idle(loop, settled := _AsyncioSignal(loop), _TURNS_TO_SETTLE)
+        await settled.wait()
+
+
+def _set_when_idle(loop: asyncio.AbstractEventLoop, signal: "_AsyncioSignal", turns: int) -> None:
+    """A callback costs a fraction of waking a task, whose stack is deep, on each turn of a busy loop."""
+    if turns and getattr(loop, "_ready", True):  # only asyncio's own loops say
+        loop.call_soon(_set_when_idle, loop, signal, turns - 1)
+    else:
+        signal.set()
 
 
 @types.coroutine

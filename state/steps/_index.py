@@ -18,6 +18,8 @@ from ._log import EFFECTS, Call, Entry, StepLog, ancestors
 NEW_TASK = "*"  # a task until its first step, whose key names it from then on
 THE_CALL = "call"  # the key of the one step that a model asked for, in its scope
 
+_to_json = json.JSONEncoder(sort_keys=True, default=repr).encode  # `dumps` would make one for each call
+
 Feature = Literal[
     "agent scopes",
     "choice",
@@ -169,8 +171,7 @@ class StepIndex:
 
 
 def digest(*parts: Any) -> str:
-    text = json.dumps(parts, sort_keys=True, default=repr)
-    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+    return hashlib.blake2b(_to_json(parts).encode(), digest_size=6).hexdigest()
 
 
 def _call_hash(key: str) -> str:
