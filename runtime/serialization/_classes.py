@@ -34,9 +34,10 @@ class Field(NamedTuple):
     def is_default(self, value: Any) -> bool:
         """Only an empty container's factory is called, since any other may draw an id or a number."""
         default = self.factory() if self.factory in (list, dict, set) and self.factory else self.default
-        with suppress(TypeError, ValueError):  # as an array raises
+        try:
             return type(value) is type(default) and bool(value == default)
-        return False
+        except (TypeError, ValueError):  # as an array raises
+            return False
 
 
 class Layout(NamedTuple):
@@ -48,6 +49,9 @@ class Layout(NamedTuple):
     slots: Mapping[str, Any]
     caches: frozenset[str]
     """Attributes that are computed on demand, and so are no part of the value."""
+    optional: tuple[tuple[str, Field], ...]
+    """The fields that have a default."""
+    is_dataclass: bool
 
 
 def is_model(cls: type) -> bool:
@@ -80,7 +84,11 @@ def layout_of(cls: Any) -> Layout:
     text = _INCIDENTAL.sub("", repr([[(name, each.annotation) for name, each in fields.items()], rules]))
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
     caches = frozenset(name for name, member in members.items() if isinstance(member, cached_property))
-    return Layout(fields, hashlib.blake2b(text.encode(), digest_size=4).hexdigest(), slots_of(cls), caches)
+    shape = hashlib.blake2b(text.encode(), digest_size=4).hexdigest()
+    optional = tuple((name, each) for name, each in fields.items() if not each.is_required)
+    return Layout(
+        fields, shape, slots_of(cls), caches, optional, not (is_model(cls) or issubclass(cls, tuple))
+    )
 
 
 def _model_field(info: Any) -> Field:
@@ -118,6 +126,9 @@ def attributes_of(value: Any, slots: Mapping[str, Any]) -> dict[str, Any]:
 
 def set_attributes(target: Any, attributes: Mapping[str, Any], slots: Mapping[str, Any]) -> None:
     """Past any property or `__setattr__` of the class."""
+    if not slots and type(own := getattr(target, "__dict__", None)) is dict:
+        own.update(attributes)
+        return
     for name, value in attributes.items():
         with suppress(AttributeError):  # it is read-only
             if name in slots:

@@ -127,10 +127,11 @@ def try_get_known_serializers_for_type(cls: type[T]) -> list[MessageSerializer[T
 class Codec:
     """Encodes a message as the msgpack array `[type name, content type, payload]`."""
 
-    __slots__ = ("_serializers",)
+    __slots__ = ("_clashes", "_serializers")
 
     def __init__(self) -> None:
         self._serializers: dict[str, tuple[MessageSerializer[Any], ...]] = {}
+        self._clashes: dict[str, set[str]] = {}  # the classes that share a type name
 
     def add(self, serializer: MessageSerializer[Any] | Sequence[MessageSerializer[Any]]) -> None:
         """Register serializers. A type is encoded by the one added last."""
@@ -141,6 +142,8 @@ class Codec:
                 if old.data_content_type != new.data_content_type or len(_class_names([old, new])) > 1
             ]
             self._serializers[new.type_name] = (new, *others)
+            if others and len(classes := _class_names([new, *others])) > 1:
+                self._clashes[new.type_name] = classes
 
     def encode(self, message: Any) -> bytes:
         """Encode a message of a registered type, or None."""
@@ -148,19 +151,19 @@ class Codec:
             return pack_plain(None)
         if isinstance(message, UnknownPayload):
             return pack_plain([message.type_name, message.data_content_type, message.payload])
-        name = type(message).__name__
         if (serializer := self._serializer_of(message)) is None:
+            name = type(message).__name__
             raise SerializationError(
                 f"The message type {name} is not registered: annotate a handler with it, or add a serializer"
             )
-        return pack_plain([name, serializer.data_content_type, serializer.serialize(message)])
+        return _framed(message, serializer)
 
     def decode(self, data: bytes) -> Any:
         """Decode a message. One of an unregistered type comes back as an `UnknownPayload`."""
-        return self._decode(data, whole=False)
+        return self._decode(unpack_plain(data), whole=False)
 
-    def _decode(self, data: bytes, *, whole: bool) -> Any:
-        match unpack_plain(data):
+    def _decode(self, frame: Any, *, whole: bool) -> Any:
+        match frame:
             case None:
                 return None
             case [str(name), str(content_type), bytes(payload), *optional]:
@@ -174,22 +177,30 @@ class Codec:
         raise SerializationError("Cannot decode the data: it is not an encoded message")
 
     def _serializer_of(self, message: Any) -> MessageSerializer[Any] | None:
-        candidates = self._named(type(message).__name__)
-        return next((each for each in candidates if isinstance(message, getattr(each, "cls", object))), None)
+        for each in self._named(type(message).__name__):
+            if isinstance(message, getattr(each, "cls", object)):
+                return each
+        return None
 
     def _named(self, name: str) -> tuple[MessageSerializer[Any], ...]:
         # A clash is harmless until a message has to be encoded, so registering does not refuse it.
-        serializers = self._serializers.get(name, ())
-        if len(serializers) > 1 and len(classes := _class_names(serializers)) > 1:
+        if classes := self._clashes.get(name):
             raise SerializationError(f"The type name {name} is ambiguous: {' and '.join(sorted(classes))}")
-        return serializers
+        return self._serializers.get(name, ())
+
+
+def _framed(message: Any, serializer: MessageSerializer[Any]) -> bytes:
+    return pack_plain([type(message).__name__, serializer.data_content_type, serializer.serialize(message)])
 
 
 def encode_value(codec: Codec, value: Any) -> bytes:
     """A message or a reply. One of a registered type goes under that name, by its serializer."""
     is_plain = type(value) in LEAVES or type(value) in (dict, list, tuple, set, frozenset)
-    if not is_plain and (isinstance(value, UnknownPayload) or codec._serializer_of(value)):
-        return _TYPED + codec.encode(value)
+    if not is_plain:
+        if isinstance(value, UnknownPayload):
+            return _TYPED + codec.encode(value)
+        if serializer := codec._serializer_of(value):
+            return _TYPED + _framed(value, serializer)
     return _PLAIN + pack(value)
 
 
@@ -197,28 +208,37 @@ def decode_value(codec: Codec, body: bytes, *, whole: bool = False) -> Any:
     """With `whole`, a message is refused if its class here would drop a field that was set."""
     if body[:1] == _PLAIN:
         return from_data(unpack_plain(body[1:]), drop_fields=not whole)
-    if body[:1] != _TYPED or not (name := type_name_of(body)):
+    if (frame := _frame_of(body)) is None:
         raise SerializationError("Cannot decode the data: it is not an encoded message")
     try:
-        value = codec._decode(body[1:], whole=whole)
+        value = codec._decode(frame, whole=whole)
     except SerializationError as error:
         raise UnknownShapeError(str(error)) from error
     if isinstance(value, UnknownPayload):
-        raise UnknownShapeError(f"The message type {name} is not registered where it arrived")
+        raise UnknownShapeError(f"The message type {value.type_name} is not registered where it arrived")
     return value
 
 
 def type_name_of(body: bytes) -> str:
     """What an encoded value is, without its class. Empty if it is damaged."""
-    with suppress(SerializationError):
-        match body[:1], unpack_plain(body[1:]):
-            case b"t", [str(name), str(), bytes(), *_]:
-                return name
-            case b"p", dict(node) if TAG in node:
-                return short_name(str(node[TAG]))
-            case b"p", value:
-                return type(value).__name__
-    return ""
+    if body[:1] != _PLAIN:
+        return str(frame[0]) if (frame := _frame_of(body)) else ""
+    try:
+        value = unpack_plain(body[1:])
+    except SerializationError:
+        return ""
+    return short_name(str(value[TAG])) if type(value) is dict and TAG in value else type(value).__name__
+
+
+def _frame_of(body: bytes) -> Sequence[Any] | None:
+    """The type name, content type and payload of a value that a serializer encoded, unless it is damaged."""
+    try:
+        frame = unpack_plain(body[1:]) if body[:1] == _TYPED else None
+    except SerializationError:
+        return None
+    if type(frame) is not list or len(frame) < 3:
+        return None
+    return frame if frame[0] and type(frame[0]) is type(frame[1]) is str and type(frame[2]) is bytes else None
 
 
 def payload_of(body: bytes) -> tuple[str | None, Any]:

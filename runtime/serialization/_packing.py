@@ -4,14 +4,18 @@ Plain data is JSON's types, bytes, tuples, sets, dates, times, decimals and UUID
 into it.
 """
 
+import gc
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from functools import cache
+from itertools import compress
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from .._errors import SerializationError
+from ._sets import in_order
 
 MAX_BYTES = 64 * 2**20
 
@@ -52,43 +56,105 @@ _SCALARS: dict[int, tuple[type, Callable[[Any], str], Callable[[str], Any]]] = {
 _CODES = {kind: code for code, (kind, *_) in _SCALARS.items()} | {v: k for k, v in _COLLECTIONS.items()}
 
 LEAVES = frozenset({str, bytes, float, bool, type(None), *(kind for kind, *_ in _SCALARS.values())})
+_CONTAINERS = frozenset({dict, list, *_COLLECTIONS.values()})
+_PLAIN = LEAVES | _CONTAINERS
+_LISTABLE = _CONTAINERS | {str, bytes, int, float, bool, type(None)}
+"""For these the garbage collector lists what they hold, less keys that are text, and nothing else."""
+_SHALLOW, _WIDE = 8, 2**22  # levels, and objects in a level
 
 
 def pack_plain(data: Any) -> bytes:
-    import msgpack
+    return _pack(data, _extend)
 
-    try:
-        packed: bytes = msgpack.packb(data, default=_extend, strict_types=True, buf_size=1024)
-    except (ValueError, TypeError) as error:
-        raise SerializationError(f"Cannot encode the value: {error}") from error
-    _check_size(packed)
-    return packed
+
+def pack_in_order(data: Any) -> bytes:
+    """As `pack_plain`, but equal sets give the same bytes."""
+    return _pack(data, _extend_in_order)
+
+
+def is_plain(value: Any, depth: int) -> bool:
+    """Whether it has only plain data's types. Raises `RecursionError` if they go `depth` deep.
+
+    msgpack can't tell: it takes a bytearray for bytes, and writes a cycle out hundreds of times before it
+    gives up. So the garbage collector lists the value a level at a time, which takes no loop in Python.
+    """
+    level = [value]
+    for number in range(depth + 1):
+        kinds = set(map(type, level))
+        if kinds <= LEAVES:
+            return True
+        if not kinds <= _PLAIN:
+            return False
+        if not kinds <= _LISTABLE:
+            level = list(compress(level, map(_CONTAINERS.__contains__, map(type, level))))
+        # A cycle would multiply at each level. Dropping repeats is slow, so most values are spared it.
+        if number > _SHALLOW or sum(map(len, filter(gc.is_tracked, level))) > _WIDE:
+            level = list(dict(zip(map(id, level), level, strict=True)).values())
+        level = gc.get_referents(*level)
+    raise RecursionError
 
 
 def unpack_plain(packed: bytes) -> Any:
-    import msgpack
-
-    _check_size(packed)
+    if len(packed) > MAX_BYTES:
+        raise _too_large(packed)
     try:
-        return msgpack.unpackb(packed, ext_hook=_scalar, list_hook=_collection, strict_map_key=False)
+        return _msgpack().unpackb(packed, ext_hook=_scalar, list_hook=_collection, strict_map_key=False)
     except (ValueError, TypeError, ArithmeticError, LookupError, OSError) as error:
         raise SerializationError(f"Cannot decode the data: {str(error) or type(error).__name__}") from error
 
 
-def _check_size(packed: bytes) -> None:
+def has_plain_zone(moment: datetime | time) -> bool:
+    zone = moment.tzinfo
+    return zone is None or type(zone) is timezone or (type(zone) is ZoneInfo and bool(zone.key))
+
+
+@cache
+def _msgpack() -> Any:
+    """Loaded at its first use, which a program that stores nothing never reaches."""
+    import msgpack
+
+    return msgpack
+
+
+def _pack(data: Any, extend: Callable[[Any], Any]) -> bytes:
+    try:
+        packed: bytes = _msgpack().Packer(default=extend, strict_types=True, buf_size=1024).pack(data)
+    except (ValueError, TypeError) as error:
+        raise SerializationError(f"Cannot encode the value: {error}") from error
     if len(packed) > MAX_BYTES:
-        raise SerializationError(f"{len(packed):,} bytes is over the limit of {MAX_BYTES:,}")
+        raise _too_large(packed)
+    return packed
+
+
+def _too_large(packed: bytes) -> SerializationError:
+    return SerializationError(f"{len(packed):,} bytes is over the limit of {MAX_BYTES:,}")
+
+
+@cache
+def _head(code: int) -> Any:
+    return _msgpack().ExtType(code, b"")
 
 
 def _extend(value: Any) -> Any:
-    from msgpack import ExtType
-
-    code = _CODES.get(type(value))
+    kind = type(value)
+    code = _CODES.get(kind)
     if code is None:
-        raise TypeError(f"{type(value).__qualname__} is not plain data")
+        raise TypeError(f"{kind.__qualname__} is not plain data")
     if code in _COLLECTIONS:
-        return [ExtType(code, b""), *value]
-    return ExtType(code, _SCALARS[code][1](value).encode())
+        return [_head(code), *value]
+    # Its constructor's checks cost more than the rest of this function.
+    return tuple.__new__(_msgpack().ExtType, (code, _SCALARS[code][1](value).encode()))
+
+
+def _extend_in_order(value: Any) -> Any:
+    kind = type(value)
+    if kind is tuple:
+        return [_head(_CODES[kind]), *value]
+    if kind is set or kind is frozenset:
+        return in_order(_head(_CODES[kind]), value, pack_in_order)
+    if (kind is datetime or kind is time) and not has_plain_zone(value):
+        raise TypeError("its time zone is not plain data")
+    return _extend(value)
 
 
 class _Marker(int):

@@ -16,7 +16,6 @@ from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from .._errors import SerializationError
 from ._classes import (
@@ -31,13 +30,17 @@ from ._classes import (
     set_attributes,
     short_name,
 )
-from ._packing import LEAVES, pack_plain, unpack_plain
+from ._packing import LEAVES, has_plain_zone, is_plain, pack_in_order, pack_plain, unpack_plain
 
 MAX_DEPTH = 100
 TAG = "$greenroom"
 
+_PACKED_TAG = TAG.encode()
 _AS_THEY_ARE = LEAVES - {datetime, time}
+_CONTAINERS = {dict, list, tuple, set, frozenset}
+_MANY = 32  # members, from which it pays to ask whether a container is plain data throughout
 _SEQUENCES = {name_of(kind): kind for kind in (set, frozenset, deque, bytearray)}
+_DEQUE = name_of(deque)
 _MAPPINGS = {name_of(kind): kind for kind in (dict, Counter, OrderedDict, defaultdict)}
 _UNORDERED = {name_of(kind) for kind in (set, frozenset, dict, Counter, defaultdict)}
 _FACTORIES = {
@@ -60,7 +63,27 @@ class Unloaded(dict[str, Any]):
 
 def pack(value: Any) -> bytes:
     """Encode a value, or raise `SerializationError` if it would not come back as it is."""
-    return pack_plain(to_data(value))
+    if type(value) in _AS_THEY_ARE:
+        return pack_plain(value)
+    try:
+        if type(value) in _CONTAINERS and (packed := _pack_as_it_is(value, MAX_DEPTH)):
+            return packed
+        data = _written(_PackingWriter(hide_secrets=False), value, ())
+    except RecursionError:
+        data = to_data(value)  # which names the path that is too deep
+    return pack_in_order(data)
+
+
+def _pack_as_it_is(value: Any, depth: int) -> bytes | None:
+    """None if it needs a `_Writer`, to make a node or to say what is wrong."""
+    try:
+        if not is_plain(value, depth):
+            return None
+        packed = pack_in_order(value)
+    except SerializationError:
+        return None
+    # A mapping with the key `TAG` would be read as a node. The search for one byte is far the faster.
+    return None if _PACKED_TAG[0] in packed and _PACKED_TAG in packed else packed
 
 
 def unpack(data: bytes) -> Any:
@@ -75,8 +98,12 @@ def unpack_to_show(data: bytes) -> Any:
 
 def to_data(value: Any, hints: Hints = (), *, hide_secrets: bool = False) -> Any:
     """A copy of `value` as plain data. `hints` are the classes that its reader's annotation will name."""
+    return _written(_Writer(hide_secrets), value, hints)
+
+
+def _written(writer: "_Writer", value: Any, hints: Hints) -> Any:
     try:
-        return _Writer(hide_secrets).write(value, hints, MAX_DEPTH)
+        return writer.write(value, hints, MAX_DEPTH)
     except _Refusal as refusal:
         steps = refusal.path[::-1]
         path = "".join(steps) if len(steps) <= 12 else f"{''.join(steps[:12])}..."
@@ -89,6 +116,8 @@ def from_data(data: Any, hints: Hints = (), *, drop_fields: bool = False, to_sho
 
     With `drop_fields`, a field that a class lacks is left out. `to_show` gives `Unloaded` for such an object.
     """
+    if type(data) in LEAVES:
+        return data
     try:
         return _Reader(drop_fields, to_show).read(data, hints, MAX_DEPTH)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -254,7 +283,7 @@ class _Writer:
         fields = layout.fields
         if isinstance(value, tuple):
             attributes = dict(zip(fields, value, strict=True))
-        elif is_model(kind):
+        elif not layout.is_dataclass:
             attributes = vars(value)
             for key, slot in _PYDANTIC_SLOTS.items():
                 if (members := getattr(value, slot, None)) is not None:
@@ -266,7 +295,7 @@ class _Writer:
             attributes.pop("__orig_class__", None)  # which `Box[int](...)` sets
         if layout.caches:
             attributes = {name: item for name, item in attributes.items() if name not in layout.caches}
-        if defaults := [name for name, each in fields.items() if each.is_default(attributes.get(name, ...))]:
+        if defaults := [name for name, each in layout.optional if each.is_default(attributes.get(name, ...))]:
             node["defaults"] = defaults
         node["shape"] = layout.shape
         node["value"] = self._members(attributes, _field_hints(kind, hints), ".{}", depth)
@@ -278,6 +307,19 @@ class _Writer:
             raise _Refusal(f"two classes in it have the name {name}.", is_final=True)
         # Where the annotation leaves no choice, a reader may go by its own, as after a class was renamed.
         return {TAG: name, "declared": True} if hints == (kind,) else {TAG: name}
+
+
+class _PackingWriter(_Writer):
+    """For data that is packed at once, and so may share the large plain parts of the value."""
+
+    def write(self, value: Any, hints: Hints, depth: int) -> Any:
+        kind = type(value)
+        if kind in _CONTAINERS and len(value) >= _MANY and _pack_as_it_is(value, depth):
+            return value
+        data = _Writer.write(self, value, hints, depth)
+        if type(data) is dict and (kind is set or kind is frozenset):
+            data["value"].sort(key=pack_in_order)
+        return data
 
 
 class _Reader:
@@ -315,7 +357,7 @@ class _Reader:
             for key, item in content:
                 mapping[self._key(key, hints, depth)] = self.read(item, hints, depth)
             return mapping
-        if name == name_of(deque):
+        if name == _DEQUE:
             return deque((self.read(item, hints, depth) for item in content), node["maxlen"])
         if name in _SEQUENCES:
             return _SEQUENCES[name](self._key(item, hints, depth) for item in content)
@@ -352,7 +394,13 @@ class _Reader:
 
     def _record(self, node: dict[str, Any], cls: Any, hints: Hints, depth: int) -> Any:
         layout, hints_for = layout_of(cls), _field_hints(cls, hints)
-        values = {name: self.read(item, hints_for(name), depth) for name, item in node["value"].items()}
+        values = {
+            name: item if type(item) in LEAVES else self.read(item, hints_for(name), depth)
+            for name, item in node["value"].items()
+        }
+        if layout.is_dataclass and node["shape"] == layout.shape:
+            set_attributes(record := object.__new__(cls), values, layout.slots)
+            return record
         given = values.keys() - node.get("unset", ())
         members = {slot: self.read(node.get(key), (), depth) for key, slot in _PYDANTIC_SLOTS.items()}
         if node["shape"] != layout.shape:
@@ -418,9 +466,9 @@ def _unloaded(node: dict[str, Any], problem: str) -> Unloaded:
 
 
 def _moment(value: Any) -> Any:
-    zone = value.tzinfo
-    if zone is None or type(zone) is timezone or (type(zone) is ZoneInfo and zone.key):
+    if has_plain_zone(value):
         return value
+    zone = value.tzinfo
     if (offset := zone.utcoffset(None)) is not None:  # a fixed offset, such as pydantic parses
         return value.replace(tzinfo=timezone(offset))
     raise _Refusal(f"its time zone is a {type(zone).__qualname__}. Use a ZoneInfo.", is_final=True)

@@ -4,6 +4,7 @@ import hashlib
 from typing import TYPE_CHECKING
 
 from greenroom.runtime import pack, unpack
+from greenroom.runtime._internal import pack_plain, to_data
 
 from .._errors import ReplayError
 from .._snapshot import thaw
@@ -61,4 +62,5 @@ class _PositionalSteps(HandlerSteps):
 def _fingerprint(call: Call) -> bytes:
     # A model's reply stands even if the prompt has changed, as in a conversation.
     input = None if call.kind == "model" else thaw(call.input)
-    return hashlib.sha256(pack([call.kind, call.name, input])).digest()
+    # `pack` would sort a set, which the release did not.
+    return hashlib.sha256(pack_plain(to_data([call.kind, call.name, input]))).digest()
