@@ -1,16 +1,17 @@
 """A durable actor's state as a whole copy and the patches since, so that a message writes what it changed."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
 
 from greenroom.runtime import SerializationError
 from greenroom.runtime._internal import pack_plain, unpack_plain
 
-from .._patch import apply, diff
+from ..legacy._actor_states import with_path_patches
+from ._splices import Splice, apply_splices, find_splices
 
 _SMALL = 1_024  # bytes of a state that is always written whole
 _ROW_BYTES = 100  # about what a row costs besides its data
+_MARK = b"\xc1"  # starts a patch. msgpack never uses this byte, so no earlier release's patch starts with it
+_VERSION = 1
 
 
 class StoredState:
@@ -20,33 +21,38 @@ class StoredState:
         self.data = rows[0] if rows else None
         self._rows = len(rows)
         self._patch_bytes = sum(len(row) + _ROW_BYTES for row in rows[1:])
-        self._value: Any = None  # `data`, unpacked
+        self._is_exact = True
+        """Whether every process loads these very bytes, which a patch relies on."""
         if len(rows) > 1:
-            self._value = unpack_plain(rows[0])
-            for row in rows[1:]:
-                apply(self._value, unpack_plain(row))
-            self.data = pack_plain(self._value)
+            self._is_exact = rows[1].startswith(_MARK)
+            self.data = (_patched if self._is_exact else with_path_patches)(rows[0], rows[1:])
 
     def change(self, data: bytes, *, whole: bool = False) -> tuple[int, bytes]:
         """Take on a new state. Returns the row to write: a patch, or at position 0 the whole."""
-        patch = None
-        if not whole and self.data is not None and len(data) > _SMALL:
-            with suppress(SerializationError):  # a patch is nested deeper than its state
-                patch = self._patch_to(self.data, data)
-        self.data = data
-        if patch is None or self._patch_bytes + len(patch) + _ROW_BYTES > len(data):
-            self._rows, self._patch_bytes, self._value = 1, 0, None
-            return 0, data
-        self._rows += 1
-        self._patch_bytes += len(patch) + _ROW_BYTES
-        return self._rows - 1, patch
+        old, self.data = self.data, data
+        if not whole and old is not None and self._is_exact and len(data) > _SMALL:
+            splices = find_splices(old, data)
+            room = len(data) - self._patch_bytes - _ROW_BYTES
+            if sum(len(added) for _, _, added in splices) < room - _ROW_BYTES:
+                patch = _MARK + pack_plain([_VERSION, len(old), *map(list, splices)])
+                if len(patch) <= room:
+                    self._rows += 1
+                    self._patch_bytes += len(patch) + _ROW_BYTES
+                    return self._rows - 1, patch
+        self._rows, self._patch_bytes, self._is_exact = 1, 0, True
+        return 0, data
 
-    def _patch_to(self, old: bytes, data: bytes) -> bytes | None:
-        before, after = self._value or unpack_plain(old), unpack_plain(data)
-        if type(before) is not dict or type(after) is not dict:
-            return None
-        patch = pack_plain(list(diff(before, after)))
-        self._value = apply(before, unpack_plain(patch))
-        # A diff takes equal values for the same, though 1.0 is not 1.00. A set may only be in another order.
-        patched = pack_plain(self._value)
-        return patch if patched == data or patched == pack_plain(after) else None
+
+def _patched(whole: bytes, rows: Sequence[bytes]) -> bytes:
+    try:
+        return apply_splices(whole, map(_read_patch, rows))
+    except (IndexError, TypeError, ValueError) as error:
+        raise SerializationError(f"Cannot decode the stored state: {error}") from error
+
+
+def _read_patch(row: bytes) -> tuple[int, list[Splice]]:
+    version, *content = unpack_plain(row[len(_MARK) :])
+    if version != _VERSION:
+        raise ValueError(f"it has a patch of version {version}, which needs a newer release of greenroom")
+    length, *splices = content
+    return length, splices
