@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin/python
+NEED_SERVERS := backlog cluster durable hosted hot-actor processes stored
 
 # Tests start many processes, which would each compile every library afresh.
 unexport PYTHONDONTWRITEBYTECODE
@@ -42,9 +43,10 @@ chaos: .venv/.dev
 	sh tests/install_programs.sh
 	GREENROOM_CHAOS=full $(BIN)/pytest -s tests/state/test_second_run.py tests/teams/test_simulation.py tests/runtime/cluster/test_chaos.py tests/runtime/durable/test_money.py
 
-bench: .venv/.dev .venv-peers/.installed
-	$(if $(filter cluster durable stored,$(or $(ONLY),cluster)),sh tests/install_programs.sh)
-	$(BIN)/python benchmarks/speed/run.py $(PEERS) $(ONLY)
+# ONLY names some benches. They are only printed, unless WRITE=1 puts their rows in docs/performance.md.
+bench: .venv/.dev .venv-peers/.installed $(if $(filter durable,$(or $(ONLY),durable)),.venv-peers/.restate)
+	$(if $(filter $(NEED_SERVERS),$(or $(ONLY),cluster)),sh tests/install_programs.sh)
+	$(BIN)/python benchmarks/speed/run.py $(PEERS) $(ONLY) $(if $(WRITE),--write)
 
 compare: .venv/.dev .venv-peers/.installed
 	$(BIN)/python benchmarks/compare/run.py $(PEERS)
@@ -52,6 +54,13 @@ compare: .venv/.dev .venv-peers/.installed
 .venv-peers/.installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS) -m pip install --quiet --requirement $<
+	@touch $@
+
+# Its makers publish Restate's server on npm. Its only install script reports the install to a third party.
+.venv-peers/.restate: | .venv-peers/.installed
+	command -v npm >/dev/null || sh tests/install_programs.sh
+	npm install --prefix .venv-peers --no-save --no-package-lock --ignore-scripts --no-audit --no-fund \
+		--loglevel error @restatedev/restate-server@1.8.1
 	@touch $@
 
 $(BIN)/python:

@@ -8,12 +8,13 @@ import time
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 
 import asyncpg
 from meters import expect, messages_a_second
 
-from greenroom.runtime import AgentId, LocalRuntime, MessageContext, RoutedAgent, rpc
+from greenroom.runtime import AgentId, LocalRuntime, MessageContext, RoutedAgent, message_handler, rpc
 from greenroom.state import open_store, step
 
 _FOLDER = tempfile.TemporaryDirectory()
@@ -26,6 +27,11 @@ class Add:
     amount: int
 
 
+@dataclass
+class Count:
+    """Adds 1, with no step."""
+
+
 async def check(amount):
     return amount
 
@@ -33,10 +39,17 @@ async def check(amount):
 class Counter(RoutedAgent):
     durable = True
     total = 0
+    counted = 0  # by all the actors of this process
 
     @rpc
     async def add(self, message: Add, ctx: MessageContext) -> int:
         self.total += await step("check", check, message.amount)
+        return self.total
+
+    @message_handler
+    async def count(self, message: Count, ctx: MessageContext) -> int:
+        Counter.counted += 1
+        self.total += 1
         return self.total
 
     async def save_state(self):
@@ -46,15 +59,27 @@ class Counter(RoutedAgent):
         self.total = state["total"]
 
 
+def places():
+    return {"sqlite": f"{_FOLDER.name}/actors.db", "postgres": os.environ.get("POSTGRES")}
+
+
 @asynccontextmanager
-async def counters(location):
-    async with open_store(location) as store, LocalRuntime(store=store) as runtime:
+async def counters(location, **options):
+    async with open_store(location) as store, LocalRuntime(store=store, **options) as runtime:
         await Counter.register(runtime, "counter", Counter)
         yield runtime
 
 
-async def messages(to_one, to_each):
-    async with counters(os.environ["POSTGRES"]) as runtime:
+async def on_sqlite(to_one, to_each):
+    return await messages(places()["sqlite"], to_one, to_each)
+
+
+async def on_postgres(to_one, to_each):
+    return await messages(places()["postgres"], to_one, to_each)
+
+
+async def messages(location, to_one, to_each):
+    async with counters(location) as runtime:
 
         def add(key):
             return runtime.send_message(Add(1), AgentId("counter", key))
@@ -65,10 +90,32 @@ async def messages(to_one, to_each):
         }
 
 
+async def hot_actor(alone, each):
+    """One actor's messages a second, with no step, from one caller and from 50."""
+    figures = {}
+    for name, location in places().items():
+        async with counters(location) as runtime:
+            figures[f"{name}_one"] = await shared_rate(runtime, 1, alone)
+            figures[f"{name}_fifty"] = await shared_rate(runtime, 50, each)
+    return figures
+
+
+async def shared_rate(runtime, callers, each):
+    async def caller():
+        return [await runtime.send_message(Count(), id) for _ in range(each)]
+
+    first = await runtime.send_message(Count(), id := AgentId("counter", "hot")) + 1
+    start = time.perf_counter()
+    totals = await asyncio.gather(*(caller() for _ in range(callers)))
+    seconds = time.perf_counter() - start
+    expect(sorted(chain(*totals)), list(range(first, first + callers * each)))
+    return callers * each / seconds
+
+
 async def large_store(actors):
     """Start-up and idling, on a store of so many actors, of which a tenth have a schedule."""
     figures = {}
-    for name, location in ("sqlite", f"{_FOLDER.name}/actors.db"), ("postgres", os.environ["POSTGRES"]):
+    for name, location in places().items():
         if location not in _filled:
             await fill(location, actors)
         id = AgentId("counter", str(actors - 1))
@@ -94,7 +141,8 @@ async def fill(location, actors):
         f"WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {actors - 1})"
     )
     script = "".join(
-        f"{numbers} INSERT INTO {table} SELECT 'counter.' || n, {columns}, store_version "
+        f"{numbers} INSERT INTO {table} (actor, {columns}, store_version) "
+        f"SELECT 'counter.' || n, {columns}, store_version "
         f"FROM numbers, (SELECT * FROM {table} LIMIT 1) AS first;"
         for table, columns in (
             ("greenroom_durable_actors", "epoch, commits, last_commits"),

@@ -1,11 +1,14 @@
-"""What a hosted conversation costs as it, and its store, grow."""
+"""What a hosted conversation costs beside an open one, and as it and its store grow."""
 
 import sqlite3
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 from meters import Cpu, expect, random_texts
+from on_durable import places
 from on_teams import Script
 
 from greenroom.agents import AssistantAgent
@@ -48,6 +51,57 @@ async def requests(turns):
                 ticket = await host.wait(id)
         expect(ticket.turns, turns + REQUESTS + 1)
     return {"status": status.microseconds_each(REQUESTS), "message": message.microseconds_each(REQUESTS)}
+
+
+async def hosted_and_open():
+    """This process's CPU for a message, in ms: in conversations of up to 6 turns, and in one of 50 to 100."""
+    figures = {}
+    for name, location in places().items():
+        async with open_store(location) as store:
+            for length, sizes in ("short", (8, 1, 5)), ("long", (1, 50, 50)):
+                figures[f"{name}_{length}_open"] = await open_messages(store, *sizes)
+                figures[f"{name}_{length}"] = await hosted_messages(store, *sizes)
+    return figures
+
+
+def clerk():
+    agent = AssistantAgent(
+        "clerk", Script(repeat("x" * 500)), model_context=BufferedChatCompletionContext(10)
+    )
+    return RoundRobinGroupChat([agent], max_turns=1)
+
+
+async def open_messages(store, conversations, before, timed):
+    seconds = 0
+    for _ in range(conversations):
+        async with Conversation(clerk(), store, uuid4().hex) as chat:
+            for _ in range(before):
+                await chat.run(task="One more.")
+            with Cpu() as cpu:
+                for _ in range(timed):
+                    await chat.run(task="One more.")
+            expect(chat.turns, before + timed)
+        seconds += cpu.seconds
+    return seconds / (conversations * timed) * 1e3
+
+
+async def hosted_messages(store, conversations, before, timed):
+    async def say(id):
+        await host.send(id, "One more.", team="clerk")
+        return await host.wait(id)
+
+    seconds = 0
+    async with LocalRuntime(store=store) as runtime:
+        host = await TeamHost.register(runtime, {"clerk": clerk})
+        for id in [uuid4().hex for _ in range(conversations)]:
+            for _ in range(before):
+                await say(id)
+            with Cpu() as cpu:
+                for _ in range(timed):
+                    ticket = await say(id)
+            expect(ticket.turns, before + timed)
+            seconds += cpu.seconds
+    return seconds / (conversations * timed) * 1e3
 
 
 async def newest_page(count):

@@ -9,9 +9,10 @@ from html import escape
 from pathlib import Path
 
 import psutil
-from table import FLAT, US, Flat, Limit
+from table import BENCHES, FLAT, NOTES, PEERS, RELEASE, US, Flat, Limit, Ratio
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
+MARKER, MISS = "<!-- make bench -->", ": **missed**"
 INK, MET, MISSED, PLAIN = "#1f2328", "#2a7f62", "#c2571a", "#8c959f"
 
 
@@ -27,8 +28,18 @@ class Line:
     goal: float | None = None
 
     def markdown(self):
-        target = f"{self.target}: **missed**" if self.missed else self.target
+        target = self.target + MISS if self.missed else self.target
         return f"| {' | '.join([f'`{self.bench}`', self.title, *self.figures, target])} |"
+
+    @classmethod
+    def from_markdown(cls, text):
+        bench, title, *figures, target = (cell.strip() for cell in text.strip("|").split("|"))
+        line = cls(bench.strip("`"), title, figures, target.removesuffix(MISS), target.endswith(MISS))
+        if len(figures) > 1:
+            line.peer = next(peer for peer in (*PEERS, RELEASE) if figures[1].startswith(peer))
+            line.ratio = float(figures[2].removesuffix("x").replace(",", ""))
+            line.goal = float(line.target[:-1]) if re.fullmatch(r"[\d.]+x", line.target) else None
+        return line
 
 
 def amount(value, unit=""):
@@ -48,11 +59,20 @@ def lines_of(bench, row, figures):
         small, large = found["small"], found["large"]
         both = f"{amount(small)} and {amount(large, row.unit)}"
         yield Line(bench, row.title, [both], "flat", large > FLAT * small)
+    elif isinstance(row, Ratio):
+        ours, base = found[row.side], figures[row.base_side][row.base]
+        both = f"{amount(ours)} and {amount(base, row.unit)}: {amount(ratio := ours / base)}x"
+        both = "never arrived" if math.isinf(ours) else both
+        bound, missed = ("least", ratio < row.target) if row.more_is_better else ("most", ratio > row.target)
+        yield Line(bench, row.title, [both], f"at {bound} {row.target}x", missed)
     else:
         for peer, goal in row.targets.items():
+            if peer not in figures:  # it was skipped
+                continue
             ours, theirs = found[US], figures[peer][row.peers_figure or row.figure]
             ratio = ours / theirs if row.more_is_better else theirs / ours
-            cells = [amount(ours, row.unit), f"{peer} {amount(theirs, row.unit)}", f"{amount(ratio)}x"]
+            beside = f"{peer} {amount(theirs, row.unit)}{NOTES.get(peer, '')}"
+            cells = [amount(ours, row.unit), beside, f"{amount(ratio)}x"]
             verdict = (f"{goal}x", ratio < goal) if goal else at_most(row, found[US])
             yield Line(bench, row.title, cells, *verdict, peer, ratio, goal)
 
@@ -109,13 +129,18 @@ def chart(lines):
 
 
 def write(lines, loads):
+    """A bench that has no new lines keeps those that the page has."""
+    page, measured = DOCS / "performance.md", {line.bench for line in lines}
+    before, old, after = page.read_text("utf-8").split(MARKER)
+    earlier = [Line.from_markdown(text) for text in old.splitlines() if text.startswith("| `")]
+    if kept := [line for line in earlier if line.bench in BENCHES.keys() - measured]:
+        lines = sorted(kept + lines, key=lambda line: list(BENCHES).index(line.bench))
+        loads = [*loads, *map(float, re.search(r"load average was (\d+\.\d) to (\d+\.\d)", old).groups())]
     compared, alone = [line for line in lines if line.peer], [line for line in lines if not line.peer]
     figures = [
         hardware(loads),
         table(["Bench", "Work", "greenroom", "Peer", "Times better", "Target"], compared),
         table(["Bench", "Work", "greenroom", "Target"], alone),
     ]
-    page = DOCS / "performance.md"
-    before, _, after = page.read_text("utf-8").split(marker := "<!-- make bench -->")
-    page.write_text("\n\n".join([before + marker, *figures, marker + after]), "utf-8")
+    page.write_text("\n\n".join([before + MARKER, *figures, MARKER + after]), "utf-8")
     (DOCS / "images" / "performance.svg").write_text(chart(compared), "utf-8")

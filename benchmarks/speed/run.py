@@ -3,18 +3,22 @@
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import page
-from table import AUTOGEN, BENCHES, PEERS, US
+from table import AUTOGEN, BENCHES, PEERS, RELEASE, RELEASE_COMMIT, US
 
 HERE = Path(__file__).resolve().parent
 # Imports are timed with their bytecode cached, as they are once installed.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+# Restate's server asks GitHub for its latest release as it starts, and has no setting to stop that.
+LOOPBACK_ONLY = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
 
 
 def interleave(bench, peers_python):
@@ -28,6 +32,16 @@ def interleave(bench, peers_python):
                 *workload.split(),
             ]
             environment = {**ENVIRONMENT, "POSTGRES": postgres.new_database()} if postgres else ENVIRONMENT
+            if side == "Restate":
+                if not shutil.which("bwrap") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
+                    print("Skipping Restate: it needs bubblewrap, to keep it on loopback.", file=sys.stderr)
+                    continue
+                command = LOOPBACK_ONLY + command
+            if side == RELEASE:
+                if not (source := released_source(stack.enter_context(TemporaryDirectory()))):
+                    print(f"Skipping {RELEASE}: this copy's history lacks {RELEASE_COMMIT}.", file=sys.stderr)
+                    continue
+                environment = {**environment, "PYTHONPATH": source}
             workers[side] = stack.enter_context(
                 subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             )
@@ -37,6 +51,18 @@ def interleave(bench, peers_python):
         side: {name: statistics.median(each[side][name] for each in rounds) for name in figures}
         for side, figures in rounds[0].items()
     }
+
+
+def released_source(folder):
+    """Unpack the release into `folder`. Gives the path to import it from, or None if git does not have it."""
+    try:
+        archive = subprocess.run(
+            ["git", "archive", RELEASE_COMMIT], cwd=HERE.parents[1], capture_output=True, check=True
+        )
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        return None
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return str(Path(folder, "src"))
 
 
 def start_postgres():
@@ -49,7 +75,7 @@ def start_postgres():
 def ask(worker):
     worker.stdin.write(b"\n")
     worker.stdin.flush()
-    return json.loads(worker.stdout.readline() or sys.exit(f"{worker.args[2]} failed"))
+    return json.loads(worker.stdout.readline() or sys.exit(f"{' '.join(map(str, worker.args))} failed"))
 
 
 def run_script(name, *arguments):
@@ -80,6 +106,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="an interpreter that has benchmarks/peers.txt, and not greenroom")
     parser.add_argument("names", nargs="*", help=f"print only these benches: {', '.join(BENCHES)}")
+    parser.add_argument("--write", action="store_true", help="also put the named benches' rows on the page")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHES):
         parser.error(f"There is no bench {', '.join(sorted(unknown))}. Choose from {', '.join(BENCHES)}.")
@@ -92,7 +119,7 @@ def main():
             for line in page.lines_of(name, row, figures):
                 print(line.markdown(), flush=True)
                 lines.append(line)
-    if not options.names:
+    if options.write or not options.names:
         page.write(lines, loads)
 
 

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 
 US, AUTOGEN = "greenroom", "AutoGen"
-PEERS = {AUTOGEN, "DBOS", "LangGraph", "pykka", "xoscar"}
+PEERS = {AUTOGEN, "DBOS", "LangGraph", "pykka", "Restate", "xoscar"}
+RELEASE, RELEASE_COMMIT = "greenroom 0.2.0", "06114ee"
+NOTES = {"Restate": " (its callers pay for HTTP)"}
+STORES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
 FLAT = 1.25  # the most that a cost may grow and still count as the same
 
 
@@ -41,14 +44,34 @@ class Flat:
 
 
 @dataclass
+class Ratio:
+    """A figure of greenroom's, as a multiple of the figure `base`."""
+
+    title: str
+    figure: str
+    base: str
+    unit: str
+    target: float
+    more_is_better: bool = False
+    side: str = US
+    base_side: str = US
+
+
+@dataclass
 class Bench:
     """`sides` gives the workload of each process. The first of several rounds is a warm-up."""
 
-    rows: list[Versus | Limit | Flat]
+    rows: list[Versus | Limit | Flat | Ratio]
     sides: dict[str, str] = field(default_factory=dict)
     rounds: int = 8
     needs_postgres: bool = False
 
+
+BACKLOGS = {
+    f"{store}{', analyzed while empty' * analyzed}": (name, analyzed)
+    for name, store in STORES.items()
+    for analyzed in (0, 1)
+}
 
 BENCHES = {
     "request": Bench(
@@ -129,12 +152,115 @@ BENCHES = {
     ),
     "durable": Bench(
         [
-            Versus("A durable message with a step, one actor", "one", "a second", {"DBOS": 5}, True),
-            Versus("A durable message with a step, 100 actors", "hundred", "a second", {"DBOS": 20}, True),
+            Versus(f"A durable message with a step, {actors}", figure, "a second", targets, True)
+            for actors, figure, targets in (
+                ("one actor", "one", {"Restate": 3.5, "DBOS": 6}),
+                ("100 actors", "hundred", {"Restate": 5, "DBOS": 28}),
+            )
         ],
-        {US: "on_durable.messages 500 30", "DBOS": "on_dbos.messages 100 3"},
+        {
+            US: "on_durable.on_postgres 500 30",
+            "Restate": "on_restate.messages 150 10",
+            "DBOS": "on_dbos.messages 100 3",
+        },
         rounds=4,
         needs_postgres=True,
+    ),
+    "durable-sqlite": Bench(
+        [
+            Versus("A message with a step on SQLite, one actor", "one", "a second", {RELEASE: 2}, True),
+            Versus("A message with a step on SQLite, 100 actors", "hundred", "a second", {RELEASE: 3}, True),
+        ],
+        {US: "on_durable.on_sqlite 400 20", RELEASE: "on_durable.on_sqlite 400 20"},
+        rounds=4,
+    ),
+    "hot-actor": Bench(
+        [
+            Ratio(
+                f"50 callers and one caller on one actor, {store}",
+                f"{name}_fifty",
+                f"{name}_one",
+                "a second",
+                4,
+                True,
+            )
+            for name, store in STORES.items()
+        ],
+        {US: "on_durable.hot_actor 300 25"},
+        rounds=4,
+        needs_postgres=True,
+    ),
+    "backlog": Bench(
+        [
+            row
+            for side, (name, _) in BACKLOGS.items()
+            for row in (
+                Ratio(
+                    f"A backlog over 50,000 actors, and 100 busy ones, {side}",
+                    "rate",
+                    name,
+                    "a second",
+                    0.5,
+                    True,
+                    side,
+                ),
+                Limit(f"Peak memory growth for that backlog, {side}", "megabytes", "MB", None, side),
+            )
+        ],
+        {
+            US: "on_backlog.busy_actors 50",
+            **{side: f"on_backlog.on_{name} 50000 {analyzed}" for side, (name, analyzed) in BACKLOGS.items()},
+        },
+        rounds=1,
+        needs_postgres=True,
+    ),
+    "hosted": Bench(
+        [
+            Ratio(
+                f"A message, hosted and in an open conversation, {turns}, {store}",
+                f"{name}_{length}",
+                f"{name}_{length}_open",
+                "ms",
+                2,
+            )
+            for name, store in STORES.items()
+            for length, turns in (("short", "turns 2 to 6"), ("long", "turns 51 to 100"))
+        ],
+        {US: "on_host.hosted_and_open"},
+        rounds=4,
+        needs_postgres=True,
+    ),
+    "processes": Bench(
+        [
+            Ratio(f"{work}, and a local request, {store}", f"{name}_{kind}", f"{name}_local", "ms", target)
+            for name, store in STORES.items()
+            for work, kind, target in (
+                ("A request to an actor that another process holds", "remote", 3),
+                ("A publish seen in another process", "publish", 5),
+                ("A hosted event seen in another process", "event", 5),
+            )
+        ],
+        {US: "on_processes.latencies 50 25"},
+        rounds=1,
+        needs_postgres=True,
+    ),
+    "state": Bench(
+        [
+            Ratio(
+                f"{change} of a {size} state, and msgpack alone",
+                kind,
+                f"{kind}_packed",
+                "ms",
+                4,
+                False,
+                size,
+                size,
+            )
+            for size in ("1 MB", "10 MB")
+            for change, kind in (("One field", "rows"), ("One member of a set", "set"))
+        ],
+        {"1 MB": "on_states.one_change 1 10", "10 MB": "on_states.one_change 10 3"},
+        rounds=4,
     ),
     "stored": Bench(
         [
