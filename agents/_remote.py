@@ -62,7 +62,7 @@ class RemoteAgent(BaseChatAgent):
         custom_message_types: Sequence[type[AnyMessage]] = (),
     ) -> None:
         """Take turns for every `RemoteAgent` of this name. `factory` makes an agent for each turn."""
-        host = _SharedHost if isinstance(runtime, LocalRuntime) else _Host
+        host = _SharedHost if _is_in_process(runtime) else _Host
         await host.register(runtime, _type_of(name), partial(host, factory, _knowing(custom_message_types)))
 
     @property
@@ -76,7 +76,7 @@ class RemoteAgent(BaseChatAgent):
         step = Step.begin("step", self.name, lambda: [[each.source, each.to_text()] for each in messages])
         request: dict[str, Any] = {"state": self._state, "messages": [message.dump() for message in messages]}
         request["is_hosted"] = is_hosted()  # a cluster's worker can't see the conversation
-        if not isinstance(self._runtime, LocalRuntime):
+        if not _is_in_process(self._runtime):
             # A cluster's actor takes one turn at a time, and is dropped when it idles.
             key = f"{step.recorder.policy.conversation}/{step.actor}" if step else self._key
             turn = await record(step, partial(self._ask_afar, request, key, cancellation_token), dict, dict)
@@ -156,3 +156,7 @@ def _knowing(kinds: Sequence[type[AnyMessage]]) -> MessageFactory:
 
 async def _drop(message: AnyMessage) -> None:
     """What matters of the stream is in the response too."""
+
+
+def _is_in_process(runtime: AgentRuntime) -> bool:
+    return isinstance(runtime, LocalRuntime) and not runtime._actors.all_are_durable

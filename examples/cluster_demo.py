@@ -114,7 +114,7 @@ def main() -> None:
             shutil.chown(folder, "postgres")
             quietly["user"] = "postgres"
         nats_port, postgres_port = free_port(), free_port()
-        start(stack, nats_server, "-js", "-a", "127.0.0.1", "-p", nats_port, "-sd", ".", **quietly)
+        start(stack, nats_server, "-a", "127.0.0.1", "-p", nats_port, **quietly)
         subprocess.run([initdb, "-D", "data", "-A", "trust", "-U", "demo", "-N"], check=True, **quietly)
         start(
             stack, postgres_server, "-D", "data", "-h", "127.0.0.1", "-p", postgres_port, "-k", "", **quietly

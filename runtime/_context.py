@@ -25,6 +25,9 @@ class MessageContext:
 
     __slots__ = ("_id", "_token", "is_rpc", "sender", "topic_id")
 
+    outlives_envelope = False
+    """Whether the durable engine has the message, so that the end of its envelope makes no dead letter."""
+
     def __init__(
         self,
         sender: AgentId | None,

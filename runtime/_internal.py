@@ -4,12 +4,15 @@ from ._context import watch_cancellation
 from ._errors import exit_as_error
 from ._state_edits import StateEdit, agents_aside
 from ._support._event_loop import (
+    callback_context,
     cancellation,
+    current_loop,
     current_task,
     is_being_cancelled,
     is_cancellation,
     let_others_run,
 )
+from ._support._future import Future
 from ._support._logging import logger
 from ._support._members import implementer
 from ._turns import EffectKey, Outgoing, current_scope, outside_turn, turn_local
@@ -33,13 +36,16 @@ __all__ = [
     "LEAVES",
     "TAG",
     "EffectKey",
+    "Future",
     "Outgoing",
     "StateEdit",
     "UnknownShapeError",
     "adapter_for",
     "agents_aside",
+    "callback_context",
     "cancellation",
     "canonical",
+    "current_loop",
     "current_scope",
     "current_task",
     "decode_value",

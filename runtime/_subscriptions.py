@@ -84,6 +84,15 @@ class DefaultSubscription(TypeSubscription):
         super().__init__(topic_type, agent_type)
 
 
+def stored_form(subscription: Subscription) -> tuple[str, str] | None:
+    """Its pattern and agent type. One of another class has code of its own, which no store can run."""
+    if type(subscription) is TypeSubscription or type(subscription) is DefaultSubscription:
+        return subscription.topic_type, subscription.agent_type
+    if type(subscription) is TypePrefixSubscription:
+        return f"{subscription.topic_type_prefix}*", subscription.agent_type
+    return None
+
+
 class SubscriptionIndex:
     """Routes a topic at a cost that does not depend on how many built-in subscriptions miss it."""
 
@@ -96,6 +105,16 @@ class SubscriptionIndex:
         self._prefixes: dict[int, dict[str, dict[str, None]]] = {}  # the same for each length of prefix
         self._custom: dict[str, Subscription] = {}
         self._forgotten: list[str] = []
+
+    def __getitem__(self, id: str) -> Subscription:
+        self._purge()
+        if id not in self._by_id:
+            raise ValueError(f"No subscription has the id {id!r}")
+        return self._by_id[id]
+
+    def of_type(self, agent_type: str) -> list[Subscription]:
+        self._purge()
+        return [self._by_id[id] for id in self._by_agent.get(agent_type, ())]
 
     def add(self, subscription: Subscription) -> None:
         self._purge()
@@ -112,10 +131,7 @@ class SubscriptionIndex:
         self._by_agent.setdefault(getattr(subscription, "agent_type", None), {})[subscription.id] = None
 
     def remove(self, id: str) -> None:
-        self._purge()
-        if id not in self._by_id:
-            raise ValueError(f"No subscription has the id {id!r}")
-        self._remove(id)
+        self._remove(self[id].id)
 
     def forget(self, agent_type: str) -> None:
         """Drop a type's subscriptions before the index is next used. Safe in a finalizer."""

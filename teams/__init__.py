@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from .conversation.rerun._rerun import rerun
     from .conversation.rerun._result import RerunResult, TurnPair
     from .conversation.rerun._steps import CostCap, CostCapError
-    from .host._actor import STATUS_TOPIC, StatusChanged
     from .host._chats import RetryPolicy
     from .host._errors import InboxFullError, KeyReusedError, TaskRefusedError, UnknownTeamError
     from .host._events import Event, Token
     from .host._host import TeamHost
+    from .host._runner import STATUS_TOPIC, StatusChanged
     from .host._ticket import Ticket
     from .kinds._digraph import DiGraph, DiGraphBuilder, DiGraphEdge, DiGraphNode
     from .kinds._graph_flow import GraphFlow
@@ -39,7 +39,7 @@ else:
         ".conversation._replay",
         ".conversation._check",
         ".conversation._edits",
-        ".host._actor",
+        ".host._runner",
         ".host._chats",
         ".host._errors",
         ".host._events",

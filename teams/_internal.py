@@ -7,14 +7,13 @@ from ._chart import Chart, chart_of, next_speakers
 from .conversation._handoff import as_reply
 from .conversation._redeploy import Upgrade
 from .conversation._saved_thread import members
-from .host._actor import IfBusy
 from .host._events import CURSOR, Event, Token
 from .host._exchanges import Exchange, Exchanges
 from .host._factories import Factories, Factory, call_factory, needs_context
 from .host._host import TeamHost, request_id
-from .host._inbox import actor_of, read_inbox
+from .host._inbox import IfBusy
 from .host._readings import Readings
-from .host._runners import Runners
+from .host._runner import Services
 
 __all__ = [
     "CURSOR",
@@ -27,14 +26,12 @@ __all__ = [
     "IfBusy",
     "Token",
     "Upgrade",
-    "actor_of",
     "as_reply",
     "call_factory",
     "chart_of",
     "members",
     "needs_context",
     "next_speakers",
-    "read_inbox",
     "request_id",
 ]
 
@@ -42,9 +39,10 @@ __all__ = [
 class HostParts(NamedTuple):
     factories: Factories
     readings: Readings
-    runners: Runners
+    services: Services
+    is_running: Callable[[str], bool]
     batches: Callable[[str, str, bool], Awaitable[AsyncGenerator[list[Event], None]]]
 
     @classmethod
     def of(cls, host: TeamHost) -> Self:
-        return cls(host._factories, host._readings, host._runners, host._batches)
+        return cls(host._factories, host._readings, host._services, host._is_running, host._batches)

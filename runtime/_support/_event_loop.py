@@ -74,6 +74,14 @@ async def _log_failure(async_fn: Callable[..., Awaitable[object]], args: tuple[A
         logger.exception("The detached task %r failed", async_fn)
 
 
+def callback_context() -> Context:
+    """An empty context for asyncio's callbacks, in which anyio finds the loop though no task runs."""
+    context = Context()
+    if sniffio := sys.modules.get("sniffio"):  # which anyio asks, if it is installed
+        context.run(sniffio.current_async_library_cvar.set, "asyncio")
+    return context
+
+
 def cancellation() -> BaseException:
     """The exception that a cancelled token raises here. Only trio itself may raise `trio.Cancelled`."""
     return asyncio.CancelledError() if asyncio._get_running_loop() else OperationCancelled()
@@ -202,6 +210,9 @@ class Loop(Protocol):
     def call_soon(self, fn: Callable[[], object]) -> object:
         """Safe on any thread and in a finalizer. Raises RuntimeError if the loop has ended."""
 
+    def call_later(self, fn: Callable[[], object]) -> object:
+        """On the loop's next turn. Only its own thread may call this."""
+
     def call_unless_exiting(self, fn: Callable[[], object]) -> None:
         """Call `fn` shortly, unless the current task was cancelled because the loop is closing."""
 
@@ -223,7 +234,7 @@ class _TrioLoop:
 
         self.checkpoint_if_cancelled = trio.lowlevel.checkpoint_if_cancelled
         self.signal = trio.Event
-        self.call_soon = trio.lowlevel.current_trio_token().run_sync_soon
+        self.call_soon = self.call_later = trio.lowlevel.current_trio_token().run_sync_soon
         self._spawn = trio.lowlevel.spawn_system_task
 
     def is_running(self) -> bool:
@@ -252,6 +263,9 @@ class _AsyncioLoop:
 
     def signal(self) -> Signal:
         return _AsyncioSignal(self._loop)
+
+    def call_later(self, fn: Callable[[], object]) -> None:
+        self._loop.call_soon(fn, context=callback_context())
 
     def call_unless_exiting(self, fn: Callable[[], object]) -> None:
         # asyncio does not say why a task was cancelled, but a closing loop is gone before this is due.

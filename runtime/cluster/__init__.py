@@ -1,7 +1,6 @@
-"""The same actors on many machines: NATS JetStream carries the mail, and PostgreSQL keeps the commits."""
+"""The same actors on many machines: PostgreSQL keeps the mail and the commits, and NATS carries the hints."""
 
-from ..durable._ledger import ClusterStore, Ledger, Steps
-from ._host import WorkerStats
+from .._supervision import RuntimeStats as WorkerStats
 from ._runtime import NatsRuntime
 
-__all__ = ["ClusterStore", "Ledger", "NatsRuntime", "Steps", "WorkerStats"]
+__all__ = ["NatsRuntime", "WorkerStats"]

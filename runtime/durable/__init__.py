@@ -1,1 +1,4 @@
-"""The engine of durable actors, which every runtime shares. Only the way that mail travels is their own."""
+"""The engine under durable actors and hosted conversations: addresses, each with a lease, an inbox and a log.
+
+Read `_storage.py` for the nouns, `_driver.py` for what holding an address means, and then `_actors.py`.
+"""

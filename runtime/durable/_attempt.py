@@ -12,80 +12,205 @@ A try that fails or is cut off may be made again, from the state before it. So t
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
-from dataclasses import dataclass
-from secrets import token_hex
-from typing import Any
+from itertools import count
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import anyio
 
 from .._context import MessageContext, handling, local_envelope, watch_cancellation
-from .._errors import exit_as_error
+from .._errors import UndeliverableException, exit_as_error
 from .._ids import AgentId, TopicId
 from .._protocols import Agent
 from .._schedules import When
 from .._state_edits import undone_on_failure
-from .._support._event_loop import cancellation, in_context, is_cancellation
+from .._support._event_loop import cancellation, detach, in_context, is_cancellation
+from .._support._future import Future
 from .._tracing import context_for_tracing
 from .._turns import current_handler
+from ..local._actor import Actor
+from ..local._mailbox import Envelope
 from ..serialization._codec import decode_value, encode_value
-from ._engine import Engine, Outbox
-from ._history import MessageHistory, Parts
-from ._letters import Letter, derived_id, dump_letters, load_letters, text_of
+from ._crashes import Crashes
+from ._history import MessageHistory
+from ._letters import Letter, derived_id, dump_letters, load_letters, new_id, text_of
 from ._mail import Stored, timer_change
 from ._records import CANCELLED, encode_error
+from ._storage import MailChange
+
+if TYPE_CHECKING:
+    from ._engine import Engine
 
 _OLD_OUTBOX = "outbox"  # of a handler whose steps are known by position: all its publishes so far
+_APART_SECONDS = 0.5
+_numbers = count()
 
 
-@dataclass(slots=True)
+class Outbox:
+    """What leaves with a commit."""
+
+    __slots__ = ("actions", "letters", "timers")
+
+    def __init__(self) -> None:
+        self.letters: dict[str, Letter] = {}
+        self.timers: dict[tuple[str, str], MailChange] = {}
+        self.actions: list[Callable[[], object]] = []
+        """What happens in this process only, just after the commit."""
+
+    def __bool__(self) -> bool:
+        return bool(self.letters or self.timers or self.actions)
+
+    def extend(self, other: Outbox) -> None:
+        self.letters |= other.letters
+        self.timers |= other.timers
+        self.actions += other.actions
+
+
+class Request(MessageContext):
+    """The context of a message that a durable actor gets, or of a request that one makes."""
+
+    __slots__ = ("by_position", "calls", "delivery", "given_id", "is_step", "letter_id", "running")
+
+    outlives_envelope = True
+
+    def __init__(
+        self,
+        sender: AgentId | None,
+        address: str,
+        given_id: str | None,
+        is_step: bool = False,
+        position: str | None = None,
+    ) -> None:
+        stem = position or given_id
+        self.letter_id = new_id() if stem is None else derived_id(text_of(stem) or "", address)
+        self.given_id, self.is_step, self.by_position = given_id, is_step or bool(position), bool(position)
+        self.delivery: Delivery | None = None
+        self.running: Handler | None = None
+        self.calls: Counter[bytes] | None = None  # the messages that have re-entered by way of it
+        super().__init__(sender, None, True, None, self.letter_id if given_id is None else given_id)
+
+    @classmethod
+    def of(cls, letter: Letter) -> Self:
+        request = cls(_id(letter.sender), letter.to, None)
+        request.letter_id, request._id = letter.id, letter.message_id or letter.id
+        if letter.topic:
+            request.topic_id, request.is_rpc = TopicId.from_str(letter.topic), False
+        return request
+
+
+class WayOut(NamedTuple):
+    """A running handler, with a request of its own by way of which calls may come back to it."""
+
+    handler: Handler
+    request: Request
+    envelope: Envelope[Actor]
+
+
 class Delivery:
-    """A letter as it reaches its actor."""
+    """A letter on its way through its actor's driver."""
 
-    letter: Letter
     history: MessageHistory
     stored: Stored | None = None
-    context: MessageContext | None = None
-    """Given for a request from this process, with its `message` decoded already."""
+    # A request from this process comes with these.
     message: Any = None
-    has_caller: bool = False
-    """Whether someone is told of its failure."""
-    needs_receipt: bool = True
-    """Whether it could come again."""
-    is_suspect: bool = False
-    """Whether the actor's last owner may have died of it."""
-    interrupts: Callable[[BaseException], bool] = lambda error: False
-    """Whether an error means only that the handler was cut off, and is to run again."""
+    context: Context | None = None
+    caller: Envelope[Actor] | None = None
+    request: Request | None = None
+    envelope: Envelope[Actor] | None = None
+    failure: BaseException | None = None
+    is_started = False
+    """Whether it is in the inbox as half handled."""
+    is_suspect = False
+    """Whether the actor's last holder may have died of it."""
+    is_repeat = False
+    """Whether another delivery of its letter may have a commit on its way."""
+    is_call = False
+    """Whether it has come back to a running handler."""
+    is_decided = False
+    is_elsewhere = False
+    """Whether it has become mail, for whichever worker holds the actor."""
+
+    def __init__(self, letter: Letter, *, has_caller: bool, needs_receipt: bool) -> None:
+        self.letter, self.number = letter, next(_numbers)
+        self.has_caller = has_caller
+        """Whether someone is told of its failure."""
+        self.needs_receipt = needs_receipt
+        """Whether it could come again."""
+        self.name = letter.name
+        """Under which it is in the inbox once it has started."""
+        self.names: tuple[str, ...] = (self.name,)
+        self.ended = Future[bytes]()
+
+    @classmethod
+    def of(cls, stored: Stored) -> Self:
+        letter, mail = stored.letter, stored.mail
+        # A durable handler whose request this is will ask again, and be told.
+        delivery = cls(letter, has_caller=bool(letter.reply_to or letter.chain), needs_receipt=True)
+        delivery.stored, delivery.is_started = stored, bool(mail.started)
+        delivery.name = delivery.name if stored.when else mail.name
+        delivery.names = delivery.name, mail.name
+        return delivery
 
 
 class Attempt:
     agent: Agent
 
     def __init__(
-        self, engine: Engine, delivery: Delivery, commit: Callable[[Parts], Awaitable[None]]
+        self,
+        engine: Engine,
+        delivery: Delivery,
+        flush: Callable[[], Future[None]],
+        let_calls_in: Callable[[], None],
     ) -> None:
         self.engine, self.delivery, self.history = engine, delivery, delivery.history
+        self.let_calls_in = let_calls_in
         self.outbox = Outbox()
         if earlier := self.history.parts.get(_OLD_OUTBOX):
             self.outbox.letters = {letter.id: letter for letter in load_letters(earlier)}
         self.running: dict[str, Handler] = {}
+        self.requests: dict[str, WayOut] = {}
+        """Those that wait for their replies, by letter."""
         self.answered: dict[str, bytes] = {}  # the outcomes of the calls that re-entered
         self.is_open = True
         """Whether a call may still re-enter, and commit with it."""
         self.interruption: BaseException | None = None
         """Why it will commit nothing, and is left for another try."""
-        self.has_begun = self.is_alone = False
-        self._commit = commit
-        self._one_flush = anyio.Lock(fast_acquire=True)
+        self._is_alone = False
+        self._flush = flush
         self._calls_ended: anyio.Event | None = None
 
     async def flush(self) -> None:
-        async with self._one_flush:
+        self.check()
+        if self.is_open:
+            await self._flush().get()
             self.check()
-            if self.history.unsaved and self.is_open:
-                await self._commit(dict(self.history.unsaved))
+
+    def close(self) -> None:
+        self.is_open = False
+        self.stop_being_alone()
+        for call in list(self.running.values()):  # which a task of the handler has left behind
+            call.cancel(CANCELLED)
+
+    async def count_crash(self) -> None:
+        crashes = self.history.crashes + 1
+        if crashes >= Crashes.FATAL:
+            self.history.set_crashes(0)  # for whoever retries it
+            id = self.delivery.letter.recipient
+            raise UndeliverableException(f"{crashes} processes died or went silent as {id} had this message")
+        if crashes >= Crashes.APART:
+            await self.engine.one_suspect.acquire()
+            self._is_alone = True
+        self.history.set_crashes(crashes)
+        await self.flush()
+        if crashes == Crashes.APART:
+            detach(self._let_others_start)
+
+    async def _let_others_start(self) -> None:
+        await anyio.sleep(_APART_SECONDS)
+        self.stop_being_alone()
 
     def check(self) -> None:
         if self.interruption is not None:
@@ -95,8 +220,8 @@ class Attempt:
         self.interruption = self.interruption or cause
 
     def stop_being_alone(self) -> None:
-        if self.is_alone:
-            self.is_alone = False
+        if self._is_alone:
+            self._is_alone = False
             self.engine.one_suspect.release()
 
     async def finish_calls(self) -> None:
@@ -114,27 +239,27 @@ class Attempt:
 class Handler:
     """One call of an actor's handler."""
 
-    def __init__(self, attempt: Attempt, letter: Letter, context: MessageContext | None = None) -> None:
+    def __init__(self, attempt: Attempt, letter: Letter, context: Request | None = None) -> None:
         self.attempt, self.letter, self.history = attempt, letter, attempt.history
         self.is_open = True
         self.outbox = attempt.outbox
         self.cancelled_with = CANCELLED
-        self.context = context or context_of(letter)
+        self.context = context or Request.of(letter)
         self._engine = attempt.engine
         self._scope = anyio.CancelScope()
-        self._one_call = anyio.Lock(fast_acquire=True)
+        self._one_call: anyio.Lock | None = None
         self._is_cancelled = watch_cancellation()
-        self._steps = self._engine.ledger.steps(self)
+        self._steps = self._engine.storage.steps(self)
 
     async def run(self, message: Any) -> Any:
         attempt = self.attempt
-        attempt.running[self.letter.id] = self
+        attempt.running[self.letter.id] = self.context.running = self
         try:
             with self._scope:
                 return await in_context(self._own_context(), self._act(attempt.agent, message))
             raise cancellation()
         finally:
-            self.is_open = False
+            self.is_open, self.context.running = False, None
             attempt.end(self)
 
     async def run_within(self, outer: Outbox, message: Any) -> bytes:
@@ -179,7 +304,7 @@ class Handler:
                         return dict(await agent.save_state())
                     case "load_state":
                         return await agent.load_state(message)
-                if watcher := self._engine.traffic.on_message:
+                if watcher := self._engine.dispatcher.traffic.on_message:
                     watcher(message, agent.id, self.context)
                 return await agent.on_message(message, self.context)
 
@@ -219,20 +344,20 @@ class Handler:
     async def publish(
         self, message: Any, topic: TopicId, sender: AgentId | None, message_id: str | None
     ) -> None:
-        id = self.next_id() or token_hex(16)
+        id = self.next_id() or new_id()
         self._keep_with_step("publish", message, str(topic), text_of(sender), text_of(message_id))
-        await self._engine.transport.hold_publish(self.outbox, message, topic, sender, message_id, id)
+        await self._engine.topics.hold(self.outbox, message, topic, sender, message_id, id)
 
     def set_timer(
         self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
     ) -> None:
         outbox = self.outbox
         self._keep_with_step("timer", message, name, str(recipient), text_of(sender), when and list(when))
-        if in_memory := self._engine.transport.timer_in_memory(name, recipient, message, sender, when):
+        if in_memory := self._engine.timer_in_memory(name, recipient, message, sender, when):
             outbox.actions.append(in_memory)
         else:
-            change = timer_change(self._engine.codec, name, recipient, message, sender, when, token_hex(16))
-            outbox.timers[change.actor, name] = change
+            change = timer_change(self._engine.codec, name, recipient, message, sender, when, new_id())
+            outbox.timers[change.address, name] = change
 
     def _keep_with_step(self, verb: str, message: Any, *details: Any) -> None:
         if self._steps.is_in_step():
@@ -244,10 +369,6 @@ class Handler:
         """Where steps are known by position, the id that goes with the next one."""
         key = self._steps.next_key()
         return derived_id(self.letter.id, key) if key else None
-
-    def has_tried(self, key: str) -> bool:
-        """Whether an earlier try started the step of this key."""
-        return key in self._steps.earlier_keys
 
     def chain(self, request: str) -> list[tuple[str, str]]:
         # Nobody waits for a cancelled handler, so what its clean-up sends re-enters none of its callers.
@@ -266,13 +387,16 @@ class Handler:
             await self.attempt.flush()
             yield
 
-    async def answer(self, request: str, call: Letter) -> bytes:
-        """The outcome of a call that re-enters, which runs unless it has in this try."""
-        attempt = self.attempt
+    async def answer(self, request: str | None, call: Letter, context: Request | None = None) -> bytes:
+        """The outcome of a call that re-enters, which runs unless it has in this try.
+
+        It is recorded with its `request`, unless that is no step.
+        """
+        attempt, self._one_call = self.attempt, self._one_call or anyio.Lock(fast_acquire=True)
         if call.id not in attempt.answered:
-            async with self.callback(request, call), self._one_call:
+            async with self.callback(request, call) if request else nullcontext(), self._one_call:
                 if call.id not in attempt.answered:
-                    attempt.answered[call.id] = await self._answer(Handler(attempt, call))
+                    attempt.answered[call.id] = await self._answer(Handler(attempt, call, context))
         return attempt.answered[call.id]
 
     async def _answer(self, handler: Handler) -> bytes:
@@ -297,11 +421,6 @@ def holding_handler(engine: Engine) -> Handler | None:
     """The handler with whose commit the running code's publishes and timers leave."""
     handler: Handler | None = current_handler.get()
     return handler if handler and handler.attempt.engine is engine and handler.holds_sends else None
-
-
-def context_of(letter: Letter) -> MessageContext:
-    topic = TopicId.from_str(letter.topic) if letter.topic else None
-    return MessageContext(_id(letter.sender), topic, topic is None, None, letter.message_id or letter.id)
 
 
 def _id(text: str | None) -> AgentId | None:

@@ -10,7 +10,6 @@ Parts = dict[str, bytes]
 
 RECEIPT = "receipt"  # the letter was handled
 DEAD = "dead"  # it failed with no caller to tell
-BLOB = "blob"  # bytes that were too large for NATS
 _OPENED = "opened"  # something was committed before its handler ended
 _FAILED, _CRASHES, _STEP_END = "failed/", "deaths", ".end"
 
@@ -33,9 +32,9 @@ class MessageHistory:
     def note(self, part: str, data: bytes) -> None:
         self.parts[part] = self.unsaved[part] = data
 
-    def saved(self, parts: Parts) -> None:
-        self.parts |= {name: data for name, data in parts.items() if name not in self.unsaved}
-        self.unsaved = {name: data for name, data in self.unsaved.items() if parts.get(name) is not data}
+    def take_unsaved(self) -> Parts:
+        unsaved, self.unsaved = self.unsaved, {}
+        return unsaved
 
     def take_over(self, earlier: "MessageHistory") -> None:
         """Add what an outage kept an earlier try here from storing, unless another process has carried on."""
@@ -69,24 +68,21 @@ class MessageHistory:
     def has_other_message(self, letter: Letter) -> bool:
         return letter.digest is not None and not all(each.is_for(letter) for each in self.receipts)
 
-    def opening(self, letter: Letter) -> Parts:
-        """What has to go with its first commit, so that another message can't take its id."""
-        return {} if _OPENED in self.parts else {_OPENED: Receipt.of(letter, b"").dump()}
+    def open(self, letter: Letter) -> None:
+        """Note what has to go with its first commit, so that another message can't take its id."""
+        if _OPENED not in self.parts:
+            self.note(_OPENED, Receipt.of(letter, b"").dump())
 
     def success(self, receipt: Receipt) -> Parts:
-        return {**self.unsaved, RECEIPT: receipt.dump()}
+        return {RECEIPT: receipt.dump()}
 
     def failure(self, letter: Letter, receipt: Receipt, *, is_dead: bool) -> Parts:
         dead = {DEAD: dump_dead(letter, receipt.outcome)} if is_dead else {}
-        return {**self.unsaved, failure_part(letter): receipt.dump(), **dead}
+        return {failure_part(letter): receipt.dump(), **dead}
 
     def cancelled_with(self, letter: Letter) -> bytes | None:
         """The outcome that it is to have, if its caller has given up."""
         return self.parts.get(cancel_part(letter))
-
-    def cancel(self, letter: Letter, outcome: bytes) -> None:
-        """Its caller stores this itself."""
-        self.parts[cancel_part(letter)] = outcome
 
     # Its handler's steps, and those of the calls that came back to it
 

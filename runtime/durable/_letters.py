@@ -1,7 +1,9 @@
 """Messages as they travel and wait. Decoding builds plain data and registered types only."""
 
 import hashlib
+import os
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -17,7 +19,10 @@ from ..serialization._values import canonical
 FORMAT = 2
 
 Id = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-Verb = Literal["handle", "metadata", "save_state", "load_state", "delete"]
+Verb = Literal["handle", "metadata", "save_state", "load_state", "delete", "cancel"]
+
+CONVERSATION = "#"
+"""How the address of a conversation begins. No actor's can."""
 
 
 class Letter(NamedTuple):
@@ -39,6 +44,11 @@ class Letter(NamedTuple):
     @property
     def recipient(self) -> AgentId:
         return id_at(self.to)
+
+    @property
+    def name(self) -> str:
+        """In an inbox. Each try at a request has its own, and so has its cancel."""
+        return self.id + self.attempt + "!" * (self.verb == "cancel")
 
     @property
     def title(self) -> str:
@@ -65,6 +75,10 @@ def load_letters(data: bytes) -> list[Letter]:
     except ValueError as error:
         problem = f"it does not hold letters of format {FORMAT} or older"
         raise SerializationError(f"Cannot decode the mail: {problem}") from error
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
 
 
 def derived_id(*parts: str) -> str:
@@ -102,8 +116,9 @@ def text_of(name: AgentId | TopicId | str | None) -> str | None:
     return str.encode(str(name) if isinstance(name, AgentId | TopicId) else name).decode()
 
 
+@lru_cache(4096)
 def subject_token(text: str) -> str:
-    """Text with nothing in it that means something in a NATS subject."""
+    """Text as a part of an address: in ASCII, and with no dot."""
     return quote(text, safe="").replace(".", "%2E") or "%"
 
 

@@ -1,4 +1,4 @@
-"""Letters that wait in the store: mail, timers, and those that are half handled."""
+"""Letters that wait in an inbox: mail, timers, and those that are half handled."""
 
 from typing import Any, NamedTuple, Self
 
@@ -8,16 +8,17 @@ from .._errors import SerializationError
 from .._ids import AgentId
 from .._schedules import When
 from ..serialization._codec import Codec, encode_value, type_name_of
-from ._ledger import AT_ONCE, STARTED, Mail, MailChange
 from ._letters import Letter, address_of, derived_id, dump_letters, load_letters, sender_address, text_of
+from ._storage import AT_ONCE, STARTED, Mail, MailChange
 
 
 class Stored(NamedTuple):
-    """Mail, decoded. Unless it is a timer, it is named by its letter's id."""
+    """Mail, decoded."""
 
     mail: Mail
     letter: Letter
     when: When | None
+    """Only a timer has this. It waits under its own name, and all other mail under its letter's."""
 
     @classmethod
     def load(cls, mail: Mail) -> Self:
@@ -26,11 +27,7 @@ class Stored(NamedTuple):
             letters, when = msgpack.unpackb(mail.data)
             return cls(mail, load_letters(letters)[0], when and When(*when))
         except (SerializationError, ValueError, TypeError, IndexError):
-            return cls(mail, Letter(mail.letter, mail.actor, b"?" + mail.data, format=2), None)
-
-    @property
-    def is_timer(self) -> bool:
-        return self.mail.name != self.mail.letter
+            return cls(mail, Letter(mail.letter, mail.address, b"?" + mail.data, format=2), None)
 
     @property
     def stored_type_name(self) -> str | None:
@@ -42,19 +39,20 @@ class Stored(NamedTuple):
         if when := self.when and self.when.next(now):
             letter = self.letter._replace(id=derived_id(self.letter.id, "next"))
             return timer(mail.name, letter, when)._replace(if_letter=mail.letter)
-        return MailChange(mail.actor, mail.name, None, mail.letter)
+        return MailChange(mail.address, mail.name, None, mail.letter)
 
 
-def waiting(letter: Letter, due: float = AT_ONCE) -> MailChange:
-    return _put(letter.id, letter, due, False, None)
+def waiting(letter: Letter, due: float = AT_ONCE, type: str | None = None) -> MailChange:
+    """An actor's type is part of its address. A conversation's has to be given."""
+    return _put(letter.name, letter, due, None, type)
 
 
-def started(letter: Letter, due: float = STARTED) -> MailChange:
-    return _put(letter.id, letter, due, True, None)
+def started(name: str, letter: Letter) -> MailChange:
+    return _put(name, letter, STARTED, None, None)
 
 
 def timer(name: str, letter: Letter, when: When) -> MailChange:
-    return _put(name, letter, when.due, False, when)
+    return _put(name, letter, when.due, when, None)
 
 
 def timer_change(
@@ -72,7 +70,7 @@ def timer_change(
     return timer(name, Letter(id, address_of(recipient), body, sender=text_of(sender), format=2), when)
 
 
-def _put(name: str, letter: Letter, due: float, is_started: bool, when: When | None) -> MailChange:
-    data = msgpack.packb([dump_letters([letter]), when])
-    mail = Mail(letter.to, name, letter.id, due, is_started, sender_address(letter), data)
+def _put(name: str, letter: Letter, due: float, when: When | None, type: str | None) -> MailChange:
+    data, type = msgpack.packb([dump_letters([letter]), when]), type or letter.to.partition(".")[0]
+    mail = Mail(letter.to, name, letter.id, due, due == STARTED, sender_address(letter), data, type)
     return MailChange(letter.to, name, mail)

@@ -1,74 +1,90 @@
-"""Finds the actors that have mail due in the store. While there is none, that is one indexed query a poll."""
+"""The one poll. It finds the mail that has come due, and makes up for every hint that was lost."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from time import monotonic
+from typing import TYPE_CHECKING
 
 import anyio
 
 from .._support._logging import logger
-from ._engine import Engine
-from ._ledger import MailChange
-from ._letters import subject_token
 
-POLL_SECONDS = 0.25
+if TYPE_CHECKING:
+    from ._engine import Engine
+
+POLL_SECONDS = 1.0
 _PAGE = 500
 _START = (-math.inf, 0)
 
 
 class Poller:
-    def __init__(
-        self, engine: Engine, types: Callable[[], Collection[str]], wake: Callable[[str], bool]
-    ) -> None:
-        """`wake` is given an address, and says whether that was news."""
-        self._engine, self._types, self._wake = engine, types, wake
-        self._cursors: dict[str, tuple[float, int]] = {}  # so that a long backlog hides no other actor
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._cursors: dict[str, tuple[float, int]] = {}  # so that a long backlog hides no other address
         self._sleep: anyio.CancelScope | None = None
-        self._soonest = math.inf  # of the timers that were set here since the last poll began
+        self._next_look = 0.0
 
     async def run(self) -> None:
-        failures = 0
-        while not self._engine.ledger.is_closed:
-            self._soonest = math.inf
+        engine, failures, next_round = self._engine, 0, 0.0
+        while engine.needs_polling:
+            self._next_look = monotonic() + POLL_SECONDS
             try:
-                due, failures = await self.poll(), 0
+                await self._find_mail()
+                if monotonic() >= next_round:
+                    next_round = monotonic() + POLL_SECONDS
+                    await engine.make_round()
+                failures = 0
             except Exception as error:
-                due, failures = math.inf, failures + 1
-                if failures % 100 == 10:
+                failures += 1
+                if failures % 30 == 3:
                     logger.warning("Cannot look for stored mail, and will keep trying: %s", error)
-            with anyio.move_on_after(self._until(min(due, self._soonest))) as self._sleep:
+            self._next_look = min(self._next_look, next_round if not failures else math.inf, engine.sweep())
+            with anyio.move_on_after(max(self._next_look - monotonic(), 0.001)) as self._sleep:
                 await anyio.sleep_forever()
 
-    async def poll(self) -> float:
-        """Wake those that are due. Returns when to look next, as far as the store says."""
-        ledger, now, soonest = self._engine.ledger, self._engine.clock.now(), math.inf
-        types = [subject_token(name) for name in self._types()]
-        for type, first in (await ledger.next_due(types)).items() if types else ():
-            if first > now:
-                soonest = min(soonest, first)
-                continue
-            page = await ledger.due(type, now + POLL_SECONDS, self._cursors.pop(type, _START), _PAGE)
-            soonest = min([soonest, *(due for _, due, _ in page if due > now)])
-            news = [self._wake(actor) for actor in dict.fromkeys(a for a, due, _ in page if due <= now)]
-            if len(page) == _PAGE and page[-1][1] <= now:
-                self._cursors[type] = page[-1][1:]
-                soonest = now if any(news) else soonest
-        return soonest
+    def look_soon(self, seconds: float = 0) -> None:
+        if monotonic() + seconds < self._next_look:
+            self._next_look = monotonic() + seconds
+            if self._sleep is not None:
+                self._sleep.deadline = min(self._sleep.deadline, anyio.current_time() + max(seconds, 0.001))
 
-    async def poll_all(self) -> None:
-        """Wake every actor that is due, however many there are."""
-        self._cursors.clear()
-        await self.poll()
-        while self._cursors:
-            await self.poll()
+    async def find_all(self) -> bool:
+        """Wake what is due, as far as there is room. Says whether there may be more."""
+        has_woken = False
+        for type in await self._due_types():
+            after: tuple[float, int] | None = _START
+            while after and self._engine.has_room(type):
+                after, woken = await self._wake_page(type, after)
+                has_woken |= woken
+            has_woken |= bool(after)
+        return has_woken
 
-    def expect(self, changes: Sequence[MailChange]) -> None:
-        """Look again as soon as one of these timers is due."""
-        for change in changes:
-            if change.mail and 0 < change.mail.due < self._soonest:
-                self._soonest = change.mail.due
-                if self._sleep:
-                    deadline = anyio.current_time() + self._until(self._soonest)
-                    self._sleep.deadline = min(self._sleep.deadline, deadline)
+    async def _find_mail(self) -> None:
+        for type in await self._due_types():
+            if self._engine.has_room(type) and not self._engine.topics.declaring:
+                after, has_woken = await self._wake_page(type, self._cursors.pop(type, _START))
+                if after:
+                    self._cursors[type] = after
+                    self.look_soon(0 if has_woken else 0.1)
 
-    def _until(self, due: float) -> float:
-        return min(POLL_SECONDS, max(due - self._engine.clock.now(), 0.001))
+    async def _due_types(self) -> list[str]:
+        engine = self._engine
+        types = engine.polled_types()
+        firsts = await engine.storage.next_due(types) if types else {}
+        now = engine.clock.now()
+        self.look_soon(min((first - now for first in firsts.values() if first > now), default=math.inf))
+        return [type for type, first in firsts.items() if first <= now]
+
+    async def _wake_page(self, type: str, after: tuple[float, int]) -> tuple[tuple[float, int] | None, bool]:
+        """Where to go on from, if the page was full, and whether it had news."""
+        engine, has_woken = self._engine, False
+        page = await engine.storage.due(type, engine.clock.now() + POLL_SECONDS, after, _PAGE)
+        now = engine.clock.now()
+        for address, name, due, _, holder in page:
+            if due > now:
+                self.look_soon(due - now)
+                return None, has_woken
+            if holder in (None, engine.worker.id):
+                has_woken |= await engine.wake_for(type, address, name)
+        return (page[-1][2:4] if len(page) == _PAGE else None), has_woken

@@ -27,16 +27,16 @@ class Receipt(NamedTuple):
     """How a letter ended. It holds nothing of the message but its type."""
 
     outcome: bytes
-    publishes: Sequence[Letter] = ()  # that have yet to be carried to their mailboxes
+    publishes: Sequence[Letter] = ()  # that a cluster of release 0.2.0 or older had yet to send
     digest: str | None = None
     message_id: str | None = None
     sender: str | None = None
     type_name: str | None = None  # None as release 0.1.0 wrote it
 
     @classmethod
-    def of(cls, letter: Letter, outcome: bytes, publishes: Sequence[Letter] = ()) -> Self:
+    def of(cls, letter: Letter, outcome: bytes) -> Self:
         name = type_name_of(letter.body) if letter.verb == "handle" else letter.verb
-        return cls(outcome, publishes, letter.digest, letter.message_id, letter.sender, name)
+        return cls(outcome, (), letter.digest, letter.message_id, letter.sender, name)
 
     @classmethod
     def load(cls, data: bytes) -> Self:
@@ -44,8 +44,7 @@ class Receipt(NamedTuple):
         return cls(outcome, load_letters(publishes) if publishes else (), *details)
 
     def dump(self) -> bytes:
-        publishes = dump_letters(self.publishes) if self.publishes else None
-        data: bytes = msgpack.packb([self.outcome, publishes, *self[2:]])
+        data: bytes = msgpack.packb([self.outcome, None, *self[2:]], buf_size=256)
         return data
 
     @property

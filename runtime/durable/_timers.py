@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from secrets import token_hex
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -14,10 +14,12 @@ from .._schedules import TIMER, When
 from .._support._event_loop import threadsafe
 from .._turns import Outgoing, schedule_from_turn, send_from_turn
 from ._attempt import holding_handler
-from ._engine import Engine
-from ._ledger import MailChange
 from ._letters import address_of, derived_id
 from ._mail import timer_change
+from ._storage import MailChange
+
+if TYPE_CHECKING:
+    from ._engine import Engine
 
 
 async def set_timer(
@@ -49,10 +51,10 @@ def send_later(
             canceller.set_timer(name, recipient, None, None, None)
         elif handler and handler.is_open:
             handler.set_timer(name, recipient, None, None, None)
-        elif in_memory := engine.transport.timer_in_memory(name, recipient, None, None, None):
+        elif in_memory := engine.timer_in_memory(name, recipient, None, None, None):
             in_memory()
         else:
-            engine.transport.in_background(remove)
+            engine.in_background(remove)
 
     async def store(change: MailChange) -> None:
         try:
@@ -63,7 +65,7 @@ def send_later(
 
     def start() -> CancellationToken:
         change = timer_change(engine.codec, name, recipient, message, sender, when, token_hex(16))
-        engine.transport.in_background(partial(store, change))
+        engine.in_background(partial(store, change))
         return token
 
     token.add_callback(threadsafe(call_off))
@@ -75,5 +77,4 @@ def send_later(
 
 
 async def _post(engine: Engine, change: MailChange) -> None:
-    await engine.ledger.post([change])
-    engine.transport.notice([change])
+    await engine.worker.post([change]).get()

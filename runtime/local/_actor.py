@@ -77,18 +77,4 @@ class Actor(Mailbox):
             self.drop_if_unused()
 
 
-class StepBack(BaseException):
-    """Puts the running envelope back at the head of its queue, and runs `first`, if any, in its place."""
-
-    def __init__(self, first: Envelope[Actor] | None) -> None:
-        self.first = first
-
-
-class Blameless(BaseException):
-    """Ends the running envelope with an error that is not its handler's, and so is not supervised."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
 current: ContextVar[Envelope[Actor] | None] = local_envelope

@@ -13,14 +13,21 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from .._agent import has_state
 from .._cancellation import CancellationToken
 from .._context import MessageContext, handling
-from .._errors import DeadlockError, OperationCancelled, RuntimeStoppedError, error_of_exit
+from .._errors import (
+    DeadlockError,
+    OperationCancelled,
+    RuntimeStoppedError,
+    UndeliverableException,
+    error_of_exit,
+)
 from .._state_edits import undone_on_failure
 from .._supervision import DeadLetter, DeadLetterLog
 from .._support._event_loop import Loop, Signal, cancellation, threadsafe
 from .._tracing import message_span
-from ._actor import Actor, Blameless, Directive, StepBack, current
+from ._actor import Actor, Directive, current
 from ._lifecycle import Actors
 from ._mailbox import BlockedSender, Envelope, Wait, find_deadlock
 from ._scheduler import Scheduler
@@ -102,12 +109,8 @@ class Dispatcher:
                 envelope.result = await agent.on_message(envelope.message, envelope.ctx)
         except GeneratorExit:
             raise
-        except StepBack as step_back:
-            if envelope.cancelled_with is None:
-                return self._step_back(envelope, step_back.first)
-            error = envelope.cancelled_with
         except BaseException as raised:
-            error = self._on_error(envelope, raised)
+            error = self.on_error(envelope, raised)
         try:
             if actor.directive:
                 await self._actors.settle(actor)
@@ -116,37 +119,29 @@ class Dispatcher:
             self._finish(envelope, error)
         if isinstance(error, KeyboardInterrupt) and not envelope.ctx.is_rpc:
             raise error
-        return None
-
-    def _step_back(self, envelope: Envelope[Actor], first: Envelope[Actor] | None) -> None:
-        envelope.actor.put_back(envelope)
-        if first is None:
-            self._start_next(envelope.actor)
-        else:
-            self.pending += 1
-            envelope.actor.running[first] = None
-            self.scheduler.ready.append(first)
+        return
 
     async def _handle_slowly(self, envelope: Envelope[Actor]) -> Any:
         """The steps that most messages need none of: activation, a publisher's token, a span, a commit."""
         actor = envelope.actor
         if type(envelope.message) is _Pause:
             return await self._pause(envelope, envelope.message)
+        if actor.id.type in self._actors.durable_types:
+            return await self.handle_durably(envelope)
         with ExitStack() as stack:
             if envelope.token and not envelope.ctx.is_rpc:  # a caller watches its token itself
                 stack.callback(envelope.token.add_callback(threadsafe(partial(self.cancel, envelope))))
-            durable_types, agent = self._actors.durable_types, actor.agent
-            if actor.id.type in durable_types:
-                return await self.handle_durably(envelope)
+            agent = actor.agent
             if self.tracer:
                 stack.enter_context(
                     message_span(self.tracer, "process", actor.id, envelope.message, envelope.ctx)
                 )
             if agent is None or actor.directive:
                 agent = await self._actors.activate(actor)
-                if actor.id.type in durable_types:  # its factory's class was not known until now
-                    stack.close()
-                    return await self.handle_durably(envelope)
+                if actor.id.type in self._actors.durable_types:
+                    raise UndeliverableException(
+                        f"{actor.id} has turned out to be durable, so send this again"
+                    )
             self._start_next(actor)
             if self.traffic.on_message:
                 self.traffic.on_message(envelope.message, actor.id, envelope.ctx)
@@ -189,7 +184,8 @@ class Dispatcher:
         except Exception as error:
             pause.error = error
 
-    def _on_error(self, envelope: Envelope[Actor], error: BaseException) -> BaseException:
+    def on_error(self, envelope: Envelope[Actor], error: BaseException) -> BaseException:
+        """Supervise the actor of a handler that has raised. Gives the error for the envelope to end with."""
         actor = envelope.actor
         if isinstance(error, BaseExceptionGroup):
             cancelled, rest = error.split(anyio.get_cancelled_exc_class())
@@ -197,9 +193,7 @@ class Dispatcher:
                 error = rest or cancellation()
         if isinstance(error, SystemExit):
             error = error_of_exit(error)
-        if isinstance(error, Blameless):
-            error = error.error
-        elif type(error) in (anyio.get_cancelled_exc_class(), OperationCancelled):
+        if type(error) in (anyio.get_cancelled_exc_class(), OperationCancelled):
             envelope.ctx.cancellation_token.cancel()
             error = envelope.cancelled_with or cancellation()  # the original belongs to the worker's scope
         elif isinstance(error, Exception):
@@ -207,7 +201,13 @@ class Dispatcher:
             self._actors.supervise(actor)
             if actor.directive:
                 self._reconsider_queue(actor)
-        if actor.durable and actor.agent is not None and not actor.directive:
+        agent = actor.agent
+        if (
+            actor.durable
+            and agent
+            and not actor.directive
+            and (has_state(agent) or getattr(agent, "durable", False))
+        ):
             actor.directive = Directive.RESTART  # what it changed was not committed, so go back to what was
         return error
 
@@ -226,7 +226,9 @@ class Dispatcher:
         if error is not None:
             if envelope.ctx.is_rpc:
                 envelope.error = error
-            elif not isinstance(error, CancelledError | OperationCancelled):
+            elif not (
+                isinstance(error, CancelledError | OperationCancelled) or envelope.ctx.outlives_envelope
+            ):
                 self._dead_letter(envelope, error)
         if envelope.waiters:
             for waiter in envelope.waiters:
@@ -251,7 +253,7 @@ class Dispatcher:
     def _reconsider_queue(self, actor: Actor) -> None:
         """An actor that is to stop refuses its queue; one that is to restart now lets less in at once."""
         for envelope in list(actor.queue or ()):
-            if refusal := actor.refusal():
+            if (refusal := actor.refusal()) and actor.id.type not in self._actors.durable_types:
                 self.cancel(envelope, refusal)
             elif envelope.caller and not envelope.done and len(actor.running) > 1:
                 self._end_if_stuck(envelope)
@@ -294,7 +296,7 @@ class Dispatcher:
         for envelope in running:
             self.cancel(envelope, reason(envelope.actor))
         for envelope in running:
-            await self._unwound(envelope)
+            await self.unwound(envelope)
 
     def refuse_unregistered(self, actors: list[Actor]) -> None:
         """Safe in a finalizer: it only marks the actors, and leaves the rest to the event loop."""
@@ -321,17 +323,24 @@ class Dispatcher:
         except GeneratorExit:
             raise
         except BaseException as error:
-            if not isinstance(error, Exception):
-                note_chain(error, envelope)
-            self.cancel(envelope)
-            await self._unwound(envelope)
-            is_durable = envelope.actor.id.type in self._actors.durable_types
-            is_resumed = is_durable and isinstance(envelope.error, RuntimeStoppedError)
-            if isinstance(envelope.error, Exception) and not is_resumed:
-                self._dead_letter(envelope, envelope.error)
+            await self.abandon(envelope, error)
             raise
 
-    async def _unwound(self, envelope: Envelope[Actor]) -> None:
+    async def abandon(self, envelope: Envelope[Actor], cause: BaseException) -> None:
+        """Cancel a request whose caller waits no longer, and let it unwind."""
+        if not isinstance(cause, Exception):
+            note_chain(cause, envelope)
+        self.cancel(envelope)
+        await self.unwound(envelope)
+        is_resumed = envelope.ctx.outlives_envelope and isinstance(envelope.error, RuntimeStoppedError)
+        if isinstance(envelope.error, Exception) and not is_resumed:
+            self._dead_letter(envelope, envelope.error)
+
+    async def until_done(self, envelope: Envelope[Actor]) -> None:
+        if not envelope.done:
+            await self._signal_when_done(envelope).wait()
+
+    async def unwound(self, envelope: Envelope[Actor]) -> None:
         """Wait until an envelope is done, whatever cancels the wait."""
         interruption = None
         while not envelope.done:
@@ -383,13 +392,19 @@ class Dispatcher:
     @contextmanager
     def busy(self) -> Iterator[None]:
         """Keep the runtime from looking idle while a sender is on its way to a mailbox."""
-        self.pending += 1
+        self.hold()
         try:
             yield
         finally:
-            self.pending -= 1
-            if not self.pending:
-                self._signal_idle()
+            self.let_go()
+
+    def hold(self) -> None:
+        self.pending += 1
+
+    def let_go(self) -> None:
+        self.pending -= 1
+        if not self.pending:
+            self._signal_idle()
 
     async def until_idle(self) -> None:
         self.scheduler.wake()  # for what an earlier event loop left

@@ -37,7 +37,8 @@ class Actors:
     occupy: Callable[[Actor], AbstractContextManager[None]]  # the dispatcher sets it
     # These two are set if the store can keep mail.
     committed_state: Callable[[Actor], Awaitable[bytes | None]] | None = None
-    on_durable_type: Callable[[], None]
+    on_new_type: Callable[[str], None]
+    all_are_durable = False
 
     def __init__(
         self,
@@ -83,16 +84,32 @@ class Actors:
         kind = self.types.get(type)
         return kind is not None and (type in self.durable_types or not kind.is_class_known)
 
-    def note_if_durable(self, type: str, agent_or_class: object) -> None:
-        if kind := self.types.get(type):
-            kind.is_class_known |= hasattr(agent_or_class, "on_message")
-        if (
-            self.committed_state
-            and getattr(agent_or_class, "durable", False)
-            and type not in self.durable_types
-        ):
+    def place(self, id: AgentId) -> Actor | None:
+        """As `find`, though the actor may have been stopped. None if its type is not registered."""
+        if (kind := self.types.get(id.type)) is None:
+            return None
+        return kind.actors.get(id.key) or kind.actors.setdefault(id.key, Actor(id, kind))
+
+    def note_class(self, type: str, agent_or_class: object) -> None:
+        """Learn what can be told of a type from its agent, its class or its factory."""
+        kind, is_durable = self.types.get(type), getattr(agent_or_class, "durable", False)
+        if kind is None or kind.is_class_known:
+            return
+        if is_durable and self._store is None:
+            raise ValueError(
+                f"The agent type {type!r} is durable, and the runtime has no store to keep it in. "
+                'Pass store=. A test can use open_store(":memory:").'
+            )
+        kind.is_class_known = self.all_are_durable or hasattr(agent_or_class, "on_message")
+        if self.committed_state and (is_durable or self.all_are_durable):
             self.durable_types.add(type)
-            self.on_durable_type()
+        if self.committed_state and self.may_be_durable(type):
+            self.on_new_type(type)
+
+    async def learn_class(self, id: AgentId) -> None:
+        """Build an actor if nothing else can tell whether its type is durable."""
+        if id.type not in self.durable_types and self.may_be_durable(id.type):
+            await self.agent(id)
 
     async def add_instance(self, agent: Agent, id: AgentId) -> None:
         kind = self.types.get(id.type) or ActorType(Registration(None, type(agent)), is_class_known=True)
@@ -128,7 +145,7 @@ class Actors:
             with actor.change():
                 agent = await actor.kind.registration.build(self._runtime, actor.id)
                 try:
-                    self.note_if_durable(actor.id.type, agent)
+                    self.note_class(actor.id.type, agent)
                     limit = self._limit(agent)
                     durable = actor.id.type in self.durable_types or getattr(agent, "durable", False)
                     if (durable or self._is_saved(agent)) and (data := await self._read(actor)) is not None:
@@ -148,15 +165,16 @@ class Actors:
     def _limit(self, agent: Agent) -> float:
         """How many messages an agent handles at once. Its class's settings are checked here."""
         durable = getattr(agent, "durable", False)
-        limit = getattr(agent, "max_concurrency", 1 if durable else self._max_concurrency)
+        is_serial = durable or self.all_are_durable
+        limit = getattr(agent, "max_concurrency", 1 if is_serial else self._max_concurrency)
         if limit is not None and (not isinstance(limit, int) or limit < 1):
             raise ValueError(f"{type(agent).__name__}.max_concurrency must be None, or 1 or more")
         if not isinstance(getattr(agent, "supervision", Resume()), Supervision):
             raise ValueError(f"{type(agent).__name__}.supervision must be Resume(), Restart(...) or Stop()")
         if durable:
             require_state(agent, unless_bare=agent.id.type in self.durable_types)
-            if limit != 1:
-                raise ValueError(f"The durable {type(agent).__name__} needs a max_concurrency of 1")
+        if is_serial and limit != 1:
+            raise ValueError(f"The durable {type(agent).__name__} needs a max_concurrency of 1")
         return limit or math.inf
 
     # Supervision
@@ -183,6 +201,24 @@ class Actors:
     async def discard(self, actor: Actor) -> None:
         """Close an agent that is behind what is stored."""
         await self._deactivate(actor, save=False)
+
+    def retire(self, actor: Actor) -> None:
+        """Close the agent of a durable actor that this runtime has let go of."""
+
+        async def close() -> None:
+            if not actor.running:
+                with self.occupy(actor):
+                    await self.discard(actor)
+
+        if self.all_are_durable and actor.directive is Directive.STOPPED:
+            actor.directive = None  # as it would be on any other worker
+        actor.failures = () if self.all_are_durable else actor.failures
+        if self._needs_closing(actor):
+            Context().run(detach, close)
+        elif not actor.running:
+            actor.agent, actor.loaded = None, None
+            self._last_used.pop(actor, None)
+            actor.drop_if_unused()
 
     async def _deactivate(self, actor: Actor, *, save: bool) -> None:
         agent, limit = actor.agent, actor.limit

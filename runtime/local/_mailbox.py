@@ -156,14 +156,6 @@ class Mailbox:
                 self.returning.remove(envelope)
             self.wake_next_sender()
 
-    def put_back(self, envelope: Envelope[Any]) -> None:
-        """Move a running message to the head of the queue."""
-        del self.running[envelope]
-        envelope.scope = None
-        self.queue = self.queue or OrderedDict()
-        self.queue[envelope] = None
-        self.queue.move_to_end(envelope, last=False)
-
     def next_to_start(self) -> Envelope[Any] | None:
         """Move a queued message that may now start to `running`, and return it."""
         for envelope in self.returning or ():

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime, timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
@@ -30,13 +30,10 @@ from .._turns import (
 from ..serialization._codec import Codec
 from ._dispatcher import Dispatcher
 from ._lifecycle import Actors
+from ._parts import DurableEngine
 from ._sender import Sender
 from ._timers import Timers
 from ._waits import chain_in
-
-if TYPE_CHECKING:
-    from ..durable._attempt import Handler
-    from ._transport import StoreTransport
 
 
 class Messaging:
@@ -47,7 +44,7 @@ class Messaging:
     _clock: Clock
     _dead_letters: DeadLetterLog
     _dispatcher: Dispatcher
-    _durable: StoreTransport | None
+    _durable: DurableEngine | None
     _interventions: tuple[InterventionHandler, ...]
     _origin: object
     _sender: Sender
@@ -72,13 +69,21 @@ class Messaging:
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         ctx = MessageContext(sender, None, True, None, message_id)
         if current_scope.get() is not None and not self._joins_turn(recipient):
-            handler = self._durable.holder() if self._durable else None
-            request = partial(self._request, message, recipient, ctx, cancellation_token, timeout, handler)
+            is_handlers = bool(self._durable and self._durable.holder())
+            request = partial(
+                self._request, message, recipient, ctx, cancellation_token, timeout, is_handlers
+            )
             return await send_from_turn(self._outgoing("send", recipient, message), request)
-        is_plain = timeout is None and not self._interventions and not self._dispatcher.tracer
-        if is_plain and not (self._durable and self._actors.may_be_durable(recipient.type)):
-            return await self._sender.request(message, recipient, ctx, cancellation_token)
-        return await self._request(message, recipient, ctx, cancellation_token, timeout, None)
+        if timeout is not None or self._interventions or self._dispatcher.tracer:
+            return await self._request(message, recipient, ctx, cancellation_token, timeout, False)
+        if self._durable and self._may_be_stored(recipient):
+            ctx = self._durable.request_context(ctx, recipient, None, False)
+            return await self._durable.request(message, recipient, ctx, cancellation_token, None)
+        return await self._sender.request(message, recipient, ctx, cancellation_token)
+
+    def _may_be_stored(self, recipient: AgentId) -> bool:
+        """A type that is not registered here may be durable in another process."""
+        return self._actors.may_be_durable(recipient.type) or recipient.type not in self._actors.types
 
     async def _request(
         self,
@@ -87,12 +92,12 @@ class Messaging:
         ctx: MessageContext,
         token: CancellationToken | None,
         timeout: float | None,
-        handler: Handler | None,
+        is_handlers: bool,
         key: str | None = None,
     ) -> Any:
         request: Callable[..., Awaitable[Any]] = self._sender.request
-        if self._durable and (handler or self._actors.may_be_durable(recipient.type)):
-            ctx = self._durable.request_context(ctx, recipient, handler, key)
+        if self._durable and (is_handlers or self._may_be_stored(recipient)):
+            ctx = self._durable.request_context(ctx, recipient, key, is_handlers)
             request = partial(self._durable.request, key=key)
         sender, ctx._id = ctx.sender, ctx._id or key
         with self._span("send", recipient, message, ctx), self._dispatcher.busy():
@@ -132,7 +137,7 @@ class Messaging:
             await send_from_turn(self._outgoing("publish", topic_id, message), publish)
         elif self._interventions or self._dispatcher.tracer:
             await self._publish(message, topic_id, ctx, cancellation_token)
-        elif self._durable and self._actors.durable_types:
+        elif self._durable:
             await self._durable.publish(message, topic_id, ctx, cancellation_token)
         else:
             await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
@@ -159,7 +164,9 @@ class Messaging:
             if self._durable is None:
                 return await self._sender.broadcast(message, topic_id, ctx, cancellation_token)
             if handler := self._durable.holder():
-                return await handler.publish(message, topic_id, sender, given_id)
+                await self._sender.enter(ctx, cancellation_token)
+                await handler.publish(message, topic_id, sender, given_id)
+                return None
             return await self._durable.publish(message, topic_id, ctx, cancellation_token)
 
     def send_later(
@@ -175,7 +182,8 @@ class Messaging:
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         self._sender.admit(is_rpc=True)
         refuse_stray("a timer")
-        if self._durable and (self._durable.holder() or recipient.type in self._actors.durable_types):
+        is_durable = recipient.type in self._actors.durable_types or self._actors.all_are_durable
+        if self._durable and (is_durable or self._durable.holder()):
             return self._durable.send_later(delay, message, recipient, sender)
         start = partial(self._timers.start, delay, partial(self._send_when_due, message, recipient, sender))
         return schedule_from_turn(self._outgoing("schedule", recipient, message), start)
@@ -219,6 +227,8 @@ class Messaging:
         self._sender.admit(is_rpc=True)
         refuse_stray("a schedule")
         name = SCHEDULE + name
+        if self._durable and when:
+            await self._durable.learn_class(recipient)
         if self._durable and (handler := self._durable.holder()):
             handler.set_timer(name, recipient, message, sender, when)
         elif self._durable and self._durable.stores_timers(recipient):

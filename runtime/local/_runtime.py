@@ -29,13 +29,15 @@ from ._actor import ActorType, current
 from ._dispatcher import Dispatcher
 from ._lifecycle import Actors
 from ._messaging import Messaging
-from ._parts import RuntimeParts
+from ._parts import EngineOptions, RuntimeParts
 from ._sender import Phase, Sender
 from ._timers import Timers
 from ._waits import describe
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
+
+_HOLD_SECONDS = 60.0  # for which an unused durable actor keeps its lease, unless `idle_timeout` says
 
 
 class LocalRuntime(Messaging):
@@ -98,9 +100,10 @@ class LocalRuntime(Messaging):
         if store is not None and self._origin is not None:  # its actors outlive the turn, and record apart
             current_scope.get().announce("open_runtime", [])
         self._durable = None
-        if ledger := getattr(store, "local_ledger", None):
-            from ._transport import StoreTransport
-
+        if make_engine := getattr(store, "_engine_for", None):
+            options = self._engine_options(
+                EngineOptions(retention, handover_timeout, idle_timeout or _HOLD_SECONDS)
+            )
             parts = (
                 self._actors,
                 self._dispatcher,
@@ -108,9 +111,10 @@ class LocalRuntime(Messaging):
                 self._subscriptions,
                 self._set_timer_in_memory,
             )
-            self._durable = StoreTransport(
-                RuntimeParts(self.codec, self._clock, *parts), ledger(), retention, handover_timeout
-            )
+            self._durable = make_engine(RuntimeParts(self.codec, self._clock, *parts, options))
+
+    def _engine_options(self, defaults: EngineOptions) -> EngineOptions:
+        return defaults
 
     # Starting and stopping
 
@@ -129,7 +133,7 @@ class LocalRuntime(Messaging):
         self._dispatcher.tracer = self._dispatcher.tracer or find_tracer()
         self._dispatcher.scheduler.allow()
         if self._durable:
-            self._durable.poll()
+            self._durable.start()
 
     async def stop_when_idle(self) -> None:
         """Wait until no message is queued or being handled, then stop. Timers are not waited for."""
@@ -173,13 +177,15 @@ class LocalRuntime(Messaging):
         await self._shut_down(Phase.STOPPING, 0)
 
     async def _until_idle(self) -> None:
-        if self._durable:
-            await self._durable.wake_all()
+        while self._durable and await self._durable.wake_all():
+            await self._dispatcher.until_idle()
         await self._dispatcher.until_idle()
 
     async def _close(self) -> None:
         deadline = anyio.current_time() + self._shutdown_timeout
         try:
+            if self._durable:
+                await self._durable.close_hosts()
             await self._shut_down(
                 Phase.DRAINING, self._shutdown_timeout if self._sender.phase is not Phase.NEW else 0
             )
@@ -192,8 +198,6 @@ class LocalRuntime(Messaging):
         dispatcher = self._dispatcher
         self._sender.phase = max(self._sender.phase, phase)
         self._timers.cancel_all()
-        if self._durable:
-            self._durable.stop_polling()
         try:
             if dispatcher.pending and self._sender.phase < Phase.STOPPED:
                 if phase is Phase.STOPPING:
@@ -211,7 +215,7 @@ class LocalRuntime(Messaging):
                 dispatcher.scheduler.ready.clear()  # of those that were refused
             if self._durable:
                 with anyio.CancelScope(shield=True):
-                    await self._durable.settle()
+                    await self._durable.stop()
 
     # Agent types and subscriptions. All of it works before the runtime is started.
 
@@ -225,14 +229,22 @@ class LocalRuntime(Messaging):
         """Have `agent_factory` build the actor for each key of `type`, when it is first needed."""
         name = new_type_name(type, agent_factory, self._actors.types)
         self._actors.types[name] = ActorType(Registration(agent_factory, expected_class))
-        self._actors.note_if_durable(name, expected_class or agent_factory)
+        try:
+            self._actors.note_class(name, expected_class or agent_factory)
+        except ValueError:
+            del self._actors.types[name]
+            raise
         return AgentType(name)
 
     async def add_subscription(self, subscription: Subscription) -> None:
         """Raises ValueError if it, or one with the same topic and agent type, is already there."""
         self._subscriptions.add(subscription)
+        if self._durable:
+            await self._durable.declare(subscription)
 
     async def remove_subscription(self, id: str) -> None:
+        if self._durable:
+            await self._durable.unsubscribe(self._subscriptions[id])
         self._subscriptions.remove(id)
 
     def add_message_serializer(
@@ -294,8 +306,7 @@ class LocalRuntime(Messaging):
         return await (await self._actors.agent(agent)).save_state()
 
     async def agent_load_state(self, agent: AgentId, state: Mapping[str, Any]) -> None:
-        if self._actors.may_be_durable(agent.type) and agent.type not in self._actors.durable_types:
-            await self._actors.agent(agent)  # to learn its class
+        await self._actors.learn_class(agent)
         if self._durable and agent.type in self._actors.durable_types:
             await self._durable.command("load_state", dict(state), agent)
         else:

@@ -67,7 +67,7 @@ class Sender:
         self, message: Any, recipient: AgentId, ctx: MessageContext, token: CancellationToken | None
     ) -> Any:
         dispatcher, caller = self._dispatcher, current.get()
-        await self._enter(ctx, token)
+        await self.enter(ctx, token)
         actor = self._actors.find(recipient.type, recipient.key)
         if (actor.queue or actor.line) and self._is_full(actor) and not actor.callers_here(caller):
             await self._wait_for_room([actor], ctx, token)
@@ -87,9 +87,15 @@ class Sender:
             envelope.error = None  # its traceback refers to the envelope
 
     async def broadcast(
-        self, message: Any, topic: TopicId, ctx: MessageContext, token: CancellationToken | None
+        self,
+        message: Any,
+        topic: TopicId,
+        ctx: MessageContext,
+        token: CancellationToken | None,
+        has_entered: bool = False,
     ) -> None:
-        await self._enter(ctx, token)
+        if not has_entered:
+            await self.enter(ctx, token)
         actors, missing = self._subscribers(topic, ctx.sender)
         for actor in actors:
             if (actor.queue or actor.line) and self._is_full(actor):
@@ -102,8 +108,8 @@ class Sender:
 
     async def make_room(self, topic: TopicId, ctx: MessageContext, token: CancellationToken | None) -> None:
         """The first half of `broadcast`, for a publish that is stored or committed before it is delivered."""
-        await self._enter(ctx, token)
-        await self._wait_for_room(self._subscribers(topic, ctx.sender)[0], ctx, token)
+        if actors := self._subscribers(topic, ctx.sender)[0]:
+            await self._wait_for_room(actors, ctx, token)
 
     def deliver(
         self, message: Any, topic: TopicId, ctx: MessageContext, token: CancellationToken | None, stored: bool
@@ -141,12 +147,13 @@ class Sender:
                 try:
                     actors.append(find(type, key))
                 except UnknownRecipientError as error:
-                    missing.append((AgentId(type, key), error))
+                    if not self._actors.all_are_durable:  # or another worker has the type
+                        missing.append((AgentId(type, key), error))
         return actors, missing
 
     # The way to a mailbox
 
-    def _enter(self, ctx: MessageContext, token: CancellationToken | None) -> Awaitable[None]:
+    def enter(self, ctx: MessageContext, token: CancellationToken | None) -> Awaitable[None]:
         """Refuse a sender that is cancelled or too late, and make one that is hogging the loop give way."""
         if token is not None:
             token.raise_if_cancelled()

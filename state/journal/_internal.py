@@ -1,10 +1,10 @@
 """What other layers need of the journal. None of it is promised to users."""
 
+from .._inbox import WAKE, Hosting, Item, conversation_address, inbox_type, team_of, wake_mail
 from .._requests import REQUEST, request_of
 from ..legacy._steps import index_by_content
 from ._answers import answer_fields
 from ._head import TurnRecord
-from ._log import host_type, team_of
 from ._open_turn import OpenTurn
 from ._playback import DryRun, WindUp
 from ._rerun import RerunJournal
@@ -13,8 +13,11 @@ from ._writer import checked_about, checked_signal
 
 __all__ = [
     "REQUEST",
+    "WAKE",
     "DryRun",
     "Failure",
+    "Hosting",
+    "Item",
     "OpenTurn",
     "RerunJournal",
     "Section",
@@ -24,10 +27,12 @@ __all__ = [
     "answer_fields",
     "checked_about",
     "checked_signal",
+    "conversation_address",
     "failures_of",
-    "host_type",
+    "inbox_type",
     "index_by_content",
     "prompt_of",
     "request_of",
     "team_of",
+    "wake_mail",
 ]

@@ -49,7 +49,6 @@ class OpenTurn(TurnPolicy):
     async def prepare_effect(self) -> None:
         if not self._is_current:
             raise stray_error("an effect")
-        await self._journal.hold_lock()
 
     def was_declined(self, call: Call) -> bool:
         return any(entry.approved is False for entry in self._equals_given_up(call))

@@ -2,11 +2,14 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from greenroom.runtime import SerializationError, pack
+from greenroom.runtime._internal import Future
+from greenroom.runtime.durable._internal import Append, Commit, Lease, LeaseLost
 
 from .._errors import (
     AlreadyAnsweredError,
@@ -15,6 +18,7 @@ from .._errors import (
     StoreError,
     UnknownConversationError,
 )
+from .._inbox import team_of
 from .._patch import diff, rebase
 from .._requests import request_of
 from .._snapshot import History, Snapshot, thaw
@@ -23,7 +27,6 @@ from ..steps._values import is_plain
 from ._answers import answer_fields
 from ._format import Encoder
 from ._head import Head, Status
-from ._log import Append, AppendLog, team_of
 from ._overview import dump_overview
 from ._recording import Recording
 
@@ -31,31 +34,70 @@ MAX_SIGNALS = 1000  # that are kept for a conversation that does not wait for th
 _MAX_CONTEXT = 2**16
 
 
+class Unstored(NamedTuple):
+    """Rows that the store may or may not have, for a journal whose checksum was `previous`."""
+
+    append: Append
+    previous: int
+
+    def rest_after(self, found: Sequence[Sequence[Any]]) -> Append | None:
+        """What the store lacks, given its head and its rows from here on. None if it has anything else."""
+        append, stored = self.append, {position: data for position, _, data in found if data is not None}
+        head = next(((length, checksum) for length, checksum, data in found if data is None), (0, 0))
+        if stored != dict(enumerate(append.rows[: len(stored)], append.position)):
+            return None
+        if head[0] != append.position + len(stored) or not (stored or head[1] == self.previous):
+            return None
+        return append._replace(position=head[0], rows=append.rows[len(stored) :])
+
+
+async def stored(committing: Future[None], id: str) -> None:
+    await committing.settled()
+    if committing.error is not None:
+        raise _in_its_words(committing.error, id)
+
+
+def _in_its_words(error: BaseException, id: str) -> ConversationError:
+    if isinstance(error, LeaseLost):
+        return ConversationBusyError(f"The lease of {id!r} was lost, and someone else may have written to it")
+    cause = error.__cause__ if isinstance(error, SerializationError) else error
+    return cause if isinstance(cause, ConversationError) else StoreError(str(error))
+
+
 class Journal:
     """Records are noted at once and in order; `flush` commits all that are noted, as one row.
 
-    A commit goes ahead even if the wait for it is cancelled. If the store is away, its rows are kept, and
-    go with the next flush.
+    A commit goes ahead even if the wait for it is cancelled. If the store is away, its rows are kept for
+    the next time that this process has the lease.
     """
 
-    def __init__(self, database: AppendLog, recording: Recording, unstored: Sequence[bytes] = ()) -> None:
+    def __init__(self, lease: Lease, recording: Recording, unstored: Sequence[bytes] = ()) -> None:
         """Take over from `recording`, whose last rows may be `unstored` yet."""
         self.id = recording.id
         self.head: Head = recording._head
         self.state: Snapshot = recording._state
         """The team at the last boundary. Empty until the journal is begun."""
-        self.fault: ConversationError | None = None
-        """Stops the run. Unless `is_behind`, this journal is of no more use."""
+        self.lease = lease
+        self.attach: Callable[[Commit], Callable[[], None] | None] | None = None
+        """A host adds what goes with each commit, and may give something to call once that is stored."""
+        self._fault: ConversationError | None = None
         self.caught_up = False
         """Whether rows that an outage had kept back were stored just now."""
         decoder = recording._decoder
         self.lacks_classes = decoder.lacks_classes
-        self._database, self._streams = database, recording._streams
+        self._streams = recording._streams
         self._encoder = Encoder(decoder)
         self._activity: tuple[int, int, float] = (-1, 0, 0.0)
         self._unstored = list(unstored)
         self._stored = (0, 0) if unstored else (decoder.rows, decoder.checksum)
-        self._sent = self._stored
+        self._sent = self._stored[0]
+
+    @property
+    def fault(self) -> ConversationError | None:
+        """Stops the run. Unless `is_behind`, this journal is of no more use."""
+        if self._fault is None and self.lease.fault is not None:
+            self._fault = _in_its_words(self.lease.fault, self.id)
+        return self._fault
 
     @property
     def is_behind(self) -> bool:
@@ -180,34 +222,35 @@ class Journal:
 
     async def flush(self) -> None:
         self.check()
-        append = self.unstored()
-        (position, previous), self._sent = self._sent, (append.length, append.checksum)
-        try:
-            # Rows that are on their way are not sent again, unless they turn out to be missing.
-            is_stored = append.position < position < append.length and await self._database.append(
-                append._replace(
-                    position=position, previous=previous, rows=append.rows[position - append.position :]
-                )
-            )
-            if not (is_stored or await self._database.append(append)):
-                raise ConversationBusyError(f"Someone else has written to {self.id!r} since it was opened")
-        except ConversationError as error:
-            self.fault = self.fault or error
-            raise self.fault from error.__cause__
-        if (stored := append.length - self._stored[0]) > 0:  # unless a later flush has ended first
-            del self._unstored[:stored]
-            self._stored = append.length, append.checksum
-
-    async def try_again(self) -> None:
-        """If the store was away, give it what it lacks. While it still is, this raises `StoreError`."""
-        if self.is_behind and (self._database.holds(self.id) or await self._database.regain(self.id)):
-            await self._database.append(self.unstored())
-
-    def unstored(self) -> Append:
-        """All that the store is not known to have."""
-        if self._encoder.has_records or not self._unstored:
+        if self._encoder.has_records or self._sent == self._stored[0] + len(self._unstored):
             self._unstored.append(self._encoder.row())
-        (position, previous), head, rows = self._stored, self.head, self._unstored.copy()
+        commit = Commit(append=(append := self._append_from(self._sent)))
+        self._sent, then = append.length, self.attach and self.attach(commit)
+        (committing := self.lease.commit(commit)).then(partial(self._on_commit, append, committing, then))
+        await committing.settled()
+        if committing.error is not None:
+            self.check()
+
+    def _on_commit(self, append: Append, committing: Future[None], then: Callable[[], None] | None) -> None:
+        if committing.error is not None:
+            self._fault = self.fault or _in_its_words(committing.error, self.id)
+            return
+        del self._unstored[: append.length - self._stored[0]]
+        self._stored = append.length, append.checksum
+        if then:
+            then()
+
+    @property
+    def is_all_stored(self) -> bool:
+        return not (self.fault or self._unstored or self._encoder.has_records)
+
+    def unstored(self) -> Unstored:
+        if self._encoder.has_records:
+            self._unstored.append(self._encoder.row())
+        return Unstored(self._append_from(self._stored[0]), self._stored[1])
+
+    def _append_from(self, position: int) -> Append:
+        head, rows = self.head, self._unstored[position - self._stored[0] :]
         end = position + len(rows), self._encoder.checksum
         now, parent = time.time(), head.parent[0] if head.parent else ""
         if self._activity[:2] != (news := (len(head.changes), len(head.requests))):
@@ -215,7 +258,6 @@ class Journal:
         return Append(
             self.id,
             position,
-            previous,
             *end,
             rows,
             head.label,
@@ -228,20 +270,6 @@ class Journal:
             parent=parent,
             active=self._activity[2],
         )
-
-    @property
-    def position(self) -> tuple[int, int] | None:
-        """Its length and checksum, if the store has all that is here."""
-        return None if self.fault or self._unstored or self._encoder.has_records else self._stored
-
-    async def hold_lock(self) -> None:
-        """Before an effect: be sure that nobody has been given the conversation during an outage."""
-        try:
-            if not self._database.holds(self.id) and not await self._database.regain(self.id):
-                raise ConversationBusyError(f"The lock of {self.id!r} was lost, and someone else took it")
-        except ConversationError as error:
-            self.fault = self.fault or error
-            raise
 
     def check(self) -> None:
         if self.fault is not None:

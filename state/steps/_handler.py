@@ -28,7 +28,6 @@ class HandlerSteps(Policy):
         self._host, self._written = host, written
         self._attached: list[tuple[str, Any]] = []  # each with the key of the step that it was made in
         self._senders: dict[str, str] = {}  # the key of the step that makes each request
-        self.earlier_keys = {entry.effect_key for entry in self.log.entries.values() if entry.effect_key}
 
     @asynccontextmanager
     async def recording(self, agent: object) -> AsyncIterator[None]:

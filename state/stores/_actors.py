@@ -1,6 +1,5 @@
 """Seeing and mending the durable actors of a store, with no runtime and none of their code."""
 
-import math
 import time
 from datetime import timedelta
 from secrets import token_hex
@@ -24,7 +23,6 @@ from greenroom.runtime.durable._internal import (
 from .._errors import StoreError
 from ..steps._handler import read_steps
 from ..steps._log import Entry
-from ._actor_commits import PUT_MAIL, mail_row
 from ._actor_views import (
     ActorSummary,
     RecordedMessage,
@@ -39,8 +37,10 @@ from ._actor_views import (
     stored_dead_letter,
     stored_value,
 )
+from ._commits import PUT_MAIL
 from ._database import Database
-from ._ledger import StoredLedger
+from ._erasing import erase
+from ._storage import DatabaseStorage
 
 _ALL = 2**62
 _TABLES = "actors", "mail"
@@ -49,9 +49,10 @@ _PAGE = (
 )
 _LIST = f"""
     SELECT actor,
-        (SELECT count(*) FROM greenroom_durable_mail AS mail WHERE mail.actor = page.actor AND name = letter),
         (SELECT count(*) FROM greenroom_durable_mail AS mail
-            WHERE mail.actor = page.actor AND name <> letter),
+            WHERE mail.actor = page.actor AND name NOT LIKE '%:%'),
+        (SELECT count(*) FROM greenroom_durable_mail AS mail
+            WHERE mail.actor = page.actor AND name LIKE '%:%'),
         (SELECT count(*) FROM greenroom_durable_records AS records
             WHERE records.actor = page.actor AND part = 'dead')
     FROM (
@@ -69,32 +70,31 @@ _RECORDS = """
 class StoredActors:
     """A store's `actors`. Reading takes no lock, and sees what is committed."""
 
-    def __init__(self, database: Database, ledger: StoredLedger) -> None:
-        self._database, self._ledger = database, ledger
+    def __init__(self, database: Database, storage: DatabaseStorage) -> None:
+        self._database, self._storage = database, storage
 
     async def summaries(
         self, *, type: str | None = None, after: AgentId | None = None, limit: int | None = None
     ) -> list[ActorSummary]:
         """Those that have had a message or have one waiting. `after` is a page's last id."""
         await self._require_current()
-        first, last = ("", "\x7f") if type is None else (f"{subject_token(type)}.", f"{subject_token(type)}/")
+        first, last = (
+            ("$", "\x7f") if type is None else (f"{subject_token(type)}.", f"{subject_token(type)}/")
+        )
         first = max(first, address_of(after)) if after else first
         rows = await self._database.fetch(_LIST, first, last, _ALL if limit is None else limit)
         return [ActorSummary(id_at(actor), *counts) for actor, *counts in rows]
 
     async def read(self, id: AgentId, *, limit: int = 100) -> StoredActor:
-        """One actor, with at most `limit` of each kind of record. An id that was never used has none.
-
-        On a cluster, mail that waits in NATS is not among it.
-        """
+        """One actor, with at most `limit` of each kind of record. An id that was never used has none."""
         await self._require_current()
         address, records = address_of(id), dict[str, dict[str, bytes]]()
         written: dict[str, float] = {}
         for letter, part, data, at in await self._database.fetch(_RECORDS, address, limit):
             records.setdefault(letter, {})[part], written[letter] = data, at
-        state = await self._ledger.state(address)
-        mail = map(Stored.load, await self._ledger.mail(address, math.inf, limit, timers=False))
-        timers = map(Stored.load, await self._ledger.mail(address, math.inf, limit, timers=True))
+        state = await self._storage.state(address)
+        mail = map(Stored.load, await self._storage.mail(address, limit, timers=False))
+        timers = map(Stored.load, await self._storage.mail(address, limit, timers=True))
         return StoredActor(
             id,
             None if state is None else unpack_to_show(state),
@@ -107,32 +107,31 @@ class StoredActors:
     async def dead_letters(self, id: AgentId | None = None, *, limit: int = 1_000) -> list[StoredDeadLetter]:
         """The latest of one actor or of all, oldest first."""
         await self._require_current()
-        found = await self._ledger.dead_letters(limit, address_of(id) if id else None)
+        found = await self._storage.dead_letters(limit, address_of(id) if id else None)
         return [stored_dead_letter(*load_dead(letter, data), at) for letter, at, data in found]
 
     async def retry(self, dead_letter: StoredDeadLetter) -> bool:
         """Make it mail again, with its finished steps on record. False if it is no longer a dead letter."""
         await self._require_current()
         key = address_of(dead_letter.recipient), dead_letter.id, DEAD
-        if (data := (await self._ledger.read([key])).get(key)) is None:
+        if (data := (await self._storage.read([key])).get(key)) is None:
             return False
         letter = load_dead(dead_letter.id, data)[0]._replace(attempt=token_hex(16), reply_to=None, chain=())
-        mail = waiting(letter, time.time()).mail
+        mail = waiting(letter).mail
         assert mail is not None
         remove = "DELETE FROM greenroom_durable_records WHERE actor = $1 AND letter = $2 AND part = $3"
-        await self._database.write((PUT_MAIL, *mail_row(mail)), (remove, *key))
+        await self._database.write((PUT_MAIL, *mail, time.time()), (remove, *key))
         return True
 
     async def delete(self, id: AgentId, *, sent: bool = False) -> None:
         """Delete an actor's state, mail, schedules and records now. A handler that is running can't commit.
 
-        With `sent`, the mail, schedules and dead letters that it has sent to others go too. On a cluster,
-        use the runtime's `delete_actor`, which also empties the mailbox in NATS.
+        With `sent`, the mail, schedules and dead letters that it has sent to others go too.
         """
-        await (await self._ledger.claim(address_of(id))).erase(sent=sent)
+        await erase(self._database, {address_of(id): None}, sent=sent)
 
     async def _require_current(self) -> None:
-        if not await self._database.is_upgraded():
+        if await self._database.version() < 2:
             raise StoreError(
                 "The store is as an older release left it. Its first write by this one upgrades it."
             )

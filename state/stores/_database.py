@@ -3,18 +3,18 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from time import monotonic
 from typing import Any, ClassVar, TypeVar
 
-import anyio
+from greenroom.runtime._internal import Future
+from greenroom.runtime.durable._internal import Channel
 
 from .._errors import StoreError
-from ..journal._log import Append
-from ._actor_commits import ActorWrite
+from ._commits import Holders, Write
 from ._group_commit import GroupCommit, Retry
 
 T = TypeVar("T")
 
+Rows = Sequence[Sequence[Any]]
 Statement = tuple[Any, ...]
 """A query, and then its values."""
 
@@ -28,25 +28,49 @@ READ_JOURNAL = """
 
 
 class Database(ABC):
-    """Each method raises `StoreError` when the database fails. A write first waits out an outage."""
+    """Each method raises `StoreError` when the database fails, or gives a future that does."""
 
     NOW: ClassVar[str]
     """SQL for the database's own time, in seconds since 1970."""
+    UPTIME: ClassVar[str]
+    """SQL for the seconds since its server started."""
+    FIND: ClassVar[str]
+    """The SQL function that gives the place of one text in another."""
 
     retry: Retry
+    channel: Channel
     is_closed = False
-    _actor_writes: GroupCommit[ActorWrite]
-    _appends: GroupCommit[Append]
-    _saves: GroupCommit[bytes]
-    _deletes: GroupCommit[None]
+    commits: GroupCommit[Write, Holders | None]
+    """A commit that is refused gives None."""
+    _saves: GroupCommit[tuple[str, bytes], None]
 
     @abstractmethod
-    async def fetch(self, query: str, *values: Any) -> Sequence[Sequence[Any]]:
-        """Run a query, whose parameters are `$1`, `$2` and so on."""
+    async def fetch(self, query: str, *values: Any) -> Rows:
+        """Run a query once. Its parameters are `$1`, `$2` and so on."""
 
     @abstractmethod
-    async def is_upgraded(self) -> bool:
-        """Whether the tables are past version 1."""
+    def reader(
+        self, statement: Callable[[list[T]], Statement], results: Callable[[list[T], Rows], list[Any]]
+    ) -> GroupCommit[T, Any]:
+        """A queue of reads that share one query, and wait out an outage."""
+
+    @abstractmethod
+    async def write_once(self, *statements: Statement) -> Rows:
+        """Run statements in one transaction, after any upgrade. Returns the rows of the last."""
+
+    async def write(self, *statements: Statement) -> Rows:
+        """The same, waiting out an outage. So they must be safe to repeat."""
+        return await self.patiently(lambda: self.write_once(*statements)).get()
+
+    def patiently(self, call: Callable[[], Awaitable[T]]) -> Future[T]:
+        async def alone(_: object) -> list[T]:
+            return [await call()]
+
+        return GroupCommit[None, T](alone, self.retry).add(None)
+
+    @abstractmethod
+    async def version(self) -> int:
+        """Of the tables, as they are now."""
 
     async def scrub(self) -> None:  # noqa: B027
         """After a delete, clear what was deleted from any file that is ours to keep."""
@@ -56,92 +80,43 @@ class Database(ABC):
         """Give a query the table `wanted`, of texts. That takes a parameter for each column."""
 
     @abstractmethod
-    async def write(self, *statements: Statement) -> Sequence[Sequence[Any]]:
-        """Run statements that are safe to repeat, in one transaction. Returns the rows of the last."""
+    def lookup(self, table: str, name: str, where: str, order: str = "") -> str:
+        """A join that finds a table's rows for each row before it by index, whatever the statistics say.
 
-    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Make a call that is safe to repeat, and wait out an outage as a write does."""
-        deadline = monotonic() + self.retry.timeout
-        while True:
-            try:
-                return await call()
-            except StoreError as error:
-                if self.is_closed or not self.retry.is_outage(_root(error)) or monotonic() >= deadline:
-                    raise
-            await anyio.sleep(0.2)
-
-    async def write_actor(self, key: str, write: ActorWrite) -> bool:
-        return await self._actor_writes.submit(key, write, write.size)
-
-    async def append(self, append: Append) -> bool:
-        """As `AppendLog` says."""
-        return await self._appends.submit(append.id, append, sum(map(len, append.rows)))
+        `where` and `order` call the table `t`, and the rest of the query calls it `name`.
+        """
 
     async def save_actor(self, key: str, data: bytes) -> None:
-        await self._saves.submit(key, data, len(key) + len(data))
-
-    async def delete(self, id: str) -> bool:
-        """Delete a conversation whose lock was taken. False if the lock has been lost since."""
-        return await self._deletes.submit(id, None)
-
-    async def settle(self, id: str) -> None:
-        """Wait for a conversation's writes that are on their way."""
-        await self._appends.settle(id)
-        await self._deletes.settle(id)
+        await self._saves.add((key, data), len(key) + len(data), key).get()
 
     async def close(self) -> None:
         self.is_closed = True
-        for writes in (self._appends, self._saves, self._deletes, self._actor_writes):
-            await writes.close()
+        await self._saves.close()
+        await self.commits.close()
+
+    # A worker holds a lock of the operating system's for as long as its process lives.
 
     @abstractmethod
-    async def lock(self, id: str) -> bool:
-        """Take a conversation's lock, unless anyone has it. It dies with this process."""
+    def show_life(self, worker: str) -> None: ...
 
     @abstractmethod
-    async def unlock(self, id: str) -> None: ...
+    def end_life(self, worker: str, *, leave_proof: bool = False) -> None:
+        """Of a worker that has closed, or that is dead. One whose row may be left has to `leave_proof`."""
 
     @abstractmethod
-    def holds(self, id: str) -> bool:
-        """As `AppendLog` says."""
+    def is_dead(self, worker: str) -> bool:
+        """Whether this machine can prove that its process is gone."""
 
     @abstractmethod
-    async def regain(self, id: str) -> bool:
-        """As `AppendLog` says."""
+    def write_from_thread(self, query: str, *values: Any) -> None:
+        """On a connection of its own, with no help from the event loop."""
 
     @abstractmethod
-    async def is_locked(self, id: str) -> bool:
-        """Whether anyone has the lock. Looking does not disturb those who take it."""
-
-    @abstractmethod
-    async def is_unattended(self, id: str) -> bool:
-        """Whether the lock is free, and its last holder has had time to come back from an outage."""
+    async def is_locked_by_older(self, id: str) -> bool:
+        """Whether a release from before leases has a conversation open."""
 
     async def prepare_for_cluster(self) -> None:
         raise StoreError("A cluster needs a PostgreSQL store, which all of its machines can reach")
-
-    async def break_lock(self, id: str) -> None:
-        raise StoreError("Only PostgreSQL can take a lock from a process that lives")
-
-
-def _root(error: StoreError) -> StoreError:
-    """A queue raises a copy of the error that it met."""
-    return _root(error.__cause__) if isinstance(error.__cause__, StoreError) else error
-
-
-def unstored_part(append: Append, journal: Sequence[Sequence[Any]]) -> Append | None:
-    """What earlier tries have left of an append, given `READ_JOURNAL` from its position.
-
-    That has no rows if they stored them all. It is None if the journal holds anything else.
-    """
-    heads = [(length, checksum) for length, checksum, data in journal if data is None]
-    stored = {position: data for position, _, data in journal if data is not None}
-    if not stored or stored != dict(enumerate(append.rows[: len(stored)], append.position)):
-        return None
-    length = append.position + len(stored)
-    if not heads or heads[0][0] != length:
-        return None
-    return append._replace(position=length, previous=heads[0][1], rows=append.rows[len(stored) :])
 
 
 def lock_number(id: str) -> int:

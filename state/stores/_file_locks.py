@@ -1,4 +1,4 @@
-"""Named locks as bytes of one file, so that a thousand of them need one descriptor."""
+"""Named locks as bytes of a file. The system frees them when their process ends, however it ends."""
 
 import fcntl
 import os
@@ -35,15 +35,17 @@ def acquire(path: str, name: str) -> bool:
 
 
 def release(path: str, name: str) -> None:
+    """Does nothing unless this process has the lock."""
     with _guard:
-        descriptor, held = _files[path]
-        fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, lock_number(name))
-        held.remove(name)
-        _close_if_unused(path)
+        descriptor, held = _files.get(path, (0, set[str]()))
+        if name in held:
+            fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, lock_number(name))
+            held.remove(name)
+            _close_if_unused(path)
 
 
-def is_held(path: str, name: str) -> bool:
-    """Whether any process has the lock. This takes nothing and creates nothing."""
+def is_held(path: str, name: str) -> bool | None:
+    """Whether any process has the lock, or None if there is no such file. This takes nothing."""
     with _guard:
         if path in _files:
             descriptor, held = _files[path]
@@ -52,7 +54,7 @@ def is_held(path: str, name: str) -> bool:
             with open(path, "rb") as file:
                 return _is_held_elsewhere(file.fileno(), name)
         except FileNotFoundError:
-            return False
+            return None
 
 
 def _is_held_elsewhere(descriptor: int, name: str) -> bool:
@@ -73,7 +75,7 @@ def _close_if_unused(path: str) -> None:
 
 @contextmanager
 def turn(path: str) -> Iterator[None]:
-    """Block until no one else is in such a block. Its lock has a name that no conversation can."""
+    """Block until no one else is in such a block. Its lock has a name that no worker can."""
     while not acquire(path, ""):
         time.sleep(0.01)
     try:

@@ -1,118 +1,113 @@
-"""The queue that every write passes through: it shares commits, and outlasts an outage."""
+"""The queue for calls to a database. It shares round trips, and is the one place that retries."""
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from contextvars import Context
+from functools import partial
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import anyio
 
 from greenroom.runtime import detach
+from greenroom.runtime._internal import Future, current_loop
 
 from .._errors import StoreError
 from ._errors import UnstorableError
 
 T = TypeVar("T")
+R = TypeVar("R")
 
-Outcome = set[str] | BaseException
-"""The keys that a commit accepted, or why it failed."""
+Outcome = Sequence[Any] | BaseException
+"""A result for each call of a batch, or why the batch failed."""
 Runner = Callable[[Callable[[], Any], Callable[[Outcome], None]], None]
-"""Starts a commit, and later gives its outcome to a callback on the event loop."""
+"""Starts a batch, and later gives its outcome to a callback on the event loop."""
 
 MAX_WRITE_BYTES = 900_000_000  # both databases stop at about a gigabyte
 _LARGEST_BATCH, _BYTES_A_BATCH = 256, 8_000_000
-_WAKES_A_PASS = 16  # each writer then runs on, so to wake them all at once would stall the event loop
+_WAKES_A_PASS = 32  # each caller then runs on, so to wake them all at once would stall the event loop
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 
 
 class Retry(NamedTuple):
-    """A write is tried for `timeout` seconds from when it was made, while its errors are from an outage."""
+    """A call is tried for `timeout` seconds from when it was made, while its errors are from an outage."""
 
     timeout: float
     is_outage: Callable[[StoreError], bool]
 
 
-@dataclass(slots=True)
-class _Write(Generic[T]):
-    key: str
-    value: T
-    size: int
-    made: float = field(default_factory=monotonic)
-    largest_batch: int = _LARGEST_BATCH
-    done: anyio.Event = field(default_factory=anyio.Event)
-    accepted: bool = False
-    error: BaseException | None = None
+class _Call(Generic[T]):
+    __slots__ = ("future", "key", "largest_batch", "made", "size", "value")
+
+    def __init__(self, value: T, size: int, key: str | None) -> None:
+        self.value, self.size, self.key = value, size, key
+        self.made, self.largest_batch, self.future = monotonic(), _LARGEST_BATCH, Future[Any]()
 
 
-def run_in_task(commit: Callable[[], Awaitable[set[str]]], report: Callable[[Outcome], None]) -> None:
+def run_in_task(batch: Callable[[], Awaitable[Sequence[Any]]], report: Callable[[Outcome], None]) -> None:
     async def run() -> None:
         outcome: Outcome
         try:
-            outcome = await commit()
+            outcome = await batch()
         except BaseException as error:
             outcome = error
         report(outcome)
 
-    detach(run)
+    Context().run(detach, run)
 
 
-class GroupCommit(Generic[T]):
-    """Writes that arrive during a commit share the next one. Those under one key keep their order.
+class GroupCommit(Generic[T, R]):
+    """Calls that arrive during a batch share the next one.
 
-    `commit` stores all of a batch or raises `StoreError`. With a `retry`, it must be safe to repeat even if
-    it only seemed to fail. A batch that fails is tried again in halves, so a bad write ends up alone.
+    `commit` does all of a batch or raises `StoreError`. It must be safe to repeat even if it only seemed to
+    fail. A batch that fails is tried again in halves, so a bad write ends up alone.
 
     Callbacks drive it, since a task would add three passes of the event loop to each SQLite commit.
     """
 
-    def __init__(
-        self, commit: Callable[[dict[str, T]], Any], retry: Retry | None = None, run: Runner = run_in_task
-    ) -> None:
+    def __init__(self, commit: Callable[[list[T]], Any], retry: Retry, run: Runner = run_in_task) -> None:
         self._commit, self._retry, self._run = commit, retry, run
-        self._by_key: dict[str, deque[_Write[T]]] = {}  # all that are unfinished
-        self._ready: deque[_Write[T]] = deque()  # the first under each key, unless it is in `_batch`
-        self._batch: list[_Write[T]] = []
-        self._to_wake: deque[_Write[T]] = deque()
-        self._is_busy = False  # in a commit, or in the pause after one that failed
+        self._by_key: dict[str, deque[_Call[T]]] = {}
+        self._ready: deque[_Call[T]] = deque()  # but for those that wait behind another of their key
+        self._batch: list[_Call[T]] = []
+        self._to_wake: deque[tuple[Future[R], Any, BaseException | None]] = deque()
+        self._is_busy = False  # in a batch, or in the pause after one that failed
         self._is_closed = False
+        self._drained: Future[None] | None = None
         self._pause = _SHORTEST_PAUSE
 
-    async def submit(self, key: str, value: T, size: int = 0) -> bool:
-        """Whether the database accepted the write. Cancelling the wait does not withdraw it."""
+    def add(self, value: T, size: int = 0, key: str | None = None) -> Future[R]:
+        """Calls under one `key` keep their order, even through an outage. Nothing withdraws a call."""
+        call = _Call(value, size, key)
         if self._is_closed:
-            raise StoreError("The store is closed")
-        if size > MAX_WRITE_BYTES:
-            raise UnstorableError(f"A write of {size:,} bytes is over the limit of {MAX_WRITE_BYTES:,}")
-        write = _Write(key, value, size)
-        if key in self._by_key:
-            self._by_key[key].append(write)
+            call.future.end(error=StoreError("The store is closed"))
+        elif size > MAX_WRITE_BYTES:
+            problem = f"A write of {size:,} bytes is over the limit of {MAX_WRITE_BYTES:,}"
+            call.future.end(error=UnstorableError(problem))
+        elif key is not None and key in self._by_key:
+            self._by_key[key].append(call)
         else:
-            self._by_key[key] = deque([write])
-            self._ready.append(write)
+            if key is not None:
+                self._by_key[key] = deque()
+            self._ready.append(call)
             if not self._is_busy:
                 self._start()
-        await write.done.wait()
-        if (error := write.error) is not None:  # raised as a copy, since many may share it
-            kind = type(error) if isinstance(error, StoreError) else StoreError
-            raise kind(str(error) or "The commit was interrupted") from error
-        return write.accepted
-
-    async def settle(self, key: str) -> None:
-        """Wait for the writes under `key` that are on their way."""
-        if key in self._by_key:
-            await self._by_key[key][-1].done.wait()
+        return call.future
 
     async def close(self) -> None:
-        """Refuse new writes, and wait for those that are on their way."""
+        """Wait for the calls on their way, and those that their callbacks add. Then refuse others."""
+        while self._is_busy or self._to_wake:
+            self._drained = self._drained or Future()
+            await self._drained.settled()
         self._is_closed = True
-        for key in list(self._by_key):
-            await self.settle(key)
 
     def _start(self) -> None:
         self._is_busy = bool(self._ready)
         if self._is_busy:
             self._run(self._commit_batch, self._conclude)
+        elif self._drained and not self._to_wake:
+            drained, self._drained = self._drained, None
+            drained.end()
 
     def _commit_batch(self) -> Any:
         """This may run in a thread. Until it has ended, the event loop only appends to `_ready`."""
@@ -124,27 +119,25 @@ class GroupCommit(Generic[T]):
             if len(batch) >= most or size > _BYTES_A_BATCH:
                 break
             batch.append(self._ready.popleft())
-        return self._commit({write.key: write.value for write in batch})
+        return self._commit([call.value for call in batch])
 
     def _conclude(self, outcome: Outcome) -> None:
         batch, self._batch = self._batch, []
-        if isinstance(outcome, set):
+        if not isinstance(outcome, BaseException):
             self._pause = _SHORTEST_PAUSE
-            for write in batch:
-                write.accepted = write.key in outcome
-            self._finish(batch)
+            self._finish(batch, outcome)
         elif isinstance(outcome, UnstorableError) and len(batch) > 1:
-            self._ready.extendleft(_halved(batch))
-        elif self._retry and isinstance(outcome, StoreError) and self._retry.is_outage(outcome):
+            self._ready.extendleft(reversed(_halved(batch)))
+        elif isinstance(outcome, StoreError) and self._retry.is_outage(outcome):
             self._ready.extend(_halved(batch))  # last, since a disk may have room for smaller writes
             self._fail_older(monotonic() - self._retry.timeout, outcome)
-            detach(self._start_after_pause)
-            return
-        elif isinstance(outcome, Exception):
-            self._finish(batch, outcome)
-        else:  # the event loop is ending
-            self._finish(batch, outcome)
-            self._fail_older(monotonic(), outcome)
+            if self._ready:
+                Context().run(detach, self._start_after_pause)
+                return
+        else:
+            self._fail(batch, outcome)
+            if not isinstance(outcome, Exception):  # the event loop is ending
+                self._fail_older(monotonic(), outcome)
         self._start()
 
     async def _start_after_pause(self) -> None:
@@ -156,35 +149,48 @@ class GroupCommit(Generic[T]):
         self._start()
 
     def _fail_older(self, limit: float, error: BaseException) -> None:
-        while overdue := [write for write in self._ready if write.made <= limit]:
-            self._ready = deque(write for write in self._ready if write.made > limit)
-            self._finish(overdue, error)
+        while overdue := [call for call in self._ready if call.made <= limit]:
+            self._ready = deque(call for call in self._ready if call.made > limit)
+            self._fail(overdue, error)
 
-    def _finish(self, writes: Sequence[_Write[T]], error: BaseException | None = None) -> None:
-        for write in writes:
-            write.error = error
-            queue = self._by_key[write.key]
-            queue.popleft()
-            if queue:
-                self._ready.append(queue[0])
-            else:
-                del self._by_key[write.key]
+    def _fail(self, calls: Sequence[_Call[T]], error: BaseException) -> None:
+        self._finish(calls, [None] * len(calls), partial(_copy, error))
+
+    def _finish(
+        self, calls: Sequence[_Call[T]], results: Sequence[Any], error: Callable[[], StoreError] | None = None
+    ) -> None:
         is_waking = bool(self._to_wake)
-        self._to_wake += writes
+        for call, result in zip(calls, results, strict=True):
+            self._to_wake.append((call.future, result, error and error()))
+            if call.key is not None:
+                if queue := self._by_key[call.key]:
+                    self._ready.append(queue.popleft())
+                else:
+                    del self._by_key[call.key]
         if not is_waking:
             self._wake_some()
 
     def _wake_some(self) -> None:
         for _ in range(min(_WAKES_A_PASS, len(self._to_wake))):
-            self._to_wake.popleft().done.set()
+            future, result, error = self._to_wake[0]
+            future.end(result, error)
+            self._to_wake.popleft()
         if self._to_wake:
-            detach(self._wake_more)
+            current_loop().call_later(self._wake_some)
+        elif not self._is_busy:
+            self._start()
 
-    async def _wake_more(self) -> None:
-        self._wake_some()
+
+def _copy(error: BaseException) -> StoreError:
+    """Each caller raises an error of its own."""
+    copy = (type(error) if isinstance(error, StoreError) else StoreError)(
+        str(error) or "The call was interrupted"
+    )
+    copy.__cause__ = error
+    return copy
 
 
-def _halved(batch: list[_Write[T]]) -> list[_Write[T]]:
-    for write in batch:
-        write.largest_batch = (len(batch) + 1) // 2
+def _halved(batch: list[_Call[T]]) -> list[_Call[T]]:
+    for call in batch:
+        call.largest_batch = (len(batch) + 1) // 2
     return batch

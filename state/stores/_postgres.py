@@ -1,81 +1,66 @@
 """PostgreSQL, through asyncpg, and so on asyncio only."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from .._errors import StoreError
-from ..journal._log import Append
-from ._actor_commits import ActorWrite, write_to_postgres
-from ._database import READ_JOURNAL, Database, Statement, lock_number, unstored_part
+from . import _file_locks
+from ._channels import private_folder
+from ._commits import Holders, Write, write_to_postgres
+from ._database import Database, Rows, Statement, lock_number
 from ._group_commit import GroupCommit, Retry
-from ._postgres_locks import ADVISORY_HOLDERS, PostgresLocks
-from ._postgres_server import Server, is_outage
+from ._postgres_channel import NotifyChannel
+from ._postgres_server import Server, is_outage, naming_errors
 from ._upgrades import READ_VERSION, VERSION, checked_version, statements_from
 
+T = TypeVar("T")
+
 _SECONDS_A_TRY, _BYTES_A_SECOND = 10, 1_000_000  # a write that is slower is tried again on a new connection
-_HEAD = "label, status, turns, updated, overview, owner, team, parent, active"
-_APPEND = f"""
-    WITH batch AS (
-        SELECT * FROM unnest(
-            $1::text[], $2::bigint[], $3::bigint[], $4::bigint[], $5::bigint[],
-            $6::text[], $7::text[], $8::bigint[], $9::float8[],
-            $10::bytea[], $11::text[], $12::text[], $13::text[], $14::float8[]
-        ) AS batch (id, position, previous, length, checksum, {_HEAD})
-    ), created AS (
-        INSERT INTO greenroom_journals (id, length, checksum, {_HEAD})
-        SELECT id, length, checksum, {_HEAD} FROM batch WHERE position = 0
-        ON CONFLICT DO NOTHING RETURNING id
-    ), advanced AS (
-        UPDATE greenroom_journals AS head
-        SET (length, checksum, {_HEAD})
-            = (batch.length, batch.checksum, batch.{_HEAD.replace(" ", " batch.")})
-        FROM batch WHERE (head.id, head.length, head.checksum) = (batch.id, batch.position, batch.previous)
-        RETURNING head.id
-    )
-    INSERT INTO greenroom_rows (id, position, data, store_version)
-    SELECT *, {VERSION} FROM unnest($15::text[], $16::bigint[], $17::bytea[]) AS new (id, position, data)
-    WHERE id IN (SELECT id FROM created UNION SELECT id FROM advanced)
-    RETURNING id
-"""
 _SAVE = f"""
     INSERT INTO greenroom_actors (key, data, store_version)
     SELECT *, {VERSION} FROM unnest($1::text[], $2::bytea[])
     ON CONFLICT (key) DO UPDATE SET data = excluded.data, store_version = excluded.store_version
 """
-_STILL_HELD = (
-    "SELECT id FROM greenroom_locks WHERE holder = $1 AND id = ANY($2::text[]) ORDER BY id FOR SHARE"
-)
 # Not `to_regclass`, whose cache may not know yet what another process has just created.
 _TABLES = """
     SELECT relname FROM pg_class
     WHERE relname IN ('greenroom_store', 'greenroom_actors') AND pg_table_is_visible(oid)
 """
+# Version 1 took an advisory lock for each conversation, and version 2 one for each holder in a table.
+_OLDER_LOCK = """
+    SELECT 1 FROM pg_locks
+    WHERE locktype = 'advisory' AND mode = 'ExclusiveLock' AND granted AND objsubid = 1
+    AND (classid::bigint << 32 | objid::bigint) = ({})
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+"""
 
 
 class PostgresDatabase(Database):
     NOW = "extract(epoch FROM statement_timestamp())::float8"
+    UPTIME = "extract(epoch FROM statement_timestamp() - pg_postmaster_start_time())::float8"
+    FIND = "strpos"
 
-    def __init__(self, server: Server, outage_timeout: float, grace_period: float) -> None:
-        self._server = server
-        self._locks = PostgresLocks(server, outage_timeout, grace_period)
-        retry = self.retry = Retry(outage_timeout, is_outage)
-        self._actor_writes = GroupCommit(self._write_actors, retry)
-        self._appends = GroupCommit(self._append_all, retry)
-        self._saves = GroupCommit(self._save_all, retry)
-        self._deletes = GroupCommit(self._delete_all, retry)
+    channel: NotifyChannel
+
+    def __init__(self, server: Server, outage_timeout: float) -> None:
+        self._server, self.channel = server, NotifyChannel(server)
+        self.retry = Retry(outage_timeout, is_outage)
+        self.commits = GroupCommit(self._commit_all, self.retry)
+        self._saves = GroupCommit(self._save_all, self.retry)
         self._version = 0
         self._upgrading = asyncio.Lock()
+        self._proofs = private_folder()
 
     @classmethod
-    async def open(cls, location: str, create: bool, outage_timeout: float, grace_period: float) -> Self:
+    async def open(cls, location: str, create: bool, outage_timeout: float) -> Self:
         if asyncio._get_running_loop() is None:
             raise StoreError("The PostgreSQL store needs asyncio")
-        database = cls(await Server.open(location), outage_timeout, grace_period)
+        database = cls(await Server.open(location), outage_timeout)
         try:
-            database._version = await _read_version(database._server)
-            if not database._version:
+            if not await database.version():
                 if not create:
                     raise StoreError("The database holds no greenroom store")
                 await database.upgrade()
@@ -84,16 +69,41 @@ class PostgresDatabase(Database):
             raise
         return database
 
-    async def fetch(self, query: str, *values: Any) -> Sequence[Sequence[Any]]:
+    async def close(self) -> None:
+        await super().close()
+        await self.channel.close()
+        await self._server.close()
+
+    # Reads
+
+    async def fetch(self, query: str, *values: Any) -> Rows:
         return await self._server.fetch(query, *values)
+
+    def reader(
+        self, statement: Callable[[list[T]], Statement], results: Callable[[list[T], Rows], list[Any]]
+    ) -> GroupCommit[T, Any]:
+        async def read(batch: list[T]) -> list[Any]:
+            return results(batch, await self._server.fetch(*statement(batch), timeout=_SECONDS_A_TRY * 3))
+
+        return GroupCommit(read, self.retry)
 
     def with_rows(self, columns: str, rows: Sequence[Sequence[str | None]], query: str) -> Statement:
         values = list(zip(*rows, strict=True))
         arrays = ", ".join(f"${number}::text[]" for number in range(1, len(values) + 1))
+        return (f"WITH wanted ({columns}) AS (SELECT * FROM unnest({arrays})) {query}", *values)
+
+    def lookup(self, table: str, name: str, where: str, order: str = "") -> str:
         return (
-            f"WITH wanted ({columns}) AS NOT MATERIALIZED (SELECT * FROM unnest({arrays})) {query}",
-            *values,
+            f"CROSS JOIN LATERAL (SELECT * FROM {table} AS t WHERE {where} {order or 'OFFSET 0'}) AS {name}"
         )
+
+    # Versions
+
+    async def version(self) -> int:
+        if self._version < VERSION:
+            found = await _read_version(self._server)
+            self._version = max(self._version, found)
+        return self._version
 
     async def upgrade(self) -> None:
         async with self._upgrading:
@@ -103,102 +113,76 @@ class PostgresDatabase(Database):
                 await connection.execute("SELECT pg_advisory_xact_lock($1)", lock_number(""))
                 # While this waits for a table, as behind a backup, every reader waits behind it.
                 await connection.execute("SET LOCAL lock_timeout = '5s'")
-                for statement in statements_from(await _read_version(connection), "postgres"):
-                    await connection.execute(statement)
+                steps, rows = statements_from(await _read_version(connection), "postgres"), None
+                with suppress(StopIteration):
+                    while True:
+                        rows = await connection.fetch(*steps.send(rows))
             self._version = VERSION
 
     async def prepare_for_cluster(self) -> None:
         await self.upgrade()
 
-    async def close(self) -> None:
-        await super().close()
-        await self._locks.close()
-        await self._server.close()
-
-    # Locks
-
-    async def lock(self, id: str) -> bool:
-        await self.upgrade()
-        return await self._locks.lock(id)
-
-    async def unlock(self, id: str) -> None:
-        await self._locks.unlock(id)
-
-    def holds(self, id: str) -> bool:
-        return self._locks.holds(id)
-
-    async def regain(self, id: str) -> bool:
-        return await self._locks.regain(id)
-
-    async def is_locked(self, id: str) -> bool:
-        if await self.is_upgraded():
-            return await self._locks.is_locked(id)
-        return bool(await self.fetch(f"SELECT 1 {ADVISORY_HOLDERS}", lock_number(id)))
-
-    async def is_unattended(self, id: str) -> bool:
-        if await self.is_upgraded():
-            return await self._locks.is_unattended(id)
-        return not await self.is_locked(id)
-
-    async def break_lock(self, id: str) -> None:
-        await self.upgrade()
-        await self._locks.break_lock(id)
-
-    async def is_upgraded(self) -> bool:
-        """In version 1, each conversation has an advisory lock instead."""
-        if self._version < 2:
-            version = await _read_version(self._server)
-            self._version = max(self._version, version)
-        return self._version >= 2
+    async def is_locked_by_older(self, id: str) -> bool:
+        if self._version == 1:
+            return bool(await self.fetch(_OLDER_LOCK.format("$1::bigint"), lock_number(id)))
+        return bool(
+            await self.fetch(_OLDER_LOCK.format("SELECT holder FROM greenroom_locks WHERE id = $1"), id)
+        )
 
     # Writes
 
-    async def write(self, *statements: Statement) -> Sequence[Sequence[Any]]:
-        return await self.patiently(partial(self._transact, statements))
-
-    async def _transact(self, statements: Sequence[Statement]) -> Sequence[Sequence[Any]]:
-        await self.upgrade()
+    async def write_once(self, *statements: Statement) -> Rows:
+        if self._version < VERSION:
+            await self.upgrade()
         if len(statements) == 1:
             return await self._server.fetch(*statements[0])
         async with self._server.transaction() as connection:
-            results: list[Sequence[Sequence[Any]]] = [await connection.fetch(*each) for each in statements]
+            results: list[Rows] = [await connection.fetch(*each) for each in statements]
         return results[-1]
 
-    async def _write_actors(self, writes: dict[str, ActorWrite]) -> set[str]:
-        await self.upgrade()
-        timeout = _SECONDS_A_TRY + sum(write.size for write in writes.values()) / _BYTES_A_SECOND
+    def write_from_thread(self, query: str, *values: Any) -> None:
+        async def write() -> None:
+            with naming_errors():
+                connection = await self._server.connect()
+                try:
+                    await connection.execute(query, *values, timeout=_SECONDS_A_TRY)
+                finally:
+                    connection.terminate()
+
+        asyncio.run(write())
+
+    async def _commit_all(self, writes: list[Write]) -> list[Holders | None]:
+        if self._version < VERSION:
+            await self.upgrade()
+        timeout = _SECONDS_A_TRY + sum(write.size for write in writes) / _BYTES_A_SECOND
         return await write_to_postgres(partial(self._server.fetch, timeout=timeout), writes)
 
-    async def _append_all(self, appends: dict[str, Append]) -> set[str]:
+    async def _save_all(self, states: list[tuple[str, bytes]]) -> list[None]:
         await self.upgrade()
-        heads = [(*append[:5], *append[6:]) for append in appends.values()]
-        rows = [
-            (id, position, row)
-            for id, append in appends.items()
-            for position, row in enumerate(append.rows, append.position)
-        ]
-        timeout = _time_for(row for _, _, row in rows)
-        columns = [*zip(*heads, strict=True), *zip(*rows, strict=True)]
-        accepted = {id for [id] in await self._server.fetch(_APPEND, *columns, timeout=timeout)}
-        for id in appends.keys() - accepted:
-            rest = unstored_part(appends[id], await self.fetch(READ_JOURNAL, id, appends[id].position))
-            if rest is not None and (not rest.rows or await self._append_all({id: rest})):
-                accepted.add(id)
-        return accepted
+        timeout = _SECONDS_A_TRY + sum(len(data) for _, data in states) / _BYTES_A_SECOND
+        await self._server.fetch(_SAVE, *zip(*states, strict=True), timeout=timeout)
+        return [None] * len(states)
 
-    async def _save_all(self, states: dict[str, bytes]) -> set[str]:
-        await self.upgrade()
-        await self._server.fetch(
-            _SAVE, list(states), list(states.values()), timeout=_time_for(states.values())
-        )
-        return set(states)
+    # A worker of this machine and user has a file, which its process locks. No file proves nothing.
 
-    async def _delete_all(self, ids: dict[str, None]) -> set[str]:
-        async with self._server.transaction() as connection:
-            held = [id for [id] in await connection.fetch(_STILL_HELD, self._locks.holder, list(ids))]
-            await connection.execute("DELETE FROM greenroom_rows WHERE id = ANY($1::text[])", held)
-            await connection.execute("DELETE FROM greenroom_journals WHERE id = ANY($1::text[])", held)
-        return set(held)
+    def show_life(self, worker: str) -> None:
+        if self._proofs:
+            with suppress(OSError):
+                _file_locks.acquire(str(self._proofs / worker), worker)
+
+    def end_life(self, worker: str, *, leave_proof: bool = False) -> None:
+        if self._proofs:
+            with suppress(OSError):
+                if not leave_proof:
+                    (self._proofs / worker).unlink()
+            _file_locks.release(str(self._proofs / worker), worker)
+
+    def is_dead(self, worker: str) -> bool:
+        with suppress(OSError):
+            return (
+                self._proofs is not None and _file_locks.is_held(str(self._proofs / worker), worker) is False
+            )
+        return False
 
 
 async def _read_version(source: Any) -> int:
@@ -208,7 +192,3 @@ async def _read_version(source: Any) -> int:
         return int("greenroom_actors" in tables)
     [[version]] = await source.fetch(READ_VERSION)
     return checked_version(version)
-
-
-def _time_for(values: Iterable[bytes]) -> float:
-    return _SECONDS_A_TRY + sum(map(len, values)) / _BYTES_A_SECOND

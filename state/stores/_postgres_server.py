@@ -14,12 +14,18 @@ from ._postgres_url import connect_arguments
 with needs_extra("postgres"):
     import asyncpg
 
-_POOL_SIZE = 3  # and the lock session makes four
+_POOL_SIZE = 3  # and the connection for hints makes four
 _QUERY_SECONDS = 60
 # Prefixes of SQLSTATE. An outage: connection, deadlock, resources, shutdown, I/O, lock timeout, a standby.
 _OUTAGES = ("08", "40", "53", "57", "58", "55P03", "25006")
 _REFUSALS = ("22", "23", "54")  # bad data, a constraint, a limit
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+# An empty mail table is normal, and a plan made from its statistics would scan all of a later backlog.
+# So plans use indexes and are made once. The cost that this gives to a scan must not set the compiler off.
+_SETTINGS = """
+    SET enable_seqscan = off; SET jit = off; SET plan_cache_mode = force_generic_plan;
+    SET default_transaction_isolation = 'read committed'
+"""
 
 
 class Server:
@@ -29,7 +35,9 @@ class Server:
     @classmethod
     async def open(cls, location: str) -> Self:
         arguments = {**connect_arguments(location), "command_timeout": _QUERY_SECONDS}
-        pool = await asyncpg.create_pool(min_size=0, max_size=_POOL_SIZE, reset=_no_reset, **arguments)
+        pool = await asyncpg.create_pool(
+            min_size=0, max_size=_POOL_SIZE, init=_set_up, reset=_no_reset, **arguments
+        )
         return cls(arguments, pool)
 
     async def fetch(
@@ -100,6 +108,11 @@ def _state(error: BaseException) -> str:
 def _drop(connection: Any) -> None:
     with suppress(asyncpg.InterfaceError):  # the pool has taken back one that was lost
         connection.terminate()
+
+
+async def _set_up(connection: Any) -> None:
+    """Not as parameters of the connection, which PgBouncer would refuse."""
+    await connection.execute(_SETTINGS)
 
 
 async def _no_reset(connection: Any) -> None:

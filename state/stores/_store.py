@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from operator import itemgetter
@@ -15,7 +15,19 @@ import anyio
 import anyio.to_thread
 
 from greenroom.runtime import AgentId
-from greenroom.runtime.durable._internal import address_of
+from greenroom.runtime._internal import Future
+from greenroom.runtime.durable._internal import (
+    AT_ONCE,
+    PARKED,
+    Acquired,
+    Commit,
+    Engine,
+    Lease,
+    Look,
+    Mail,
+    RuntimeParts,
+    address_of,
+)
 
 from .._errors import (
     ConversationBusyError,
@@ -25,36 +37,39 @@ from .._errors import (
     StoreError,
     UnknownConversationError,
 )
+from .._inbox import conversation_address, team_of, wake_mail
 from ..journal._edit import edit_record
 from ..journal._head import Status
-from ..journal._log import Append, host_type, team_of
 from ..journal._overview import Overview
 from ..journal._recording import LatestState, Recording
-from ..journal._writer import Journal, checked_about
+from ..journal._writer import Journal, Unstored, checked_about, stored
 from ..steps._ask import moment
 from ..steps._scope import Scope
 from ._actors import StoredActors
 from ._database import READ_JOURNAL, Database
-from ._ledger import StoredLedger
+from ._erasing import seizure
+from ._leases import LEASE_SECONDS
 from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
-from ._shielded import ShieldedTask
+from ._storage import MAIL_FIELDS, DatabaseStorage
+from ._upgrades import VERSION
 
 MAX_ID_LENGTH = 200
-_SUSPECTS = "\tsuspects"  # a lock that no conversation's id can name
+_SUSPECTS = "\tsuspects"  # an id that no conversation can have
 _ROWS_ON_THE_LOOP = 100  # more are decoded in a thread
-
 _RECENT = 100  # journals that are kept for a quick reopening
+_ERASED_AT_ONCE = 200
+_RELEASE_SECONDS = 2  # for which closing waits for a release. In an outage that goes on behind
 
 
 class Store:
     """Get one from `open_store`. Reading needs no lock, and never waits for a writer."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self._ledger = StoredLedger(database)
-        self.actors = StoredActors(database, self._ledger)
-        self._kept: dict[str, Append] = {}  # what an outage kept back, by conversation
+    def __init__(self, database: Database, grace_period: float) -> None:
+        self._database, self._storage = database, DatabaseStorage(database, grace_period)
+        self._worker = self._storage.worker(LEASE_SECONDS)  # for conversations that are opened directly
+        self.actors = StoredActors(database, self._storage)
+        self._kept: dict[str, Unstored] = {}  # what an outage kept back, by conversation
         self._recent: dict[str, Journal] = {}
 
     async def conversations(
@@ -72,7 +87,7 @@ class Store:
         if "" in (owner, parent):
             return []  # the tables have this for none, and it must not find them
         filters = {"owner": owner, "status": status, "team": team and team_of(team), "parent": parent}
-        query, values = listing_query(filters, newest, after, limit, await self._database.is_upgraded())
+        query, values = listing_query(filters, newest, after, limit, await self._database.version() > 1)
         found = []
         for id, label, now, turns, at, whose, origin, active in await self._database.fetch(query, *values):
             cursor = f"{active!r} {id}" if newest else id
@@ -84,13 +99,30 @@ class Store:
 
     async def overview(self, id: str) -> Overview:
         """Where a conversation stands, without reading its journal."""
-        if await self._database.is_upgraded():
+        if await self._database.version() > 1:
             query = "SELECT overview FROM greenroom_journals WHERE id = $1"
             for [data] in await self._database.fetch(query, _checked(id)):
                 if data is not None:
                     return Overview.load(id, data)
         await self.refresh(recording := LatestState(_checked(id)))  # release 0.1.0 wrote it last
         return recording.overview()
+
+    async def _overview_and_inbox(self, id: str) -> tuple[Overview, list[Mail], int]:
+        """As of one moment, with how many posts it has admitted."""
+        query = f"""
+            SELECT number, {MAIL_FIELDS} FROM greenroom_durable_mail WHERE actor = $2
+            UNION ALL SELECT (SELECT admitted FROM greenroom_admissions WHERE actor = $2),
+                NULL, NULL, NULL, NULL, NULL, NULL, overview, NULL
+            FROM greenroom_journals WHERE id = $1
+        """
+        if await self._database.version() < VERSION:
+            return await self.overview(id), [], 0
+        rows = await self._database.fetch(query, _checked(id), conversation_address(id))
+        if (head := next((row for row in rows if row[1] is None), None)) is None:
+            raise UnknownConversationError(f"There is no conversation {id!r}")
+        overview = await self.overview(id) if head[7] is None else Overview.load(id, head[7])
+        mail = sorted((row for row in rows if row is not head), key=itemgetter(0))
+        return overview, [Mail(*row[1:]) for row in mail], head[0] or 0
 
     async def _parent_of_old(self, id: str) -> str:
         """A fork is marked in a row of its own, and a row of format 1 can be read alone this far."""
@@ -144,22 +176,22 @@ class Store:
         await self._create(recording.id if to is None else to, recording._rows)
 
     async def is_open(self, id: str) -> bool:
-        """Whether anyone has the conversation's lock. Looking never gets in the way of an opener."""
-        return await self._database.is_locked(_checked(id))
+        """Whether anyone has the conversation's lease. Looking never gets in the way of an opener."""
+        return await self._is_held(id, with_grace=False)
 
     async def is_unattended(self, id: str) -> bool:
-        """Whether a run may be resumed unasked: nobody has it open, or may be coming back from an outage.
+        """Whether a run may be resumed unasked: nobody has it open, or may be coming back from an outage."""
+        return not await self._is_held(id, with_grace=True)
 
-        Ask repeatedly. A holder that has vanished from PostgreSQL gets the grace period, from the first ask.
-        """
-        return await self._database.is_unattended(_checked(id))
+    async def _is_held(self, id: str, *, with_grace: bool) -> bool:
+        if await self._database.version() < VERSION:
+            return await self._database.is_locked_by_older(_checked(id))
+        return await self._worker.is_held(conversation_address(_checked(id)), with_grace=with_grace)
 
     async def break_lock(self, id: str) -> None:
-        """Free a conversation from a frozen process, on PostgreSQL. Its other locks are free until it wakes.
-
-        It never gets this lock back, and the journal refuses its writes once anyone else has written.
-        """
-        await self._database.break_lock(_checked(id))
+        """End a conversation's lease now. Whatever its holder writes from then on is refused."""
+        if await self._is_held(id, with_grace=True):
+            await self._database.write(*seizure(conversation_address(id), None))
 
     async def delete(self, id: str, *, forks: bool = False) -> list[str]:
         """Delete a conversation and, if `forks`, all that descend from it. Gives their ids."""
@@ -178,7 +210,7 @@ class Store:
         ids = [id]
         old = await self._database.fetch(
             "SELECT id FROM greenroom_journals"
-            + (" WHERE parent IS NULL" * await self._database.is_upgraded())
+            + (" WHERE parent IS NULL" * (await self._database.version() > 1))
         )
         parents = {id: await self._parent_of_old(id) for [id] in old}
         for id in ids:
@@ -189,35 +221,44 @@ class Store:
 
     async def _delete_all(self, ids: list[str]) -> list[str]:
         """Descendants go first, so that a second try after a failure finds the rest."""
-        try:
-            for id in reversed(ids):
-                async with self._locked(id):
-                    if not await self._delete(id):
+        for end in range(len(ids), 0, -_ERASED_AT_ONCE):
+            async with self._holding(ids[max(end - _ERASED_AT_ONCE, 0) : end]) as acquired:
+                if busy := [id for id, each in acquired.items() if each.lease is None]:
+                    raise ConversationBusyError(f"The conversation {busy[-1]!r} is open elsewhere")
+                erased = await self._erase(acquired)
+                for id in acquired:
+                    if id not in erased and await self._exists(id):
                         raise ConversationBusyError(f"The conversation {id!r} was opened elsewhere meanwhile")
-        finally:
-            await self._database.scrub()
         return ids
 
-    async def _delete(self, id: str) -> bool:
-        self._recent.pop(id, None)
-        self._kept.pop(id, None)
-        for [label] in await self._database.fetch("SELECT label FROM greenroom_journals WHERE id = $1", id):
-            inbox = AgentId(host_type(team_of(label)), id)
-            if await self._database.is_upgraded() and await self.load_actor(str(inbox)):
-                await self.actors.delete(inbox)
-        return await self._database.delete(id)
+    async def _erase(self, acquired: Mapping[str, Acquired]) -> list[str]:
+        for id in acquired:
+            self._recent.pop(id, None)
+            self._kept.pop(id, None)
+        leases = [each.lease for each in acquired.values() if each.lease]
+        erased = set(await self._worker.erase(leases)) if leases else set()
+        return [id for id in acquired if conversation_address(id) in erased]
 
     async def prune(self, older_than: timedelta) -> list[str]:
         """Delete the idle conversations that nobody has open or has written to for so long, and list them."""
-        stale = "SELECT id FROM greenroom_journals WHERE status = 'idle' AND updated <= $1"
+        database, stale = self._database, "status = 'idle' AND updated <= "
         cutoff, pruned = time.time() - older_than.total_seconds(), []
-        for [id] in await self._database.fetch(f"{stale} ORDER BY id", cutoff):
-            with suppress(ConversationBusyError):
-                async with self._locked(id):
-                    is_stale = await self._database.fetch(f"{stale} AND id = $2", cutoff, id)
-                    if is_stale and await self._delete(id):
-                        pruned.append(id)
-        await self._database.scrub()
+        ids = [
+            id
+            for [id] in await database.fetch(
+                f"SELECT id FROM greenroom_journals WHERE {stale} $1 ORDER BY id", cutoff
+            )
+        ]
+        heads = database.lookup("greenroom_journals", "found", "t.id = wanted.id")
+        still = f"SELECT found.id FROM wanted {heads}"
+        for start in range(0, len(ids), _ERASED_AT_ONCE):
+            async with self._holding(ids[start : start + _ERASED_AT_ONCE]) as acquired:
+                query = database.with_rows("id", [[id] for id in acquired], f"{still} WHERE {stale} $2")
+                are_stale = {id for [id] in await database.fetch(*query, cutoff)}
+                # One with a task in its inbox only looks idle.
+                pruned += await self._erase(
+                    {id: each for id, each in acquired.items() if id in are_stale and not each.inbox.mail}
+                )
         return pruned
 
     async def load_actor(self, key: str) -> bytes | None:
@@ -228,99 +269,141 @@ class Store:
             address = address_of(AgentId.from_str(key))
         except ValueError:
             return None
-        return await self._ledger.state(address)
+        return await self._storage.state(address)
 
     async def save_actor(self, key: str, data: bytes) -> None:
         await self._database.save_actor(key, data)
 
-    async def ledger(self) -> StoredLedger:
-        """The tables of durable actors, made ready for a cluster. `NatsRuntime` is built on this."""
-        await self._database.prepare_for_cluster()
-        return self._ledger
+    def _engine_for(self, parts: RuntimeParts) -> Engine:
+        return Engine(parts, self._storage)
 
-    def local_ledger(self) -> StoredLedger:
-        """The same tables as they are. `LocalRuntime` is built on this."""
-        return self._ledger
+    # Writing to a journal
 
     @asynccontextmanager
     async def journal(self, id: str, *, keep: bool = False) -> AsyncIterator[Journal]:
         """Be the one writer of a conversation, which may be new. `Conversation` is built on this.
 
-        With `keep`, it stays in a bounded cache, and is given again unless someone else has written to it.
+        With `keep`, it stays in a bounded cache, and is given again unless someone else has held it.
         """
-        async with self._locked(id):
-            # If someone else has written since, the conversation has gone on without those rows.
-            caught_up = id in self._kept and await self._database.append(self._kept[id])
-            self._kept.pop(id, None)
-            journal = await self._open_journal(id, self._recent.pop(id, None) if keep else None)
-            journal.caught_up = caught_up
+        async with self._leased(id) as lease, self._journal_under(lease, keep=keep) as journal:
             try:
                 yield journal
             finally:
-                if journal.is_behind:
-                    self._kept[id] = journal.unstored()
-                elif keep and journal.position:
-                    self._recent[id] = journal
-                    if len(self._recent) > _RECENT:
-                        del self._recent[next(iter(self._recent))]
+                if journal.lease is not lease:
+                    await _released([journal.lease.release()])
 
-    async def _open_journal(self, id: str, recent: Journal | None) -> Journal:
-        if recent is not None:
-            head = await self._database.fetch(
-                "SELECT length, checksum FROM greenroom_journals WHERE id = $1", id
-            )
-            if list(map(tuple, head)) == [recent.position]:
-                return recent
-        recording = LatestState(id)
-        with suppress(UnknownConversationError):
-            await self.refresh(recording)
-        recording.require_real()
-        return Journal(self._database, recording)
+    @asynccontextmanager
+    async def _journal_under(self, lease: Lease, *, keep: bool) -> AsyncIterator[Journal]:
+        id = lease.address[1:]
+        recent, caught_up = (
+            self._recent.pop(id, None),
+            id in self._kept and await self._catch_up(lease, self._kept[id]),
+        )
+        self._kept.pop(id, None)
+        if (
+            keep
+            and recent
+            and recent.lease.epoch == lease.epoch - 1
+            and not (recent.lease.fault or caught_up)
+        ):
+            journal, journal.lease = recent, lease
+        else:
+            recording = LatestState(id)
+            with suppress(UnknownConversationError):
+                await self.refresh(recording)
+            recording.require_real()
+            journal = Journal(lease, recording)
+        journal.caught_up = caught_up
+        try:
+            yield journal
+        finally:
+            with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
+                await journal.lease.flushed().settled()  # a commit whose caller was cancelled may yet fail
+            if journal.is_behind:
+                self._kept[id] = journal.unstored()
+            elif keep and journal.is_all_stored:
+                self._recent[id] = journal
+                if len(self._recent) > _RECENT:
+                    del self._recent[next(iter(self._recent))]
+
+    async def _catch_up(self, lease: Lease, unstored: Unstored) -> bool:
+        """Store what an outage kept back, unless someone else has written since and gone on without it."""
+        found = await self._database.fetch(READ_JOURNAL, unstored.append.id, unstored.append.position)
+        if (rest := unstored.rest_after(found)) is not None and rest.rows:
+            await stored(lease.commit(Commit(append=rest)), rest.id)
+        return rest is not None
+
+    async def _try_again(self, journal: Journal) -> None:
+        """If the store was away, give it what it lacks, and let go of the address at no point in between."""
+        if journal.is_behind:
+            unstored, old = journal.unstored(), journal.lease
+            if lease := (await self._worker.acquire(old.address, Look(PARKED), old).get()).lease:
+                journal.lease = lease
+                await self._catch_up(lease, unstored)
 
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
         """Wait until no other work that is suspected of killing its process is running on this store."""
-        async with AsyncExitStack() as stack:
-            while True:
-                with suppress(ConversationBusyError):
-                    await stack.enter_async_context(self._holding(_SUSPECTS))
-                    break
-                await anyio.sleep(0.1)
-            yield
-
-    def _locked(self, id: str) -> AbstractAsyncContextManager[None]:
-        Scope.announce("open_conversation", id)  # its turns would have a recorder of their own
-        return self._holding(_checked(id))
+        while True:
+            async with self._holding([_SUSPECTS]) as acquired:
+                if acquired[_SUSPECTS].lease:
+                    yield
+                    return
+            await anyio.sleep(0.1)
 
     @asynccontextmanager
-    async def _holding(self, id: str) -> AsyncIterator[None]:
-        taking = ShieldedTask(partial(self._database.lock, id))
-
-        async def release() -> None:
-            if await taking.result():
-                await self._database.settle(id)
-                await self._database.unlock(id)
-
-        try:
-            if not await taking.result():
+    async def _leased(self, id: str) -> AsyncIterator[Lease]:
+        async with self._holding([_checked(id)]) as acquired:
+            if (lease := acquired[id].lease) is None:
                 raise ConversationBusyError(f"The conversation {id!r} is open elsewhere")
-            yield
+            yield lease
+
+    @asynccontextmanager
+    async def _holding(self, ids: list[str]) -> AsyncIterator[dict[str, Acquired]]:
+        """Try for the lease of each. One that comes after its caller was cancelled is released too."""
+
+        def release(id: str, acquiring: Future[Acquired]) -> None:
+            if acquiring.error is None and (lease := acquiring.result.lease):
+                last = Commit()
+                for mail in acquiring.result.inbox.mail[:1]:  # which a host may now be able to go on with
+                    last.change(wake_mail(id, mail.type[1:], AT_ONCE))
+                releases.append(lease.release(last))
+
+        if ids != [_SUSPECTS]:
+            Scope.announce("open_conversation", ids[0])  # its turns would have a recorder of their own
+        futures = {id: self._worker.acquire(conversation_address(id), Look(PARKED)) for id in ids}
+        releases: list[Future[None]] = []
+        try:
+            yield {id: await future.get() for id, future in futures.items()}
         finally:
-            await ShieldedTask(release).result()
+            for id, future in futures.items():
+                future.then(partial(release, id, future))
+            await _released(releases)
 
     async def _exists(self, id: str) -> bool:
         return bool(await self._database.fetch("SELECT 1 FROM greenroom_journals WHERE id = $1", id))
 
     async def _create(self, id: str, rows: list[bytes], *records: dict[str, Any]) -> None:
-        async with self._locked(id):
+        async with self._leased(id) as lease:
             if await self._exists(id):
                 raise ConversationExistsError(f"There is a conversation {id!r} already")
             copy = Recording(id)
             await anyio.to_thread.run_sync(copy._extend, rows)
-            journal = Journal(self._database, copy, unstored=rows)
+            journal = Journal(lease, copy, unstored=rows)
             for record in records:
                 journal.note(record)
             await journal.flush()
+
+    async def _close(self) -> None:
+        for worker in sorted(self._storage.workers, key=lambda each: each.id):
+            await worker.close()
+        await self._database.close()
+
+
+async def _released(releases: list[Future[None]]) -> None:
+    with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
+        for released in releases:
+            await released.settled()
 
 
 @asynccontextmanager
@@ -331,7 +414,7 @@ async def open_store(
 
     `:memory:` is a store that ends with the block. Unless `create`, a store that is missing is an error.
     While the store is away, a write is tried for `outage_timeout` seconds, then raises `StoreError`.
-    `grace_period` is the seconds that `Store.is_unattended` gives a holder to come back.
+    `grace_period` is the seconds that holders get to renew their leases after an outage.
     """
     for name, seconds in {"outage_timeout": outage_timeout, "grace_period": grace_period}.items():
         if not (isinstance(seconds, int | float) and seconds >= 0):
@@ -340,19 +423,19 @@ async def open_store(
         where = fspath(location)
         if where == ":memory:":
             where = f"{stack.enter_context(TemporaryDirectory())}/store.db"
-        database = await _connect(where, create, outage_timeout, grace_period)
+        store = Store(await _connect(where, create, outage_timeout), grace_period)
         try:
-            yield Store(database)
+            yield store
         finally:
             with anyio.CancelScope(shield=True):
-                await database.close()
+                await store._close()
 
 
-async def _connect(where: str, create: bool, outage_timeout: float, grace_period: float) -> Database:
+async def _connect(where: str, create: bool, outage_timeout: float) -> Database:
     if is_postgres(where):
         from ._postgres import PostgresDatabase
 
-        return await PostgresDatabase.open(where, create, outage_timeout, grace_period)
+        return await PostgresDatabase.open(where, create, outage_timeout)
     path = where.removeprefix("sqlite:///")
     if "://" in path or not path:
         raise StoreError("A store is a path, a sqlite:///path URL or a postgresql:// URL")

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from typing import Literal
 
 from .._errors import StoreError
+from ..legacy._inboxes import Statements, move_inboxes
+from ._actor_states import StoredState
 
 Dialect = Literal["sqlite", "postgres"]
 
@@ -143,14 +145,54 @@ def _add_versions_and_locks(dialect: Dialect) -> list[str]:
     ]
 
 
+def _add_leases(dialect: Dialect) -> list[str]:
+    is_sqlite = dialect == "sqlite"
+    name, time = "TEXT" if is_sqlite else 'TEXT COLLATE "C"', "DOUBLE PRECISION NOT NULL"
+    statements = [
+        f"""CREATE TABLE greenroom_workers (
+            id {name} PRIMARY KEY, expires {time}, types TEXT NOT NULL, doubts BIGINT NOT NULL)""",
+        f"ALTER TABLE greenroom_durable_actors ADD holder {name}",
+        "ALTER TABLE greenroom_durable_actors ADD crashed BOOLEAN NOT NULL DEFAULT false",
+        "ALTER TABLE greenroom_durable_actors DROP last_commits",
+        "CREATE INDEX greenroom_by_holder ON greenroom_durable_actors (holder) WHERE holder IS NOT NULL",
+        f"CREATE TABLE greenroom_admissions (actor {name} PRIMARY KEY, admitted BIGINT NOT NULL)",
+        "DROP TABLE greenroom_durable_waits",
+        f"""CREATE {"" if is_sqlite else "UNLOGGED"} TABLE greenroom_waits (
+            worker {name}, actor {name}, name {name}, since {time}, blocks TEXT NOT NULL, expires {time})""",
+        f"CREATE TABLE greenroom_types (type {name} PRIMARY KEY)",
+        "ALTER TABLE greenroom_store ADD may_have_old_mail BOOLEAN NOT NULL DEFAULT false",
+    ]
+    if is_sqlite:
+        subscriptions = """CREATE TABLE greenroom_subscriptions (
+            pattern TEXT, agent_type TEXT, store_version SMALLINT NOT NULL,
+            PRIMARY KEY (pattern, agent_type))"""
+        return [*statements, subscriptions, *_shut_out_version_2(dialect)]
+    return [
+        # A database that publishes its changes refuses to update or delete rows that it can't identify.
+        "ALTER TABLE greenroom_store REPLICA IDENTITY FULL",
+        """ALTER TABLE greenroom_durable_mail
+            REPLICA IDENTITY USING INDEX greenroom_durable_mail_actor_name_key""",
+        *statements,
+        "DROP TABLE greenroom_locks",
+        "ALTER TABLE greenroom_cluster_subscriptions RENAME TO greenroom_subscriptions",
+        "INSERT INTO greenroom_types SELECT DISTINCT agent_type FROM greenroom_subscriptions",
+        *_shut_out_version_2(dialect),
+    ]
+
+
 def _shut_out_version_2(dialect: Dialect) -> list[str]:
-    """The tables stay as they are, but their values may name classes, which version 2 would misread."""
+    """Its inserts fail by their version. It can't delete a journal, for it takes no lease."""
     refusal = "'A newer greenroom has upgraded this store'"
     tables = ["rows", "actors", "durable_actors", "durable_states", "durable_records", "durable_mail"]
     trigger = "CREATE TRIGGER greenroom_{0}_version BEFORE INSERT ON greenroom_{0} FOR EACH ROW {1}"
     if dialect == "sqlite":
-        action = f"WHEN new.store_version < 3 BEGIN SELECT RAISE(ABORT, {refusal}); END"
-        return [trigger.format(table, action) for table in tables]
+        action = f"BEGIN SELECT RAISE(ABORT, {refusal}); END"
+        return [
+            *(trigger.format(table, f"WHEN new.store_version < 3 {action}") for table in tables),
+            f"""CREATE TRIGGER greenroom_journals_leased BEFORE DELETE ON greenroom_journals WHEN NOT EXISTS (
+                SELECT 1 FROM greenroom_durable_actors WHERE actor = '#' || old.id AND holder IS NOT NULL
+            ) {action}""",
+        ]
     action = "WHEN (new.store_version < 3) EXECUTE FUNCTION greenroom_refuse_older()"
     return [
         f"""CREATE OR REPLACE FUNCTION greenroom_refuse_older() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
@@ -163,7 +205,7 @@ def _shut_out_version_2(dialect: Dialect) -> list[str]:
 _STEPS: dict[int, Callable[[Dialect], list[str]]] = {
     1: _create_tables,
     2: _add_versions_and_locks,
-    3: _shut_out_version_2,
+    3: _add_leases,
 }
 VERSION = max(_STEPS)
 
@@ -183,9 +225,13 @@ def checked_version(version: int) -> int:
     return version
 
 
-def statements_from(version: int, dialect: Dialect) -> list[str]:
+def statements_from(version: int, dialect: Dialect) -> Statements:
     """What takes a store from `version`, which is 0 if it has no tables, to `VERSION`."""
-    if version == VERSION:
-        return []
-    due = [statement for number in range(version + 1, VERSION + 1) for statement in _STEPS[number](dialect)]
-    return [*due, f"UPDATE greenroom_store SET version = {VERSION}"]
+    for number in range(version + 1, VERSION + 1):
+        for statement in _STEPS[number](dialect):
+            yield (statement,)
+    if 0 < version < 3:
+        yield from move_inboxes(lambda rows: StoredState(rows).data)
+        yield ("UPDATE greenroom_store SET may_have_old_mail = true",)
+    if version < VERSION:
+        yield (f"UPDATE greenroom_store SET version = {VERSION}",)

@@ -38,7 +38,7 @@ Stream = AsyncGenerator[AnyMessage | TaskResult, None]
 
 
 class Conversation:
-    """Opens with `async with`, which takes the conversation's lock and loads its state into `team`.
+    """Opens with `async with`, which takes the conversation's lease and loads its state into `team`.
 
     `label` names the team in listings; by default it is the team's name. If `resumable`, a run that is
     cancelled stays `running`, as after a crash, until it is carried on or abandoned.
@@ -263,7 +263,7 @@ class Conversation:
 
     async def _open(self) -> None:
         async with AsyncExitStack() as stack:
-            journal = await stack.enter_async_context(self._store.journal(self.id, keep=self._keeps_journal))
+            journal = await stack.enter_async_context(self._open_journal())
             await stack.enter_async_context(self._kept_apart(journal))
             if self._about:
                 journal.describe(self._label, self._about.get("owner"), self._about.get("context"))
@@ -274,6 +274,9 @@ class Conversation:
                 await self._follow_edits(journal)
             self._opened, self._stack = journal, stack.pop_all()
         self._engine.around_load = self._recording_load
+
+    def _open_journal(self) -> AbstractAsyncContextManager[Journal]:
+        return self._store.journal(self.id)
 
     def _kept_apart(self, journal: Journal) -> AbstractAsyncContextManager[None]:
         return kept_apart(self.team, journal, self._about.get("owner"))
@@ -325,7 +328,7 @@ class Conversation:
         """The journal. After a failure of the store, it is opened again, with what the store was missing."""
         if self._journal.fault is not None and self._stack is not None:
             await self._make_way()
-            await self._journal.try_again()  # before the lock is let go
+            await self._store._try_again(self._journal)
             await self._stack.aclose()
             first = self._run.opening if self._run else None
             await self._open()

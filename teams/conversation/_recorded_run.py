@@ -13,6 +13,7 @@ from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
 from greenroom.runtime import CancellationToken
 from greenroom.runtime._internal import watch_cancellation
+from greenroom.runtime.durable._internal import Crashes
 from greenroom.state import ConversationError, Journal, Status, Suspended, snapshot_of
 from greenroom.state._internal import in_context
 from greenroom.state.journal._internal import OpenTurn
@@ -21,9 +22,6 @@ from .._errors import AgentError
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
 from .._team import BaseGroupChat
-
-MAX_DEATHS = 5
-_SUSPECT_AFTER = 2  # deaths, after which a run goes on alone: it may only have run beside what kills
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,19 +85,18 @@ class RecordedRun(Run):
 
     async def _stop_if_deadly(self) -> None:
         journal = self._journal
-        if (deaths := journal.head.deaths) >= MAX_DEATHS:
+        if (deaths := journal.head.deaths) >= Crashes.FATAL:
             problem = f"The process died {deaths} times in turn {journal.head.turns + 1}, with no progress"
             await journal.end_run("failed", problem, ConversationError.__name__)
             raise ConversationError(problem)
-        if deaths >= _SUSPECT_AFTER:
+        if deaths >= Crashes.APART:
             await self._alone.enter_async_context(self._options.alone())
 
     async def _play(self, turns: Callable[[], Awaitable[str | None]]) -> str | None:
         journal = self._journal
         try:
             if not self.task:
-                # A dead writer's last commit may still be on its way. This shuts it out before a step runs.
-                await journal.flush()
+                await journal.flush()  # so that the run is counted, should it kill its process
             reason = await self._take(turns)
         except Suspended as wait:
             if self._turn.recorder.fault is not None:

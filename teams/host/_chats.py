@@ -11,11 +11,11 @@ import anyio
 
 from greenroom.agents.models import ModelRateLimitError, ModelUnavailableError
 from greenroom.state import Journal, Store
+from greenroom.state.journal._internal import Item
 
 from ..conversation._conversation import Conversation
 from ..conversation._redeploy import Upgrade
 from ._factories import Factories
-from ._inbox import Item
 
 KEPT_FROM = 50  # turns. A shorter conversation loads in about the time that a turn takes
 MOST_KEPT = 32
@@ -50,10 +50,15 @@ class HostedChat(Conversation):
     _keeps_journal = True
     built_for: tuple[float, Mapping[str, object]]
     """When the conversation was born, since an id may be used again, and the context that the factory had."""
+    journal: Journal
+    """Its runner's, which has the lease."""
 
-    @property
-    def journal(self) -> Journal:
-        return self._journal
+    def _open_journal(self) -> AbstractAsyncContextManager[Journal]:
+        return nullcontext(self.journal)
+
+    async def _ready(self) -> Journal:
+        self.journal.check()  # after a fault the runner starts over, with a new lease
+        return self.journal
 
     def _kept_apart(self, journal: Journal) -> AbstractAsyncContextManager[None]:
         return nullcontext()  # its team was checked as the factory made it
@@ -68,21 +73,21 @@ class Chats:
         retry: RetryPolicy,
         approval_timeout: float | timedelta | None,
     ) -> None:
-        self._store, self._factories, self._retry = store, factories, retry
+        self.store, self._factories, self._retry = store, factories, retry
         self._upgrade, self._approval_timeout = upgrade, approval_timeout
         self._kept: dict[str, HostedChat] = {}
 
     @asynccontextmanager
-    async def open(self, id: str, team: str, task: Item | None) -> AsyncIterator[HostedChat]:
+    async def open(self, journal: Journal, team: str, task: Item | None) -> AsyncIterator[HostedChat]:
         """With a team for the context of `task` or, if there is none, of the task that it carries on."""
         sent = task.data.get("context") if task else None
-        async with self._store.journal(id, keep=True) as journal:
-            head = journal.head
-            born, context = head.born, head.context_for(sent) if task else head.setting.context
+        id, head = journal.id, journal.head
+        born, context = head.born, head.context_for(sent) if task else head.setting.context
         if id in self._kept and self._kept[id].built_for != (born, context):
             await self.forget(id)
         chat = self._kept.pop(id, None) or await self._build(id, team, context)
         chat.built_for, chat._task_context, is_worth_keeping = (born, context), sent, False
+        chat.journal = journal
         try:
             async with chat:
                 if not chat.journal.head.is_hosted:
@@ -111,7 +116,7 @@ class Chats:
         team = await self._factories.build(name, context)
         chat = HostedChat(
             team,
-            self._store,
+            self.store,
             id,
             label=name,
             resumable=True,

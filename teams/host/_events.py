@@ -1,12 +1,13 @@
 """One reader's view of a conversation. Messages come from the journal, so none is lost or doubled."""
 
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, Literal, NamedTuple
 
 import anyio.lowlevel
 
 from ._feed import Draft, Feed, Watch
+from ._inbox import Inbox
 from ._readings import Reading, Readings
 from ._ticket import Ticket
 
@@ -45,25 +46,23 @@ class Reader:
         if self._sent > (count := reading.ticket.messages):
             raise ValueError(f"The cursor is past the conversation's {count} messages")
 
-    async def batches(
-        self, is_over: Callable[[Ticket], Awaitable[bool]]
-    ) -> AsyncGenerator[list[Event], None]:
+    async def batches(self, is_over: Callable[[Ticket, Inbox], bool]) -> AsyncGenerator[list[Event], None]:
         id = self._reading.recording.id
         told: Ticket | None = None
-        with self._feed.watch(id) as watch:
+        with self._feed.watch(id, with_tokens=True) as watch:
             while True:
                 if watch.stale:
                     watch.stale = False
                     if await self._readings.find(id) is not self._reading:
                         yield [Event("deleted", id)]
                         return
-                    ticket = self._reading.ticket
+                    ticket, inbox = self._reading.ticket, self._reading.inbox
                     while self._sent < ticket.messages:
                         yield self._messages(watch, min(ticket.messages, self._sent + _BATCH))
                         await anyio.lowlevel.checkpoint()
                     if ticket != told:
                         yield [Event("status", told := ticket)]
-                    if await is_over(ticket):
+                    if is_over(ticket, inbox):
                         return
                 # While the store has news, a draft might overtake the message before it.
                 if not watch.stale and (tokens := self._drafts(watch)):

@@ -1,16 +1,26 @@
-"""Tells event streams that there is something new. It queues nothing, so a slow reader costs nothing."""
+"""Tells event streams that there is something new, in this process and, by hints, in the others.
+
+It queues nothing, so a slow reader costs nothing. Tokens travel only to the workers that have said, within
+the last few polls, that they watch the conversation.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from secrets import token_hex
+from time import monotonic
 
 import anyio
 
 from greenroom.agents.messages import AnyMessage, ModelClientStreamingChunkEvent
+from greenroom.runtime.durable._internal import EVERYONE, Engine, News
 
 _MOST_DRAFTS = 64  # a reader that is further behind gets whole messages only
+_INTEREST_SECONDS = 3
+_READS_A_POLL = 200  # more conversations take turns
+_TOKENS_A_HINT = 20
 
 
 @dataclass(slots=True, eq=False)
@@ -26,8 +36,8 @@ class Draft:
 
 
 class Watch:
-    def __init__(self, drafts: list[Draft]) -> None:
-        self.drafts = deque(drafts, _MOST_DRAFTS)
+    def __init__(self, drafts: list[Draft], with_tokens: bool) -> None:
+        self.drafts, self.with_tokens = deque(drafts, _MOST_DRAFTS), with_tokens
         self.stale = True
         """Whether the store may have more than the reader has seen."""
         self._news = anyio.Event()
@@ -42,57 +52,137 @@ class Watch:
 
 
 class Feed:
-    """A runner calls `hear`, `end` and `poke`. An event stream holds a `watch`."""
+    """A runner calls `hear`, `end` and `changed`. An event stream holds a `watch`."""
 
-    def __init__(self, on_watch: Callable[[], None]) -> None:
-        self._on_watch = on_watch
+    def __init__(self, engine: Engine, is_running: Callable[[str], bool]) -> None:
+        self._engine, self._is_running = engine, is_running
         self._watches: dict[str, set[Watch]] = {}
         self._drafts: dict[str, dict[str, Draft]] = {}  # by conversation and speaker
+        self._watchers: dict[str, dict[str, float]] = {}  # by conversation, until when other workers watch it
+        self._polls = count()
 
-    @property
-    def watched(self) -> list[str]:
-        return list(self._watches)
+    # From a run here
 
     def hear(self, id: str, message: AnyMessage) -> None:
         """A run has given a token, or has committed a message."""
-        drafts = self._drafts.setdefault(id, {})
-        draft = drafts.get(message.source)
+        draft = self._drafts.get(id, {}).get(message.source)
         if not isinstance(message, ModelClientStreamingChunkEvent):
             if draft is not None:
-                draft.message, draft.done = message.id, True
-                del drafts[message.source]
-            self.poke(id)
-            return
-        watches = self._watches.get(id, ())
+                self._finish(id, message.source, message.id)
+                self._tell_watchers(id, "finish", message.source, message.id)
+            return self.changed(id)
         if draft is None or draft.message != message.full_message_id:
-            if draft is not None:
-                draft.done = True
-            draft = drafts[message.source] = Draft(message.source, message.full_message_id)
-            for watch in watches:
-                watch.drafts.append(draft)
-        draft.tokens.append(message.content)
-        for watch in watches:
-            watch.wake(stale=False)
+            draft = self._begin(id, Draft(message.source, message.full_message_id))
+        self._tell_watchers(
+            id, "tokens", draft.source, draft.message, draft.key, len(draft.tokens), [message.content]
+        )
+        return self._extend(id, draft, [message.content])
 
     def end(self, id: str) -> None:
         """A run is over."""
-        for draft in self._drafts.pop(id, {}).values():
-            draft.done = True
-        self.poke(id)
+        if self._forget(id):
+            self._tell_watchers(id, "end")
+        self.changed(id)
 
-    def poke(self, id: str) -> None:
-        """The conversation may have changed in the store."""
+    def changed(self, id: str) -> None:
+        """The conversation has changed in the store."""
+        self._poke(id)
+        self._send(EVERYONE, "changed", id)
+
+    def _tell_watchers(self, id: str, kind: str, *details: object) -> None:
+        for worker in self._watchers.get(id, ()):
+            self._send(worker, kind, id, *details)
+
+    def _send(self, to: str, *data: object) -> None:
+        self._engine.hints.send(to, News(self._engine.worker.id, data))
+
+    # From other workers, and at each poll
+
+    def listen(self, news: News | None) -> None:
+        match news and news.data:
+            case None:
+                self._make_round()
+            case ["changed", id]:
+                self._poke(id)
+            case ["watch" | "still" as kind, id] if news:
+                self._add_watcher(id, news.sender, is_new=kind == "watch")
+            case ["tokens", id, source, message, key, start, tokens] if id in self._watches:
+                draft = self._drafts.get(id, {}).get(source)
+                if start == 0 and (draft is None or draft.key != key):
+                    self._poke(id)  # the message before it goes first
+                    draft = self._begin(id, Draft(source, message, key))
+                # After a hint is lost, the draft stays as it is until the whole message comes.
+                if draft is not None and (draft.key, len(draft.tokens)) == (key, start):
+                    self._extend(id, draft, tokens)
+            case ["finish", id, source, message]:
+                self._finish(id, source, message)
+                self._poke(id)
+            case ["end", id]:
+                self._forget(id)
+
+    def _add_watcher(self, id: str, worker: str, *, is_new: bool) -> None:
+        watchers = self._watchers.setdefault(id, {})
+        lacks_drafts = (is_new or worker not in watchers) and self._is_running(id)
+        for draft in self._drafts.get(id, {}).values() if lacks_drafts else ():
+            for start in range(0, len(draft.tokens), _TOKENS_A_HINT):
+                tokens = draft.tokens[start : start + _TOKENS_A_HINT]
+                self._send(worker, "tokens", id, draft.source, draft.message, draft.key, start, tokens)
+        watchers[worker] = monotonic() + _INTEREST_SECONDS
+
+    def _make_round(self) -> None:
+        for id, watchers in list(self._watchers.items()):
+            self._watchers[id] = {worker: until for worker, until in watchers.items() if until > monotonic()}
+            if not self._watchers[id]:
+                del self._watchers[id]
+        elsewhere = [id for id in self._watches if not self._is_running(id)]
+        for id in elsewhere:
+            if any(watch.with_tokens for watch in self._watches[id]):
+                self._send(EVERYONE, "still", id)
+        stride = 1 + len(elsewhere) // _READS_A_POLL
+        for id in elsewhere[next(self._polls) % stride :: stride]:
+            self._poke(id)
+
+    # For the readers here
+
+    def _begin(self, id: str, draft: Draft) -> Draft:
+        drafts = self._drafts.setdefault(id, {})
+        if earlier := drafts.get(draft.source):
+            earlier.done = True
+        drafts[draft.source] = draft
+        for watch in self._watches.get(id, ()):
+            watch.drafts.append(draft)
+        return draft
+
+    def _extend(self, id: str, draft: Draft, tokens: list[str]) -> None:
+        draft.tokens += tokens
+        for watch in self._watches.get(id, ()):
+            watch.wake(stale=False)
+
+    def _finish(self, id: str, source: str, message: str) -> None:
+        if draft := self._drafts.get(id, {}).pop(source, None):
+            draft.message, draft.done = message, True
+
+    def _forget(self, id: str) -> bool:
+        drafts = self._drafts.pop(id, {})
+        for draft in drafts.values():
+            draft.done = True
+        return bool(drafts)
+
+    def _poke(self, id: str) -> None:
         for watch in self._watches.get(id, ()):
             watch.wake(stale=True)
 
     @contextmanager
-    def watch(self, id: str) -> Iterator[Watch]:
-        watch = Watch(list(self._drafts.get(id, {}).values()))
+    def watch(self, id: str, *, with_tokens: bool = False) -> Iterator[Watch]:
+        watch = Watch(list(self._drafts.get(id, {}).values()), with_tokens)
         self._watches.setdefault(id, set()).add(watch)
-        self._on_watch()
+        if with_tokens and not self._is_running(id):
+            self._send(EVERYONE, "watch", id)
         try:
             yield watch
         finally:
             self._watches[id].remove(watch)
             if not self._watches[id]:
                 del self._watches[id]
+                if not self._is_running(id):
+                    self._forget(id)

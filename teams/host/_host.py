@@ -11,48 +11,46 @@ from uuid import uuid4
 import anyio
 
 from greenroom.agents import Task, task_messages
-from greenroom.runtime import (
-    AgentId,
-    AgentRuntime,
-    BaseAgent,
-    MessageContext,
-    try_get_known_serializers_for_type,
-)
-from greenroom.runtime._internal import load_error
+from greenroom.runtime import AgentRuntime, try_get_known_serializers_for_type
+from greenroom.runtime._internal import Future, encode_value
+from greenroom.runtime.durable._internal import AT_ONCE, GONE, Engine, LeaseLost, Letter, result_of, waiting
 from greenroom.state import (
     AlreadyAnsweredError,
     Approval,
     ConversationBusyError,
     ConversationError,
     ConversationExistsError,
-    Overview,
     Store,
     UnknownConversationError,
 )
 from greenroom.state._internal import seconds
 from greenroom.state.journal._internal import (
     REQUEST,
+    Item,
     answer_fields,
     checked_about,
     checked_signal,
+    conversation_address,
+    inbox_type,
     request_of,
+    wake_mail,
 )
 
 from ..conversation._redeploy import Upgrade
-from ._actor import ConversationActor, IfBusy, StatusChanged, Submit, Submitted
 from ._chats import Chats, RetryPolicy
 from ._errors import KeyReusedError, UnknownTeamError
 from ._events import Event, Reader
 from ._factories import Factories, Factory
-from ._inbox import Inbox, Item, actor_of, read_inbox
+from ._feed import Feed
+from ._inbox import IfBusy, Inbox
 from ._readings import Readings
-from ._runners import Runners
+from ._runner import Runner, Services, StatusChanged, give_verdict, logger
 from ._steps import command, reading
 from ._ticket import Ticket
 
 T = TypeVar("T")
 
-PATIENCE = 10  # seconds for which a call waits for a lock, or to hear that it has been acted on
+PATIENCE = 10  # seconds for which a call waits for a lease, or to hear that it has been acted on
 
 
 class TeamHost:
@@ -61,10 +59,15 @@ class TeamHost:
     Each method returns once what it was given is stored. A run goes on in a task of the host's own.
     """
 
-    def __init__(self, runners: Runners, factories: Factories, shutdown_timeout: float) -> None:
-        self.runtime, self.store = runners.runtime, runners.store
-        self._runners, self._factories, self._shutdown_timeout = runners, factories, shutdown_timeout
-        self._readings = Readings(self.store, self._inbox)
+    def __init__(
+        self, runtime: AgentRuntime, chats: Chats, factories: Factories, limits: tuple[int, int, float]
+    ) -> None:
+        self.runtime, self.store, self._factories = runtime, chats.store, factories
+        self._inbox_limit, max_runs, self._shutdown_timeout = limits
+        self._engine: Engine = runtime._durable  # type: ignore[attr-defined]
+        self._feed, self._readings = Feed(self._engine, self._is_running), Readings(self.store)
+        slots = anyio.Semaphore(max_runs, fast_acquire=True)
+        self._services = Services(self._engine, self.store, self._feed, chats, slots)
 
     @classmethod
     async def register(
@@ -96,18 +99,17 @@ class TeamHost:
         chats = Chats(
             store, factories, upgrade, retry or RetryPolicy(), seconds(approval_timeout, "approval_timeout")
         )
-        host = cls(
-            runners := Runners(runtime, store, chats, max_runs, inbox_limit), factories, shutdown_timeout
-        )
+        host = cls(runtime, chats, factories, (inbox_limit, max_runs, shutdown_timeout))
+        engine = host._engine
+        if taken := [name for name in factories.names if inbox_type(name) in engine.kinds]:
+            raise ValueError(f"The runtime hosts the team {taken[0]!r} already")
         runtime.add_message_serializer(try_get_known_serializers_for_type(StatusChanged))
-        for name in factories.names:
-            await ConversationActor.register(
-                runtime, actor_of(name, "").type, partial(ConversationActor, runners, name)
-            )
-        if not runners.is_cluster:
-            await runtime.register_agent_instance(
-                _Closer(host.close), AgentId(f"host.{uuid4().hex}", "closer")
-            )
+        engine.kinds |= {inbox_type(name): partial(Runner, host._services, name) for name in factories.names}
+        engine.listeners.append(host._feed.listen)
+        engine.closers.append(host.close)
+        await engine.hints.listen()
+        await engine.announce()
+        engine.start()
         await host.adopt()
         return host
 
@@ -139,7 +141,8 @@ class TeamHost:
             raise ValueError(f'if_busy is "queue", "interrupt" or "reject", not {if_busy!r}')
         about = checked_about(owner, context)
         item = _task_item(id, task, about.get("context"), idempotency_key)
-        overview = (known := await self._find(id)) or await self._create(id, team, about)
+        inbox = (known := await self._find(id)) or await self._create(id, team, about)
+        overview = inbox.overview
         if team is not None and self._factories.find(overview.label) != team:
             raise UnknownTeamError(f"The conversation belongs to the team {overview.label!r}")
         if owner is not None and overview.owner != owner:
@@ -152,17 +155,17 @@ class TeamHost:
             if earlier is not None:
                 raise KeyReusedError("This idempotency key was used for a different task")
         try:
-            await self._submit(overview, item, if_busy)
+            await self._submit(inbox, item, if_busy)
         except Exception:
             if known is None:
-                await self._drop_if_empty(id, item)
+                await self._drop_if_empty(id)
             raise
 
     @command
     async def carry_on(self, id: str, *, idempotency_key: str | None = None) -> None:
         """Try a failed run again or, if the last one ended, start another round with no task."""
         await self._submit(
-            await self.store.overview(id), Item(_command_id(id, "carry_on", idempotency_key), "carry_on")
+            await Inbox.read(self.store, id), Item(_command_id(id, "carry_on", idempotency_key), "carry_on")
         )
 
     @command
@@ -174,12 +177,12 @@ class TeamHost:
         A repeat of an `idempotency_key` does nothing, where a second answer would raise.
         """
         request, digest = request_id(id, idempotency_key), "" if idempotency_key is None else ask_id
-        overview = await self.store.overview(id)
+        inbox = await Inbox.read(self.store, id)
         try:
-            if not (asks := [ask for ask in overview.fields["asks"] if ask["id"] == ask_id]):
+            if not (asks := [ask for ask in inbox.overview.fields["asks"] if ask["id"] == ask_id]):
                 raise UnknownConversationError(f"{id!r} is not waiting on an ask {ask_id!r}")
             data = {"ask": ask_id, **answer_fields(asks[0], answer)}
-            await self._submit(overview, Item(request, "answer", data, digest))
+            await self._submit(inbox, Item(request, "answer", data, digest))
         except UnknownConversationError:
             recording = (await self._readings.get(id)).recording
             if recording._head.requests.get(request) == ask_id:
@@ -197,13 +200,13 @@ class TeamHost:
         """Deliver a signal to a tool's `wait_for`. One that comes early is kept."""
         data = {"name": name, "value": checked_signal(name, value)}
         item = Item(_command_id(id, f"signal {name}", idempotency_key), "signal", data)
-        await self._submit(await self.store.overview(id), item)
+        await self._submit(await Inbox.read(self.store, id), item)
 
     @command
     async def cancel(self, id: str, *, idempotency_key: str | None = None) -> None:
         """Stop the run, wherever it is, and give up the open turn with its asks. Queued tasks then start."""
         item = Item(_command_id(id, "cancel", idempotency_key), "cancel")
-        if not await self._submit(await self.store.overview(id), item):
+        if not await self._submit(await Inbox.read(self.store, id), item):
             raise ConversationBusyError(
                 f"The run did not stop in {PATIENCE} seconds. It is open in a process that is stuck or is "
                 "not a host, or its agent resists cancellation. The cancel is stored, and stands."
@@ -224,30 +227,57 @@ class TeamHost:
     async def adopt(self) -> None:
         """Take up the runs that `greenroom run` or an older release has left `running`."""
         for each in await self.store.conversations(status="running"):
-            is_ours = self._factories.find(each.label) and not self._runners.is_running(each.id)
+            is_ours = self._factories.find(each.label) and not self._is_running(each.id)
             if is_ours and await self.store.is_unattended(each.id):
-                await self.runtime.schedule("adopt", Submit(None), actor_of(each.label, each.id), after=0)
+                await self._engine.worker.post([wake_mail(each.id, each.label, AT_ONCE)]).get()
 
     async def close(self) -> None:
         """End the runs here at their next turn boundary. They stay `running`, for the next host."""
-        await self._runners.close(self._shutdown_timeout)
+        engine, self._services.is_closing = self._engine, True
+        if self.close not in engine.closers:
+            return
+        types = set(map(inbox_type, self._factories.names))
+        engine.kinds = {type: kind for type, kind in engine.kinds.items() if type not in types}
+        runners = [
+            each for each in engine.drivers.values() if isinstance(each, Runner) and each.type in types
+        ]
+        if chats := {runner: runner.chat for runner in runners if runner.chat}:
+            logger.warning("Stopping once the open turns have ended: %d to go", len(chats))
+        for chat in chats.values():
+            chat.suspend()
+        try:
+            with anyio.move_on_after(self._shutdown_timeout):
+                for runner in chats:
+                    await runner.until_idle()
+        finally:
+            with anyio.CancelScope(shield=True):
+                for runner in runners:
+                    runner.start_over(LeaseLost())
+                for runner in runners:
+                    await runner.until_idle()
+                    engine.forget(runner)
+                await self._services.chats.close()
+            with suppress(ValueError):  # another call has been here first
+                engine.closers.remove(self.close)
 
     # Looking
 
     @reading
     async def get(self, id: str) -> Ticket:
-        overview = await self.store.overview(id)
-        return Ticket.of(overview, await self._inbox(overview))
+        return Ticket.of(await Inbox.read(self.store, id))
 
     @reading
     async def wait(self, id: str) -> Ticket:
         """Until it is waiting, idle or failed, with nothing queued that could start."""
-
-        async def settled() -> Ticket | None:
-            ticket = await self.get(id)
-            return ticket if ticket.status != "retrying" and await self._is_at_rest(ticket) else None
-
-        return await self._until(id, settled)
+        with self._feed.watch(id) as watch:  # first, so that no change is missed
+            while True:
+                watch.stale = False
+                if not self._is_running(id):
+                    ticket = Ticket.of(inbox := await Inbox.read(self.store, id))
+                    if ticket.status != "retrying" and self._is_at_rest(ticket, inbox):
+                        return ticket
+                while not watch.stale:
+                    await watch.wait()
 
     async def events(self, id: str, *, after: str = "0", follow: bool = True) -> AsyncGenerator[Event, None]:
         """The history, then live messages, tokens and statuses. Unless `follow`, until no run is going."""
@@ -257,108 +287,128 @@ class TeamHost:
                     yield event
 
     async def _batches(self, id: str, after: str, follow: bool) -> AsyncGenerator[list[Event], None]:
-        async def is_over(ticket: Ticket) -> bool:
-            return not follow and await self._is_at_rest(ticket)
+        def is_over(ticket: Ticket, inbox: Inbox) -> bool:
+            return not follow and self._is_at_rest(ticket, inbox)
 
-        return Reader(self._readings, self._runners.feed, await self._readings.get(id), after).batches(
-            is_over
-        )
+        return Reader(self._readings, self._feed, await self._readings.get(id), after).batches(is_over)
 
-    async def _is_at_rest(self, ticket: Ticket) -> bool:
-        if ticket.status == "running":
-            return False
-        inbox = await read_inbox(self.store, actor_of(ticket.label, ticket.id))
-        is_resting = inbox.is_resting or inbox.born != ticket.fields["born"] or not self._factories.names
-        # A whole run may have passed between the two reads.
-        return is_resting and (await self.store.overview(ticket.id)).fields == ticket.fields
+    def _is_at_rest(self, ticket: Ticket, inbox: Inbox) -> bool:
+        has_work = self._factories.names and inbox.due <= self._engine.clock.now()
+        # The two may have been read at different moments.
+        is_same = (ticket.status, ticket.messages) == (inbox.overview.status, inbox.overview.messages)
+        return ticket.status != "running" and is_same and not has_work
 
-    async def _inbox(self, overview: Overview) -> Inbox:
-        runner = self._runners.by_id.get(overview.id)
-        if runner and runner.chat and not runner.inbox.tasks:
-            return runner.inbox  # most reads are of a run that is here, with nothing behind it
-        return await read_inbox(self.store, actor_of(overview.label, overview.id))
+    def _is_running(self, id: str) -> bool:
+        """In this process."""
+        runner = self._engine.drivers.get(conversation_address(id))
+        return runner is not None and runner.has_work
 
-    async def _find(self, id: str) -> Overview | None:
+    async def _find(self, id: str) -> Inbox | None:
         with suppress(UnknownConversationError):
-            return await self.store.overview(id)
+            return await Inbox.read(self.store, id)
         return None
 
     # Passing a command on
 
-    async def _create(self, id: str, team: str | None, about: Mapping[str, Any]) -> Overview:
+    async def _create(self, id: str, team: str | None, about: Mapping[str, Any]) -> Inbox:
         names = self._factories.names
         name = names[0] if team is None and len(names) == 1 else team
         if name is None or name not in names:
             raise UnknownTeamError(f"team must be one of {names}")
 
-        async def create() -> Overview:
-            if overview := await self._find(id):
-                return overview
-            async with self.store.journal(id, keep=True) as journal:
-                if not journal.head.born:
-                    journal.describe(name, about.get("owner"), about.get("context"))
-                    await journal.flush()
-            return await self.store.overview(id)
+        async def create() -> Inbox:
+            try:
+                async with self.store.journal(id, keep=True) as journal:
+                    if not journal.head.born:
+                        journal.describe(name, about.get("owner"), about.get("context"))
+                        await journal.flush()
+            except ConversationBusyError:
+                if await self._find(id) is None:
+                    raise
+            return await Inbox.read(self.store, id)
 
         return await patiently(create)
 
-    async def _drop_if_empty(self, id: str, first: Item) -> None:
+    async def _drop_if_empty(self, id: str) -> None:
         """A first task that is refused leaves no conversation behind."""
         with suppress(ConversationError):
-            overview = await self.store.overview(id)
-            inbox = await read_inbox(self.store, actor_of(overview.label, id))
-            if first.id in inbox.refusals and not (overview.messages or inbox.items):
+            inbox = await Inbox.read(self.store, id)
+            if inbox.admitted == 1 and not (inbox.overview.messages or inbox.items):
                 await self._erase([id])
 
-    async def _submit(self, overview: Overview, item: Item, if_busy: IfBusy = "queue") -> bool:
+    async def _submit(self, inbox: Inbox, item: Item, if_busy: IfBusy = "queue") -> bool:
         """Whether it has been acted on. If not, it is stored, and will be."""
-        if overview.fields.get("is_rerun"):  # its runner could never open it, and would try for ever
-            (await self.store.read(overview.id)).require_real()
-        self._factories.require(overview.label)
-        actor = actor_of(overview.label, overview.id)
-        reply: Submitted = await self.runtime.send_message(Submit(item, if_busy), actor)
-        if reply.error:
-            raise load_error(reply.error)
+        engine, id, label = self._engine, inbox.overview.id, inbox.overview.label
+        if inbox.overview.fields.get("is_rerun"):  # its runner could never open it, and would try for ever
+            (await self.store.read(id)).require_real()
+        self._factories.require(label)
+        engine.sender.admit(is_rpc=True)
+        while True:
+            if items := inbox.admit(item, if_busy, self._inbox_limit):
+                if (is_acted_on := await self._post(inbox, items)) is not None:
+                    return is_acted_on
+                # Another sender was first. Or this post was stored after all, and the store's reply was lost.
+                inbox = await Inbox.read(self.store, id)
+            elif left := await self._after_its_copy(inbox, item):
+                inbox = left
+            else:
+                return False
+            if inbox.overview.fields["born"] != item.born:
+                raise UnknownConversationError(f"The conversation {id!r} was deleted meanwhile")
+            if (await self._readings.get(id)).recording._head.requests.get(item.id) == item.digest:
+                return True
 
-        async def taken() -> Inbox | None:
-            inbox = await read_inbox(self.store, actor)
-            return None if any(each.id == item.id for each in inbox.items) else inbox
-
-        if reply.is_queued or (item.verb == "task" and not self._runners.slots.value):
-            return False
-        with anyio.move_on_after(PATIENCE):
-            if refusal := (await self._until(overview.id, taken)).refusals.get(item.id):
-                raise load_error(refusal)
-            return True
+    async def _post(self, inbox: Inbox, items: list[Item]) -> bool | None:
+        """Whether the last was acted on, or None if the inbox is no longer as it was read."""
+        engine, id, item = self._engine, inbox.overview.id, items[-1]
+        item.is_awaited &= item.verb != "task" or self._services.slots.value > 0
+        letters = [each.as_letter(id, engine.worker.id if each.is_awaited else None) for each in items]
+        mail = [waiting(letter, AT_ONCE, inbox_type(inbox.overview.label)) for letter in letters]
+        posting = engine.worker.post(mail, (conversation_address(id), inbox.admitted))
+        reply = engine.requests.await_reply(letters[-1], posting)
+        try:
+            if not await posting.get():
+                return None
+            if item.is_awaited:
+                return await self._hear_verdict(letters[-1], reply)
+        finally:
+            reply.end(GONE)
+        self._feed.changed(id)
         return False
 
-    async def _until(self, id: str, look: Callable[[], Awaitable[T | None]]) -> T:
-        """A runner in this process says when to look again. One in another is looked for, soon at first."""
-        with self._runners.feed.watch(id) as watch:
-            pause = 0.01
-            while True:
-                watch.stale = False
-                if (found := await look()) is not None:
-                    return found
-                with anyio.move_on_after(pause if pause < 0.5 and not self._runners.is_running(id) else None):
-                    while not watch.stale:
-                        await watch.wait()
-                pause = min(1, pause * 1.5)
+    async def _after_its_copy(self, inbox: Inbox, item: Item) -> Inbox | None:
+        """The inbox once an equal item has left it. None if that has been accepted, and stays for now."""
+        with self._feed.watch(inbox.overview.id) as watch, anyio.move_on_after(PATIENCE):
+            while copy := next((each for each in inbox.items if each.id == item.id), None):
+                if not copy.is_awaited:
+                    return None
+                while not watch.stale:
+                    await watch.wait()
+                watch.stale, inbox = False, await Inbox.read(self.store, inbox.overview.id)
+            return inbox
+        return None
+
+    async def _hear_verdict(self, letter: Letter, reply: Future[bytes]) -> bool:
+        with anyio.move_on_after(PATIENCE):
+            await reply.settled()
+        is_heard = reply.is_done and reply.error is None
+        accepted = encode_value(self._engine.codec, None)
+        outcome = reply.result if is_heard else await give_verdict(self._engine, letter, accepted)
+        if outcome != GONE:  # which here means that it has entered the journal
+            result_of(self._engine.codec, outcome)
+        return is_heard
 
     async def _erase(self, ids: list[str]) -> list[str]:
         async def erase(id: str) -> None:
-            if (overview := await self._find(id)) is None:
-                return
-            if self._factories.find(overview.label):
-                await self._runners.chats.forget(id)
-                await self.runtime.delete_actor(actor_of(overview.label, id))
-            await self.store.delete(id)
-            self._runners.feed.poke(id)
+            await self._services.chats.forget(id)
+            with suppress(UnknownConversationError):
+                await self.store.delete(id)
+            self._feed.changed(id)
 
         for id in ids:
             if (
-                (overview := await self._find(id))
-                and overview.status == "running"
+                (inbox := await self._find(id))
+                and inbox.overview.status == "running"
                 and await self.store.is_open(id)
             ):
                 raise ConversationBusyError("The conversation is running. Cancel it first.")
@@ -367,22 +417,8 @@ class TeamHost:
         return ids
 
 
-class _Closer(BaseAgent):
-    """Stops the host's runs when their runtime closes."""
-
-    def __init__(self, close: Callable[[], Awaitable[None]]) -> None:
-        super().__init__()
-        self._close = close
-
-    async def on_message_impl(self, message: Any, ctx: MessageContext) -> None:
-        """It gets none."""
-
-    async def close(self) -> None:
-        await self._close()
-
-
 async def patiently(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Try until the conversation's lock is free. A run holds it for a moment after its last commit."""
+    """Try until the conversation's lease is free. A run holds it for a moment after its last commit."""
     deadline, pause = anyio.current_time() + PATIENCE, 0.005
     while anyio.current_time() < deadline:
         with suppress(ConversationBusyError):

@@ -1,60 +1,93 @@
-"""What waits to enter a conversation's journal. It is the state of the conversation's actor."""
+"""A conversation with what waits in its inbox, as a sender sees it, and which commands it admits."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, Self
 
-from greenroom.runtime import AgentId, unpack
-from greenroom.state import Store
-from greenroom.state.journal._internal import host_type, team_of
+from greenroom.runtime.durable._internal import PARKED, Stored
+from greenroom.state import (
+    AlreadyAnsweredError,
+    ConversationBusyError,
+    Overview,
+    Store,
+    UnknownConversationError,
+)
+from greenroom.state.journal._internal import WAKE, Item
 
-Verb = Literal["task", "carry_on", "answer", "signal", "cancel"]
+from ._errors import InboxFullError, KeyReusedError
 
+IfBusy = Literal["queue", "interrupt", "reject"]
 
-@dataclass(slots=True)
-class Item:
-    id: str
-    verb: Verb
-    data: dict[str, Any] = field(default_factory=dict)
-    digest: str = ""
-    """Of a task, to tell a repeat from another task under the same key."""
-    is_awaited: bool = False
-    """Its sender waits to hear that it was taken. One that is not awaited is never dropped."""
-
-    @property
-    def mark(self) -> dict[str, Any]:
-        """The field by which the journal's record says that it holds this."""
-        return {"request": [self.id, self.digest]}
+_MOST_COMMANDS = 1000
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Inbox:
-    items: list[Item] = field(default_factory=list)
-    born: float = 0.0
-    """The conversation's, since an id may be deleted and used again."""
-    published: int = 0
-    """How many of its changes of status."""
-    is_resting: bool = True
-    """Nothing runs, and nothing here could start."""
-    refusals: dict[str, Any] = field(default_factory=dict)
-    """The errors of the latest items that were refused."""
+    overview: Overview
+    items: list[Item]
+    due: float
+    """When a host is next to look at it."""
+    admitted: int
+    """A post is stored only if this count still stands, so no two senders judge by the same inbox."""
+
+    @classmethod
+    async def read(cls, store: Store, id: str) -> Self:
+        overview, mail, admitted = await store._overview_and_inbox(id)
+        items = []
+        for each in (each for each in mail if each.name != WAKE):
+            with suppress(ValueError):  # its holder removes what is damaged
+                items.append(Item.load(Stored.load(each)))
+        own = [item for item in items if item.born == overview.fields["born"]]
+        return cls(overview, own, min((each.due for each in mail), default=PARKED), admitted)
 
     @property
     def tasks(self) -> list[Item]:
         return [item for item in self.items if item.verb == "task"]
 
-    def dump(self) -> dict[str, Any]:
-        return asdict(self)
+    @property
+    def queued(self) -> list[Item]:
+        """The tasks that wait behind a run."""
+        return [task for task in self.tasks if not task.is_awaited]
 
-    @classmethod
-    def load(cls, state: Any) -> "Inbox":
-        return cls(**{**state, "items": [Item(**item) for item in state["items"]]})
+    def admit(self, item: Item, if_busy: IfBusy, limit: int) -> list[Item]:
+        """What to post for a command, which is nothing if it is here already. Or raise why it is refused."""
+        overview = self.overview
+        item.born, item.is_awaited = overview.fields["born"], False
+        if earlier := next((each for each in self.items if each.id == item.id), None):
+            if earlier.digest != item.digest:
+                raise KeyReusedError("This idempotency key was used for a different task")
+            return []
+        is_busy = overview.status in ("running", "waiting", "retrying") or bool(self.tasks)
+        match item.verb:
+            case "task" if is_busy or overview.turn_is_open:
+                if if_busy == "reject":
+                    raise ConversationBusyError(_why_busy(overview))
+                if len(self.tasks) >= limit:
+                    raise InboxFullError(f"The conversation has {limit} tasks queued, which is the limit")
+                return [Item(f"{item.id} cancel", "cancel", born=item.born)] * (if_busy == "interrupt") + [
+                    item
+                ]
+            case "carry_on" if overview.status in ("running", "waiting"):
+                raise ConversationBusyError(_why_busy(overview))
+            case "answer":
+                self._check_ask(item.data["ask"])
+            case "signal" if len(self.items) >= _MOST_COMMANDS:
+                raise InboxFullError(
+                    f"The conversation has {_MOST_COMMANDS:,} signals queued, which is the limit"
+                )
+        item.is_awaited = not (item.verb == "signal" and overview.status == "running")
+        return [item]
+
+    def _check_ask(self, id: str) -> None:
+        if any(item.verb == "answer" and item.data["ask"] == id for item in self.items):
+            raise AlreadyAnsweredError(f"The ask {id!r} of {self.overview.id!r} is answered already")
+        if all(ask.id != id for ask in self.overview.waiting):
+            raise UnknownConversationError(f"{self.overview.id!r} is not waiting on an ask {id!r}")
 
 
-def actor_of(label: str, id: str) -> AgentId:
-    return AgentId(host_type(team_of(label)), id)
-
-
-async def read_inbox(store: Store, actor: AgentId) -> Inbox:
-    """As last committed. Reading takes no lock, so it does not draw the actor to this process."""
-    data = await store.load_actor(str(actor))
-    return Inbox() if data is None else Inbox.load(unpack(data))
+def _why_busy(overview: Overview) -> str:
+    if overview.status == "waiting":
+        return "The conversation is waiting. Answer its asks, or cancel it."
+    if overview.turn_is_open and overview.status in ("idle", "failed"):
+        return "The last turn is unfinished. Start a run with no task to carry on, or cancel it."
+    return "The conversation is running. Wait for it, or cancel it."

@@ -1,142 +1,285 @@
-"""Moves a conversation's inbox into its journal and runs its team, in whichever process has the lock."""
+"""The driver of a hosted conversation. It moves the inbox into the journal, and runs the team.
+
+Each commit of the journal carries the rest with it: the removal of the items that have entered it, the
+changes of status for subscribers, and a piece of mail that stays due while there is work. If this process
+dies, the poll of another finds that mail. When nothing more can start, one last commit parks the tasks that
+have to wait, sets that mail to the next expiry or retry, and releases the lease.
+"""
 
 import asyncio
 import logging
 import time
-from contextlib import aclosing, suppress
-from typing import Any, Literal, Protocol
+from collections.abc import Callable
+from contextlib import aclosing
+from contextvars import Context
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import anyio
 
 from greenroom.agents import TaskResult
-from greenroom.runtime import AgentRuntime, OperationCancelled, RuntimeStoppedError
-from greenroom.runtime._internal import dump_error
+from greenroom.runtime import OperationCancelled, TopicId, detach
+from greenroom.runtime._internal import Future, encode_value, pack_plain, unpack_plain
+from greenroom.runtime.durable._internal import (
+    AT_ONCE,
+    PARKED,
+    Commit,
+    Driver,
+    Engine,
+    Inbox,
+    Lease,
+    LeaseLost,
+    Letter,
+    Look,
+    MailChange,
+    MessageHistory,
+    Outbox,
+    Phase,
+    Receipt,
+    Stored,
+    Subscriber,
+    derived_id,
+    encode_error,
+    failure_part,
+    waiting,
+)
 from greenroom.state import (
     Approval,
     ConversationBusyError,
     ConversationError,
-    DamagedJournalError,
     Journal,
+    Status,
     Store,
     StoreError,
 )
+from greenroom.state.journal._internal import WAKE, Hosting, Item, inbox_type, wake_mail
 
 from .._team import engine_of
 from ..conversation._handoff import as_reply
-from ._actor import Report, StatusChanged
 from ._chats import Chats, HostedChat
 from ._errors import KeyReusedError, TaskRefusedError
 from ._feed import Feed
-from ._inbox import Inbox, Item, actor_of, read_inbox
 
 logger = logging.getLogger("greenroom.host")
 
-_LOCK_SECONDS = 2  # for which a lock is tried. After that it is left to its holder, and to the watch
-_BREAK_SECONDS = 0.5  # someone who holds a lock only to write one record has let go by then
-_OUTAGE_PAUSE = 1
+STATUS_TOPIC = "greenroom.status"
+"""The type of the topics that carry `StatusChanged`. A topic's source is the conversation's id."""
+
 CANCELLED = "Cancelled"
 
 Work = tuple[Literal["cancel", "resume", "task"], Item | None]
 
 
-class Services(Protocol):
-    runtime: AgentRuntime
+@dataclass(frozen=True)
+class StatusChanged:
+    """It holds no text of the conversation's, so none outlasts a delete in a subscriber's mail."""
+
+    id: str
+    team: str
+    owner: str | None
+    status: Status
+    ending: str | None
+    turns: int
+
+
+@dataclass(slots=True)
+class Services:
+    """What the runners of one host share."""
+
+    engine: Engine
     store: Store
     feed: Feed
     chats: Chats
     slots: anyio.Semaphore
-    is_cluster: bool
-    is_closing: bool
+    is_closing: bool = False
 
 
-class Runner:
-    def __init__(self, services: Services, id: str, team: str, inbox: Inbox) -> None:
-        self.id, self.inbox = id, inbox
-        self.actor = actor_of(team, id)
+class _Entry(NamedTuple):
+    item: Item
+    stored: Stored
+
+
+async def give_verdict(engine: Engine, letter: Letter, outcome: bytes) -> bytes:
+    """The holder may refuse an item just as its sender stops waiting to hear. The first to say so stands."""
+    receipt = Receipt(outcome, type_name="").dump()
+    return Receipt.load(await engine.storage.put(letter.to, letter.id, failure_part(letter), receipt)).outcome
+
+
+class Runner(Driver):
+    def __init__(self, services: Services, team: str, address: str) -> None:
+        super().__init__(services.engine, inbox_type(team), address)
+        self.id = address[1:]
         self.chat: HostedChat | None = None
-        self.life = anyio.CancelScope()
-        """Cancelled to leave the conversation to another process."""
-        self.ended = anyio.Event()
-        self._services, self._store, self._team = services, services.store, team
+        self._services, self._team = services, team
+        self._life: anyio.CancelScope | None = None  # while it serves
         self._run = anyio.CancelScope()
-        self._has_news = self._is_stalled = False
-        self._refused: dict[str, dict[str, Any]] = {}
-        self._reported: Report | None = None
+        self._entries: dict[str, _Entry] = {}  # by name, the items that have yet to enter the journal
+        self._dropped: list[
+            tuple[Stored, bytes | None]
+        ] = []  # to be removed by the next commit, and any refusal
+        self._known: set[str] = set()  # the names of both kinds, until their removal is stored
+        self._hosting, self._subscribers = Hosting(0), list[Subscriber]()
+        self._parked: set[str] = set()
+        self._has_wake = self._is_stalled = self._is_left = False
 
-    def hear(self, inbox: Inbox) -> None:
-        self.inbox, self._has_news, self._is_stalled = inbox, True, False
-        if any(item.verb == "cancel" and self._is_new(item) for item in inbox.items):
+    # As a driver
+
+    @property
+    def has_work(self) -> bool:
+        return self._life is not None
+
+    is_under_way = has_work
+
+    def has_mail(self, name: str) -> bool:
+        return self._life is not None and (name == WAKE or name in self._known)
+
+    def next_look(self) -> Look | None:
+        if self._life is None:
+            may_start = self.may_look and self.engine.phase is Phase.RUNNING
+            return Look(PARKED) if may_start else None
+        if self.lease is None:  # it is being released, and is acquired again after that
+            self._has_news = True
+            return None
+        return Look(PARKED, [WAKE, *self._known])
+
+    def take(self, lease: Lease, inbox: Inbox, *, is_new: bool) -> None:
+        if self._life is None:
+            self._entries, self._dropped, self._known, self._has_wake = {}, [], set(), False
+            self._life = anyio.CancelScope()
+            Context().run(detach, self._serve, lease, self._life)
+        for mail in inbox.mail:
+            if mail.name == WAKE:
+                self._has_wake = mail.due <= self.engine.clock.now()
+            elif mail.name not in self._known:
+                self._add(Stored.load(mail), MessageHistory(inbox.histories.get(mail.letter)))
+        self._has_news |= inbox.has_more
+        self._cancel_if_asked()
+
+    def _add(self, stored: Stored, history: MessageHistory) -> None:
+        self._known.add(stored.mail.name)
+        try:
+            item = Item.load(stored)
+        except ValueError as error:
+            logger.error("A command for %r is damaged, and is dropped: %s", self.id, error)
+            return self._dropped.append((stored, None))
+        if (verdict := history.settled(stored.letter)) and verdict.is_failure:
+            return self._dropped.append((stored, verdict.outcome))
+        self._entries[stored.mail.name], self._is_stalled = _Entry(item, stored), False
+        # Parked mail is read last, though it came first.
+        self._entries = dict(
+            sorted(self._entries.items(), key=lambda each: each[1].stored.mail.due != PARKED)
+        )
+        return None
+
+    def _cancel_if_asked(self) -> None:
+        requests = self.chat.journal.head.requests if self.chat else {}
+        if any(item.verb == "cancel" and item.id not in requests for item, _ in self._entries.values()):
             self._run.cancel()
 
-    async def serve(self) -> None:
+    def missed(self, error: BaseException | None) -> None:
+        if error is None:
+            self._has_news |= not self.is_elsewhere
+        else:
+            logger.error("Cannot reach the store for %r, and will keep trying: %s", self.id, error)
+
+    def interrupt(self, cause: Exception) -> None:
+        # In an outage the run ends by itself, and its running steps may as well give their results first.
+        if isinstance(cause, LeaseLost) and self._life is not None:
+            self._life.cancel()
+
+    def retire(self) -> None:
+        """It holds nothing between runs."""
+
+    async def _serve(self, lease: Lease, life: anyio.CancelScope) -> None:
+        last: Commit | None = None
+        then = None
+        try:
+            with life:
+                async with self._services.store._journal_under(lease, keep=True) as journal:
+                    try:
+                        await self._work(lease, journal)
+                        last, then = self._at_rest(journal)
+                    finally:
+                        journal.attach = None
+        except Exception as error:
+            if not (lease.fault and isinstance(error, StoreError | ConversationBusyError)):
+                logger.error("Cannot run %r, and will try again", self.id, exc_info=error)
+        finally:
+            # Whatever has been read since it came to rest is still due, and is read again.
+            self._has_news |= last is not None and not self._entries.keys() <= self._parked
+            if isinstance(lease.fault, StoreError):  # it keeps the address, to store what it has kept
+                self._end(None, None)
+            else:
+                is_done = last is not None and not (self._is_left or self._services.is_closing)
+                released = self.release(last) if is_done else self.hand_over(last)
+                released.then(partial(self._end, released, then))
+
+    def _end(self, released: Future[None] | None, then: Callable[[], None] | None) -> None:
+        self._life = None
+        if then and released and released.error is None:
+            then()
+        self._services.feed.end(self.id)
+        self.proceed()
+
+    # With no team
+
+    async def _work(self, lease: Lease, journal: Journal) -> None:
         """Until nothing is left that could start."""
-        since, has_held = anyio.current_time(), False
-        while not self._services.is_closing:
-            try:
-                if not (has_held or self._services.is_cluster or await self._store.is_unattended(self.id)):
-                    raise ConversationBusyError
-                self._has_news = False
-                work, has_held = await self._take_stock(), True
-                if work is not None:
-                    await self._do(*work)
-                elif not self._has_news:
-                    return
-                since = anyio.current_time()
-            except ConversationBusyError:
-                if (waited := anyio.current_time() - since) > _LOCK_SECONDS:
-                    return
-                if self._services.is_cluster and waited > _BREAK_SECONDS:
-                    await self._store.break_lock(self.id)  # the actor is here, so that holder is frozen
-                await anyio.sleep(min(0.2, 0.005 + waited / 2))
-            except DamagedJournalError:
-                raise
-            except StoreError as error:
-                logger.error("Cannot store %r, and will keep trying: %s", self.id, error)
-                await anyio.sleep(_OUTAGE_PAUSE)
-                since = anyio.current_time()
-
-    # Under the lock, with no team
-
-    async def _take_stock(self) -> Work | None:
-        async with self._store.journal(self.id, keep=True) as journal:
-            self.inbox = await read_inbox(self._store, self.actor)
-            if journal.head.born != self.inbox.born:  # it was deleted
-                await self._services.runtime.send_message(Report(0, [], {}, 0, is_resting=True), self.actor)
-                return None
-            for item in self.inbox.items:
-                try:
-                    await self._record(journal, item)
-                except (ConversationError, ValueError) as error:
-                    journal.check()
-                    self._refuse(item, error)
+        head, self._is_stalled = journal.head, False
+        self._is_left = bool(head.born) and inbox_type(head.label) != self.type
+        self._hosting = Hosting(*unpack_plain(lease.state)) if lease.state else Hosting(len(head.changes))
+        journal.attach = partial(self._attach, journal)
+        while not (self._services.is_closing or self._is_left):
+            self._subscribers = await self.engine.topics.subscribers(self._topic, None, lazily=True)
+            await self.until_looked()  # a long inbox comes in pages
+            for name in (seen := list(self._entries)):
+                if entry := self._entries.get(name):
+                    await self._record(journal, entry)
             if journal.expire():
                 await journal.flush()
-            work = None if self._is_stalled else self._next_work(journal)
-            await self._report(journal, is_resting=work is None)
-        return work
+            if not self._entries.keys() <= set(seen):
+                continue
+            if self._is_stalled or (work := self._next_work(journal)) is None:
+                return
+            await self._do(journal, *work)
 
-    async def _record(self, journal: Journal, item: Item) -> None:
-        head, data = journal.head, item.data
-        if item.id in head.requests:
-            if head.requests[item.id] != item.digest:
-                raise KeyReusedError("This idempotency key was used for a different task")
-        elif item.verb == "answer":
-            value = Approval(data["value"], **data["approval"]) if "approval" in data else data["value"]
-            await journal.answer(data["ask"], value, **item.mark)
-        elif item.verb == "signal":
-            await journal.signal(data["name"], data["value"], **item.mark)
-        elif item.verb == "carry_on":
-            journal.note_end("running", None, **item.mark)
-            await journal.flush()
-        elif item.verb == "cancel" and not head.turn_record.has_calls:  # so no agent has anything to keep
-            journal.note({"kind": "request", **item.mark})
-            await (journal.abandon(reason=CANCELLED) if head.turn_is_open else journal.flush())
+    @property
+    def _topic(self) -> TopicId:
+        return TopicId(STATUS_TOPIC, self.id)
+
+    async def _record(self, journal: Journal, entry: _Entry) -> None:
+        head, item, data = journal.head, entry.item, entry.item.data
+        try:
+            if item.born != head.born:  # it was deleted
+                self._drop(entry)
+            elif item.id in head.requests:
+                if head.requests[item.id] != item.digest:
+                    raise KeyReusedError("This idempotency key was used for a different task")
+                self._drop(entry)
+            elif item.verb == "answer":
+                value = Approval(data["value"], **data["approval"]) if "approval" in data else data["value"]
+                await journal.answer(data["ask"], value, **item.mark)
+            elif item.verb == "signal":
+                await journal.signal(data["name"], data["value"], **item.mark)
+            elif item.verb == "carry_on":
+                has_task = any(each.item.verb == "task" for each in self._entries.values())
+                if has_task and not head.turn_is_open:  # it was that task which could not start
+                    journal.note({"kind": "request", **item.mark})
+                else:
+                    journal.note_end("running", None, **item.mark)
+                await journal.flush()
+            elif item.verb == "cancel" and not head.turn_record.has_calls:  # so no agent has anything to keep
+                journal.note({"kind": "request", **item.mark})
+                await (journal.abandon(reason=CANCELLED) if head.turn_is_open else journal.flush())
+        except (ConversationError, ValueError) as error:
+            journal.check()
+            if not await self._refuse(item, error):
+                logger.error("A %s for %r was refused: %s", item.verb, self.id, error)
+                self._drop(entry)
 
     def _next_work(self, journal: Journal) -> Work | None:
-        head = journal.head
-        items = [
-            item for item in self.inbox.items if item.id not in head.requests and item.id not in self._refused
-        ]
+        head, items = journal.head, [item for item, _ in self._entries.values()]
         if cancel := next((item for item in items if item.verb == "cancel"), None):
             return "cancel", cancel
         if head.status == "running" or (head.status == "retrying" and (head.due or 0) <= time.time()):
@@ -144,64 +287,109 @@ class Runner:
         task = next((item for item in items if item.verb == "task"), None)
         return ("task", task) if task and not head.turn_is_open else None
 
-    def _is_new(self, item: Item) -> bool:
-        is_repeat = self.chat is not None and item.id in self.chat.journal.head.requests
-        return not (is_repeat or (self._reported and item.id in self._reported.done))
+    def _drop(self, entry: _Entry, refusal: bytes | None = None) -> None:
+        if self._entries.pop(entry.stored.mail.name, None):
+            self._dropped.append((entry.stored, refusal))
 
-    def _refuse(self, item: Item, error: Exception) -> None:
-        if not item.is_awaited:
-            logger.error("A %s for %r was refused: %s", item.verb, self.id, error)
-        self._refused[item.id] = dump_error(error)
+    async def _refuse(self, item: Item, error: Exception) -> bool:
+        """Tell its sender, if that still waits. If not, it has been accepted for good."""
+        entry = self._entry_of(item)
+        if item.is_awaited:
+            item.is_awaited, letter = False, entry.stored.letter
+            if await give_verdict(self.engine, letter, refusal := encode_error(error)) == refusal:
+                self._drop(entry, refusal)
+                return True
+        return False
 
-    async def _report(self, journal: Journal, *, is_resting: bool = False) -> None:
-        head, inbox = journal.head, self.inbox
-        seen = [item.id for item in inbox.items]
-        done = {id: self._refused.get(id) for id in seen if id in head.requests or id in self._refused}
-        changes = [
-            StatusChanged(self.id, self._team, head.owner, *each) for each in head.changes[inbox.published :]
-        ]
-        due = None if self._is_stalled else head.due
-        report = Report(head.born, seen, done, inbox.published, changes, is_resting, due)
-        if done or changes or is_resting or inbox.is_resting:
-            with suppress(RuntimeStoppedError):  # whoever comes next reads the same from the journal
-                await self._services.runtime.send_message(report, self.actor)
-                self._refused = {id: error for id, error in self._refused.items() if id not in done}
-        self._reported = report
-        self._services.feed.poke(self.id)
+    def _entry_of(self, item: Item) -> _Entry:
+        return next(each for each in self._entries.values() if each.item is item)
+
+    # What goes with a commit
+
+    def _attach(self, journal: Journal, commit: Commit) -> Callable[[], None] | None:
+        head, engine, outbox = journal.head, self.engine, Outbox()
+        for entry in [
+            each for each in self._entries.values() if head.requests.get(each.item.id) == each.item.digest
+        ]:
+            self._drop(entry)
+        dropped, self._dropped, published = self._dropped, [], self._hosting.published
+        for stored, _ in dropped:
+            commit.change(stored.taken(0))
+        if not (self._has_wake or commit.release):
+            self._has_wake = True
+            commit.change(wake_mail(self.id, self._team, AT_ONCE))
+        for number, change in enumerate(head.changes[published:], published):
+            message, id = (
+                StatusChanged(self.id, self._team, head.owner, *change),
+                derived_id(repr(head.born), str(number)),
+            )
+            engine.topics.add(outbox, message, self._topic, self._subscribers, None, None, id)
+        for letter in outbox.letters.values():
+            commit.change(waiting(letter))
+        self._hosting = self._hosting._replace(published=len(head.changes))
+        if head.born and (state := pack_plain(list(self._hosting))) != journal.lease.state:
+            commit.state = state
+        return partial(self._on_commit, dropped, outbox) if dropped or outbox else None
+
+    def _on_commit(self, dropped: list[tuple[Stored, bytes | None]], outbox: Outbox) -> None:
+        for stored, refusal in dropped:
+            self._known.discard(stored.mail.name)
+            self.engine.requests.reply(stored.letter, refusal or encode_value(self.engine.codec, None))
+        for action in outbox.actions:
+            action()
+        self._services.feed.changed(self.id)
+
+    def _at_rest(self, journal: Journal) -> tuple[Commit, Callable[[], None] | None]:
+        last, head = Commit(release=True), journal.head
+        then = self._attach(journal, last)
+        self._parked = set(self._entries)
+        if self._services.is_closing or self._is_left:
+            return last, then
+        for _, stored in self._entries.values():
+            if stored.mail.due != PARKED:
+                last.change(
+                    MailChange(
+                        self.address, stored.mail.name, stored.mail._replace(due=PARKED), stored.mail.letter
+                    )
+                )
+        if head.due is None or self._is_stalled:
+            last.change(MailChange(self.address, WAKE, None))
+        else:
+            last.change(wake_mail(self.id, self._team, head.due + self.engine.clock.offset))
+        return last, then
 
     # With the team
 
-    async def _do(self, verb: str, item: Item | None) -> None:
+    async def _do(self, journal: Journal, verb: str, item: Item | None) -> None:
         if verb == "cancel":
-            await self._with_team(verb, item)
+            await self._with_team(journal, verb, item)
             return
         with anyio.CancelScope() as self._run:  # a cancel does not wait for room
             await self._services.slots.acquire()
         if not self._run.cancelled_caught:
             try:
-                await self._with_team(verb, item)
+                await self._with_team(journal, verb, item)
             finally:
                 self._services.slots.release()
 
-    async def _with_team(self, verb: str, item: Item | None) -> None:
+    async def _with_team(self, journal: Journal, verb: str, item: Item | None) -> None:
         try:
             async with self._services.chats.open(
-                self.id, self._team, item if verb == "task" else None
+                journal, self._team, item if verb == "task" else None
             ) as chat:
-                self.chat = chat
+                self.chat, self._hosting = chat, self._hosting._replace(left_since=None)
                 try:
                     await self._work_in(chat, verb, item)
                 finally:
-                    self.chat = None  # before it closes, since a handler may look at its journal meanwhile
-        except (ConversationBusyError, StoreError):
-            raise
+                    self.chat = None
         except Exception as error:
-            await self._cannot_start(item, error)
+            journal.check()
+            await self._cannot_start(journal, item, error)
         finally:
             self._services.feed.end(self.id)
 
     async def _work_in(self, chat: HostedChat, verb: str, item: Item | None) -> None:
-        # Judged again, since the lock was free for a moment.
+        # Judged again, since a cancel may have come while the team was built.
         if self._next_work(chat.journal) != (verb, item) or self._services.is_closing:
             return
         if verb != "cancel":
@@ -211,55 +399,65 @@ class Runner:
             await (chat.abandon(CANCELLED) if chat.journal.head.turn_is_open else chat.journal.flush())
 
     async def _play(self, chat: HostedChat, item: Item | None) -> None:
+        journal, head = chat.journal, chat.journal.head
         task = (
             engine_of(chat.team).message_types.load(item.data["messages"], chat_only=True) if item else None
         )
         if task is not None and len(task) == 1:
             task = [await as_reply(task[0], chat.team)]
-        runs, reason = len(chat.journal.head.changes), None
+        runs, reason = len(head.changes), None
         try:
             with anyio.CancelScope() as self._run:
-                self.hear(self.inbox)  # a cancel may have come while the team was built
+                self._cancel_if_asked()
                 reason = await self._stream(chat, task)
         except (asyncio.CancelledError, OperationCancelled):
-            if self.life.cancel_called or anyio.current_effective_deadline() < 0 or _is_task_cancelled():
+            if anyio.current_effective_deadline() < 0 or _is_task_cancelled():
                 raise
             await chat.abandon(CANCELLED)  # an agent raised it, and would do so on every resume
         except Exception as error:
-            head = chat.journal.head
-            if chat.journal.fault or len(head.changes) == runs or head.status == "running":
+            if journal.fault or len(head.changes) == runs or head.status == "running":
                 raise  # the journal does not say why it ended
             logger.error("The run of %r failed", self.id, exc_info=error)
-        if item and item.id not in chat.journal.head.requests and not self._run.cancel_called:
-            self._refuse(
-                item, TaskRefusedError(f"The team took no task: {reason or chat.journal.head.reason}")
-            )
+        if (
+            item
+            and item.id not in head.requests
+            and not (self._run.cancel_called or self._services.is_closing)
+        ):
+            refusal = TaskRefusedError(f"The team took no task: {reason or head.reason}")
+            if not await self._refuse(item, refusal):
+                journal.note_end("failed", str(refusal), type(refusal).__name__, **item.mark)
+                await journal.flush()
 
     async def _stream(self, chat: HostedChat, task: Any) -> str | None:
-        has_begun, reason = False, None
+        reason = None
         async with aclosing(chat.run_stream(task=task)) as stream:
             async for message in stream:
                 if self._services.is_closing:
                     chat.suspend()
                 if isinstance(message, TaskResult):
                     reason = message.stop_reason
-                    continue
-                self._services.feed.hear(self.id, message)
-                if task and not has_begun:
-                    has_begun = True
-                    await self._report(chat.journal)
+                else:
+                    self._services.feed.hear(self.id, message)
         return reason
 
-    async def _cannot_start(self, item: Item | None, error: Exception) -> None:
+    async def _cannot_start(self, journal: Journal, item: Item | None, error: Exception) -> None:
         """The team could not be built or loaded, or would not take the run. That must not read as running."""
+        since = self._hosting.left_since or time.time()
+        if time.time() < since + self.engine.options.handover_timeout and await self.engine.worker.has_peer(
+            self.type
+        ):
+            if self._hosting.left_since is None:
+                logger.warning("%r is left to a worker with other code. %s", self.id, error)
+            self._hosting, self._is_left = self._hosting._replace(left_since=since), True
+            return
         logger.error("The team of %r could not start", self.id, exc_info=error)
-        if item is not None and (item.is_awaited or item.verb == "cancel"):
-            self._refuse(item, error)
-        else:
+        self._hosting = self._hosting._replace(left_since=None)
+        is_waiting = item is not None and any(each.item is item for each in self._entries.values())
+        if not (item and is_waiting and await self._refuse(item, error)):
+            if item and is_waiting and item.verb == "cancel":
+                self._drop(self._entry_of(item))
             self._is_stalled = True  # a queued task stays, for a later deploy
-        async with self._store.journal(self.id, keep=True) as journal:
-            if journal.head.born:
-                await journal.end_run("failed", f"The team could not start. {error}", type(error).__name__)
+        await journal.end_run("failed", f"The team could not start. {error}", type(error).__name__)
 
 
 def _is_task_cancelled() -> bool:

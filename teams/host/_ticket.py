@@ -14,9 +14,9 @@ class Ticket(Overview):
     """How many tasks wait behind the current run."""
 
     @classmethod
-    def of(cls, overview: Overview, inbox: Inbox) -> Self:
+    def of(cls, inbox: Inbox, overview: Overview | None = None) -> Self:
+        overview = overview or inbox.overview
         facts = {field.name: getattr(overview, field.name) for field in fields(Overview)}
         if overview.status == "running":
             facts["waiting"] = []  # an ask can be answered only once the steps beside it have ended
-        is_its_own = inbox.born == overview.fields["born"]
-        return cls(**facts, queued=sum(not task.is_awaited for task in inbox.tasks) if is_its_own else 0)
+        return cls(**facts, queued=len(inbox.queued))

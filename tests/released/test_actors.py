@@ -20,7 +20,7 @@ on_postgres = pytest.mark.parametrize("location", ["postgres"], indirect=True)
 @pytest.fixture
 async def nats():
     """A server with the streams, queues and mail that a killed worker and a client left."""
-    with Nats() as server:
+    with Nats("-js") as server:
 
         async def request(subject, data):
             assert "error" not in await server.request(subject, data)

@@ -9,9 +9,11 @@ import asyncpg
 import httpx2
 import pytest
 
+from greenroom.runtime.cluster import NatsRuntime
 from greenroom.service import create_app
 from greenroom.state import StoreError, open_store
 from support.cli import cli
+from support.nats import Nats
 from support.stores import execute
 
 # As 0.1.0 makes them. On PostgreSQL it appends and deletes in one statement each.
@@ -121,8 +123,9 @@ async def test_the_commands_that_read_and_the_viewer_upgrade_nothing(location, t
 
 @pytest.mark.parametrize("location", ["postgres"], indirect=True)
 async def test_a_cluster_upgrades_its_store_as_it_starts(store, location):
-    await store.ledger()
-    assert await old_writes_that_work(location) == 0
+    with Nats() as server:
+        async with NatsRuntime(server.url, store=store):
+            assert await old_writes_that_work(location) == 0
 
 
 async def test_writers_that_start_at_once_upgrade_it_once(location):

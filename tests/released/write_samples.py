@@ -330,7 +330,7 @@ async def read_streams(nats):
 
 
 def write_cluster(location, log):
-    with Nats() as nats:
+    with Nats("-js") as nats:
         in_process(work_until_killed, nats.url, location, log, dies=True)
         in_process(post_with_no_worker, nats.url, location)
         write_json("cluster.json", {**effects_in(log), "streams": asyncio.run(read_streams(nats))})

@@ -145,6 +145,14 @@ class World:
             self.check(not job.active, "a request ended before its handler")
 
 
+class Shelf(dict):
+    async def load_actor(self, key):
+        return self.get(key)
+
+    async def save_actor(self, key, data):
+        self[key] = data
+
+
 @pytest.mark.parametrize("seed", range(30))
 async def test_random_mix(seed, caplog):
     caplog.set_level("CRITICAL", EVENT_LOGGER_NAME)  # a captured record would keep its message alive
@@ -155,6 +163,7 @@ async def test_random_mix(seed, caplog):
         idle_timeout=rng.choice([None, 0.002]),
         shutdown_timeout=rng.choice([0, 0.005, 30]),
         dead_letter_limit=0,
+        store=Shelf(),
         on_dead_letter=lambda letter: world.check(isinstance(letter.error, EXPECTED), repr(letter.error)),
     )
     for number, name in enumerate(LIMITS):

@@ -142,7 +142,8 @@ async def test_a_reader_follows_a_writer(store):
 )
 async def test_damage_is_named_and_never_a_shorter_history(store, location, damage, complaint):
     await ticket(store, "t")
-    await execute(location, damage)
+    async with store.journal("t"):  # or SQLite would refuse to delete a head
+        await execute(location, damage)
     with pytest.raises(DamagedJournalError, match=complaint):
         await ticket(store, "t")
 
@@ -180,8 +181,8 @@ async def test_a_writer_that_only_seemed_dead_is_fenced(tmp_path):
         async with open_store(tmp_path / "twin.db") as twin, Conversation(Desk().team(), old, "t") as zombie:
             with pytest.raises(ConversationBusyError):
                 await ticket(twin, "t")
-            await execute(str(tmp_path / "runs.db"), "UPDATE greenroom_journals SET length = length + 1")
-            with pytest.raises(ConversationBusyError, match="Someone else"):
+            await twin.break_lock("t")
+            with pytest.raises(ConversationBusyError, match="someone else"):
                 await zombie.run(task="again")
 
 

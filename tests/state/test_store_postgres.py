@@ -11,7 +11,7 @@ from support.cli import TASK, TEAMS, cli, start
 from support.desk import Desk
 from support.postgres import find_binaries
 from support.programs import free_port
-from support.stores import execute, log_of, until, until_in_doubt
+from support.stores import execute, until
 
 NAME = "a b+c'd#"
 
@@ -54,7 +54,7 @@ async def test_a_location_means_what_it_means_to_psql(postgres, url, form):
     )
     assert psql.stdout.startswith(f"postgres {database} ")
     async with open_store(location) as store, store.journal("t"):
-        [[found]] = await log_of(store).fetch(query)
+        [[found]] = await store._database.fetch(query)
     assert found == f"postgres {database} {NAME}"
 
 
@@ -83,7 +83,7 @@ async def test_a_location_may_name_a_service(postgres, url, tmp_path, monkeypatc
     )
     monkeypatch.setenv("PGSERVICEFILE", str(file))
     async with open_store("service=desk") as store:
-        assert (await log_of(store).fetch("SELECT current_database()"))[0][0] == database
+        assert (await store._database.fetch("SELECT current_database()"))[0][0] == database
 
 
 def test_the_command_line_never_prints_a_password(postgres, url, tmp_path):
@@ -103,11 +103,7 @@ async def test_pgbouncer_works_with_its_defaults(postgres):
         for id in ("first", "on reused connections"):
             async with open_store(pooled) as store, open_store(pooled) as rival:
                 await ticket(store, id)
-                async with store.journal(id), store.journal("broken"):
-                    await rival.break_lock("broken")
-                    await until_in_doubt(store, "broken")
-                    assert not await log_of(store).regain("broken")
-                    assert await log_of(store).regain(id)
+                async with store.journal(id):
                     with pytest.raises(ConversationBusyError):
                         await ticket(rival, id)
                 await ticket(rival, id)
@@ -124,17 +120,15 @@ async def test_four_connections_are_enough(postgres):
         assert len(await store.conversations(status="idle")) == 10
 
 
-async def test_a_server_that_ends_idle_sessions_leaves_the_locks_alone(postgres):
+async def test_a_server_that_ends_idle_sessions_leaves_the_leases_alone(postgres):
     admin = postgres.new_database()
-    sessions = "SELECT pid FROM pg_stat_activity WHERE application_name = 'idler'"
 
-    async def only_one_is_left():
-        return len(await execute(admin, sessions)) == 1
+    async def have_ended():
+        return not await execute(admin, "SELECT 1 FROM pg_stat_activity WHERE application_name = 'idler'")
 
     async with (
-        open_store(f"{admin}?application_name=idler&idle_session_timeout=500") as store,
-        store.journal("t"),
+        open_store(f"{admin}?application_name=idler&idle_session_timeout=200") as store,
+        store.journal("t") as journal,
     ):
-        await until(only_one_is_left)
-        assert await execute(admin, "SELECT id, returns FROM greenroom_locks") == [("t", 0)]
-        assert await store.is_open("t")
+        await until(have_ended)
+        await journal.signal("still here", None)

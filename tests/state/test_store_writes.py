@@ -11,7 +11,7 @@ import pytest
 
 from greenroom.state import StoreError, UnstorableError, open_store
 from support.postgres import Link
-from support.stores import execute, log_of, rows_after, stored_rows
+from support.stores import execute, stored_rows
 
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 
@@ -46,18 +46,23 @@ async def fragile_store(location, **options):
 
 
 async def test_writes_outlast_an_outage_and_keep_their_order(location):
-    async with fragile_store(location) as (store, away), anyio.create_task_group() as group:
+    async with (
+        fragile_store(location) as (store, away),
+        store.journal("t") as journal,
+        anyio.create_task_group() as group,
+    ):
+        journal.describe("desk", None, None)
         with away():
             for number in range(60):
                 group.start_soon(store.save_actor, f"a{number % 3}", b"%d" % number)
                 await anyio.wait_all_tasks_blocked()
-            group.start_soon(log_of(store).append, rows_after([], b"one"))
+            group.start_soon(journal.flush)
             with anyio.move_on_after(0.2) as waiting:
                 await store.save_actor("cancelled", b"kept")
             assert waiting.cancelled_caught
     saved = dict(await execute(location, "SELECT key, data FROM greenroom_actors"))
     assert saved == {"a0": b"57", "a1": b"58", "a2": b"59", "cancelled": b"kept"}
-    assert await stored_rows(location) == [b"one"]
+    assert len(await stored_rows(location)) == 1
 
 
 async def test_queued_writes_share_the_timeout_and_the_store_recovers(location):
@@ -112,23 +117,8 @@ async def test_a_bad_key_fails_at_once_and_alone(location):
 
 async def test_a_write_past_the_limit_is_refused(store):
     with pytest.raises(UnstorableError, match="limit of 900,000,000"):
-        await log_of(store).append(rows_after([], b"")._replace(rows=[bytes(1_000_000)] * 901))
-    assert await store.conversations() == []
-
-
-@pytest.mark.parametrize("before", [[], [b"zero"]])
-async def test_an_append_can_be_repeated_with_more_rows_and_no_others(store, location, before):
-    append = log_of(store).append
-    if before:
-        assert await append(rows_after([], *before))
-    assert await append(rows_after(before, b"a", b"b"))
-    assert await append(rows_after(before, b"a", b"b"))
-    assert not await append(rows_after(before, b"a"))
-    assert not await append(rows_after(before, b"a", b"other", b"c"))
-    assert await append(rows_after(before, b"a", b"b", b"c"))
-    assert not await append(rows_after([*before, b"a", b"b", b"other"], b"d"))
-    assert await append(rows_after([*before, b"a", b"b", b"c"], b"d"))
-    assert await stored_rows(location) == [*before, b"a", b"b", b"c", b"d"]
+        await store.save_actor("a", bytes(900_000_001))
+    assert await store.load_actor("a") is None
 
 
 @on_asyncio
@@ -137,19 +127,24 @@ async def test_an_append_whose_reply_is_lost_is_stored_once(postgres, comes_back
     location = postgres.new_database()
     timeout = 30 if comes_back_in_time else 0
     async with Link(location) as link, open_store(link.url, outage_timeout=timeout) as store:
-        link.cut_at_reply(b"INSERT 0 1")
-        first = asyncio.create_task(log_of(store).append(rows_after([], b"a")))
-        if comes_back_in_time:
-            await link.refused.wait()
-            link.mend()
-            assert await first
-        else:
-            with pytest.raises(StoreError):
+        async with store.journal("t") as journal:
+            journal.describe("desk", None, None)
+            await journal.flush()
+            link.cut_at_reply(b"SELECT 1\0Z")
+            first = asyncio.create_task(journal.signal("first", None))
+            if comes_back_in_time:
+                await link.refused.wait()
+                link.mend()
                 await first
-            link.mend()
-        assert await stored_rows(location) == [b"a"]
-        assert await log_of(store).append(rows_after([], b"a", b"b"))
-    assert await stored_rows(location) == [b"a", b"b"]
+            else:
+                with pytest.raises(StoreError):
+                    await first
+                link.mend()
+            assert len(await stored_rows(location)) == 2
+        async with store.journal("t") as journal:
+            await journal.signal("second", None)
+            assert [each["name"] for each in journal.head.signals.values()] == ["first", "second"]
+    assert len(await stored_rows(location)) == 3
 
 
 async def test_a_closed_store_refuses_writes(store, location):

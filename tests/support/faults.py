@@ -1,8 +1,8 @@
 """Processes that share a real SQLite store, on a virtual clock, with faults at the store's transactions.
 
 The seam is the connection that `sqlite3.connect` gives the store, so nothing here knows what the store
-keeps or which classes write it. The one exception is `WriterThread`, which `_InlineWriter` stands in for,
-because a real thread would make each run take another course.
+keeps or which classes write it. The exceptions are its threads and its socket for hints, which have
+stand-ins here, because real ones would make each run take another course.
 
 Each process has an event loop of its own, and the machine runs whichever is due next. No time passes while
 code runs, and none is spent on a wait. So use async tools and steps: a thread of your own is not waited for.
@@ -26,8 +26,9 @@ from typing import Any
 
 import anyio.to_thread
 
+from greenroom.runtime._internal import callback_context
 from greenroom.state import open_store
-from greenroom.state.stores import _sqlite
+from greenroom.state.stores import _channels, _leases, _sqlite
 
 CRASH_BEFORE, CRASH_AFTER, OUTAGE, LOST_ACK = COMMIT_FAULTS = (
     "crash before",
@@ -111,6 +112,8 @@ class Machine:
         self.now, self.current, self.path = 0.0, None, path
         self._seed, self._chance, self._spare = seed, random.Random(f"machine {seed}"), random.Random(0)
         self._processes, self._numbers = [], count()
+        self.channels, self.lost_hints = {}, 0.0
+        """The share of hints that are lost."""
 
     def __enter__(self):
         with ExitStack() as stack:
@@ -119,7 +122,9 @@ class Machine:
             for target, name, value in [
                 (sys.modules[__name__], "_machine", self),
                 (sqlite3, "connect", _connect),
-                (_sqlite, "WriterThread", _InlineWriter),
+                (_sqlite, "SqliteThread", _InlineThread),
+                (_sqlite, "DatagramChannel", _Channel),
+                (_leases, "StandIn", _NoThread),
                 (anyio.to_thread, "run_sync", _run_inline),
                 (time, "time", _time),
                 (time, "time_ns", lambda: int(_time() * 1e9)),
@@ -163,6 +168,9 @@ class Machine:
 
     def latency(self):
         return self._generator().choice([0.0002, 0.0005, 0.001, 0.004])
+
+    def loses_hint(self):
+        return self._generator().random() < self.lost_hints
 
     def _random_bytes(self, size):
         return self._generator().randbytes(size)
@@ -364,21 +372,58 @@ def _connect(*args, **options):
     return connection
 
 
-class _InlineWriter:
-    def run(self, commit, report):
+class _InlineThread:
+    def __init__(self):
+        self._free_at = 0.0
+
+    def run(self, job, report):
         loop = asyncio.get_running_loop()
+        self._free_at = max(self._free_at, _machine.now) + _machine.latency()
+        loop.call_at(self._free_at, self.do, job, partial(_call_later, loop, report))
 
-        def write():
-            try:
-                outcome = commit()
-            except Exception as error:
-                outcome = error
-            loop.call_later(_machine.latency(), report, outcome)
-
-        loop.call_later(_machine.latency(), write)
+    def do(self, job, report):
+        try:
+            outcome = job()
+        except Exception as error:
+            outcome = error
+        report(outcome)
 
     def stop(self):
         pass
+
+
+class _NoThread:
+    """No code takes any time here, so a process is never only busy."""
+
+    def __init__(self, seconds, function):
+        pass
+
+    def stop(self):
+        pass
+
+
+class _Channel(_channels.StoreChannel):
+    most_bytes = 2_000
+
+    def __init__(self, database):
+        super().__init__()
+        self._process = _machine.current
+
+    async def _open(self):
+        _machine.channels[self] = None
+
+    async def close(self):
+        _machine.channels.pop(self, None)
+
+    def _broadcast(self, payload):
+        for other in _machine.channels if not self._process.is_dead else ():
+            if other is not self and not other._process.is_dead and not _machine.loses_hint():
+                _call_later(other._process.loop, other._receive, payload)
+                other._process.loop.wake()
+
+
+def _call_later(loop, function, argument):
+    loop.call_later(_machine.latency(), function, argument, context=callback_context())
 
 
 async def _run_inline(function, *args, **options):

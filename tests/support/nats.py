@@ -18,7 +18,7 @@ class Nats:
         self._program = need(
             shutil.which("nats-server") or shutil.which("/usr/sbin/nats-server"), "nats-server"
         )
-        self._arguments = arguments or ("-js",)
+        self._arguments = arguments
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
 
@@ -33,7 +33,7 @@ class Nats:
 
     def start(self):
         command = [self._program, "-a", "127.0.0.1", "-p", str(self.port)]
-        if "-c" not in self._arguments:  # a config file names its own folder
+        if "-js" in self._arguments:
             command += ["-sd", self.folder]
         self._server = subprocess.Popen([*command, *self._arguments], stderr=subprocess.DEVNULL)
         while True:
@@ -56,16 +56,12 @@ class Nats:
         async with await nats.connect(self.url) as client:
             return json.loads((await client.request(subject, data, 20)).data)
 
-    async def count(self, stream):
-        """How many messages MAIL or WAKE holds."""
-        return (await self.request(f"$JS.API.STREAM.INFO.GREENROOM_{stream}"))["state"]["messages"]
-
 
 @contextmanager
 def nats_cluster(size):
-    """Servers that form one JetStream cluster, by name."""
+    """Servers that form one cluster, by name."""
     routes = [f"nats://127.0.0.1:{free_port()}" for _ in range(size)]
-    shared = "-js", "--cluster_name", "test", "--routes", ",".join(routes)
+    shared = "--cluster_name", "test", "--routes", ",".join(routes)
     with ExitStack() as stack:
         yield {
             f"n{number}": stack.enter_context(Nats(*shared, "-n", f"n{number}", "--cluster", route))

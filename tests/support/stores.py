@@ -1,13 +1,15 @@
-"""Ways into a store that pass by the journal."""
+"""Ways into a store that pass by its public methods."""
 
 import sqlite3
-import zlib
-from contextlib import closing
+import time
+from contextlib import closing, contextmanager
+from inspect import iscoroutinefunction
+from types import SimpleNamespace
 
 import anyio
 import asyncpg
 
-from greenroom.state.journal._log import Append
+from greenroom.state import StoreError
 
 
 async def execute(location, statement):
@@ -22,16 +24,67 @@ async def execute(location, statement):
         await connection.close()
 
 
-def log_of(store):
-    """The `AppendLog` that the store gives its journals."""
-    return store._database
+def around_commits(store, wrapper):
+    """Have `wrapper(writes)`, a context manager, surround each batch of commits. Gives what undoes that."""
+    commits = store._database.commits
+    commit = commits._commit
+
+    async def on_postgres(writes):
+        with wrapper(writes):
+            return await commit(writes)
+
+    def on_sqlite(writes):
+        with wrapper(writes):
+            return commit(writes)
+
+    commits._commit = on_postgres if iscoroutinefunction(commit) else on_sqlite
+    return lambda: setattr(commits, "_commit", commit)
 
 
-def rows_after(stored, *rows, id="t"):
-    """The append of `rows` to a journal that holds `stored`."""
-    previous, checksum = zlib.crc32(b"".join(stored)), zlib.crc32(b"".join([*stored, *rows]))
-    head = "", "running", 0, 0.0, b"", "", "", "", 0.0
-    return Append(id, len(stored), previous, len(stored) + len(rows), checksum, rows, *head)
+class Outage:
+    """Commits fail while it `is_on`. If it `loses_acks`, they are stored all the same."""
+
+    def __init__(self, store, loses_acks=False):
+        @contextmanager
+        def fail(writes):
+            if self.is_on and not loses_acks:
+                raise StoreError("The store is away")
+            yield
+            if self.is_on:
+                raise StoreError("The store is away")
+
+        self.is_on = False
+        around_commits(store, fail)
+
+
+@contextmanager
+def round_trips(store):
+    """Counts batches of `commits`, and all `others`. The polls meanwhile may have added an `allowance`."""
+
+    @contextmanager
+    def count_commit(writes):
+        counted.commits += 1
+        yield
+
+    def counting(function):
+        def call(*arguments, **options):
+            counted.all += 1
+            return function(*arguments, **options)
+
+        return call
+
+    database, counted, began = store._database, SimpleNamespace(commits=0, all=0), time.monotonic()
+    server = getattr(database, "_server", None)
+    holder, name = (server, "_borrow") if server else (database, "_run")
+    setattr(holder, name, counting(getattr(holder, name)))
+    undo = around_commits(store, count_commit)
+    try:
+        yield counted
+    finally:
+        undo()
+        delattr(holder, name)
+    counted.others = counted.all - counted.commits * bool(server)
+    counted.allowance = 8 * (2 + int(time.monotonic() - began))
 
 
 async def stored_rows(location, id="t"):
@@ -44,10 +97,3 @@ async def until(condition):
     with anyio.fail_after(60):
         while not await condition():
             await anyio.sleep(0.01)
-
-
-async def until_in_doubt(store, id):
-    async def is_in_doubt():
-        return not log_of(store).holds(id)
-
-    await until(is_in_doubt)

@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,7 +38,7 @@ from greenroom.teams.conditions import TimeoutTermination
 from support.chat import Model, assistant, calls
 from support.desk import RuleModel
 from support.shop import DOWN, Script, Shop, last_prompt, leave_open, paying, resume, solo
-from support.stores import log_of
+from support.stores import Outage, around_commits
 
 
 @pytest.fixture
@@ -115,22 +115,6 @@ async def test_a_secret_argument_is_not_stored(store):
 # Outages
 
 
-class Outage:
-    """Lasts while it `is_on`. If it `loses_acks`, rows are stored all the same."""
-
-    def __init__(self, store, loses_acks=False):
-        self.is_on, log = False, log_of(store)
-        store_rows = log.append
-
-        async def append(rows):
-            accepted = await store_rows(rows) if loses_acks or not self.is_on else False
-            if self.is_on:
-                raise StoreError("The store is away")
-            return accepted
-
-        log.append = append
-
-
 @pytest.mark.parametrize("loses_acks", [False, True])
 @pytest.mark.parametrize("reopens", [False, True])
 async def test_a_result_outlasts_an_outage(store, shop, loses_acks, reopens):
@@ -151,7 +135,7 @@ async def test_a_result_outlasts_an_outage(store, shop, loses_acks, reopens):
     assert shop.tried == [1]
 
 
-async def test_a_conversation_that_an_outage_kept_from_reopening_still_has_its_lock(store, shop):
+async def test_a_conversation_that_an_outage_kept_from_reopening_still_has_its_lease(store, shop):
     outage = Outage(store)
 
     async def pay(order: int) -> str:
@@ -549,13 +533,14 @@ async def test_ten_times_the_turns_take_about_ten_times_the_room(store, kind):
 
 
 async def test_steps_that_end_together_send_each_row_to_the_store_once(store, shop):
-    sent, store_rows = [], log_of(store).append
+    sent = []
 
-    async def append(rows):
-        sent.extend(rows.rows)
-        return await store_rows(rows)
+    @contextmanager
+    def note_rows(writes):
+        sent.extend(row for write in writes if write.commit.append for row in write.commit.append.rows)
+        yield
 
-    log_of(store).append = append
+    around_commits(store, note_rows)
     script = Script(lambda: asyncio.gather(*(step("pay", shop.pay, order) for order in range(50))))
     async with Conversation(solo(script), store, "t") as chat:
         await chat.run(task="Go")

@@ -3,7 +3,6 @@
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
-from pathlib import Path
 
 import anyio
 import pytest
@@ -15,8 +14,6 @@ from greenroom.agents.tools import FunctionTool
 from greenroom.runtime import (
     LocalRuntime,
     RoutedAgent,
-    TopicId,
-    TypeSubscription,
     message_handler,
     type_subscription,
 )
@@ -44,6 +41,7 @@ from greenroom.teams import (
 )
 from support.chat import Gate, Model, Talker, calls, reply
 from support.nats import Nats
+from support.stores import round_trips
 
 USER = ContextVar("user", default=None)
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
@@ -101,7 +99,7 @@ def hosting(kind, request, tmp_path):
     where = tmp_path / "s.db" if "sqlite" in kind else request.getfixturevalue("postgres").new_database()
 
     @asynccontextmanager
-    async def hosting(desk, actors=None, **options):
+    async def hosting(desk, actors=None, teams=None, **options):
         async with AsyncExitStack() as stack:
             store = await stack.enter_async_context(open_store(where, grace_period=0))
             made = (
@@ -110,11 +108,11 @@ def hosting(kind, request, tmp_path):
             runtime = await stack.enter_async_context(made)
             if actors:
                 await actors(runtime)
-            yield await TeamHost.register(runtime, {"support": desk.team}, shutdown_timeout=0.1, **options)
+            teams = {"support": desk.team} if teams is None else teams
+            yield await TeamHost.register(runtime, teams, shutdown_timeout=0.1, **options)
 
     if kind == "nats":
         with Nats() as nats:
-            hosting.nats = nats
             yield hosting
     else:
         yield hosting
@@ -305,20 +303,6 @@ async def test_a_task_holds_a_picture_and_a_deleted_id_starts_afresh(hosting):
         assert await said(host) == ["anew", "echo anew"]
 
 
-@pytest.mark.parametrize("kind", ["nats"])
-async def test_a_delete_leaves_no_text_in_the_files_of_nats(hosting):
-    async with hosting(Desk()) as host:
-        await host.send("t", "a secret")
-        await host.wait("t")
-        await host.delete("t")
-        await host.runtime.add_subscription(TypeSubscription("news", "absent"))
-        await host.runtime.publish_message("still here", TopicId("news", "1"))
-        files = await anyio.to_thread.run_sync(lambda: list(Path(hosting.nats.folder).rglob("*.blk")))
-        left = b"".join(file.read_bytes() for file in files)
-    assert b"still here" in left
-    assert b"a secret" not in left
-
-
 @pytest.mark.parametrize("kind", ["sqlite"])
 async def test_a_long_conversation_keeps_its_team_until_someone_else_writes(hosting):
     async with hosting(desk := Desk()) as host, hosting(other_desk := Desk()) as other:
@@ -332,6 +316,77 @@ async def test_a_long_conversation_keeps_its_team_until_someone_else_writes(host
         assert len(desk.built) + len(other_desk.built) < 55
         context = str((await host.store.state_at("t"))["agent_states"])
         assert context.count("'echo elsewhere'") == context.count("'echo back'") == 2
+
+
+async def test_a_host_that_cannot_load_a_team_leaves_it_to_one_that_can(hosting):
+    old, new = Desk(), Desk()
+    new.members = ["auditor"]
+    async with hosting(new) as new_host:
+        await new_host.send("t", "refund")
+        [ask] = (await new_host.wait("t")).waiting
+        async with hosting(old) as old_host:
+            await old_host.answer("t", ask.id, True)
+            assert (await old_host.wait("t")).status == "idle"
+    assert (len(old.done), len(new.done)) == (0, 1)
+
+
+async def test_a_task_whose_sender_has_stopped_waiting_is_kept_when_its_team_fails(hosting, monkeypatch):
+    class Slow(Desk):
+        async def team(self, context):
+            if not self.built:
+                await sent.wait()
+                self.built.append(context)
+                raise ConnectionError("the tool server did not answer")
+            return super().team(context)
+
+    sent = anyio.Event()
+    monkeypatch.setattr("greenroom.teams.host._host.PATIENCE", 0.1)
+    async with hosting(Slow()) as host:
+        await host.send("t", "hello")
+        sent.set()
+        ticket = await host.wait("t")
+        assert (ticket.status, ticket.queued) == ("failed", 1)
+        await host.carry_on("t")
+        await host.wait("t")
+        assert await said(host) == ["hello", "echo hello"]
+
+
+async def test_tokens_stream_from_a_run_in_another_host(hosting):
+    class Writer(Model):
+        async def create_stream(self, messages, **options):
+            yield "Once "
+            await first_seen.wait()
+            yield "upon"
+            await second_seen.wait()
+            yield reply("Once upon")
+
+    class Story:
+        def team(self):
+            return RoundRobinGroupChat(
+                [AssistantAgent("bard", Writer(), model_client_stream=True)], max_turns=1
+            )
+
+    first_seen, second_seen, tokens = anyio.Event(), anyio.Event(), []
+    async with hosting(Story()) as host, hosting(None, teams={}) as viewer:
+        await host.send("t", "A story, please")
+        async for event in viewer.events("t", follow=False):
+            if event.kind == "token":
+                tokens.append(event.data.text)
+                (second_seen if first_seen.is_set() else first_seen).set()
+    assert tokens == ["Once ", "upon"]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+async def test_a_hosted_turn_with_an_approval_takes_few_round_trips(hosting):
+    async with hosting(Desk()) as host:
+        await host.send("t", "hello")
+        await host.wait("t")
+        with round_trips(host.store) as counted:
+            await host.send("t", "refund")
+            await host.answer("t", (await host.wait("t")).waiting[0].id, True)
+            assert (await host.wait("t")).turns == 2
+    assert counted.commits <= 14
+    assert counted.others <= 10 + counted.allowance
 
 
 async def test_a_host_needs_a_store(anyio_backend):

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, HTTPException, Query
 
 from greenroom.runtime import AgentId
-from greenroom.state.journal._internal import host_type
 
 from . import _shapes as shapes
 from ._routes import Here
 from ._shapes import Reply
 
 _SCAN = 500
-_INBOXES = host_type("")  # these hold conversations' tasks, which only the conversations' own rules may show
+# In a store of version 2 these hold conversations' tasks, which only the conversations' own rules may show.
+_INBOXES = "hosted."
 
 router = APIRouter(responses={"4XX": {"model": shapes.Problem}})
 Text = Annotated[str, Query(max_length=1000, pattern=r"^[^\x00]*$")]

@@ -40,9 +40,9 @@ class Backend:
         return self.host.store
 
     def require_room(self) -> None:
-        if self.parts.runners.is_closing:
+        if self.parts.services.is_closing:
             raise HTTPException(503, "The server is shutting down", {"Retry-After": "1"})
-        if not self.parts.runners.slots.value:
+        if not self.parts.services.slots.value:
             raise too_many("runs", self.limits.runs)
 
     @contextmanager
@@ -102,7 +102,7 @@ async def open_backend(
 
 
 async def _keep_adopting(host: TeamHost) -> None:
-    """A host's own runs have timers. One that `greenroom run` leaves has only its indexed status."""
+    """A host's own runs leave mail that is due. One that `greenroom run` leaves has only its status."""
     is_failing = False
     while True:
         await anyio.sleep(_ADOPT_SECONDS)

@@ -13,7 +13,7 @@ from greenroom.agents.models import ModelError
 from greenroom.state import Approval, DamagedJournalError, Recording, TeamParts, UnknownConversationError
 from greenroom.state.journal._internal import Failure, Section, Timeline, failures_of, prompt_of
 from greenroom.teams import AgentError, rerun
-from greenroom.teams._internal import Chart, actor_of, chart_of, members, read_inbox
+from greenroom.teams._internal import Chart, chart_of, members
 
 from . import _shapes as shapes
 from ._errors import logger, redact_error
@@ -71,10 +71,7 @@ async def fate_of_ask(id: Id, ask: PathName, here: Here) -> Reply:
 async def timeline(id: Id, here: Here, start: Index = 0) -> Reply:
     """The `sections` from `start` on, the `queued` tasks, and the seconds since there was last any news."""
     reading = await here.backend.parts.readings.get(id)
-    recording, queued = reading.recording, []
-    if reading.ticket.queued:
-        inbox = await read_inbox(here.backend.store, actor_of(recording.label, id))
-        queued = [task.data["messages"] for task in inbox.tasks if not task.is_awaited]
+    recording, queued = reading.recording, [task.data["messages"] for task in reading.inbox.queued]
     sections = (await _sections(recording))[start:]
     news = max(
         [_timelines[recording].last_time, *(_time(each.message) for each in recording.transcript[-1:])]

@@ -161,7 +161,7 @@ async def start_run(
         label = body.team or host.teams[0]
     if body.team not in (None, here.backend.parts.factories.find(label)):
         raise HTTPException(409, f"The conversation belongs to the team {label!r}")
-    if not here.backend.parts.runners.is_running(id):
+    if not here.backend.parts.is_running(id):
         here.backend.require_room()
     if body.task is None:
         await host.carry_on(id)

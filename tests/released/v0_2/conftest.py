@@ -72,6 +72,6 @@ async def sample(request, tmp_path):
             location = request.getfixturevalue("postgres").new_database()
             await restore_database(location, SAMPLES / f"{setup}.sql")
         if setup == "nats":
-            await restore_streams(server := stack.enter_context(Nats()))
+            await restore_streams(server := stack.enter_context(Nats("-js")))
             nats_url = server.url
         yield Sample(setup, location, nats_url)

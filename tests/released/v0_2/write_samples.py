@@ -366,7 +366,7 @@ def write_postgres(folder, location):
 
 
 def write_cluster(folder, location):
-    with Nats() as nats:
+    with Nats("-js") as nats:
         write_json("nats", write_actors(location, folder, nats.url))
         write_json("jetstream", {each["config"]["name"]: each for each in asyncio.run(read_streams(nats))})
     write_dump("nats", location)

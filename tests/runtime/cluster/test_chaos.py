@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -28,8 +29,9 @@ ROUNDS = MESSAGES // ACTORS // 5  # for each fault
 class Worker(ExitStack):
     def __init__(self, name, nats, location):
         super().__init__()
-        self.name, self.proxy = name, self.enter_context(Proxy(nats.port))
-        command = [sys.executable, "-m", "support.chaos_worker", name, self.proxy.url, location, str(LEASE)]
+        self.name, self.proxy = name, self.enter_context(Proxy(port := urlsplit(location).port))
+        location = location.replace(f":{port}/", f":{urlsplit(self.proxy.url).port}/")
+        command = [sys.executable, "-m", "support.chaos_worker", name, nats.url, location, str(LEASE)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = self.enter_context(subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes))
         self.callback(self.process.kill)
@@ -108,12 +110,12 @@ async def test_no_message_is_lost_doubled_or_reordered(nats):
                 lambda worker: worker.process.send_signal(signal.SIGCONT),
             )
             await silence("cut off", lambda w: w.proxy.flowing.clear(), lambda w: w.proxy.flowing.set())
-            await restart(nats)
+            await restart(nats)  # which has no files, so it comes back wiped
             await restart(postgres)
             await traffic.settle()
 
             async def all_mail_is_read():
-                return await nats.count("MAIL") == 0
+                return not any(each.mail for each in await store.actors.summaries())
 
             await eventually(all_mail_is_read)
             states = await client.save_state()

@@ -24,6 +24,7 @@ from greenroom.runtime import (
     UnknownRecipientError,
     try_get_known_serializers_for_type,
 )
+from greenroom.state import open_store
 from support.actors import until
 from support.cluster import A, B, C, Cluster, Diary, action, eventually, write
 from support.nats import Nats
@@ -40,7 +41,8 @@ def dead():
 async def runtime(request, dead):
     async with AsyncExitStack() as stack:
         if request.param == "local":
-            runtime = await stack.enter_async_context(LocalRuntime(on_dead_letter=dead.append))
+            store = await stack.enter_async_context(open_store(":memory:"))
+            runtime = await stack.enter_async_context(LocalRuntime(store=store, on_dead_letter=dead.append))
             for type in "abc":
                 await Diary.register(runtime, type, Diary)
         else:

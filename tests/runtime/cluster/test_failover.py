@@ -1,7 +1,6 @@
 """A worker goes away at a chosen point of a handler, and another carries on."""
 
 import asyncio
-import threading
 from collections import Counter
 
 import anyio
@@ -9,10 +8,11 @@ import pytest
 
 from greenroom.agents.models import ReplayChatCompletionClient, UserMessage
 from greenroom.runtime import AgentId, TopicId, TypeSubscription, UndeliverableException
-from greenroom.state import DivergenceError, idempotency_key, step
+from greenroom.state import DivergenceError, idempotency_key, open_store, step
 from support.actors import until
-from support.cluster import A, B, action, eventually, where, write
-from support.nats import Proxy
+from support.cluster import A, B, action, where, write
+from support.postgres import Link
+from support.stores import execute
 
 LEASE = 2
 NEWS = TopicId("news", "1")
@@ -116,7 +116,7 @@ async def test_a_nested_request_and_its_reentry_take_effect_once(cluster, answer
     assert len(log) == 1
 
 
-async def test_an_owner_that_is_cut_off_is_fenced(cluster):
+async def test_a_holder_that_is_cut_off_is_fenced(cluster):
     runs, release = [], anyio.Event()
 
     @action
@@ -130,45 +130,21 @@ async def test_an_owner_that_is_cut_off_is_fenced(cluster):
                 runs.append("tried to commit")
                 await step("late", runs.append, "committed")
 
-    with Proxy(cluster.nats.port) as proxy:
-        zombie = await cluster.join("a", "cut off", url=proxy.url, lease=LEASE)
-        client = await cluster.join("b", lease=LEASE)
+    async with Link(cluster.location) as link, open_store(link.url) as far:
+        zombie = await cluster.join("a", "cut off", store=far, lease=LEASE)
+        client = await cluster.join("b")
         await client.add_subscription(TypeSubscription("news", "b"))
         call = asyncio.ensure_future(client.send_message(slow(), A))
         await until(lambda: runs)
-        proxy.flowing.clear()
-        await cluster.join("a", "successor", lease=LEASE)
+        link.cut()
+        await cluster.join("a", "successor")
         await call
+        link.mend()
         release.set()
-        proxy.flowing.set()
         await until(lambda: "tried to commit" in runs)
         await zombie.close()
     assert "committed" not in runs
     assert await client.send_message(write(), A) == await client.send_message(write(), B) == ["successor"]
-
-
-async def test_what_was_committed_but_never_sent_is_sent_by_the_successor(cluster):
-    runs = []
-
-    @action
-    async def announce(self, ctx):
-        runs.append(self.worker)
-        await self.publish_message(write("news"), NEWS)
-        self.entries.append("done")
-        proxy.flowing.clear()
-        return "reply"
-
-    with Proxy(cluster.nats.port) as proxy:
-        first = await cluster.join("a", "first", url=proxy.url, lease=LEASE)
-        client = await cluster.join("b", lease=LEASE)
-        await client.add_subscription(TypeSubscription("news", "b"))
-        assert await client.send_message(announce(), A) == "reply"  # from the ledger
-        await cluster.join("a", "second", lease=LEASE)
-        assert await client.send_message(write(), A) == ["done"]
-        proxy.flowing.set()  # and now the first worker's copy arrives too
-        assert await client.send_message(write(), B) == ["news"]
-        await first.close()
-    assert runs == ["first"]
 
 
 async def test_mail_waits_while_every_worker_is_down(cluster):
@@ -180,30 +156,6 @@ async def test_mail_waits_while_every_worker_is_down(cluster):
         await client.send_message(write("given up"), A, timeout=0.5)
     await client.close()
     assert await (await cluster.join("a")).send_message(write(3), A) == [0, 1, 2, 3]
-
-
-async def test_mail_that_comes_during_a_release_is_not_stranded(cluster):
-    """The lost wake-up: the sender's token is refused, as the one that is being given up still exists."""
-    acking, sent = threading.Event(), threading.Event()
-
-    def hold_the_ack(chunk):
-        if b"+ACK" in chunk:
-            acking.set()
-            sent.wait()
-
-    with Proxy(cluster.nats.port, hold_the_ack) as proxy:
-        # The lease is so long that no sweep comes to the rescue.
-        await cluster.join("a", url=proxy.url, idle_timeout=0.005, lease=600)
-        client = await cluster.join()
-        await client.send_message(write(1), A)
-        await until(acking.is_set)
-        await client.publish_message(write(2), TopicId("a:", "1"))
-        sent.set()
-
-        async def handled():
-            return (await client.save_state())["a/1"] == {"entries": [1, 2]}
-
-        await eventually(handled, 30)
 
 
 async def test_actors_that_are_released_all_the_time_lose_nothing(cluster):
@@ -218,31 +170,24 @@ async def test_actors_that_are_released_all_the_time_lose_nothing(cluster):
             served[await client.send_message(where(), id, timeout=30)] += 1
 
     await asyncio.gather(*(drip(AgentId("a", str(key))) for key in range(10)))
-    assert set(served) == {"x", "y"}
-
-    async def empty():
-        return await cluster.nats.count("MAIL") == await cluster.nats.count("WAKE") == 0
-
-    await eventually(empty)
+    assert served.total() == 150
+    assert not any(each.mail for each in await cluster.store.actors.summaries())
 
 
 async def test_a_message_that_silences_its_workers_becomes_a_dead_letter(cluster):
-    ledger, lost = await cluster.store.ledger(), []
+    runs = []
 
     @action
     async def poison(self, ctx):
-        lost.append(await ledger.claim("a.1"))  # to the worker, as if another had taken over
+        runs.append(self.worker)
+        await execute(cluster.location, "UPDATE greenroom_durable_actors SET holder = NULL, crashed = true")
+        await execute(cluster.location, "DELETE FROM greenroom_workers")  # as another worker would
         await anyio.sleep_forever()
 
     worker = await cluster.join("a", lease=1)
     await worker.publish_message(poison(), TopicId("a:", "1"))
-    await until(lambda: len(lost) > 1)
-
-    async def buried():
-        return worker.dead_letters
-
-    await eventually(buried)
-    assert len(lost) <= 5
+    await until(lambda: worker.dead_letters)
+    assert 1 < len(runs) <= 5
     [letter] = await (await cluster.join()).all_dead_letters()
     assert (letter.message, type(letter.error)) == (poison(), UndeliverableException)
     assert await worker.send_message(write(1), A) == [1]

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 import anyio
 import msgpack
+import nats
 import pytest
 
 from greenroom.runtime import (
     AgentId,
     CantHandleException,
+    DeadlockError,
     NotAccessibleError,
     RuntimeStoppedError,
     SerializationError,
@@ -21,12 +23,14 @@ from greenroom.runtime import (
 )
 from greenroom.runtime.cluster import NatsRuntime
 from greenroom.state import StoreError, open_store
-from support.cluster import A, B, Diary, action, eventually, where, write
+from support.cluster import A, B, Diary, action, where, write
 from support.nats import Nats
+from support.postgres import Link
 from support.programs import free_port
+from support.stores import execute
 
 
-async def test_large_messages_go_by_reference(cluster):
+async def test_messages_and_replies_may_be_larger_than_any_hint(cluster):
     @action
     async def bounce(self, ctx, data):
         return await self.send_message(write(data), A)
@@ -35,29 +39,31 @@ async def test_large_messages_go_by_reference(cluster):
     async def start(self, ctx, data):
         return await self.send_message(bounce(data), B)
 
-    runtime, data = await cluster.join("ab"), random.Random(1).randbytes(3_000_000)
+    for type in "ab":
+        await cluster.join(type)
+    runtime, data = await cluster.join(), random.Random(1).randbytes(3_000_000)
     assert await runtime.send_message(start(data), A) == [data]
-    for size in 2**19 - 300, 2**20 - 100:  # on either side of the limit, and just under the server's
+    for size in 29_000, 31_000:  # on either side of what a hint carries
         assert await runtime.send_message(write(data[:size]), AgentId("a", str(size))) == [data[:size]]
     with pytest.raises(SerializationError, match="over the limit"):
         await runtime.send_message(write(bytes(2**26)), A)
 
 
-async def test_bad_mail_is_a_dead_letter_and_a_sweep_finds_mail_with_no_token(cluster):
-    bad = [b"", b"\xc1", b"=\xc1", b"=" + msgpack.packb([[1, 2]]), b"@" + b"0" * 32, b"@\0"]
-    bad.append(b"=" + msgpack.packb([["0" * 32, "a.1", b"t\xc1"]]))
-    bad.append(b"=" + msgpack.packb([["1" * 32, "b.1", b"p\x01"]]))
+async def test_damaged_mail_is_a_dead_letter_and_a_damaged_hint_harms_nothing(cluster):
+    letters = msgpack.packb([["0" * 32, "a.1", b"t\xc1"]])
+    bad = [b"", b"\xc1", msgpack.packb([[1, 2]]), msgpack.packb([letters, None])]
     client = await cluster.join()
-    for data in bad:
-        await cluster.nats.request("greenroom.mail.a.1", data)
+    for number, data in enumerate(bad):
+        await client.schedule(str(number), write(), A, after=0)
+        damage = f"UPDATE greenroom_durable_mail SET data = '\\x{data.hex()}'"
+        await execute(cluster.location, f"{damage} WHERE name = 'schedule:{number}'")
     worker = await cluster.join("a")
-
-    async def buried():
-        return len(await client.all_dead_letters()) == len(bad)
-
-    await eventually(buried)
+    async with await nats.connect(cluster.nats.url) as stranger:
+        for data in *bad, msgpack.packb([0, 1, 2, 3]), msgpack.packb([9]):
+            await stranger.publish("greenroom.hints.all", data)
     assert await client.send_message(write(1), A) == [1]
     assert [type(letter.error) for letter in worker.dead_letters] == [SerializationError] * len(bad)
+    assert len(await client.all_dead_letters()) == len(bad)
 
 
 async def test_only_values_that_come_back_whole_travel(cluster):
@@ -94,7 +100,7 @@ async def test_only_values_that_come_back_whole_travel(cluster):
     assert await client.send_message(write(), A) == []
 
 
-async def test_a_deadlock_across_workers_ends_by_timeout(cluster):
+async def test_a_cycle_across_workers_raises_in_one_of_them(cluster):
     both = asyncio.Barrier(2)
 
     @action
@@ -102,11 +108,11 @@ async def test_a_deadlock_across_workers_ends_by_timeout(cluster):
         await both.wait()
         await self.send_message(write("crossed"), AgentId(other, "1"))
 
-    await cluster.join("a", request_timeout=1)
+    await cluster.join("a")
     client = await cluster.join("b")
     calls = client.send_message(cross("b"), A), client.send_message(cross("a"), B)
-    assert list(map(type, await asyncio.gather(*calls, return_exceptions=True))) == [TimeoutError, type(None)]
-    assert await client.send_message(write(), A) == ["crossed"]
+    assert set(map(type, await asyncio.gather(*calls, return_exceptions=True))) == {DeadlockError, type(None)}
+    assert [*await client.send_message(write(), A), *await client.send_message(write(), B)] == ["crossed"]
 
 
 async def test_closing_finishes_the_handler_ends_requests_and_hands_actors_on(cluster):
@@ -161,8 +167,6 @@ async def test_what_cannot_work_on_a_cluster_is_refused(cluster):
             await cluster.join(store=store)
     with pytest.raises(ConnectionError, match="Cannot use the NATS server"):
         await cluster.join(url=f"nats://127.0.0.1:{free_port()}")
-    with Nats("-n", "plain") as plain, pytest.raises(ConnectionError, match="JetStream is not enabled"):
-        await cluster.join(url=plain.url)
 
 
 async def test_credentials_and_tls_pass_through(cluster, tmp_path):
@@ -171,7 +175,7 @@ async def test_credentials_and_tls_pass_through(cluster, tmp_path):
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
     subprocess.run([*make.split(), *names], check=True, capture_output=True)
     options = {"tls": ssl.create_default_context(cafile=certificate)}
-    with Nats("-js", "--auth", "right", "--tls", "--tlscert", certificate, "--tlskey", key) as server:
+    with Nats("--auth", "right", "--tls", "--tlscert", certificate, "--tlskey", key) as server:
         with pytest.raises(ConnectionError, match="Cannot use the NATS server") as caught:
             await cluster.join(url=server.url.replace("//", "//hunter2@"), connect_options=options)
         assert "hunter2" not in str(caught.value)
@@ -180,16 +184,15 @@ async def test_credentials_and_tls_pass_through(cluster, tmp_path):
         await runtime.close()
 
 
-async def test_a_call_ends_while_the_server_is_away(cluster):
-    hasty, patient = await cluster.join(request_timeout=0.5), await cluster.join("a")
-    cluster.nats.stop()
-    for call in hasty.send_message(write(), A), hasty.publish_message(write(), TopicId("a:", "1")):
-        with pytest.raises(TimeoutError, match=r"within 0\.5 s"):
-            await call
-    publish = asyncio.ensure_future(patient.publish_message(write(), TopicId("a:", "1")))
-    await asyncio.gather(hasty.close(), patient.close())
-    with pytest.raises(RuntimeStoppedError):
-        await publish
+async def test_a_call_ends_while_the_store_is_away(cluster):
+    await cluster.join("a")
+    async with Link(cluster.location) as link, open_store(link.url, outage_timeout=2) as far:
+        hasty = await cluster.join(store=far, request_timeout=0.5)
+        link.cut()
+        for call in hasty.send_message(write(), A), hasty.publish_message(write(), TopicId("a:", "1")):
+            with pytest.raises(TimeoutError, match=r"within 0\.5 s"):
+                await call
+        await hasty.close()
 
 
 async def test_a_second_close_lets_handlers_finish_too(cluster):

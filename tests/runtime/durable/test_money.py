@@ -52,7 +52,7 @@ async def test_the_total_holds_and_no_finished_step_repeats(setup, tmp_path):
         if len(list(tmp_path.glob("done-*"))) < 3 * bank.LANES:
             return False
         waiting = sum(each.mail + each.schedules + each.dead_letters for each in await actors.summaries())
-        return not waiting and not (setup.nats and await setup.nats.count("MAIL"))
+        return not waiting
 
     workers = {}
     try:
@@ -64,8 +64,7 @@ async def test_the_total_holds_and_no_finished_step_repeats(setup, tmp_path):
             workers[slot].join()
             await spawn(slot)
         (tmp_path / "stop").touch()
-        for _ in range(2):  # mail may pass from NATS to the store between the two looks
-            await eventually(has_settled, 120)
+        await eventually(has_settled, 120)
         accounts = await states()
     finally:
         for process in workers.values():

@@ -90,16 +90,11 @@ async def test_deleting_an_actor_leaves_none_of_its_text(setup):
 
     runtime = await setup.join(subscribers="a")
     await runtime.send_message(write("stays"), C)
-    for text in SECRET, SECRET * 40_000:  # the second is too large for NATS
+    for text in SECRET, SECRET * 40_000:
         await runtime.send_message(keep(text), A, message_id=str(len(text)))
     await runtime.publish_message(fail(SECRET), NEWS)
     await until(lambda: len(setup.dead) == 3)
 
-    async def is_read():
-        return await setup.nats.count("MAIL") == 0
-
-    if setup.nats:
-        await eventually(is_read)
     await runtime.delete_actor(A, sent=True)
     for table in "states", "records", "mail":
         rows = await execute(setup.location, f"SELECT actor, data FROM greenroom_durable_{table}")
@@ -115,10 +110,6 @@ async def test_an_actor_that_is_deleted_through_the_store_starts_afresh(setup):
     runtime = await setup.join(**({"lease": 1} if setup.nats else {}))
     await runtime.send_message(write("old"), A)
 
-    async def is_read():
-        return not setup.nats or await setup.nats.count("MAIL") == 0
-
-    await eventually(is_read)
     await setup.store.actors.delete(A)
     assert await runtime.send_message(write("new"), A) == ["new"]
 

@@ -1,4 +1,4 @@
-"""What is particular to `LocalRuntime` on a store: locks, outages, messages by reference, and moving up."""
+"""What is particular to `LocalRuntime` on a store: sharing it, outages, and moving up to a cluster."""
 
 import random
 import subprocess
@@ -50,27 +50,29 @@ async def test_a_cycle_among_runtimes_raises_in_one_of_them(setup):
     assert all(str(id) in str(error) for id in (A, B, C))
 
 
-async def test_waits_are_served_oldest_first(setup):
-    release, ledger = anyio.Event(), setup.store.local_ledger()
+async def test_requests_from_other_runtimes_come_to_the_holder_in_order(setup):
+    release, held = anyio.Event(), anyio.Event()
 
     @action
     async def hold(self, ctx):
-        self.entries.append(0)
         held.set()
         await release.wait()
 
-    held, runtimes = anyio.Event(), [await setup.join() for _ in range(4)]
+    @action
+    async def sign(self, ctx, number):
+        self.entries.append([number, self.worker])
+
+    runtimes = [await setup.join(name=str(number)) for number in range(4)]
     async with anyio.create_task_group() as group:
         start(group, runtimes[0].send_message(hold(), A))
         await held.wait()
         for number in 1, 2, 3:
-            start(group, runtimes[number].send_message(write(number), A))
-            while len(await ledger.waits()) < number:
+            start(group, runtimes[number].send_message(sign(number), A))
+            while len((await setup.store.actors.read(A)).mail) < number:
                 await anyio.sleep(0.005)
-        start(group, runtimes[0].send_message(write(4), A))
+        start(group, runtimes[0].send_message(sign(4), A))
         release.set()
-    order = await entries(runtimes[0], A)
-    assert [each for each in order if each != 4] == [0, 1, 2, 3]
+    assert await entries(runtimes[1], A) == [[number, "0"] for number in (1, 2, 3, 4)]
 
 
 async def test_a_request_that_cannot_be_made_again_gets_its_first_reply(setup):

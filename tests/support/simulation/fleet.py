@@ -48,7 +48,7 @@ class Worker:
     async def _serve(self, fleet, store):
         self.stop = asyncio.Event()
         with suppress(StoreError):  # as a program that finds its store away as it starts, it exits
-            async with LocalRuntime(store=store, shutdown_timeout=0) as self.runtime:
+            async with LocalRuntime(store=store, shutdown_timeout=0, idle_timeout=fleet.idle) as self.runtime:
                 self.host = await firm.register(fleet, self.runtime)
                 await self.stop.wait()
                 # The host goes first, or a tool's request would fail, and that would be the tool's result.
@@ -69,6 +69,8 @@ class Fleet:
         self._faults = {(FAULTS[kind][0], rng.randrange(FAULTS[kind][1])): kind for kind in kinds}
         self._counts, self._tries, self._unstored = Counter(), Counter(), []
         self._chance = self.rng("chance")
+        self.idle = self.rng("idle").choice([None, 0.01, 0.2])  # after which an actor may move
+        self.machine.lost_hints = self.rng("hints").choice([0, 0, 0.3, 1])
         self.size = rng.choice([1, 2, 2, 3])
         self.tasks = [f"t{number}" for number in range(rng.randint(1, 3))]
         self.has_fork = rng.random() < 0.3
@@ -123,13 +125,13 @@ class Fleet:
             case "restart":
                 next(each for each in self.workers if each.process is process).stop.set()
             case "freeze":
-                process.freeze(self._chance.choice([0.5, 20]))
+                process.freeze(self._chance.choice([0.5, 20, 30]))
         await asyncio.sleep(self._chance.choice([0.001, 0.002, 0.02]))
         return kind is not None
 
     def _start(self, order):
         self._tries[order] += 1
-        self.note("start", order, idempotency_key())
+        self.note("start", order, idempotency_key(), current_process().number)
 
     # Faults
 

@@ -26,22 +26,32 @@ class FleetAudit:
             self.problems.append(problem)
 
     def _check_effects(self):
-        """An effect may start again only if a process lost its result before that was stored or used."""
-        key_of, order_of, ended_in, kept, troubled = {}, {}, {}, set(), set()
+        """An effect may start again only if a process lost its result before that was stored or used.
+
+        A frozen process may also begin or end one that it had recorded as started, after its successor has.
+        """
+        key_of, order_of, ended_in, kept, troubled, frozen = {}, {}, {}, set(), set(), set()
         for kind, *values in self._ledger.events:
             match kind, values:
-                case "start", [order, key]:
+                case "start", [order, key, process]:
                     self._require(key_of.setdefault(order, key) == key, f"key: {order} has two")
                     self._require(order_of.setdefault(key, order) == order, f"key: {order} has another's")
-                    if result := self._results.pop(order, None):
-                        is_lost = result not in kept and ended_in[order] in troubled
-                        self._require(is_lost, f"twice: the effect {order} had finished")
+                    if result := self._results.get(order):
+                        is_lost = result not in kept and ended_in[result][1] in troubled
+                        self._require(is_lost or process in frozen, f"twice: the effect {order} had finished")
                 case "end", [order, result, process]:
-                    self._results[order], ended_in[order] = result, process
-                case "stored" | "got", [result]:
+                    ended_in[result] = order, process
+                    if self._results.get(order) not in kept:
+                        self._results[order] = result
+                case "stored" | "got", [result] if result in ended_in:
+                    order = ended_in[result][0]
+                    is_first = self._results[order] == result or self._results[order] not in kept
+                    self._require(is_first, f"twice: two results of {order} were kept")
+                    self._results[order] = result
                     kept.add(result)
                 case "fault", [fault, process] if fault in FATAL:
                     troubled.add(process)
+                    frozen.update([process] * (fault == "freeze"))
                 case "cut off", [process] if self._fleet.size > 1:
                     troubled.add(process)
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 from typing import NamedTuple
+from uuid import uuid4
 
 from greenroom.agents.tools._approval import Gate
-from greenroom.runtime.durable import _attempt, _history, _mail, _owner
-from greenroom.runtime.local._durable import DurableActors
+from greenroom.runtime.durable import _actors, _attempt, _history, _mail, _outcomes
+from greenroom.runtime.local import _lifecycle
 from greenroom.state import Journal, Step
 from greenroom.state.journal import _answers, _edit, _open_turn
 from greenroom.state.steps._index import StepIndex
 from greenroom.state.steps._recorder import Recorder
-from greenroom.state.stores import _actor_commits, _sqlite
+from greenroom.state.stores import _commits, _leases
 from greenroom.teams.conversation import _conversation
-from greenroom.teams.host import _actor, _host, _runners
+from greenroom.teams.host import _host, _runner
 
 from . import conversation_problems, fleet_problems
 from .world import planned_change
@@ -122,27 +123,29 @@ def forget_what_a_finished_step_published(patch):
 
 @in_fleet("leak: ", first=0)
 def publish_from_a_handler_that_failed(patch):
-    fail = _owner.Owner._fail
+    close = _attempt.Attempt.close
 
-    async def leaky(self, attempt, outcome, error):
-        await self._commit(attempt.delivery, {}, list(map(_mail.waiting, attempt.outbox.letters.values())))
-        return await fail(self, attempt, outcome, error)
+    def leaky(self):
+        if self.is_open and not self.interruption:
+            self.engine.worker.post(list(map(_mail.waiting, self.outbox.letters.values())))
+        close(self)
 
-    patch.setattr(_owner.Owner, "_fail", leaky)
+    patch.setattr(_attempt.Attempt, "close", leaky)
 
 
-@in_fleet("lost: ", first=3)
+@in_fleet("lost: ", first=84)
 def commit_publishes_after_the_receipt(patch):
     """Only a fault between the two commits shows this."""
-    commit = _owner.Owner._commit
+    commit = _leases.StoredLease.commit
 
-    async def in_two(self, delivery, parts, mail=None, state=None):
-        sent = [change for change in mail or () if change.actor != delivery.letter.to]
-        await commit(self, delivery, parts, [change for change in mail or () if change not in sent], state)
+    def in_two(self, whole):
+        sent = {key: whole.mail.pop(key) for key in list(whole.mail) if key[0] != self.address}
+        first = commit(self, whole)
         if sent:
-            await commit(self, delivery, {}, sent)
+            first.then(lambda: commit(self, _outcomes.Commit(mail=sent)))
+        return first
 
-    patch.setattr(_owner.Owner, "_commit", in_two)
+    patch.setattr(_leases.StoredLease, "commit", in_two)
 
 
 @in_fleet("lost: ", first=0)
@@ -151,55 +154,65 @@ def fire_a_recurring_schedule_once(patch):
     patch.setattr(_mail.Stored, "taken", lambda self, now: taken(self._replace(when=None), now))
 
 
-@in_fleet("lost: ", first=3)
+@in_fleet("lost: ", first=6)
 def keep_an_actor_that_another_worker_has_changed(patch):
     """Only several workers show this."""
 
-    async def stale(self, actor, owner):
-        return await self._actors.activate(actor)
+    patch.setattr(_actors.ActorDriver, "retire", lambda self: None)
+    patch.setattr(_lifecycle.Actors, "touch", lambda self, actor: None)
+    load = _actors.ActorDriver._load
 
-    patch.setattr(DurableActors, "_agent", stale)
+    async def stale(self, lease, actor):
+        return actor.agent if actor.agent and not actor.directive else await load(self, lease, actor)
+
+    patch.setattr(_actors.ActorDriver, "_load", stale)
 
 
-@in_fleet("(?s)error: .*was taken over", first=10)
+@in_fleet("twice: ", first=37)
+def let_a_worker_that_was_frozen_commit(patch):
+    """Only a freeze that outlasts the lease shows this."""
+    fence = "UPDATE greenroom_durable_actors SET commits = commits WHERE actor = ?1 AND ?4 > 0"
+    patch.setattr(_commits, "_SQLITE_FENCE", fence)
+    patch.setattr(_leases.StoredLease, "lose", lambda self: None)
+
+
+@in_fleet("twice: |(?s:error: .*was taken over)", first=132)
 def refuse_a_commit_that_is_repeated(patch):
     """Only a lost acknowledgement shows this."""
-
-    def write(connection, write):
-        query = "SELECT 1 FROM greenroom_durable_actors WHERE actor = ? AND epoch = ? AND commits >= ?"
-        is_repeat = connection.execute(query, (write.actor, write.epoch, write.number)).fetchone()
-        return not is_repeat and _actor_commits.write_to_sqlite(connection, write)
-
-    patch.setattr(_sqlite, "write_to_sqlite", write)
+    patch.setattr(_commits, "_APPLIED", f"{_commits._APPLIED} AND false")
 
 
 # The host
 
 
-@in_fleet("tasks: ", first=0)
+@in_fleet("tasks: ", first=3)
 def ignore_the_key_of_a_task(patch):
     task_item = _host._task_item
     patch.setattr(_host, "_task_item", lambda id, task, context, key: task_item(id, task, context, None))
 
 
-@in_fleet("stuck: ", first=11)
+@in_fleet("stuck: ", first=2)
 def leave_the_run_of_a_dead_worker(patch):
     async def never(*_):
-        return False
+        pass
 
-    patch.setattr(_runners.Runners, "may_take_over", never)
+    def no_wake(id, label, due):
+        return _runner.MailChange(f"#{id}", _runner.WAKE, None)
+
+    patch.setattr(_runner, "wake_mail", no_wake)
     patch.setattr(_host.TeamHost, "adopt", never)
 
 
 @in_fleet("status: ", first=0)
 def publish_each_status_twice(patch):
-    publish = _actor.ConversationActor.publish_message
+    attach = _runner.Runner._attach
 
-    async def twice(self, message, topic):
-        for _ in range(2):
-            await publish(self, message, topic)
+    def forgetful(self, journal, commit):
+        self._hosting = self._hosting._replace(published=0)
+        return attach(self, journal, commit)
 
-    patch.setattr(_actor.ConversationActor, "publish_message", twice)
+    patch.setattr(_runner.Runner, "_attach", forgetful)
+    patch.setattr(_runner, "derived_id", lambda *parts: uuid4().hex)
 
 
 @in_fleet("signal: ", first=0)

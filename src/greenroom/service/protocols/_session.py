@@ -233,7 +233,7 @@ class ProtocolSession:
         gives_up = is_stuck or (interrupt and any(not each.is_over for each in self.own_exchanges[-1:]))
         if gives_up:
             await self._access.require(self.id, "cancel")
-        if not self._backend.parts.runners.is_running(self.id):
+        if not self._backend.parts.is_running(self.id):
             self._backend.require_room()
         if gives_up:
             await self._host.cancel(self.id, idempotency_key=self._moment)

@@ -1,0 +1,53 @@
+"""A result that is still to come, on either event loop."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from ._event_loop import current_loop
+from ._logging import logger
+
+T = TypeVar("T")
+
+
+class Future(Generic[T]):
+    """Unlike asyncio's, it calls back at once, and a waiter that is cancelled leaves it as it is."""
+
+    __slots__ = ("_callbacks", "error", "is_done", "result")
+
+    result: T
+
+    def __init__(self) -> None:
+        self.is_done = False
+        self.error: BaseException | None = None
+        self._callbacks: list[Callable[[], object]] = []
+
+    def then(self, callback: Callable[[], object]) -> None:
+        if self.is_done:
+            callback()
+        else:
+            self._callbacks.append(callback)
+
+    def end(self, result: Any = None, error: BaseException | None = None) -> None:
+        """Only the first call counts."""
+        if self.is_done:
+            return
+        self.is_done, self.result, self.error = True, result, error
+        for callback in self._callbacks:
+            try:
+                callback()
+            except Exception:
+                logger.exception("A callback failed")
+        self._callbacks.clear()
+
+    async def settled(self) -> None:
+        if not self.is_done:
+            signal = current_loop().signal()
+            self._callbacks.append(signal.set)
+            await signal.wait()
+
+    async def get(self) -> T:
+        if not self.is_done:
+            await self.settled()
+        if self.error is not None:
+            raise self.error
+        return self.result

@@ -1,0 +1,607 @@
+"""The driver of a durable actor: from a request or the inbox, through its handler, to one commit.
+
+There is one queue, which is the actor's mailbox in memory. Stored mail joins it a page at a time. A request
+from this process joins it after one look at the inbox, so that it comes behind the mail that was there before
+it. It is not stored until its first effect. If another worker holds the actor, or more than a page of mail
+waits, the request is put in the inbox instead.
+
+A handler does not wait for its commit unless something depends on that. So on a busy actor the next handler
+runs while the last commit is on its way, and the commits of many are merged. A reply always waits.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import Context
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from .._agent import has_state, require_state
+from .._errors import (
+    DuplicateMessageError,
+    RuntimeStoppedError,
+    SerializationError,
+    UndeliverableException,
+    UnknownRecipientError,
+)
+from .._ids import AgentId
+from .._protocols import Agent
+from .._support._event_loop import is_being_cancelled, is_cancellation
+from .._support._future import Future
+from .._support._logging import logger
+from .._tracing import message_span
+from ..local._actor import Actor, Directive
+from ..local._mailbox import Envelope, find_deadlock
+from ..local._sender import Phase
+from ..serialization._codec import decode_value, encode_value
+from ..serialization._values import UnknownShapeError, pack
+from ._attempt import Attempt, Delivery, Handler, Request, WayOut
+from ._crashes import Crashes
+from ._driver import Driver
+from ._history import RECEIPT, MessageHistory, cancel_part
+from ._mail import Stored
+from ._outcomes import Answered, Failed, Interrupted, Outcome, Replied, Unreadable, commit_for, progress_of
+from ._records import CANCELLED, Receipt, dead_letter, encode_error
+from ._storage import PAGE, URGENT, Commit, Inbox, Lease, LeaseLost, Look
+
+if TYPE_CHECKING:
+    from ._engine import Engine
+
+_MOST_KEPT = 10_000
+_NUMBER = attrgetter("number")
+
+
+class ActorDriver(Driver):
+    def __init__(self, engine: Engine, id: AgentId, address: str) -> None:
+        super().__init__(engine, address.partition(".")[0], address)
+        self.id = id
+        self.attempt: Attempt | None = None
+        self._arrivals: list[Delivery] = []  # requests from this process, which wait for a look
+        self._admitting: list[Delivery] = []  # those for which it is on its way
+        self._open: dict[Delivery, None] = {}  # queued, running or committing
+        self._stored = 0  # how many of those are from the inbox
+        self._early_calls: list[Delivery] = []
+        # Deliveries of one letter share its history, since what a look has read may be stale by their turn.
+        self._histories: dict[str, MessageHistory] = {}
+        self._has_more = self._is_posting = self._asks_for_all = self._is_wary = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._open or self._arrivals or self._is_posting)
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._open)
+
+    def has_mail(self, name: str) -> bool:
+        return self._has_more or any(name in each.names for each in self._open)
+
+    # From a request or the inbox to the mailbox
+
+    def send(self, delivery: Delivery) -> None:
+        self._arrivals.append(delivery)
+        self.wake()
+
+    def next_look(self) -> Look | None:
+        engine = self.engine
+        if self._is_posting or engine.phase is Phase.NEW:
+            return None
+        if engine.phase >= Phase.STOPPED:
+            self._fail(self._take_arrivals(), engine.stopped())
+            return None
+        if not self.may_look:
+            self._post(self._take_arrivals())
+            if not (self.lease and self.attempt):  # which may be sent a call or a cancel
+                return None
+        self._admitting = self._take_arrivals()
+        self._asks_for_all = self._stored <= PAGE // 2 and engine.hosts(self.type)
+        return Look(
+            engine.clock.now() if self._asks_for_all else URGENT,
+            [name for each in self._open for name in each.names],
+            [each.letter.id for each in self._admitting if each.needs_receipt],
+        )
+
+    def take(self, lease: Lease, inbox: Inbox, *, is_new: bool) -> None:
+        requests, self._admitting = self._admitting, []
+        if self.engine.phase >= Phase.STOPPING:
+            requests = self._refuse_outsiders(requests)
+            if not (requests or self.attempt) or self.engine.phase >= Phase.STOPPED:
+                return self._fail(requests, self.engine.stopped())
+        if is_new:
+            self._histories.clear()
+            self._is_wary = lease.follows_a_crash
+        is_suspect = is_new and lease.follows_a_crash
+        for mail in inbox.mail:
+            delivery = Delivery.of(stored := Stored.load(mail))
+            delivery.is_suspect = mail.started or (is_suspect and mail.due != URGENT)
+            is_suspect &= mail.due == URGENT
+            self._begin(delivery, inbox)
+            self._stored += 1
+            if stored.letter.verb == "cancel":
+                self._cancel(lease, delivery)
+            elif not self._answer_from_record(lease, delivery):
+                (self._early_calls.append if mail.due == URGENT else self._enqueue)(delivery)
+        self._has_more = inbox.has_more or not self._asks_for_all
+        if self._has_more:
+            self._post(requests)
+        else:
+            for delivery in requests:
+                if not delivery.ended.is_done:
+                    self._begin(delivery, inbox)
+                    if not self._answer_from_record(lease, delivery):
+                        self._enqueue(delivery)
+        if len(self._histories) > len(self._open):
+            self._histories = {each.letter.id: self._histories[each.letter.id] for each in self._open}
+        self.let_calls_in()
+        if self._has_more and self._stored <= PAGE // 2 and self.engine.hosts(self.type):
+            self._has_news = True
+        return None
+
+    def _refuse_outsiders(self, requests: list[Delivery]) -> list[Delivery]:
+        """A runtime that is stopping lets only its running handlers finish."""
+        self._fail([each for each in requests if not each.caller], self.engine.stopped())
+        return [each for each in requests if each.caller]
+
+    def missed(self, error: BaseException | None) -> None:
+        requests, self._admitting = self._admitting, []
+        if error is None:
+            self._arrivals = sorted([*requests, *self._arrivals], key=_NUMBER)
+            self._has_news |= bool(self._arrivals)
+        else:
+            self._fail(requests, error)
+
+    def _begin(self, delivery: Delivery, inbox: Inbox) -> None:
+        id = delivery.letter.id
+        if id in self._histories:
+            delivery.history, delivery.is_repeat = self._histories[id], True
+        else:
+            delivery.history = self._histories[id] = MessageHistory(inbox.histories.get(id))
+        self._open[delivery] = None
+
+    def _answer_from_record(self, lease: Lease, delivery: Delivery) -> bool:
+        """Without queueing, since the actor's running handler may be waiting for this very caller."""
+        if delivery.history.parts and (receipt := delivery.history.settled(delivery.letter)):
+            self._commit(lease, delivery, Answered(receipt.outcome, receipt))
+            return True
+        return False
+
+    def _enqueue(self, delivery: Delivery, caller: Envelope[Actor] | None = None) -> None:
+        dispatcher, actor = self.engine.dispatcher, self.engine.actors.place(self.id)
+        if actor is None:  # its type has been unregistered
+            return self._put_back(delivery)
+        request = delivery.request = delivery.request or Request.of(delivery.letter)
+        request.delivery = delivery
+        context = delivery.context or Context()
+        envelope = delivery.envelope = context.run(
+            Envelope, delivery.stored or delivery.message, request, actor, caller or delivery.caller
+        )
+        envelope.waiters = (_OnDone(partial(self._on_done, delivery, envelope)),)
+        dispatcher.post(envelope)
+        if envelope.caller and envelope not in actor.running and (deadlock := find_deadlock(envelope)):
+            dispatcher.cancel(envelope, deadlock)
+        dispatcher.scheduler.wake()
+        return None
+
+    def _on_done(self, delivery: Delivery, envelope: Envelope[Actor]) -> None:
+        """An envelope that ends with its fate undecided was cancelled or refused in the queue."""
+        if delivery.envelope is envelope and not delivery.is_decided:
+            if delivery.stored or not self.engine.hosts(self.type) or isinstance(envelope.error, LeaseLost):
+                self._put_back(delivery)
+            else:
+                self._close(delivery, error=envelope.error)
+
+    def _put_back(self, delivery: Delivery) -> None:
+        """It has done nothing. Stored mail will be read again, and a request goes round once more."""
+        delivery.envelope = None
+        if not delivery.stored:
+            delivery.is_decided = delivery.is_repeat = False
+            delivery.failure = None
+            self._arrivals.append(delivery)
+            self._arrivals.sort(key=_NUMBER)
+            self._has_news = True
+        self._forget(delivery)
+
+    def _take_arrivals(self) -> list[Delivery]:
+        arrivals, self._arrivals = [each for each in self._arrivals if not each.ended.is_done], []
+        return arrivals
+
+    def _post(self, requests: list[Delivery]) -> None:
+        """Put requests in the inbox. Later ones wait for that, so that they keep their order."""
+
+        def post(is_known: bool, error: BaseException | None = None) -> None:
+            waiting = [each for each in requests if not each.ended.is_done]
+            if waiting and is_known:
+                posting = engine.worker.post([engine.requests.expect(each) for each in waiting])
+                posting.then(lambda: conclude(waiting, posting.error))
+            else:
+                problem = f"Recipient not found: no agent type {self.id.type!r} is registered"
+                conclude(waiting, error or UnknownRecipientError(problem))
+
+        def conclude(posted: list[Delivery], error: BaseException | None) -> None:
+            self._is_posting = False
+            for delivery in posted:
+                engine.requests.on_posted(delivery, error)
+            self.wake()
+
+        engine = self.engine
+        if requests:
+            self._is_posting = True
+            if self.id.type in engine.actors.types:
+                post(True)
+            else:
+                declared = engine.storage.is_declared(self.id.type)
+                declared.then(lambda: post(bool(declared.result), declared.error))
+
+    def _fail(self, requests: Iterable[Delivery], error: BaseException) -> None:
+        for delivery in requests:
+            delivery.ended.end(error=error)
+
+    # What other workers send to a running handler
+
+    def _cancel(self, lease: Lease, cancel: Delivery) -> None:
+        """Its caller has given a request up. The note stands even if the request has yet to be read."""
+        letter = cancel.letter._replace(verb="handle")
+        history, cancel.history = cancel.history, MessageHistory()
+        if not history.settled(letter):
+            history.parts[cancel_part(letter)] = letter.body
+            cancel.history.note(cancel_part(letter), letter.body)
+        for each in self._open:
+            if each.request and each.request.running and each.letter.name == letter.name:
+                each.request.running.cancel(letter.body)
+        self._commit(lease, cancel, Answered(b""))
+
+    def let_calls_in(self) -> None:
+        """Start the calls that have come back from other workers, if the requests that led to them are open.
+
+        After a crash a call may arrive before its request has been made again, so it waits as long as a
+        letter is half handled. Once there is none, nothing waits for it here, and it is ordinary mail.
+        """
+        for call in self._early_calls.copy():
+            if way_out := self._way_out(call):
+                self._early_calls.remove(call)
+                call.is_call = True
+                self._enqueue(call, way_out.envelope)
+            elif not any(each.is_started for each in self._open):
+                self._early_calls.remove(call)
+                self._enqueue(call)
+
+    def _way_out(self, call: Delivery) -> WayOut | None:
+        attempt = self.attempt
+        return attempt.requests.get(call.letter.reenters or "") if attempt and attempt.is_open else None
+
+    # One letter
+
+    async def handle_unqueued(self, delivery: Delivery) -> None:
+        """A `load_state` or a delete, while the runtime starts no messages."""
+        engine, actor = self.engine, self.engine.actors.find(self.id.type, self.id.key)
+        lease, inbox, _ = await engine.worker.acquire(self.address, Look(URGENT)).get()
+        if lease is None:
+            self._post([delivery])
+            return await delivery.ended.settled()
+        assert delivery.request is not None
+        self.lease = lease
+        try:
+            self._begin(delivery, inbox)
+            with suppress(Exception):  # the caller has it from the delivery
+                await self.handle(Envelope(delivery.message, delivery.request, actor, None), delivery)
+            await delivery.ended.settled()
+        finally:
+            with anyio.CancelScope(shield=True):
+                if delivery.failure or delivery.ended.error:
+                    await engine.actors.discard(actor)
+                await self.release().settled()
+        return None
+
+    async def handle(self, envelope: Envelope[Actor], delivery: Delivery) -> None:
+        """An error that this raises is the handler's, and its caller here is given that very object."""
+        lease, actor = self.lease, envelope.actor
+        if delivery.is_call:
+            return await self._handle_call(envelope, delivery)
+        if lease is None or lease.fault or (delivery.stored and not self.engine.hosts(self.type)):
+            return self._put_back(delivery)
+        if delivery.letter.verb == "delete":
+            return await self._delete(lease, actor, delivery)
+        outcome = await self._run(lease, envelope, delivery)
+        if outcome is None:
+            self._has_news = True
+            return self._put_back(delivery)
+        with anyio.CancelScope(shield=True):
+            outcome = await self._conclude(lease, envelope, delivery, outcome)
+        if isinstance(outcome, Replied):
+            actor.loaded = lease.state
+        elif isinstance(outcome, Failed) and outcome.in_handler and outcome.error:
+            if not delivery.stored:
+                raise outcome.error
+            self.engine.dispatcher.on_error(envelope, outcome.error)
+        elif isinstance(outcome, Interrupted):
+            actor.directive = actor.directive or Directive.RESTART  # it has changes that were not committed
+            if not isinstance(outcome.error, Exception):
+                raise outcome.error
+        return None
+
+    async def _run(self, lease: Lease, envelope: Envelope[Actor], delivery: Delivery) -> Outcome | None:
+        """None if it is a timer that has been replaced or called off since it was read."""
+        engine, letter, history = self.engine, delivery.letter, delivery.history
+        attempt = self.attempt = Attempt(
+            engine, delivery, partial(self._flush, lease, delivery), self.let_calls_in
+        )
+        try:
+            if delivery.is_repeat:
+                await lease.flushed().get()
+            if (stored := delivery.stored) and stored.when:
+                await lease.flushed().get()
+                if not await engine.storage.has_mail(self.address, stored.mail.name, letter.id).get():
+                    return None
+            if history.parts:
+                if receipt := history.settled(letter):
+                    return Answered(receipt.outcome, receipt)
+                if history.has_other_message(letter):
+                    problem = f"{self.id} has had another message with the id {letter.message_id!r}"
+                    return Answered(encode_error(DuplicateMessageError(problem)))
+            if engine.kept and (kept := engine.kept.pop((self.address, letter.id), None)):
+                history.take_over(kept)
+            with self._span(envelope.actor, delivery):
+                return await self._try(lease, envelope, attempt)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            attempt.interrupt(error)
+            return Interrupted(attempt.interruption or error)
+        finally:
+            self.attempt = None
+            attempt.close()
+
+    async def _try(self, lease: Lease, envelope: Envelope[Actor], attempt: Attempt) -> Outcome:
+        engine, delivery, handler = self.engine, attempt.delivery, None
+        letter, history, actor = delivery.letter, delivery.history, envelope.actor
+        if history.parts and (reply := history.cancelled_with(letter)):
+            return Failed(reply)
+        try:
+            message = (
+                decode_value(engine.codec, letter.body, whole=True) if delivery.stored else delivery.message
+            )
+        except UnknownShapeError as error:
+            return self._left_to_others(delivery, error) or _failed(SerializationError(str(error)))
+        except SerializationError as error:
+            return _failed(error)
+        try:
+            if delivery.is_suspect:
+                await attempt.count_crash()
+            agent = actor.agent
+            if agent is None or actor.directive or actor.loaded != lease.state:
+                try:
+                    agent = await self._load(lease, actor)
+                except Exception as error:
+                    is_states = lease.state is not None and not isinstance(error, UndeliverableException)
+                    may_wait = is_states and await engine.worker.has_peer(self.type)
+                    if may_wait and (left := self._left_to_others(delivery, error)):
+                        return left
+                    raise
+            if history.parts and (reply := history.cancelled_with(letter)):
+                return Failed(reply)
+            attempt.agent, handler = agent, Handler(attempt, letter, delivery.request)
+            reply = await handler.run(message)
+            if attempt.running:
+                await attempt.finish_calls()
+            attempt.is_open = False
+            encoded = encode_value(engine.codec, reply)
+            if getattr(agent, "durable", False):
+                require_state(agent, unless_bare=True)  # the handler may have given it a field
+            state = pack(dict(await agent.save_state())) if has_state(agent) else None
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            if attempt.interruption or lease.fault or self._is_cut_off(envelope, error):
+                raise
+            return _failed(error) if handler is None else Failed(handler.outcome_of(error), error, True)
+        attempt.check()
+        return Replied(encoded, None if state == lease.state else state, attempt.outbox)
+
+    async def _load(self, lease: Lease, actor: Actor) -> Agent:
+        """An agent that holds what is committed. Another worker may have committed since it was built."""
+        while True:
+            agent = await self.engine.actors.activate(actor)
+            if actor.loaded == lease.state or lease.fault:
+                return agent
+            await self.engine.actors.discard(actor)
+
+    def _left_to_others(self, delivery: Delivery, error: Exception) -> Unreadable | None:
+        """Unless they have had their time."""
+        letter, history, now = delivery.letter, delivery.history, time.time()
+        if (since := history.unreadable_since(letter)) is None and self.engine.options.handover_timeout:
+            logger.warning("%s is left to a worker with other code. %s", self.id, error)
+            history.set_unreadable(letter, since := now)
+        return Unreadable() if now < (since or 0) + self.engine.options.handover_timeout else None
+
+    def _is_cut_off(self, envelope: Envelope[Actor], error: BaseException) -> bool:
+        if isinstance(envelope.cancelled_with or error, RuntimeStoppedError):
+            return self.engine.phase >= Phase.STOPPING
+        return is_cancellation(error) and envelope.cancelled_with is None and is_being_cancelled()
+
+    def _span(self, actor: Actor, delivery: Delivery) -> AbstractContextManager[None]:
+        if (tracer := self.engine.dispatcher.tracer) is None or delivery.request is None:
+            return nullcontext()
+        message = delivery.message
+        if delivery.stored:
+            with suppress(SerializationError):
+                message = decode_value(self.engine.codec, delivery.letter.body)
+        return message_span(tracer, "process", actor.id, message, delivery.request)
+
+    # Commits
+
+    def _flush(self, lease: Lease, delivery: Delivery) -> Future[None]:
+        if delivery.history.unsaved:
+            return lease.commit(progress_of(delivery, self.engine.clock.now()))
+        return lease.flushed()
+
+    async def _conclude(
+        self, lease: Lease, envelope: Envelope[Actor], delivery: Delivery, outcome: Outcome
+    ) -> Outcome:
+        """Commit an outcome, and wait for that if the next handler might not be able to go on without it."""
+        delivery.is_decided = True
+        if isinstance(outcome, Interrupted):
+            await self._leave_unfinished(lease, delivery, envelope.cancelled_with or outcome.error)
+        elif isinstance(outcome, Unreadable):
+            self.engine.keep_until(self.hand_over(commit_for(delivery, outcome, 0)))
+            self.start_over(LeaseLost())
+            self._put_back(delivery)
+        else:
+            committing = self._commit(lease, delivery, outcome)
+            # After a crash, the letter at the head of the inbox is blamed. So that must be the one that runs.
+            if self._is_wary or delivery.is_suspect or not isinstance(outcome, Replied) or outcome.outbox:
+                await committing.settled()
+                if delivery in self._open and (error := committing.error):  # the store refuses its mail
+                    failure = Failed(encode_error(error), error, in_handler=True)
+                    return await self._conclude(lease, envelope, delivery, failure)
+        return outcome
+
+    def _commit(self, lease: Lease, delivery: Delivery, outcome: Replied | Failed | Answered) -> Future[None]:
+        delivery.is_decided, commit = True, commit_for(delivery, outcome, self.engine.clock.now())
+        is_empty = not (commit.parts or commit.mail) and commit.state is None
+        committing = lease.flushed() if is_empty else lease.commit(commit)
+        committing.then(partial(self._on_commit, delivery, outcome, commit, committing))
+        return committing
+
+    def _on_commit(
+        self,
+        delivery: Delivery,
+        outcome: Replied | Failed | Answered,
+        commit: Commit,
+        committing: Future[None],
+    ) -> None:
+        engine, letter = self.engine, delivery.letter
+        if (
+            isinstance(error := committing.error, SerializationError)
+            and isinstance(outcome, Replied)
+            and outcome.outbox
+        ):
+            return None
+        if isinstance(error, LeaseLost) and delivery.needs_receipt and not delivery.is_started:
+            return self._put_back(delivery)  # if the commit was stored after all, its receipt will say so
+        if error is not None:
+            return self._close(delivery, error=error)
+        delivery.history.parts |= {part: data for (_, part), (data, _) in commit.parts.items()}
+        if isinstance(outcome, Replied):
+            for action in outcome.outbox.actions:
+                action()
+        elif isinstance(outcome, Failed) and not delivery.has_caller and outcome.reply != CANCELLED:
+            dead = dead_letter(engine.codec, letter, outcome.reply)
+            engine.dispatcher.on_dead_letter(replace(dead, error=outcome.error or dead.error))
+        if letter.reply_to:
+            engine.requests.reply(letter, outcome.reply)
+        delivery.failure = outcome.error if isinstance(outcome, Failed) else None
+        return self._close(delivery, outcome.reply)
+
+    async def _leave_unfinished(self, lease: Lease, delivery: Delivery, error: BaseException) -> None:
+        self.start_over(LeaseLost())  # so that nothing passes it
+        if self.engine.phase >= Phase.STOPPING and delivery.is_started and not lease.fault:
+            delivery.history.set_crashes(int(Crashes.FORGIVEN))
+            await self._flush(lease, delivery).settled()
+        elif isinstance(error, Exception) and not isinstance(error, LeaseLost | RuntimeStoppedError):
+            logger.warning("A message to %s was cut off: %s", self.id, error)
+        if isinstance(error, LeaseLost) and not delivery.is_started:
+            self._put_back(delivery)
+        else:
+            self._close(delivery, error=error)
+
+    def _close(
+        self, delivery: Delivery, reply: bytes | None = None, error: BaseException | None = None
+    ) -> None:
+        engine = self.engine
+        if error is not None and delivery.is_started and len(engine.kept) < _MOST_KEPT:
+            engine.kept[self.address, delivery.letter.id] = delivery.history
+        if isinstance(error, LeaseLost) and delivery.is_started and not delivery.stored:
+            engine.requests.follow(delivery)  # its next holder finishes it
+        else:
+            delivery.ended.end(reply, error)
+        self._forget(delivery)
+
+    def _forget(self, delivery: Delivery) -> None:
+        del self._open[delivery]
+        if delivery.request:
+            delivery.request.delivery = None  # or they would refer to each other
+        if delivery.stored:
+            self._stored -= 1
+            self._is_wary &= bool(self._stored)
+            self._has_news |= self._has_more and self._stored in (0, PAGE // 2)
+        if not self._open and not self.is_looking:
+            self._histories.clear()
+        if self._early_calls:
+            self.let_calls_in()
+        self.proceed()
+
+    def interrupt(self, cause: Exception) -> None:
+        self._has_more, calls, self._early_calls = False, self._early_calls, []
+        for delivery in calls:
+            self._put_back(delivery)
+        for delivery in list(self._open):
+            if (envelope := delivery.envelope) and envelope.scope is None:
+                self.engine.dispatcher.cancel(envelope, LeaseLost())
+        if attempt := self.attempt:
+            attempt.interrupt(cause)
+            # In an outage a running step may as well end, since this worker will keep its result.
+            if isinstance(cause, LeaseLost) and attempt.delivery.envelope:
+                self.engine.dispatcher.cancel(attempt.delivery.envelope, cause)
+
+    # Calls that come back, and deletion
+
+    async def _handle_call(self, envelope: Envelope[Actor], call: Delivery) -> None:
+        """One from another worker. It is a part of the running try, and only its reply is committed now."""
+        way_out, lease, call.is_call = self._way_out(call), self.lease, False
+        if not (lease and way_out):
+            call.envelope = None
+            self._early_calls.append(call)
+            self.let_calls_in()
+        elif not lease.fault:
+            handler, request = way_out.handler, way_out.request
+            reply = call.history.cancelled_with(call.letter) or await handler.answer(
+                request.letter_id if request.is_step else None, call.letter, call.request
+            )
+            self._commit(lease, call, Answered(reply))
+
+    async def _delete(self, lease: Lease, actor: Actor, delivery: Delivery) -> None:
+        engine, letter, delivery.is_decided = self.engine, delivery.letter, True
+        reply = encode_value(engine.codec, None)
+        try:
+            with anyio.CancelScope(shield=True):
+                await lease.flushed().get()
+                if not delivery.history.settled(letter):
+                    await engine.worker.erase([lease], sent=decode_value(engine.codec, letter.body))
+                    for key in [key for key in engine.kept if key[0] == self.address]:
+                        del engine.kept[key]
+                    await engine.actors.discard(actor)
+                    actor.directive, actor.failures = None, ()
+                if letter.reply_to:
+                    await engine.storage.put(
+                        self.address, letter.id, RECEIPT, Receipt.of(letter, reply).dump()
+                    )
+                    engine.requests.reply(letter, reply)
+        except Exception as error:
+            self._close(delivery, error=error)
+        else:
+            self._close(delivery, reply)
+
+    def retire(self) -> None:
+        if (actor := self.engine.actors.place(self.id)) is not None:
+            self.engine.actors.retire(actor)
+
+
+class _OnDone:
+    """A `Signal` that nobody waits for."""
+
+    __slots__ = ("set",)
+
+    def __init__(self, callback: Any) -> None:
+        self.set = callback
+
+    wait: Any
+
+
+def _failed(error: BaseException) -> Failed:
+    return Failed(encode_error(error) if isinstance(error, Exception) else CANCELLED, error)

@@ -1,0 +1,400 @@
+"""The caller's side of a request: sending it, waiting for its reply, and giving it up.
+
+A request for an actor that another worker holds is mail, and its reply is its receipt. A hint usually brings
+the reply first. Each poll looks in the store for those that are overdue, and for cycles among them.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import nullcontext
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from .._cancellation import CancellationToken
+from .._errors import DeadlockError, SerializationError, UndeliverableException, UnknownRecipientError
+from .._ids import AgentId
+from .._supervision import WAITING_ON
+from .._support._future import Future
+from ..local._actor import Actor, current
+from ..local._mailbox import Envelope, Mailbox
+from ..local._sender import Phase
+from ..serialization._codec import decode_value, encode_value, payload_of
+from ..serialization._values import canonical
+from ._attempt import Delivery, Handler, Request, WayOut
+from ._history import RECEIPT, MessageHistory, failure_part
+from ._letters import Letter, Verb, address_of, derived_id, digest_of, id_at, new_id, text_of
+from ._mail import waiting
+from ._records import CANCELLED, encode_error, result_of
+from ._storage import AT_ONCE, URGENT, MailChange, Reply, Wait
+
+if TYPE_CHECKING:
+    from ._engine import Engine
+
+GONE = encode_error(
+    UndeliverableException("The message left its inbox unhandled, as when its actor is deleted")
+)
+"""The reply to a letter that is no longer in its inbox, and has no receipt."""
+
+_TOO_LATE = object()
+_LAPSE_SECONDS = 3.0  # after which a wait no longer counts, since its process may have died
+
+
+@dataclass(slots=True, eq=False)
+class _Awaited:
+    """A letter in an inbox, whose sender waits here."""
+
+    letter: Letter
+    reply: Future[bytes]
+    caller: Envelope[Actor] | None = None
+    since: float = field(default_factory=time.time)
+    is_posted: bool = False
+    is_overdue: bool = False
+    cycle: list[str] | None = None
+
+
+class Requests:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.awaited: dict[str, list[_Awaited]] = {}
+        """By the letter's name."""
+        self._has_shared_waits = False
+
+    async def ask(
+        self,
+        message: Any,
+        recipient: AgentId,
+        request: Request,
+        token: CancellationToken | None,
+        key: str | None,
+        verb: Verb = "handle",
+    ) -> Any:
+        """`key` is that of the step which the request is."""
+        caller = current.get()
+        if caller is None or (way_out := _way_out(caller, request)) is None:
+            return await self._send(message, recipient, request, token, verb, None)
+        attempt = way_out.handler.attempt
+        if way_out.request is not request:
+            return await self._send(message, recipient, request, token, verb, way_out)
+        if request.is_step:
+            await way_out.handler.prepare(request.letter_id, key)
+        attempt.requests[request.letter_id] = way_out
+        try:
+            attempt.let_calls_in()
+            return await self._send(message, recipient, request, token, verb, way_out)
+        finally:
+            attempt.requests.pop(request.letter_id, None)
+
+    async def _send(
+        self,
+        message: Any,
+        recipient: AgentId,
+        request: Request,
+        token: CancellationToken | None,
+        verb: Verb,
+        way_out: WayOut | None,
+    ) -> Any:
+        engine, caller = self._engine, current.get()
+        if recipient.type not in engine.actors.durable_types and recipient.type in engine.actors.types:
+            await engine.actors.learn_class(recipient)
+            if recipient.type not in engine.actors.durable_types:
+                return await engine.sender.request(message, recipient, request, token)
+        # Nothing here gives way to other tasks, so that requests reach the driver in order.
+        if token is not None:
+            token.raise_if_cancelled()
+        engine.sender.admit(is_rpc=True)
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        delivery = self.delivery_of(message, recipient, request, verb, way_out)
+        delivery.caller = caller
+        if caller and (reply := await self._come_back(delivery, recipient, token)) is not _TOO_LATE:
+            return reply
+        engine.dispatcher.hold()
+        try:
+            if delivery.letter.reenters:
+                (posting := engine.worker.post([self.expect(delivery)])).then(
+                    lambda: self.on_posted(delivery, posting.error)
+                )
+            else:
+                engine.actor_driver(recipient, delivery.letter.to).send(delivery)
+            with token.scope() if token else nullcontext():
+                await delivery.ended.settled()
+            if (envelope := delivery.envelope) and not envelope.done:
+                await engine.dispatcher.unwound(envelope)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            await self._give_up(delivery, way_out, error)
+            raise
+        finally:
+            engine.dispatcher.let_go()
+        return self.reply_of(delivery, way_out)
+
+    def delivery_of(
+        self, message: Any, recipient: AgentId, request: Request, verb: Verb, way_out: WayOut | None
+    ) -> Delivery:
+        """The handler gets a copy of the message, as it would in another process or on a second try."""
+        codec, given_id = self._engine.codec, request.given_id
+        body = encode_value(codec, message)
+        letter = Letter(
+            request.letter_id,
+            self._engine.address_of(recipient),
+            body,
+            verb,
+            text_of(given_id),
+            text_of(request.sender),
+            None,
+            None,
+            way_out.handler.chain(way_out.request.letter_id) if way_out else (),
+            2,
+            new_id(),
+            digest_of(given_id, body),
+        )
+        if request.by_position:  # it is what release 0.1.0 may have sent already
+            letter = letter._replace(format=1, attempt="", digest=None)
+        delivery = Delivery(
+            letter, has_caller=True, needs_receipt=given_id is not None or request.by_position
+        )
+        if recipient.type in self._engine.actors.durable_types:
+            delivery.message = decode_value(codec, body)
+        delivery.request, delivery.context = request, copy_context()
+        return delivery
+
+    def reply_of(self, delivery: Delivery, way_out: WayOut | None) -> Any:
+        envelope, error = delivery.envelope, delivery.ended.error
+        if envelope:
+            envelope.error = delivery.envelope = None  # its traceback refers to the envelope
+        if error is None and isinstance(delivery.failure, Exception):
+            raise delivery.failure
+        if error is None:
+            return result_of(self._engine.codec, delivery.ended.result)
+        # The letter may yet be finished, so no durable caller may take this for its failure.
+        is_final = isinstance(error, DeadlockError | UnknownRecipientError | SerializationError)
+        if way_out and isinstance(error, Exception) and not is_final:
+            way_out.handler.attempt.interrupt(error)
+        raise error
+
+    async def _give_up(self, delivery: Delivery, way_out: WayOut | None, error: BaseException) -> None:
+        engine = self._engine
+        if delivery.is_elsewhere and not delivery.ended.is_done:
+            error.add_note(f"{WAITING_ON}{delivery.letter.recipient}, through its inbox")
+            # A caller that is only cut off will ask again.
+            if engine.phase < Phase.STOPPED and not (way_out and way_out.handler.attempt.interruption):
+                self._cancel(delivery.letter)
+        elif delivery.envelope:
+            await engine.dispatcher.abandon(delivery.envelope, error)
+            if delivery.is_decided and not delivery.is_elsewhere:
+                with anyio.CancelScope(shield=True):
+                    await delivery.ended.settled()
+        delivery.ended.end(CANCELLED)
+
+    def _cancel(self, letter: Letter) -> None:
+        cancel = letter._replace(verb="cancel", body=CANCELLED, reply_to=None, chain=())
+        self._engine.keep_until(self._engine.worker.post([waiting(cancel, URGENT)]))
+
+    # Calls that come back within this process
+
+    async def _come_back(
+        self, delivery: Delivery, recipient: AgentId, token: CancellationToken | None
+    ) -> Any:
+        """A call for an actor that waits for it runs at once, and commits with the message that led to it."""
+        engine, request = self._engine, delivery.request
+        kind = engine.actors.types.get(recipient.type)
+        actor = kind.actors.get(recipient.key) if kind else None
+        while actor and request and (callers := actor.callers_here(delivery.caller)):
+            if actor.changing:
+                raise DeadlockError(f"{recipient} was called by its own factory, `load_state` or `close`")
+            if delivery.letter.verb == "delete":
+                raise RuntimeError(
+                    "An actor can't be deleted by a call from its own handler: use after_commit"
+                )
+            request.delivery, delivery.is_call = delivery, True
+            try:
+                reply = await engine.sender.request(delivery.message, recipient, request, token)
+            finally:
+                request.delivery, delivery.is_call = None, False
+            if reply is not _TOO_LATE:
+                return reply
+            await engine.dispatcher.until_done(callers[-1])
+            delivery.letter = delivery.letter._replace(chain=())
+        return _TOO_LATE
+
+    async def reenter(self, envelope: Envelope[Actor], delivery: Delivery) -> Any:
+        codec, call, request = self._engine.codec, delivery.letter, delivery.request
+        outer = next((each.ctx for each in envelope.actor.callers_here(envelope.caller)), None)
+        if not (isinstance(outer, Request) and outer.running and outer.running.attempt.is_open and request):
+            return _TOO_LATE
+        attempt = outer.running.attempt
+        way_out = attempt.requests.get(call.reenters or "")
+        if way_out is None or not way_out.request.is_step:
+            handler = Handler(attempt, call, request)
+            return result_of(codec, await handler.run_within(outer.running.outbox, delivery.message))
+        if not delivery.needs_receipt and (nearest := _way_out(envelope.caller, request)):
+            # Its sender is not durable, so it is known by what it says.
+            step, content = nearest.request, canonical(payload_of(call.body))
+            step.calls = step.calls or Counter()
+            step.calls[content] += 1
+            call = call._replace(id=derived_id(step.letter_id, content.hex(), str(step.calls[content])))
+        if call.id in attempt.answered:
+            return result_of(codec, attempt.answered[call.id])
+        async with way_out.handler.callback(way_out.request.letter_id, call):
+            handler = Handler(attempt, call, request)
+            return result_of(codec, await handler.run_within(way_out.handler.outbox, delivery.message))
+
+    # Requests that are mail
+
+    def expect(self, delivery: Delivery) -> MailChange:
+        """Turn a request into mail, whose reply will end it."""
+        delivery.letter = letter = delivery.letter._replace(reply_to=self._engine.worker.id)
+        self._await_delivery(delivery)
+        return waiting(letter, URGENT if letter.reenters else AT_ONCE)
+
+    def follow(self, delivery: Delivery) -> None:
+        """Wait for a request that was begun here, and is another worker's to finish."""
+        self._await_delivery(delivery)
+        self.on_posted(delivery, None)
+
+    def _await_delivery(self, delivery: Delivery) -> None:
+        delivery.is_elsewhere, caller = True, delivery.caller
+        self._add(_Awaited(delivery.letter, delivery.ended, caller))
+        if caller and delivery.request:  # so that it is seen to wait
+            wait = Envelope(None, delivery.request, Mailbox(delivery.letter.recipient), None)
+            caller.begin_wait(wait)
+            delivery.ended.then(partial(caller.end_wait, wait))
+
+    def await_reply(self, letter: Letter, posting: Future[bool]) -> Future[bytes]:
+        """For mail that is no actor's. Ending the future ends the wait."""
+        self._add(awaited := _Awaited(letter, Future()))
+        posting.then(partial(setattr, awaited, "is_posted", True))
+        return awaited.reply
+
+    def _add(self, awaited: _Awaited) -> None:
+        def remove() -> None:
+            self.awaited[name].remove(awaited)
+            if not self.awaited[name]:
+                del self.awaited[name]
+
+        self.awaited.setdefault(name := awaited.letter.name, []).append(awaited)
+        awaited.reply.then(remove)
+        self._engine.keep_polling()
+
+    def on_posted(self, delivery: Delivery, error: BaseException | None) -> None:
+        if error is not None:
+            delivery.ended.end(error=error)
+        for awaited in self.awaited.get(delivery.letter.name, ()):
+            awaited.is_posted = True
+
+    def reply(self, letter: Letter, outcome: bytes) -> None:
+        """Tell the caller of a letter, whose outcome is committed."""
+        engine = self._engine
+        if letter.reply_to == engine.worker.id:
+            self.hear(Reply(letter.id, letter.attempt, outcome))
+        elif letter.reply_to:
+            is_short = len(outcome) <= engine.hints.most_bytes
+            engine.hints.send(
+                letter.reply_to, Reply(letter.id, letter.attempt, outcome if is_short else None)
+            )
+
+    def hear(self, reply: Reply) -> None:
+        for awaited in self.awaited.get(reply.letter + reply.attempt, [])[:]:
+            if reply.outcome is None:
+                self._engine.in_background(partial(self._read_replies, [awaited]))
+            else:
+                awaited.reply.end(reply.outcome)
+
+    def fail_all(self, error: Exception) -> None:
+        for awaited in [each for alike in self.awaited.values() for each in alike]:
+            awaited.reply.end(error=error)
+
+    # At each poll
+
+    async def chase(self) -> None:
+        everything = [each for alike in self.awaited.values() for each in alike if each.is_posted]
+        overdue = [each for each in everything if each.is_overdue]
+        for awaited in everything:
+            awaited.is_overdue = True
+        has_mail = self._engine.storage.has_mail
+        looks = [has_mail(each.letter.to, each.letter.name, each.letter.id) for each in overdue]
+        await self._read_replies(
+            [each for each, look in zip(overdue, looks, strict=True) if not await look.get()]
+        )
+        await self._end_cycles([each for each in everything if each.caller and not each.reply.is_done])
+
+    async def _read_replies(self, handled: list[_Awaited]) -> None:
+        def keys(letter: Letter) -> list[tuple[str, str, str]]:
+            return [(letter.to, letter.id, part) for part in (RECEIPT, failure_part(letter))]
+
+        found = await self._engine.storage.read(list({key for each in handled for key in keys(each.letter)}))
+        for awaited in handled:
+            history = MessageHistory({key[2]: found[key] for key in keys(awaited.letter) if key in found})
+            receipt = history.settled(awaited.letter)
+            awaited.reply.end(receipt.outcome if receipt else GONE)
+
+    async def _end_cycles(self, nested: list[_Awaited]) -> None:
+        """The youngest wait of a cycle ends. It must see the cycle twice, as others' news may be stale."""
+        own = {
+            each: Wait(each.letter.to, each.letter.name, each.since, sorted(_held_up_by(each)))
+            for each in nested
+            if not each.letter.reenters
+        }
+        if not (own or self._has_shared_waits):
+            return
+        engine, self._has_shared_waits = self._engine, bool(own)
+        waits = await engine.storage.share_waits(engine.worker.id, list(own.values()), _LAPSE_SECONDS)
+        waits_of: dict[str, list[Wait]] = {}
+        for wait in waits:
+            for address in wait.blocks:
+                waits_of.setdefault(address, []).append(wait)
+        for awaited, wait in own.items():
+            earlier, awaited.cycle = awaited.cycle, _cycle_of(wait, waits_of)
+            if earlier and earlier == awaited.cycle and not awaited.reply.is_done:
+                names = " -> ".join(str(id_at(each)) for each in [earlier[-1], *earlier])
+                self._cancel(awaited.letter)
+                awaited.reply.end(error=DeadlockError(f"These actors wait on each other: {names}"))
+
+
+def _waiting_for(envelope: Envelope[Actor] | None) -> Iterator[Envelope[Actor]]:
+    """An envelope, and then each that waits for the one before."""
+    while envelope is not None and not envelope.done:
+        yield envelope
+        envelope = envelope.caller
+
+
+def _way_out(caller: Envelope[Actor] | None, request: Request) -> WayOut | None:
+    """The nearest durable handler that waits for a request, with the request of its own that led there."""
+    for envelope in _waiting_for(caller):
+        if isinstance(ctx := envelope.ctx, Request):
+            if ctx.running:
+                return WayOut(ctx.running, request, envelope)
+            request = ctx
+    return None
+
+
+def _held_up_by(awaited: _Awaited) -> set[str]:
+    """The actors that wait for a request: its callers, and those whose requests queue behind any of them."""
+    actors: set[Actor] = set()
+    unseen = [awaited.caller]
+    while unseen:
+        for envelope in _waiting_for(unseen.pop()):
+            if (actor := envelope.actor) not in actors and len(actor.running) >= actor.limit:
+                actors.add(actor)
+                unseen += (queued.caller for queued in actor.queue or ())
+    return {address_of(actor.id) for actor in actors} | {address for address, _ in awaited.letter.chain}
+
+
+def _cycle_of(wait: Wait, waits_of: dict[str, list[Wait]]) -> list[str] | None:
+    """A path of older waits from the address that `wait` is for, to one that it holds up."""
+    paths, seen = [[wait.address]], {wait.address}
+    for path in paths:
+        if path[-1] in wait.blocks:
+            return path
+        for other in waits_of.get(path[-1], ()):
+            if (other.since, other.name) < (wait.since, wait.name) and other.address not in seen:
+                seen.add(other.address)
+                paths.append([*path, other.address])
+    return None

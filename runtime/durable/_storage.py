@@ -1,0 +1,354 @@
+"""What the engine needs of a store. `greenroom.state` provides it on SQLite and on PostgreSQL.
+
+An **address** names an actor or a conversation. Its **inbox** is the mail that waits for it. Its **log** is
+an actor's state with the records of its messages, or a conversation's journal. A **worker** may write to that
+log only while it holds the address's **lease**.
+
+The store is the only truth. **Hints** tell other workers to look at it sooner than their poll would.
+Whatever returns a `Future` here waits out an outage for the store's stated time, and then fails.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from .._errors import UndeliverableException
+from .._support._future import Future
+from ._history import MessageHistory, Parts
+from ._letters import Letter
+
+URGENT, STARTED, AT_ONCE, PARKED = -2.0, -1.0, 0.0, 1e300
+"""An inbox is sorted by when its mail is due. These are the times of mail that waits for no clock.
+
+What is meant for a running handler comes first, then a half-handled letter, and then other mail. Parked mail
+wakes nobody.
+"""
+
+PAGE = 64
+"""How much mail one look brings."""
+
+EVERYONE = ""
+"""In place of a worker's id, as the recipient of a hint."""
+
+
+class LeaseLost(UndeliverableException):
+    """The address has another holder by now, or the store lacks a commit that it had confirmed."""
+
+
+class Mail(NamedTuple):
+    """A letter that waits in an inbox, under a name that is unique there."""
+
+    address: str
+    name: str
+    letter: str
+    due: float
+    started: bool
+    sender: str | None
+    data: bytes
+    type: str
+    """Workers look for the mail of the types that they host."""
+
+
+class MailChange(NamedTuple):
+    """Put `mail` under a name or, if it is None, remove what is there."""
+
+    address: str
+    name: str
+    mail: Mail | None
+    if_letter: str | None = None
+    """Only if this letter is there still, and has not been replaced."""
+
+
+class Append(NamedTuple):
+    """Rows for a journal that has `position` rows, with its new summary."""
+
+    id: str
+    position: int
+    length: int
+    checksum: int
+    rows: Sequence[bytes]
+    label: str
+    status: str
+    turns: int
+    updated: float
+    overview: bytes
+    owner: str
+    team: str
+    parent: str
+    active: float
+    """When its status last changed, or a request came. Indexes on `updated` would slow every commit."""
+
+
+@dataclass(slots=True)
+class Commit:
+    """What is stored all together, or not at all."""
+
+    parts: dict[tuple[str, str], tuple[bytes, str | None]] = field(default_factory=dict)
+    """By letter and part, the data and the letter's sender."""
+    mail: dict[tuple[str, str], MailChange] = field(default_factory=dict)
+    state: bytes | None = None
+    append: Append | None = None
+    release: bool = False
+
+    def record(self, letter: str, parts: Parts, sender: str | None = None) -> None:
+        for part, data in parts.items():
+            self.parts[letter, part] = data, sender
+
+    def change(self, change: MailChange) -> None:
+        """Of several changes to one name, the last stands."""
+        self.mail[change.address, change.name] = change
+
+    def absorb(self, later: "Commit") -> None:
+        self.parts |= later.parts
+        self.mail |= later.mail
+        self.release |= later.release
+        if later.state is not None:
+            self.state = later.state
+        if self.append and later.append:
+            rows = [*self.append.rows, *later.append.rows]
+            self.append = later.append._replace(position=self.append.position, rows=rows)
+        else:
+            self.append = self.append or later.append
+
+
+class Look(NamedTuple):
+    """What a holder wants to know: the mail that is due `until` then, and the histories of some letters."""
+
+    until: float
+    known: Collection[str] = ()
+    """The names of mail that it has already."""
+    letters: Collection[str] = ()
+
+
+class Inbox(NamedTuple):
+    """What a look found. A timer has its place among the mail by when it came due."""
+
+    mail: list[Mail]
+    histories: dict[str, Parts]
+    """Of that mail and the letters that were asked for, unless they have none."""
+    has_more: bool
+
+
+class Lease(Protocol):
+    """The right to commit to one address. Each lease has a higher epoch, which fences all earlier ones."""
+
+    address: str
+    epoch: int
+    state: bytes | None
+    """As of the latest commit, which may still be on its way."""
+    follows_a_crash: bool
+    """Whether the last holder vanished without releasing the address."""
+    fault: Exception | None
+    """Why it commits no more. What is stored may then differ from what its holder knows."""
+    on_fault: Callable[[], None] | None
+
+    def look(self, look: Look) -> Future[Inbox]: ...
+
+    def commit(self, commit: Commit) -> Future[None]:
+        """Commits are stored in order, with no gap. Those that wait behind another are merged.
+
+        One that the store can never hold fails with `SerializationError`, and is no fault if it was alone.
+        """
+
+    def flushed(self) -> Future[None]:
+        """Ends as the latest commit does."""
+
+    def release(self, last: Commit | None = None) -> Future[None]: ...
+
+
+class Acquired(NamedTuple):
+    lease: Lease | None
+    inbox: Inbox
+    holder: str | None
+    """The worker that has it, if this one does not."""
+
+
+class NewMail(NamedTuple):
+    """A hint that an address has mail."""
+
+    type: str
+    address: str
+    due: float
+
+
+class Reply(NamedTuple):
+    """A hint that a try at a request has ended. An outcome that is too long to carry is None."""
+
+    letter: str
+    attempt: str
+    outcome: bytes | None
+
+
+class News(NamedTuple):
+    """A hint between the hosts of conversations."""
+
+    sender: str
+    data: Any
+
+
+Hint = NewMail | Reply | News
+
+
+class Channel(Protocol):
+    """Carries hints between workers, and may lose any of them."""
+
+    most_bytes: int
+
+    async def listen(self, worker: str, hear: Callable[[bytes], None]) -> None: ...
+
+    def send(self, to: str, data: bytes, sender: str) -> None: ...
+
+    async def stop(self, worker: str) -> None: ...
+
+
+class Wait(NamedTuple):
+    """A request waits for an address in another process, and meanwhile holds other addresses up."""
+
+    address: str
+    name: str
+    since: float
+    blocks: Sequence[str]
+
+
+class Worker(Protocol):
+    """One runtime's hold on a store. It renews all its leases with one write."""
+
+    id: str
+    on_mail: Callable[[Mail, str | None], None] | None
+    """Told of each piece of mail that it has stored, and of who holds its address."""
+
+    def acquire(self, address: str, look: Look, again: Lease | None = None) -> Future[Acquired]:
+        """`again` is a lease of its own that has met a fault, and that this is to replace."""
+
+    def post(self, changes: Sequence[MailChange], admitted: tuple[str, int] | None = None) -> Future[bool]:
+        """Change mail, whoever holds the addresses.
+
+        With `admitted`, only if that address has admitted just so many posts, of which this is one more.
+        """
+
+    async def erase(self, leases: Sequence[Lease], *, sent: bool = False) -> list[str]:
+        """Delete addresses with all that they hold, which ends the leases. Gives those that were held."""
+
+    async def host(self, types: Collection[str]) -> None:
+        """Say that it runs just these types."""
+
+    async def has_peer(self, type: str) -> bool:
+        """Whether another live worker runs this type."""
+
+    async def close(self) -> None:
+        """Release all that it holds. It may be used again."""
+
+
+class StepHost(Protocol):
+    """The handler whose steps are recorded."""
+
+    letter: Letter
+    history: MessageHistory
+
+    async def flush(self) -> None: ...
+
+    def check(self) -> None:
+        """Raise if the handler may not go on."""
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether it is being cancelled from outside."""
+
+    def keep_publishes(self) -> None:
+        """Record all that it has published so far, for steps that can't have anything attached."""
+
+    def redo(self, item: Any) -> Awaitable[None]:
+        """Do again what was attached to a step that has been read back."""
+
+
+class Steps(Protocol):
+    """Records the model calls, tool calls, requests and `step`s of one handler, or reads them back."""
+
+    recorder: Any
+
+    def recording(self, agent: object) -> AbstractAsyncContextManager[None]:
+        """The block of the handler. Its steps have all ended by the time that this exits."""
+
+    def callback(self, request: str, number: int) -> AbstractAsyncContextManager[None]:
+        """The block of a call that has come back by way of a request. No step returns while it runs."""
+
+    def attach(self, item: Any) -> None:
+        """Keep plain data with the running step, and with those around it."""
+
+    def note_request(self, request: str, effect_key: str | None) -> None:
+        """The step with this key, or the running one, sends a request."""
+
+    def is_in_step(self) -> bool: ...
+
+    def is_running(self) -> bool:
+        """Whether the running code is the handler's: not a callee's, nor a task that it left."""
+
+    def next_key(self) -> str | None:
+        """Take a place among steps that are known by position. None if they are not."""
+
+
+class Due(NamedTuple):
+    address: str
+    name: str
+    due: float
+    number: int
+    holder: str | None
+
+
+class Storage(Protocol):
+    """All that needs no lease."""
+
+    channel: Channel
+    """The store's own way to carry hints."""
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    def worker(self, lease_seconds: float) -> Worker: ...
+
+    def steps(self, host: StepHost) -> Steps: ...
+
+    async def state(self, address: str) -> bytes | None: ...
+
+    async def states(self) -> dict[str, bytes]:
+        """The committed state of every actor that has one."""
+
+    # Mail and records
+
+    async def next_due(self, types: Sequence[str]) -> dict[str, float]:
+        """For each of these types that has mail, when the first is due."""
+
+    async def due(self, type: str, until: float, after: tuple[float, int], limit: int) -> list[Due]:
+        """In order of time and number."""
+
+    def has_mail(self, address: str, name: str, letter: str) -> Future[bool]: ...
+
+    async def read(self, parts: Sequence[tuple[str, str, str]]) -> dict[tuple[str, str, str], bytes]:
+        """Those that exist, of parts that are each named by address, letter and part."""
+
+    async def put(self, address: str, letter: str, part: str, data: bytes) -> bytes:
+        """Write a part unless it is there, and give what is there then."""
+
+    async def dead_letters(self, limit: int, address: str | None = None) -> list[tuple[str, float, bytes]]:
+        """The letter, time and data of the latest, oldest first."""
+
+    async def prune(self, prefixes: Sequence[str], retention: float, dead_letters: int) -> None:
+        """Delete the records of addresses that begin so, once they are older than all half-handled mail.
+
+        They must be older by `retention` seconds. So many of the latest dead letters stay, with their steps.
+        """
+
+    async def share_waits(self, worker: str, waits: Sequence[Wait], seconds: float) -> list[Wait]:
+        """Replace a worker's waits with these, which lapse after so long, and give those of all workers."""
+
+    # Types and subscriptions. A pattern is a topic type, or a prefix of one followed by `*`.
+
+    def is_declared(self, agent_type: str) -> Future[bool]: ...
+
+    async def declare(self, agent_types: Sequence[str], subscriptions: Sequence[tuple[str, str]]) -> None: ...
+
+    async def unsubscribe(self, pattern: str, agent_type: str) -> None: ...
+
+    async def subscribers(self, topic_type: str, max_age: float) -> list[tuple[str, str]]:
+        """The pattern and agent type of each subscription that matches, as of at most so long ago."""

@@ -1,0 +1,76 @@
+"""Deleting addresses with all that they hold, and taking them from their holders."""
+
+from collections.abc import Mapping
+
+from greenroom.runtime.durable._internal import CONVERSATION, new_id
+
+from ._database import Database, Statement
+from ._looks import saved_key
+from ._upgrades import VERSION
+
+_DOOMED = "SELECT actor FROM greenroom_durable_actors WHERE holder = $1"
+_JOURNALS = f"SELECT substr(actor, 2) FROM ({_DOOMED}) AS doomed WHERE actor LIKE '{CONVERSATION}%'"
+_OWN = [
+    *(
+        f"greenroom_{table} WHERE actor IN ({_DOOMED})"
+        for table in ("durable_states", "durable_records", "durable_mail")
+    ),
+]
+_OF_CONVERSATIONS = [
+    f"greenroom_admissions WHERE actor IN ({_DOOMED})",
+    f"greenroom_rows WHERE id IN ({_JOURNALS})",
+    f"greenroom_journals WHERE id IN ({_JOURNALS})",
+]
+_SENT = [
+    f"greenroom_durable_mail WHERE sender IN ({_DOOMED})",
+    f"greenroom_durable_records WHERE part = 'blob' AND sender IN ({_DOOMED})",
+    f"""greenroom_durable_records WHERE (actor, letter) IN (
+        SELECT actor, letter FROM greenroom_durable_records WHERE part = 'dead' AND sender IN ({_DOOMED}))""",
+]
+
+
+async def erase(database: Database, epochs: Mapping[str, int | None], *, sent: bool) -> list[str]:
+    """Gives the addresses that were still in their epochs. One with none is taken from whoever holds it.
+
+    They are first marked with a holder that no worker is, which is the fence for the deletes that follow.
+    """
+    mark, statements = new_id(), []
+    for address in (address for address, epoch in epochs.items() if epoch is None):
+        statements += seizure(address, mark)
+    if fenced := [(address, str(epoch)) for address, epoch in epochs.items() if epoch is not None]:
+        found = database.lookup("greenroom_durable_actors", "found", "t.actor = wanted.actor")
+        claim = f"""
+            UPDATE greenroom_durable_actors SET holder = $3
+            WHERE actor IN (SELECT found.actor FROM wanted {found})
+            AND (actor, CAST(epoch AS TEXT)) IN (SELECT actor, epoch FROM wanted)
+        """
+        statements.append((*database.with_rows("actor, epoch", fenced, claim), mark))
+    has_journals = any(address.startswith(CONVERSATION) for address in epochs)
+    statements += [
+        (f"DELETE FROM {rows}", mark) for rows in _OWN + _OF_CONVERSATIONS * has_journals + _SENT * sent
+    ]
+    for address in epochs:
+        if (key := saved_key(address)) is not None:
+            statements.append(
+                (f"DELETE FROM greenroom_actors WHERE key = $2 AND $3 IN ({_DOOMED})", mark, key, address)
+            )
+    erased = await database.write(
+        *statements, ("DELETE FROM greenroom_durable_actors WHERE holder = $1 RETURNING actor", mark)
+    )
+    await database.scrub()
+    return [address for [address] in erased]
+
+
+def seizure(address: str, holder: str | None) -> list[Statement]:
+    """End an address's lease, and have its worker notice."""
+    warn = """
+        UPDATE greenroom_workers SET doubts = doubts + 1
+        WHERE id = (SELECT holder FROM greenroom_durable_actors WHERE actor = $1)
+    """
+    take = f"""
+        INSERT INTO greenroom_durable_actors (actor, epoch, commits, store_version, holder)
+        VALUES ($1, 0, 0, {VERSION}, $2)
+        ON CONFLICT (actor) DO UPDATE
+        SET epoch = greenroom_durable_actors.epoch + 1, holder = $2, crashed = true
+    """
+    return [(warn, address), (take, address, holder)]

@@ -1,0 +1,268 @@
+"""The engine's tables, as far as they need no lease. `Storage` gives the contract of each method."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from time import monotonic
+from weakref import WeakSet
+
+from greenroom.runtime._internal import Future
+from greenroom.runtime.durable._internal import (
+    URGENT,
+    Due,
+    Letter,
+    Look,
+    Mail,
+    MessageHistory,
+    StepHost,
+    Wait,
+)
+
+from ..legacy._handler import handler_steps
+from ..steps._handler import HandlerSteps
+from . import _looks
+from ._actor_states import StoredState
+from ._database import Database, Rows, Statement
+from ._leases import StoredWorker
+from ._looks import Wanted
+from ._upgrades import VERSION
+
+_PRUNE_LETTERS = 2_000
+_MOST_TOPICS = 10_000  # whose subscribers are remembered
+_DEAD = "FROM greenroom_durable_records WHERE part = 'dead'"
+_EXPIRED = "written < $1 AND actor >= $2 AND actor < $3"
+_PRUNE = f"""
+    DELETE FROM greenroom_durable_records WHERE (actor, letter) IN (
+        SELECT actor, letter FROM greenroom_durable_records AS old WHERE {_EXPIRED}
+        AND NOT EXISTS (
+            SELECT 1 FROM greenroom_durable_records AS new
+            WHERE new.actor = old.actor AND new.letter = old.letter AND new.written >= $1)
+        AND NOT EXISTS (
+            SELECT 1 FROM greenroom_durable_mail AS mail
+            WHERE mail.actor = old.actor AND mail.name >= old.letter AND mail.name < old.letter || '~')
+        AND (actor, letter) NOT IN (SELECT actor, letter {_DEAD} ORDER BY written DESC LIMIT $4)
+        LIMIT {_PRUNE_LETTERS}
+    ) RETURNING 1
+"""
+MAIL_FIELDS = "actor, name, letter, due, started, sender, data, type"
+
+
+class DatabaseStorage:
+    def __init__(self, database: Database, grace_period: float) -> None:
+        self._database, self._grace_period, self.channel = database, grace_period, database.channel
+        self._looks = database.reader(partial(_looks.statement, database), _looks.results)
+        self._mail_checks = database.reader(self._find_mail, _are_among)
+        self._subscriber_reads = database.reader(self._find_subscribers, _subscribers_of)
+        self._subscribers: dict[str, tuple[float, list[tuple[str, str]]]] = {}
+        self._declared: dict[str, Future[bool]] = {}
+        self.workers = WeakSet[StoredWorker]()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._database.is_closed
+
+    def worker(self, lease_seconds: float) -> StoredWorker:
+        self.workers.add(
+            worker := StoredWorker(self._database, self._looks, lease_seconds, self._grace_period)
+        )
+        return worker
+
+    def steps(self, host: StepHost) -> HandlerSteps:
+        return handler_steps(host)
+
+    async def state(self, address: str) -> bytes | None:
+        database, key = self._database, _looks.saved_key(address)
+        query = "SELECT -1, data, 1 FROM greenroom_actors WHERE key = $1 AND $2 <> ''"
+        if await database.version() > 1:
+            query = """
+                SELECT -1, data, store_version FROM greenroom_actors WHERE key = $1
+                UNION ALL SELECT position, data, store_version FROM greenroom_durable_states WHERE actor = $2
+            """
+        found = _looks.Found()
+        found.states = [(row[0], row[1], row[2]) for row in await database.fetch(query, key, address)]
+        return found.state(address)[0].data
+
+    async def states(self) -> dict[str, bytes]:
+        rows: dict[str, list[bytes]] = {}
+        query = "SELECT actor, data FROM greenroom_durable_states WHERE actor > '$' ORDER BY actor, position"
+        for address, data in await self._database.fetch(query):
+            rows.setdefault(address, []).append(data)
+        return {address: StoredState(found).data or b"" for address, found in rows.items()}
+
+    # Mail
+
+    async def mail(self, address: str, limit: int, *, timers: bool) -> list[Mail]:
+        query = f"""
+            SELECT {MAIL_FIELDS} FROM greenroom_durable_mail
+            WHERE actor = $1 AND name {"" if timers else "NOT"} LIKE '%:%' ORDER BY due, number LIMIT $2
+        """
+        return [Mail._make(row) for row in await self._database.fetch(query, address, limit)]
+
+    async def next_due(self, types: Sequence[str]) -> dict[str, float]:
+        if await self._database.version() < 2:
+            return {}
+        query = """
+            SELECT type, (SELECT min(due) FROM greenroom_durable_mail AS mail WHERE mail.type = wanted.type)
+            FROM wanted
+        """
+        found = await self._fetch_for("type", [[type] for type in types], query)
+        return {type: due for type, due in found if due is not None}
+
+    async def due(self, type: str, until: float, after: tuple[float, int], limit: int) -> list[Due]:
+        if await self._database.version() < VERSION:
+            await self._database.write(("SELECT 1",))  # which upgrades it, as taking its mail would
+        query = """
+            SELECT actor, name, due, number, (
+                SELECT id FROM greenroom_workers
+                WHERE id = (SELECT holder FROM greenroom_durable_actors AS t WHERE t.actor = mail.actor))
+            FROM greenroom_durable_mail AS mail
+            WHERE type = $1 AND due <= $2 AND (due, number) > ($3, $4) ORDER BY due, number LIMIT $5
+        """
+        return [Due._make(row) for row in await self._database.fetch(query, type, until, *after, limit)]
+
+    def has_mail(self, address: str, name: str, letter: str) -> Future[bool]:
+        return self._mail_checks.add((address, name, letter))
+
+    def _find_mail(self, wanted: list[tuple[str, str, str]]) -> Statement:
+        mail = self._database.lookup(
+            "greenroom_durable_mail", "found", "t.actor = wanted.actor AND t.name = wanted.name"
+        )
+        query = f"SELECT found.actor, found.name, found.letter FROM wanted {mail}"
+        return self._database.with_rows("actor, name, letter", wanted, query)
+
+    # Records
+
+    async def read(self, parts: Sequence[tuple[str, str, str]]) -> dict[tuple[str, str, str], bytes]:
+        where = "t.actor = wanted.actor AND t.letter = wanted.letter AND t.part = wanted.part"
+        records = self._database.lookup("greenroom_durable_records", "found", where)
+        query = f"SELECT found.actor, found.letter, found.part, data FROM wanted {records}"
+        found = await self._fetch_for("actor, letter, part", parts, query)
+        return {(address, letter, part): data for address, letter, part, data in found}
+
+    async def put(self, address: str, letter: str, part: str, data: bytes) -> bytes:
+        query = f"""
+            INSERT INTO greenroom_durable_records VALUES ($1, $2, $3, $4, NULL, $5, {VERSION})
+            ON CONFLICT (actor, letter, part) DO UPDATE SET written = excluded.written RETURNING data
+        """
+        return bytes((await self._database.write((query, address, letter, part, data, time.time())))[0][0])
+
+    async def dead_letters(self, limit: int, address: str | None = None) -> list[tuple[str, float, bytes]]:
+        query = (
+            f"SELECT letter, written, data {_DEAD} AND (actor = $2 OR $2 = '') ORDER BY written DESC LIMIT $1"
+        )
+        return [
+            (row[0], row[1], row[2])
+            for row in reversed(await self._database.fetch(query, limit, address or ""))
+        ]
+
+    async def prune(self, prefixes: Sequence[str], retention: float, dead_letters: int) -> None:
+        database = self._database
+        # A half-handled letter may send its requests again, and their receipts must be there then.
+        [[oldest]] = await database.fetch("SELECT min(written) FROM greenroom_durable_mail WHERE started")
+        cutoff = min(time.time(), oldest or time.time()) - retention
+        for prefix in prefixes:
+            expired = cutoff, prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)
+            if await database.fetch(
+                f"SELECT 1 FROM greenroom_durable_records WHERE {_EXPIRED} LIMIT 1", *expired
+            ):
+                while len(await database.write_once((_PRUNE, *expired, dead_letters))) >= _PRUNE_LETTERS:
+                    pass
+
+    async def share_waits(self, worker: str, waits: Sequence[Wait], seconds: float) -> list[Wait]:
+        database, now = self._database, self._database.NOW
+        statements = [(f"DELETE FROM greenroom_waits WHERE worker = $1 OR expires < {now} - 60", worker)]
+        if rows := [
+            (worker, each.address, each.name, repr(each.since), " ".join(each.blocks)) for each in waits
+        ]:
+            add = f"""
+                INSERT INTO greenroom_waits
+                SELECT worker, actor, name, CAST(since AS DOUBLE PRECISION), blocks, {now} + {seconds}
+                FROM wanted
+            """
+            statements.append(database.with_rows("worker, actor, name, since, blocks", rows, add))
+        live = f"SELECT actor, name, since, blocks FROM greenroom_waits WHERE expires > {now}"
+        return [
+            Wait(row[0], row[1], row[2], row[3].split())
+            for row in await database.write_once(*statements, (live,))
+        ]
+
+    # Types and subscriptions
+
+    def is_declared(self, agent_type: str) -> Future[bool]:
+        async def read() -> bool:
+            query = "SELECT 1 FROM greenroom_types WHERE type = $1"
+            if await database.version() == VERSION and await database.fetch(query, agent_type):
+                self._declared[agent_type] = reading  # for good, since no type is ever removed
+            return agent_type in self._declared
+
+        database = self._database
+        reading: Future[bool] = self._declared.get(agent_type) or database.patiently(read)
+        return reading
+
+    async def declare(self, agent_types: Sequence[str], subscriptions: Sequence[tuple[str, str]]) -> None:
+        add_type = "INSERT INTO greenroom_types VALUES ($1) ON CONFLICT DO NOTHING"
+        subscribe = f"INSERT INTO greenroom_subscriptions VALUES ($1, $2, {VERSION}) ON CONFLICT DO NOTHING"
+        await self._database.write(
+            *((add_type, type) for type in agent_types), *((subscribe, *each) for each in subscriptions)
+        )
+        self._subscribers.clear()
+
+    async def unsubscribe(self, pattern: str, agent_type: str) -> None:
+        query = "DELETE FROM greenroom_subscriptions WHERE pattern = $1 AND agent_type = $2"
+        await self._database.write((query, pattern, agent_type))
+        self._subscribers.clear()
+
+    async def subscribers(self, topic_type: str, max_age: float) -> list[tuple[str, str]]:
+        now, known = monotonic(), self._subscribers.get(topic_type)
+        if known and now < known[0] + max_age:
+            return known[1]
+        is_current = await self._database.version() == VERSION
+        found: list[tuple[str, str]] = (
+            await self._subscriber_reads.add(topic_type).get() if is_current else []
+        )
+        if len(self._subscribers) >= _MOST_TOPICS:
+            self._subscribers.clear()
+        self._subscribers[topic_type] = now, found
+        return found
+
+    def _find_subscribers(self, topic_types: list[str]) -> Statement:
+        patterns = [[pattern] for pattern in {each for type in topic_types for each in _patterns_of(type)}]
+        subscriptions = self._database.lookup(
+            "greenroom_subscriptions", "found", "t.pattern = wanted.pattern"
+        )
+        query = f"SELECT found.pattern, agent_type FROM wanted {subscriptions}"
+        return self._database.with_rows("pattern", patterns, query)
+
+    # For a cluster as it starts
+
+    async def prepare_for_cluster(self) -> None:
+        await self._database.prepare_for_cluster()
+
+    async def may_have_old_mail(self) -> bool:
+        return bool(await self._database.fetch("SELECT 1 FROM greenroom_store WHERE may_have_old_mail"))
+
+    async def forget_old_mail(self) -> None:
+        await self._database.write(("UPDATE greenroom_store SET may_have_old_mail = false",))
+
+    async def is_half_handled(self, letter: Letter) -> bool:
+        found = await self._looks.add(Wanted(letter.to, Look(URGENT, letters=[letter.id]))).get()
+        parts = found.histories.get(letter.id)
+        return bool(parts) and not MessageHistory(parts).settled(letter)
+
+    async def _fetch_for(self, columns: str, rows: Sequence[Sequence[str | None]], query: str) -> Rows:
+        return await self._database.fetch(*self._database.with_rows(columns, rows, query)) if rows else []
+
+
+def _are_among(wanted: list[tuple[str, str, str]], rows: Rows) -> list[bool]:
+    found = set(map(tuple, rows))
+    return [each in found for each in wanted]
+
+
+def _patterns_of(topic_type: str) -> list[str]:
+    return [topic_type, *(f"{topic_type[:length]}*" for length in range(len(topic_type) + 1))]
+
+
+def _subscribers_of(topic_types: list[str], rows: Rows) -> list[list[tuple[str, str]]]:
+    found = sorted((pattern, type) for pattern, type in rows)
+    matches = {type: set(_patterns_of(type)) for type in set(topic_types)}
+    return [[each for each in found if each[0] in matches[type]] for type in topic_types]

@@ -1,0 +1,228 @@
+"""Order, fairness and cost in the engine, and what it asks of its database."""
+
+import asyncio
+import sqlite3
+import time
+from contextlib import closing
+
+import anyio
+import pytest
+
+from greenroom.runtime import AgentId, LocalRuntime, TopicId, TypeSubscription, UnknownRecipientError
+from greenroom.state import open_store, step
+from support.actors import NEWS, start, until
+from support.cluster import A, B, Diary, action, eventually, where, write
+from support.setups import SETUPS, entries
+from support.stores import execute, round_trips
+
+local = pytest.mark.parametrize("setup_and_backend", SETUPS[:3], ids="-".join)
+on_sqlite = pytest.mark.parametrize("setup_and_backend", SETUPS[:1], ids="-".join)
+on_postgres = pytest.mark.parametrize("setup_and_backend", SETUPS[2:3], ids="-".join)
+
+
+# Order and fairness
+
+
+async def test_a_timer_that_is_due_goes_ahead_of_all_later_mail(setup):
+    release, held = anyio.Event(), anyio.Event()
+
+    @action
+    async def hold(self, ctx):
+        held.set()
+        await release.wait()
+
+    runtime = await setup.join(subscribers="a")
+    await runtime.publish_message(hold(), NEWS)
+    await held.wait()
+    for number in range(200):
+        if number == 100:
+            await runtime.schedule("now", write("timer"), A, after=0)
+        await runtime.publish_message(write(number), NEWS)
+    release.set()
+    assert await entries(runtime, A) == [*range(100), "timer", *range(100, 200)]
+
+
+@on_sqlite
+async def test_a_backlog_of_slow_actors_is_taken_in_part_and_holds_up_no_other_type(setup):
+    release, waiting = anyio.Event(), []
+
+    @action
+    async def linger(self, ctx):
+        waiting.append(self.id)
+        await release.wait()
+
+    client = await setup.join("")
+    ids = [AgentId("a", str(number)) for number in range(2_000)]
+    await asyncio.gather(*(client.schedule("now", linger(), id, after=0) for id in ids))
+    runtime = await setup.join()
+    await until(lambda: len(waiting) >= 1_000)
+    await client.schedule("now", write("on time"), B, after=0)
+    await setup.comes_to_hold(B, ["on time"])
+    assert len(waiting) <= 1_500
+    release.set()
+    await runtime.stop_when_idle()
+    assert sorted(waiting, key=str) == sorted(ids, key=str)
+
+
+@local
+async def test_retention_touches_only_a_runtimes_own_types(setup):
+    patient, hasty = await setup.join("a"), await setup.join("b", retention=0)
+    await patient.send_message(write(1), A, message_id="7")
+    await hasty.send_message(write(1), B, message_id="7")
+
+    async def has_forgotten():
+        return not (await setup.store.actors.read(B)).messages
+
+    await eventually(has_forgotten)
+    assert await patient.send_message(write(1), A, message_id="7") == [1]
+
+
+# Any process reaches a durable actor
+
+
+async def test_a_process_with_none_of_the_code_asks_and_publishes(setup):
+    client = await setup.join("")
+    with pytest.raises(UnknownRecipientError):
+        await client.send_message(write(), A)
+    worker = await setup.join("a", "worker")
+    await worker.add_subscription(subscription := TypeSubscription("news", "a"))
+    await client.publish_message(write(1), NEWS)
+    await worker.remove_subscription(subscription.id)
+    await client.publish_message(write("unheard"), NEWS)
+    assert await client.send_message(write(2), A) == [1, 2]
+    assert await client.send_message(where(), A) == "worker"
+
+
+@local
+async def test_mail_is_stored_for_a_factory_whose_class_is_not_given(setup):
+    first = LocalRuntime(store=setup.store)
+    await first.register_factory("a", lambda: Diary())
+    await first.add_subscription(TypeSubscription("news", "a"))
+    await first.publish_message(write(5), NEWS)
+    await first.close()
+    async with LocalRuntime(store=setup.store) as runtime:
+        await runtime.register_factory("a", lambda: Diary())
+        await setup.comes_to_hold(A, [5])
+
+
+async def test_a_durable_class_needs_a_store(anyio_backend):
+    with pytest.raises(ValueError, match=r"'a' is durable, and the runtime has no store"):
+        await Diary.register(LocalRuntime(), "a", Diary)
+
+
+async def test_a_request_whose_actor_is_deleted_under_it_ends(setup):
+    await (await setup.join("a")).close()
+    client = await setup.join("")
+    async with anyio.create_task_group() as group:
+        outcome = start(group, client.send_message(write(1), A))
+        while not (await setup.store.actors.read(A)).mail:
+            await anyio.sleep(0.005)
+        await setup.store.actors.delete(A)
+    assert "left its inbox unhandled" in str(outcome[0])
+
+
+async def test_a_state_that_old_code_cannot_load_is_left_to_new_code(setup):
+    class Old(Diary):
+        async def load_state(self, state):
+            raise KeyError("a field that this code lacks")
+
+    first = await setup.join("a")
+    await first.send_message(write(1), A)
+    await first.close()
+    old, new = await setup.join("a", "old", cls=Old), await setup.join("a", "new")
+    await new.advance_clock(0)  # by when it has told the others which types it runs
+    assert await old.send_message(where(), A) == "new"
+    await new.close()
+    with pytest.raises(KeyError, match="lacks"):
+        await old.send_message(where(), A)
+
+
+# Cost
+
+
+@action
+async def pay(self, ctx):
+    self.entries.append(await step("pay", str, "paid"))
+
+
+@local
+async def test_a_message_with_a_step_takes_one_read_and_three_commits(setup):
+    runtime = await setup.join("a")
+    await runtime.send_message(pay(), A)
+    with round_trips(setup.store) as counted:
+        for _ in range(20):
+            await runtime.send_message(pay(), A)
+    assert counted.commits == 3 * 20
+    assert counted.others <= 20 + counted.allowance
+
+
+@local
+async def test_many_callers_of_one_actor_share_commits(setup):
+    runtime = await setup.join("a")
+    await runtime.send_message(write(), A)
+    with round_trips(setup.store) as counted:
+        async with anyio.create_task_group() as group:
+            replies = [start(group, runtime.send_message(write(number), A)) for number in range(100)]
+    assert sorted(len(reply) for [reply] in replies) == list(range(1, 101))
+    assert counted.commits <= 25
+
+
+# Databases
+
+
+@on_postgres
+async def test_a_commit_does_not_land_on_a_gap(setup):
+    """As after a failover to a replica that lacks the last commit."""
+
+    @action
+    async def fall_back(self, ctx):
+        if not self.worker:
+            self.worker = "has fallen back"
+            rows = "UPDATE greenroom_durable_actors SET commits = commits - 1"
+            await execute(setup.location, f"{rows} WHERE actor = 'a.1' AND commits > 0")
+        self.entries.append("on the gap")
+
+    runtime = await setup.join("a")
+    await runtime.send_message(write(1), A)
+    with pytest.raises(Exception, match="a/1 was taken over"):
+        await runtime.send_message(fall_back(), A)
+    assert await entries(runtime, A) == [1]
+
+
+@on_postgres
+async def test_mail_works_in_a_database_that_publishes_all_its_tables(setup):
+    await execute(setup.location, "CREATE PUBLICATION everything FOR ALL TABLES")
+    try:
+        runtime = await setup.join("a")
+        await runtime.schedule("tick", pay(), A, after=0)
+        await runtime.publish_message(write(1), TopicId("a:", "1"))
+        await setup.comes_to_hold(A, ["paid", 1])
+        await runtime.delete_actor(A)
+    finally:
+        await execute(setup.location, "DROP PUBLICATION everything")
+
+
+@on_sqlite
+async def test_a_backup_of_sqlite_goes_back_to_wal_mode_and_holds_no_lease(setup, tmp_path):
+    await (await setup.join("a")).send_message(write(1), A)
+    with closing(sqlite3.connect(setup.location)) as live:
+        live.execute("VACUUM INTO ?", [backup := str(tmp_path / "backup.db")])
+    async with open_store(backup) as restored:
+        runtime = await setup.join("a", store=restored)
+        assert await runtime.send_message(write(2), A) == [1, 2]
+        await runtime.close()
+    assert await execute(backup, "PRAGMA journal_mode") == [("wal",)]
+
+
+@pytest.mark.parametrize("setup_and_backend", SETUPS[3:], ids="-".join)
+async def test_a_worker_that_is_only_busy_keeps_its_actors(setup):
+    async def is_expired():
+        now = "extract(epoch FROM now())"
+        return await execute(setup.location, f"SELECT 1 FROM greenroom_workers WHERE expires < {now}")
+
+    @action
+    async def compute(self, ctx):
+        time.sleep(3)  # it is the work, and no wait for anything
+        return await asyncio.to_thread(asyncio.run, is_expired())
+
+    assert await (await setup.join("a", lease=2)).send_message(compute(), A) == []
