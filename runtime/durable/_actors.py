@@ -271,6 +271,11 @@ class ActorDriver(Driver):
                 self._early_calls.remove(call)
                 self._enqueue(call)
 
+    def cut_off_if_interrupted(self) -> None:
+        """A call has come back. A try that can't commit can't answer it, and may be waiting for its sender."""
+        if self.attempt and self.attempt.interruption:
+            self.start_over(LeaseLost())
+
     def _way_out(self, call: Delivery) -> WayOut | None:
         attempt = self.attempt
         return attempt.requests.get(call.letter.reenters or "") if attempt and attempt.is_open else None

@@ -167,11 +167,13 @@ class Engine:
         driver.is_elsewhere = False
         driver.wake(sent_for=sent_for)
 
-    async def wake_for(self, type: str, address: str, name: str) -> bool:
+    async def wake_for(self, type: str, address: str, name: str, due: float) -> bool:
         """For the poll. Says whether this mail was news."""
         if type in self._tokens and not self.hosts(type):
             await self.learn_class(id_at(address))
         driver = self.drivers.get(address)
+        if due == URGENT and isinstance(driver, ActorDriver):
+            driver.cut_off_if_interrupted()
         if driver and (driver.is_looking or driver.is_left_to_others or driver.has_mail(name)):
             return False
         self.wake(type, address)

@@ -1,0 +1,55 @@
+"""What a worker does with an actor that it has lost, can't commit to, or may not run."""
+
+import anyio
+import pytest
+
+from greenroom.runtime import (
+    ActorStoppedError,
+    LocalRuntime,
+    RuntimeStoppedError,
+    Stop,
+    try_get_known_serializers_for_type,
+)
+from greenroom.state import StoreError, open_store, step
+from support.actors import NEWS, start, until
+from support.cluster import A, B, Diary, Do, action, eventually, write
+from support.setups import SETUPS, entries
+from support.stores import Outage
+
+local = pytest.mark.parametrize("setup_and_backend", SETUPS[:3], ids="-".join)
+
+
+async def test_a_call_that_comes_back_to_a_try_that_an_outage_ended_is_answered(setup):
+    asked, go = anyio.Event(), anyio.Event()
+
+    @action
+    async def call_back(self, ctx):
+        asked.set()
+        await go.wait()
+        await self.send_message(write("back"), A)
+
+    async def break_off():
+        await asked.wait()
+        outage.is_on = not go.is_set()
+
+    async def fail_a_commit():
+        try:
+            await step("break off", break_off)
+        except StoreError:
+            outage.is_on = False
+            go.set()
+            await anyio.sleep_forever()
+
+    @action
+    async def ask(self, ctx):
+        async with anyio.create_task_group() as group:
+            group.start_soon(fail_a_commit)
+            await self.send_message(call_back(), B)
+        self.entries.append("done")
+
+    async with open_store(setup.location, outage_timeout=0) as store:
+        outage = Outage(store)
+        runtime, _ = await setup.join("a", store=store, subscribers="a"), await setup.join("b")
+        await runtime.publish_message(ask(), NEWS)
+        await setup.comes_to_hold(A, ["back", "done"])
+        await runtime.close()
