@@ -491,7 +491,9 @@ class ActorDriver(Driver):
             return self._put_back(delivery)  # if the commit was stored after all, its receipt will say so
         if error is not None:
             return self._close(delivery, error=error)
-        delivery.history.parts |= {part: data for (_, part), (data, _) in commit.parts.items()}
+        for (id, part), (data, _) in commit.parts.items():
+            history = delivery.history if id == letter.id else self._histories.setdefault(id, MessageHistory())
+            history.parts[part] = data
         if isinstance(outcome, Replied):
             for action in outcome.outbox.actions:
                 action()

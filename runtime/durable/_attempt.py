@@ -38,7 +38,7 @@ from ._crashes import Crashes
 from ._history import MessageHistory
 from ._letters import Letter, derived_id, dump_letters, load_letters, new_id, text_of
 from ._mail import Stored, timer_change
-from ._records import CANCELLED, encode_error
+from ._records import CANCELLED, Receipt, encode_error
 from ._storage import MailChange
 
 if TYPE_CHECKING:
@@ -52,20 +52,23 @@ _numbers = count()
 class Outbox:
     """What leaves with a commit."""
 
-    __slots__ = ("actions", "letters", "timers")
+    __slots__ = ("actions", "calls", "letters", "timers")
 
     def __init__(self) -> None:
         self.letters: dict[str, Letter] = {}
         self.timers: dict[tuple[str, str], MailChange] = {}
+        self.calls: dict[str, Receipt] = {}
+        """By letter, of the calls that came back. A worker that was taken for dead may send one again."""
         self.actions: list[Callable[[], object]] = []
         """What happens in this process only, just after the commit."""
 
     def __bool__(self) -> bool:
-        return bool(self.letters or self.timers or self.actions)
+        return bool(self.letters or self.timers or self.calls or self.actions)
 
     def extend(self, other: Outbox) -> None:
         self.letters |= other.letters
         self.timers |= other.timers
+        self.calls |= other.calls
         self.actions += other.actions
 
 
@@ -267,6 +270,8 @@ class Handler:
         self.outbox = Outbox()
         async with undone_on_failure(self.attempt.agent):
             outcome = encode_value(self._engine.codec, await self.run(message))
+        if self.letter.message_id or self.letter.format == 1:
+            self.outbox.calls[self.letter.id] = Receipt.of(self.letter, outcome)
         outer.extend(self.outbox)
         return outcome
 

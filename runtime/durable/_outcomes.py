@@ -59,6 +59,8 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float) -> Commit:
             commit.state = state
             if delivery.needs_receipt:
                 parts |= history.success(Receipt.of(letter, reply))
+            for id, call in outbox.calls.items():
+                commit.record(id, history.success(call))
             _remove(commit, delivery, now)
             for change in *outbox.timers.values(), *map(waiting, outbox.letters.values()):
                 commit.change(change)

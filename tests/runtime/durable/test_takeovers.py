@@ -53,3 +53,20 @@ async def test_a_call_that_comes_back_to_a_try_that_an_outage_ended_is_answered(
         await runtime.publish_message(ask(), NEWS)
         await setup.comes_to_hold(A, ["back", "done"])
         await runtime.close()
+
+
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+async def test_a_call_that_came_back_is_known_when_it_comes_again(setup, is_elsewhere):
+    @action
+    async def call_back(self, ctx):
+        await self.send_message(write("back"), A, message_id="7")
+
+    @action
+    async def ask(self, ctx):
+        await self.send_message(call_back(), B)
+
+    runtime = await setup.join("a" if is_elsewhere else "ab")
+    await setup.join("b" * is_elsewhere)
+    await runtime.send_message(ask(), A)
+    assert await runtime.send_message(write("back"), A, message_id="7") == ["back"]
+    assert await entries(runtime, A) == ["back"]
