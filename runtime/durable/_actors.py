@@ -95,6 +95,10 @@ class ActorDriver(Driver):
         if engine.phase >= Phase.STOPPED:
             self._fail(self._take_arrivals(), engine.stopped())
             return None
+        if self.lease and isinstance(self.lease.fault, LeaseLost) and not self._arrivals:
+            self.release()  # to acquire it with no need would bring back the address of a deleted actor
+            engine.poller.look_soon()
+            return None
         if not self.may_look:
             self._post(self._take_arrivals())
             if not (self.lease and self.attempt):  # which may be sent a call or a cancel

@@ -333,7 +333,9 @@ class Requests:
         for awaited in handled:
             history = MessageHistory({key[2]: found[key] for key in keys(awaited.letter) if key in found})
             receipt = history.settled(awaited.letter)
-            awaited.reply.end(receipt.outcome if receipt else GONE)
+            # Only a delete removes a delete.
+            gone = encode_value(self._engine.codec, None) if awaited.letter.verb == "delete" else GONE
+            awaited.reply.end(receipt.outcome if receipt else gone)
 
     async def _end_cycles(self, nested: list[_Awaited]) -> None:
         """The youngest wait of a cycle ends. It must see the cycle twice, as others' news may be stale."""

@@ -70,3 +70,19 @@ async def test_a_call_that_came_back_is_known_when_it_comes_again(setup, is_else
     await runtime.send_message(ask(), A)
     assert await runtime.send_message(write("back"), A, message_id="7") == ["back"]
     assert await entries(runtime, A) == ["back"]
+
+
+async def test_a_deleted_actor_stays_unlisted(setup):
+    runtime = await setup.join()
+    await entries(runtime, A)
+    await runtime.delete_actor(A)
+    await entries(runtime, B)
+    assert [each.id for each in await setup.store.actors.summaries()] == [B]
+
+
+async def test_two_deletes_from_another_worker_both_succeed(setup):
+    holder, other = await setup.join(), await setup.join()
+    await entries(holder, A)
+    async with anyio.create_task_group() as group:
+        for _ in range(2):
+            group.start_soon(other.delete_actor, A)
