@@ -1,7 +1,7 @@
 """The caller's side of a request: sending it, waiting for its reply, and giving it up.
 
 A request for an actor that another worker holds is mail, and its reply is its receipt. A hint usually brings
-the reply first. Each poll looks in the store for those that are overdue, and for cycles among them.
+the reply first. Each poll looks in the store for those whose hints were lost, and for cycles among them.
 """
 
 from __future__ import annotations
@@ -55,7 +55,6 @@ class _Awaited:
     caller: Envelope[Actor] | None = None
     since: float = field(default_factory=time.time)
     is_posted: bool = False
-    is_overdue: bool = False
     cycle: list[str] | None = None
 
 
@@ -315,13 +314,10 @@ class Requests:
 
     async def chase(self) -> None:
         everything = [each for alike in self.awaited.values() for each in alike if each.is_posted]
-        overdue = [each for each in everything if each.is_overdue]
-        for awaited in everything:
-            awaited.is_overdue = True
         has_mail = self._engine.storage.has_mail
-        looks = [has_mail(each.letter.to, each.letter.name, each.letter.id) for each in overdue]
+        looks = [has_mail(each.letter.to, each.letter.name, each.letter.id) for each in everything]
         await self._read_replies(
-            [each for each, look in zip(overdue, looks, strict=True) if not await look.get()]
+            [each for each, look in zip(everything, looks, strict=True) if not await look.get()]
         )
         await self._end_cycles([each for each in everything if each.caller and not each.reply.is_done])
 
