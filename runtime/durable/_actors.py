@@ -204,7 +204,7 @@ class ActorDriver(Driver):
         """It has done nothing. Stored mail will be read again, and a request goes round once more."""
         delivery.envelope = None
         if not delivery.stored:
-            delivery.is_decided = delivery.is_repeat = False
+            delivery.is_decided = delivery.is_repeat = delivery.is_started = False
             delivery.failure = None
             self._arrivals.append(delivery)
             self._arrivals.sort(key=_NUMBER)
@@ -445,9 +445,12 @@ class ActorDriver(Driver):
     # Commits
 
     def _flush(self, lease: Lease, delivery: Delivery) -> Future[None]:
-        if delivery.history.unsaved:
-            return lease.commit(progress_of(delivery, self.engine.clock.now()))
-        return lease.flushed()
+        if not delivery.history.unsaved:
+            return lease.flushed()
+        was_started = delivery.is_started
+        committing = lease.commit(progress_of(delivery, self.engine.clock.now()))
+        delivery.start = delivery.start if was_started else committing
+        return committing
 
     async def _conclude(
         self, lease: Lease, envelope: Envelope[Actor], delivery: Delivery, outcome: Outcome
@@ -491,7 +494,7 @@ class ActorDriver(Driver):
             and outcome.outbox
         ):
             return None
-        if isinstance(error, LeaseLost) and delivery.needs_receipt and not delivery.is_started:
+        if isinstance(error, LeaseLost) and delivery.needs_receipt and not delivery.is_in_inbox:
             return self._put_back(delivery)  # if the commit was stored after all, its receipt will say so
         if error is not None:
             return self._close(delivery, error=error)
@@ -516,7 +519,7 @@ class ActorDriver(Driver):
             await self._flush(lease, delivery).settled()
         elif isinstance(error, Exception) and not isinstance(error, LeaseLost | RuntimeStoppedError):
             logger.warning("A message to %s was cut off: %s", self.id, error)
-        if isinstance(error, LeaseLost) and not delivery.is_started:
+        if isinstance(error, LeaseLost) and not delivery.is_in_inbox:
             self._put_back(delivery)
         else:
             self._close(delivery, error=error)

@@ -126,6 +126,8 @@ class Delivery:
     failure: BaseException | None = None
     is_started = False
     """Whether it is in the inbox as half handled."""
+    start: Future[None] | None = None
+    """The commit that put it there, if this worker made it."""
     is_suspect = False
     """Whether the actor's last holder may have died of it."""
     is_repeat = False
@@ -146,6 +148,11 @@ class Delivery:
         """Under which it is in the inbox once it has started."""
         self.names: tuple[str, ...] = (self.name,)
         self.ended = Future[bytes]()
+
+    @property
+    def is_in_inbox(self) -> bool:
+        """For certain, as half handled. If not, none of its effects has begun."""
+        return self.is_started and (self.start is None or (self.start.is_done and not self.start.error))
 
     @classmethod
     def of(cls, stored: Stored) -> Self:

@@ -86,3 +86,18 @@ async def test_two_deletes_from_another_worker_both_succeed(setup):
     async with anyio.create_task_group() as group:
         for _ in range(2):
             group.start_soon(other.delete_actor, A)
+
+
+async def test_a_request_whose_lease_ends_before_its_first_step_goes_round_again(setup):
+    paid, is_deleted = [], anyio.Event()
+
+    @action
+    async def pay(self, ctx):
+        if not is_deleted.is_set():
+            await setup.store.actors.delete(A)  # which ends the lease, as a freeze would
+            is_deleted.set()
+        await step("pay", lambda: paid.append(1))
+        return "paid"
+
+    assert await (await setup.join()).send_message(pay(), A) == "paid"
+    assert paid == [1]
