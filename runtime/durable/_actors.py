@@ -24,6 +24,7 @@ import anyio
 
 from .._agent import has_state, require_state
 from .._errors import (
+    ActorStoppedError,
     DuplicateMessageError,
     RuntimeStoppedError,
     SerializationError,
@@ -69,6 +70,7 @@ class ActorDriver(Driver):
         self._early_calls: list[Delivery] = []
         # Deliveries of one letter share its history, since what a look has read may be stale by their turn.
         self._histories: dict[str, MessageHistory] = {}
+        self._one_command: anyio.Lock | None = None
         self._has_more = self._is_posting = self._asks_for_all = self._is_wary = False
 
     @property
@@ -78,6 +80,17 @@ class ActorDriver(Driver):
     @property
     def is_under_way(self) -> bool:
         return bool(self._open)
+
+    @property
+    def is_stopped(self) -> bool:
+        """By its supervision. Its mail then waits, but on a cluster, where that would stop it everywhere."""
+        kind = self.engine.actors.types.get(self.id.type)
+        actor = kind.actors.get(self.id.key) if kind and not self.engine.options.is_cluster else None
+        return actor is not None and actor.directive is Directive.STOPPED
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.engine.hosts(self.type) and not self.is_stopped
 
     def has_mail(self, name: str) -> bool:
         return self._has_more or any(name in each.names for each in self._open)
@@ -100,6 +113,8 @@ class ActorDriver(Driver):
             engine.poller.look_soon()
             return None
         if not self.may_look:
+            if self.is_stopped:
+                self._fail(self._take_arrivals(), ActorStoppedError(f"{self.id} was stopped after a failure"))
             self._post(self._take_arrivals())
             if not (self.lease and self.attempt):  # which may be sent a call or a cancel
                 return None
@@ -143,7 +158,7 @@ class ActorDriver(Driver):
         if len(self._histories) > len(self._open):
             self._histories = {each.letter.id: self._histories[each.letter.id] for each in self._open}
         self.let_calls_in()
-        if self._has_more and self._stored <= PAGE // 2 and self.engine.hosts(self.type):
+        if self._has_more and self._stored <= PAGE // 2 and self.is_hosted:
             self._has_news = True
         return None
 
@@ -287,8 +302,17 @@ class ActorDriver(Driver):
     # One letter
 
     async def handle_unqueued(self, delivery: Delivery) -> None:
-        """A `load_state` or a delete, while the runtime starts no messages."""
-        engine, actor = self.engine, self.engine.actors.find(self.id.type, self.id.key)
+        """A `load_state` or a delete, while the actor starts no messages."""
+        self._one_command = self._one_command or anyio.Lock()
+        async with self._one_command:
+            if self.is_stopped:
+                self.proceed()  # which releases its lease
+                await self.until_idle()
+            await self._handle_unqueued(delivery)
+
+    async def _handle_unqueued(self, delivery: Delivery) -> None:
+        engine = self.engine
+        actor = engine.actors.place(self.id) or engine.actors.find(self.id.type, self.id.key)
         lease, inbox, _ = await engine.worker.acquire(self.address, Look(URGENT)).get()
         if lease is None:
             self._post([delivery])
@@ -312,7 +336,7 @@ class ActorDriver(Driver):
         lease, actor = self.lease, envelope.actor
         if delivery.is_call:
             return await self._handle_call(envelope, delivery)
-        if lease is None or lease.fault or (delivery.stored and not self.engine.hosts(self.type)):
+        if lease is None or lease.fault or (delivery.stored and not self.is_hosted):
             return self._put_back(delivery)
         if delivery.letter.verb == "delete":
             return await self._delete(lease, actor, delivery)
@@ -499,7 +523,9 @@ class ActorDriver(Driver):
         if error is not None:
             return self._close(delivery, error=error)
         for (id, part), (data, _) in commit.parts.items():
-            history = delivery.history if id == letter.id else self._histories.setdefault(id, MessageHistory())
+            history = (
+                delivery.history if id == letter.id else self._histories.setdefault(id, MessageHistory())
+            )
             history.parts[part] = data
         if isinstance(outcome, Replied):
             for action in outcome.outbox.actions:

@@ -44,6 +44,10 @@ class Driver(ABC):
         self.proceed()
 
     @property
+    def is_hosted(self) -> bool:
+        return self.engine.hosts(self.type)
+
+    @property
     def is_left_to_others(self) -> bool:
         return monotonic() < self._left_until
 
@@ -51,7 +55,7 @@ class Driver(ABC):
     def may_look(self) -> bool:
         """Whether it has the lease, or may try for it."""
         is_held = self.lease is not None and self.lease.fault is None
-        return self.engine.hosts(self.type) and (is_held or not (self.is_elsewhere or self.is_left_to_others))
+        return self.is_hosted and (is_held or not (self.is_elsewhere or self.is_left_to_others))
 
     def proceed(self) -> None:
         """Call this after any change, to start a look that is due and to be counted as busy or idle."""

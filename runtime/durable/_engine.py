@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import Context
 from functools import partial
 from time import monotonic
@@ -15,7 +15,7 @@ import anyio
 
 from .._cancellation import CancellationToken
 from .._context import MessageContext
-from .._errors import RuntimeStoppedError
+from .._errors import ActorStoppedError, RuntimeStoppedError
 from .._ids import AgentId, TopicId
 from .._schedules import When
 from .._subscriptions import Subscription, stored_form
@@ -86,6 +86,7 @@ class Engine:
         self._pending: set[Future[Any]] = set()
         self._hosted: set[str] = set()
         self._next_prune = 0.0
+        self._commands = 0  # under way outside any mailbox
         self._one_suspect: anyio.Semaphore | None = None
         self.worker.on_mail = self._notice
         self.actors.committed_state, self.actors.on_new_type = self._state_of, self._on_new_type
@@ -177,7 +178,7 @@ class Engine:
         if driver and (driver.is_looking or driver.is_left_to_others or driver.has_mail(name)):
             return False
         self.wake(type, address)
-        return address in self.drivers
+        return address in self.drivers and self.drivers[address].is_hosted
 
     def has_room(self, type: str) -> bool:
         if self._busy[type] >= _MOST_WOKEN:
@@ -200,7 +201,7 @@ class Engine:
 
     def rest(self, driver: Driver) -> None:
         """An idle driver keeps its lease for a while, since more mail often follows."""
-        if driver.lease and not self.hosts(driver.type):
+        if driver.lease and not driver.is_hosted:
             self.keep_until(driver.hand_over())
         if not self._idle:
             self.poller.look_soon(self.options.idle_timeout)
@@ -279,8 +280,9 @@ class Engine:
 
     @property
     def needs_polling(self) -> bool:
-        has_use = self._tokens or self.kinds or self.drivers or self.requests.awaited or self.listeners
-        return bool(has_use) and self.phase < Phase.STOPPED and not self.storage.is_closed
+        has_use = self._tokens or self.kinds or self.drivers or self.listeners
+        is_needed = self.requests.awaited or (has_use and self.phase < Phase.STOPPED)
+        return bool(is_needed) and not self.storage.is_closed
 
     def start(self) -> None:
         if self.phase is Phase.RUNNING:
@@ -300,6 +302,8 @@ class Engine:
             with scope:
                 await self.hints.listen()
                 await self.poller.run()
+                # Unless the store was closed under them, none are left.
+                self.requests.fail_all(self.stopped())
         finally:
             if self._polling is scope:
                 self._polling = None
@@ -418,12 +422,15 @@ class Engine:
     async def command(self, verb: Verb, value: Any, id: AgentId) -> Any:
         request = Request(None, address_of(id), None)
         if self.phase is Phase.RUNNING or self.sender.in_own_handler():
-            return await self.requests.ask(value, id, request, None, None, verb)
+            with suppress(ActorStoppedError) if verb == "delete" else nullcontext():
+                return await self.requests.ask(value, id, request, None, None, verb)
         delivery = self.requests.delivery_of(value, id, request, verb, None)
+        self._commands += 1
         try:
             await self.actor_driver(id, delivery.letter.to).handle_unqueued(delivery)
         finally:
-            if self.phase >= Phase.STOPPED:
+            self._commands -= 1
+            if self.phase >= Phase.STOPPED and not self._commands:
                 await self.stop()
         return self.requests.reply_of(delivery, None)
 

@@ -261,8 +261,9 @@ class LocalRuntime(Messaging):
     def unregister(self, type: str | AgentType) -> None:
         """Forget an agent type, with its subscriptions and its actors, which are not closed.
 
-        Running handlers finish, and queued messages end with `UnknownRecipientError`. This is safe at any
-        moment and on any thread, as a finalizer needs, and does nothing for an unknown type.
+        Running handlers finish, and queued messages end with `UnknownRecipientError`. Those of a durable
+        type are stored instead, and wait for a runtime that has it. This is safe at any moment and on any
+        thread, as a finalizer needs, and does nothing for an unknown type.
         """
         name = type.type if isinstance(type, AgentType) else type
         self._subscriptions.forget(name)

@@ -8,11 +8,10 @@ from greenroom.runtime import (
     LocalRuntime,
     RuntimeStoppedError,
     Stop,
-    try_get_known_serializers_for_type,
 )
 from greenroom.state import StoreError, open_store, step
-from support.actors import NEWS, start, until
-from support.cluster import A, B, Diary, Do, action, eventually, write
+from support.actors import NEWS, until
+from support.cluster import A, B, Diary, action, eventually, write
 from support.setups import SETUPS, entries
 from support.stores import Outage
 
@@ -101,3 +100,67 @@ async def test_a_request_whose_lease_ends_before_its_first_step_goes_round_again
 
     assert await (await setup.join()).send_message(pay(), A) == "paid"
     assert paid == [1]
+
+
+class Fragile(Diary):
+    supervision = Stop()
+
+
+@action
+async def fail(self, ctx):
+    raise ValueError("No")
+
+
+@local
+async def test_the_mail_of_a_stopped_actor_waits_for_another_process(setup):
+    runtime = await setup.join("a", cls=Fragile, subscribers="a")
+    for message in fail(), *map(write, range(100)):
+        await runtime.publish_message(message, NEWS)
+    with pytest.raises(ActorStoppedError):
+        await entries(runtime, A)
+    await runtime.stop_when_idle()
+    runtime.start()
+    await setup.join("a", cls=Fragile)
+    await setup.comes_to_hold(A, list(range(100)))
+    assert len(setup.dead) == 1
+
+
+@local
+async def test_a_stopped_actor_can_be_deleted(setup):
+    runtime = await setup.join("a", cls=Fragile, subscribers="a")
+    await runtime.publish_message(fail(), NEWS)
+    await runtime.publish_message(write(1), NEWS)
+    await until(lambda: setup.dead)
+    await runtime.delete_actor(A)
+    assert await entries(runtime, A) == []
+
+
+@local
+async def test_commands_to_a_runtime_that_is_not_running_end(setup):
+    async with anyio.create_task_group() as group:
+        runtime = LocalRuntime(store=setup.store)
+        await Diary.register(runtime, "a", Diary)
+        for number in range(3):
+            group.start_soon(runtime.agent_load_state, A, {"entries": [number]})
+    await runtime.close()
+    stopped, holder = await setup.join(), await setup.join()
+    await stopped.stop()
+    await entries(holder, A)
+    await stopped.agent_load_state(A, {"entries": ["loaded"]})
+    assert await entries(holder, A) == ["loaded"]
+
+
+@local
+async def test_a_request_ends_if_its_store_is_closed_under_it(setup):
+    async def is_stored():
+        return (await setup.store.actors.read(A)).mail
+
+    async def ask():
+        with pytest.raises(RuntimeStoppedError):
+            await entries(client, A)
+
+    await (await setup.join()).close()
+    async with anyio.create_task_group() as group, open_store(setup.location) as store:
+        client = await setup.join("", store=store)
+        group.start_soon(ask)
+        await eventually(is_stored)
