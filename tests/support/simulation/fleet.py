@@ -225,10 +225,16 @@ class Fleet:
             first = (await self._store.read(DESK)).transcript[0].message["id"]
 
             async def fork(worker):
-                with suppress(ConversationExistsError):  # an earlier try has made it
-                    await worker.runtime.store.fork(DESK, to=FORK, edit={first: "Task edited"})
+                try:
+                    with suppress(ConversationExistsError):  # an earlier try has made it
+                        await worker.runtime.store.fork(DESK, to=FORK, edit={first: "Task edited"})
+                except ConversationBusyError:  # a fault has ended this try's lease, or left an earlier one's
+                    assert self.ledger.count("fault")
+                    return False
+                return True
 
-            await self._call(fork)
+            while not await self._call(fork):
+                await asyncio.sleep(0.1)
             await self._converse(FORK, ["forked"], turns=len(self.tasks))
 
     async def _converse(self, id, tasks, turns=0):
