@@ -194,6 +194,10 @@ class Worker:
         """Outside its own cancel scopes: whether something has cancelled this task."""
         return anyio.current_effective_deadline() == -math.inf
 
+    def end(self) -> None:
+        """Let go of its task, which refers back to it."""
+        vars(self).pop("cancelling", None)
+
 
 WorkerBody = Callable[[Worker], Coroutine[Any, Any, None]]
 

@@ -142,7 +142,7 @@ class Delivery:
         self.name = letter.name
         """Under which it is in the inbox once it has started."""
         self.names: tuple[str, ...] = (self.name,)
-        self.ended = Future[bytes]()
+        self.ended: Future[bytes] = Future()
 
     @classmethod
     def of(cls, stored: Stored) -> Self:

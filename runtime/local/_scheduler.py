@@ -137,6 +137,7 @@ class Scheduler:
                 self.wake()
             elif ready:
                 loop.call_unless_exiting(self.wake)
+            worker.end()
             self._busy_workers -= 1
             self._release_loop()
 

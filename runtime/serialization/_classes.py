@@ -65,6 +65,14 @@ def is_record(cls: type) -> bool:
 
 
 def hints_of(annotation: Any) -> Hints:
+    try:
+        return _hints_of(annotation)
+    except TypeError:  # it can't be hashed, as with a list in `Annotated`
+        return _hints_of.__wrapped__(annotation)
+
+
+@lru_cache(maxsize=4096)
+def _hints_of(annotation: Any) -> Hints:
     origin = get_origin(annotation) or annotation
     found = [origin] if isinstance(origin, type) and (issubclass(origin, Enum) or is_record(origin)) else []
     return tuple(dict.fromkeys([*found, *(cls for each in get_args(annotation) for cls in hints_of(each))]))

@@ -20,12 +20,22 @@ if TYPE_CHECKING:
     from greenroom.runtime.durable._internal import MessageHistory, StepHost
 
 
+class _Ended(Policy):
+    """For the tasks that outlive a handler, whose recorder is closed."""
+
+    def write(self, record: Record, call: Call | None) -> None:
+        pass
+
+
+_ENDED = _Ended("", StepIndex(StepLog()))
+
+
 class HandlerSteps(Policy):
     """The policy for one message to a durable actor."""
 
     def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:
         super().__init__(host.letter.id, index)
-        self._host, self._written = host, written
+        self._host, self._written, self._is_first_try = host, written, not written
         self._attached: list[tuple[str, Any]] = []  # each with the key of the step that it was made in
         self._senders: dict[str, str] = {}  # the key of the step that makes each request
 
@@ -40,6 +50,9 @@ class HandlerSteps(Policy):
             raise
         finally:
             self.recorder.closed = True
+            if self._is_first_try:  # so nothing is being read back, and the cycles can be cut
+                self.recorder.policy = _ENDED
+                del self._host
 
     def is_running(self) -> bool:
         scope = Scope.current()
@@ -66,8 +79,8 @@ class HandlerSteps(Policy):
                 record["did"] = items
         if not self._written:
             record["format"] = FORMAT
-        data = pack(thaw(record))
-        self.log.absorb(unpack_to_show(data))
+        data = pack(copy := thaw(record))
+        self.log.absorb(copy)
         self._host.history.add_step(self.conversation, self._written, data, is_end=record["kind"] == "step")
         self._written += 1
 

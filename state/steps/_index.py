@@ -7,7 +7,6 @@ order, and each is known by the key of its first step.
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterator
 from itertools import dropwhile
 from typing import Any, Literal, Protocol
@@ -56,7 +55,7 @@ class StepIndex:
         self._equals: dict[str, dict[str, Entry]] = {}  # the unclaimed, by the hash of their call
         for entry in log.entries.values():
             self._equals.setdefault(_call_hash(entry.key), {})[entry.key] = entry
-        self._counts = Counter[str]()
+        self._counts: dict[str, int] = {}
         self._whole: set[str] = set()  # steps whose result is known, so that what is inside them is claimed
         self._open: set[str] = set()
 
@@ -105,7 +104,8 @@ class StepIndex:
         return any(call.in_task for call in calls)
 
     def _numbered(self, call_hash: str) -> str:
-        number, self._counts[call_hash] = self._counts[call_hash], self._counts[call_hash] + 1
+        number = self._counts.get(call_hash, 0)
+        self._counts[call_hash] = number + 1
         return f"{call_hash}.{number}" if number else call_hash
 
     # What is unclaimed

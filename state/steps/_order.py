@@ -33,7 +33,8 @@ PATIENCE = 5.0
 class Order:
     def __init__(self, log: StepLog, index: StepIndex, on_missing: Callable[[Call, Entry], None]) -> None:
         """`on_missing` is told when a step that is read back has waited in vain for an effect."""
-        self._log, self._index, self._on_missing = log, index, on_missing
+        self._log, self._index = log, index
+        self._on_missing = on_missing if log.events else None  # it closes a cycle, and a first run needs none
         self._queue: OrderedDict[Event, bool] = OrderedDict()  # each with whether it is from the record
         self._inside: dict[str, list[Event]] = {}  # the recorded events within each step
         self._on_their_way: set[Event] = set()
@@ -155,6 +156,7 @@ class Order:
         """Go on without an event that nobody has come for. An effect makes its own check as it starts."""
         moved_at, entry = self._moved_at, self._log.entries.get(head.key)
         if reader and entry and entry.is_binding and not self._index.runs_beside(entry.key, reader.key):
+            assert self._on_missing is not None
             self._on_missing(reader, entry)
         self.done(head)
         self._moved_at = moved_at  # so that the next one that is missing costs no further wait

@@ -188,6 +188,7 @@ class Step(Call):
         except (TypeError, ValueError) as error:
             await self.lose(error)
         await self.commit(data)
+        self._inside = None  # which refers back to this step
         return value
 
     # Reading back

@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import is_
+from types import FunctionType
 from typing import Any, get_type_hints
+from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_jsonable_python
@@ -30,6 +32,8 @@ _STAMPS = frozenset({"id", "created_at"})
 _OF_A_MESSAGE = _STAMPS | {"source", "models_usage"}
 
 UNNAMED = "model"  # a model call that no agent has put its name to
+
+_return_types: WeakKeyDictionary[FunctionType, Any] = WeakKeyDictionary()
 
 
 class Arguments:
@@ -158,8 +162,14 @@ def prompt_summary(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def return_type(function: Callable[..., Any]) -> Any:
+    function = getattr(function, "func", function)
+    function = getattr(function, "__func__", function)
     try:
-        return get_type_hints(getattr(function, "func", function)).get("return", Any)
+        if type(function) is not FunctionType:
+            return get_type_hints(function).get("return", Any)
+        if function not in _return_types:
+            _return_types[function] = get_type_hints(function).get("return", Any)
+        return _return_types[function]
     except (NameError, TypeError):
         return Any
 

@@ -27,6 +27,10 @@ class StoredState:
             self._is_exact = rows[1].startswith(_MARK)
             self.data = (_patched if self._is_exact else with_path_patches)(rows[0], rows[1:])
 
+    @property
+    def has_patches(self) -> bool:
+        return self._rows > 1
+
     def change(self, data: bytes, *, whole: bool = False) -> tuple[int, bytes]:
         """Take on a new state. Returns the row to write: a patch, or at position 0 the whole."""
         old, self.data = self.data, data

@@ -41,7 +41,8 @@ class _Call(Generic[T]):
 
     def __init__(self, value: T, size: int, key: str | None) -> None:
         self.value, self.size, self.key = value, size, key
-        self.made, self.largest_batch, self.future = monotonic(), _LARGEST_BATCH, Future[Any]()
+        self.made, self.largest_batch = monotonic(), _LARGEST_BATCH
+        self.future: Future[Any] = Future()
 
 
 def run_in_task(batch: Callable[[], Awaitable[Sequence[Any]]], report: Callable[[Outcome], None]) -> None:

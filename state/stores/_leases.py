@@ -37,7 +37,7 @@ from greenroom.runtime.durable._internal import (
 from .._errors import StoreError
 from . import _looks
 from ._actor_states import StoredState
-from ._commits import Holders, Write
+from ._commits import Holders, Write, size_of
 from ._database import Database
 from ._erasing import erase
 from ._errors import UnstorableError
@@ -92,7 +92,7 @@ class StoredLease:
         self._needs_whole = key is not None  # since the stored rows are not those that a patch would follow
         self._confirmed = 0  # commits
         self._is_released = False
-        self._latest = Future[None]()
+        self._latest: Future[None] = Future()
         self._latest.end()
         self._is_writing = False
         self._waiting: Commit | None = None  # all that were made since the one that is on its way
@@ -108,7 +108,8 @@ class StoredLease:
                 return inbox.end(error=self.fault or LeaseLost())
             return inbox.end(found.inbox())
 
-        inbox, confirmed = Future[Inbox](), self._confirmed
+        inbox: Future[Inbox] = Future()
+        confirmed = self._confirmed
         (reading := self._worker.looks.add(Wanted(self.address, look))).then(on_found)
         return inbox
 
@@ -118,7 +119,7 @@ class StoredLease:
         if self._waiting is not None:
             self._waiting = _merged(self._waiting, commit)
             return self._latest
-        future = self._latest = Future[None]()
+        future = self._latest = Future()
         if self._is_writing:
             self._waiting = commit
         else:
@@ -150,11 +151,13 @@ class StoredLease:
     def _write(self, commit: Commit, future: Future[None]) -> None:
         if self.fault:
             return future.end(error=self.fault)
-        before, row = self._stored.data, None
-        if commit.state is not None:
-            row = self._stored.change(commit.state, whole=self._needs_whole)
-        saved_as = self._saved_as if row else None
-        write = Write(commit, self.address, self._worker.id, self.epoch, self._confirmed + 1, row, saved_as)
+        before, head = self._stored.data, (commit, self.address, self._worker.id, self.epoch, self._confirmed + 1)
+        if commit.state is None:
+            write = Write(*head, size_of(commit))
+        else:
+            may_have_patches = self._needs_whole or self._stored.has_patches
+            position, data = row = self._stored.change(commit.state, whole=self._needs_whole)
+            write = Write(*head, size_of(commit) + len(data), row, may_have_patches and not position, self._saved_as)
         self._is_writing, writing = True, self._worker.database.commits.add(write, write.size)
         return writing.then(partial(self._on_written, write, writing, future, before))
 
@@ -246,7 +249,7 @@ class StoredWorker:
                 self._held.pop(address, None)
             acquired.end(acquiring.result, acquiring.error)
 
-        acquired = Future[Acquired]()
+        acquired: Future[Acquired] = Future()
         if address in self._acquiring or self._held.get(address, again) is not again:
             acquired.end(Acquired(None, Inbox([], {}, False), self.id))
             return acquired
@@ -311,8 +314,10 @@ class StoredWorker:
                 self.notice(commit, holders)
             posted.end(holders is not None, error)
 
-        commit, posted = Commit(mail={change[:2]: change for change in changes}), Future[bool]()
-        write = Write(commit) if admitted is None else Write(commit, admitted[0], number=admitted[1] + 1)
+        commit = Commit(mail={change[:2]: change for change in changes})
+        posted: Future[bool] = Future()
+        address, number = (admitted[0], admitted[1] + 1) if admitted else ("", 0)
+        write = Write(commit, address, "", None, number, size_of(commit))
         (writing := self.database.commits.add(write, write.size)).then(conclude)
         return posted
 

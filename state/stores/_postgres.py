@@ -58,7 +58,7 @@ class PostgresDatabase(Database):
     async def open(cls, location: str, create: bool, outage_timeout: float) -> Self:
         if asyncio._get_running_loop() is None:
             raise StoreError("The PostgreSQL store needs asyncio")
-        database = cls(await Server.open(location), outage_timeout)
+        database = cls(Server(location), outage_timeout)
         try:
             if not await database.version():
                 if not create:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any, Self
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from time import monotonic
+from typing import Any
 
 from greenroom.runtime import needs_extra
 
@@ -15,7 +16,8 @@ with needs_extra("postgres"):
     import asyncpg
 
 _POOL_SIZE = 3  # and the connection for hints makes four
-_QUERY_SECONDS = 60
+_QUERY_SECONDS, _CLOSE_SECONDS = 60, 5
+_IDLE_SECONDS = 300  # after which a router may have dropped a connection without a word
 # Prefixes of SQLSTATE. An outage: connection, deadlock, resources, shutdown, I/O, lock timeout, a standby.
 _OUTAGES = ("08", "40", "53", "57", "58", "55P03", "25006")
 _REFUSALS = ("22", "23", "54")  # bad data, a constraint, a limit
@@ -29,54 +31,100 @@ _SETTINGS = """
 
 
 class Server:
-    def __init__(self, arguments: dict[str, Any], pool: Any) -> None:
-        self._arguments, self._pool = arguments, pool
+    """Keeps its own few connections, since asyncpg's pool spends a task and a timer on each loan."""
 
-    @classmethod
-    async def open(cls, location: str) -> Self:
-        arguments = {**connect_arguments(location), "command_timeout": _QUERY_SECONDS}
-        pool = await asyncpg.create_pool(
-            min_size=0, max_size=_POOL_SIZE, init=_set_up, reset=_no_reset, **arguments
-        )
-        return cls(arguments, pool)
+    def __init__(self, location: str) -> None:
+        self._arguments = {**connect_arguments(location), "command_timeout": _QUERY_SECONDS}
+        self._room = asyncio.Semaphore(_POOL_SIZE)
+        self._idle: list[tuple[Any, float]] = []  # each with when it was last used, the latest last
+        self._lent: set[Any] = set()
+        self._is_closed = False
 
     async def fetch(
         self, query: str, *values: Any, timeout: float = _QUERY_SECONDS
     ) -> Sequence[Sequence[Any]]:
-        async with self._borrow(timeout) as connection:
-            rows: list[Sequence[Any]] = await connection.fetch(query, *values, timeout=timeout)
+        with naming_errors():
+            connection = await self._borrow(timeout)
+            try:
+                rows: list[Sequence[Any]] = await connection.fetch(query, *values, timeout=timeout)
+            except BaseException as error:
+                # After an outage the next try starts afresh, perhaps with another host.
+                if not isinstance(error, asyncpg.PostgresError) or _is_outage(error):
+                    connection.terminate()
+                raise
+            finally:
+                self._give_back(connection)
         return rows
 
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator[Any]:
         """A connection whose statements commit together. Each sees what others have committed before it."""
-        async with self._borrow(_QUERY_SECONDS) as connection:
-            await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        with naming_errors():
+            connection = await self._borrow(_QUERY_SECONDS)
             try:
+                await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
                 yield connection
+                await connection.execute("COMMIT")
             except BaseException:
-                _drop(connection)  # a rollback would wait for a server that may be gone
+                connection.terminate()  # a rollback would wait for a server that may be gone
                 raise
-            await connection.execute("COMMIT")
+            finally:
+                self._give_back(connection)
 
     async def connect(self) -> Any:
         """A connection outside the pool. Use it within `naming_errors`."""
         return await asyncpg.connect(**self._arguments)
 
     async def close(self) -> None:
-        with suppress(StoreError), naming_errors():
-            await asyncio.wait_for(self._pool.close(), 5)
+        self._is_closed = True
+        try:
+            with suppress(*_FAILURES):
+                async with asyncio.timeout(_CLOSE_SECONDS), AsyncExitStack() as held:
+                    for _ in range(_POOL_SIZE):
+                        await held.enter_async_context(self._room)
+                    for connection, _ in self._idle:
+                        await connection.close()
+        finally:
+            for connection in (*self._lent, *(connection for connection, _ in self._idle)):
+                connection.terminate()
 
-    @asynccontextmanager
-    async def _borrow(self, timeout: float) -> AsyncIterator[Any]:
-        with naming_errors():
-            async with self._pool.acquire(timeout=timeout) as connection:
-                try:
-                    yield connection
-                except _FAILURES as error:
-                    if _is_outage(error):  # the next try starts afresh, perhaps with another host
-                        _drop(connection)
-                    raise
+    async def _borrow(self, timeout: float) -> Any:
+        if self._room.locked():
+            async with asyncio.timeout(timeout):
+                await self._room.acquire()
+        else:
+            await self._room.acquire()
+        try:
+            if self._is_closed:
+                raise StoreError("The store is closed")
+            self._lent.add(connection := self._take_idle() or await self._set_up(timeout))
+        except BaseException:
+            self._room.release()
+            raise
+        return connection
+
+    def _take_idle(self) -> Any:
+        while self._idle:
+            connection, since = self._idle.pop()
+            if not connection.is_closed() and monotonic() < since + _IDLE_SECONDS:
+                return connection
+            connection.terminate()
+        return None
+
+    async def _set_up(self, timeout: float) -> Any:
+        async with asyncio.timeout(timeout):
+            connection = await self.connect()
+            try:
+                await connection.execute(_SETTINGS)  # not as its parameters, which PgBouncer would refuse
+            except BaseException:
+                connection.terminate()
+                raise
+        return connection
+
+    def _give_back(self, connection: Any) -> None:
+        self._lent.remove(connection)
+        self._idle.append((connection, monotonic()))
+        self._room.release()
 
 
 @contextmanager
@@ -103,17 +151,3 @@ def _is_outage(error: BaseException | None) -> bool:
 
 def _state(error: BaseException) -> str:
     return getattr(error, "sqlstate", None) or ""
-
-
-def _drop(connection: Any) -> None:
-    with suppress(asyncpg.InterfaceError):  # the pool has taken back one that was lost
-        connection.terminate()
-
-
-async def _set_up(connection: Any) -> None:
-    """Not as parameters of the connection, which PgBouncer would refuse."""
-    await connection.execute(_SETTINGS)
-
-
-async def _no_reset(connection: Any) -> None:
-    """Queries leave nothing on a connection, so the pool can save a round trip."""

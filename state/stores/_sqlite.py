@@ -168,7 +168,7 @@ class SqliteDatabase(Database):
         if not create and not self._path.exists():
             raise StoreError(f"There is no store at {self._path}")
         self._writing, self._reading = (
-            sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=256)
             for _ in range(2)
         )
         try:
@@ -213,7 +213,7 @@ class SqliteDatabase(Database):
         def report(outcome: T | Exception) -> None:
             future.end(error=outcome) if isinstance(outcome, Exception) else future.end(outcome)
 
-        future = Future[T]()
+        future: Future[T] = Future()
         self._run(thread, job, report)
         with self._naming_errors():
             return await future.get()
