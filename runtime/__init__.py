@@ -27,6 +27,7 @@ from ._ids import AgentId, AgentMetadata, AgentType, TopicId
 from ._instantiation import AgentInstantiationContext
 from ._intervention import DefaultInterventionHandler, DropMessage, InterventionHandler
 from ._protocols import ActorStore, Agent, AgentRuntime
+from ._retries import RetryPolicy
 from ._subscriptions import DefaultSubscription, Subscription, TypePrefixSubscription, TypeSubscription
 from ._supervision import DeadLetter, Restart, Resume, RunningHandler, RuntimeStats, Stop
 from ._support._event_loop import detach
@@ -92,6 +93,7 @@ __all__ = [
     "OperationCancelled",
     "Restart",
     "Resume",
+    "RetryPolicy",
     "RoutedAgent",
     "RunningHandler",
     "RuntimeStats",

@@ -45,6 +45,10 @@ class SerializationError(ValueError):
     """A value cannot be encoded, or bytes cannot be decoded."""
 
 
+class OtherCodeError(SerializationError):
+    """A stored state or a call was made by another version of an actor's class, which this one can't take."""
+
+
 class exit_as_error:
     """Turns `sys.exit()` into an ordinary failure. Libraries call it, as argparse does on a bad option."""
 

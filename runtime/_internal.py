@@ -1,7 +1,9 @@
 """What other layers need of this one. None of it is promised to users."""
 
 from ._context import watch_cancellation
-from ._errors import exit_as_error
+from ._errors import OtherCodeError, exit_as_error
+from ._retries import jittered
+from ._signatures import enclosing_locals
 from ._state_edits import StateEdit, agents_aside
 from ._support._event_loop import (
     callback_context,
@@ -11,13 +13,14 @@ from ._support._event_loop import (
     is_being_cancelled,
     is_cancellation,
     let_others_run,
+    next_timer,
 )
 from ._support._future import Future
 from ._support._logging import logger
 from ._support._members import implementer
-from ._turns import EffectKey, Outgoing, current_scope, outside_turn, turn_local
+from ._turns import CalleeWaits, EffectKey, Outgoing, WaitingKey, current_scope, outside_turn, turn_local
 from .serialization._classes import hints_of
-from .serialization._codec import decode_value, encode_value
+from .serialization._codec import decode_value, encode_value, msgpack_serializers
 from .serialization._exceptions import dump_error, load_error, plain_error
 from .serialization._packing import LEAVES, pack_plain, unpack_plain
 from .serialization._values import (
@@ -35,11 +38,14 @@ from .serialization._values import (
 __all__ = [
     "LEAVES",
     "TAG",
+    "CalleeWaits",
     "EffectKey",
     "Future",
+    "OtherCodeError",
     "Outgoing",
     "StateEdit",
     "UnknownShapeError",
+    "WaitingKey",
     "adapter_for",
     "agents_aside",
     "callback_context",
@@ -50,6 +56,7 @@ __all__ = [
     "current_task",
     "decode_value",
     "dump_error",
+    "enclosing_locals",
     "encode_value",
     "exit_as_error",
     "from_data",
@@ -58,9 +65,12 @@ __all__ = [
     "implementer",
     "is_being_cancelled",
     "is_cancellation",
+    "jittered",
     "let_others_run",
     "load_error",
     "logger",
+    "msgpack_serializers",
+    "next_timer",
     "outside_turn",
     "pack_plain",
     "plain_error",

@@ -17,13 +17,19 @@ Span = timedelta | float
 class Clock:
     """The time by which a runtime's timers are due. A test may move it."""
 
-    __slots__ = ("offset",)
+    __slots__ = ("offset", "target")
 
     def __init__(self) -> None:
         self.offset = 0.0
+        self.target = 0.0
+        """The offset to which it is being moved."""
 
     def now(self) -> float:
         return time.time() + self.offset
+
+    def horizon(self) -> float:
+        """After which a recurring schedule is next due. So it fires once in a jump, as a missed one does."""
+        return time.time() + max(self.offset, self.target)
 
 
 class When(NamedTuple):

@@ -23,7 +23,7 @@ class Signature:
         reply = Any if signature.return_annotation is signature.empty else signature.return_annotation
         self._annotations = {"message": parameters[1].annotation, "return": reply}
         self._globals = getattr(function, "__globals__", {})
-        self._locals = _enclosing_locals(self.name)
+        self._locals = enclosing_locals(self.name)
         with suppress(TypeError):  # it may name a class that is defined further down
             _ = self.types
 
@@ -40,7 +40,7 @@ class Signature:
         return types
 
 
-def _enclosing_locals(qualname: str) -> dict[str, Any]:
+def enclosing_locals(qualname: str) -> dict[str, Any]:
     """The names in the functions and classes around a definition, which string annotations may use."""
     names: dict[str, Any] = {}
     frame: FrameType | None = sys._getframe()

@@ -24,6 +24,20 @@ class EffectKey(str):
     __slots__ = ()
 
 
+class WaitingKey(EffectKey):
+    """That of a request whose sender is a durable handler, at a place where it may wait."""
+
+    __slots__ = ()
+
+
+class CalleeWaits(BaseException):
+    """The reply to a request under a `WaitingKey` will come to its sender's inbox."""
+
+    def __init__(self, address: str, name: str) -> None:
+        self.address, self.name = address, name
+        self.timeout: float | None = None
+
+
 class Outgoing(NamedTuple):
     """A message on its way out of a turn."""
 
@@ -61,7 +75,7 @@ def after_commit(async_fn: Callable[[*Args], Awaitable[object]], *args: *Args) -
 
     handler, scope = current_handler.get(), current_scope.get()
     if handler and handler.holds_sends:
-        handler.outbox.actions.append(start)
+        handler.after_commit(start)
     elif scope and scope.recorder and not (scope.in_step or scope.is_over):  # a step does not run again
         scope.recorder.after_commit.append(start)
     else:

@@ -7,17 +7,20 @@ from greenroom.runtime import load_on_use
 from ._context import current_context
 from ._errors import (
     AlreadyAnsweredError,
+    Cancelled,
     ConversationBusyError,
     ConversationError,
     ConversationExistsError,
     DamagedJournalError,
     DivergenceError,
+    NotWaitingError,
     OpenTurnError,
     ReplayError,
     RerunError,
     StateError,
     StoreError,
     UnknownConversationError,
+    UnknownOutcomeError,
 )
 from ._shapes import (
     AssistantAgentState,
@@ -51,13 +54,15 @@ from .steps._ask import Answered, Approval, Ask, Suspended
 from .steps._functions import idempotency_key, step
 from .steps._recorder import Recorder
 from .steps._scope import Scope
-from .steps._signals import wait_for
+from .steps._signals import now, patched, sleep, wait_for
 from .steps._step import Step, workflow
 from .steps._values import dump_value, load_value
 
 if TYPE_CHECKING:
     from ._compare import difference
     from ._files import read_file
+    from .actors._actor import Actor
+    from .actors._calls import Call, handler, query
     from .journal._head import Status
     from .journal._overview import Overview
     from .journal._playback import Playback
@@ -68,6 +73,7 @@ if TYPE_CHECKING:
         RecordedMessage,
         RecordedStep,
         StoredActor,
+        StoredAsk,
         StoredDeadLetter,
         StoredSchedule,
         StoredValue,
@@ -79,6 +85,8 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
+        ".actors._calls",
+        ".actors._actor",
         ".stores._errors",
         ".stores._actor_views",
         ".stores._store",
@@ -91,6 +99,7 @@ else:
     )
 
 __all__ = [
+    "Actor",
     "ActorSummary",
     "AlreadyAnsweredError",
     "Answered",
@@ -99,6 +108,8 @@ __all__ = [
     "AssistantAgentState",
     "BaseGroupChatManagerState",
     "BaseState",
+    "Call",
+    "Cancelled",
     "ChatAgentContainerState",
     "Component",
     "ComponentBase",
@@ -119,6 +130,7 @@ __all__ = [
     "History",
     "Journal",
     "MagenticOneOrchestratorState",
+    "NotWaitingError",
     "OpenTurnError",
     "Overview",
     "Playback",
@@ -141,6 +153,7 @@ __all__ = [
     "Store",
     "StoreError",
     "StoredActor",
+    "StoredAsk",
     "StoredDeadLetter",
     "StoredSchedule",
     "StoredValue",
@@ -149,17 +162,23 @@ __all__ = [
     "TeamParts",
     "TeamState",
     "UnknownConversationError",
+    "UnknownOutcomeError",
     "UnstorableError",
     "WaitingMessage",
     "current_context",
     "difference",
     "dump_value",
+    "handler",
     "idempotency_key",
     "is_component_class",
     "is_component_instance",
     "load_value",
+    "now",
     "open_store",
+    "patched",
+    "query",
     "read_file",
+    "sleep",
     "snapshot_of",
     "step",
     "thaw",

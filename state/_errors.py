@@ -40,6 +40,18 @@ class ConversationError(Exception):
     """The root of the errors of journals, stores and replay. It ends a run, even from inside a tool."""
 
 
+class Cancelled(ConversationError):
+    """The message was cancelled. Its handler may catch this, and run more steps to undo its work."""
+
+
+class UnknownOutcomeError(TimeoutError):
+    """A call gave no answer in time, so it may or may not have had its effect."""
+
+
+class NotWaitingError(ConversationError, LookupError):
+    """A signal, an answer or a cancel is for an actor, an ask or a message that is not there."""
+
+
 class StoreError(ConversationError):
     """The store cannot be reached, read or written."""
 

@@ -10,9 +10,10 @@ from .components._secrets import without_secrets
 from .components._signature import Constructor
 from .components._trust import may_borrow_secrets, need_trust
 from .steps._ask import seconds
-from .steps._functions import as_effect, begin_call, begin_lookup, lookup, record
+from .steps._functions import as_effect, as_step, begin_call, begin_lookup, lookup, record
 from .steps._index import StepIndex, digest
 from .steps._log import EFFECTS, Call, Entry, Record, StepLog, ancestors
+from .steps._options import StepOptions
 from .steps._queue import CallQueue
 from .steps._recorder import Policy
 from .steps._step import reply_listeners
@@ -30,8 +31,10 @@ __all__ = [
     "Setting",
     "StepIndex",
     "StepLog",
+    "StepOptions",
     "ancestors",
     "as_effect",
+    "as_step",
     "begin_call",
     "begin_lookup",
     "describe",

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from greenroom.runtime import load_on_use
+from greenroom.runtime import RetryPolicy, load_on_use
 
 from ._errors import AgentError, SpeakerError
 from ._policy import Floor, SpeakerPolicy
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from .conversation.rerun._rerun import rerun
     from .conversation.rerun._result import RerunResult, TurnPair
     from .conversation.rerun._steps import CostCap, CostCapError
-    from .host._chats import RetryPolicy
     from .host._errors import InboxFullError, KeyReusedError, TaskRefusedError, UnknownTeamError
     from .host._events import Event, Token
     from .host._host import TeamHost
@@ -40,7 +39,6 @@ else:
         ".conversation._check",
         ".conversation._edits",
         ".host._runner",
-        ".host._chats",
         ".host._errors",
         ".host._events",
         ".host._ticket",

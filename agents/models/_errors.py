@@ -15,6 +15,8 @@ class ModelAuthenticationError(ModelError):
 class ModelRateLimitError(ModelError):
     """A rate limit or a quota still applied after the retries."""
 
+    _is_outage = True
+
 
 class ContextOverflowError(ModelError):
     """The messages do not fit in the model's context window."""
@@ -26,6 +28,8 @@ class ModelRefusalError(ModelError):
 
 class ModelUnavailableError(ModelError):
     """The server could not be reached, timed out, failed, or stopped in the middle of a reply."""
+
+    _is_outage = True
 
 
 class ModelRequestError(ModelError):

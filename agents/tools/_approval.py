@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -65,7 +64,9 @@ class Gate:
         """Return only once a person has said yes."""
         step = self._step
         if step is None:
-            raise NotApprovedError(f"{self._name} needs approval, which only a Conversation can ask for")
+            raise NotApprovedError(
+                f"{self._name} needs approval, which only a Conversation or a durable actor can ask for"
+            )
         if not self._ask:
             self._describe(step)
         if not await step.ask("approval", f"Run {title}?"):
@@ -77,12 +78,12 @@ class Gate:
             reason = f" Their reason: {self.answer.reason}" if self.answer.reason else ""
             raise NotApprovedError(f"A person declined this call of {self._name}, so it was not run.{reason}")
 
-    def ask_again(self, title: str, problem: Exception) -> None:
+    async def ask_again(self, title: str, problem: Exception) -> None:
         """The tool's own checks go further than its schema, by which the edit was taken."""
         assert self._step is not None
         self._describe(self._step)
         why = explain(problem, self._tool)
-        self._step.ask_again("approval", f"The tool refused the edited arguments: {why}\nRun {title}?")
+        await self._step.ask_again("approval", f"The tool refused the edited arguments: {why}\nRun {title}?")
 
     @property
     def _ask(self) -> Mapping[str, Any] | None:
@@ -96,7 +97,10 @@ class Gate:
         )
         timeout = seconds(next((limit for limit in limits if limit is not None), None), "approval_timeout")
         schema = self._schema or getattr(self._tool, "schema", {}).get("parameters")
-        step.details = {"schema": schema, "expires": None if timeout is None else time.time() + timeout}
+        step.details = {
+            "schema": schema,
+            "expires": None if timeout is None else step.recorder.policy.now() + timeout,
+        }
 
     def _bound(self, rule: Callable[..., Any], arguments: Mapping[str, Any]) -> partial[Any]:
         """The rule sees what the tool would: defaults, and 5000 where the model wrote "5000"."""

@@ -209,7 +209,7 @@ class Call(ABC):
             is_gated = await self._gate.is_needed(self.arguments)
         except Exception as error:
             if step and entry and answer and answer.arguments is not None and not entry.effect_key:
-                self._gate.ask_again(self._title, error)
+                await self._gate.ask_again(self._title, error)
             if step and entry and (answer or entry.in_doubt):
                 fate = "was cut off" if entry.in_doubt else "was approved"
                 step.recorder.diverge(step.actor, f"{self._title} {fate}, and can no longer run: {error}")

@@ -124,6 +124,13 @@ async def let_others_run() -> None:
         await settled.wait()
 
 
+def next_timer(belongs: Callable[[Context], bool]) -> float:
+    """When the first timer is due that was set in such a context. Only asyncio's own loops say."""
+    timers = getattr(asyncio._get_running_loop(), "_scheduled", ())
+    due = (each.when() for each in timers if not each.cancelled() and belongs(each._context))
+    return min(due, default=math.inf)
+
+
 def _set_when_idle(loop: asyncio.AbstractEventLoop, signal: "_AsyncioSignal", turns: int) -> None:
     """A callback costs a fraction of waking a task, whose stack is deep, on each turn of a busy loop."""
     if turns and getattr(loop, "_ready", True):  # only asyncio's own loops say

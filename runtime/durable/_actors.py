@@ -26,6 +26,7 @@ from .._agent import has_state, require_state
 from .._errors import (
     ActorStoppedError,
     DuplicateMessageError,
+    OtherCodeError,
     RuntimeStoppedError,
     SerializationError,
     UndeliverableException,
@@ -45,10 +46,23 @@ from ..serialization._values import UnknownShapeError, pack
 from ._attempt import Attempt, Delivery, Handler, Request, WayOut
 from ._crashes import Crashes
 from ._driver import Driver
-from ._history import RECEIPT, MessageHistory, cancel_part
+from ._history import RECEIPT, MessageHistory
 from ._mail import Stored
-from ._outcomes import Answered, Failed, Interrupted, Outcome, Replied, Unreadable, commit_for, progress_of
-from ._records import CANCELLED, Receipt, dead_letter, encode_error
+from ._outcomes import (
+    Answered,
+    Failed,
+    Interrupted,
+    Outcome,
+    Paused,
+    Replied,
+    Unreadable,
+    commit_for,
+    progress_of,
+    reply_for,
+)
+from ._paused import note_news, tend
+from ._pauses import MARKER, WAITS, Pause, Signal
+from ._records import CANCELLED, GONE, Receipt, dead_letter, encode_error
 from ._storage import PAGE, URGENT, Commit, Inbox, Lease, LeaseLost, Look
 
 if TYPE_CHECKING:
@@ -71,15 +85,15 @@ class ActorDriver(Driver):
         # Deliveries of one letter share its history, since what a look has read may be stale by their turn.
         self._histories: dict[str, MessageHistory] = {}
         self._one_command: anyio.Lock | None = None
-        self._has_more = self._is_posting = self._asks_for_all = self._is_wary = False
+        self._has_more = self._is_posting = self._is_tending = self._asks_for_all = self._is_wary = False
 
     @property
     def has_work(self) -> bool:
-        return bool(self._open or self._arrivals or self._is_posting)
+        return bool(self._open or self._arrivals or self._is_posting or self._is_tending)
 
     @property
     def is_under_way(self) -> bool:
-        return bool(self._open)
+        return bool(self._open) or self._is_tending
 
     @property
     def is_stopped(self) -> bool:
@@ -103,7 +117,7 @@ class ActorDriver(Driver):
 
     def next_look(self) -> Look | None:
         engine = self.engine
-        if self._is_posting or engine.phase is Phase.NEW:
+        if self._is_posting or self._is_tending or engine.phase is Phase.NEW:
             return None
         if engine.phase >= Phase.STOPPED:
             self._fail(self._take_arrivals(), engine.stopped())
@@ -118,6 +132,8 @@ class ActorDriver(Driver):
             self._post(self._take_arrivals())
             if not (self.lease and self.attempt):  # which may be sent a call or a cancel
                 return None
+        elif engine.stores_requests:
+            self._post(self._take_arrivals())
         self._admitting = self._take_arrivals()
         self._asks_for_all = self._stored <= PAGE // 2 and engine.hosts(self.type)
         return Look(
@@ -135,6 +151,8 @@ class ActorDriver(Driver):
         if is_new:
             self._histories.clear()
             self._is_wary = lease.follows_a_crash
+        if inbox.mail and inbox.mail[0].name == MARKER:
+            return self._tend(lease, inbox, requests)
         is_suspect = is_new and lease.follows_a_crash
         for mail in inbox.mail:
             delivery = Delivery.of(stored := Stored.load(mail))
@@ -142,8 +160,8 @@ class ActorDriver(Driver):
             is_suspect &= mail.due == URGENT
             self._begin(delivery, inbox)
             self._stored += 1
-            if stored.letter.verb == "cancel":
-                self._cancel(lease, delivery)
+            if stored.letter.verb in ("cancel", "news", "signal"):
+                self._hear(lease, delivery, stored)
             elif not self._answer_from_record(lease, delivery):
                 (self._early_calls.append if mail.due == URGENT else self._enqueue)(delivery)
         self._has_more = inbox.has_more or not self._asks_for_all
@@ -263,17 +281,43 @@ class ActorDriver(Driver):
 
     # What other workers send to a running handler
 
-    def _cancel(self, lease: Lease, cancel: Delivery) -> None:
-        """Its caller has given a request up. The note stands even if the request has yet to be read."""
-        letter = cancel.letter._replace(verb="handle")
-        history, cancel.history = cancel.history, MessageHistory()
-        if not history.settled(letter):
-            history.parts[cancel_part(letter)] = letter.body
-            cancel.history.note(cancel_part(letter), letter.body)
-        for each in self._open:
-            if each.request and each.request.running and each.letter.name == letter.name:
-                each.request.running.cancel(letter.body)
-        self._commit(lease, cancel, Answered(b""))
+    def _hear(self, lease: Lease, delivery: Delivery, stored: Stored) -> None:
+        """A note in a letter's history stands even if that letter has yet to be read."""
+        letter, history, signal = delivery.letter, delivery.history, None
+        if letter.verb == "signal":
+            signal = None if history.parts else Signal.load(stored)
+        else:
+            # In a commit of its own, since the handler's records may not be stored before its letter is.
+            delivery.history = MessageHistory(history.parts)
+            if note_news(letter, delivery.history) and letter.verb == "cancel":
+                for each in self._open:
+                    if each.request and each.request.running and f"{each.letter.name}!" == letter.name:
+                        each.request.running.cancel(letter.body)
+        self._commit(lease, delivery, Answered(b""))
+        if self.attempt:
+            self.attempt.hear(signal)
+
+    def _tend(self, lease: Lease, inbox: Inbox, requests: list[Delivery]) -> None:
+        """The actor is paused, so even a request from this process is mail."""
+
+        async def work() -> None:
+            try:
+                await tend(self.engine, lease, inbox)
+            except Exception as error:
+                logger.info("The mail of %s could not be parked, and is read again: %s", self.id, error)
+            else:
+                self._has_news = True  # the pause may have ended, or the inbox have another page
+            finally:
+                self._is_tending = False
+                self._has_news |= bool(self._arrivals)
+                self.proceed()
+
+        self._has_more = False
+        self._histories.clear()
+        self._post(requests)
+        if len(inbox.mail) > 1 and self.is_hosted:
+            self._is_tending = True
+            self.engine.in_background(work)
 
     def let_calls_in(self) -> None:
         """Start the calls that have come back from other workers, if the requests that led to them are open.
@@ -291,7 +335,7 @@ class ActorDriver(Driver):
                 self._enqueue(call)
 
     def cut_off_if_interrupted(self) -> None:
-        """A call has come back. A try that can't commit can't answer it, and may be waiting for its sender."""
+        """A call has come back. A try that can't commit can't answer it, and may wait for its sender."""
         if self.attempt and self.attempt.interruption:
             self.start_over(LeaseLost())
 
@@ -352,6 +396,9 @@ class ActorDriver(Driver):
             if not delivery.stored:
                 raise outcome.error
             self.engine.dispatcher.on_error(envelope, outcome.error)
+        elif isinstance(outcome, Paused):
+            with anyio.CancelScope(shield=True):
+                await self.engine.actors.discard(actor)
         elif isinstance(outcome, Interrupted):
             actor.directive = actor.directive or Directive.RESTART  # it has changes that were not committed
             if not isinstance(outcome.error, Exception):
@@ -362,7 +409,12 @@ class ActorDriver(Driver):
         """None if it is a timer that has been replaced or called off since it was read."""
         engine, letter, history = self.engine, delivery.letter, delivery.history
         attempt = self.attempt = Attempt(
-            engine, delivery, partial(self._flush, lease, delivery), self.let_calls_in
+            engine,
+            delivery,
+            partial(self._flush, lease, delivery),
+            self.let_calls_in,
+            partial(_packed_state, envelope.actor),
+            self._stop_looking,
         )
         try:
             if delivery.is_repeat:
@@ -377,10 +429,18 @@ class ActorDriver(Driver):
                 if history.has_other_message(letter):
                     problem = f"{self.id} has had another message with the id {letter.message_id!r}"
                     return Answered(encode_error(DuplicateMessageError(problem)))
+            if letter.verb == "result":  # it came behind its message, which would have left a record
+                return Answered(GONE)
             if engine.kept and (kept := engine.kept.pop((self.address, letter.id), None)):
                 history.take_over(kept)
             with self._span(envelope.actor, delivery):
-                return await self._try(lease, envelope, attempt)
+                outcome = await self._try(lease, envelope, attempt)
+            if isinstance(outcome, Failed):
+                outcome = self._after_failure(lease, delivery, outcome)
+            if history.holds_actor and not (isinstance(outcome, Paused) and not outcome.pause.error):
+                held_up = await engine.storage.parked(self.address, signals=False)
+                delivery.held_up = [Stored.load(mail) for mail in held_up if mail.name != delivery.name]
+            return outcome
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -394,7 +454,7 @@ class ActorDriver(Driver):
         engine, delivery, handler = self.engine, attempt.delivery, None
         letter, history, actor = delivery.letter, delivery.history, envelope.actor
         if history.parts and (reply := history.cancelled_with(letter)):
-            return Failed(reply)
+            return Failed(reply, is_cancelled=True)
         try:
             message = (
                 decode_value(engine.codec, letter.body, whole=True) if delivery.stored else delivery.message
@@ -407,40 +467,96 @@ class ActorDriver(Driver):
             if delivery.is_suspect:
                 await attempt.count_crash()
             agent = actor.agent
-            if agent is None or actor.directive or actor.loaded != lease.state:
+            if agent is None or actor.directive or actor.loaded != self.state_to_load(lease):
                 try:
                     agent = await self._load(lease, actor)
                 except Exception as error:
                     is_states = lease.state is not None and not isinstance(error, UndeliverableException)
-                    may_wait = is_states and await engine.worker.has_peer(self.type)
+                    is_newer = isinstance(error, OtherCodeError)
+                    may_wait = is_newer or (is_states and await engine.worker.has_peer(self.type))
                     if may_wait and (left := self._left_to_others(delivery, error)):
                         return left
                     raise
             if history.parts and (reply := history.cancelled_with(letter)):
-                return Failed(reply)
+                return Failed(reply, is_cancelled=True)
             attempt.agent, handler = agent, Handler(attempt, letter, delivery.request)
             reply = await handler.run(message)
+            if attempt.sealed:  # it has caught the cancellation
+                return self._waiting(lease, attempt)
             if attempt.running:
                 await attempt.finish_calls()
             attempt.is_open = False
             encoded = encode_value(engine.codec, reply)
             if getattr(agent, "durable", False):
                 require_state(agent, unless_bare=True)  # the handler may have given it a field
-            state = pack(dict(await agent.save_state())) if has_state(agent) else None
+            if letter.verb == "load_state":
+                actor.carried = {}
+            state = await _packed_state(actor)
         except (KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
+            if attempt.sealed and not (attempt.interruption or lease.fault):
+                return self._waiting(lease, attempt)
             if attempt.interruption or lease.fault or self._is_cut_off(envelope, error):
                 raise
-            return _failed(error) if handler is None else Failed(handler.outcome_of(error), error, True)
+            if handler is None:
+                return _failed(error)
+            is_others = isinstance(error, OtherCodeError) and not delivery.is_started
+            if is_others and await engine.worker.has_peer(self.type):
+                return self._left_to_others(delivery, error) or _failed(error)
+            fate = handler.fate_of(error)
+            if fate == "diverged":
+                return self._paused(
+                    lease, delivery, Pause(error=encode_error(error), has_diverged=True), error
+                )
+            return Failed(handler.outcome_of(error), error, True, fate == "cancelled")
         attempt.check()
         return Replied(encoded, None if state == lease.state else state, attempt.outbox)
+
+    def _waiting(self, lease: Lease, attempt: Attempt) -> Paused:
+        assert attempt.sealed is not None
+        (pause, state), history = attempt.sealed, attempt.history
+        history.note_wait(attempt.all_sent)
+        paused = self._paused(lease, attempt.delivery, pause)
+        return paused._replace(state=None if state == lease.state else state, outbox=attempt.outbox)
+
+    def _after_failure(self, lease: Lease, delivery: Delivery, failed: Failed) -> Outcome:
+        """Stored mail outlasts a model's outage. A handler that has waited is not passed, whatever failed."""
+        history, error = delivery.history, failed.error
+        may_retry = failed.is_fault and (history.has_waited or not delivery.has_caller)
+        if may_retry and error and (delay := self.engine.options.retry(error, history.retries)) is not None:
+            history.note_retry()
+            return self._paused(lease, delivery, Pause(until=self.engine.clock.now() + delay))
+        if history.has_waited and not failed.is_cancelled:
+            error = error if failed.is_fault else RuntimeError("The handler let a task's cancellation out")
+            return self._paused(
+                lease, delivery, Pause(error=encode_error(error) if error else failed.reply), error
+            )
+        return failed
+
+    def _paused(
+        self, lease: Lease, delivery: Delivery, pause: Pause, error: BaseException | None = None
+    ) -> Paused:
+        history = delivery.history
+        history.open(delivery.letter)
+        history.hold_actor(lease.state)
+        history.set_crashes(int(Crashes.FORGIVEN))
+        return Paused(pause, error=error)
+
+    def _stop_looking(self) -> None:
+        """News that is read from now on would not reach the run, and must be there for the pause to see."""
+        self._is_stale = self._has_news = True
+
+    def state_to_load(self, lease: Lease) -> bytes | None:
+        """Each run of a message that has waited starts from the state before it."""
+        history = self.attempt and self.attempt.history
+        return history.state_before if history and history.holds_actor else lease.state
 
     async def _load(self, lease: Lease, actor: Actor) -> Agent:
         """An agent that holds what is committed. Another worker may have committed since it was built."""
         while True:
             agent = await self.engine.actors.activate(actor)
-            if actor.loaded == lease.state or lease.fault:
+            if actor.loaded == self.state_to_load(lease) or lease.fault:
                 return agent
             await self.engine.actors.discard(actor)
 
@@ -469,10 +585,10 @@ class ActorDriver(Driver):
     # Commits
 
     def _flush(self, lease: Lease, delivery: Delivery) -> Future[None]:
-        if not delivery.history.unsaved:
+        if not (delivery.history.unsaved or delivery.along):
             return lease.flushed()
         was_started = delivery.is_started
-        committing = lease.commit(progress_of(delivery, self.engine.clock.now()))
+        committing = lease.commit(progress_of(delivery, self.engine.clock.horizon()))
         delivery.start = delivery.start if was_started else committing
         return committing
 
@@ -488,17 +604,22 @@ class ActorDriver(Driver):
             self.start_over(LeaseLost())
             self._put_back(delivery)
         else:
+            if delivery.history.holds_actor:
+                self.start_over(LeaseLost())  # what has queued meanwhile is parked, or comes behind what was
             committing = self._commit(lease, delivery, outcome)
             # After a crash, the letter at the head of the inbox is blamed. So that must be the one that runs.
             if self._is_wary or delivery.is_suspect or not isinstance(outcome, Replied) or outcome.outbox:
                 await committing.settled()
                 if delivery in self._open and (error := committing.error):  # the store refuses its mail
-                    failure = Failed(encode_error(error), error, in_handler=True)
+                    failure = self._after_failure(lease, delivery, Failed(encode_error(error), error, True))
                     return await self._conclude(lease, envelope, delivery, failure)
         return outcome
 
-    def _commit(self, lease: Lease, delivery: Delivery, outcome: Replied | Failed | Answered) -> Future[None]:
-        delivery.is_decided, commit = True, commit_for(delivery, outcome, self.engine.clock.now())
+    def _commit(
+        self, lease: Lease, delivery: Delivery, outcome: Replied | Failed | Paused | Answered
+    ) -> Future[None]:
+        engine, delivery.is_decided = self.engine, True
+        commit = commit_for(delivery, outcome, engine.clock.horizon(), engine.worker.id)
         is_empty = not (commit.parts or commit.mail) and commit.state is None
         committing = lease.flushed() if is_empty else lease.commit(commit)
         committing.then(partial(self._on_commit, delivery, outcome, commit, committing))
@@ -507,7 +628,7 @@ class ActorDriver(Driver):
     def _on_commit(
         self,
         delivery: Delivery,
-        outcome: Replied | Failed | Answered,
+        outcome: Replied | Failed | Paused | Answered,
         commit: Commit,
         committing: Future[None],
     ) -> None:
@@ -527,16 +648,23 @@ class ActorDriver(Driver):
                 delivery.history if id == letter.id else self._histories.setdefault(id, MessageHistory())
             )
             history.parts[part] = data
-        if isinstance(outcome, Replied):
+        is_parked = isinstance(outcome, Paused) and outcome.pause.error is not None
+        if isinstance(outcome, Replied | Paused) and outcome.outbox:
             for action in outcome.outbox.actions:
                 action()
-        elif isinstance(outcome, Failed) and not delivery.has_caller and outcome.reply != CANCELLED:
+        elif isinstance(outcome, Failed | Paused) and (
+            is_parked or (isinstance(outcome, Failed) and outcome.is_fault and not delivery.has_caller)
+        ):
             dead = dead_letter(engine.codec, letter, outcome.reply)
             engine.dispatcher.on_dead_letter(replace(dead, error=outcome.error or dead.error))
+        reply = reply_for(letter, outcome)
         if letter.reply_to:
-            engine.requests.reply(letter, outcome.reply)
-        delivery.failure = outcome.error if isinstance(outcome, Failed) else None
-        return self._close(delivery, outcome.reply)
+            engine.requests.reply(letter, reply)
+        for each in delivery.held_up if is_parked else ():
+            if each.letter.id == letter.id and not each.letter.waiter:  # a retry that set it going
+                engine.requests.reply(each.letter, outcome.reply)
+        delivery.failure = outcome.error if isinstance(outcome, Failed | Paused) and reply != WAITS else None
+        return self._close(delivery, reply)
 
     async def _leave_unfinished(self, lease: Lease, delivery: Delivery, error: BaseException) -> None:
         self.start_over(LeaseLost())  # so that nothing passes it
@@ -641,6 +769,12 @@ class _OnDone:
         self.set = callback
 
     wait: Any
+
+
+async def _packed_state(actor: Actor) -> bytes | None:
+    if actor.agent is None or not has_state(actor.agent):
+        return None
+    return pack(actor.carried | dict(await actor.agent.save_state()))
 
 
 def _failed(error: BaseException) -> Failed:

@@ -13,7 +13,7 @@ A try that fails or is cut off may be made again, from the state before it. So t
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
 from itertools import count
@@ -35,11 +35,12 @@ from ..local._actor import Actor
 from ..local._mailbox import Envelope
 from ..serialization._codec import decode_value, encode_value
 from ._crashes import Crashes
-from ._history import MessageHistory
+from ._history import MessageHistory, soft_cancel_part
 from ._letters import Letter, derived_id, dump_letters, load_letters, new_id, text_of
 from ._mail import Stored, timer_change
+from ._pauses import Pause, Signal
 from ._records import CANCELLED, Receipt, encode_error
-from ._storage import MailChange
+from ._storage import Commit, MailChange
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -75,7 +76,7 @@ class Outbox:
 class Request(MessageContext):
     """The context of a message that a durable actor gets, or of a request that one makes."""
 
-    __slots__ = ("by_position", "calls", "delivery", "given_id", "is_step", "letter_id", "running")
+    __slots__ = ("by_position", "calls", "delivery", "given_id", "is_step", "letter", "letter_id", "running")
 
     outlives_envelope = True
 
@@ -91,6 +92,7 @@ class Request(MessageContext):
         self.letter_id = new_id() if stem is None else derived_id(text_of(stem) or "", address)
         self.given_id, self.is_step, self.by_position = given_id, is_step or bool(position), bool(position)
         self.delivery: Delivery | None = None
+        self.letter: Letter | None = None  # once it has been sent
         self.running: Handler | None = None
         self.calls: Counter[bytes] | None = None  # the messages that have re-entered by way of it
         super().__init__(sender, None, True, None, self.letter_id if given_id is None else given_id)
@@ -134,6 +136,10 @@ class Delivery:
     """Whether another delivery of its letter may have a commit on its way."""
     is_call = False
     """Whether it has come back to a running handler."""
+    along: Commit | None = None
+    """What must be stored with its next records."""
+    held_up: Sequence[Stored] = ()
+    """The mail that is parked behind it, as it ends."""
     is_decided = False
     is_elsewhere = False
     """Whether it has become mail, for whichever worker holds the actor."""
@@ -158,7 +164,8 @@ class Delivery:
     def of(cls, stored: Stored) -> Self:
         letter, mail = stored.letter, stored.mail
         # A durable handler whose request this is will ask again, and be told.
-        delivery = cls(letter, has_caller=bool(letter.reply_to or letter.chain), needs_receipt=True)
+        has_caller = bool(letter.waiter or (not letter.is_detached and (letter.reply_to or letter.chain)))
+        delivery = cls(letter, has_caller=has_caller, needs_receipt=True)
         delivery.stored, delivery.is_started = stored, bool(mail.started)
         delivery.name = delivery.name if stored.when else mail.name
         delivery.names = delivery.name, mail.name
@@ -174,9 +181,17 @@ class Attempt:
         delivery: Delivery,
         flush: Callable[[], Future[None]],
         let_calls_in: Callable[[], None],
+        state: Callable[[], Awaitable[bytes | None]],
+        on_seal: Callable[[], None],
     ) -> None:
         self.engine, self.delivery, self.history = engine, delivery, delivery.history
-        self.let_calls_in = let_calls_in
+        self.let_calls_in, self.state, self.on_seal = let_calls_in, state, on_seal
+        self.sealed: tuple[Pause, bytes | None] | None = None
+        """What its handler waits for, and the state that it had then."""
+        self.sends: dict[str, int] = {}
+        """How many of each kind it has made: publishes, timers and tasks for after the commit."""
+        self._sent = self.history.sent
+        self._signals: dict[str, Signal] | None = None
         self.outbox = Outbox()
         if earlier := self.history.parts.get(_OLD_OUTBOX):
             self.outbox.letters = {letter.id: letter for letter in load_letters(earlier)}
@@ -203,6 +218,51 @@ class Attempt:
         self.stop_being_alone()
         for call in list(self.running.values()):  # which a task of the handler has left behind
             call.cancel(CANCELLED)
+
+    def is_new(self, *kind: object) -> bool:
+        """Count something that is to leave with the commit. An earlier run's wait may have sent it already.
+
+        What it says is no part of its kind, since that may hold a time or an id that differs on each run.
+        """
+        name = " ".join(map(str, kind))
+        self.sends[name] = self.sends.get(name, 0) + 1
+        return self.sends[name] > self._sent.get(name, 0)
+
+    @property
+    def all_sent(self) -> dict[str, int]:
+        return self.sends | {
+            name: count for name, count in self._sent.items() if count > self.sends.get(name, 0)
+        }
+
+    def with_next_commit(self) -> Commit:
+        self.delivery.along = self.delivery.along or Commit()
+        return self.delivery.along
+
+    async def signals(self) -> list[Signal]:
+        if self._signals is None:
+            late = self._signals = {}  # those that are parked while the others are being read
+            await self.flush()
+            try:
+                kept = await self.engine.storage.parked(self.delivery.letter.to, signals=True)
+            except Exception as error:
+                self.interrupt(error)
+                raise
+            self._signals = {mail.name: Signal.load(Stored.load(mail)) for mail in kept} | late
+        return list(self._signals.values())
+
+    def take_signal(self, signal: Signal) -> None:
+        assert self._signals is not None and signal.mail is not None
+        mail, commit = signal.mail, self.with_next_commit()
+        del self._signals[mail.name]
+        commit.change(MailChange(mail.address, mail.name, None))
+        commit.record(mail.letter, {"taken": b""})  # should the step that sent it send it again
+
+    def hear(self, signal: Signal | None = None) -> None:
+        """There is news in its history, or else a signal, which is being parked."""
+        if signal and signal.mail and self._signals is not None:
+            self._signals[signal.mail.name] = signal
+        if handler := self.running.get(self.delivery.letter.id):
+            handler.hear()
 
     async def count_crash(self) -> None:
         crashes = self.history.crashes + 1
@@ -259,6 +319,8 @@ class Handler:
         self._scope = anyio.CancelScope()
         self._one_call: anyio.Lock | None = None
         self._is_cancelled = watch_cancellation()
+        self.may_wait = letter is attempt.delivery.letter
+        self._has_passed_cancel_on = False
         self._steps = self._engine.storage.steps(self)
 
     async def run(self, message: Any) -> Any:
@@ -346,6 +408,44 @@ class Handler:
                 message = decode_value(codec, body)
                 self.set_timer(name, AgentId.from_str(recipient), message, _id(sender), when and When(*when))
 
+    # Its waits
+
+    def now(self) -> float:
+        return self._engine.clock.now()
+
+    @property
+    def is_asked_to_cancel(self) -> bool:
+        return self.may_wait and soft_cancel_part(self.letter.attempt) in self.history.parts
+
+    def hear(self) -> None:
+        if self.is_asked_to_cancel and not self._has_passed_cancel_on:
+            self._has_passed_cancel_on, engine = True, self._engine
+            letters = filter(None, (way_out.request.letter for way_out in self.attempt.requests.values()))
+            if cancels := [engine.storage.commands.cancel_of(each.to, each.name) for each in letters]:
+                engine.keep_until(engine.worker.post(cancels))
+        self._steps.hear()
+
+    def pass_cancel_on(self, address: str, request: str) -> None:
+        self._has_passed_cancel_on = True  # so the requests that undo its work are spared
+        self.attempt.with_next_commit().change(self._engine.storage.commands.cancel_of(address, request))
+
+    async def signals(self) -> list[Signal]:
+        return await self.attempt.signals()
+
+    def take_signal(self, signal: Signal) -> None:
+        self.attempt.take_signal(signal)
+
+    async def state(self) -> bytes | None:
+        return await self.attempt.state()
+
+    def seal(self, pause: Pause, state: bytes | None) -> None:
+        self.attempt.sealed, self.attempt.is_open = (pause, state), False
+        self.attempt.on_seal()
+        self._scope.cancel()
+
+    def fate_of(self, error: BaseException) -> str:
+        return self._steps.fate_of(error)
+
     # What leaves at its commit
 
     @property
@@ -358,13 +458,28 @@ class Handler:
     ) -> None:
         id = self.next_id() or new_id()
         self._keep_with_step("publish", message, str(topic), text_of(sender), text_of(message_id))
-        await self._engine.topics.hold(self.outbox, message, topic, sender, message_id, id)
+        if self.attempt.is_new("publish", topic, type(message).__name__):
+            await self._engine.topics.hold(self.outbox, message, topic, sender, message_id, id)
+
+    def after_commit(self, start: Callable[[], None]) -> None:
+        # A step's code does not run again, so what it starts is not counted.
+        if self._steps.is_in_step() or self.attempt.is_new("task"):
+            self.outbox.actions.append(start)
+
+    def timer_name(self) -> str:
+        """For `send_later`. A run after a wait must find the timer again, to call it off."""
+        if self._steps.is_in_step():
+            return new_id()
+        self.attempt.is_new("name", self.letter.id)
+        return derived_id(self.letter.id, str(self.attempt.sends[f"name {self.letter.id}"]))
 
     def set_timer(
         self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
     ) -> None:
         outbox = self.outbox
         self._keep_with_step("timer", message, name, str(recipient), text_of(sender), when and list(when))
+        if not self.attempt.is_new("timer", recipient, name):
+            return
         if in_memory := self._engine.timer_in_memory(name, recipient, message, sender, when):
             outbox.actions.append(in_memory)
         else:

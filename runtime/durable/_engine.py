@@ -29,16 +29,19 @@ from ..local._parts import RuntimeParts
 from ..local._sender import Phase
 from ._actors import ActorDriver
 from ._attempt import Handler, Request, holding_handler
+from ._calls import Calls
 from ._driver import Driver
 from ._hints import Hints
 from ._history import MessageHistory
-from ._letters import CONVERSATION, Verb, address_of, id_at, subject_token
+from ._letters import CONVERSATION, Verb, address_of, id_at, new_id, subject_token
+from ._pauses import DIVERGED, MARKER, news
 from ._poller import Poller
 from ._records import DEAD_LETTER_LIMIT
 from ._requests import Requests
 from ._storage import (
     AT_ONCE,
     EVERYONE,
+    FIRST,
     PARKED,
     STARTED,
     URGENT,
@@ -78,6 +81,9 @@ class Engine:
         self.closers: list[Callable[[], Awaitable[None]]] = []
         """What a runtime closes first, since it may still need the actors."""
         self.is_leaving = False
+        self.stores_requests = False
+        """For a crash test: every request is mail, as if its caller were in another process."""
+        self.calls = Calls(self)
         self._tokens: dict[str, str] = {}  # the names of actor types, by how they are written in addresses
         self._idle: OrderedDict[Driver, float] = OrderedDict()  # the longest unused first
         self._busy = Counter[str]()
@@ -237,7 +243,7 @@ class Engine:
     async def _state_of(self, actor: Actor) -> bytes | None:
         address = address_of(actor.id)
         if (driver := self.drivers.get(address)) and driver.lease and not driver.lease.fault:
-            return driver.lease.state
+            return driver.state_to_load(driver.lease) if isinstance(driver, ActorDriver) else None
         return await self.storage.state(address)
 
     async def state_if_elsewhere(self, id: AgentId) -> bytes | None:
@@ -248,7 +254,7 @@ class Engine:
 
     def _notice(self, mail: Mail, holder: str | None) -> None:
         """This worker has stored some mail."""
-        if mail.due in (STARTED, PARKED):
+        if mail.due in (FIRST, STARTED, PARKED):
             return
         hint, driver = NewMail(mail.type, mail.address, mail.due), self.drivers.get(mail.address)
         is_here = self.hosts(mail.type)
@@ -315,7 +321,20 @@ class Engine:
                 driver.proceed()
             await self.declare()
             await self.worker.host(hosted)
-            self._hosted = hosted
+            added, self._hosted = hosted - self._hosted, hosted
+            for type in added - self.kinds.keys():
+                await self._retry_diverged(type)
+
+    async def _retry_diverged(self, type: str) -> None:
+        """This worker may have the code that their records need. If not, they do nothing and park again."""
+        after = (-math.inf, 0)
+        while page := await self.storage.due(DIVERGED + type, FIRST, after, _MOST_WOKEN):
+            markers = [await self.storage.named(each.address, MARKER) for each in page]
+            retries = [news(each.address, each.letter, f"retry/{new_id()}") for each in markers if each]
+            await self.worker.post(retries).get()
+            if len(page) < _MOST_WOKEN:
+                return
+            after = page[-1].due, page[-1].number
 
     async def make_round(self) -> None:
         """Once a poll."""
@@ -338,7 +357,23 @@ class Engine:
     async def wake_all(self) -> bool:
         await self._settle()
         await self.announce()  # which frees the addresses of workers that have died
-        return await self.poller.find_all()
+        has_woken = await self.poller.find_all()
+        return has_woken or any(
+            each.is_busy for each in self.drivers.values() if isinstance(each, ActorDriver)
+        )
+
+    async def until_idle(self) -> None:
+        """Hosted conversations too."""
+        while busy := next((each for each in self.drivers.values() if each.is_busy), None):
+            await busy.until_idle()
+
+    async def next_due(self) -> float:
+        return min((await self.storage.next_due(self.polled_types())).values(), default=math.inf)
+
+    def on_clock_moved(self) -> None:
+        for driver in list(self.drivers.values()):
+            if isinstance(driver, ActorDriver) and driver.attempt:
+                driver.attempt.hear()
 
     async def has_due_mail(self) -> bool:
         due = await self.storage.next_due([type for type in self._tokens if self.hosts(type)])

@@ -11,7 +11,11 @@ Parts = dict[str, bytes]
 RECEIPT = "receipt"  # the letter was handled
 DEAD = "dead"  # it failed with no caller to tell
 _OPENED = "opened"  # something was committed before its handler ended
-_FAILED, _CRASHES, _STEP_END = "failed/", "deaths", ".end"
+GIVEN_UP = "given up"  # the outcome that an operator has given it
+_BEFORE = "before"  # while it holds its actor up, the state from which each of its runs starts
+_SENT = "sent"  # it has waited, and this counts what its waits have committed
+_FINAL = "failed/*"  # a failure after which no try may follow, since the state has moved on
+_FAILED, _CRASHES, _RETRIES, _STEP_END = "failed/", "deaths", "retries", ".end"
 
 
 def failure_part(letter: Letter) -> str:
@@ -21,6 +25,20 @@ def failure_part(letter: Letter) -> str:
 
 def cancel_part(letter: Letter) -> str:
     return "cancel" + letter.attempt
+
+
+def soft_cancel_part(attempt: str) -> str:
+    """Its handler is to get `Cancelled`, where a caller that gives up has its tasks cancelled."""
+    return f"asked to cancel/{attempt}"
+
+
+def status_part(letter: Letter) -> str:
+    """What its caller has been told while it is paused or parked, should the hint be lost."""
+    return f"status/{letter.attempt}"
+
+
+def reply_part(request: str) -> str:
+    return f"reply/{request}"
 
 
 class MessageHistory:
@@ -60,7 +78,7 @@ class MessageHistory:
         """How the letter has ended already, if it has."""
         if data := self.parts.get(failure_part(letter)):
             return Receipt.load(data)
-        receipt = self.receipt
+        receipt = Receipt.load(self.parts[_FINAL]) if _FINAL in self.parts else self.receipt
         if receipt is None or (letter.attempt and receipt.is_failure and receipt.type_name is None):
             return None
         return receipt if receipt.is_for(letter) else None
@@ -78,11 +96,59 @@ class MessageHistory:
 
     def failure(self, letter: Letter, receipt: Receipt, *, is_dead: bool) -> Parts:
         dead = {DEAD: dump_dead(letter, receipt.outcome)} if is_dead else {}
-        return {failure_part(letter): receipt.dump(), **dead}
+        final = {_FINAL: receipt.dump()} if self.has_waited or GIVEN_UP in self.parts else {}
+        return {failure_part(letter): receipt.dump(), **dead, **final}
 
     def cancelled_with(self, letter: Letter) -> bytes | None:
         """The outcome that it is to have, if its caller has given up."""
-        return self.parts.get(cancel_part(letter))
+        if GIVEN_UP in self.parts or self.has_waited:
+            return self.parts.get(GIVEN_UP)
+        unopened = None if _OPENED in self.parts else self.parts.get(soft_cancel_part(letter.attempt))
+        return self.parts.get(cancel_part(letter)) or unopened
+
+    # Its pauses
+
+    @property
+    def holds_actor(self) -> bool:
+        """Whether it has been paused, and has not ended since. Other mail may be parked behind it."""
+        return bool(self.parts.get(_BEFORE))
+
+    @property
+    def state_before(self) -> bytes | None:
+        return self.parts[_BEFORE][1:] or None
+
+    def hold_actor(self, state: bytes | None) -> None:
+        if not self.holds_actor:
+            self.note(_BEFORE, b"s" + (state or b""))
+
+    def release_actor(self) -> Parts:
+        return {_BEFORE: b""} if self.holds_actor else {}
+
+    @property
+    def has_waited(self) -> bool:
+        return _SENT in self.parts
+
+    @property
+    def sent(self) -> dict[str, int]:
+        return unpack_plain(self.parts[_SENT]) if self.has_waited else {}
+
+    def note_wait(self, sent: dict[str, int]) -> None:
+        self.note(_SENT, pack_plain(sent))
+        if self.retries:
+            self.note(_RETRIES, pack_plain(0))
+
+    def reply(self, request: str) -> tuple[float, bytes] | None:
+        """When the request of this name ended, and how, if that has come as news."""
+        data = self.parts.get(reply_part(request))
+        return None if data is None else tuple(unpack_plain(data))
+
+    @property
+    def retries(self) -> int:
+        """After outages of a model, since its last wait."""
+        return int(unpack_plain(self.parts[_RETRIES])) if _RETRIES in self.parts else 0
+
+    def note_retry(self) -> None:
+        self.note(_RETRIES, pack_plain(self.retries + 1))
 
     # Its handler's steps, and those of the calls that came back to it
 

@@ -6,19 +6,21 @@ from ..local._parts import RuntimeParts
 from ..local._sender import Phase
 from ..serialization._codec import payload_of, type_name_of
 from ._attempt import Outbox
+from ._calls import Calls
 from ._crashes import Crashes
 from ._driver import Driver
 from ._engine import Engine
-from ._history import DEAD, MessageHistory, Parts, failure_part
-from ._letters import CONVERSATION, Letter, address_of, derived_id, id_at, new_id, subject_token
+from ._history import DEAD, GIVEN_UP, MessageHistory, Parts, failure_part, soft_cancel_part, status_part
+from ._letters import CONVERSATION, OWN, SIGNAL, Letter, address_of, derived_id, id_at, new_id, subject_token
 from ._mail import Stored, waiting
-from ._records import CANCELLED, Receipt, decode_error, encode_error, load_dead, result_of
-from ._requests import GONE
+from ._pauses import ASKING, DIVERGED, FAILED, MARKER, PAUSED, Marker, Pause, Signal, news
+from ._records import CANCELLED, GONE, Receipt, decode_error, encode_error, load_dead, result_of
 from ._storage import (
     AT_ONCE,
     EVERYONE,
     PAGE,
     PARKED,
+    STARTED,
     URGENT,
     Acquired,
     Append,
@@ -38,18 +40,28 @@ from ._storage import (
 from ._topics import Subscriber
 
 __all__ = [
+    "ASKING",
     "AT_ONCE",
     "CANCELLED",
     "CONVERSATION",
     "DEAD",
+    "DIVERGED",
     "EVERYONE",
+    "FAILED",
+    "GIVEN_UP",
     "GONE",
+    "MARKER",
+    "OWN",
     "PAGE",
     "PARKED",
+    "PAUSED",
     "SCHEDULE",
+    "SIGNAL",
+    "STARTED",
     "URGENT",
     "Acquired",
     "Append",
+    "Calls",
     "Channel",
     "Commit",
     "Crashes",
@@ -64,13 +76,16 @@ __all__ = [
     "Look",
     "Mail",
     "MailChange",
+    "Marker",
     "MessageHistory",
     "News",
     "Outbox",
     "Parts",
+    "Pause",
     "Phase",
     "Receipt",
     "RuntimeParts",
+    "Signal",
     "StepHost",
     "Stored",
     "Subscriber",
@@ -83,8 +98,11 @@ __all__ = [
     "id_at",
     "load_dead",
     "new_id",
+    "news",
     "payload_of",
     "result_of",
+    "soft_cancel_part",
+    "status_part",
     "subject_token",
     "type_name_of",
     "waiting",

@@ -19,10 +19,16 @@ from ..serialization._values import canonical
 FORMAT = 2
 
 Id = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-Verb = Literal["handle", "metadata", "save_state", "load_state", "delete", "cancel"]
+Verb = Literal[
+    "handle", "metadata", "save_state", "load_state", "delete", "cancel", "result", "news", "signal"
+]
 
 CONVERSATION = "#"
 """How the address of a conversation begins. No actor's can."""
+
+OWN = "~"
+"""How the names of mail begin that is no message: news, signals, and what marks a pause."""
+SIGNAL = f"{OWN}signal "
 
 
 class Letter(NamedTuple):
@@ -40,6 +46,8 @@ class Letter(NamedTuple):
     format: Literal[1, 2] = 1  # release 0.1.0 wrote no more fields, and knew its steps by position
     attempt: Id | Literal[""] = ""  # a copy has the same, and a caller's retry another
     digest: str | None = None  # of the message, if the sender chose the id
+    waiter: tuple[str, Id] | None = None  # the address and the letter of a sender that may wait for the reply
+    is_detached: bool = False  # its sender is not on the line, so any waiter gets the reply as news
 
     @property
     def recipient(self) -> AgentId:
@@ -48,7 +56,19 @@ class Letter(NamedTuple):
     @property
     def name(self) -> str:
         """In an inbox. Each try at a request has its own, and so has its cancel."""
-        return self.id + self.attempt + "!" * (self.verb == "cancel")
+        match self.verb:
+            case "cancel":
+                return f"{self.id}{self.attempt}!"
+            case "result":
+                return f"{self.id}{self.attempt}={self.waiter and self.waiter[1]}"
+            case "news":
+                return f"{OWN}{self.id} {self.message_id}"
+            case "signal":
+                return SIGNAL + self.id
+        return self.id + self.attempt
+
+    def detached(self) -> "Letter":
+        return self._replace(is_detached=True)
 
     @property
     def title(self) -> str:

@@ -42,9 +42,9 @@ class Stored(NamedTuple):
         return MailChange(mail.address, mail.name, None, mail.letter)
 
 
-def waiting(letter: Letter, due: float = AT_ONCE, type: str | None = None) -> MailChange:
+def waiting(letter: Letter, due: float = AT_ONCE, type: str | None = None, name: str = "") -> MailChange:
     """An actor's type is part of its address. A conversation's has to be given."""
-    return _put(letter.name, letter, due, None, type)
+    return _put(name or letter.name, letter, due, None, type)
 
 
 def started(name: str, letter: Letter) -> MailChange:

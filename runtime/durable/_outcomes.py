@@ -6,12 +6,15 @@
 - Finished. A letter is in the inbox before its first record is, and goes ahead of all others from then on.
 """
 
+import time
 from typing import NamedTuple
 
+from ..serialization._packing import pack_plain
 from ._attempt import Delivery, Outbox
-from ._history import MessageHistory
-from ._letters import sender_address
+from ._history import MessageHistory, reply_part, status_part
+from ._letters import Letter, sender_address
 from ._mail import started, waiting
+from ._pauses import WAITS, Marker, Pause, news, parked, unparked
 from ._records import CANCELLED, Receipt
 from ._storage import Commit, MailChange
 
@@ -29,6 +32,24 @@ class Failed(NamedTuple):
     error: BaseException | None = None
     in_handler: bool = False
     """Whether the agent had the message by then, so that the error is supervised."""
+    is_cancelled: bool = False
+
+    @property
+    def is_fault(self) -> bool:
+        return not self.is_cancelled and self.reply != CANCELLED
+
+
+class Paused(NamedTuple):
+    """It waits, is to be tried again, or has parked its actor. Only a wait has a state and an outbox."""
+
+    pause: Pause
+    state: bytes | None = None
+    outbox: Outbox | None = None
+    error: BaseException | None = None
+
+    @property
+    def reply(self) -> bytes:
+        return self.pause.error or WAITS
 
 
 class Answered(NamedTuple):
@@ -48,12 +69,18 @@ class Unreadable:
     """This worker's code can't take the letter. Another's may."""
 
 
-Outcome = Replied | Failed | Answered | Interrupted | Unreadable
+Outcome = Replied | Failed | Paused | Answered | Interrupted | Unreadable
 
 
-def commit_for(delivery: Delivery, outcome: Outcome, now: float) -> Commit:
+def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | None = None) -> Commit:
     letter, history, commit = delivery.letter, delivery.history, Commit()
     parts = history.take_unsaved()
+    if isinstance(outcome, Replied | Failed | Paused):
+        _take_along(commit, delivery)
+    if isinstance(outcome, Replied | Failed) and delivery.is_started and history.holds_actor:
+        parts |= history.release_actor()
+        for each in delivery.held_up:
+            commit.change(unparked(each))
     match outcome:
         case Replied(reply, state, outbox):
             commit.state = state
@@ -62,23 +89,40 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float) -> Commit:
             for id, call in outbox.calls.items():
                 commit.record(id, history.success(call))
             _remove(commit, delivery, now)
-            for change in *outbox.timers.values(), *map(waiting, outbox.letters.values()):
+            _send(commit, outbox)
+        case Paused(pause, state, outbox):
+            commit.state, parts[status_part(letter)] = state, reply_for(letter, outcome)
+            if delivery.stored and delivery.stored.when and not delivery.is_started:
+                commit.change(delivery.stored.taken(now))
+            kept = letter._replace(reply_to=letter.reply_to or worker, is_detached=True)
+            for change in Marker(pause, kept, delivery.name, time.time()).changes():
                 commit.change(change)
+            _send(commit, outbox or Outbox())
+        case Answered() if letter.verb == "signal" and delivery.stored and not history.parts:
+            commit.change(parked(delivery.stored))
         case Failed(reply):
             if delivery.needs_receipt:
-                is_dead = not delivery.has_caller and reply != CANCELLED
+                is_dead = not delivery.has_caller and outcome.is_fault and not history.has_waited
                 parts |= history.failure(letter, Receipt.of(letter, reply), is_dead=is_dead)
             _remove(commit, delivery, now)
-        case Answered(reply, None) if letter.reply_to:
+        case Answered(reply, None) if letter.reply_to and letter.verb != "result":
             parts |= MessageHistory().failure(letter, Receipt(reply, type_name=""), is_dead=False)
             _remove(commit, delivery, now)
         case Answered(_, receipt):
             _remove(commit, delivery, now)
             for each in receipt.publishes if receipt and delivery.stored else ():
                 commit.change(waiting(each))
+    if letter.is_detached and letter.waiter and isinstance(outcome, Replied | Failed | Answered):
+        request = reply_part(letter.id + letter.attempt)
+        commit.change(news(*letter.waiter, request, pack_plain([now, outcome.reply])))
     if parts:
         commit.record(letter.id, parts, sender_address(letter))
     return commit
+
+
+def reply_for(letter: Letter, outcome: Replied | Failed | Paused | Answered) -> bytes:
+    """A handler that can wait does so until a parked callee is mended or given up. Any other is told."""
+    return WAITS if letter.waiter and isinstance(outcome, Paused) else outcome.reply
 
 
 def progress_of(delivery: Delivery, now: float) -> Commit:
@@ -91,7 +135,19 @@ def progress_of(delivery: Delivery, now: float) -> Commit:
         if stored and stored.when:
             commit.change(stored.taken(now))
     commit.record(letter.id, delivery.history.take_unsaved(), sender_address(letter))
+    _take_along(commit, delivery)
     return commit
+
+
+def _take_along(commit: Commit, delivery: Delivery) -> None:
+    if delivery.along is not None:
+        commit.absorb(delivery.along)
+        delivery.along = None
+
+
+def _send(commit: Commit, outbox: Outbox) -> None:
+    for change in *outbox.timers.values(), *map(waiting, outbox.letters.values()):
+        commit.change(change)
 
 
 def _remove(commit: Commit, delivery: Delivery, now: float) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import msgpack
 
-from .._errors import SerializationError
+from .._errors import SerializationError, UndeliverableException
 from .._ids import AgentId
 from .._supervision import DeadLetter
 from .._support._event_loop import cancellation
@@ -71,6 +71,14 @@ def result_of(codec: Codec, outcome: bytes) -> Any:
 
 def encode_error(error: BaseException) -> bytes:
     return _ERROR + pack_plain(dump_error(error))
+
+
+GONE = encode_error(
+    UndeliverableException(
+        "The message left its inbox unhandled, as when its actor is deleted, or its record has expired"
+    )
+)
+"""The reply to a letter that is no longer in its inbox, and has no receipt."""
 
 
 def decode_error(outcome: bytes) -> Exception:

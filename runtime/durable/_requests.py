@@ -18,29 +18,26 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from .._cancellation import CancellationToken
-from .._errors import DeadlockError, SerializationError, UndeliverableException, UnknownRecipientError
+from .._errors import DeadlockError, SerializationError, UnknownRecipientError
 from .._ids import AgentId
 from .._supervision import WAITING_ON
 from .._support._future import Future
+from .._turns import CalleeWaits, WaitingKey
 from ..local._actor import Actor, current
 from ..local._mailbox import Envelope, Mailbox
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value, payload_of
 from ..serialization._values import canonical
 from ._attempt import Delivery, Handler, Request, WayOut
-from ._history import RECEIPT, MessageHistory, failure_part
-from ._letters import Letter, Verb, address_of, derived_id, digest_of, id_at, new_id, text_of
+from ._history import RECEIPT, MessageHistory, failure_part, status_part
+from ._letters import CONVERSATION, Letter, Verb, address_of, derived_id, digest_of, id_at, new_id, text_of
 from ._mail import waiting
-from ._records import CANCELLED, encode_error, result_of
+from ._pauses import WAITS
+from ._records import CANCELLED, GONE, result_of
 from ._storage import AT_ONCE, URGENT, MailChange, Reply, Wait
 
 if TYPE_CHECKING:
     from ._engine import Engine
-
-GONE = encode_error(
-    UndeliverableException("The message left its inbox unhandled, as when its actor is deleted")
-)
-"""The reply to a letter that is no longer in its inbox, and has no receipt."""
 
 _TOO_LATE = object()
 _LAPSE_SECONDS = 3.0  # after which a wait no longer counts, since its process may have died
@@ -55,6 +52,7 @@ class _Awaited:
     caller: Envelope[Actor] | None = None
     since: float = field(default_factory=time.time)
     is_posted: bool = False
+    knows_it_waits: bool = False
     cycle: list[str] | None = None
 
 
@@ -86,7 +84,8 @@ class Requests:
         attempt.requests[request.letter_id] = way_out
         try:
             attempt.let_calls_in()
-            return await self._send(message, recipient, request, token, verb, way_out)
+            may_wait = isinstance(key, WaitingKey) and way_out.handler.may_wait
+            return await self._send(message, recipient, request, token, verb, way_out, may_wait)
         finally:
             attempt.requests.pop(request.letter_id, None)
 
@@ -98,6 +97,7 @@ class Requests:
         token: CancellationToken | None,
         verb: Verb,
         way_out: WayOut | None,
+        may_wait: bool = False,
     ) -> Any:
         engine, caller = self._engine, current.get()
         if recipient.type not in engine.actors.durable_types and recipient.type in engine.actors.types:
@@ -110,7 +110,11 @@ class Requests:
         engine.sender.admit(is_rpc=True)
         await anyio.lowlevel.checkpoint_if_cancelled()
         delivery = self.delivery_of(message, recipient, request, verb, way_out)
-        delivery.caller = caller
+        if way_out and may_wait:
+            delivery.letter = delivery.letter._replace(
+                waiter=(way_out.handler.letter.to, way_out.handler.letter.id)
+            )
+        delivery.caller, request.letter = caller, delivery.letter
         if caller and (reply := await self._come_back(delivery, recipient, token)) is not _TOO_LATE:
             return reply
         engine.dispatcher.hold()
@@ -132,7 +136,32 @@ class Requests:
             raise
         finally:
             engine.dispatcher.let_go()
+        if delivery.ended.result == WAITS:
+            if delivery.letter.waiter:
+                raise CalleeWaits(delivery.letter.to, delivery.letter.name)
+            await self.await_end(delivery, token, way_out)
         return self.reply_of(delivery, way_out)
+
+    async def await_end(
+        self, delivery: Delivery, token: CancellationToken | None = None, way_out: WayOut | None = None
+    ) -> None:
+        """Of a message that may wait for long. The runtime counts as idle meanwhile."""
+        if self._engine.phase >= Phase.STOPPED:
+            raise self._engine.stopped()
+        delivery.ended = Future()
+        awaited = self._await_delivery(delivery)
+        awaited.is_posted = awaited.knows_it_waits = True
+        self._engine.in_background(partial(self._look_for, [awaited]))  # its hint may have come already
+        try:
+            with token.scope() if token else nullcontext():
+                await delivery.ended.settled()
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            if delivery.request:
+                await self._give_up(delivery, way_out, error)
+            delivery.ended.end(CANCELLED)
+            raise
 
     def delivery_of(
         self, message: Any, recipient: AgentId, request: Request, verb: Verb, way_out: WayOut | None
@@ -258,13 +287,14 @@ class Requests:
         self._await_delivery(delivery)
         self.on_posted(delivery, None)
 
-    def _await_delivery(self, delivery: Delivery) -> None:
+    def _await_delivery(self, delivery: Delivery) -> _Awaited:
         delivery.is_elsewhere, caller = True, delivery.caller
-        self._add(_Awaited(delivery.letter, delivery.ended, caller))
+        self._add(awaited := _Awaited(delivery.letter, delivery.ended, caller))
         if caller and delivery.request:  # so that it is seen to wait
             wait = Envelope(None, delivery.request, Mailbox(delivery.letter.recipient), None)
             caller.begin_wait(wait)
             delivery.ended.then(partial(caller.end_wait, wait))
+        return awaited
 
     def await_reply(self, letter: Letter, posting: Future[bool]) -> Future[bytes]:
         """For mail that is no actor's. Ending the future ends the wait."""
@@ -291,9 +321,10 @@ class Requests:
     def reply(self, letter: Letter, outcome: bytes) -> None:
         """Tell the caller of a letter, whose outcome is committed."""
         engine = self._engine
-        if letter.reply_to == engine.worker.id:
+        if letter.reply_to == engine.worker.id or letter.is_detached:  # anyone may have attached to that
             self.hear(Reply(letter.id, letter.attempt, outcome))
-        elif letter.reply_to:
+        if letter.reply_to not in (None, engine.worker.id):
+            assert letter.reply_to is not None
             is_short = len(outcome) <= engine.hints.most_bytes
             engine.hints.send(
                 letter.reply_to, Reply(letter.id, letter.attempt, outcome if is_short else None)
@@ -302,8 +333,8 @@ class Requests:
     def hear(self, reply: Reply) -> None:
         for awaited in self.awaited.get(reply.letter + reply.attempt, [])[:]:
             if reply.outcome is None:
-                self._engine.in_background(partial(self._read_replies, [awaited]))
-            else:
+                self._engine.in_background(partial(self._look_for, [awaited]))
+            elif not (reply.outcome == WAITS and awaited.knows_it_waits):
                 awaited.reply.end(reply.outcome)
 
     def fail_all(self, error: Exception) -> None:
@@ -314,24 +345,33 @@ class Requests:
 
     async def chase(self) -> None:
         everything = [each for alike in self.awaited.values() for each in alike if each.is_posted]
-        has_mail = self._engine.storage.has_mail
-        looks = [has_mail(each.letter.to, each.letter.name, each.letter.id) for each in everything]
-        await self._read_replies(
-            [each for each, look in zip(everything, looks, strict=True) if not await look.get()]
-        )
+        await self._look_for(everything)
         await self._end_cycles([each for each in everything if each.caller and not each.reply.is_done])
 
-    async def _read_replies(self, handled: list[_Awaited]) -> None:
+    async def _look_for(self, replies: list[_Awaited]) -> None:
         def keys(letter: Letter) -> list[tuple[str, str, str]]:
-            return [(letter.to, letter.id, part) for part in (RECEIPT, failure_part(letter))]
+            parts = RECEIPT, failure_part(letter), status_part(letter)
+            return [(letter.to, letter.id, part) for part in parts]
 
-        found = await self._engine.storage.read(list({key for each in handled for key in keys(each.letter)}))
-        for awaited in handled:
-            history = MessageHistory({key[2]: found[key] for key in keys(awaited.letter) if key in found})
-            receipt = history.settled(awaited.letter)
-            # Only a delete removes a delete.
-            gone = encode_value(self._engine.codec, None) if awaited.letter.verb == "delete" else GONE
-            awaited.reply.end(receipt.outcome if receipt else gone)
+        storage = self._engine.storage
+        looks = [storage.has_mail(each.letter.to, each.letter.name, each.letter.id) for each in replies]
+        are_there = [await look.get() for look in looks]
+        found = await storage.read(list({key for each in replies for key in keys(each.letter)}))
+        for awaited, is_there in zip(replies, are_there, strict=True):
+            letter = awaited.letter
+            history = MessageHistory({key[2]: found[key] for key in keys(letter) if key in found})
+            # A dead letter may have been retried since, and whoever attaches to it wants to know.
+            success = history.receipt if letter.is_detached else None
+            status = history.parts.get(status_part(letter))
+            if is_there and letter.to.startswith(CONVERSATION):
+                continue
+            if receipt := success if success and success.is_for(letter) else history.settled(letter):
+                awaited.reply.end(receipt.outcome)
+            elif status and not (status == WAITS and awaited.knows_it_waits):
+                awaited.reply.end(status)
+            elif not is_there:
+                # Only a delete removes a delete.
+                awaited.reply.end(encode_value(self._engine.codec, None) if letter.verb == "delete" else GONE)
 
     async def _end_cycles(self, nested: list[_Awaited]) -> None:
         """The youngest wait of a cycle ends. It must see the cycle twice, as others' news may be stale."""

@@ -11,18 +11,21 @@ Whatever returns a `Future` here waits out an outage for the store's stated time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from .._errors import UndeliverableException
 from .._support._future import Future
 from ._history import MessageHistory, Parts
 from ._letters import Letter
 
-URGENT, STARTED, AT_ONCE, PARKED = -2.0, -1.0, 0.0, 1e300
+if TYPE_CHECKING:
+    from ._pauses import Pause, Signal
+
+FIRST, URGENT, STARTED, AT_ONCE, PARKED = -3.0, -2.0, -1.0, 0.0, 1e300
 """An inbox is sorted by when its mail is due. These are the times of mail that waits for no clock.
 
-What is meant for a running handler comes first, then a half-handled letter, and then other mail. Parked mail
-wakes nobody.
+The marker of a pause comes first, then what is meant for a running handler, then a half-handled letter, and
+then other mail. Parked mail wakes nobody.
 """
 
 PAGE = 64
@@ -261,6 +264,27 @@ class StepHost(Protocol):
     def redo(self, item: Any) -> Awaitable[None]:
         """Do again what was attached to a step that has been read back."""
 
+    may_wait: bool
+    """Not so in a call that has come back, since the message that led to it is in the middle of a request."""
+
+    @property
+    def is_asked_to_cancel(self) -> bool: ...
+
+    def now(self) -> float: ...
+
+    async def signals(self) -> list["Signal"]:
+        """Those that the actor keeps, in the order in which they came."""
+
+    def take_signal(self, signal: "Signal") -> None:
+        """It leaves the inbox with the next commit."""
+
+    def pass_cancel_on(self, address: str, request: str) -> None: ...
+
+    async def state(self) -> bytes | None: ...
+
+    def seal(self, pause: "Pause", state: bytes | None) -> None:
+        """Cancel the handler, and commit the pause with this state."""
+
 
 class Steps(Protocol):
     """Records the model calls, tool calls, requests and `step`s of one handler, or reads them back."""
@@ -287,6 +311,27 @@ class Steps(Protocol):
     def next_key(self) -> str | None:
         """Take a place among steps that are known by position. None if they are not."""
 
+    def hear(self) -> None:
+        """There is news or a signal, or the clock has been moved."""
+
+    def fate_of(self, error: BaseException) -> Literal["cancelled", "diverged", "failed"]: ...
+
+
+class Commands(Protocol):
+    """Each checks what is sent against what is stored, and gives the mail to post. `key` is its step's."""
+
+    async def signal(
+        self, address: str, name: str, value: Any, now: float, key: str | None, is_busy: bool
+    ) -> MailChange: ...
+
+    async def answer(self, address: str, ask_id: str, value: Any, now: float) -> MailChange: ...
+
+    async def cancel(self, address: str, running: Letter | None) -> MailChange:
+        """For the actor's current message, which is `running` if this worker knows that."""
+
+    def cancel_of(self, address: str, request: str) -> MailChange:
+        """For the request that has this name."""
+
 
 class Due(NamedTuple):
     address: str
@@ -301,6 +346,7 @@ class Storage(Protocol):
 
     channel: Channel
     """The store's own way to carry hints."""
+    commands: Commands
 
     @property
     def is_closed(self) -> bool: ...
@@ -323,6 +369,11 @@ class Storage(Protocol):
         """In order of time and number."""
 
     def has_mail(self, address: str, name: str, letter: str) -> Future[bool]: ...
+
+    async def named(self, address: str, name: str) -> Mail | None: ...
+
+    async def parked(self, address: str, *, signals: bool) -> list[Mail]:
+        """Either the signals or the rest, in the order in which they came."""
 
     async def read(self, parts: Sequence[tuple[str, str, str]]) -> dict[tuple[str, str, str], bytes]:
         """Those that exist, of parts that are each named by address, letter and part."""

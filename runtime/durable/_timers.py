@@ -39,7 +39,11 @@ def send_later(
     engine: Engine, delay: float, message: Any, recipient: AgentId, sender: AgentId | None
 ) -> CancellationToken:
     """A timer with no name of the user's, which its token calls off."""
-    name, when = TIMER + token_hex(16), When(engine.clock.now() + delay)
+    handler = holding_handler(engine)
+    name, when = (
+        TIMER + (handler.timer_name() if handler else token_hex(16)),
+        When(engine.clock.now() + delay),
+    )
     token, is_stored = CancellationToken(), anyio.Event()
 
     async def remove() -> None:
@@ -69,7 +73,7 @@ def send_later(
         return token
 
     token.add_callback(threadsafe(call_off))
-    if handler := holding_handler(engine):
+    if handler:
         handler.set_timer(name, recipient, message, sender, when)
         is_stored.set()
         return token

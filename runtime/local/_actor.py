@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 import anyio
 
@@ -15,6 +16,8 @@ from .._ids import AgentId
 from .._protocols import Agent
 from .._registry import Registration
 from ._mailbox import Envelope, Mailbox
+
+_NOTHING: dict[str, Any] = {}
 
 
 class Directive(Enum):
@@ -36,7 +39,17 @@ class ActorType:
 class Actor(Mailbox):
     """An id's mailbox, and the agent behind it while there is one. Without one, `limit` is 1."""
 
-    __slots__ = ("agent", "changing", "directive", "durable", "failures", "kind", "loaded", "reentered")
+    __slots__ = (
+        "agent",
+        "carried",
+        "changing",
+        "directive",
+        "durable",
+        "failures",
+        "kind",
+        "loaded",
+        "reentered",
+    )
 
     def __init__(self, id: AgentId, kind: ActorType) -> None:
         super().__init__(id)
@@ -44,6 +57,7 @@ class Actor(Mailbox):
         self.agent: Agent | None = None
         self.durable = False
         self.loaded: bytes | None = None  # the committed state that a durable actor's agent holds
+        self.carried: dict[str, Any] = _NOTHING  # those of its keys that only other code knows
         self.reentered = False  # by a call whose changes the message that led to it has yet to commit
         self.directive: Directive | None = None
         self.failures: tuple[float, ...] = ()  # when it was lately restarted

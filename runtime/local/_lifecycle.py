@@ -148,13 +148,22 @@ class Actors:
                     self.note_class(actor.id.type, agent)
                     limit = self._limit(agent)
                     durable = actor.id.type in self.durable_types or getattr(agent, "durable", False)
+                    actor.carried = {}
                     if (durable or self._is_saved(agent)) and (data := await self._read(actor)) is not None:
-                        await agent.load_state(unpack(data))
+                        await self._load(actor, agent, data, is_durable=durable)
                 except BaseException:
                     await self._close_agent(actor, agent)
                     raise
                 actor.agent, actor.limit, actor.durable = agent, limit, durable
         return actor.agent
+
+    async def _load(self, actor: Actor, agent: Agent, data: bytes, *, is_durable: bool) -> None:
+        state = getattr(agent, "_unpack_state", unpack)(data)
+        stored = dict(state)  # `load_state` may take keys out
+        await agent.load_state(state)
+        if is_durable and has_state(agent):
+            known = await agent.save_state()
+            actor.carried = {key: value for key, value in stored.items() if key not in known}
 
     async def _await_change(self, actor: Actor) -> None:
         if len(actor.running) > 1 or being_built() == (self._runtime, actor.id):
@@ -258,7 +267,7 @@ class Actors:
     async def save(self, actor: Actor, agent: Agent) -> None:
         with anyio.CancelScope(shield=True):
             with self.patience.call("save_state"):
-                data = pack(dict(await agent.save_state()))
+                data = pack(actor.carried | dict(await agent.save_state()))
             if self._store is None:
                 actor.kind.passivated[actor.id.key] = data
             else:
@@ -277,6 +286,7 @@ class Actors:
         actor = self.find(id.type, id.key)
         try:
             await agent.load_state(state)
+            actor.carried = {}
             if actor.durable:
                 await self.save(actor, agent)
         except BaseException:

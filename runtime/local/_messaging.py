@@ -15,10 +15,11 @@ from .._context import MessageContext
 from .._errors import MessageDroppedException
 from .._ids import AgentId, TopicId
 from .._intervention import InterventionHandler, intervene
-from .._schedules import SCHEDULE, Clock, When, check_schedule, seconds_of
+from .._schedules import SCHEDULE, Clock, When, check_schedule
 from .._supervision import DeadLetter, DeadLetterLog
 from .._tracing import message_span
 from .._turns import (
+    CalleeWaits,
     Outgoing,
     current_scope,
     joins_turn,
@@ -108,6 +109,9 @@ class Messaging:
                 )
                 try:
                     reply = await request(message, recipient, ctx, token)
+                except CalleeWaits as callee:
+                    callee.timeout = timeout
+                    raise
                 except anyio.get_cancelled_exc_class() as cancellation:
                     chain = chain_in(cancellation)
                     raise
@@ -211,14 +215,6 @@ class Messaging:
     async def unschedule(self, name: str, recipient: AgentId) -> None:
         """Remove a recipient's schedule, if it has one of that name."""
         await self._set_timer(name, recipient, None, None, None)
-
-    async def advance_clock(self, by: timedelta | float) -> None:
-        """For tests: move this runtime's timers and schedules on, and queue the messages that come due."""
-        seconds = seconds_of("by", by)
-        self._clock.offset += seconds
-        await self._timers.advance(seconds)
-        if self._durable:
-            await self._durable.wake_all()
 
     async def _set_timer(
         self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from .._cancellation import CancellationToken
 from .._context import MessageContext
 from .._ids import AgentId, TopicId
+from .._retries import RetryPolicy
 from .._schedules import Clock, When
 from .._subscriptions import Subscription, SubscriptionIndex
 from ..serialization._codec import Codec
@@ -18,6 +19,7 @@ class EngineOptions(NamedTuple):
     retention: float
     handover_timeout: float
     idle_timeout: float
+    retry: RetryPolicy
     lease: float = 15.0
     is_cluster: bool = False
     """Then every type is durable, and subscriptions are the whole cluster's."""
@@ -37,7 +39,25 @@ class RuntimeParts(NamedTuple):
     options: EngineOptions
 
 
+class ActorCalls(Protocol):
+    async def signal(self, id: AgentId, name: str, value: Any) -> None: ...
+
+    async def answer(self, id: AgentId, ask_id: str, value: Any) -> None: ...
+
+    async def cancel(self, id: AgentId) -> None: ...
+
+
 class DurableEngine(Protocol):
+    @property
+    def calls(self) -> ActorCalls: ...
+
+    async def until_idle(self) -> None: ...
+
+    async def next_due(self) -> float:
+        """When the first stored mail is due, of the types that are hosted here."""
+
+    def on_clock_moved(self) -> None: ...
+
     def start(self) -> None:
         """The runtime has started, so stored mail may be handled."""
 

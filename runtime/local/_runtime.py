@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import anyio
@@ -13,10 +14,11 @@ from .._ids import AgentId, AgentMetadata, AgentType
 from .._intervention import InterventionHandler
 from .._protocols import ActorStore, Agent, AgentT
 from .._registry import Registration, new_type_name
-from .._schedules import Clock, check_seconds
+from .._retries import RetryPolicy
+from .._schedules import Clock, check_seconds, seconds_of
 from .._subscriptions import Subscription, SubscriptionIndex
 from .._supervision import DeadLetter, DeadLetterLog, RuntimeStats
-from .._support._event_loop import detach
+from .._support._event_loop import detach, let_others_run
 from .._tracing import find_tracer
 from .._turns import (
     current_recorder,
@@ -29,7 +31,7 @@ from ._actor import ActorType, current
 from ._dispatcher import Dispatcher
 from ._lifecycle import Actors
 from ._messaging import Messaging
-from ._parts import EngineOptions, RuntimeParts
+from ._parts import ActorCalls, EngineOptions, RuntimeParts
 from ._sender import Phase, Sender
 from ._timers import Timers
 from ._waits import describe
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
 _HOLD_SECONDS = 60.0  # for which an unused durable actor keeps its lease, unless `idle_timeout` says
+_PATIENCE = 5.0  # for which a test's clock waits for running handlers
 
 
 class LocalRuntime(Messaging):
@@ -49,6 +52,7 @@ class LocalRuntime(Messaging):
         store: Where durable and passivated actors are kept. Without one, only their state is, in memory.
         retention: Seconds for which a durable actor remembers a message's id, steps and reply.
         handover_timeout: Seconds for which stored mail that can't be decoded here is left to other processes.
+        retry: For stored mail whose handler fails on a model's rate limit or outage.
         shutdown_timeout: Seconds for which `close` lets work drain before it cancels the rest.
         dead_letter_limit: How many of the latest dead letters are kept.
         on_dead_letter: Called with each dead letter.
@@ -66,6 +70,7 @@ class LocalRuntime(Messaging):
         store: ActorStore | None = None,
         retention: float = 86_400.0,
         handover_timeout: float = 120.0,
+        retry: RetryPolicy | None = None,
         shutdown_timeout: float = 30.0,
         dead_letter_limit: int = 1_000,
         on_dead_letter: Callable[[DeadLetter], object] | None = None,
@@ -102,7 +107,9 @@ class LocalRuntime(Messaging):
         self._durable = None
         if make_engine := getattr(store, "_engine_for", None):
             options = self._engine_options(
-                EngineOptions(retention, handover_timeout, idle_timeout or _HOLD_SECONDS)
+                EngineOptions(
+                    retention, handover_timeout, idle_timeout or _HOLD_SECONDS, retry or RetryPolicy()
+                )
             )
             parts = (
                 self._actors,
@@ -335,6 +342,58 @@ class LocalRuntime(Messaging):
         for id, agent_state in [(AgentId.from_str(key), value) for key, value in state.items()]:
             if id.type in self._actors.types:
                 await self.agent_load_state(id, agent_state)
+
+    # Actors that wait
+
+    async def signal(self, id: AgentId, name: str, value: Any = None) -> None:
+        """Store a signal for a durable actor's `wait_for`. One that comes early is kept."""
+        await self._calls(id).signal(id, name, value)
+
+    async def answer(self, id: AgentId, ask_id: str, value: Any) -> None:
+        """Store the answer to one of the asks that `store.actors.asks()` lists."""
+        await self._calls(id).answer(id, ask_id, value)
+
+    async def cancel(self, id: AgentId) -> None:
+        """Have the actor's current message raise `Cancelled`, at its current or next wait or step."""
+        await self._calls(id).cancel(id)
+
+    def _calls(self, id: AgentId) -> ActorCalls:
+        if not isinstance(id, AgentId):
+            raise TypeError(f"An actor's id must be an AgentId, not {id!r}")
+        if self._durable is None or not self._may_be_stored(id):
+            raise ValueError(f"{id} is not a durable actor on a store from open_store")
+        self._sender.admit(is_rpc=True)
+        return self._durable.calls
+
+    async def advance_clock(self, by: timedelta | float) -> None:
+        """For tests: move the clock of timers, sleeps, timeouts, retries and expiries.
+
+        It stops at each time that comes due, and lets the handlers run. A recurring schedule fires once.
+        """
+        clock, durable = self._clock, self._durable
+        clock.target = max(clock.target, clock.offset) + seconds_of("by", by)
+        is_settled = await self._settle()
+        while (left := clock.target - clock.offset) > 0:
+            stored = await durable.next_due() - clock.now() if durable else math.inf
+            seconds = min(each for each in (left, stored, self._timers.seconds_to_next()) if each > 0)
+            clock.offset = clock.target if seconds == left or not is_settled else clock.offset + seconds
+            await self._timers.advance(seconds if is_settled else left)
+            if durable:
+                durable.on_clock_moved()
+                await durable.wake_all()
+            is_settled = is_settled and await self._settle()
+
+    async def _settle(self) -> bool:
+        """Wait until nothing runs, unless that takes long: a handler may be waiting for the test itself."""
+        if self._sender.phase is not Phase.RUNNING or self._sender.in_own_handler():
+            return False
+        with anyio.move_on_after(_PATIENCE):
+            await let_others_run()
+            await self._until_idle()
+            if self._durable:
+                await self._durable.until_idle()
+            return True
+        return False
 
     # Watching
 

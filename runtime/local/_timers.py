@@ -1,5 +1,6 @@
 """Timers that live as long as their runtime runs."""
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -58,9 +59,13 @@ class Timers:
             finally:
                 # Only now, so that times which pass during a slow handler do not pile up behind it.
                 if self._named.get((recipient, name)) is timer:
-                    self.set(recipient, name, when.next(self._clock.now()), action)
+                    self.set(recipient, name, when.next(self._clock.horizon()), action)
 
         timer = self._named[recipient, name] = self.start(max(when.due - self._clock.now(), 0), fire)
+
+    def seconds_to_next(self) -> float:
+        deadlines = (scope.deadline for timer, scope in self._pending.items() if not timer.is_cancelled())
+        return min(deadlines, default=math.inf) - anyio.current_time()
 
     async def advance(self, seconds: float) -> None:
         """Bring every timer nearer, and wait until those that are then due have fired."""

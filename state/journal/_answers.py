@@ -14,6 +14,7 @@ _FORMS: dict[str, tuple[Any, str]] = {
         "An outcome ask takes the call's result as text, True if it took effect, or False to run it again",
     ),
     "signal": ((), "This ask takes its signal"),
+    "reply": ((), "This ask takes the reply of another actor"),
 }
 
 

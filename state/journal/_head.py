@@ -80,6 +80,7 @@ class Head:
         self.deaths = 0
         """How many runs in a row have died with no progress, counting one that is under way."""
         self._status: Status = "idle"
+        self._has_news = False  # a signal or a time has come since the last run, and may have won a race
 
     @property
     def setting(self) -> Setting:
@@ -107,7 +108,8 @@ class Head:
 
     @property
     def status(self) -> Status:
-        return "running" if self._status == "waiting" and not self.open_asks else self._status
+        goes_on = self._status == "waiting" and (self._has_news or not self.open_asks)
+        return "running" if goes_on else self._status
 
     @property
     def turn_is_open(self) -> bool:
@@ -155,7 +157,7 @@ class Head:
                     self._task_context = record.get("context")
             case "run":
                 self._status, self.reason, self.ending = "running", None, None
-                self.deaths += 1
+                self.deaths, self._has_news = self.deaths + 1, False
             case "end":
                 self._status, self.reason, self.deaths = record["status"], record["reason"], 0
                 self.ending, self._retry_at = record.get("ending"), record.get("retry_at")
@@ -189,6 +191,8 @@ class Head:
         match record["kind"]:
             case "answer":
                 self.answered.add(record["id"])
+                is_signal = self.turn_record.log.asks[record["id"]]["ask"] == "signal"
+                self._has_news |= is_signal and self.turn_record.format > 2
             case "step":
                 self.deaths, self.retries = 0, self.retries * ("value" not in record)
                 if record.get("step") == "model" and "value" in record:

@@ -3,13 +3,14 @@
 from .._inbox import WAKE, Hosting, Item, conversation_address, inbox_type, team_of, wake_mail
 from .._requests import REQUEST, request_of
 from ..legacy._steps import index_by_content
+from ..steps._signals import checked_signal
 from ._answers import answer_fields
 from ._head import TurnRecord
 from ._open_turn import OpenTurn
 from ._playback import DryRun, WindUp
 from ._rerun import RerunJournal
 from ._timeline import Failure, Section, Timeline, failures_of, prompt_of
-from ._writer import checked_about, checked_signal
+from ._writer import checked_about
 
 __all__ = [
     "REQUEST",

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from .._snapshot import thaw
+from ..steps._ask import AskKind
 from ..steps._log import EFFECTS, Call, Entry, Record
 from ..steps._scope import stray_error
 from ..steps._step import Step
@@ -52,6 +53,13 @@ class OpenTurn(TurnPolicy):
 
     def was_declined(self, call: Call) -> bool:
         return any(entry.approved is False for entry in self._equals_given_up(call))
+
+    def now(self) -> float:
+        return self._journal.now()
+
+    def blocks_for(self, kind: AskKind) -> bool:
+        """A person is asked by the library's own code, which lets the calls beside it finish."""
+        return kind == "signal" and "order" not in self.index.lacks
 
     def early_signal(self, name: str) -> Record | None:
         return next((each for each in self._journal.head.signals.values() if each["name"] == name), None)

@@ -23,6 +23,7 @@ from .._patch import diff, rebase
 from .._requests import request_of
 from .._snapshot import History, Snapshot, thaw
 from ..steps._log import Record
+from ..steps._signals import MAX_SIGNALS
 from ..steps._values import is_plain
 from ._answers import answer_fields
 from ._format import Encoder
@@ -30,7 +31,6 @@ from ._head import Head, Status
 from ._overview import dump_overview
 from ._recording import Recording
 
-MAX_SIGNALS = 1000  # that are kept for a conversation that does not wait for them yet
 _MAX_CONTEXT = 2**16
 
 
@@ -78,6 +78,8 @@ class Journal:
         self.state: Snapshot = recording._state
         """The team at the last boundary. Empty until the journal is begun."""
         self.lease = lease
+        self.now: Callable[[], float] = time.time
+        """The clock by which asks expire and runs are tried again. A host gives it that of its runtime."""
         self.attach: Callable[[Commit], Callable[[], None] | None] | None = None
         """A host adds what goes with each commit, and may give something to call once that is stored."""
         self._fault: ConversationError | None = None
@@ -193,7 +195,7 @@ class Journal:
 
     def expire(self) -> bool:
         """Note the asks whose time is up, which declines them. Whether there were any."""
-        late = [ask for ask in self.head.open_asks if ask.get("expires", math.inf) <= time.time()]
+        late = [ask for ask in self.head.open_asks if ask.get("expires", math.inf) <= self.now()]
         for ask in late:
             self._note_answer(ask["id"], value=False, expired=True)
         return bool(late)
@@ -296,11 +298,3 @@ def checked_about(owner: str | None, context: Mapping[str, Any] | None) -> Recor
     return {
         name: thaw(value) for name, value in (("owner", owner), ("context", context)) if value is not None
     }
-
-
-def checked_signal(name: str, value: Any) -> Any:
-    if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
-        raise ValueError(f"A signal's name is 1 to 200 printable characters, not {name!r:.80}")
-    if not is_plain(value):
-        raise ValueError(f"A signal's value is plain data, not {type(value).__name__}")
-    return value

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Self
 
-AskKind = Literal["input", "approval", "outcome", "signal"]
+AskKind = Literal["input", "approval", "outcome", "signal", "reply"]
 
 
 class Suspended(BaseException):
@@ -14,11 +14,12 @@ class Suspended(BaseException):
 
 @dataclass(frozen=True, slots=True)
 class Ask:
-    """A question that a conversation waits on.
+    """A question that an actor or a conversation waits on.
 
     `input` takes text. `approval` takes True, False or an `Approval`. `outcome` is about a call whose result
     is not known: it takes that result as text, True if the call took effect, or False to run it again.
-    `signal` takes no answer, and ends when the `signal` that it names comes.
+    `signal` takes no answer, and ends when the `signal` that it names comes or, for a `sleep`, when it
+    expires. An actor's `reply` takes none either, and ends when the actor that it has called replies.
     """
 
     id: str

@@ -1,44 +1,127 @@
 """`step`, and the other ways in which code asks for a function's call to be recorded."""
 
-from collections.abc import Awaitable, Callable
+import inspect
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
-from functools import partial
-from typing import Any, TypeVar, overload
+from datetime import timedelta
+from functools import partial, wraps
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from uuid import uuid4
 
-from greenroom.runtime import call_function
+from greenroom.runtime import RetryPolicy, call_function
 from greenroom.runtime._internal import current_scope
 
+from ._options import StepOptions, Try, timed, with_retries
 from ._scope import Scope
-from ._step import Step
+from ._step import Step, workflow
 from ._values import Arguments, dump_value, load_value, return_type
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Step)
+P = ParamSpec("P")
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __call__(self, fn: Callable[P, T], /) -> Callable[P, Coroutine[Any, Any, T]]: ...
 
 
 @overload
-def step(name: str, fn: Callable[..., Awaitable[T]], *args: Any) -> Awaitable[T]: ...
+def step(
+    name: str, fn: Callable[P, Awaitable[T]], /, *args: P.args, **keywords: P.kwargs
+) -> Awaitable[T]: ...
 @overload
-def step(name: str, fn: Callable[..., T], *args: Any) -> Awaitable[T]: ...
-def step(name: str, fn: Callable[..., Any], *args: Any) -> Awaitable[Any]:
-    """Call `fn(*args)` and, in a conversation or a durable actor, record its result, so that it runs once.
+def step(name: str, fn: Callable[P, T], /, *args: P.args, **keywords: P.kwargs) -> Awaitable[T]: ...
+@overload
+def step(fn: Callable[P, Awaitable[T]], /) -> Callable[P, Coroutine[Any, Any, T]]: ...
+@overload
+def step(fn: Callable[P, T], /) -> Callable[P, Coroutine[Any, Any, T]]: ...
+@overload
+def step(
+    *,
+    name: str | None = None,
+    retry: RetryPolicy | None = None,
+    timeout: float | timedelta | None = None,
+    key: Callable[..., str] | None = None,
+    reconcile: Callable[[str], Any] | None = None,
+    at_most_once: bool = False,
+) -> _Decorator: ...
+def step(*given: Any, **keywords: Any) -> Any:
+    """Record a call's result in a durable actor or a conversation, so that it is not made again.
 
+    `@step` and `@step(...)` make every call of a function a step, and `step(name, fn, ...)` makes one call.
     A function that is not async runs in a thread. The arguments identify the step, and are recorded too.
+
+    Args:
+        name: What the record calls it, in place of the function's name.
+        retry: Which errors it is tried again after, and when. Every try has the same key.
+        timeout: For each try, whose outcome is then unknown.
+        key: Takes the function's arguments, and gives the idempotency key.
+        reconcile: Takes the key after an unknown outcome. It gives the result, or None if nothing happened.
+        at_most_once: After an unknown outcome that nothing settles, a person is asked.
     """
-    # Not a coroutine function: the step takes its place now, not when it is first scheduled.
-    call = begin_call(name, fn, *args)
-    if call is not None and call.copies_arguments:
-        args = deepcopy(args, {id(owner): owner for owner in call.scope.owners.values()})
-    return _run(call, partial(fn, *args))
+    match given:
+        case (str(name), fn, *args):
+            # Not a coroutine function: the step takes its place now, not when it is first scheduled.
+            return _run(*_begin(Step, name, partial(fn, *args, **keywords), fn, args, keywords))
+        case (fn,) if callable(fn) and not keywords:
+            return as_step(fn, None, StepOptions())
+        case ():
+            name = keywords.pop("name", None)
+            return partial(as_step, name=name, options=StepOptions(**keywords))
+    raise TypeError("step takes a name, a function and its arguments, or is used as @step or @step(...)")
+
+
+def as_step(fn: Callable[..., Any], name: str | None, options: StepOptions) -> Callable[..., Any]:
+    name, signature = name or fn.__name__, inspect.signature(fn)
+    title, is_plain = f"the step {name!r}", options == StepOptions()
+
+    @workflow  # its own code is only steps, so it may run again
+    @wraps(fn, updated=())
+    async def call(*args: Any, **keywords: Any) -> Any:
+        bound = signature.bind(*args, **keywords)  # so that it is all one how an argument is passed
+        function = partial(fn, *bound.args, **bound.kwargs)
+        if is_plain:
+            return await _run(*_begin(Step, name, function, fn, bound.args, bound.kwargs))
+        own_key = options.key_for(function)
+        key_outside = own_key or uuid4().hex
+
+        def begin() -> tuple[Try | None, Callable[[], Awaitable[Any]]]:
+            step, copy = _begin(Try, name, function, fn, bound.args, bound.kwargs)
+            if step is not None:
+                step.own_key = own_key
+            return step, partial(_run, step, copy, partial(timed, title, options), key_outside)
+
+        return await with_retries(options, begin)
+
+    return call
+
+
+def _begin(
+    kind: type[S], name: str, function: partial[Any], fn: Any, args: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[S | None, partial[Any]]:
+    """The step for a call, and the call with the copies of its arguments that the step is to get."""
+    given = (*args, dict(sorted(keywords.items()))) if keywords else args
+    step = _begin_call(kind, name, fn, given)
+    if step is not None and step.copies_arguments:
+        args, keywords = deepcopy((args, keywords), {id(each): each for each in step.scope.owners.values()})
+        function = partial(fn, *args, **keywords)
+    return step, function
 
 
 def begin_call(name: str, fn: Callable[..., Any] | None, *args: Any) -> Step | None:
     """The step for a call of `fn` with these arguments."""
+    return _begin_call(Step, name, fn, args)
+
+
+def _begin_call(kind: type[S], name: str, fn: Any, args: Sequence[Any]) -> S | None:
     if (scope := Scope.current()) is None:
         return None
     arguments = Arguments(args, scope)
-    step = Step.begin("step", name, arguments.describe, known_by=arguments.identify)
+    step = kind.begin("step", name, arguments.describe, known_by=arguments.identify)
     if step is not None:
         step.refusal = step.refusal or arguments.refusal(step.title)
         step.calls(fn, *args)
@@ -54,10 +137,18 @@ def begin_lookup(name: str) -> Step | None:
     return Step.begin("step" if Scope.lacks("lookup") else "lookup", name, list)
 
 
-async def _run(step: Step | None, function: partial[Any]) -> Any:
+async def _run(
+    step: Step | None,
+    function: partial[Any],
+    call: Callable[[partial[Any]], Awaitable[Any]] = call_function,
+    key_outside: str | None = None,
+) -> Any:
+    if step is None and key_outside:
+        with Scope(None, effect_key=key_outside):
+            return await call(function)
     declared = return_type(function) if step else None
     dump, load = partial(dump_value, declared=declared), partial(load_value, declared=declared)
-    return await record(step, partial(call_function, function), dump, load)
+    return await record(step, partial(call, function), dump, load)
 
 
 async def record(

@@ -1,17 +1,18 @@
 """The steps of a durable actor's handler, which are read back if the handler has to run again."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from greenroom.runtime import pack
+from greenroom.runtime import DeadlockError, pack
 from greenroom.runtime._internal import unpack_to_show
 
-from .._errors import ConversationError, DivergenceError
+from .._errors import Cancelled, DivergenceError
 from .._snapshot import thaw
 from ._ask import AskKind
 from ._index import StepIndex
 from ._log import FORMAT, Call, Entry, Event, Record, StepLog
+from ._news import News
 from ._recorder import Policy
 from ._scope import Scope
 from ._values import prompt_summary
@@ -33,15 +34,21 @@ _ENDED = _Ended("", StepIndex(StepLog()))
 class HandlerSteps(Policy):
     """The policy for one message to a durable actor."""
 
+    longest_pause = 5.0
+    _news: "News | None" = None
+
     def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:
         super().__init__(host.letter.id, index)
         self._host, self._written, self._is_first_try = host, written, not written
         self._attached: list[tuple[str, Any]] = []  # each with the key of the step that it was made in
+        self.takes_replies = host.may_wait and "order" not in index.lacks
         self._senders: dict[str, str] = {}  # the key of the step that makes each request
 
     @asynccontextmanager
     async def recording(self, agent: object) -> AsyncIterator[None]:
         try:
+            if self.log.asks:
+                self.news.take_peoples_answers()
             async with Scope(self.recorder).bounded(agent):
                 yield
             self.recorder.finish(whole=True)
@@ -100,9 +107,52 @@ class HandlerSteps(Policy):
         where = f"{letter.recipient}, in {actor}" if actor else str(letter.recipient)
         return DivergenceError(0, where, problem, letter.title)
 
+    def fate_of(self, error: BaseException) -> Literal["cancelled", "diverged", "failed"]:
+        if isinstance(self.recorder.fault, DivergenceError):
+            return "diverged"
+        rest = error.split(Cancelled)[1] if isinstance(error, BaseExceptionGroup) else error
+        return "cancelled" if rest is None or isinstance(rest, Cancelled) else "failed"
+
+    # Waiting
+
+    @property
+    def news(self) -> News:
+        self._news = self._news or News(self, self._host)
+        return self._news
+
+    def now(self) -> float:
+        return self._host.now()
+
     def on_unanswered(self, call: Call, kind: AskKind, prompt: str) -> None:
-        recipient = self._host.letter.recipient
-        raise ConversationError(f"Only a Conversation can wait, and {recipient} is an actor: {prompt}")
+        if not self.takes_replies:
+            why = (
+                "its caller is in turn waiting for this actor" if not self._host.may_wait else "it is too old"
+            )
+            letter = self._host.letter
+            raise DeadlockError(f"{letter.recipient} can't wait in {letter.title}, since {why}: {prompt}")
+
+    def blocks_for(self, kind: AskKind) -> bool:
+        return True
+
+    async def fetch_news(self, asks: list[Record]) -> None:
+        await self.news.fetch(asks)
+
+    def next_answer(self, asks: list[Record]) -> Record | None:
+        return self.news.next_answer(asks)
+
+    async def seal(self, asks: list[Record], has_changed: Callable[[], bool]) -> bool:
+        host, state = self._host, await self._host.state()
+        if not (has_changed() or self.recorder.closed):
+            self.recorder.closed = self.recorder.is_sealed = True
+            host.seal(self.news.pause(asks), state)
+        return True
+
+    def take_cancel(self) -> bool:
+        return self._host.is_asked_to_cancel and self.news.take_cancel()
+
+    def hear(self) -> None:
+        if not self.recorder.closed:
+            self.news.hear()
 
     # What a step did besides giving its result
 

@@ -89,6 +89,10 @@ class StepIndex:
         return NEW_TASK
 
     def new_effect_key(self, call: Call) -> str:
+        """A step within another has the same key on each try of that one."""
+        if call.key.count("/") > 1 and (outer := self.log.around(call.key)):
+            place = f"{outer.effect_key}{call.key.removeprefix(outer.key)}"
+            return hashlib.blake2b(place.encode(), digest_size=16).hexdigest()
         return uuid4().hex
 
     def request_id(self, call: Call) -> str | None:

@@ -26,7 +26,7 @@ class Event(NamedTuple):
     kind: Literal["start", "end", "cancel", "callback", "run"]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Call:
     """A step as the code asks for it."""
 
@@ -42,6 +42,10 @@ class Call:
     """Which task made it, among several that make equal calls."""
     in_task: bool = False
     """Whether it runs in a task that the turn's own code started."""
+    follows: "Entry | None" = None
+    """An equal call that had failed before this one was asked for. This is its second try."""
+    own_key: str | None = None
+    """The idempotency key that its user gives it."""
 
     @property
     def title(self) -> str:
@@ -71,7 +75,7 @@ class Call:
         return None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Entry(Call):
     """A step with all that is on record of it."""
 
@@ -90,6 +94,11 @@ class Entry(Call):
     def ending(self) -> Record | None:
         """The record of what its code saw. A step that has one never runs again."""
         return self.cancel or self.outcome
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether it may or may not have had its effect."""
+        return self.in_doubt or "timed_out" in (self.outcome or ())
 
     @property
     def approved(self) -> bool | None:
@@ -112,6 +121,8 @@ class StepLog:
         self.asks: dict[str, Record] = {}
         self.events: dict[Event, Record] = {}
         """In the order in which they happened."""
+        self.failed: dict[str, Entry] = {}
+        """By idempotency key, the effects that failed or were cancelled, and have had no second try."""
 
     def absorb(self, record: Record) -> None:
         match record["kind"]:
@@ -120,6 +131,7 @@ class StepLog:
                 entry.effect_key, entry.lost = record["effect_key"], False
                 entry.in_doubt = entry.kind != "input"  # which starts only to reserve the id of its request
                 entry.asks.pop("outcome", None)
+                self.failed.pop(record["effect_key"], None)
                 self.events.setdefault(Event(entry.key, "start"), record)
             case "step" if "lost" in record:
                 self._entry(record).lost = True
@@ -129,11 +141,15 @@ class StepLog:
                 before = Event(*record["before"]) if "before" in record else None
                 put(self.events, Event(entry.key, "end"), record, before)
                 self._drop_open_asks(entry)
+                value = record.get("value")  # a workbench gives its failure as a result
+                if "error" in record or (type(value) is dict and value.get("is_error")):
+                    self._note_failure(entry)
             case "cancel":
                 entry = self._entry(record)
                 entry.cancel = record  # any end keeps its place, since this may be taken back
                 self.events[Event(entry.key, "cancel")] = record
                 self._drop_open_asks(entry)
+                self._note_failure(entry)
             case "callback":
                 self.events[Event(record["key"], "callback")] = record
             case "retry":
@@ -159,9 +175,13 @@ class StepLog:
         entry = self.entries.get(key := record["key"])
         if entry is None:
             what = record["actor"], record["step"], record["name"], record.get("input")
-            where = record.get("lane", ""), "in_task" in record, record.get("effect_key")
+            where = record.get("lane", ""), "in_task" in record, None, None, record.get("effect_key")
             entry = self.entries[key] = Entry(key, *what, record.get("fingerprint", ""), *where)
         return entry
+
+    def _note_failure(self, entry: Entry) -> None:
+        if entry.effect_key and entry.kind != "input":
+            self.failed[entry.effect_key] = entry
 
     def _drop_open_asks(self, entry: Entry) -> None:
         """No answer could change anything now."""
@@ -172,12 +192,15 @@ class StepLog:
         """Take back a failure or a cancellation. A step that had got its result all the same keeps that."""
         was_cancelled, entry.cancel = entry.cancel is not None, None
         self.events.pop(Event(entry.key, "cancel"), None)
+        self.failed.pop(entry.effect_key or "", None)
         if entry.outcome and ("error" not in entry.outcome or entry.kind == "tool"):
             return
         if entry.kind not in EFFECTS or not (entry.effect_key or entry.asks):
             self._forget(entry)
         else:
-            entry.outcome, entry.in_doubt = None, entry.in_doubt and was_cancelled
+            is_unknown = entry.in_doubt if was_cancelled else "timed_out" in (entry.outcome or ())
+            entry.outcome, entry.in_doubt = None, is_unknown
+            entry.asks.pop("reply", None)  # its request is sent again
             self.events.pop(Event(entry.key, "end"), None)
 
     def _forget(self, entry: Entry) -> None:

@@ -67,6 +67,15 @@ class Order:
         """Whether a step has ended in this run, and its code has yet to hear of it."""
         return bool(self._new_ends)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether the code has heard of every event, and no step is in line."""
+        return not self._queue
+
+    def has_come(self, key: str) -> bool:
+        """Whether the code has heard how a step ended."""
+        return Event(key, "end") not in self._queue and Event(key, "cancel") not in self._queue
+
     def place_for(self, call: Call) -> Event | None:
         """The recorded event that a new call's end goes before, if it is not to be the last."""
         events = self._queue if call.key in self._overtakers else ()

@@ -5,7 +5,15 @@ from functools import partial
 from typing import Any
 
 from greenroom.runtime import CancellationToken, DefaultTopicId, SerializationError, TopicId
-from greenroom.runtime._internal import EffectKey, Outgoing, decode_value, encode_value, outside_turn
+from greenroom.runtime._internal import (
+    CalleeWaits,
+    EffectKey,
+    Outgoing,
+    WaitingKey,
+    decode_value,
+    encode_value,
+    outside_turn,
+)
 
 from ._functions import idempotency_key
 from ._scope import Scope
@@ -25,16 +33,27 @@ class StepOutbox:
 
         async def leave(key: str | None) -> Any:
             with outside_turn():
-                return await send(key and EffectKey(key))
+                return await send(key and key_class(key))
 
+        key_class = EffectKey
         if (step := _begin(outgoing)) is None:
             return await leave(None)
+        if step.recorder.policy.takes_replies and step.may_wait:
+            key_class = WaitingKey
         if (entry := step.entry) and entry.outcome and entry.outcome.get("value", b"") is None:
             await step.recall()  # release 0.2.0 could not record the reply, and asked again under the key
             _announce(outgoing)
             return await leave(entry.effect_key)
         dump, load = partial(encode_value, outgoing.codec), partial(decode_value, outgoing.codec)
-        return await step.run(lambda: leave(idempotency_key()), dump, load)
+        if not (entry and "reply" in entry.asks):
+            try:
+                return await step.run(lambda: leave(idempotency_key()), dump, load)
+            except CalleeWaits as callee:
+                expires = None if callee.timeout is None else step.recorder.policy.now() + callee.timeout
+                step.details = {"from": callee.address, "request": callee.name, "expires": expires}
+        elif recorded := await step.recall():
+            return load(recorded[0])
+        return await _reply_from_inbox(step, outgoing)
 
     def schedule(self, outgoing: Outgoing, start: Callable[[], CancellationToken]) -> CancellationToken:
         step = None if _is_private(outgoing) else _begin(outgoing)
@@ -54,6 +73,22 @@ class StepOutbox:
 
 
 Scope.outbox = StepOutbox()
+
+
+async def _reply_from_inbox(step: Step, outgoing: Outgoing) -> Any:
+    """The recipient waits, so its sender waits too."""
+    from greenroom.runtime.durable._internal import result_of  # a program with no store does not load it
+
+    outcome = await step.ask("reply", f"Waiting for the reply of {outgoing.to}")
+    try:
+        if outcome is False:
+            raise TimeoutError(f"{outgoing.to} did not reply in time")
+        reply = result_of(outgoing.codec, outcome)
+    except Exception as error:
+        await step.fail(error)
+        raise
+    await step.commit(outcome)
+    return reply
 
 
 def _is_private(outgoing: Outgoing) -> bool:

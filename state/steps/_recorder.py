@@ -8,8 +8,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import takewhile
-from time import monotonic
-from typing import Any, NoReturn
+from time import monotonic, time
+from typing import TYPE_CHECKING, Any, NoReturn
 from uuid import uuid4
 
 import anyio
@@ -20,6 +20,10 @@ from ._index import StepIndex
 from ._log import EFFECTS, Call, Entry, Event, Record, ancestors
 from ._order import PATIENCE, Order
 from ._queue import CallQueue
+from ._waits import Waits
+
+if TYPE_CHECKING:
+    from ._step import Step
 
 
 class Recorder:
@@ -30,6 +34,13 @@ class Recorder:
         self.order = Order(index.log, index, policy.on_missing)
         self.began = monotonic()
         self.closed = False
+        self.is_sealed = False
+        """It was closed while it waited, and its tasks are being cancelled."""
+        self.busy = 0
+        """The sum of its steps' counts."""
+        self.waits: Waits | None = None
+        self.running: dict[Step, None] = {}
+        """The effects whose code is running or waiting, and can be stopped."""
         self.fault: ConversationError | None = None
         """Raised again and again, since the code in between may have caught it."""
         self.held: dict[str, Call] = {}
@@ -72,6 +83,10 @@ class Recorder:
 
     def placed(self, call: Call) -> None:
         self.policy.on_placed(call)
+        for entry in self.log.failed.values():
+            is_equal = entry.actor == call.actor and entry.key != call.key and call.repeats(entry)
+            if is_equal and entry.key not in self.index.unclaimed and self.order.has_come(entry.key):
+                call.follows = entry
         self._arrived(call)
 
     async def find(self, call: Call) -> Entry | None:
@@ -115,7 +130,10 @@ class Recorder:
         self.policy.on_start(call)
         self._refuse_if_passed(call)
         entry = self.log.entries.get(call.key)
-        key = (entry and entry.effect_key) or self.index.new_effect_key(call)
+        # Of calls that overlap, only the first to start takes the key of the one that failed.
+        earlier = call.follows.effect_key if call.follows else None
+        key = (entry and entry.effect_key) or call.own_key or (earlier in self.log.failed and earlier)
+        key = key or self.index.new_effect_key(call)
         self.note(call, {"kind": "start", "effect_key": key})
         return key
 
@@ -131,8 +149,8 @@ class Recorder:
             record |= {name: value for name, value in details.items() if value}
         self.policy.write(record, call)
 
-    async def answer(self, call: Call, kind: AskKind, prompt: str, ask: Callable[[], Record]) -> Any:
-        """The answer to the step's ask of this kind. With none, record `ask()` and raise `Suspended`."""
+    async def answer(self, call: Step, kind: AskKind, prompt: str, ask: Callable[[], Record]) -> Any:
+        """The answer to the step's ask of this kind. With none, record `ask()` and wait."""
         self.check()
         if entry := self.log.entries.get(call.key):
             self.policy.on_match(call, entry)
@@ -148,7 +166,15 @@ class Recorder:
             await self._let_others_claim(call)
             self._refuse_if_passed(call)
             self.note_ask(call, kind, prompt, details)
-        raise Suspended
+        return await self.wait(call, kind)
+
+    async def wait(self, step: Step, kind: AskKind) -> Any:
+        """For the answer to an ask that is on record."""
+        if not self.policy.blocks_for(kind):
+            raise Suspended
+        self.waits = self.waits or Waits(self)
+        await self.waits.block(step, ask := self.log.entries[step.key].asks[kind])
+        return ask["answer"]
 
     def note_ask(self, call: Call, kind: AskKind, prompt: str, details: Record) -> None:
         given = {name: value for name, value in details.items() if value is not None}
@@ -223,6 +249,8 @@ class Recorder:
     def wake(self) -> None:
         """Something has changed that `wait_until` may be waiting for."""
         self.order.look_again()
+        if self.waits:
+            self.waits.look_again()
         if self._news is not None:
             self._news.set()
             self._news = None
@@ -281,6 +309,10 @@ class Policy(ABC):
     checks_fields = False
     """Whether an agent's fields are lost unless its `save_state` has them."""
     approval_timeout: float | None = None
+    longest_pause = 60.0
+    """Seconds between two tries of a step, above which the delay is a wait."""
+    takes_replies = False
+    """Whether it has an inbox, to which an actor that waits can send its reply."""
 
     def __init__(self, conversation: str, index: StepIndex, turn: int = 0) -> None:
         self.conversation, self.turn = conversation, turn
@@ -346,6 +378,30 @@ class Policy(ABC):
         """An effect that can be no step is about to run."""
         if not self.is_live:
             raise Suspended
+
+    # Waiting
+
+    def now(self) -> float:
+        return time()
+
+    def blocks_for(self, kind: AskKind) -> bool:
+        """Whether a wait of this kind blocks. If not, it raises `Suspended` at once."""
+        return False
+
+    async def fetch_news(self, asks: list[Record]) -> None:  # noqa: B027
+        """Read what `next_answer` will need for these asks."""
+
+    def next_answer(self, asks: list[Record]) -> Record | None:
+        """The first answer to have come for any of these asks. It is used up."""
+        return None
+
+    async def seal(self, asks: list[Record], has_changed: Callable[[], bool]) -> bool:
+        """The run only waits. False has it unwound by `Suspended`."""
+        return False
+
+    def take_cancel(self) -> bool:
+        """True once, after the run was asked to cancel."""
+        return False
 
     # What only a conversation knows
 

@@ -13,6 +13,7 @@ import anyio
 from greenroom.runtime._internal import current_scope, let_others_run
 
 from .._errors import ConversationError
+from ._ask import Suspended
 from ._index import NEW_TASK, THE_CALL, Feature
 from ._log import Call
 from ._order import PATIENCE
@@ -24,13 +25,15 @@ _probe: ContextVar[None] = ContextVar("probe")
 class Edge:
     """The end of a handler, or of one participant's turn. No effect of its code outlasts it."""
 
-    __slots__ = ("busy", "has_ended", "is_over", "outer", "stops")
+    __slots__ = ("busy", "has_ended", "is_over", "is_unwound", "outer", "stops")
 
     def __init__(self, outer: Edge | None) -> None:
         self.outer = outer
         self.has_ended = False
         """Its own code has returned or raised, and only the steps that are under way go on."""
         self.is_over = False
+        self.is_unwound = False
+        """A wait of its own code has raised `Suspended`, which a task may have kept to itself."""
         self.busy = 0
         """How many of its effects are running, or are on their way to or from the store."""
         self.stops: set[anyio.CancelScope] = set()
@@ -216,6 +219,8 @@ class Scope:
                     await self._end(edge, lambda: True, may_finish=not _is_interruption(error))
                 raise
             await self._end(edge, self._has_reached_its_record, may_finish=True)
+            if edge.is_unwound:
+                raise Suspended
             while self._failures and self.recorder:
                 self.recorder.confirm(self._failures.pop(0))
 
@@ -253,6 +258,11 @@ class Scope:
         while edge is not None and not edge.is_over:
             edge = edge.outer
         return edge is not None or (self.recorder is not None and self.recorder.closed)
+
+    @property
+    def is_unwound(self) -> bool:
+        holder = self.in_step[-1] if self.in_step else self.edge
+        return holder is not None and bool(holder.is_unwound)
 
     @property
     def is_stray(self) -> bool:

@@ -1,36 +1,93 @@
-"""Waiting inside a turn for news from outside, with no process held."""
+"""Waiting in a handler or a turn, with no process held, and what such code may ask about its own run."""
 
-import time
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import anyio
+
 from .._errors import ConversationError
-from ._ask import seconds
+from ._ask import moment, seconds
 from ._step import Step
+from ._values import is_plain
+
+MAX_SIGNALS = 1000
+"""That are kept for an actor or a conversation which does not wait for them yet."""
 
 
 async def wait_for(name: str, *, timeout: float | timedelta | None = None) -> Any:
-    """The value of the conversation's next signal called `name`, or `TimeoutError` after `timeout`.
+    """The value of the next signal called `name`, or `TimeoutError` after `timeout`.
 
-    Until it comes the run ends as `waiting`. The turn then runs again from its start, so a tool that
-    waits must be a `@workflow`.
+    The handler or the turn runs again from its start when the wait ends, so a tool that waits must be a
+    `@workflow`.
     """
     patience = seconds(timeout, "timeout")
-    step = Step.begin("input", f"signal {name}", list)
-    if step is None:
-        raise ConversationError(f"Only a Conversation can wait for the signal {name!r}")
-    if not (recorded := await step.recall()):
-        step.refuse_wait_in_step()  # also if the signal has come, so that the first test shows it
-        asked = step.entry and "signal" in step.entry.asks
-        if not asked and (early := step.recorder.policy.early_signal(name)):
-            outcome = {"value": early["value"], "signal": early["id"]}
-        else:
-            step.details = {"signal": name, "expires": None if patience is None else time.time() + patience}
-            value = await step.ask("signal", f"Waiting for the signal {name!r}")
-            assert step.entry is not None
-            outcome = {"value": value, "expired": "expired" in step.entry.asks["signal"]}
-        await step.commit(outcome)
-        recorded = (outcome,)
-    if recorded[0].get("expired"):
+    checked_signal(name, None)
+    if (step := Step.begin("input", f"signal {name}", list)) is None:
+        raise ConversationError(f"Only a Conversation or a durable actor can wait for the signal {name!r}")
+    outcome = await _wait(step, name, patience)
+    if outcome.get("expired"):
         raise TimeoutError(f"The signal {name!r} did not come in time")
-    return recorded[0]["value"]
+    return outcome["value"]
+
+
+async def sleep(duration: float | timedelta) -> None:
+    """Wait for so long, as `wait_for` does. Outside a durable handler or a recorded turn it only sleeps."""
+    if (length := seconds(duration, "duration")) is None:
+        raise TypeError("A duration is a timedelta or a number of seconds")
+    step = Step.begin("input", "sleep", list)
+    await (_wait(step, None, length) if step else anyio.sleep(length))
+
+
+async def _wait(step: Step, name: str | None, patience: float | None) -> Any:
+    if recorded := await step.recall():
+        return recorded[0]
+    step.refuse_wait_in_step()  # also if the signal has come, so that the first test shows it
+    policy, is_asked = step.recorder.policy, step.entry and "signal" in step.entry.asks
+    if name and not is_asked and (early := policy.early_signal(name)):
+        outcome = {"value": early["value"], "signal": early["id"]}
+    else:
+        step.details = {"signal": name, "expires": None if patience is None else policy.now() + patience}
+        prompt = f"Waiting for the signal {name!r}" if name else f"Sleeping for {patience:g} s"
+        value = await step.ask("signal", prompt)
+        assert step.entry is not None
+        outcome = {"value": value, "expired": "expired" in step.entry.asks["signal"]}
+    await step.commit(outcome)
+    return outcome
+
+
+def checked_signal(name: str, value: Any) -> Any:
+    """A signal's value, if it may be sent."""
+    if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
+        raise ValueError(f"A signal's name is 1 to 200 printable characters, not {name!r:.80}")
+    if not is_plain(value):
+        raise ValueError(f"A signal's value is plain data, not {type(value).__name__}")
+    return value
+
+
+def now() -> datetime:
+    """The time in UTC by the runtime's clock. Each run of a handler or a turn gets what the first got."""
+    if (step := Step.begin("choice", "now", list)) is None:
+        return datetime.now(UTC)
+    return moment(_chosen(step, step.recorder.policy.now()))
+
+
+async def patched(name: str) -> bool:
+    """True for a handler or a turn that gets here for the first time, and false for one already past it."""
+    if (step := Step.begin("choice", f"patched {name}", list)) is None:
+        return True
+    index = step.recorder.index
+    if earlier := next((e for e in index.log.entries.values() if e.name == step.name and e.outcome), None):
+        assert earlier.outcome is not None
+        return bool(_chosen(step, earlier.outcome["value"]))
+    # Whatever is on record and has not been reached lies ahead, unless it is another task's.
+    ahead = (entry for entry in index.left_over() if not index.runs_beside(entry.key, step.key))
+    return bool(_chosen(step, next(ahead, None) is None))
+
+
+def _chosen(step: Step, today: Any) -> Any:
+    step.pass_by()
+    if (entry := step.entry) and entry.outcome:
+        return entry.outcome["value"]
+    if step.recorder.policy.is_live:
+        step.recorder.note_outcome(step, {"value": today})
+    return today

@@ -24,7 +24,7 @@ from greenroom.runtime._internal import (
     turn_local,
 )
 
-from .._errors import ConversationError
+from .._errors import Cancelled, ConversationError
 from .._snapshot import thaw
 from ._ask import AskKind, Suspended
 from ._log import EFFECTS, Call, Entry, Event, Record, StepKind
@@ -55,12 +55,16 @@ class Step(Call):
         "_edit",
         "_has_ended",
         "_inside",
+        "_is_interrupted",
         "_may_run",
         "_owner",
+        "_stop",
+        "busy",
         "can_wait",
         "details",
         "is_optional",
         "is_running",
+        "is_unwound",
         "queued_for",
         "recorder",
         "refusal",
@@ -78,7 +82,12 @@ class Step(Call):
         """Raised in place of a first start. A step that an earlier try has started still goes on."""
         self.details: Record = {}
         """More fields for the record of its next ask."""
-        self.is_running = self._has_ended = self._may_run = False
+        self.is_running = self._has_ended = self._may_run = self._is_interrupted = False
+        self.is_unwound = False
+        """A wait within it has raised `Suspended`, so it has no result, whatever its code makes of that."""
+        self.busy = 0
+        """How many of its parts are being awaited."""
+        self._stop: anyio.CancelScope | None = None
         self.queued_for: object = None
         self._inside: Scope | None = None
         self._asker = current_task()
@@ -105,9 +114,13 @@ class Step(Call):
         if outer is None or (recorder := outer.recorder) is None or kind in recorder.index.lacks:
             return None
         if outer.is_over:
+            if recorder.is_sealed:
+                raise cancellation()
             if kind in EFFECTS:
                 raise stray_error(f"the {kind} {name!r}")
             return None
+        if outer.is_unwound:
+            raise Suspended
         scope = outer.carry_on()
         step = cls(scope, recorder, kind, name, input())
         identity, step.fingerprint = known_by(step.input) if known_by else (step.input, "")
@@ -147,6 +160,18 @@ class Step(Call):
         return self.scope.effect_key
 
     @property
+    def may_wait(self) -> bool:
+        """Whether every step around it is a workflow."""
+        return all(step.can_wait for step in self.scope.in_step)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether its last try, or that of the equal call before it, has an unknown outcome."""
+        if (entry := self.entry) and entry.effect_key:
+            return entry.in_doubt
+        return bool(self.follows and self.follows.is_unknown)
+
+    @property
     def may_have_started(self) -> bool:
         entry = self.entry
         if "starts" not in self.recorder.index.lacks or self.recorder.policy.resumable:
@@ -179,8 +204,7 @@ class Step(Call):
         load: Callable[[Any], T],
         told: Callable[[str], Any],
     ) -> T:
-        word = await self.ask_outcome(self.title.capitalize())
-        value: T = await self.attempt(call) if word is None else told(word)
+        value = await self.value_of(call, told)
         try:
             data = dump(value)
             if self.kind != "model":
@@ -189,6 +213,11 @@ class Step(Call):
             await self.lose(error)
         await self.commit(data)
         self._inside = None  # which refers back to this step
+        return value
+
+    async def value_of(self, call: Callable[[], Awaitable[T]], told: Callable[[str], Any]) -> T:
+        word = await self.ask_outcome(self.title.capitalize())
+        value: T = await self.attempt(call) if word is None else told(word)
         return value
 
     # Reading back
@@ -204,7 +233,7 @@ class Step(Call):
                 listen(reply)
         if "error" in outcome:
             self.recorder.raised.append(error := load_error(outcome["error"]))
-            if self.kind != "tool":
+            if self.kind != "tool" and not isinstance(error, Cancelled):
                 self._hold()
             raise error
         return (thaw(outcome["value"]),)
@@ -219,6 +248,10 @@ class Step(Call):
         if entry is None or (ending := entry.ending) is None:
             await self._wait_to_run()
             recorder.check()
+            # One that was waiting goes back to that first, so that a cancel finds all such together.
+            is_waiting = entry and any("answer" not in ask for ask in entry.asks.values())
+            if not (is_waiting or self.can_wait) and recorder.policy.take_cancel():
+                await self.end_as_cancelled()
             if (outcome := recorder.policy.on_new(self)) is not None:
                 await self._apply(outcome)
             return outcome
@@ -327,60 +360,122 @@ class Step(Call):
         try:
             with self._inside.part(), exit_as_error():
                 return await self._guarded(self._stoppable(call()) if self.kind in EFFECTS else call())
-        except ConversationError:
+        except ConversationError as error:
+            if isinstance(error, Cancelled) and self.kind == "message" and not self._is_interrupted:
+                await self.fail(error)
             raise
         except Exception as error:
             await self.fail(error, left)
             raise
 
     async def _stoppable(self, work: Awaitable[T]) -> T:
-        """Let the edge of the handler or the turn cancel it."""
+        """Let the edge of the handler or the turn cancel it, or `interrupt`."""
         if (edge := self.scope.edge) is None:
             return await work
         with anyio.CancelScope() as stop:
             edge.stops.add(stop)
+            self._stop, self.recorder.running[self] = stop, None
             try:
                 if edge.is_over:
                     stop.cancel()
                 return await self._guarded(work)
             finally:
                 edge.stops.remove(stop)
+                self._stop = self.recorder.running.pop(self, None)
                 self.recorder.wake()
+        if self._is_interrupted:
+            await self.end_as_cancelled()
         raise cancellation()
+
+    def interrupt(self) -> None:
+        """Have it raise `Cancelled`."""
+        if self._stop is not None:
+            self._is_interrupted = True
+            self._stop.cancel()
+
+    async def end_as_cancelled(self) -> NoReturn:
+        """Unlike a failure, this is never taken back."""
+        is_unknown = self.kind != "message" and self.is_in_doubt
+        error = Cancelled(
+            f"The message was cancelled{f' during {self.title}, of unknown outcome' * is_unknown}"
+        )
+        self._is_interrupted = True
+        self.recorder.raised.append(error)
+        await self._end({"error": dump_error(error), "cancelled": True})
+        raise error
+
+    async def stand_by(self, wait: Awaitable[None]) -> None:
+        """Await a wait, which the end of its handler or turn does not hold out for."""
+        if edge := self.scope.edge:
+            edge.busy -= 1
+        try:
+            await (self._stoppable(wait) if edge else self._guarded(wait))
+        except Suspended:
+            if holder := self.scope.in_step[-1] if self.scope.in_step else edge:
+                holder.is_unwound = True
+            raise
+        finally:
+            if edge:
+                edge.busy += 1
+
+    async def pause(self, seconds: float) -> None:
+        """Sleep before another try. The run is not at rest meanwhile."""
+        self.recorder.busy += 1
+        try:
+            await anyio.sleep(seconds)
+        finally:
+            self.recorder.busy -= 1
+            self.recorder.wake()
 
     async def _guarded(self, work: Awaitable[T]) -> T:
         """Await any part of the step. The edge waits for it, and a cancellation during it is recorded."""
         edge = self.scope.edge if self.kind in EFFECTS else None
+        recorder = self.recorder
         if edge:
             edge.busy += 1
+        self.busy += 1
+        recorder.busy += 1
         try:
             return await work
         except BaseException as error:
-            if is_cancellation(error):
+            if is_cancellation(error) and not self._is_interrupted:
                 await self._note_cancel()
             raise
         finally:
+            self.busy -= 1
+            recorder.busy -= 1
             if edge:
                 edge.busy -= 1
-                if edge.has_ended:
-                    self.recorder.wake()
+            if recorder.waits or (edge and edge.has_ended):
+                recorder.wake()
 
     # Ending
 
-    async def fail(self, error: Exception, left: Callable[[], Awaitable[Any]] | None = None) -> None:
-        """A tool's failure is its result. Any other step's is taken back if it fails its turn."""
+    async def fail(
+        self, error: Exception, left: Callable[[], Awaitable[Any]] | None = None, *, is_settled: bool = False
+    ) -> None:
+        """A tool's failure is its result. Any other step's is taken back if it fails its turn.
+
+        A timeout leaves the outcome unknown, unless it `is_settled`.
+        """
+        if isinstance(error, Cancelled) and self.recorder.policy.take_cancel():
+            await self.end_as_cancelled()  # the callee has heard of this run's own cancel first
         self.recorder.raised.append(error)
+        outcome: Record = {"error": dump_error(error)}
+        if isinstance(error, TimeoutError) and self.kind in EFFECTS and not is_settled:
+            outcome["timed_out"] = True
         if self.kind == "tool":
             try:
                 value = left and await left()
-                await self._end({"error": dump_error(error), **({"value": value} if value else {})})
+                await self._end(outcome | {"value": value} if value else outcome)
             except ConversationError:
                 raise
             except Exception as problem:
                 await self.lose(problem)
         elif self.recorder.policy.is_live:
-            self._hold()
-            await self._end({"error": dump_error(error)}, flush=False)  # with the next commit is soon enough
+            if not isinstance(error, Cancelled):
+                self._hold()
+            await self._end(outcome, flush=False)  # with the next commit is soon enough
 
     async def commit(self, value: Any) -> None:
         try:
@@ -399,6 +494,8 @@ class Step(Call):
 
     async def _end(self, outcome: Record, *, flush: bool = True) -> None:
         self._close()
+        if self.is_unwound:
+            raise Suspended
         if not self.recorder.closed:
             await self._guarded(self._deliver(outcome, flush=flush))
 
@@ -470,9 +567,10 @@ class Step(Call):
                 )
             )
 
-    def ask_again(self, kind: AskKind, prompt: str) -> NoReturn:
+    async def ask_again(self, kind: AskKind, prompt: str) -> NoReturn:
         self.recorder.note_ask(self, kind, prompt, self.details)
-        raise Suspended
+        await self.recorder.wait(self, kind)
+        raise AssertionError("a person's answer is taken as a run begins")
 
     async def ask_outcome(self, what: str, *, if_cut_off: bool = False) -> str | None:
         """Ask a person what became of an earlier try, if it may not simply be made again.
@@ -480,13 +578,16 @@ class Step(Call):
         Returns the result that they report, or None if the call is to run now.
         """
         entry = self.entry
-        if entry is None or not (entry.lost or "outcome" in entry.asks or (if_cut_off and entry.in_doubt)):
+        if not ((entry and (entry.lost or "outcome" in entry.asks)) or (if_cut_off and self.is_in_doubt)):
             return None
-        fate = "ended, but its result could not be recorded" if entry.lost else "was cut off"
+        fate = "timed out" if self.follows else "was cut off"
+        fate = "ended, but its result could not be recorded" if entry and entry.lost else fate
         # Any step around it was cut off too, and runs again whether or not this waits.
         told = await self.recorder.answer(self, "outcome", f"{what} {fate}. What happened?", dict)
         if told is False:
             return None
+        if self.follows:
+            self.recorder.note_start(self)  # so that no later call takes itself for the second try
         return "The call took effect; its result was lost." if told is True else str(told)
 
     async def request_id(self) -> str:

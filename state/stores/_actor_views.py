@@ -15,6 +15,8 @@ from greenroom.runtime.durable._internal import (
     type_name_of,
 )
 
+from ..steps._ask import Ask
+
 
 @dataclass(frozen=True, slots=True)
 class StoredValue:
@@ -84,6 +86,19 @@ class StoredDeadLetter:
     message: StoredValue
     error: Exception
     at: datetime
+    is_parked: bool = False
+    """Whether its actor takes no other message until it is retried or given up."""
+
+
+@dataclass(frozen=True, slots=True)
+class StoredAsk:
+    actor: AgentId
+    ask: Ask
+    since: datetime
+
+    @property
+    def id(self) -> str:
+        return self.ask.id
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +111,8 @@ class StoredActor:
     messages: list[RecordedMessage]
     """Those still on record, oldest first."""
     dead_letters: list[StoredDeadLetter]
+    waiting: list[Ask]
+    """What its handler waits for: people, signals, times and replies."""
 
 
 def stored_value(body: bytes) -> StoredValue:
@@ -106,10 +123,12 @@ def stored_value(body: bytes) -> StoredValue:
     return StoredValue("", body)
 
 
-def stored_dead_letter(letter: Letter, outcome: bytes, written: float) -> StoredDeadLetter:
+def stored_dead_letter(
+    letter: Letter, outcome: bytes, written: float, *, is_parked: bool = False
+) -> StoredDeadLetter:
     message, error = stored_value(letter.body), decode_error(outcome)
     return StoredDeadLetter(
-        letter.id, id_at(letter.to), id_of(letter.sender), message, error, date_of(written)
+        letter.id, id_at(letter.to), id_of(letter.sender), message, error, date_of(written), is_parked
     )
 
 

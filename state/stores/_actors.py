@@ -2,32 +2,45 @@
 
 import time
 from datetime import timedelta
+from operator import attrgetter
 from secrets import token_hex
 from typing import Any, Literal
 
 from greenroom.runtime import AgentId
 from greenroom.runtime._internal import unpack_to_show, without_classes
 from greenroom.runtime.durable._internal import (
+    ASKING,
     DEAD,
+    FAILED,
+    GIVEN_UP,
+    MARKER,
+    OWN,
     SCHEDULE,
+    Marker,
     MessageHistory,
     Receipt,
     Stored,
     address_of,
+    encode_error,
     id_at,
     load_dead,
+    news,
+    status_part,
     subject_token,
     waiting,
 )
 
-from .._errors import StoreError
+from .._errors import Cancelled, NotWaitingError, StoreError
+from ..journal._answers import ask_of
 from ..steps._handler import read_steps
 from ..steps._log import Entry
+from ..steps._news import OF_PEOPLE
 from ._actor_views import (
     ActorSummary,
     RecordedMessage,
     RecordedStep,
     StoredActor,
+    StoredAsk,
     StoredDeadLetter,
     StoredSchedule,
     WaitingMessage,
@@ -50,15 +63,18 @@ _PAGE = (
 _LIST = f"""
     SELECT actor,
         (SELECT count(*) FROM greenroom_durable_mail AS mail
-            WHERE mail.actor = page.actor AND name NOT LIKE '%:%'),
+            WHERE mail.actor = page.actor AND name NOT LIKE '%:%' AND name NOT LIKE '{OWN}%'),
         (SELECT count(*) FROM greenroom_durable_mail AS mail
-            WHERE mail.actor = page.actor AND name LIKE '%:%'),
+            WHERE mail.actor = page.actor AND name LIKE '%:%' AND name NOT LIKE '{OWN}%'),
         (SELECT count(*) FROM greenroom_durable_records AS records
             WHERE records.actor = page.actor AND part = 'dead')
+        + (SELECT count(*) FROM greenroom_durable_mail AS mail
+            WHERE mail.actor = page.actor AND name = '{MARKER}' AND type LIKE '{FAILED}%')
     FROM (
         {" UNION ".join(f"SELECT actor FROM ({_PAGE.format(table)}) AS {table}" for table in _TABLES)}
     ) AS page ORDER BY actor LIMIT $3
 """
+_REMOVE = "DELETE FROM greenroom_durable_records WHERE actor = $1 AND letter = $2 AND part = $3"
 _RECORDS = """
     SELECT letter, part, data, written FROM greenroom_durable_records WHERE actor = $1 AND letter IN (
         SELECT letter FROM greenroom_durable_records WHERE actor = $1 AND part <> 'blob'
@@ -92,35 +108,84 @@ class StoredActors:
         written: dict[str, float] = {}
         for letter, part, data, at in await self._database.fetch(_RECORDS, address, limit):
             records.setdefault(letter, {})[part], written[letter] = data, at
-        state = await self._storage.state(address)
+        state, marker = await self._storage.state(address), await self._marker(address)
         mail = map(Stored.load, await self._storage.mail(address, limit, timers=False))
         timers = map(Stored.load, await self._storage.mail(address, limit, timers=True))
         return StoredActor(
             id,
             None if state is None else unpack_to_show(state),
-            [_waiting(each) for each in mail],
+            [_waiting(each, marker) for each in mail],
             [_schedule(each) for each in timers],
-            [_message(letter, MessageHistory(parts), written[letter]) for letter, parts in records.items()],
+            [
+                _message(letter, MessageHistory(parts), written[letter])
+                for letter, parts in records.items()
+                if "taken" not in parts
+            ],
             await self.dead_letters(id, limit=limit),
+            [each.ask for each in _asks_of(marker)] if marker else [],
         )
 
     async def dead_letters(self, id: AgentId | None = None, *, limit: int = 1_000) -> list[StoredDeadLetter]:
         """The latest of one actor or of all, oldest first."""
         await self._require_current()
         found = await self._storage.dead_letters(limit, address_of(id) if id else None)
-        return [stored_dead_letter(*load_dead(letter, data), at) for letter, at, data in found]
+        dead = [stored_dead_letter(*load_dead(letter, data), at) for letter, at, data in found]
+        for marker in await self._markers(id, FAILED, FAILED + "~", limit):
+            if marker.pause.error:
+                dead.append(
+                    stored_dead_letter(marker.letter, marker.pause.error, marker.since, is_parked=True)
+                )
+        return sorted(dead, key=attrgetter("at"))[-limit:]
+
+    async def asks(self, id: AgentId | None = None, *, limit: int = 1_000) -> list[StoredAsk]:
+        """What one actor or all of them wait for a person to answer, oldest first."""
+        markers = await self._markers(id, ASKING, ASKING, limit)
+        return [each for marker in markers for each in _asks_of(marker) if each.ask.kind in OF_PEOPLE]
+
+    async def give_up(self, id: AgentId) -> None:
+        """End the message that an actor is parked on, or waits in. The state stays as of its last wait."""
+        if (marker := await self._marker(address_of(id))) is None:
+            raise NotWaitingError(f"{id} is neither parked nor waiting")
+        outcome = marker.pause.error or encode_error(Cancelled("The message was given up"))
+        await self._tell(marker, GIVEN_UP, outcome)
+
+    async def _marker(self, address: str) -> Marker | None:
+        mail = await self._storage.named(address, MARKER)
+        return mail and Marker.load(mail)
+
+    async def _markers(self, id: AgentId | None, first_type: str, last_type: str, limit: int) -> list[Marker]:
+        if id is None:
+            return list(map(Marker.load, await self._storage.markers(first_type, last_type, limit)))
+        return [marker] if (marker := await self._marker(address_of(id))) else []
+
+    async def _tell(self, marker: Marker, part: str, data: bytes = b"") -> None:
+        letter = marker.letter
+        mail = news(letter.to, letter.id, part, data).mail
+        assert mail is not None
+        # The old error goes at once, or whoever attaches to the call next would take it for the outcome.
+        await self._database.write(
+            (PUT_MAIL, *mail, time.time()), (_REMOVE, letter.to, letter.id, status_part(letter))
+        )
 
     async def retry(self, dead_letter: StoredDeadLetter) -> bool:
         """Make it mail again, with its finished steps on record. False if it is no longer a dead letter."""
         await self._require_current()
         key = address_of(dead_letter.recipient), dead_letter.id, DEAD
+        if (
+            (marker := await self._marker(key[0]))
+            and marker.pause.error
+            and marker.letter.id == dead_letter.id
+        ):
+            await self._tell(marker, f"retry/{token_hex(16)}")
+            return True
         if (data := (await self._storage.read([key])).get(key)) is None:
             return False
-        letter = load_dead(dead_letter.id, data)[0]._replace(attempt=token_hex(16), reply_to=None, chain=())
+        letter = load_dead(dead_letter.id, data)[0]._replace(
+            attempt=token_hex(16), reply_to=None, chain=(), waiter=None
+        )
         mail = waiting(letter).mail
         assert mail is not None
-        remove = "DELETE FROM greenroom_durable_records WHERE actor = $1 AND letter = $2 AND part = $3"
-        await self._database.write((PUT_MAIL, *mail, time.time()), (remove, *key))
+        await self._database.write((PUT_MAIL, *mail, time.time()), (_REMOVE, *key))
         return True
 
     async def delete(self, id: AgentId, *, sent: bool = False) -> None:
@@ -137,10 +202,15 @@ class StoredActors:
             )
 
 
-def _waiting(stored: Stored) -> WaitingMessage:
-    letter = stored.letter
+def _asks_of(marker: Marker) -> list[StoredAsk]:
+    id, asks = marker.letter.recipient, unpack_to_show(marker.pause.asks) if marker.pause.asks else ()
+    return [StoredAsk(id, ask_of(ask), date_of(marker.since)) for ask in asks]
+
+
+def _waiting(stored: Stored, marker: Marker | None) -> WaitingMessage:
+    letter, is_paused = stored.letter, marker is not None and marker.name == stored.mail.name
     return WaitingMessage(
-        letter.id, stored_value(letter.body), id_of(letter.sender), bool(stored.mail.started)
+        letter.id, stored_value(letter.body), id_of(letter.sender), is_paused or bool(stored.mail.started)
     )
 
 
@@ -149,7 +219,12 @@ def _schedule(stored: Stored) -> StoredSchedule:
     _, every, cron, timezone = stored.when or (None, None, None, None)
     period = None if every is None else timedelta(seconds=every)
     return StoredSchedule(
-        name, stored_value(stored.letter.body), date_of(stored.mail.due), period, cron, timezone
+        name,
+        stored_value(stored.letter.body),
+        date_of(stored.when.due if stored.when else stored.mail.due),
+        period,
+        cron,
+        timezone,
     )
 
 

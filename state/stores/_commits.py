@@ -200,12 +200,16 @@ _SQLITE_FENCE = """
     SELECT write FROM writes LEFT JOIN greenroom_durable_actors AS old ON old.actor = writes.actor
     WHERE (old.holder, old.epoch, old.commits) IS NOT (worker, writes.epoch, number - 1)
 """
-_SQLITE_ACTIONS = {clause: [action.replace("ORDER BY ordinality", "")] for clause, (_, action) in _CLAUSES.items()} | {
+_SQLITE_ACTIONS = {
+    clause: [action.replace("ORDER BY ordinality", "")] for clause, (_, action) in _CLAUSES.items()
+} | {
     "writes": [
         """UPDATE greenroom_durable_actors SET commits = commits + 1, crashed = false
         WHERE actor IN (SELECT actor FROM writes)"""
     ],
-    "released": ["UPDATE greenroom_durable_actors SET holder = NULL WHERE actor IN (SELECT actor FROM released)"],
+    "released": [
+        "UPDATE greenroom_durable_actors SET holder = NULL WHERE actor IN (SELECT actor FROM released)"
+    ],
     "wholes": [
         "DELETE FROM greenroom_durable_states WHERE actor IN (SELECT actor FROM wholes) AND position > 0"
     ],
@@ -251,7 +255,9 @@ def _fenced(batch: list[tuple[int, Write]]) -> list[tuple[Any, ...]]:
     return [(id, *write[1:5], write.commit.release) for id, write in batch if write.epoch is not None]
 
 
-def _apply(connection: sqlite3.Connection, clause: str, action: str, rows: list[tuple[Any, ...]]) -> list[Any]:
+def _apply(
+    connection: sqlite3.Connection, clause: str, action: str, rows: list[tuple[Any, ...]]
+) -> list[Any]:
     """Rows of NULL fill each statement up to a power of two, so that there are few to prepare."""
     found = []
     for start in range(0, len(rows), _MOST_ROWS):
@@ -266,7 +272,9 @@ def _apply(connection: sqlite3.Connection, clause: str, action: str, rows: list[
 def _with_values(clause: str, action: str, count: int) -> str:
     names = [name for name, _ in _columns(_CLAUSES[clause][0] if clause in _CLAUSES else _WRITE_TYPES)]
     rows = ", ".join([f"({', '.join('?' * len(names))})"] * count)
-    return f"WITH {clause} ({', '.join(names)}) AS (SELECT * FROM (VALUES {rows}) WHERE column1 >= 0) {action}"
+    return (
+        f"WITH {clause} ({', '.join(names)}) AS (SELECT * FROM (VALUES {rows}) WHERE column1 >= 0) {action}"
+    )
 
 
 def _admit(connection: sqlite3.Connection, write: Write) -> bool:

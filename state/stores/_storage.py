@@ -8,8 +8,12 @@ from weakref import WeakSet
 
 from greenroom.runtime._internal import Future
 from greenroom.runtime.durable._internal import (
+    OWN,
+    PARKED,
+    SIGNAL,
     URGENT,
     Due,
+    Inbox,
     Letter,
     Look,
     Mail,
@@ -21,6 +25,7 @@ from greenroom.runtime.durable._internal import (
 from ..legacy._handler import handler_steps
 from ..steps._handler import HandlerSteps
 from . import _looks
+from ._actor_commands import ActorCommands
 from ._actor_states import StoredState
 from ._database import Database, Rows, Statement
 from ._leases import StoredWorker
@@ -56,6 +61,7 @@ class DatabaseStorage:
         self._subscribers: dict[str, tuple[float, list[tuple[str, str]]]] = {}
         self._declared: dict[str, Future[bool]] = {}
         self.workers = WeakSet[StoredWorker]()
+        self.commands = ActorCommands(self)
 
     @property
     def is_closed(self) -> bool:
@@ -94,9 +100,40 @@ class DatabaseStorage:
     async def mail(self, address: str, limit: int, *, timers: bool) -> list[Mail]:
         query = f"""
             SELECT {MAIL_FIELDS} FROM greenroom_durable_mail
-            WHERE actor = $1 AND name {"" if timers else "NOT"} LIKE '%:%' ORDER BY due, number LIMIT $2
+            WHERE actor = $1 AND name {"" if timers else "NOT"} LIKE '%:%' AND name NOT LIKE '{OWN}%'
+            ORDER BY due, number LIMIT $2
         """
         return [Mail._make(row) for row in await self._database.fetch(query, address, limit)]
+
+    async def named(self, address: str, name: str) -> Mail | None:
+        return next(iter(await self._mail_where("actor = $1 AND name = $2", address, name)), None)
+
+    async def parked(self, address: str, *, signals: bool) -> list[Mail]:
+        where = f"actor = $1 AND due = $2 AND name {'' if signals else 'NOT'} LIKE '{OWN}%' ORDER BY number"
+        return await self._mail_where(where, address, PARKED)
+
+    async def markers(self, first_type: str, last_type: str, limit: int) -> list[Mail]:
+        """The oldest first."""
+        where = "type >= $1 AND type <= $2 ORDER BY number LIMIT $3"
+        return await self._mail_where(where, first_type, last_type, limit)
+
+    async def count_signals(self, address: str) -> int:
+        query = f"SELECT count(*) FROM greenroom_durable_mail WHERE actor = $1 AND name LIKE '{SIGNAL}%'"
+        return int((await self._database.fetch(query, address))[0][0])
+
+    async def head(self, address: str, until: float) -> Inbox:
+        """The first page of an inbox, for one who does not hold the address."""
+        if await self._database.version() < VERSION:
+            await self._database.write(("SELECT 1",))  # which upgrades it
+        return (await self._looks.add(Wanted(address, Look(until))).get()).inbox()
+
+    async def _mail_where(self, where: str, *values: object) -> list[Mail]:
+        if await self._database.version() < VERSION:
+            return []
+        rows = await self._database.fetch(
+            f"SELECT {MAIL_FIELDS} FROM greenroom_durable_mail WHERE {where}", *values
+        )
+        return [Mail._make(row) for row in rows]
 
     async def next_due(self, types: Sequence[str]) -> dict[str, float]:
         if await self._database.version() < 2:

@@ -1,6 +1,5 @@
 """A run whose messages, steps and boundaries go into a journal."""
 
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -147,7 +146,7 @@ class RecordedRun(Run):
         if delay is None:
             journal.note_end("failed", *why, agent=agent)
         else:
-            journal.note_end("retrying", *why, agent=agent, retry_at=time.time() + delay)
+            journal.note_end("retrying", *why, agent=agent, retry_at=journal.now() + delay)
         await journal.flush()
         raise fault
 

@@ -1,15 +1,13 @@
 """Builds a conversation's team for each run or, where loading it would be slow, keeps it for the next."""
 
-import random
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from dataclasses import dataclass
 from datetime import timedelta
 
 import anyio
 
-from greenroom.agents.models import ModelRateLimitError, ModelUnavailableError
+from greenroom.runtime import RetryPolicy
 from greenroom.state import Journal, Store
 from greenroom.state.journal._internal import Item
 
@@ -19,31 +17,6 @@ from ._factories import Factories
 
 KEPT_FROM = 50  # turns. A shorter conversation loads in about the time that a turn takes
 MOST_KEPT = 32
-
-
-@dataclass(frozen=True, slots=True)
-class RetryPolicy:
-    """A run that fails on a model's rate limit or outage is tried again so many `times`.
-
-    The first wait is about `delay` seconds, and each is `factor` times the last. Progress resets the count.
-    """
-
-    times: int = 3
-    delay: float = 2
-    factor: float = 4
-
-    def __post_init__(self) -> None:
-        if not (self.times >= 0 and self.delay >= 0 and self.factor >= 1):
-            raise ValueError(f"times and delay are from 0 up, and factor from 1 up, unlike in {self}")
-
-    def __call__(self, error: BaseException, retries: int) -> float | None:
-        if retries >= self.times or not isinstance(
-            error.__cause__, ModelRateLimitError | ModelUnavailableError
-        ):
-            return None
-        return (
-            self.delay * self.factor**retries * random.uniform(1, 1.25)
-        )  # so that runs do not return at once
 
 
 class HostedChat(Conversation):

@@ -11,7 +11,7 @@ from uuid import uuid4
 import anyio
 
 from greenroom.agents import Task, task_messages
-from greenroom.runtime import AgentRuntime, try_get_known_serializers_for_type
+from greenroom.runtime import AgentRuntime, RetryPolicy, try_get_known_serializers_for_type
 from greenroom.runtime._internal import Future, encode_value
 from greenroom.runtime.durable._internal import AT_ONCE, GONE, Engine, LeaseLost, Letter, result_of, waiting
 from greenroom.state import (
@@ -37,7 +37,7 @@ from greenroom.state.journal._internal import (
 )
 
 from ..conversation._redeploy import Upgrade
-from ._chats import Chats, RetryPolicy
+from ._chats import Chats
 from ._errors import KeyReusedError, UnknownTeamError
 from ._events import Event, Reader
 from ._factories import Factories, Factory

@@ -229,7 +229,7 @@ class Runner(Driver):
         head, self._is_stalled = journal.head, False
         self._is_left = bool(head.born) and inbox_type(head.label) != self.type
         self._hosting = Hosting(*unpack_plain(lease.state)) if lease.state else Hosting(len(head.changes))
-        journal.attach = partial(self._attach, journal)
+        journal.attach, journal.now = partial(self._attach, journal), self.engine.clock.now
         while not (self._services.is_closing or self._is_left):
             self._subscribers = await self.engine.topics.subscribers(self._topic, None, lazily=True)
             await self.until_looked()  # a long inbox comes in pages
@@ -282,7 +282,7 @@ class Runner(Driver):
         head, items = journal.head, [item for item, _ in self._entries.values()]
         if cancel := next((item for item in items if item.verb == "cancel"), None):
             return "cancel", cancel
-        if head.status == "running" or (head.status == "retrying" and (head.due or 0) <= time.time()):
+        if head.status == "running" or (head.status == "retrying" and (head.due or 0) <= journal.now()):
             return "resume", None
         task = next((item for item in items if item.verb == "task"), None)
         return ("task", task) if task and not head.turn_is_open else None
@@ -355,7 +355,7 @@ class Runner(Driver):
         if head.due is None or self._is_stalled:
             last.change(MailChange(self.address, WAKE, None))
         else:
-            last.change(wake_mail(self.id, self._team, head.due + self.engine.clock.offset))
+            last.change(wake_mail(self.id, self._team, head.due))
         return last, then
 
     # With the team

@@ -1,0 +1,133 @@
+"""What is sent to a durable actor with no wait for a reply, and how such a call is found again.
+
+From a handler or a turn each of these is a step, so a second run sends nothing twice.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from .._errors import UnknownRecipientError
+from .._ids import AgentId
+from .._turns import CalleeWaits, Outgoing, WaitingKey, current_handler, send_from_turn
+from ..serialization._codec import encode_value
+from ._actors import ActorDriver
+from ._attempt import Delivery
+from ._letters import Letter, derived_id, digest_of, new_id, text_of
+from ._mail import waiting
+from ._storage import AT_ONCE, PARKED, MailChange
+
+if TYPE_CHECKING:
+    from ._engine import Engine
+
+_CALL_ID = re.compile(r"([0-9a-f]{32}){1,2}")
+
+
+class Calls:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    async def send(
+        self, message: Any, to: AgentId, sender: AgentId | None, message_id: str | None, after: float
+    ) -> str:
+        """Store a request. Its name in the inbox is the id of the call."""
+        engine, address = self._engine, self._engine.address_of(to)
+
+        async def send(key: str | None) -> str:
+            engine.sender.admit(is_rpc=True)
+            if to.type not in engine.actors.types and not await engine.storage.is_declared(to.type).get():
+                raise UnknownRecipientError(f"Recipient not found: no agent type {to.type!r} is registered")
+            given, body = key if message_id is None else message_id, encode_value(engine.codec, message)
+            id, digest = new_id() if given is None else derived_id(given, address), digest_of(given, body)
+            # With the digest as its attempt, an equal retry is the same call, and another message is not.
+            letter = Letter(
+                id, address, body, "handle", text_of(given), text_of(sender), None, engine.worker.id
+            )
+            letter = letter._replace(format=2, attempt=digest or "", digest=digest, is_detached=True)
+            # Mail that is due later would replace its first copy, which may have begun.
+            if not (after and given and await engine.storage.has_mail(address, letter.name, id).get()):
+                await self._post(waiting(letter, engine.clock.now() + after if after else AT_ONCE))
+            return letter.name
+
+        name: str = await self._as_step("post", to, message, send)
+        return name
+
+    async def result(self, to: AgentId, call: str) -> Any:
+        engine, letter = self._engine, self.letter_of(to, call)
+
+        async def result(key: str | None) -> Any:
+            if isinstance(key, WaitingKey) and (handler := current_handler.get()):
+                # A question that comes behind the call, and is answered from its receipt.
+                waiter = handler.letter.to, handler.letter.id
+                question = letter._replace(verb="result", waiter=waiter, chain=handler.chain(letter.id))
+                mail = await engine.storage.named(letter.to, letter.name)
+                is_delayed = mail is not None and engine.clock.now() < mail.due < PARKED
+                await self._post(waiting(question, mail.due if mail and is_delayed else AT_ONCE))
+                raise CalleeWaits(letter.to, letter.name)
+            delivery = Delivery(letter, has_caller=True, needs_receipt=True)
+            await engine.requests.await_end(delivery)
+            return engine.requests.reply_of(delivery, None)
+
+        return await self._as_step("result", to, call, result)
+
+    async def cancel_call(self, to: AgentId, call: str) -> None:
+        engine, letter = self._engine, self.letter_of(to, call)
+
+        async def cancel(_: str | None) -> None:
+            if mail := await engine.storage.named(letter.to, letter.name):
+                changes = [engine.storage.commands.cancel_of(letter.to, letter.name)]
+                if engine.clock.now() < mail.due < PARKED:  # so that its caller hears at once
+                    changes.append(
+                        MailChange(mail.address, mail.name, mail._replace(due=AT_ONCE), mail.letter)
+                    )
+                await self._post(*changes)
+
+        await self._as_step("cancel", to, call, cancel)
+
+    def letter_of(self, to: AgentId, call: str) -> Letter:
+        """As much of a call's letter as its id tells."""
+        if not (isinstance(call, str) and _CALL_ID.fullmatch(call)):
+            raise ValueError(f"{call!r:.80} is not the id of a call")
+        letter = Letter(call[:32], self._engine.address_of(to), b"", format=2, attempt=call[32:])
+        return letter._replace(digest=call[32:] or None, is_detached=True)
+
+    async def signal(self, id: AgentId, name: str, value: Any) -> None:
+        engine, address = self._engine, self._engine.address_of(id)
+
+        async def signal(key: str | None) -> None:
+            is_busy = (driver := engine.drivers.get(address)) is not None and driver.has_work
+            now = engine.clock.now()
+            await self._post(await engine.storage.commands.signal(address, name, value, now, key, is_busy))
+
+        await self._as_step("signal", id, [name, value], signal)
+
+    async def answer(self, id: AgentId, ask_id: str, value: Any) -> None:
+        engine, address = self._engine, self._engine.address_of(id)
+
+        async def answer(_: str | None) -> None:
+            await self._post(await engine.storage.commands.answer(address, ask_id, value, engine.clock.now()))
+
+        await self._as_step("answer", id, ask_id, answer)
+
+    async def cancel(self, id: AgentId) -> None:
+        engine, address = self._engine, self._engine.address_of(id)
+
+        async def cancel(_: str | None) -> None:
+            driver = engine.drivers.get(address)
+            running = (
+                driver.attempt.delivery.letter if isinstance(driver, ActorDriver) and driver.attempt else None
+            )
+            await self._post(await engine.storage.commands.cancel(address, running))
+
+        await self._as_step("cancel", id, None, cancel)
+
+    def _as_step(
+        self, verb: str, to: AgentId, content: Any, work: Callable[[str | None], Awaitable[Any]]
+    ) -> Awaitable[Any]:
+        return send_from_turn(Outgoing(verb, to, content, self._engine.codec), work)
+
+    async def _post(self, *changes: MailChange) -> None:
+        with self._engine.dispatcher.busy():
+            await self._engine.worker.post(changes).get()

@@ -1,0 +1,100 @@
+"""What the holder of a paused actor does with its mail. `_pauses.py` says what a pause is."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .._errors import DeadlockError
+from ._attempt import Delivery
+from ._history import MessageHistory, cancel_part, status_part
+from ._letters import Letter, id_at
+from ._mail import Stored, started
+from ._outcomes import Answered, Failed, commit_for
+from ._pauses import ALARM, MARKER, WAITS, Marker, Signal, parked
+from ._records import encode_error
+from ._storage import Commit, Inbox, Lease, MailChange
+
+if TYPE_CHECKING:
+    from ._engine import Engine
+
+
+async def tend(engine: Engine, lease: Lease, inbox: Inbox) -> None:
+    """In one commit, park or answer a page of mail, and end the pause if any of it is news."""
+    marker, commit = Marker.load(inbox.mail[0]), Commit()
+    head, pause, address = marker.letter, marker.pause, lease.address
+    replies: list[tuple[Letter, bytes]] = []
+    histories: dict[str, MessageHistory] = {}
+    goes_on, awaited = False, None
+    for mail in inbox.mail[1:]:
+        if mail.name == ALARM:
+            goes_on = True
+            continue
+        delivery = Delivery.of(stored := Stored.load(mail))
+        letter = stored.letter
+        outcome: Answered | Failed | None = None
+        history = delivery.history = histories.setdefault(
+            letter.id, MessageHistory(inbox.histories.get(letter.id))
+        )
+        if letter.verb == "signal":
+            goes_on |= Signal.load(stored).name in pause.signals
+            outcome = Answered(b"")
+        elif letter.verb in ("news", "cancel"):
+            goes_on |= note_news(letter, history) and letter.verb == "news" and letter.id == head.id
+            outcome = Answered(b"")
+        elif receipt := history.settled(letter):
+            outcome = Answered(receipt.outcome, receipt)
+        elif letter.chain and pause.callees:
+            awaited = awaited or await _awaited_by(engine, marker)
+            outcome = _deadlock(letter, awaited)
+        if outcome is None:
+            # A caller's retry of the very message that has failed sets it going, and gets its outcome.
+            goes_on |= bool(pause.error) and letter.id == head.id and letter.verb == "handle"
+            commit.change(parked(stored, letter.detached() if letter.waiter else None))
+            if letter.reply_to:
+                commit.record(letter.id, {status_part(letter): WAITS})
+                replies.append((letter, WAITS))
+        else:
+            commit.absorb(commit_for(delivery, outcome, engine.clock.horizon()))
+            replies.append((letter, outcome.reply))
+    if goes_on:
+        commit.change(MailChange(address, MARKER, None))
+        commit.change(MailChange(address, ALARM, None))
+        commit.change(started(marker.name, head))
+        commit.record(head.id, {status_part(head): WAITS})
+    if commit.mail:
+        await lease.commit(commit).get()
+    for letter, reply in replies:
+        engine.requests.reply(letter, reply)
+
+
+def note_news(letter: Letter, history: MessageHistory) -> bool:
+    """Add news, or a caller's word that it has given up, to its letter's history. Says if it was new."""
+    part = letter.message_id or "" if letter.verb == "news" else cancel_part(letter)
+    # Once a handler has waited, it no longer depends on its caller.
+    if part in history.parts or (letter.verb == "cancel" and (history.has_waited or history.settled(letter))):
+        return False
+    history.note(part, letter.body)
+    return True
+
+
+async def _awaited_by(engine: Engine, marker: Marker) -> dict[str, str]:
+    """The addresses that a paused actor waits for, however indirectly, each with one that waits for it."""
+    waiters = dict.fromkeys(marker.pause.callees, marker.letter.to)
+    for address in (unread := list(waiters)):
+        mail = await engine.storage.named(address, MARKER)
+        for callee in Marker.load(mail).pause.callees if mail else ():
+            if callee not in waiters:
+                waiters[callee] = address
+                unread.append(callee)
+    return waiters
+
+
+def _deadlock(letter: Letter, waiters: dict[str, str]) -> Failed | None:
+    """The call that would close a cycle is the one to fail."""
+    if (last := next((address for address, _ in reversed(letter.chain) if address in waiters), None)) is None:
+        return None
+    cycle = [last]
+    while (waiter := waiters[cycle[-1]]) != letter.to:
+        cycle.append(waiter)
+    names = " -> ".join(str(id_at(each)) for each in (letter.to, *reversed(cycle), letter.to))
+    return Failed(encode_error(DeadlockError(f"These actors wait on each other: {names}")))

@@ -1,0 +1,1 @@
+"""Durable actors with typed state and typed calls."""

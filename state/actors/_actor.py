@@ -1,0 +1,354 @@
+"""`Actor`: a durable actor whose state and calls are typed."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from greenroom.runtime import (
+    AgentId,
+    AgentRuntime,
+    AgentType,
+    BaseAgent,
+    MessageContext,
+    MessageSerializer,
+    RoutedAgent,
+    pack,
+)
+from greenroom.runtime._internal import (
+    OtherCodeError,
+    UnknownShapeError,
+    from_data,
+    hints_of,
+    msgpack_serializers,
+    to_data,
+    unpack_plain,
+    without_classes,
+)
+
+from .._errors import ConversationError, StateError
+from ..steps._functions import record
+from ..steps._index import StepIndex
+from ..steps._log import Call, Record, StepLog
+from ..steps._recorder import Policy
+from ..steps._scope import Scope
+from ..steps._step import Step
+from ..steps._values import describe, dump_value, load_value
+from ._calls import Method, MethodCall, handler, query
+from ._types import adapter
+
+if TYPE_CHECKING:
+    from greenroom.runtime.durable._internal import Calls, Engine
+
+S = TypeVar("S")
+
+_VERSION, _HELD = "$version", "$held"  # keys of a saved state, which no field can have
+_OF_A_ROUTED_AGENT = frozenset(dir(RoutedAgent))
+
+
+@dataclasses.dataclass(slots=True)
+class _NoState:
+    pass
+
+
+class Actor(RoutedAgent, Generic[S]):
+    """A durable actor. Its `state` is saved with each message, and so are the agents and teams it holds.
+
+    Others call its `@handler` and `@query` methods through `ref`.
+    """
+
+    durable = True
+
+    version: ClassVar[int] = 1
+    """Of its state. Raise it, and write `upgrade`, when a field is renamed or changes its meaning."""
+
+    state: S
+
+    _state_class: ClassVar[Any] = _NoState
+    _type_name: ClassVar[str | None] = None  # under which it was last registered in this process
+    _is_ref = False
+    _is_built = True  # by its factory
+    _caller: AgentId | None = None
+    _held_by_others: dict[str, Any]  # the states of agents that only other versions of the class hold
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in vars(cls).get("__orig_bases__", ()):
+            is_actor = isinstance(origin := get_origin(base), type) and issubclass(origin, Actor)
+            if is_actor and not isinstance(given := get_args(base)[0], TypeVar):
+                cls._state_class = given
+
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        """Here, so that a subclass's `__init__` has a state to start from and need not call this one's."""
+        actor = super().__new__(cls)
+        BaseAgent.__init__(actor)
+        actor.state, actor._held_by_others = cls._state_class(), {}
+        return actor
+
+    def __init__(self, description: str = "") -> None:
+        super().__init__(description)
+
+    if not TYPE_CHECKING:  # or a type checker would take any name for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if self._is_ref and not name.startswith("_"):
+                raise AttributeError(f"A reference to {self.id} has no {name!r}. Read it with a @query")
+            return object.__getattribute__(self, name)
+
+    @classmethod
+    def upgrade(cls, state: dict[str, Any], version: int) -> dict[str, Any]:
+        """Given the fields that an older `version` saved, as plain data, return today's."""
+        raise StateError(
+            f"The state is of version {version}, and {cls.__name__} {cls.version} has no upgrade"
+        )
+
+    # Registering and finding
+
+    @classmethod
+    async def register(
+        cls,
+        runtime: AgentRuntime,
+        type: str,
+        factory: Callable[[], Self | Awaitable[Self]] | None = None,
+        **options: bool,
+    ) -> AgentType:
+        """Have an actor of this class built for each key of `type`, by `factory` or with no arguments."""
+        _engine_of(runtime, cls)
+        cls._check()
+        if factory is None:
+            try:
+                inspect.signature(cls.__init__).bind(None)
+            except TypeError as error:
+                raise TypeError(
+                    f"{cls.__name__} needs a factory, since it takes arguments: {error}"
+                ) from None
+        registered = await super().register(runtime, type, factory or cls, **options)
+        cls._type_name = registered.type
+        return registered
+
+    @classmethod
+    def _check(cls) -> None:
+        state, what = cls._state_class, f"The state of {cls.__name__}"
+        if not (
+            isinstance(state, type) and (issubclass(state, BaseModel) or dataclasses.is_dataclass(state))
+        ):
+            raise TypeError(f"{what} must be a pydantic model or a dataclass, not {state!r}")
+        if not (type(cls.version) is int and cls.version >= 1):
+            raise TypeError(f"{cls.__name__}.version must be a whole number from 1 up, not {cls.version!r}")
+        adapter(state, what)
+        try:
+            pack(_fields_of(state()))
+        except (TypeError, ValidationError) as error:
+            raise TypeError(f"{what} needs a default for every field: {error}") from None
+        for name in dir(cls):
+            member = inspect.getattr_static(cls, name, None)
+            if isinstance(member, Method):
+                if name in _OF_A_ROUTED_AGENT or name in vars(Actor) or name == "state":
+                    raise TypeError(f"{cls.__name__}.{name} has a name that every actor needs for itself")
+                _ = member.parameters
+            elif _has_state(member):
+                raise TypeError(f"All {cls.__name__} actors would share {name!r}. Make it in __init__")
+
+    @classmethod
+    def _message_serializers(cls) -> Sequence[MessageSerializer[Any]]:
+        return [*super()._message_serializers(), *msgpack_serializers(MethodCall)]
+
+    @classmethod
+    def ref(cls, runtime: AgentRuntime | BaseAgent, key: str, *, type: str | None = None) -> Self:
+        """A reference to the actor with this key. In a handler, pass `self` for the runtime.
+
+        `type` is needed where the class is registered under several names, or under none in this process.
+        """
+        ref = object.__new__(cls)
+        if isinstance(runtime, BaseAgent):
+            ref._caller, runtime = runtime.id, runtime.runtime
+        engine = _engine_of(runtime, cls)
+        if (type := type or cls._type_in(engine)) not in engine.actors.types:
+            engine.codec.add(msgpack_serializers(MethodCall))
+        ref._runtime, ref._id, ref._is_ref = runtime, AgentId(type, key), True
+        return ref
+
+    @classmethod
+    def _type_in(cls, engine: Engine) -> str:
+        classes = {name: kind.registration.expected_class for name, kind in engine.actors.types.items()}
+        names = [name for name, each in classes.items() if each is cls]
+        names = names or [name for name, each in classes.items() if each and issubclass(each, cls)]
+        if len(names) > 1:
+            raise ValueError(f"{cls.__name__} is registered as {' and '.join(names)}, so ref needs type=")
+        return names[0] if names else cls._type_name or cls.__name__.lower()
+
+    @property
+    def _calls(self) -> Calls:
+        return _engine_of(self.runtime, type(self)).calls
+
+    # Messages
+
+    async def on_message_impl(self, message: Any, ctx: MessageContext) -> Any:
+        before = dict(vars(self))
+        if type(message) is not MethodCall:
+            reply = await super().on_message_impl(message, ctx)
+        else:
+            method = getattr(type(self), message.method, None)
+            if not isinstance(method, handler) or not method.parameters.takes(message.arguments):
+                given = ", ".join(message.arguments)
+                raise OtherCodeError(
+                    f"{type(self).__name__} has no handler that takes {message.method}({given})"
+                )
+            reply = await method.function(self, **message.arguments)
+        for name, value in vars(self).items():
+            if value is not before.get(name, self) and name != "state" and not name.startswith("_"):
+                raise ValueError(f"{self.id} has set self.{name}, which is not saved. Keep it in self.state")
+        return reply
+
+    async def _query(self, method: query[..., Any], arguments: dict[str, Any]) -> Any:
+        async def read() -> Any:
+            actor = await self._as_committed()
+            try:
+                before = to_data(dict(await actor.save_state()))
+                with Scope(_ReadOnly(f"{self.id}.{method.name}").recorder):
+                    result = await method.function(actor, **arguments)
+                if pack(to_data(dict(await actor.save_state()))) != pack(before):
+                    raise ConversationError(
+                        f"{self.id}.{method.name} is a query, and may not change the state"
+                    )
+                return result
+            finally:
+                if type(actor).close is not BaseAgent.close and actor._is_built:
+                    await actor.close()
+
+        step = Step.begin("lookup", f"{method.name} {self.id}", partial(describe, arguments))
+        declared = method.parameters.result
+        return await record(
+            step, read, partial(dump_value, declared=declared), partial(load_value, declared=declared)
+        )
+
+    async def _as_committed(self) -> Actor[Any]:
+        """A copy of the actor. In a process that has no factory for it, the copy has only its state."""
+        engine = _engine_of(self.runtime, type(self))
+        data, kind = (
+            await engine.storage.state(engine.address_of(self.id)),
+            engine.actors.types.get(self.id.type),
+        )
+        actor: Any
+        if kind is None:
+            actor = type(self).__new__(type(self))
+            actor._runtime, actor._id, actor._is_built = self.runtime, self.id, False
+        else:
+            actor = await kind.registration.build(self.runtime, self.id)
+        if data is not None:
+            await actor.load_state(actor._unpack_state(data))
+        return actor  # type: ignore[no-any-return]
+
+    # State
+
+    async def save_state(self) -> Mapping[str, Any]:
+        """The fields of `state`, with the version and the states of what it holds."""
+        if not isinstance(self.state, self._state_class):
+            raise TypeError(f"The state of {self.id} must be a {self._state_class.__name__}")
+        saved = _fields_of(self.state)
+        if self.version > 1:
+            saved[_VERSION] = self.version
+        if held := {name: await each.save_state() for name, each in self._held()}:
+            saved[_HELD] = self._held_by_others | held
+        return saved
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        if state.get(_VERSION, 1) != self.version:
+            state = self._upgraded(to_data(dict(state)))
+        # In place, since a step that is read back loads the state in the middle of a handler.
+        for name in _fields_of(self.state).keys() & state.keys():
+            object.__setattr__(self.state, name, state[name])
+        held = dict(state.get(_HELD, {}))
+        for name, each in self._held():
+            if name in held:
+                await each.load_state(held.pop(name))
+        self._held_by_others = held
+
+    def _held(self) -> Iterator[tuple[str, Any]]:
+        """Its attributes that can save and load, also within a list or a dict."""
+        for name, value in vars(self).items():
+            if name in _NOT_HELD:
+                continue
+            if isinstance(value, list | tuple | dict):
+                members = value.items() if isinstance(value, dict) else enumerate(value)
+                yield from ((f"{name}[{key}]", each) for key, each in members if _has_state(each))
+            elif _has_state(value):
+                yield name, value
+
+    def _unpack_state(self, data: bytes) -> Mapping[str, Any]:
+        """An older state is upgraded before its classes are looked for, since they may have changed too."""
+        stored = unpack_plain(data)
+        if stored.get(_VERSION, 1) != self.version:
+            return self._upgraded(stored)
+        try:
+            return {name: from_data(value, self._hints(name)) for name, value in stored.items()}
+        except UnknownShapeError as error:
+            raise OtherCodeError(f"The state of {self.id} can't be loaded whole. {error}") from error
+
+    def _hints(self, name: str) -> tuple[type, ...]:
+        state = self._state_class
+        if issubclass(state, BaseModel):
+            return hints_of(state.model_fields[name].annotation) if name in state.model_fields else ()
+        return hints_of(state.__dataclass_fields__[name].type) if name in state.__dataclass_fields__ else ()
+
+    def _upgraded(self, stored: dict[str, Any]) -> dict[str, Any]:
+        version, name = stored.get(_VERSION, 1), type(self).__name__
+        if version > self.version:
+            raise OtherCodeError(
+                f"The state of {self.id} is of version {version}, and {name} here is {self.version}"
+            )
+        fields = {
+            key: without_classes(value) for key, value in stored.items() if key not in (_VERSION, _HELD)
+        }
+        if not isinstance(fields := self.upgrade(fields, version), dict):
+            raise StateError(f"{name}.upgrade must return a dict, not {type(fields).__name__}")
+        known = _fields_of(self.state).keys()
+        with StateError.at(f"{name}.upgrade"):
+            given = {key: value for key, value in fields.items() if key in known}
+            state = TypeAdapter(self._state_class).validate_python(given, by_alias=False, by_name=True)
+        held = {_HELD: from_data(stored[_HELD])} if _HELD in stored else {}
+        return fields | _fields_of(state) | held | {_VERSION: self.version}
+
+
+_NOT_HELD = frozenset({"state", "_runtime", "_id", "_description", "_registered", "_held_by_others"})
+
+
+class _ReadOnly(Policy):
+    def __init__(self, title: str) -> None:
+        super().__init__(title, StepIndex(StepLog()))
+
+    def write(self, record: Record, call: Call | None) -> None:
+        """A query leaves no record."""
+
+    def on_start(self, call: Call) -> NoReturn:
+        raise ConversationError(f"{self.conversation} is a query, and may not make {call.title}")
+
+    def on_unanswered(self, call: Call, kind: str, prompt: str) -> NoReturn:
+        raise ConversationError(f"{self.conversation} is a query, and may not wait: {prompt}")
+
+
+def _fields_of(state: Any) -> dict[str, Any]:
+    if isinstance(state, BaseModel):
+        return dict(state)
+    return {name: getattr(state, name) for name in state.__dataclass_fields__}
+
+
+def _has_state(value: object) -> bool:
+    """As an agent or a team has. A reference and a runtime have the methods too, and are not the actor's."""
+    has_methods = hasattr(type(value), "save_state") and hasattr(type(value), "load_state")
+    return has_methods and not (getattr(value, "_is_ref", False) or hasattr(value, "register_factory"))
+
+
+def _engine_of(runtime: object, cls: type) -> Engine:
+    engine: Engine | None = getattr(runtime, "_durable", None)
+    if engine is None:
+        raise ValueError(
+            f"{cls.__name__} is an Actor, and needs a runtime with a store from open_store. "
+            'A test can use LocalRuntime(store=store) with open_store(":memory:").'
+        )
+    return engine

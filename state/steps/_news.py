@@ -1,0 +1,104 @@
+"""What comes to a handler from outside while it runs or waits: signals, answers, replies, time and a cancel.
+
+The engine puts all but signals in the message's history as they arrive, and the handler's record takes them
+from there. A signal belongs to no message, so it stays in the inbox until the commit that records its use.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from greenroom.runtime import detach, pack, unpack
+
+from ._log import Record
+
+if TYPE_CHECKING:
+    from greenroom.runtime.durable._internal import Pause, Signal, StepHost
+
+    from ._recorder import Policy
+
+OF_PEOPLE = "approval", "input", "outcome"
+_EXPIRED: Record = {"value": False, "expired": True}
+
+
+def answer_part(ask: Record) -> str:
+    return f"answer/{ask['id']}"
+
+
+class News:
+    def __init__(self, policy: Policy, host: StepHost) -> None:
+        self._policy, self._host = policy, host
+        self._signals: list[Signal] = []
+        self._has_cancelled = any("cancelled" in (each.outcome or ()) for each in policy.log.entries.values())
+        self._has_heard_cancel = False
+
+    def take_peoples_answers(self) -> None:
+        """Only before the handler starts, since a person may edit the call that they approve."""
+        for ask in self._policy.log.asks.values():
+            if ask["ask"] in OF_PEOPLE and "answer" not in ask:
+                data = self._host.history.parts.get(answer_part(ask))
+                if data or ask.get("expires", math.inf) <= self._host.now():
+                    answer = {"at": self._host.now(), **_EXPIRED} if data is None else unpack(data)
+                    self._policy.write({"kind": "answer", "id": ask["id"], **answer}, None)
+
+    async def fetch(self, asks: list[Record]) -> None:
+        if any("signal" in ask for ask in asks):
+            self._signals = await self._host.signals()
+
+    def next_answer(self, asks: list[Record]) -> Record | None:
+        """By the times at which they came, so that a worker which was down decides a race as a live one."""
+        host, signals = self._host, {each.name: each for each in reversed(self._signals)}
+        ends: list[tuple[float, Record, Record, Signal | None]] = []
+        for ask in asks:
+            if signal := signals.get(ask.get("signal", "")):
+                ends.append((signal.at, ask, {"value": signal.value}, signal))
+            elif ask["ask"] == "reply" and (reply := host.history.reply(ask["request"])):
+                ends.append((reply[0], ask, {"value": reply[1]}, None))
+            if ask["ask"] not in OF_PEOPLE and ask.get("expires", math.inf) <= host.now():
+                ends.append((ask["expires"], ask, _EXPIRED, None))
+        if not ends:
+            return None
+        _, ask, answer, signal = min(ends, key=lambda end: end[0])
+        if signal:
+            host.take_signal(signal)
+        return {"id": ask["id"], **answer}
+
+    def pause(self, asks: list[Record]) -> Pause:
+        from greenroom.runtime.durable._internal import Pause
+
+        is_answered = any(answer_part(ask) in self._host.history.parts for ask in asks)
+        expiry = min((ask["expires"] for ask in asks if "expires" in ask), default=None)
+        return Pause(
+            until=1.0 if is_answered else expiry,
+            signals=[ask["signal"] for ask in asks if "signal" in ask],
+            callees=[ask["from"] for ask in asks if "from" in ask],
+            asks=pack([{name: value for name, value in ask.items() if name != "schema"} for ask in asks]),
+            needs_person=any(ask["ask"] in OF_PEOPLE for ask in asks),
+        )
+
+    # A cancel
+
+    def take_cancel(self) -> bool:
+        if self._has_cancelled:
+            return False
+        self._has_cancelled = True
+        for ask in self._policy.log.asks.values():
+            if ask["ask"] == "reply" and "answer" not in ask:
+                self._host.pass_cancel_on(ask["from"], ask["request"])
+        return True
+
+    def hear(self) -> None:
+        self._policy.recorder.wake()
+        if self._host.is_asked_to_cancel and not (self._has_cancelled or self._has_heard_cancel):
+            self._has_heard_cancel = True
+            detach(self._stop_slow_steps)
+
+    async def _stop_slow_steps(self) -> None:
+        """A running step may finish first. One that is cut off leaves its handler unsure what to undo."""
+        recorder = self._policy.recorder
+        await recorder.wait_until(lambda: self._has_cancelled or not recorder.running)
+        steps = [step for step in recorder.running if not step.can_wait]
+        if steps and not recorder.closed and self.take_cancel():
+            for step in steps:
+                step.interrupt()

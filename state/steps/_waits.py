@@ -1,0 +1,133 @@
+"""The waits that block in one run, and the moment at which that run has nothing else to do.
+
+A wait blocks like any other call, so waits combine by `gather`, `asyncio.wait` and task groups. One task
+watches them all. It ends them one at a time, and lets the code act on each before it ends the next, so that
+the loser of a race is cancelled before it can take a signal. When no wait can end and no step runs, the run
+is over for now: a handler is sealed, and a turn is unwound. Either starts again from its record.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import anyio
+
+from greenroom.runtime import detach
+from greenroom.runtime._internal import Future, current_scope, let_others_run, next_timer
+
+from ._ask import Suspended
+from ._log import Record
+from ._order import PATIENCE
+
+if TYPE_CHECKING:
+    from ._recorder import Recorder
+    from ._step import Step
+
+
+class _Wait(NamedTuple):
+    ask: Record
+    ended: Future[None]
+
+
+class Waits:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._blocked: dict[Step, _Wait] = {}
+        self._changed: Future[None] = Future()
+        self._is_watched = False
+
+    async def block(self, step: Step, ask: Record) -> None:
+        """Until the ask has its answer."""
+        wait = self._blocked[step] = _Wait(ask, Future())
+        if not self._is_watched:
+            self._is_watched = True
+            detach(self._watch)
+        self.look_again()
+        try:
+            await step.stand_by(wait.ended.get())
+        finally:
+            del self._blocked[step]
+            self.look_again()
+
+    def look_again(self) -> None:
+        self._changed.end()
+
+    @property
+    def has_open(self) -> bool:
+        return bool(self._open)
+
+    @property
+    def _open(self) -> dict[Step, _Wait]:
+        """Less those that a handler or a turn has left behind, and is about to cancel."""
+        return {step: wait for step, wait in self._blocked.items() if not step.scope.is_stray}
+
+    async def _watch(self) -> None:
+        current_scope.set(None)  # so that its own timers are not taken for the run's
+        try:
+            patience = math.inf
+            while self._blocked and not self._recorder.closed:
+                patience = await self._take_turn(patience)
+        except Exception as error:
+            self._end_all(error)
+        finally:
+            self._is_watched = False
+
+    async def _take_turn(self, patience: float) -> float:
+        """`patience` is the time until which other tasks may hold the run open. Gives the next."""
+        recorder, policy = self._recorder, self._recorder.policy
+        await let_others_run()
+        self._changed = changed = Future[None]()
+        await policy.fetch_news([wait.ask for wait in self._open.values()])
+        recorder.check()
+        waits = self._open
+        if changed.is_done:
+            return math.inf
+        if not waits or recorder.closed or not recorder.order.is_idle:
+            await self._until(changed, 0.05 if waits else PATIENCE)
+        elif policy.take_cancel():
+            for step in waits:
+                step.interrupt()
+            await self._until_heard(*waits)
+        elif answer := policy.next_answer([wait.ask for wait in waits.values()]):
+            policy.write({"kind": "answer", "at": policy.now(), **answer}, None)
+            step = next(step for step, wait in waits.items() if wait.ask["id"] == answer["id"])
+            waits[step].ended.end()
+            await self._until_heard(step)
+        elif recorder.busy > sum(step.busy for step in _with_those_around(waits)):
+            expiries = (wait.ask.get("expires", math.inf) - policy.now() for wait in waits.values())
+            await self._until(changed, min((left for left in expiries if left > 0), default=math.inf))
+        else:
+            return await self._come_to_rest(changed, min(patience, anyio.current_time() + PATIENCE))
+        return math.inf
+
+    async def _come_to_rest(self, changed: Future[None], patience: float) -> float:
+        recorder = self._recorder
+        # A task that only sleeps for a moment may have a step to make yet.
+        due = next_timer(lambda context: getattr(context.get(current_scope), "recorder", None) is recorder)
+        if due < patience:
+            await self._until(changed, max(due - anyio.current_time(), 0.001))
+            return math.inf if changed.is_done else patience
+        asks = [wait.ask for wait in self._open.values()]
+        if not await recorder.policy.seal(asks, lambda: changed.is_done):
+            self._end_all(Suspended())
+            await self._until_heard(*self._blocked)
+        return math.inf
+
+    def _end_all(self, error: BaseException) -> None:
+        for wait in self._blocked.values():
+            wait.ended.end(error=error)
+
+    async def _until_heard(self, *steps: Step) -> None:
+        while any(step in self._blocked or step.busy for step in steps):
+            self._changed = Future()
+            await self._changed.settled()
+
+    @staticmethod
+    async def _until(changed: Future[None], seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            await changed.settled()
+
+
+def _with_those_around(steps: dict[Step, _Wait]) -> set[Step]:
+    return {each for step in steps for each in (step, *step.scope.in_step)}
