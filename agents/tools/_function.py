@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from greenroom.runtime import CancellationToken, call_function
+from greenroom.runtime import CancellationToken, RetryPolicy, call_function
+from greenroom.state._internal import StepOptions, as_step
 
 from .._requirements import Import
 from ._approval import NeedsApproval
@@ -17,7 +18,8 @@ class FunctionTool(BaseTool[BaseModel, Any]):
     """A function as a tool. Its annotations are the schema; one that is not async runs in a thread.
 
     A parameter named `cancellation_token` receives the run's token. `global_imports` is only kept in
-    a config: a dump finds the imports that the function's source needs.
+    a config: a dump finds the imports that the function's source needs. `retry`, `timeout`, `key` and
+    `reconcile` are those of a `step`.
     """
 
     def __init__(
@@ -31,21 +33,30 @@ class FunctionTool(BaseTool[BaseModel, Any]):
         needs_approval: NeedsApproval = False,
         approval_timeout: float | timedelta | None = None,
         at_most_once: bool = False,
+        retry: RetryPolicy | None = None,
+        timeout: float | timedelta | None = None,
+        key: Callable[..., str] | None = None,
+        reconcile: Callable[[str], Any] | None = None,
     ) -> None:
         name = name or getattr(unwrap(func), "__name__", type(func).__name__)
         super().__init__(
             arguments_model(name, func), type_hints(func).get("return", Any), name, description, strict
         )
         self._func, self._global_imports = func, global_imports
-        self.needs_approval, self.at_most_once = needs_approval, at_most_once
+        self.needs_approval, self.at_most_once, self._call = needs_approval, at_most_once, func
+        if (options := StepOptions(retry, timeout, key, reconcile, at_most_once)) != StepOptions(
+            at_most_once=at_most_once
+        ):
+            # The tool is then a workflow around that step, which settles its own outcome.
+            self._call, self.at_most_once = as_step(func, name, options), False
         self.approval_timeout = approval_timeout
 
     def _greenroom_functions(self) -> list[Any]:
-        return [*super()._greenroom_functions(), self._func]
+        return [*super()._greenroom_functions(), self._call]
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
         with cancellation_token.scope():
-            return await drained(await call_function(bind_arguments(self._func, args, cancellation_token)))
+            return await drained(await call_function(bind_arguments(self._call, args, cancellation_token)))
 
 
 def as_tool(tool: BaseTool[Any, Any] | Callable[..., Any]) -> BaseTool[Any, Any]:

@@ -12,6 +12,7 @@ from .._cancellation import CancellationToken
 from .._errors import NotAccessibleError, RuntimeStoppedError
 from .._ids import AgentId, AgentMetadata, AgentType, TopicId
 from .._protocols import ActorStore, Agent, AgentT
+from .._retries import RetryPolicy
 from .._subscriptions import Subscription, stored_form
 from .._supervision import DeadLetter
 from .._turns import outside_turn
@@ -53,6 +54,7 @@ class NatsRuntime(LocalRuntime):
         shutdown_timeout: float = 30.0,
         retention: float = 86_400.0,
         handover_timeout: float = 120.0,
+        retry: RetryPolicy | None = None,
         on_dead_letter: Callable[[DeadLetter], object] | None = None,
         connect_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -70,6 +72,7 @@ class NatsRuntime(LocalRuntime):
             store=store,
             retention=retention,
             handover_timeout=handover_timeout,
+            retry=retry,
             shutdown_timeout=shutdown_timeout,
             on_dead_letter=on_dead_letter,
         )

@@ -501,8 +501,9 @@ class ActorDriver(Driver):
                 raise
             if handler is None:
                 return _failed(error)
-            is_others = isinstance(error, OtherCodeError) and not delivery.is_started
-            if is_others and await engine.worker.has_peer(self.type):
+            is_untouched = not delivery.is_started
+            if isinstance(error, OtherCodeError) and is_untouched and await engine.worker.has_peer(self.type):
+                actor.directive = actor.directive or Directive.RESTART
                 return self._left_to_others(delivery, error) or _failed(error)
             fate = handler.fate_of(error)
             if fate == "diverged":

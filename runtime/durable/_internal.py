@@ -7,6 +7,7 @@ from ..local._sender import Phase
 from ..serialization._codec import payload_of, type_name_of
 from ._attempt import Outbox
 from ._calls import Calls
+from ._crash_test import crash_at
 from ._crashes import Crashes
 from ._driver import Driver
 from ._engine import Engine
@@ -25,6 +26,7 @@ from ._storage import (
     Acquired,
     Append,
     Channel,
+    Commands,
     Commit,
     Due,
     Inbox,
@@ -63,6 +65,7 @@ __all__ = [
     "Append",
     "Calls",
     "Channel",
+    "Commands",
     "Commit",
     "Crashes",
     "Driver",
@@ -91,6 +94,7 @@ __all__ = [
     "Subscriber",
     "Wait",
     "address_of",
+    "crash_at",
     "decode_error",
     "derived_id",
     "encode_error",

@@ -79,8 +79,8 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | N
         _take_along(commit, delivery)
     if isinstance(outcome, Replied | Failed) and delivery.is_started and history.holds_actor:
         parts |= history.release_actor()
-        for each in delivery.held_up:
-            commit.change(unparked(each))
+        for stored in delivery.held_up:
+            commit.change(unparked(stored))
     match outcome:
         case Replied(reply, state, outbox):
             commit.state = state

@@ -159,6 +159,9 @@ class Lease(Protocol):
 
     def release(self, last: Commit | None = None) -> Future[None]: ...
 
+    def lose(self) -> None:
+        """Fail as if another worker had taken the address."""
+
 
 class Acquired(NamedTuple):
     lease: Lease | None

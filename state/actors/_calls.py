@@ -79,7 +79,7 @@ class BoundHandler(Generic[P, R]):
 
     async def __call__(self, *args: P.args, **keywords: P.kwargs) -> R:
         """Wait for the reply. On `self` it is a plain call."""
-        actor, reply = self.__self__, None
+        actor = self.__self__
         if self._after:
             reply = await (await self.send(*args, **keywords)).result()
         elif actor._is_ref or self._message_id is not None:
@@ -88,7 +88,7 @@ class BoundHandler(Generic[P, R]):
             )
         else:
             reply = await self._method.function(actor, *args, **keywords)
-        return reply  # type: ignore[return-value]
+        return reply
 
     async def send(self, *args: P.args, **keywords: P.kwargs) -> Call[R]:
         """Return once the message is stored."""

@@ -9,7 +9,7 @@ from functools import partial, wraps
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from uuid import uuid4
 
-from greenroom.runtime import RetryPolicy, call_function
+from greenroom.runtime import CancellationToken, RetryPolicy, call_function
 from greenroom.runtime._internal import current_scope
 
 from ._options import StepOptions, Try, timed, with_retries
@@ -105,9 +105,14 @@ def _begin(
 ) -> tuple[S | None, partial[Any]]:
     """The step for a call, and the call with the copies of its arguments that the step is to get."""
     given = (*args, dict(sorted(keywords.items()))) if keywords else args
+    tokens = [each for each in (*args, *keywords.values()) if type(each) is CancellationToken]
+    if tokens:  # a tool is given one, which is no part of what it is asked to do
+        named = {name: each for name, each in sorted(keywords.items()) if each not in tokens}
+        given = (*(each for each in args if each not in tokens), named)
     step = _begin_call(kind, name, fn, given)
     if step is not None and step.copies_arguments:
-        args, keywords = deepcopy((args, keywords), {id(each): each for each in step.scope.owners.values()})
+        shared = {id(each): each for each in (*step.scope.owners.values(), *tokens)}
+        args, keywords = deepcopy((args, keywords), shared)
         function = partial(fn, *args, **keywords)
     return step, function
 

@@ -175,8 +175,8 @@ class StepLog:
         entry = self.entries.get(key := record["key"])
         if entry is None:
             what = record["actor"], record["step"], record["name"], record.get("input")
-            where = record.get("lane", ""), "in_task" in record, None, None, record.get("effect_key")
-            entry = self.entries[key] = Entry(key, *what, record.get("fingerprint", ""), *where)
+            known_by = record.get("fingerprint", ""), record.get("lane", ""), "in_task" in record
+            entry = self.entries[key] = Entry(key, *what, *known_by, effect_key=record.get("effect_key"))
         return entry
 
     def _note_failure(self, entry: Entry) -> None:

@@ -10,6 +10,7 @@ from greenroom.runtime.durable._internal import (
     AT_ONCE,
     MARKER,
     OWN,
+    PARKED,
     Inbox,
     Letter,
     MailChange,
@@ -45,7 +46,7 @@ class ActorCommands:
     ) -> MailChange:
         signal, storage = Signal(name, checked_signal(name, value), now), self._storage
         # The mail is read first, since a message that ends in between leaves a state.
-        inbox = await storage.head(address, math.inf)
+        inbox = await storage.head(address, PARKED)
         if not (is_busy or inbox.mail) and await storage.state(address) is None:
             raise NotWaitingError(
                 f"{id_at(address)} has no state and no mail, so the signal {name!r} is refused"

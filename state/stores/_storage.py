@@ -12,6 +12,7 @@ from greenroom.runtime.durable._internal import (
     PARKED,
     SIGNAL,
     URGENT,
+    Commands,
     Due,
     Inbox,
     Letter,
@@ -61,7 +62,7 @@ class DatabaseStorage:
         self._subscribers: dict[str, tuple[float, list[tuple[str, str]]]] = {}
         self._declared: dict[str, Future[bool]] = {}
         self.workers = WeakSet[StoredWorker]()
-        self.commands = ActorCommands(self)
+        self.commands: Commands = ActorCommands(self)
 
     @property
     def is_closed(self) -> bool:
@@ -125,7 +126,8 @@ class DatabaseStorage:
         """The first page of an inbox, for one who does not hold the address."""
         if await self._database.version() < VERSION:
             await self._database.write(("SELECT 1",))  # which upgrades it
-        return (await self._looks.add(Wanted(address, Look(until))).get()).inbox()
+        found: _looks.Found = await self._looks.add(Wanted(address, Look(until))).get()
+        return found.inbox()
 
     async def _mail_where(self, where: str, *values: object) -> list[Mail]:
         if await self._database.version() < VERSION:

@@ -1,0 +1,115 @@
+"""For tests of your own actors and teams: a crash at every commit, a scripted model, and `watch`."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from .agents.models import CreateResult, FunctionCall, ReplayChatCompletionClient, RequestUsage
+from .runtime import LocalRuntime
+from .runtime.durable._internal import crash_at
+from .runtime.testing import SeenMessage, Watch, watch
+from .state import Store, difference, open_store
+
+__all__ = ["SeenMessage", "Watch", "crash_test", "scripted", "tool_call", "watch"]
+
+Scenario = Callable[[LocalRuntime], Awaitable[Any]]
+
+
+def tool_call(name: str, /, **arguments: Any) -> CreateResult:
+    """A reply for `scripted` in which the model calls a tool."""
+    call = FunctionCall(id=f"call-{name}", name=name, arguments=json.dumps(arguments, default=str))
+    return CreateResult(
+        finish_reason="function_calls", content=[call], usage=RequestUsage(0, 0), cached=False
+    )
+
+
+def scripted(*replies: str | CreateResult) -> ReplayChatCompletionClient:
+    """A model that can call tools, and gives these replies in order."""
+    model = ReplayChatCompletionClient(list(replies))
+    model.model_info["function_calling"] = True
+    return model
+
+
+@dataclass(slots=True)
+class _Run:
+    commits: list[str]
+    """What each would have stored, in words."""
+    facts: dict[str, Any]
+
+
+async def crash_test(scenario: Scenario, *, timeout: float = 30.0) -> int:
+    """Run a scenario undisturbed, and then once for each commit of an actor, with a crash in its place.
+
+    The scenario gets a runtime on a new store. It registers its actors, calls them, and returns what it wants
+    compared: their replies, and what its fakes of outside services have seen. The actors' final states, the
+    steps on record and the dead letters are compared too. Raises `AssertionError` with the first commit and
+    the difference. Gives the number of crashes that were tried.
+    """
+    expected = await _run(scenario, None, timeout)
+    if problem := _first_difference(expected, await _run(scenario, None, timeout)):
+        raise AssertionError(f"The scenario differs from one run to the next, with no crash: {problem}")
+    if not expected.commits:
+        raise AssertionError("No durable actor committed anything, so there is nothing to crash")
+    for number in range(1, len(expected.commits) + 1):
+        commits: list[str] = []
+        try:
+            problem = _first_difference(expected, await _run(scenario, number, timeout, commits))
+        except Exception as error:
+            raise AssertionError(f"{_place(number, commits)}, the scenario raised {error!r}") from error
+        if problem:
+            raise AssertionError(f"{_place(number, commits)}, {problem}")
+    return len(expected.commits)
+
+
+def _place(number: int, commits: list[str]) -> str:
+    return f"After a crash at commit {number}" + "".join(
+        f" ({each})" for each in commits[number - 1 : number]
+    )
+
+
+def _first_difference(expected: _Run, found: _Run) -> str | None:
+    for name in expected.facts | found.facts:
+        if (old := expected.facts.get(name)) != (new := found.facts.get(name)):
+            return difference(name, old, new)
+    return None
+
+
+async def _run(
+    scenario: Scenario, crash: int | None, timeout: float, commits: list[str] | None = None
+) -> _Run:
+    run = _Run([] if commits is None else commits, {})
+    async with open_store(":memory:") as store, LocalRuntime(store=store) as runtime:
+        crash_at(runtime, crash, run.commits.append)
+        with anyio.move_on_after(timeout):
+            run.facts["the scenario's result"] = await scenario(runtime)
+            await runtime._until_idle()
+            run.facts |= await _stored_facts(store)
+            return run
+    raise TimeoutError(f"It did not end within {timeout:g} s")
+
+
+async def _stored_facts(store: Store) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    for summary in await store.actors.summaries():
+        actor = await store.actors.read(summary.id, limit=1_000_000)
+        steps = [
+            step for message in actor.messages for step in message.steps if step.kind in ("step", "tool")
+        ]
+        effects = {step.key: f"{step.name} {step.input}" for step in steps if step.key}
+        facts[f"the state of {actor.id}"] = _without_stamps(actor.state)
+        facts[f"the effects of {actor.id}"] = sorted(effects.values())
+        facts[f"the dead letters of {actor.id}"] = sorted(repr(each.error) for each in actor.dead_letters)
+    return facts
+
+
+def _without_stamps(state: Any) -> Any:
+    """Less the id and the time of each chat message, which differ from run to run."""
+    if isinstance(state, list):
+        return list(map(_without_stamps, state))
+    if not isinstance(state, dict):
+        return state
+    stamps = ("id", "created_at") if {"source", "created_at"} <= state.keys() else ()
+    return {key: _without_stamps(value) for key, value in state.items() if key not in stamps}
