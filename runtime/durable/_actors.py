@@ -291,7 +291,7 @@ class ActorDriver(Driver):
                 self._enqueue(call)
 
     def cut_off_if_interrupted(self) -> None:
-        """A call has come back. A try that can't commit can't answer it, and may be waiting for its sender."""
+        """A call has come back. A try that can't commit can't answer it, and may wait for its sender."""
         if self.attempt and self.attempt.interruption:
             self.start_over(LeaseLost())
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from greenroom.runtime.durable._internal import CONVERSATION, new_id
 
+from .._inbox import WAKE
 from ._database import Database, Statement
 from ._looks import saved_key
 from ._upgrades import VERSION
@@ -21,6 +22,14 @@ _OF_CONVERSATIONS = [
     f"greenroom_rows WHERE id IN ({_JOURNALS})",
     f"greenroom_journals WHERE id IN ({_JOURNALS})",
 ]
+# A post locks this row, so it comes wholly before the look for mail or wholly after the delete.
+_AWAIT_POSTS = """
+    INSERT INTO greenroom_admissions SELECT actor, 0 FROM wanted WHERE true ORDER BY actor
+    ON CONFLICT (actor) DO UPDATE SET admitted = greenroom_admissions.admitted
+"""
+_HAS_NO_MAIL = f"""AND NOT EXISTS (
+    SELECT 1 FROM greenroom_durable_mail AS mail
+    WHERE mail.actor = greenroom_durable_actors.actor AND name <> '{WAKE}')"""
 _SENT = [
     f"greenroom_durable_mail WHERE sender IN ({_DOOMED})",
     f"greenroom_durable_records WHERE part = 'blob' AND sender IN ({_DOOMED})",
@@ -29,7 +38,9 @@ _SENT = [
 ]
 
 
-async def erase(database: Database, epochs: Mapping[str, int | None], *, sent: bool) -> list[str]:
+async def erase(
+    database: Database, epochs: Mapping[str, int | None], *, sent: bool, unless_mail: bool = False
+) -> list[str]:
     """Gives the addresses that were still in their epochs. One with none is taken from whoever holds it.
 
     They are first marked with a holder that no worker is, which is the fence for the deletes that follow.
@@ -43,7 +54,10 @@ async def erase(database: Database, epochs: Mapping[str, int | None], *, sent: b
             UPDATE greenroom_durable_actors SET holder = $3
             WHERE actor IN (SELECT found.actor FROM wanted {found})
             AND (actor, CAST(epoch AS TEXT)) IN (SELECT actor, epoch FROM wanted)
+            {_HAS_NO_MAIL * unless_mail}
         """
+        if unless_mail:
+            statements.append(database.with_rows("actor", [each[:1] for each in fenced], _AWAIT_POSTS))
         statements.append((*database.with_rows("actor, epoch", fenced, claim), mark))
     has_journals = any(address.startswith(CONVERSATION) for address in epochs)
     statements += [

@@ -321,11 +321,16 @@ class StoredWorker:
             if change.mail and self.on_mail:
                 self.on_mail(change.mail, holders.get(change.address))
 
-    async def erase(self, leases: Sequence[Lease], *, sent: bool = False) -> list[str]:
+    async def erase(
+        self, leases: Sequence[Lease], *, sent: bool = False, unless_mail: bool = False
+    ) -> list[str]:
+        epochs = {each.address: each.epoch for each in leases}
+        ended: Collection[str] = epochs  # if it fails, any may be gone
         try:
-            return await erase(self.database, {each.address: each.epoch for each in leases}, sent=sent)
+            ended = erased = await erase(self.database, epochs, sent=sent, unless_mail=unless_mail)
+            return erased
         finally:
-            for lease in leases:
+            for lease in (each for each in leases if each.address in ended):
                 assert isinstance(lease, StoredLease)
                 lease.lose()
 

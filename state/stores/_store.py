@@ -231,13 +231,20 @@ class Store:
                         raise ConversationBusyError(f"The conversation {id!r} was opened elsewhere meanwhile")
         return ids
 
-    async def _erase(self, acquired: Mapping[str, Acquired]) -> list[str]:
+    async def _erase(self, acquired: Mapping[str, Acquired], *, unless_mail: bool = False) -> list[str]:
         for id in acquired:
             self._recent.pop(id, None)
             self._kept.pop(id, None)
         leases = [each.lease for each in acquired.values() if each.lease]
-        erased = set(await self._worker.erase(leases)) if leases else set()
+        erased = set(await self._worker.erase(leases, unless_mail=unless_mail)) if leases else set()
         return [id for id in acquired if conversation_address(id) in erased]
+
+    async def _delete_if_unused(self, id: str) -> None:
+        async with self._holding([id]) as acquired:
+            if acquired[id].lease is None:
+                raise ConversationBusyError(f"The conversation {id!r} is open elsewhere")
+            if not (await self.overview(id)).messages:
+                await self._erase(acquired, unless_mail=True)
 
     async def prune(self, older_than: timedelta) -> list[str]:
         """Delete the idle conversations that nobody has open or has written to for so long, and list them."""
@@ -257,7 +264,7 @@ class Store:
                 are_stale = {id for [id] in await database.fetch(*query, cutoff)}
                 # One with a task in its inbox only looks idle.
                 pruned += await self._erase(
-                    {id: each for id, each in acquired.items() if id in are_stale and not each.inbox.mail}
+                    {id: each for id, each in acquired.items() if id in are_stale}, unless_mail=True
                 )
         return pruned
 

@@ -1,6 +1,6 @@
 """Why a host refuses."""
 
-from greenroom.state import ConversationError
+from greenroom.state import ConversationError, UnknownConversationError
 
 
 class UnknownTeamError(ConversationError):
@@ -17,3 +17,7 @@ class KeyReusedError(ConversationError):
 
 class TaskRefusedError(ConversationError):
     """The team would not take the task."""
+
+
+def deleted_meanwhile(id: str) -> UnknownConversationError:
+    return UnknownConversationError(f"The conversation {id!r} was deleted meanwhile")

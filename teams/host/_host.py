@@ -38,7 +38,7 @@ from greenroom.state.journal._internal import (
 
 from ..conversation._redeploy import Upgrade
 from ._chats import Chats, RetryPolicy
-from ._errors import KeyReusedError, UnknownTeamError
+from ._errors import KeyReusedError, UnknownTeamError, deleted_meanwhile
 from ._events import Event, Reader
 from ._factories import Factories, Factory
 from ._feed import Feed
@@ -331,10 +331,15 @@ class TeamHost:
 
     async def _drop_if_empty(self, id: str) -> None:
         """A first task that is refused leaves no conversation behind."""
-        with suppress(ConversationError):
+
+        async def drop() -> None:
             inbox = await Inbox.read(self.store, id)
-            if inbox.admitted == 1 and not (inbox.overview.messages or inbox.items):
-                await self._erase([id])
+            if not (inbox.overview.messages or inbox.items):  # or it would wait for another sender's run
+                await self.store._delete_if_unused(id)
+                self._feed.changed(id)
+
+        with suppress(ConversationError):
+            await patiently(drop)
 
     async def _submit(self, inbox: Inbox, item: Item, if_busy: IfBusy = "queue") -> bool:
         """Whether it has been acted on. If not, it is stored, and will be."""
@@ -354,7 +359,7 @@ class TeamHost:
             else:
                 return False
             if inbox.overview.fields["born"] != item.born:
-                raise UnknownConversationError(f"The conversation {id!r} was deleted meanwhile")
+                raise deleted_meanwhile(id)
             if (await self._readings.get(id)).recording._head.requests.get(item.id) == item.digest:
                 return True
 
@@ -369,12 +374,16 @@ class TeamHost:
         try:
             if not await posting.get():
                 return None
-            if item.is_awaited:
-                return await self._hear_verdict(letters[-1], reply)
+            is_heard = item.is_awaited and await self._hear_verdict(letters[-1], reply)
         finally:
             reply.end(GONE)
-        self._feed.changed(id)
-        return False
+        if not is_heard or reply.result == GONE:
+            # One that is at rest may have been pruned just before the post, which then goes nowhere.
+            is_at_rest = inbox.overview.status in ("idle", "failed")
+            if is_at_rest and (await self.store.overview(id)).fields["born"] != item.born:
+                raise deleted_meanwhile(id)
+            self._feed.changed(id)
+        return is_heard
 
     async def _after_its_copy(self, inbox: Inbox, item: Item) -> Inbox | None:
         """The inbox once an equal item has left it. None if that has been accepted, and stays for now."""

@@ -58,7 +58,7 @@ from greenroom.state.journal._internal import WAKE, Hosting, Item, inbox_type, w
 from .._team import engine_of
 from ..conversation._handoff import as_reply
 from ._chats import Chats, HostedChat
-from ._errors import KeyReusedError, TaskRefusedError
+from ._errors import KeyReusedError, TaskRefusedError, deleted_meanwhile
 from ._feed import Feed
 
 logger = logging.getLogger("greenroom.host")
@@ -251,8 +251,8 @@ class Runner(Driver):
     async def _record(self, journal: Journal, entry: _Entry) -> None:
         head, item, data = journal.head, entry.item, entry.item.data
         try:
-            if item.born != head.born:  # it was deleted
-                self._drop(entry)
+            if item.born != head.born:
+                self._drop(entry, encode_error(deleted_meanwhile(self.id)))
             elif item.id in head.requests:
                 if head.requests[item.id] != item.digest:
                     raise KeyReusedError("This idempotency key was used for a different task")

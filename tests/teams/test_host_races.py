@@ -1,0 +1,114 @@
+"""A hosted conversation beside what else may happen to it: deletes, stops, and runs outside its host."""
+
+from contextlib import suppress
+from datetime import timedelta
+
+import anyio
+import pytest
+
+from greenroom.agents import AssistantAgent
+from greenroom.agents.tools import FunctionTool
+from greenroom.runtime import (
+    LocalRuntime,
+    RoutedAgent,
+    RuntimeStoppedError,
+    TypeSubscription,
+    message_handler,
+)
+from greenroom.state import UnknownConversationError, open_store
+from greenroom.teams import STATUS_TOPIC, Conversation, RoundRobinGroupChat, StatusChanged, TeamHost
+from support.actors import until
+from support.chat import Model, calls
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+async def store(request):
+    is_sqlite = request.param == "sqlite"
+    async with open_store(
+        ":memory:" if is_sqlite else request.getfixturevalue("postgres").new_database()
+    ) as store:
+        yield store
+
+
+class Desk:
+    def __init__(self, *, is_open=True, needs_approval=False):
+        self.paid, self.has_begun, self.gate, self.needs_approval = (
+            0,
+            anyio.Event(),
+            anyio.Event(),
+            needs_approval,
+        )
+        if is_open:
+            self.gate.set()
+
+    def team(self, context):
+        async def pay() -> str:
+            self.has_begun.set()
+            await self.gate.wait()
+            self.paid += 1
+            return "Paid"
+
+        if context and context.get("is_bad"):
+            raise ValueError("No such user")
+        tool = FunctionTool(pay, "", needs_approval=self.needs_approval)
+        return RoundRobinGroupChat(
+            [AssistantAgent("clerk", Model(*[calls(("pay", {}))] * 3), tools=[tool])], max_turns=1
+        )
+
+    async def host(self, runtime, **options):
+        return await TeamHost.register(runtime, {"desk": self.team}, shutdown_timeout=0, **options)
+
+
+async def is_accepted(host, id, after):
+    await anyio.sleep(after)
+    with suppress(UnknownConversationError):
+        await host.send(id, "Pay", context={})
+        return True
+    return False
+
+
+async def holds_the_task(host, id):
+    ticket = await host.wait(id)
+    return ticket.queued or "Pay" in [
+        each.message["content"] for each in (await host.store.read(id)).transcript[-4:]
+    ]
+
+
+async def test_a_refused_first_task_takes_no_other_with_it(store):
+    async def send_bad(id):
+        with suppress(ValueError, UnknownConversationError):
+            await host.send(id, "Bad", context={"is_bad": True})
+
+    async with LocalRuntime(store=store) as runtime:
+        host = await Desk().host(runtime)
+        for number in range(40):
+            async with anyio.create_task_group() as group:
+                group.start_soon(send_bad, id := str(number))
+                was_accepted = await is_accepted(host, id, number / 1500)
+            assert not was_accepted or await holds_the_task(host, id)
+
+
+async def test_pruning_takes_no_task_that_was_accepted(store):
+    async with LocalRuntime(store=store) as runtime:
+        host = await (desk := Desk()).host(runtime)
+        accepted = 0
+        for number in range(20):
+            await host.send(id := str(number), "First")
+            await host.wait(id)
+            async with anyio.create_task_group() as group:
+                group.start_soon(store.prune, timedelta(0))
+                accepted += 1 + await is_accepted(host, id, number / 5000)
+        await until(lambda: desk.paid == accepted)
+
+
+async def test_a_task_that_a_closed_runtime_refuses_leaves_no_conversation(store):
+    async with LocalRuntime(store=store) as runtime:
+        host = await Desk().host(runtime)
+    with pytest.raises(RuntimeStoppedError):
+        await host.send("t", "Pay")
+    assert await store.conversations() == []
