@@ -47,7 +47,7 @@ from ..steps._ask import moment
 from ..steps._scope import Scope
 from ._actors import StoredActors
 from ._database import READ_JOURNAL, Database
-from ._erasing import seizure
+from ._erasing import erase, seizure
 from ._leases import LEASE_SECONDS
 from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
@@ -245,6 +245,17 @@ class Store:
                 raise ConversationBusyError(f"The conversation {id!r} is open elsewhere")
             if not (await self.overview(id)).messages:
                 await self._erase(acquired, unless_mail=True)
+
+    async def _delete_from_host(self, id: str) -> bool:
+        """Whether a host had its lease, as one does while a task waits for room. If not, nothing is done."""
+        query = """
+            SELECT 1 FROM greenroom_durable_actors JOIN greenroom_workers ON id = holder
+            WHERE actor = $1 AND types <> ''
+        """
+        if is_held := bool(await self._database.fetch(query, address := conversation_address(id))):
+            self._kept.pop(id, None)
+            await erase(self._database, {address: None}, sent=False)
+        return is_held
 
     async def prune(self, older_than: timedelta) -> list[str]:
         """Delete the idle conversations that nobody has open or has written to for so long, and list them."""

@@ -411,7 +411,10 @@ class TeamHost:
         async def erase(id: str) -> None:
             await self._services.chats.forget(id)
             with suppress(UnknownConversationError):
-                await self.store.delete(id)
+                inbox = await Inbox.read(self.store, id)
+                may_wait_for_room = inbox.queued and inbox.overview.status != "running"
+                if not (may_wait_for_room and await self.store._delete_from_host(id)):
+                    await self.store.delete(id)
             self._feed.changed(id)
 
         for id in ids:

@@ -19,6 +19,7 @@ from greenroom.state import UnknownConversationError, open_store
 from greenroom.teams import STATUS_TOPIC, Conversation, RoundRobinGroupChat, StatusChanged, TeamHost
 from support.actors import until
 from support.chat import Model, calls
+from support.cluster import eventually
 
 
 @pytest.fixture
@@ -112,3 +113,16 @@ async def test_a_task_that_a_closed_runtime_refuses_leaves_no_conversation(store
     with pytest.raises(RuntimeStoppedError):
         await host.send("t", "Pay")
     assert await store.conversations() == []
+
+
+async def test_a_conversation_that_waits_for_room_can_be_deleted(store):
+    async with LocalRuntime(store=store) as runtime:
+        host = await (desk := Desk(is_open=False)).host(runtime, max_runs=1)
+        await host.send("first", "Pay")
+        await host.send("second", "Pay")
+        await eventually(lambda: store.is_open("second"))
+        assert await host.delete("second") == ["second"]
+        desk.gate.set()
+        await host.send("third", "Pay")
+        await host.wait("third")
+        assert (desk.paid, [each.id for each in await store.conversations()]) == (2, ["first", "third"])
