@@ -73,6 +73,8 @@ class Engine:
         """For each type that is hosted here and is no actor's, what makes the driver of an address."""
         self.listeners: list[Callable[[News | None], None]] = []
         """Each is told of the news from other hosts, and with None of each poll."""
+        self.watches = 0
+        """How many readers wait for what the poll tells the listeners. They may outlast the runtime."""
         self.kept: dict[tuple[str, str], MessageHistory] = {}
         """By address and letter, the records of a try that an outage kept from storing them all."""
         self.closers: list[Callable[[], Awaitable[None]]] = []
@@ -281,7 +283,7 @@ class Engine:
     @property
     def needs_polling(self) -> bool:
         has_use = self._tokens or self.kinds or self.drivers or self.listeners
-        is_needed = self.requests.awaited or (has_use and self.phase < Phase.STOPPED)
+        is_needed = self.requests.awaited or self.watches or (has_use and self.phase < Phase.STOPPED)
         return bool(is_needed) and not self.storage.is_closed
 
     def start(self) -> None:
@@ -302,8 +304,10 @@ class Engine:
             with scope:
                 await self.hints.listen()
                 await self.poller.run()
-                # Unless the store was closed under them, none are left.
+                # For any callers and readers whose store was closed under them.
                 self.requests.fail_all(self.stopped())
+                for listen in self.listeners:
+                    listen(None)
         finally:
             if self._polling is scope:
                 self._polling = None
@@ -338,7 +342,14 @@ class Engine:
     async def wake_all(self) -> bool:
         await self._settle()
         await self.announce()  # which frees the addresses of workers that have died
-        return await self.poller.find_all()
+        has_woken = await self.poller.find_all()
+        if not self.kinds:
+            return has_woken
+        # The dispatcher does not count a conversation's run, and any handler may start one.
+        busy = [each for each in self.drivers.values() if each.is_busy]
+        for driver in busy:
+            await driver.until_idle()
+        return has_woken or bool(busy)
 
     async def has_due_mail(self) -> bool:
         due = await self.storage.next_due([type for type in self._tokens if self.hosts(type)])
@@ -394,6 +405,7 @@ class Engine:
         self.drivers, self._hosted = {}, set()
         self._idle.clear()
         await self.hints.stop()
+        self.keep_polling()
 
     # Sending
 

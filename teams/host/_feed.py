@@ -178,9 +178,12 @@ class Feed:
         self._watches.setdefault(id, set()).add(watch)
         if with_tokens and not self._is_running(id):
             self._send(EVERYONE, "watch", id)
+        self._engine.watches += 1
         try:
+            self._engine.keep_polling()
             yield watch
         finally:
+            self._engine.watches -= 1
             self._watches[id].remove(watch)
             if not self._watches[id]:
                 del self._watches[id]

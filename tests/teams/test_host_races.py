@@ -126,3 +126,26 @@ async def test_a_conversation_that_waits_for_room_can_be_deleted(store):
         await host.send("third", "Pay")
         await host.wait("third")
         assert (desk.paid, [each.id for each in await store.conversations()]) == (2, ["first", "third"])
+
+
+async def test_stop_when_idle_lets_a_run_finish(store):
+    async with LocalRuntime(store=store) as runtime:
+        host = await (desk := Desk(is_open=False)).host(runtime)
+        await host.send("t", "Pay")
+        async with anyio.create_task_group() as group:
+            group.start_soon(runtime.stop_when_idle)
+            await desk.has_begun.wait()
+            with anyio.move_on_after(0.2):  # in which it would have stopped
+                await host.wait("t")
+            desk.gate.set()
+        assert (desk.paid, (await host.get("t")).status) == (1, "idle")
+
+
+async def test_a_reader_outlasts_its_runtime(store):
+    async with LocalRuntime(store=store) as runtime, LocalRuntime(store=store) as other:
+        await (await (desk := Desk(is_open=False)).host(runtime)).send("t", "Pay")
+        events = (await desk.host(other)).events("t", follow=False)
+        await anext(events)
+        await other.close()
+        desk.gate.set()
+        assert [event async for event in events][-1].data.status == "idle"
