@@ -304,9 +304,14 @@ class Store:
         With `keep`, it stays in a bounded cache, and is given again unless someone else has held it.
         """
         async with self._leased(id) as lease, self._journal_under(lease, keep=keep) as journal:
+            changes = len(journal.head.changes)
             try:
                 yield journal
             finally:
+                # Only a host gives the address a state. It has changes to publish, and maybe a new expiry.
+                if lease.state is not None and len(journal.head.changes) > changes:
+                    (wake := Commit()).change(wake_mail(id, journal.head.label, AT_ONCE))
+                    journal.lease.commit(wake)
                 if journal.lease is not lease:
                     await _released([journal.lease.release()])
 

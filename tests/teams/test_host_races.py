@@ -149,3 +149,25 @@ async def test_a_reader_outlasts_its_runtime(store):
         await other.close()
         desk.gate.set()
         assert [event async for event in events][-1].data.status == "idle"
+
+
+async def test_subscribers_hear_of_a_run_outside_the_host(store):
+    heard = []
+
+    class Listener(RoutedAgent):
+        durable = True
+
+        @message_handler
+        async def on_status(self, message: StatusChanged, ctx) -> None:
+            heard.append(message.status)
+
+    async with LocalRuntime(store=store) as runtime:
+        await Listener.register(runtime, "listener", lambda: Listener("Hears"))
+        await runtime.add_subscription(TypeSubscription(STATUS_TOPIC, "listener"))
+        host = await (desk := Desk(needs_approval=True)).host(runtime)
+        await host.send("t", "Pay")
+        [ask] = (await host.wait("t")).waiting
+        async with Conversation(desk.team(None), store, "t") as chat:
+            await chat.answer(ask.id, True)
+            await chat.run()
+        await until(lambda: heard == ["running", "waiting", "running", "idle"])
