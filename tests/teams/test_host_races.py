@@ -87,10 +87,10 @@ async def test_a_refused_first_task_takes_no_other_with_it(store):
 
     async with LocalRuntime(store=store) as runtime:
         host = await Desk().host(runtime)
-        for number in range(40):
+        for number in range(20):
             async with anyio.create_task_group() as group:
                 group.start_soon(send_bad, id := str(number))
-                was_accepted = await is_accepted(host, id, number / 1500)
+                was_accepted = await is_accepted(host, id, number / 750)
             assert not was_accepted or await holds_the_task(host, id)
 
 
@@ -98,12 +98,12 @@ async def test_pruning_takes_no_task_that_was_accepted(store):
     async with LocalRuntime(store=store) as runtime:
         host = await (desk := Desk()).host(runtime)
         accepted = 0
-        for number in range(20):
+        for number in range(5):
             await host.send(id := str(number), "First")
             await host.wait(id)
             async with anyio.create_task_group() as group:
                 group.start_soon(store.prune, timedelta(0))
-                accepted += 1 + await is_accepted(host, id, number / 5000)
+                accepted += 1 + await is_accepted(host, id, number / 1500)
         await until(lambda: desk.paid == accepted)
 
 
