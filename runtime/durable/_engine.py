@@ -45,6 +45,7 @@ from ._storage import (
     Hint,
     LeaseLost,
     Mail,
+    MailChange,
     NewMail,
     News,
     Reply,
@@ -408,6 +409,11 @@ class Engine:
         self.keep_polling()
 
     # Sending
+
+    async def post(self, *changes: MailChange) -> None:
+        """From outside a handler."""
+        await self.hints.listen()  # a runtime that only sends has no poll, which would open the channel
+        await self.worker.post(changes).get()
 
     def holder(self) -> Handler | None:
         return holding_handler(self)

@@ -29,7 +29,7 @@ async def set_timer(
 
     async def store(key: str | None) -> None:
         id = derived_id(key or token_hex(16))
-        await _post(engine, timer_change(engine.codec, name, recipient, message, sender, when, id))
+        await engine.post(timer_change(engine.codec, name, recipient, message, sender, when, id))
 
     verb = f"{'schedule' if when else 'unschedule'} {name}"
     await send_from_turn(Outgoing(verb, recipient, message, engine.codec), store)
@@ -44,7 +44,7 @@ def send_later(
 
     async def remove() -> None:
         await is_stored.wait()
-        await _post(engine, MailChange(address_of(recipient), name, None))
+        await engine.post(MailChange(address_of(recipient), name, None))
 
     def call_off() -> None:
         if canceller := holding_handler(engine):
@@ -59,7 +59,7 @@ def send_later(
     async def store(change: MailChange) -> None:
         try:
             if not token.is_cancelled():
-                await _post(engine, change)
+                await engine.post(change)
         finally:
             is_stored.set()
 
@@ -74,7 +74,3 @@ def send_later(
         is_stored.set()
         return token
     return schedule_from_turn(Outgoing("schedule", recipient, message, engine.codec), start)
-
-
-async def _post(engine: Engine, change: MailChange) -> None:
-    await engine.worker.post([change]).get()

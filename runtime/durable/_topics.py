@@ -92,7 +92,7 @@ class Topics:
             letters = self._letters(message, topic, subscribers, ctx.sender, ctx.message_id, "")
             await engine.sender.make_room(topic, ctx, token)
             with anyio.CancelScope(shield=not engine.options.is_cluster):
-                await engine.worker.post(list(map(waiting, letters))).get()
+                await engine.post(*map(waiting, letters))
             return engine.sender.deliver(message, topic, ctx, token, stored=bool(subscribers))
 
     async def hold(

@@ -164,3 +164,19 @@ async def test_a_request_ends_if_its_store_is_closed_under_it(setup):
         client = await setup.join("", store=store)
         group.start_soon(ask)
         await eventually(is_stored)
+
+
+@local
+@pytest.mark.parametrize("is_timer", [False, True])
+async def test_a_process_that_only_sends_wakes_the_worker(setup, monkeypatch, is_timer):
+    monkeypatch.setattr("greenroom.runtime.durable._poller.POLL_SECONDS", 1_000)
+    await entries(await setup.join("a", subscribers="a"), A)
+    async with open_store(setup.location) as store:
+        client = await setup.join("", store=store)
+        await (
+            client.schedule("now", write(1), A, after=0)
+            if is_timer
+            else client.publish_message(write(1), NEWS)
+        )
+        await setup.comes_to_hold(A, [1])
+        await client.close()
