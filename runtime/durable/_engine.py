@@ -72,6 +72,8 @@ class Engine:
         self.drivers: dict[str, Driver] = {}
         self.kinds: dict[str, Callable[[str], Driver]] = {}
         """For each type that is hosted here and is no actor's, what makes the driver of an address."""
+        self.more_room = Counter[str]()
+        """By type, the runs that may go on besides, so that they keep no answer or cancel from being read."""
         self.listeners: list[Callable[[News | None], None]] = []
         """Each is told of the news from other hosts, and with None of each poll."""
         self.watches = 0
@@ -184,9 +186,9 @@ class Engine:
         return address in self.drivers and self.drivers[address].is_hosted
 
     def has_room(self, type: str) -> bool:
-        if self._busy[type] >= _MOST_WOKEN:
+        if is_full := self._busy[type] >= _MOST_WOKEN + self.more_room[type]:
             self._crowded.add(type)
-        return self._busy[type] < _MOST_WOKEN
+        return not is_full
 
     def on_busy(self, driver: Driver) -> None:
         self._busy[driver.type] += 1
@@ -196,7 +198,10 @@ class Engine:
 
     def on_idle(self, driver: Driver) -> None:
         self._busy[driver.type] -= 1
-        if driver.type in self._crowded and self._busy[driver.type] <= _MOST_WOKEN // 2:
+        if (
+            driver.type in self._crowded
+            and self._busy[driver.type] <= _MOST_WOKEN // 2 + self.more_room[driver.type]
+        ):
             self._crowded.remove(driver.type)
             self.poller.look_soon()
         if isinstance(driver, ActorDriver):

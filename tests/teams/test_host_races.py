@@ -171,3 +171,19 @@ async def test_subscribers_hear_of_a_run_outside_the_host(store):
             await chat.answer(ask.id, True)
             await chat.run()
         await until(lambda: heard == ["running", "waiting", "running", "idle"])
+
+
+async def test_a_host_takes_up_as_many_runs_as_it_may(store, monkeypatch):
+    async def all_are_running():
+        return len(await store.conversations(status="running")) == 4
+
+    monkeypatch.setattr("greenroom.runtime.durable._engine._MOST_WOKEN", 2)
+    monkeypatch.setattr("greenroom.runtime.durable._poller._PAGE", 1)
+    desk = Desk(is_open=False)
+    async with LocalRuntime(store=store) as runtime:
+        host = await desk.host(runtime, max_runs=1)
+        for id in "abcd":
+            await host.send(id, "Pay")
+    async with LocalRuntime(store=store) as runtime:
+        await desk.host(runtime, max_runs=4)
+        await eventually(all_are_running)
