@@ -17,6 +17,17 @@ _files: dict[str, tuple[int, set[str]]] = {}
 _guard = threading.Lock()
 
 
+def _forget_parents() -> None:
+    """A child has none of its parent's locks, and would take that for alive after its death."""
+    global _guard
+    _guard = threading.Lock()
+    while _files:
+        os.close(_files.popitem()[1][0])
+
+
+os.register_at_fork(after_in_child=_forget_parents)
+
+
 def acquire(path: str, name: str) -> bool:
     with _guard:
         if path not in _files:

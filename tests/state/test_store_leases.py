@@ -197,3 +197,28 @@ async def test_after_a_restart_of_the_server_a_lease_that_has_ended_gets_the_gra
                     assert (await hasty.is_unattended("t"), await is_refused(hasty, "t")) == (True, False)
             assert (await store.read("t")).status == "idle"
     assert desk.log["refund"] == 1
+
+
+FORKS = """
+import asyncio, os, sys
+from greenroom.state import open_store
+
+async def look():
+    async with open_store(sys.argv[1]) as store:
+        print(await store.is_open("t"), flush=True)
+
+async def hold():
+    async with open_store(sys.argv[1]) as store, store.journal("t"):
+        parent = os.getpid()
+        if not os.fork():
+            while os.getppid() == parent:
+                pass
+            asyncio.run(look())
+        os._exit(0)
+
+asyncio.run(hold())
+"""
+
+
+def test_a_forked_process_sees_its_parent_die(tmp_path):
+    assert subprocess.check_output([sys.executable, "-c", FORKS, tmp_path / "s.db"], text=True) == "False\n"
