@@ -72,8 +72,8 @@ class Engine:
         self.drivers: dict[str, Driver] = {}
         self.kinds: dict[str, Callable[[str], Driver]] = {}
         """For each type that is hosted here and is no actor's, what makes the driver of an address."""
-        self.more_room = Counter[str]()
-        """By type, the runs that may go on besides, so that they keep no answer or cancel from being read."""
+        self.most_runs: dict[str, int] = {}
+        """For each of the `kinds`, how many may run at once."""
         self.listeners: list[Callable[[News | None], None]] = []
         """Each is told of the news from other hosts, and with None of each poll."""
         self.watches = 0
@@ -185,8 +185,11 @@ class Engine:
         self.wake(type, address)
         return address in self.drivers and self.drivers[address].is_hosted
 
+    def _room(self, type: str) -> int:
+        return max(_MOST_WOKEN, self.most_runs.get(type, 0))
+
     def has_room(self, type: str) -> bool:
-        if is_full := self._busy[type] >= _MOST_WOKEN + self.more_room[type]:
+        if is_full := self._busy[type] >= self._room(type):
             self._crowded.add(type)
         return not is_full
 
@@ -198,10 +201,7 @@ class Engine:
 
     def on_idle(self, driver: Driver) -> None:
         self._busy[driver.type] -= 1
-        if (
-            driver.type in self._crowded
-            and self._busy[driver.type] <= _MOST_WOKEN // 2 + self.more_room[driver.type]
-        ):
+        if driver.type in self._crowded and self._busy[driver.type] <= self._room(driver.type) // 2:
             self._crowded.remove(driver.type)
             self.poller.look_soon()
         if isinstance(driver, ActorDriver):

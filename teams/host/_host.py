@@ -1,7 +1,6 @@
 """Runs many conversations apart from their callers, with no HTTP."""
 
 import hashlib
-from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from datetime import timedelta
@@ -106,7 +105,7 @@ class TeamHost:
             raise ValueError(f"The runtime hosts the team {taken[0]!r} already")
         runtime.add_message_serializer(try_get_known_serializers_for_type(StatusChanged))
         engine.kinds |= {inbox_type(name): partial(Runner, host._services, name) for name in factories.names}
-        engine.more_room |= Counter(dict.fromkeys(map(inbox_type, factories.names), max_runs))
+        engine.most_runs |= dict.fromkeys(map(inbox_type, factories.names), max_runs)
         engine.listeners.append(host._feed.listen)
         engine.closers.append(host.close)
         await engine.hints.listen()
