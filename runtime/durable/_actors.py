@@ -92,6 +92,14 @@ class ActorDriver(Driver):
     def is_hosted(self) -> bool:
         return self.engine.hosts(self.type) and not self.is_stopped
 
+    def _refusal(self) -> ActorStoppedError:
+        return ActorStoppedError(f"{self.id} was stopped after a failure")
+
+    def hand_over(self, last: Commit | None = None) -> Future[None]:
+        if self.is_stopped:
+            self.engine.requests.withdraw(self.address, self._refusal)
+        return super().hand_over(last)
+
     def has_mail(self, name: str) -> bool:
         return self._has_more or any(name in each.names for each in self._open)
 
@@ -114,7 +122,7 @@ class ActorDriver(Driver):
             return None
         if not self.may_look:
             if self.is_stopped:
-                self._fail(self._take_arrivals(), ActorStoppedError(f"{self.id} was stopped after a failure"))
+                self._fail(self._take_arrivals(), self._refusal())
             self._post(self._take_arrivals())
             if not (self.lease and self.attempt):  # which may be sent a call or a cancel
                 return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -305,6 +305,14 @@ class Requests:
                 self._engine.in_background(partial(self._read_replies, [awaited]))
             else:
                 awaited.reply.end(reply.outcome)
+
+    def withdraw(self, address: str, error: Callable[[], Exception]) -> None:
+        """End the requests from here that wait in an inbox."""
+        for awaited in [
+            each for alike in self.awaited.values() for each in alike if each.letter.to == address
+        ]:
+            self._cancel(awaited.letter)
+            awaited.reply.end(error=error())
 
     def fail_all(self, error: Exception) -> None:
         for awaited in [each for alike in self.awaited.values() for each in alike]:

@@ -113,11 +113,19 @@ async def fail(self, ctx):
 
 @local
 async def test_the_mail_of_a_stopped_actor_waits_for_another_process(setup):
+    @action
+    async def hold(self, ctx):
+        async def has_the_request():
+            return len((await setup.store.actors.read(A, limit=200)).mail) == 103
+
+        await eventually(has_the_request)
+
     runtime = await setup.join("a", cls=Fragile, subscribers="a")
-    for message in fail(), *map(write, range(100)):
+    for message in hold(), fail(), *map(write, range(100)):
         await runtime.publish_message(message, NEWS)
-    with pytest.raises(ActorStoppedError):
-        await entries(runtime, A)
+    for _ in "in its inbox", "later":
+        with pytest.raises(ActorStoppedError):
+            await runtime.send_message(write("refused"), A)
     await runtime.stop_when_idle()
     runtime.start()
     await setup.join("a", cls=Fragile)
