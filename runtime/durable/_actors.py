@@ -37,7 +37,7 @@ from .._support._event_loop import is_being_cancelled, is_cancellation
 from .._support._future import Future
 from .._support._logging import logger
 from .._tracing import message_span
-from ..local._actor import Actor, Directive
+from ..local._actor import Actor, ActorType, Directive
 from ..local._mailbox import Envelope, find_deadlock
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
@@ -70,6 +70,7 @@ class ActorDriver(Driver):
         self._early_calls: list[Delivery] = []
         # Deliveries of one letter share its history, since what a look has read may be stale by their turn.
         self._histories: dict[str, MessageHistory] = {}
+        self._kind: ActorType | None = None  # under which the open deliveries were queued
         self._one_command: anyio.Lock | None = None
         self._has_more = self._is_posting = self._asks_for_all = self._is_wary = False
 
@@ -135,6 +136,12 @@ class ActorDriver(Driver):
         )
 
     def take(self, lease: Lease, inbox: Inbox, *, is_new: bool) -> None:
+        kind = self.engine.actors.types.get(self.id.type)
+        if self._open and kind is not self._kind and (inbox.mail or self._admitting):
+            # Its type was unregistered meanwhile, so this could not join the mailbox that the others are in.
+            self.missed(None)
+            return self.start_over(LeaseLost())
+        self._kind = self._kind if self._open else kind
         requests, self._admitting = self._admitting, []
         if self.engine.phase >= Phase.STOPPING:
             requests = self._refuse_outsiders(requests)

@@ -188,3 +188,48 @@ async def test_a_process_that_only_sends_wakes_the_worker(setup, monkeypatch, is
         )
         await setup.comes_to_hold(A, [1])
         await client.close()
+
+
+async def test_a_type_that_is_registered_again_loses_no_update(setup):
+    has_begun, go = anyio.Event(), anyio.Event()
+
+    @action
+    async def hold(self, ctx):
+        has_begun.set()
+        await step("wait", go.wait)
+        self.entries.append("held")
+
+    runtime = await setup.join("a", subscribers="a")
+    await runtime.publish_message(hold(), NEWS)
+    await runtime.publish_message(write(1), NEWS)
+    await has_begun.wait()
+    runtime.unregister("a")
+    await Diary.register(runtime, "a", Diary)
+    async with anyio.create_task_group() as group:
+        group.start_soon(runtime.send_message, write(2), A)
+        with anyio.move_on_after(0.2):  # in which it would have passed the others
+            await setup.comes_to_hold(A, [2])
+        go.set()
+    assert await entries(runtime, A) == ["held", 1, 2]
+
+
+async def test_a_call_that_comes_back_to_an_unregistered_actor_is_answered_elsewhere(setup):
+    has_begun, go = anyio.Event(), anyio.Event()
+
+    @action
+    async def call_back(self, ctx):
+        has_begun.set()
+        await go.wait()
+        await self.send_message(write("back"), A)
+
+    @action
+    async def ask(self, ctx):
+        await self.send_message(call_back(), B)
+
+    runtime, other = await setup.join("a", subscribers="a"), await setup.join("b")
+    await runtime.publish_message(ask(), NEWS)
+    await has_begun.wait()
+    await Diary.register(other, "a", Diary)
+    runtime.unregister("a")
+    go.set()
+    await setup.comes_to_hold(A, ["back"])
