@@ -57,7 +57,10 @@ class Inbox:
             if earlier.digest != item.digest:
                 raise KeyReusedError("This idempotency key was used for a different task")
             return []
-        is_busy = overview.status in ("running", "waiting", "retrying") or bool(self.tasks)
+        is_under_way = overview.status in ("running", "waiting") or any(
+            each.verb == "carry_on" for each in self.items
+        )
+        is_busy = is_under_way or overview.status == "retrying" or bool(self.tasks)
         match item.verb:
             case "task" if is_busy or overview.turn_is_open:
                 if if_busy == "reject":
@@ -67,7 +70,7 @@ class Inbox:
                 return [Item(f"{item.id} cancel", "cancel", born=item.born)] * (if_busy == "interrupt") + [
                     item
                 ]
-            case "carry_on" if overview.status in ("running", "waiting"):
+            case "carry_on" if is_under_way:
                 raise ConversationBusyError(_why_busy(overview))
             case "answer":
                 self._check_ask(item.data["ask"])

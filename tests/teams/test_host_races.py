@@ -15,8 +15,9 @@ from greenroom.runtime import (
     TypeSubscription,
     message_handler,
 )
-from greenroom.state import UnknownConversationError, open_store
+from greenroom.state import ConversationBusyError, UnknownConversationError, open_store
 from greenroom.teams import STATUS_TOPIC, Conversation, RoundRobinGroupChat, StatusChanged, TeamHost
+from greenroom.teams.host._inbox import Inbox
 from support.actors import until
 from support.chat import Model, calls
 from support.cluster import eventually
@@ -187,3 +188,19 @@ async def test_a_host_takes_up_as_many_runs_as_it_may(store, monkeypatch):
     async with LocalRuntime(store=store) as runtime:
         await desk.host(runtime, max_runs=4)
         await eventually(all_are_running)
+
+
+async def test_of_two_calls_to_carry_on_one_is_refused(store):
+    async def is_stored():
+        return (await Inbox.read(store, "t")).items
+
+    async with LocalRuntime(store=store) as runtime:
+        host = await (desk := Desk()).host(runtime)
+        await host.send("t", "Pay")
+        await host.wait("t")
+        async with anyio.create_task_group() as group, store.journal("t"):  # so that it stays in the inbox
+            group.start_soon(host.carry_on, "t")
+            await eventually(is_stored)
+            with pytest.raises(ConversationBusyError, match="running"):
+                await host.carry_on("t")
+        assert ((await host.wait("t")).turns, desk.paid) == (2, 2)
