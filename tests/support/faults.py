@@ -190,8 +190,9 @@ class Machine:
         for _ in range(100_000):
             if not (tasks := asyncio.all_tasks(loop)):
                 break
-            # Clean-up may wait for a task that the crash cancelled before it had begun.
-            if process.life.done() or loop.due == math.inf:
+            # Clean-up may wait for a task that the crash cancelled before it had begun, while a
+            # lease's renewals keep the loop from ever running dry.
+            if process.life.done() or loop.due == math.inf or self.now > now + 60:
                 for task in tasks - {process.life}:
                     task.cancel()
             self._take_turn(process)
