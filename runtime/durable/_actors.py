@@ -38,7 +38,7 @@ from .._support._event_loop import is_being_cancelled, is_cancellation
 from .._support._future import Future
 from .._support._logging import logger
 from .._tracing import message_span
-from ..local._actor import Actor, Directive
+from ..local._actor import Actor, ActorType, Directive
 from ..local._mailbox import Envelope, find_deadlock
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
@@ -84,6 +84,7 @@ class ActorDriver(Driver):
         self._early_calls: list[Delivery] = []
         # Deliveries of one letter share its history, since what a look has read may be stale by their turn.
         self._histories: dict[str, MessageHistory] = {}
+        self._kind: ActorType | None = None  # under which the open deliveries were queued
         self._one_command: anyio.Lock | None = None
         self._has_more = self._is_posting = self._is_tending = self._asks_for_all = self._is_wary = False
 
@@ -105,6 +106,14 @@ class ActorDriver(Driver):
     @property
     def is_hosted(self) -> bool:
         return self.engine.hosts(self.type) and not self.is_stopped
+
+    def _refusal(self) -> ActorStoppedError:
+        return ActorStoppedError(f"{self.id} was stopped after a failure")
+
+    def hand_over(self, last: Commit | None = None) -> Future[None]:
+        if self.is_stopped:
+            self.engine.requests.withdraw(self.address, self._refusal)
+        return super().hand_over(last)
 
     def has_mail(self, name: str) -> bool:
         return self._has_more or any(name in each.names for each in self._open)
@@ -128,7 +137,7 @@ class ActorDriver(Driver):
             return None
         if not self.may_look:
             if self.is_stopped:
-                self._fail(self._take_arrivals(), ActorStoppedError(f"{self.id} was stopped after a failure"))
+                self._fail(self._take_arrivals(), self._refusal())
             self._post(self._take_arrivals())
             if not (self.lease and self.attempt):  # which may be sent a call or a cancel
                 return None
@@ -143,6 +152,12 @@ class ActorDriver(Driver):
         )
 
     def take(self, lease: Lease, inbox: Inbox, *, is_new: bool) -> None:
+        kind = self.engine.actors.types.get(self.id.type)
+        if self._open and kind is not self._kind and (inbox.mail or self._admitting):
+            # Its type was unregistered meanwhile, so this could not join the mailbox that the others are in.
+            self.missed(None)
+            return self.start_over(LeaseLost())
+        self._kind = self._kind if self._open else kind
         requests, self._admitting = self._admitting, []
         if self.engine.phase >= Phase.STOPPING:
             requests = self._refuse_outsiders(requests)

@@ -48,6 +48,7 @@ from ._storage import (
     Hint,
     LeaseLost,
     Mail,
+    MailChange,
     NewMail,
     News,
     Reply,
@@ -74,8 +75,12 @@ class Engine:
         self.drivers: dict[str, Driver] = {}
         self.kinds: dict[str, Callable[[str], Driver]] = {}
         """For each type that is hosted here and is no actor's, what makes the driver of an address."""
+        self.most_runs: dict[str, int] = {}
+        """For each of the `kinds`, how many may run at once."""
         self.listeners: list[Callable[[News | None], None]] = []
         """Each is told of the news from other hosts, and with None of each poll."""
+        self.watches = 0
+        """How many readers wait for what the poll tells the listeners. They may outlast the runtime."""
         self.kept: dict[tuple[str, str], MessageHistory] = {}
         """By address and letter, the records of a try that an outage kept from storing them all."""
         self.closers: list[Callable[[], Awaitable[None]]] = []
@@ -186,10 +191,13 @@ class Engine:
         self.wake(type, address)
         return address in self.drivers and self.drivers[address].is_hosted
 
+    def _room(self, type: str) -> int:
+        return max(_MOST_WOKEN, self.most_runs.get(type, 0))
+
     def has_room(self, type: str) -> bool:
-        if self._busy[type] >= _MOST_WOKEN:
+        if is_full := self._busy[type] >= self._room(type):
             self._crowded.add(type)
-        return self._busy[type] < _MOST_WOKEN
+        return not is_full
 
     def on_busy(self, driver: Driver) -> None:
         self._busy[driver.type] += 1
@@ -199,7 +207,7 @@ class Engine:
 
     def on_idle(self, driver: Driver) -> None:
         self._busy[driver.type] -= 1
-        if driver.type in self._crowded and self._busy[driver.type] <= _MOST_WOKEN // 2:
+        if driver.type in self._crowded and self._busy[driver.type] <= self._room(driver.type) // 2:
             self._crowded.remove(driver.type)
             self.poller.look_soon()
         if isinstance(driver, ActorDriver):
@@ -287,7 +295,7 @@ class Engine:
     @property
     def needs_polling(self) -> bool:
         has_use = self._tokens or self.kinds or self.drivers or self.listeners
-        is_needed = self.requests.awaited or (has_use and self.phase < Phase.STOPPED)
+        is_needed = self.requests.awaited or self.watches or (has_use and self.phase < Phase.STOPPED)
         return bool(is_needed) and not self.storage.is_closed
 
     def start(self) -> None:
@@ -308,8 +316,10 @@ class Engine:
             with scope:
                 await self.hints.listen()
                 await self.poller.run()
-                # Unless the store was closed under them, none are left.
+                # For any callers and readers whose store was closed under them.
                 self.requests.fail_all(self.stopped())
+                for listen in self.listeners:
+                    listen(None)
         finally:
             if self._polling is scope:
                 self._polling = None
@@ -357,15 +367,13 @@ class Engine:
     async def wake_all(self) -> bool:
         await self._settle()
         await self.announce()  # which frees the addresses of workers that have died
-        has_woken = await self.poller.find_all()
-        return has_woken or any(
-            each.is_busy for each in self.drivers.values() if isinstance(each, ActorDriver)
-        )
+        was_busy = self._busy.total()  # one that ends meanwhile may leave mail that the search has missed
+        return await self.poller.find_all() or bool(was_busy or self._busy.total())
 
     async def until_idle(self) -> None:
-        """Hosted conversations too."""
-        while busy := next((each for each in self.drivers.values() if each.is_busy), None):
-            await busy.until_idle()
+        """The dispatcher does not count a conversation's run, and any handler may start one."""
+        for driver in [each for each in self.drivers.values() if each.is_busy]:
+            await driver.until_idle()
 
     async def next_due(self) -> float:
         return min((await self.storage.next_due(self.polled_types())).values(), default=math.inf)
@@ -429,8 +437,14 @@ class Engine:
         self.drivers, self._hosted = {}, set()
         self._idle.clear()
         await self.hints.stop()
+        self.keep_polling()
 
     # Sending
+
+    async def post(self, *changes: MailChange) -> None:
+        """From outside a handler."""
+        await self.hints.listen()  # a runtime that only sends has no poll, which would open the channel
+        await self.worker.post(changes).get()
 
     def holder(self) -> Handler | None:
         return holding_handler(self)

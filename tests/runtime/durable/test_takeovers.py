@@ -113,11 +113,19 @@ async def fail(self, ctx):
 
 @local
 async def test_the_mail_of_a_stopped_actor_waits_for_another_process(setup):
+    @action
+    async def hold(self, ctx):
+        async def has_the_request():
+            return len((await setup.store.actors.read(A, limit=200)).mail) == 103
+
+        await eventually(has_the_request)
+
     runtime = await setup.join("a", cls=Fragile, subscribers="a")
-    for message in fail(), *map(write, range(100)):
+    for message in hold(), fail(), *map(write, range(100)):
         await runtime.publish_message(message, NEWS)
-    with pytest.raises(ActorStoppedError):
-        await entries(runtime, A)
+    for _ in "in its inbox", "later":
+        with pytest.raises(ActorStoppedError):
+            await runtime.send_message(write("refused"), A)
     await runtime.stop_when_idle()
     runtime.start()
     await setup.join("a", cls=Fragile)
@@ -164,3 +172,64 @@ async def test_a_request_ends_if_its_store_is_closed_under_it(setup):
         client = await setup.join("", store=store)
         group.start_soon(ask)
         await eventually(is_stored)
+
+
+@local
+@pytest.mark.parametrize("is_timer", [False, True])
+async def test_a_process_that_only_sends_wakes_the_worker(setup, monkeypatch, is_timer):
+    monkeypatch.setattr("greenroom.runtime.durable._poller.POLL_SECONDS", 1_000)
+    await entries(await setup.join("a", subscribers="a"), A)
+    async with open_store(setup.location) as store:
+        client = await setup.join("", store=store)
+        await (
+            client.schedule("now", write(1), A, after=0)
+            if is_timer
+            else client.publish_message(write(1), NEWS)
+        )
+        await setup.comes_to_hold(A, [1])
+        await client.close()
+
+
+async def test_a_type_that_is_registered_again_loses_no_update(setup):
+    has_begun, go = anyio.Event(), anyio.Event()
+
+    @action
+    async def hold(self, ctx):
+        has_begun.set()
+        await step("wait", go.wait)
+        self.entries.append("held")
+
+    runtime = await setup.join("a", subscribers="a")
+    await runtime.publish_message(hold(), NEWS)
+    await runtime.publish_message(write(1), NEWS)
+    await has_begun.wait()
+    runtime.unregister("a")
+    await Diary.register(runtime, "a", Diary)
+    async with anyio.create_task_group() as group:
+        group.start_soon(runtime.send_message, write(2), A)
+        with anyio.move_on_after(0.2):  # in which it would have passed the others
+            await setup.comes_to_hold(A, [2])
+        go.set()
+    assert await entries(runtime, A) == ["held", 1, 2]
+
+
+async def test_a_call_that_comes_back_to_an_unregistered_actor_is_answered_elsewhere(setup):
+    has_begun, go = anyio.Event(), anyio.Event()
+
+    @action
+    async def call_back(self, ctx):
+        has_begun.set()
+        await go.wait()
+        await self.send_message(write("back"), A)
+
+    @action
+    async def ask(self, ctx):
+        await self.send_message(call_back(), B)
+
+    runtime, other = await setup.join("a", subscribers="a"), await setup.join("b")
+    await runtime.publish_message(ask(), NEWS)
+    await has_begun.wait()
+    await Diary.register(other, "a", Diary)
+    runtime.unregister("a")
+    go.set()
+    await setup.comes_to_hold(A, ["back"])
