@@ -63,7 +63,10 @@ PUT_MAIL = f"""
     INSERT INTO greenroom_durable_mail ({_MAIL_COLUMNS})
     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, {VERSION}) {_ON_MAIL_CONFLICT}
 """
-_HOLDERS = "SELECT actor, holder FROM greenroom_durable_actors JOIN greenroom_workers ON id = holder"
+_HOLDERS = """
+    SELECT actor, holder FROM greenroom_durable_actors
+    WHERE (SELECT true FROM greenroom_workers WHERE id = holder)
+"""
 _APPLIED = """
     SELECT 1 FROM greenroom_durable_actors
     WHERE actor = $1 AND coalesce(holder, $2) = $2 AND epoch = $3 AND commits >= $4
@@ -140,6 +143,9 @@ _PUT_HEADS = f"""
     INSERT INTO greenroom_journals (id, {_HEAD}, {_LISTING})
     SELECT id, {_HEAD}, {_LISTING} FROM heads WHERE true ON CONFLICT (id) DO UPDATE SET
 """
+# If its statistics say that a table is tiny, PostgreSQL reads all of it for a join on `=`, and keeps that plan
+# as the table grows. This form it can only look up by index, for each new row.
+_IS_SAME_MAIL = "old.actor = ANY(ARRAY[new.actor]) AND old.name = new.name"
 _CLAUSES = {
     "parts": (
         "actor text, letter text, part text, data bytea, sender text, written float8",
@@ -162,14 +168,13 @@ _CLAUSES = {
     "replaced": ("key text", "DELETE FROM greenroom_actors WHERE key = ANY(ARRAY(SELECT key FROM replaced))"),
     "removed": (
         "actor text, name text, letter text",
-        """DELETE FROM greenroom_durable_mail AS old USING removed AS new
-        WHERE (old.actor, old.name) = (new.actor, new.name)
-        AND old.letter = coalesce(new.letter, old.letter)""",
+        f"""DELETE FROM greenroom_durable_mail AS old USING removed AS new
+        WHERE {_IS_SAME_MAIL} AND coalesce(new.letter = old.letter, true)""",
     ),
     "moved": (
         "actor text, name text, if_letter text, letter text, due float8, data bytea",
-        """UPDATE greenroom_durable_mail AS old SET letter = new.letter, due = new.due, data = new.data
-        FROM moved AS new WHERE (old.actor, old.name, old.letter) = (new.actor, new.name, new.if_letter)""",
+        f"""UPDATE greenroom_durable_mail AS old SET letter = new.letter, due = new.due, data = new.data
+        FROM moved AS new WHERE {_IS_SAME_MAIL} AND old.letter = new.if_letter""",
     ),
     "added": (
         f"{_MAIL_TYPES}, written float8",
@@ -215,13 +220,17 @@ _SQLITE_ACTIONS = {clause: [action.replace("ORDER BY ordinality", "")] for claus
             SELECT old.number FROM removed AS new CROSS JOIN greenroom_durable_mail AS old
             ON (old.actor, old.name, old.letter) = (new.actor, new.name, coalesce(new.letter, old.letter)))"""
     ],
+    "moved": [
+        """UPDATE greenroom_durable_mail AS old SET letter = new.letter, due = new.due, data = new.data
+        FROM moved AS new WHERE (old.actor, old.name, old.letter) = (new.actor, new.name, new.if_letter)"""
+    ],
     # In two, since SQLite rewrites the index of a column that is set even to the same value.
     "heads": [
         _PUT_HEADS + _set_from(_HEAD, "excluded"),
         f"""{_PUT_HEADS} {_set_from(_LISTING, "excluded")}
         WHERE {_set_from(_LISTING, "excluded").replace("=", "IS NOT")}""",
     ],
-    "notified": [f"{_HOLDERS} WHERE actor IN (SELECT actor FROM notified)"],
+    "notified": [f"{_HOLDERS} AND actor IN (SELECT actor FROM notified)"],
 }
 
 
@@ -276,7 +285,7 @@ def _admit(connection: sqlite3.Connection, write: Write) -> bool:
 
 # PostgreSQL takes a batch in one statement, which has only the clauses that the batch needs.
 
-# `|| ''` keeps the planner off the index of holders. The update locks the address's row, so a takeover
+# `coalesce` keeps the planner off the index of holders. The update locks the address's row, so a takeover
 # comes wholly before this or wholly after.
 _FENCE = """
     WITH writes AS (
@@ -285,8 +294,8 @@ _FENCE = """
     ), fenced AS (
         UPDATE greenroom_durable_actors AS old
         SET commits = new.number, crashed = false, holder = CASE WHEN NOT releases THEN holder END
-        FROM writes AS new WHERE old.actor = new.actor
-        AND (old.holder || '', old.epoch, old.commits) = (new.worker, new.epoch, new.number - 1)
+        FROM writes AS new WHERE old.actor = ANY(ARRAY[new.actor])
+        AND (coalesce(old.holder, ''), old.epoch, old.commits) = (new.worker, new.epoch, new.number - 1)
         RETURNING new.write
     ){admission}, accepted AS (
         SELECT write FROM fenced UNION ALL SELECT write FROM writes WHERE epoch IS NULL AND ({is_admitted})
@@ -340,6 +349,6 @@ def _statement(clauses: tuple[str, ...], admits: bool) -> str:
         text += f", write_{clause} AS ({action})" if action else ""
     text += " SELECT write, NULL::text, NULL::text FROM accepted"
     if "notified" in clauses:
-        held = f"{_HOLDERS} WHERE actor = ANY(ARRAY(SELECT actor FROM notified))"
+        held = f"{_HOLDERS} AND actor = ANY(ARRAY(SELECT actor FROM notified))"
         text += f" UNION ALL SELECT NULL, * FROM ({held}) AS held"
     return text

@@ -94,7 +94,8 @@ class DatabaseStorage:
     async def mail(self, address: str, limit: int, *, timers: bool) -> list[Mail]:
         query = f"""
             SELECT {MAIL_FIELDS} FROM greenroom_durable_mail
-            WHERE actor = $1 AND name {"" if timers else "NOT"} LIKE '%:%' ORDER BY due, number LIMIT $2
+            WHERE actor = $1 AND name {"" if timers else "NOT"} LIKE '%:%' AND due IS NOT NULL
+            ORDER BY due, number LIMIT $2
         """
         return [Mail._make(row) for row in await self._database.fetch(query, address, limit)]
 

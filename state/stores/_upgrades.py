@@ -174,6 +174,10 @@ def _add_leases(dialect: Dialect) -> list[str]:
             REPLICA IDENTITY USING INDEX greenroom_durable_mail_actor_name_key""",
         *statements,
         "DROP TABLE greenroom_locks",
+        # This holds for all mail. It keeps the planner from searching a whole inbox here for one name.
+        "DROP INDEX greenroom_durable_by_actor",
+        """CREATE INDEX greenroom_durable_by_actor ON greenroom_durable_mail (actor, due, number)
+            WHERE due IS NOT NULL""",
         "ALTER TABLE greenroom_cluster_subscriptions RENAME TO greenroom_subscriptions",
         "INSERT INTO greenroom_types SELECT DISTINCT agent_type FROM greenroom_subscriptions",
         *_shut_out_version_2(dialect),
