@@ -232,6 +232,11 @@ def current_loop() -> Loop:
     raise anyio.NoEventLoopError("No event loop is running")
 
 
+def new_signal() -> Signal:
+    loop = asyncio._get_running_loop()
+    return _AsyncioSignal(loop) if loop else current_loop().signal()
+
+
 class _TrioLoop:
     def __init__(self) -> None:
         import trio

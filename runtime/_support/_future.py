@@ -1,9 +1,9 @@
 """A result that is still to come, on either event loop."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
-from ._event_loop import current_loop
+from ._event_loop import new_signal
 from ._logging import logger
 
 T = TypeVar("T")
@@ -41,13 +41,15 @@ class Future(Generic[T]):
 
     async def settled(self) -> None:
         if not self.is_done:
-            signal = current_loop().signal()
-            self._callbacks.append(signal.set)
-            await signal.wait()
+            await self._waiter()
 
     async def get(self) -> T:
         if not self.is_done:
-            await self.settled()
+            await self._waiter()
         if self.error is not None:
             raise self.error
         return self.result
+
+    def _waiter(self) -> Awaitable[None]:
+        self._callbacks.append((signal := new_signal()).set)
+        return signal.wait()

@@ -188,10 +188,7 @@ class StoredLease:
         if waiting is not None and not self._is_writing and self.fault:
             next_future.end(error=self.fault)
         if is_stored and write.commit.mail:
-            holders = writing.result or {}
-            self._worker.notice(
-                write.commit, holders if self._is_released else {**holders, self.address: write.worker}
-            )
+            self._worker.notice(write.commit, writing.result or {}, None if self._is_released else self.address)
         return None
 
 
@@ -321,10 +318,10 @@ class StoredWorker:
         (writing := self.database.commits.add(write, write.size)).then(conclude)
         return posted
 
-    def notice(self, commit: Commit, holders: Holders) -> None:
-        for change in commit.mail.values():
-            if change.mail and self.on_mail:
-                self.on_mail(change.mail, holders.get(change.address))
+    def notice(self, commit: Commit, holders: Holders, held: str | None = None) -> None:
+        for address, _, mail, _ in commit.mail.values():
+            if mail and self.on_mail:
+                self.on_mail(mail, self.id if address == held else holders.get(address))
 
     async def erase(self, leases: Sequence[Lease], *, sent: bool = False) -> list[str]:
         try:

@@ -21,6 +21,7 @@ _MOST_DRAFTS = 64  # a reader that is further behind gets whole messages only
 _INTEREST_SECONDS = 3
 _READS_A_POLL = 200  # more conversations take turns
 _TOKENS_A_HINT = 20
+_BURST_SECONDS = 0.01
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +61,8 @@ class Feed:
         self._drafts: dict[str, dict[str, Draft]] = {}  # by conversation and speaker
         self._watchers: dict[str, dict[str, float]] = {}  # by conversation, until when other workers watch it
         self._polls = count()
+        self._changed: set[str] = set()  # the conversations of which other workers have yet to hear
+        self._is_telling = False
 
     # From a run here
 
@@ -87,7 +90,21 @@ class Feed:
     def changed(self, id: str) -> None:
         """The conversation has changed in the store."""
         self._poke(id)
-        self._send(EVERYONE, "changed", id)
+        self._changed.add(id)
+        if not self._is_telling:
+            self._is_telling = True
+            self._engine.in_background(self._tell_changes)
+
+    async def _tell_changes(self) -> None:
+        """The first at once. A run makes them in bursts, and each hint costs its hearers a read."""
+        try:
+            while changed := self._changed:
+                self._changed = set()
+                for id in changed:
+                    self._send(EVERYONE, "changed", id)
+                await anyio.sleep(_BURST_SECONDS)
+        finally:
+            self._is_telling = False
 
     def _tell_watchers(self, id: str, kind: str, *details: object) -> None:
         for worker in self._watchers.get(id, ()):
