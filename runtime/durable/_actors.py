@@ -24,6 +24,7 @@ import anyio
 
 from .._agent import has_state, require_state
 from .._errors import (
+    ActorStoppedError,
     DuplicateMessageError,
     RuntimeStoppedError,
     SerializationError,
@@ -69,6 +70,7 @@ class ActorDriver(Driver):
         self._early_calls: list[Delivery] = []
         # Deliveries of one letter share its history, since what a look has read may be stale by their turn.
         self._histories: dict[str, MessageHistory] = {}
+        self._one_command: anyio.Lock | None = None
         self._has_more = self._is_posting = self._asks_for_all = self._is_wary = False
 
     @property
@@ -78,6 +80,17 @@ class ActorDriver(Driver):
     @property
     def is_under_way(self) -> bool:
         return bool(self._open)
+
+    @property
+    def is_stopped(self) -> bool:
+        """By its supervision. Its mail then waits, but on a cluster, where that would stop it everywhere."""
+        kind = self.engine.actors.types.get(self.id.type)
+        actor = kind.actors.get(self.id.key) if kind and not self.engine.options.is_cluster else None
+        return actor is not None and actor.directive is Directive.STOPPED
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.engine.hosts(self.type) and not self.is_stopped
 
     def has_mail(self, name: str) -> bool:
         return self._has_more or any(name in each.names for each in self._open)
@@ -95,7 +108,13 @@ class ActorDriver(Driver):
         if engine.phase >= Phase.STOPPED:
             self._fail(self._take_arrivals(), engine.stopped())
             return None
+        if self.lease and isinstance(self.lease.fault, LeaseLost) and not self._arrivals:
+            self.release()  # to acquire it with no need would bring back the address of a deleted actor
+            engine.poller.look_soon()
+            return None
         if not self.may_look:
+            if self.is_stopped:
+                self._fail(self._take_arrivals(), ActorStoppedError(f"{self.id} was stopped after a failure"))
             self._post(self._take_arrivals())
             if not (self.lease and self.attempt):  # which may be sent a call or a cancel
                 return None
@@ -139,7 +158,7 @@ class ActorDriver(Driver):
         if len(self._histories) > len(self._open):
             self._histories = {each.letter.id: self._histories[each.letter.id] for each in self._open}
         self.let_calls_in()
-        if self._has_more and self._stored <= PAGE // 2 and self.engine.hosts(self.type):
+        if self._has_more and self._stored <= PAGE // 2 and self.is_hosted:
             self._has_news = True
         return None
 
@@ -200,7 +219,7 @@ class ActorDriver(Driver):
         """It has done nothing. Stored mail will be read again, and a request goes round once more."""
         delivery.envelope = None
         if not delivery.stored:
-            delivery.is_decided = delivery.is_repeat = False
+            delivery.is_decided = delivery.is_repeat = delivery.is_started = False
             delivery.failure = None
             self._arrivals.append(delivery)
             self._arrivals.sort(key=_NUMBER)
@@ -271,6 +290,11 @@ class ActorDriver(Driver):
                 self._early_calls.remove(call)
                 self._enqueue(call)
 
+    def cut_off_if_interrupted(self) -> None:
+        """A call has come back. A try that can't commit can't answer it, and may be waiting for its sender."""
+        if self.attempt and self.attempt.interruption:
+            self.start_over(LeaseLost())
+
     def _way_out(self, call: Delivery) -> WayOut | None:
         attempt = self.attempt
         return attempt.requests.get(call.letter.reenters or "") if attempt and attempt.is_open else None
@@ -278,8 +302,17 @@ class ActorDriver(Driver):
     # One letter
 
     async def handle_unqueued(self, delivery: Delivery) -> None:
-        """A `load_state` or a delete, while the runtime starts no messages."""
-        engine, actor = self.engine, self.engine.actors.find(self.id.type, self.id.key)
+        """A `load_state` or a delete, while the actor starts no messages."""
+        self._one_command = self._one_command or anyio.Lock()
+        async with self._one_command:
+            if self.is_stopped:
+                self.proceed()  # which releases its lease
+                await self.until_idle()
+            await self._handle_unqueued(delivery)
+
+    async def _handle_unqueued(self, delivery: Delivery) -> None:
+        engine = self.engine
+        actor = engine.actors.place(self.id) or engine.actors.find(self.id.type, self.id.key)
         lease, inbox, _ = await engine.worker.acquire(self.address, Look(URGENT)).get()
         if lease is None:
             self._post([delivery])
@@ -303,7 +336,7 @@ class ActorDriver(Driver):
         lease, actor = self.lease, envelope.actor
         if delivery.is_call:
             return await self._handle_call(envelope, delivery)
-        if lease is None or lease.fault or (delivery.stored and not self.engine.hosts(self.type)):
+        if lease is None or lease.fault or (delivery.stored and not self.is_hosted):
             return self._put_back(delivery)
         if delivery.letter.verb == "delete":
             return await self._delete(lease, actor, delivery)
@@ -436,9 +469,12 @@ class ActorDriver(Driver):
     # Commits
 
     def _flush(self, lease: Lease, delivery: Delivery) -> Future[None]:
-        if delivery.history.unsaved:
-            return lease.commit(progress_of(delivery, self.engine.clock.now()))
-        return lease.flushed()
+        if not delivery.history.unsaved:
+            return lease.flushed()
+        was_started = delivery.is_started
+        committing = lease.commit(progress_of(delivery, self.engine.clock.now()))
+        delivery.start = delivery.start if was_started else committing
+        return committing
 
     async def _conclude(
         self, lease: Lease, envelope: Envelope[Actor], delivery: Delivery, outcome: Outcome
@@ -482,11 +518,15 @@ class ActorDriver(Driver):
             and outcome.outbox
         ):
             return None
-        if isinstance(error, LeaseLost) and delivery.needs_receipt and not delivery.is_started:
+        if isinstance(error, LeaseLost) and delivery.needs_receipt and not delivery.is_in_inbox:
             return self._put_back(delivery)  # if the commit was stored after all, its receipt will say so
         if error is not None:
             return self._close(delivery, error=error)
-        delivery.history.parts |= {part: data for (_, part), (data, _) in commit.parts.items()}
+        for (id, part), (data, _) in commit.parts.items():
+            history = (
+                delivery.history if id == letter.id else self._histories.setdefault(id, MessageHistory())
+            )
+            history.parts[part] = data
         if isinstance(outcome, Replied):
             for action in outcome.outbox.actions:
                 action()
@@ -505,7 +545,7 @@ class ActorDriver(Driver):
             await self._flush(lease, delivery).settled()
         elif isinstance(error, Exception) and not isinstance(error, LeaseLost | RuntimeStoppedError):
             logger.warning("A message to %s was cut off: %s", self.id, error)
-        if isinstance(error, LeaseLost) and not delivery.is_started:
+        if isinstance(error, LeaseLost) and not delivery.is_in_inbox:
             self._put_back(delivery)
         else:
             self._close(delivery, error=error)
