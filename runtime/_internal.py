@@ -5,6 +5,7 @@ from ._errors import exit_as_error
 from ._state_edits import StateEdit, agents_aside
 from ._support._event_loop import (
     callback_context,
+    cancel_scope,
     cancellation,
     current_loop,
     current_task,
@@ -43,6 +44,7 @@ __all__ = [
     "adapter_for",
     "agents_aside",
     "callback_context",
+    "cancel_scope",
     "cancellation",
     "canonical",
     "current_loop",

@@ -232,6 +232,11 @@ def current_loop() -> Loop:
     raise anyio.NoEventLoopError("No event loop is running")
 
 
+def cancel_scope() -> anyio.CancelScope:
+    """For the scopes that each message has. `anyio.CancelScope()` looks its backend up, and is set up twice."""
+    return _asyncio_backend().create_cancel_scope() if asyncio._get_running_loop() else anyio.CancelScope()
+
+
 def new_signal() -> Signal:
     loop = asyncio._get_running_loop()
     return _AsyncioSignal(loop) if loop else current_loop().signal()

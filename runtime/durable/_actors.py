@@ -344,8 +344,7 @@ class ActorDriver(Driver):
         if outcome is None:
             self._has_news = True
             return self._put_back(delivery)
-        with anyio.CancelScope(shield=True):
-            outcome = await self._conclude(lease, envelope, delivery, outcome)
+        outcome = await self._conclude(lease, envelope, delivery, outcome)
         if isinstance(outcome, Replied):
             actor.loaded = lease.state
         elif isinstance(outcome, Failed) and outcome.in_handler and outcome.error:
@@ -482,7 +481,8 @@ class ActorDriver(Driver):
         """Commit an outcome, and wait for that if the next handler might not be able to go on without it."""
         delivery.is_decided = True
         if isinstance(outcome, Interrupted):
-            await self._leave_unfinished(lease, delivery, envelope.cancelled_with or outcome.error)
+            with anyio.CancelScope(shield=True):
+                await self._leave_unfinished(lease, delivery, envelope.cancelled_with or outcome.error)
         elif isinstance(outcome, Unreadable):
             self.engine.keep_until(self.hand_over(commit_for(delivery, outcome, 0)))
             self.start_over(LeaseLost())
@@ -491,7 +491,8 @@ class ActorDriver(Driver):
             committing = self._commit(lease, delivery, outcome)
             # After a crash, the letter at the head of the inbox is blamed. So that must be the one that runs.
             if self._is_wary or delivery.is_suspect or not isinstance(outcome, Replied) or outcome.outbox:
-                await committing.settled()
+                with anyio.CancelScope(shield=True):
+                    await committing.settled()
                 if delivery in self._open and (error := committing.error):  # the store refuses its mail
                     failure = Failed(encode_error(error), error, in_handler=True)
                     return await self._conclude(lease, envelope, delivery, failure)

@@ -13,7 +13,7 @@ A try that fails or is cut off may be made again, from the state before it. So t
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
 from itertools import count
@@ -27,7 +27,7 @@ from .._ids import AgentId, TopicId
 from .._protocols import Agent
 from .._schedules import When
 from .._state_edits import undone_on_failure
-from .._support._event_loop import cancellation, detach, in_context, is_cancellation
+from .._support._event_loop import cancel_scope, cancellation, detach, in_context, is_cancellation
 from .._support._future import Future
 from .._tracing import context_for_tracing
 from .._turns import current_handler
@@ -256,7 +256,7 @@ class Handler:
         self.cancelled_with = CANCELLED
         self.context = context or Request.of(letter)
         self._engine = attempt.engine
-        self._scope = anyio.CancelScope()
+        self._scope = cancel_scope()
         self._one_call: anyio.Lock | None = None
         self._is_cancelled = watch_cancellation()
         self._steps = self._engine.storage.steps(self)
@@ -326,8 +326,8 @@ class Handler:
         if letters := self.attempt.outbox.letters:
             self.history.note(_OLD_OUTBOX, dump_letters(list(letters.values())))
 
-    async def flush(self) -> None:
-        await self.attempt.flush()
+    def flush(self) -> Awaitable[None]:
+        return self.attempt.flush()
 
     def check(self) -> None:
         self.attempt.check()

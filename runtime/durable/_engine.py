@@ -227,12 +227,12 @@ class Engine:
         self.keep_until(driver.release())
         driver.retire()
 
-    async def _handle(self, envelope: Envelope[Actor]) -> Any:
+    def _handle(self, envelope: Envelope[Actor]) -> Awaitable[Any]:
         delivery = envelope.ctx.delivery if isinstance(envelope.ctx, Request) else None
         assert delivery is not None, "every message for a durable actor comes by way of the engine"
         if delivery.is_call and not delivery.stored:
-            return await self.requests.reenter(envelope, delivery)
-        return await self.actor_driver(envelope.actor.id, delivery.letter.to).handle(envelope, delivery)
+            return self.requests.reenter(envelope, delivery)
+        return self.actor_driver(envelope.actor.id, delivery.letter.to).handle(envelope, delivery)
 
     async def _state_of(self, actor: Actor) -> bytes | None:
         address = address_of(actor.id)

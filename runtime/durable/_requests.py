@@ -108,7 +108,7 @@ class Requests:
         if token is not None:
             token.raise_if_cancelled()
         engine.sender.admit(is_rpc=True)
-        await anyio.lowlevel.checkpoint_if_cancelled()
+        await engine.dispatcher.scheduler.loop().checkpoint_if_cancelled()
         delivery = self.delivery_of(message, recipient, request, verb, way_out)
         delivery.caller = caller
         if caller and (reply := await self._come_back(delivery, recipient, token)) is not _TOO_LATE:

@@ -246,7 +246,7 @@ class StepHost(Protocol):
     letter: Letter
     history: MessageHistory
 
-    async def flush(self) -> None: ...
+    def flush(self) -> Awaitable[None]: ...
 
     def check(self) -> None:
         """Raise if the handler may not go on."""

@@ -16,7 +16,7 @@ from typing import Any
 
 import anyio
 
-from .._support._event_loop import Loop, Worker, current_loop
+from .._support._event_loop import Loop, Worker, cancel_scope, current_loop
 from ._mailbox import Envelope
 
 _SLICE = 0.002  # seconds of work between turns of the event loop
@@ -110,7 +110,7 @@ class Scheduler:
         self._busy_workers += 1
         try:
             # One scope serves many messages. To cancel one is to cancel the scope, and retire the worker.
-            with anyio.CancelScope() as scope:
+            with cancel_scope() as scope:
                 while True:
                     while ready and self._allowance:
                         envelope = ready.popleft()

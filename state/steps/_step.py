@@ -14,6 +14,7 @@ import anyio
 from greenroom.runtime import SerializationError
 from greenroom.runtime._internal import (
     StateEdit,
+    cancel_scope,
     cancellation,
     current_task,
     dump_error,
@@ -337,7 +338,7 @@ class Step(Call):
         """Let the edge of the handler or the turn cancel it."""
         if (edge := self.scope.edge) is None:
             return await work
-        with anyio.CancelScope() as stop:
+        with cancel_scope() as stop:
             edge.stops.add(stop)
             try:
                 if edge.is_over:

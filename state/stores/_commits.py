@@ -113,6 +113,10 @@ def _rows(batch: Sequence[tuple[int, Write]]) -> dict[str, list[tuple[Any, ...]]
     return rows
 
 
+def _claims(batch: Sequence[tuple[int, Write]]) -> list[tuple[Any, ...]]:
+    return [(id, *write[1:5], write.commit.release) for id, write in batch]
+
+
 def _without_clashes(writes: list[Write]) -> Iterator[list[tuple[int, Write]]]:
     """Each clause does its rows at once, so two writes that change one row can't share a statement."""
     batch: list[tuple[int, Write]] = []
@@ -238,7 +242,7 @@ def write_to_sqlite(connection: sqlite3.Connection, writes: list[Write]) -> list
     holders: Holders = {}
     results: list[Holders | None] = [holders] * len(writes)
     for batch in _without_clashes(writes):
-        fenced = _fenced(batch)
+        fenced = _claims([each for each in batch if each[1].epoch is not None])
         refused = {id for [id] in _apply(connection, "writes", _SQLITE_FENCE, fenced)}
         for id, write in batch:
             if id in refused:
@@ -254,10 +258,6 @@ def write_to_sqlite(connection: sqlite3.Connection, writes: list[Write]) -> list
             for action in _SQLITE_ACTIONS[clause]:
                 holders.update(_apply(connection, clause, action, rows[clause]))
     return results
-
-
-def _fenced(batch: list[tuple[int, Write]]) -> list[tuple[Any, ...]]:
-    return [(id, *write[1:5], write.commit.release) for id, write in batch if write.epoch is not None]
 
 
 def _apply(connection: sqlite3.Connection, clause: str, action: str, rows: list[tuple[Any, ...]]) -> list[Any]:
@@ -315,12 +315,9 @@ async def write_to_postgres(fetch: Fetch, writes: list[Write]) -> list[Holders |
     for batch in _without_clashes(writes):
         rows = _rows(batch)
         clauses = tuple(filter(rows.get, _CLAUSES))
-        heads = [(id, *write[1:5], write.commit.release) for id, write in batch]
-        columns = [
-            column
-            for table in (heads, *map(rows.__getitem__, clauses))
-            for column in zip(*table, strict=True)
-        ]
+        columns: list[Sequence[Any]] = []
+        for table in _claims(batch), *map(rows.__getitem__, clauses):
+            columns += zip(*table, strict=True)
         admits = any(write.number and write.epoch is None for _, write in batch)
         for id, address, holder in await fetch(_statement(clauses, admits), *columns):
             if id is None:

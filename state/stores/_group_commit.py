@@ -36,13 +36,13 @@ class Retry(NamedTuple):
     is_outage: Callable[[StoreError], bool]
 
 
-class _Call(Generic[T]):
-    __slots__ = ("future", "key", "largest_batch", "made", "size", "value")
+class _Call(Future[Any], Generic[T]):
+    __slots__ = ("key", "largest_batch", "made", "size", "value")
 
     def __init__(self, value: T, size: int, key: str | None) -> None:
+        Future.__init__(self)
         self.value, self.size, self.key = value, size, key
         self.made, self.largest_batch = monotonic(), _LARGEST_BATCH
-        self.future: Future[Any] = Future()
 
 
 def run_in_task(batch: Callable[[], Awaitable[Sequence[Any]]], report: Callable[[Outcome], None]) -> None:
@@ -81,10 +81,10 @@ class GroupCommit(Generic[T, R]):
         """Calls under one `key` keep their order, even through an outage. Nothing withdraws a call."""
         call = _Call(value, size, key)
         if self._is_closed:
-            call.future.end(error=StoreError("The store is closed"))
+            call.end(error=StoreError("The store is closed"))
         elif size > MAX_WRITE_BYTES:
             problem = f"A write of {size:,} bytes is over the limit of {MAX_WRITE_BYTES:,}"
-            call.future.end(error=UnstorableError(problem))
+            call.end(error=UnstorableError(problem))
         elif key is not None and key in self._by_key:
             self._by_key[key].append(call)
         else:
@@ -93,7 +93,7 @@ class GroupCommit(Generic[T, R]):
             self._ready.append(call)
             if not self._is_busy:
                 self._start()
-        return call.future
+        return call
 
     async def close(self) -> None:
         """Wait for the calls on their way, and those that their callbacks add. Then refuse others."""
@@ -112,14 +112,15 @@ class GroupCommit(Generic[T, R]):
 
     def _commit_batch(self) -> Any:
         """This may run in a thread. Until it has ended, the event loop only appends to `_ready`."""
-        batch = self._batch = [self._ready.popleft()]
-        most, size = batch[0].largest_batch, batch[0].size
-        while self._ready:
-            most = min(most, self._ready[0].largest_batch)
-            size += self._ready[0].size
-            if len(batch) >= most or size > _BYTES_A_BATCH:
+        ready = self._ready
+        batch = self._batch = [call := ready.popleft()]
+        most, size = call.largest_batch, call.size
+        while ready:
+            if (call := ready[0]).largest_batch < most:
+                most = call.largest_batch
+            if len(batch) >= most or (size := size + call.size) > _BYTES_A_BATCH:
                 break
-            batch.append(self._ready.popleft())
+            batch.append(ready.popleft())
         return self._commit([call.value for call in batch])
 
     def _conclude(self, outcome: Outcome) -> None:
@@ -162,7 +163,7 @@ class GroupCommit(Generic[T, R]):
     ) -> None:
         is_waking = bool(self._to_wake)
         for call, result in zip(calls, results, strict=True):
-            self._to_wake.append((call.future, result, error and error()))
+            self._to_wake.append((call, result, error and error()))
             if call.key is not None:
                 if queue := self._by_key[call.key]:
                     self._ready.append(queue.popleft())

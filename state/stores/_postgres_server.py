@@ -1,8 +1,8 @@
 """Connections to a PostgreSQL server, and what their errors mean."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from time import monotonic
 from typing import Any
 
@@ -127,16 +127,19 @@ class Server:
         self._room.release()
 
 
-@contextmanager
-def naming_errors() -> Iterator[None]:
-    try:
-        yield
-    except _FAILURES as error:
-        if _state(error).startswith(_REFUSALS):
-            raise UnstorableError(f"PostgreSQL cannot hold this: {error.args[0]}") from error
-        raise StoreError(f"PostgreSQL failed: {str(error) or 'no reply in time'}") from error
-    except ValueError:  # its text may quote the password
-        raise StoreError("The PostgreSQL URL is not valid") from None
+class naming_errors:
+    """A class, since a generator costs several times as much, and each query passes through this."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, _FAILURES):
+            if _state(error).startswith(_REFUSALS):
+                raise UnstorableError(f"PostgreSQL cannot hold this: {error.args[0]}") from error
+            raise StoreError(f"PostgreSQL failed: {str(error) or 'no reply in time'}") from error
+        if isinstance(error, ValueError):  # its text may quote the password
+            raise StoreError("The PostgreSQL URL is not valid") from None
 
 
 def is_outage(error: StoreError) -> bool:
