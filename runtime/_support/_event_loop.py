@@ -233,7 +233,7 @@ def current_loop() -> Loop:
 
 
 def cancel_scope() -> anyio.CancelScope:
-    """For the scopes that each message has. `anyio.CancelScope()` looks its backend up, and is set up twice."""
+    """For the scopes of each message. `anyio.CancelScope()` looks its backend up, and is set up twice."""
     return _asyncio_backend().create_cancel_scope() if asyncio._get_running_loop() else anyio.CancelScope()
 
 

@@ -10,7 +10,6 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cache
-from itertools import chain
 from typing import Any, NamedTuple
 
 from greenroom.runtime.durable._internal import Append, Commit
@@ -55,6 +54,13 @@ _ON_MAIL_CONFLICT = """
         store_version = excluded.store_version
     WHERE excluded.due <> 0
 """
+_ON_PART_CONFLICT = """
+    ON CONFLICT (actor, letter, part) DO UPDATE
+    SET data = excluded.data, written = excluded.written, store_version = excluded.store_version
+"""
+_ON_STATE_CONFLICT = """
+    ON CONFLICT (actor, position) DO UPDATE SET data = excluded.data, store_version = excluded.store_version
+"""
 _ON_ADMISSION_CONFLICT = """
     ON CONFLICT (actor) DO UPDATE SET admitted = excluded.admitted
     WHERE greenroom_admissions.admitted = excluded.admitted - 1
@@ -84,37 +90,30 @@ def _set_from(columns: str, source: str) -> str:
     return f"({columns}) = ({source}.{columns.replace(' ', f' {source}.')})"
 
 
-def _rows(batch: Sequence[tuple[int, Write]]) -> dict[str, list[tuple[Any, ...]]]:
-    """What writes do, as rows for the clauses of the same names. Each starts with the id of its write."""
-    rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
-    now = time.time()
-    for id, write in batch:
-        commit, address = write.commit, write.address
-        for (letter, part), (data, sender) in commit.parts.items():
-            rows["parts"].append((id, address, letter, part, data, sender, now))
-        if write.state:
-            rows["states"].append((id, address, *write.state))
-            if write.drops_patches:
-                rows["wholes"].append((id, address))
-        if write.replaces is not None:
-            rows["replaced"].append((id, write.replaces))
-        for to, name, mail, if_letter in commit.mail.values():
-            if mail is None:
-                rows["removed"].append((id, to, name, if_letter))
-            elif if_letter:
-                rows["moved"].append((id, to, name, if_letter, mail.letter, mail.due, mail.data))
-            else:
-                rows["added"].append((id, *mail, now))
-                if to != address or write.epoch is None:
-                    rows["notified"].append((id, to))
-        if append := commit.append:
-            rows["heads"].append((id, *_head_of(append)))
-            rows["journal"] += [(id, append.id, *row) for row in enumerate(append.rows, append.position)]
-    return rows
-
-
-def _claims(batch: Sequence[tuple[int, Write]]) -> list[tuple[Any, ...]]:
-    return [(id, *write[1:5], write.commit.release) for id, write in batch]
+def _rows(write: Write, now: float) -> Iterator[tuple[str, Sequence[Any]]]:
+    """What a write does, as rows for each database's clauses of the same names."""
+    commit, address = write.commit, write.address
+    for (letter, part), (data, sender) in commit.parts.items():
+        yield "parts", (address, letter, part, data, sender, now)
+    if write.state:
+        yield "states", (address, *write.state)
+        if write.drops_patches:
+            yield "wholes", (address,)
+    if write.replaces is not None:
+        yield "replaced", (write.replaces,)
+    for to, name, mail, if_letter in commit.mail.values():
+        if mail is None:
+            yield "removed", (to, name, if_letter)
+        elif if_letter:
+            yield "moved", (to, name, if_letter, mail.letter, mail.due, mail.data)
+        else:
+            yield "added", (*mail, now)
+            if to != address or write.epoch is None:
+                yield "notified", (to,)
+    if append := commit.append:
+        yield "heads", _head_of(append)
+        for position, row in enumerate(append.rows, append.position):
+            yield "journal", (append.id, position, row)
 
 
 def _without_clashes(writes: list[Write]) -> Iterator[list[tuple[int, Write]]]:
@@ -135,34 +134,96 @@ def _without_clashes(writes: list[Write]) -> Iterator[list[tuple[int, Write]]]:
     yield batch
 
 
-# A clause is a table of new rows, with these columns after `write`, and a statement that applies them all.
-# `WHERE true` lets SQLite tell `ON CONFLICT` from a join's `ON`.
+# SQLite
+
+
+def _numbered(query: str) -> str:
+    return query.replace("$", "?")
+
+
+_SQLITE_FENCE = """
+    UPDATE greenroom_durable_actors SET commits = ?4, crashed = false
+    WHERE actor = ?1 AND holder = ?2 AND epoch = ?3 AND commits = ?4 - 1
+"""
+_SQLITE_CLAUSES = {
+    "parts": [
+        f"INSERT INTO greenroom_durable_records VALUES (?, ?, ?, ?, ?, ?, {VERSION}) {_ON_PART_CONFLICT}"
+    ],
+    "states": [f"INSERT INTO greenroom_durable_states VALUES (?, ?, ?, {VERSION}) {_ON_STATE_CONFLICT}"],
+    "wholes": ["DELETE FROM greenroom_durable_states WHERE actor = ? AND position > 0"],
+    "replaced": ["DELETE FROM greenroom_actors WHERE key = ?"],
+    "removed": [
+        "DELETE FROM greenroom_durable_mail WHERE actor = ? AND name = ? AND letter = coalesce(?, letter)"
+    ],
+    "moved": [
+        """UPDATE greenroom_durable_mail SET letter = ?4, due = ?5, data = ?6
+        WHERE actor = ?1 AND name = ?2 AND letter = ?3"""
+    ],
+    "added": [_numbered(PUT_MAIL)],
+    # In two, since SQLite rewrites the index of a column that is set even to the same value.
+    "heads": [
+        f"""INSERT INTO greenroom_journals (id, {_HEAD}, {_LISTING}) VALUES ({", ".join("?" * 12)})
+        ON CONFLICT (id) DO UPDATE SET {_set_from(_HEAD, "excluded")}""",
+        f"""UPDATE greenroom_journals SET ({_LISTING}) = (?8, ?9, ?10, ?11, ?12)
+        WHERE id = ?1 AND ({_LISTING}) IS NOT (?8, ?9, ?10, ?11, ?12)""",
+    ],
+    "journal": [
+        f"INSERT INTO greenroom_rows (id, position, data, store_version) VALUES (?, ?, ?, {VERSION})"
+    ],
+    "released": ["UPDATE greenroom_durable_actors SET holder = NULL WHERE actor = ?"],
+}
+
+
+def write_to_sqlite(connection: sqlite3.Connection, writes: list[Write]) -> list[Holders | None]:
+    run, now = connection.execute, time.time()
+    holders: Holders = {}
+    results: list[Holders | None] = [holders] * len(writes)
+    for batch in _without_clashes(writes):
+        rows: dict[str, list[Sequence[Any]]] = {}
+        for id, write in batch:
+            if write.epoch is not None and not run(_SQLITE_FENCE, write[1:5]).rowcount:
+                results[id] = holders if run(_numbered(_APPLIED), write[1:5]).fetchone() else None
+            elif write.epoch is None and write.number and not _admit(connection, write):
+                results[id] = None
+            else:
+                for clause, row in _rows(write, now):
+                    rows.setdefault(clause, []).append(row)
+                if write.commit.release:
+                    rows.setdefault("released", []).append((write.address,))
+        for row in rows.pop("notified", ()):
+            holders.update(run(f"{_HOLDERS} AND actor = ?", row))
+        for clause, values in rows.items():
+            for statement in _SQLITE_CLAUSES[clause]:
+                connection.executemany(statement, values)
+    return results
+
+
+def _admit(connection: sqlite3.Connection, write: Write) -> bool:
+    statement = f"INSERT INTO greenroom_admissions VALUES (?, ?) {_ON_ADMISSION_CONFLICT}"
+    return bool(connection.execute(statement, (write.address, write.number)).rowcount)
+
+
+# PostgreSQL takes a batch in one statement, which has only the clauses that the batch needs. Each clause
+# reads rows of these columns, after one that says which write a row belongs to.
 
 _MAIL_TYPES = (
     "actor text, name text, letter text, due float8, started bool, sender text, data bytea, type text"
 )
 _HEAD_TYPES = """id text, length bigint, checksum bigint, label text, turns bigint, updated float8,
     overview bytea, status text, owner text, team text, parent text, active float8"""
-_PUT_HEADS = f"""
-    INSERT INTO greenroom_journals (id, {_HEAD}, {_LISTING})
-    SELECT id, {_HEAD}, {_LISTING} FROM heads WHERE true ON CONFLICT (id) DO UPDATE SET
-"""
-# If its statistics say that a table is tiny, PostgreSQL reads all of it for a join on `=`, and keeps that plan
-# as the table grows. This form it can only look up by index, for each new row.
+# If its statistics say that a table is tiny, PostgreSQL reads all of it for a join on `=`, and keeps that
+# plan as the table grows. `= ANY(ARRAY[...])` it can only look up by index, for each new row.
 _IS_SAME_MAIL = "old.actor = ANY(ARRAY[new.actor]) AND old.name = new.name"
 _CLAUSES = {
     "parts": (
         "actor text, letter text, part text, data bytea, sender text, written float8",
         f"""INSERT INTO greenroom_durable_records
-        SELECT actor, letter, part, data, sender, written, {VERSION} FROM parts WHERE true
-        ON CONFLICT (actor, letter, part) DO UPDATE
-        SET data = excluded.data, written = excluded.written, store_version = excluded.store_version""",
+        SELECT actor, letter, part, data, sender, written, {VERSION} FROM parts {_ON_PART_CONFLICT}""",
     ),
     "states": (
         "actor text, position bigint, data bytea",
         f"""INSERT INTO greenroom_durable_states
-        SELECT actor, position, data, {VERSION} FROM states WHERE true ON CONFLICT (actor, position) DO UPDATE
-        SET data = excluded.data, store_version = excluded.store_version""",
+        SELECT actor, position, data, {VERSION} FROM states {_ON_STATE_CONFLICT}""",
     ),
     "wholes": (
         "actor text",
@@ -183,10 +244,14 @@ _CLAUSES = {
     "added": (
         f"{_MAIL_TYPES}, written float8",
         f"""INSERT INTO greenroom_durable_mail ({_MAIL_COLUMNS})
-        SELECT {_MAIL_COLUMNS.replace("store_version", str(VERSION))} FROM added WHERE true
-        ORDER BY ordinality {_ON_MAIL_CONFLICT}""",
+        SELECT {_MAIL_COLUMNS.replace("store_version", str(VERSION))} FROM added ORDER BY ordinality
+        {_ON_MAIL_CONFLICT}""",
     ),
-    "heads": (_HEAD_TYPES, _PUT_HEADS + _set_from(f"{_HEAD}, {_LISTING}", "excluded")),
+    "heads": (
+        _HEAD_TYPES,
+        f"""INSERT INTO greenroom_journals (id, {_HEAD}, {_LISTING}) SELECT id, {_HEAD}, {_LISTING} FROM heads
+        ON CONFLICT (id) DO UPDATE SET {_set_from(f"{_HEAD}, {_LISTING}", "excluded")}""",
+    ),
     "journal": (
         "id text, position bigint, data bytea",
         f"""INSERT INTO greenroom_rows (id, position, data, store_version)
@@ -194,97 +259,6 @@ _CLAUSES = {
     ),
     "notified": ("actor text", ""),
 }
-_WRITE_TYPES = "actor text, worker text, epoch bigint, number bigint, releases bool"
-
-
-def _columns(declared: str) -> list[list[str]]:
-    return [column.split() for column in f"write int, {declared}".split(",")]
-
-
-# SQLite takes a statement for each clause. One for each row would be as quick, were it not that each lets go
-# of the interpreter's lock, and then has to get it back from a busy event loop.
-
-_MOST_ROWS = 256
-_SQLITE_FENCE = """
-    SELECT write FROM writes LEFT JOIN greenroom_durable_actors AS old ON old.actor = writes.actor
-    WHERE (old.holder, old.epoch, old.commits) IS NOT (worker, writes.epoch, number - 1)
-"""
-_SQLITE_ACTIONS = {clause: [action.replace("ORDER BY ordinality", "")] for clause, (_, action) in _CLAUSES.items()} | {
-    "writes": [
-        """UPDATE greenroom_durable_actors SET commits = commits + 1, crashed = false
-        WHERE actor IN (SELECT actor FROM writes)"""
-    ],
-    "released": ["UPDATE greenroom_durable_actors SET holder = NULL WHERE actor IN (SELECT actor FROM released)"],
-    "wholes": [
-        "DELETE FROM greenroom_durable_states WHERE actor IN (SELECT actor FROM wholes) AND position > 0"
-    ],
-    "replaced": ["DELETE FROM greenroom_actors WHERE key IN (SELECT key FROM replaced)"],
-    "removed": [
-        """DELETE FROM greenroom_durable_mail WHERE number IN (
-            SELECT old.number FROM removed AS new CROSS JOIN greenroom_durable_mail AS old
-            ON (old.actor, old.name, old.letter) = (new.actor, new.name, coalesce(new.letter, old.letter)))"""
-    ],
-    "moved": [
-        """UPDATE greenroom_durable_mail AS old SET letter = new.letter, due = new.due, data = new.data
-        FROM moved AS new WHERE (old.actor, old.name, old.letter) = (new.actor, new.name, new.if_letter)"""
-    ],
-    # In two, since SQLite rewrites the index of a column that is set even to the same value.
-    "heads": [
-        _PUT_HEADS + _set_from(_HEAD, "excluded"),
-        f"""{_PUT_HEADS} {_set_from(_LISTING, "excluded")}
-        WHERE {_set_from(_LISTING, "excluded").replace("=", "IS NOT")}""",
-    ],
-    "notified": [f"{_HOLDERS} AND actor IN (SELECT actor FROM notified)"],
-}
-
-
-def write_to_sqlite(connection: sqlite3.Connection, writes: list[Write]) -> list[Holders | None]:
-    holders: Holders = {}
-    results: list[Holders | None] = [holders] * len(writes)
-    for batch in _without_clashes(writes):
-        fenced = _claims([each for each in batch if each[1].epoch is not None])
-        refused = {id for [id] in _apply(connection, "writes", _SQLITE_FENCE, fenced)}
-        for id, write in batch:
-            if id in refused:
-                is_applied = connection.execute(_APPLIED.replace("$", "?"), write[1:5]).fetchone()
-                results[id] = holders if is_applied else None
-            elif write.epoch is None and write.number and not _admit(connection, write):
-                results[id] = None
-                refused.add(id)
-        rows = _rows([each for each in batch if each[0] not in refused])
-        rows["writes"] = [row for row in fenced if row[0] not in refused]
-        rows["released"] = [row for row in rows["writes"] if row[-1]]
-        for clause in sorted(rows, key="notified".__ne__):  # which is to see the holders before any release
-            for action in _SQLITE_ACTIONS[clause]:
-                holders.update(_apply(connection, clause, action, rows[clause]))
-    return results
-
-
-def _apply(connection: sqlite3.Connection, clause: str, action: str, rows: list[tuple[Any, ...]]) -> list[Any]:
-    """Rows of NULL fill each statement up to a power of two, so that there are few to prepare."""
-    found = []
-    for start in range(0, len(rows), _MOST_ROWS):
-        some = rows[start : start + _MOST_ROWS]
-        count = 1 << (len(some) - 1).bit_length()
-        values = [*chain.from_iterable(some), *[None] * (len(some[0]) * (count - len(some)))]
-        found += connection.execute(_with_values(clause, action, count), values)
-    return found
-
-
-@cache
-def _with_values(clause: str, action: str, count: int) -> str:
-    names = [name for name, _ in _columns(_CLAUSES[clause][0] if clause in _CLAUSES else _WRITE_TYPES)]
-    rows = ", ".join([f"({', '.join('?' * len(names))})"] * count)
-    return f"WITH {clause} ({', '.join(names)}) AS (SELECT * FROM (VALUES {rows}) WHERE column1 >= 0) {action}"
-
-
-def _admit(connection: sqlite3.Connection, write: Write) -> bool:
-    statement = f"INSERT INTO greenroom_admissions VALUES (?, ?) {_ON_ADMISSION_CONFLICT}"
-    return bool(connection.execute(statement, (write.address, write.number)).rowcount)
-
-
-# PostgreSQL takes a batch in one statement, which has only the clauses that the batch needs.
-
 # `coalesce` keeps the planner off the index of holders. The update locks the address's row, so a takeover
 # comes wholly before this or wholly after.
 _FENCE = """
@@ -310,13 +284,18 @@ Fetch = Callable[..., Awaitable[Sequence[Sequence[Any]]]]
 
 
 async def write_to_postgres(fetch: Fetch, writes: list[Write]) -> list[Holders | None]:
+    now = time.time()
     holders: Holders = {}
     results: list[Holders | None] = [None] * len(writes)
     for batch in _without_clashes(writes):
-        rows = _rows(batch)
+        rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+        for id, write in batch:
+            for clause, row in _rows(write, now):
+                rows[clause].append((id, *row))
         clauses = tuple(filter(rows.get, _CLAUSES))
+        heads = [(id, *write[1:5], write.commit.release) for id, write in batch]
         columns: list[Sequence[Any]] = []
-        for table in _claims(batch), *map(rows.__getitem__, clauses):
+        for table in heads, *map(rows.__getitem__, clauses):
             columns += zip(*table, strict=True)
         admits = any(write.number and write.epoch is None for _, write in batch)
         for id, address, holder in await fetch(_statement(clauses, admits), *columns):
@@ -336,7 +315,7 @@ def _statement(clauses: tuple[str, ...], admits: bool) -> str:
     text, used = _FENCE.format(admission=_ADMISSION * admits, is_admitted=is_admitted), 6
     for clause in clauses:
         declared, action = _CLAUSES[clause]
-        columns = _columns(declared)
+        columns = [column.split() for column in f"write int, {declared}".split(",")]
         arrays = ", ".join(f"${used + number}::{type}[]" for number, (_, type) in enumerate(columns, 1))
         used += len(columns)
         text += f""", {clause} AS (

@@ -151,13 +151,18 @@ class StoredLease:
     def _write(self, commit: Commit, future: Future[None]) -> None:
         if self.fault:
             return future.end(error=self.fault)
-        before, head = self._stored.data, (commit, self.address, self._worker.id, self.epoch, self._confirmed + 1)
+        before, head = (
+            self._stored.data,
+            (commit, self.address, self._worker.id, self.epoch, self._confirmed + 1),
+        )
         if commit.state is None:
             write = Write(*head, size_of(commit))
         else:
             may_have_patches = self._needs_whole or self._stored.has_patches
             position, data = row = self._stored.change(commit.state, whole=self._needs_whole)
-            write = Write(*head, size_of(commit) + len(data), row, may_have_patches and not position, self._saved_as)
+            write = Write(
+                *head, size_of(commit) + len(data), row, may_have_patches and not position, self._saved_as
+            )
         self._is_writing, writing = True, self._worker.database.commits.add(write, write.size)
         return writing.then(partial(self._on_written, write, writing, future, before))
 
@@ -188,7 +193,9 @@ class StoredLease:
         if waiting is not None and not self._is_writing and self.fault:
             next_future.end(error=self.fault)
         if is_stored and write.commit.mail:
-            self._worker.notice(write.commit, writing.result or {}, None if self._is_released else self.address)
+            self._worker.notice(
+                write.commit, writing.result or {}, None if self._is_released else self.address
+            )
         return None
 
 

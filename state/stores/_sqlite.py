@@ -168,7 +168,7 @@ class SqliteDatabase(Database):
         if not create and not self._path.exists():
             raise StoreError(f"There is no store at {self._path}")
         self._writing, self._reading = (
-            sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=256)
+            sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             for _ in range(2)
         )
         try:

@@ -1,6 +1,8 @@
 """Order, fairness and cost in the engine, and what it asks of its database."""
 
 import asyncio
+import gc
+import json
 import sqlite3
 import time
 from contextlib import closing
@@ -157,6 +159,23 @@ async def test_a_message_with_a_step_takes_one_read_and_three_commits(setup):
 
 
 @local
+async def test_a_message_leaves_nothing_of_its_own_to_the_garbage_collector(setup):
+    def parts():
+        kinds = {"Delivery", "Handler", "Recorder", "Step"}
+        return sum(type(each).__name__ in kinds for each in gc.get_objects())
+
+    runtime = await setup.join("a")
+    gc.disable()
+    try:
+        before = parts()
+        for _ in range(20):
+            await runtime.send_message(pay(), A)
+        assert parts() - before < 20
+    finally:
+        gc.enable()
+
+
+@local
 async def test_many_callers_of_one_actor_share_commits(setup):
     runtime = await setup.join("a")
     await runtime.send_message(write(), A)
@@ -187,6 +206,32 @@ async def test_a_commit_does_not_land_on_a_gap(setup):
     with pytest.raises(Exception, match="a/1 was taken over"):
         await runtime.send_message(fall_back(), A)
     assert await entries(runtime, A) == [1]
+
+
+@on_postgres
+async def test_commits_find_their_rows_by_key_whatever_the_statistics_say(setup, monkeypatch):
+    def scans(plan):
+        if "Scan" in plan["Node Type"] and "Relation Name" in plan:
+            yield plan["Relation Name"], plan.get("Index Cond", "") + plan.get("Recheck Cond", "")
+        for inner in plan.get("Plans", ()):
+            yield from scans(inner)
+
+    async def fetch(query, *values, **options):
+        if "WITH writes" in query:
+            [[plans]] = await real(f"EXPLAIN (FORMAT JSON) {query}", *values)
+            found.extend(scans(json.loads(plans)[0]["Plan"]))
+        return await real(query, *values, **options)
+
+    runtime, server, found = await setup.join("a"), setup.store._database._server, []
+    await runtime.send_message(pay(), A)
+    await execute(setup.location, "ANALYZE")
+    real = server.fetch
+    monkeypatch.setattr(server, "fetch", fetch)
+    await runtime.send_message(pay(), A)
+    assert {table for table, _ in found} == {"greenroom_durable_actors", "greenroom_durable_mail"}
+    for table, condition in found:
+        assert "actor =" in condition
+        assert "name =" in condition or table == "greenroom_durable_actors"
 
 
 @on_postgres
