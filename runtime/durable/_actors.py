@@ -168,11 +168,12 @@ class ActorDriver(Driver):
         if self._has_more:
             self._post(requests)
         else:
+            requests = [each for each in requests if not each.ended.is_done]
+            for delivery in requests:  # all first, since an answer may end at once and drop the histories
+                self._begin(delivery, inbox)
             for delivery in requests:
-                if not delivery.ended.is_done:
-                    self._begin(delivery, inbox)
-                    if not self._answer_from_record(lease, delivery):
-                        self._enqueue(delivery)
+                if not self._answer_from_record(lease, delivery):
+                    self._enqueue(delivery)
         if len(self._histories) > len(self._open):
             self._histories = {each.letter.id: self._histories[each.letter.id] for each in self._open}
         self.let_calls_in()

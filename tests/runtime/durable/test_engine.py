@@ -6,12 +6,15 @@ import json
 import sqlite3
 import time
 from contextlib import closing
+from functools import partial
 
 import anyio
 import pytest
 
 from greenroom.runtime import AgentId, LocalRuntime, TopicId, TypeSubscription, UnknownRecipientError
+from greenroom.runtime._internal import Future
 from greenroom.state import open_store, step
+from greenroom.state.stores._leases import StoredLease
 from support.actors import NEWS, start, until
 from support.cluster import A, B, Diary, action, eventually, where, write
 from support.setups import SETUPS, entries
@@ -137,6 +140,48 @@ async def test_a_state_that_old_code_cannot_load_is_left_to_new_code(setup):
     await new.close()
     with pytest.raises(KeyError, match="lacks"):
         await old.send_message(where(), A)
+
+
+@local
+async def test_repeats_whose_look_was_made_before_the_commit_and_came_after_it_do_not_run(setup, monkeypatch):
+    def late_look(lease, look):
+        def on_found():
+            has_looked.set()
+            held_back.append(partial(late.end, found.result))
+
+        late, found = Future(), real_look(lease, look)
+        found.then(on_found)
+        monkeypatch.undo()
+        return late
+
+    @action
+    async def write_once_looked(self, ctx):
+        has_begun.set()
+        await has_looked.wait()
+        self.entries.append("once")
+        return self.entries
+
+    def send():
+        return runtime.send_message(write_once_looked(), A, message_id="7")
+
+    async def first():
+        await send()
+        held_back.pop()()
+
+    runtime, real_look, held_back = await setup.join("a"), StoredLease.look, []
+    has_begun, has_looked = anyio.Event(), anyio.Event()
+    async with anyio.create_task_group() as group:
+        group.start_soon(first)
+        await has_begun.wait()
+        driver = runtime._durable.drivers["a.1"]
+        await driver.until_looked()
+        driver.is_looking = True  # so that both share one look
+        replies = [start(group, send()) for _ in range(2)]
+        await until(lambda: len(driver._arrivals) == 2)
+        monkeypatch.setattr(StoredLease, "look", late_look)
+        driver.is_looking = False
+        driver.wake()
+    assert replies == [[["once"]]] * 2
 
 
 # Cost
