@@ -7,6 +7,7 @@ from ._signatures import enclosing_locals
 from ._state_edits import StateEdit, agents_aside
 from ._support._event_loop import (
     callback_context,
+    cancel_scope,
     cancellation,
     current_loop,
     current_task,
@@ -49,6 +50,7 @@ __all__ = [
     "adapter_for",
     "agents_aside",
     "callback_context",
+    "cancel_scope",
     "cancellation",
     "canonical",
     "current_loop",

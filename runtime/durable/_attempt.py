@@ -27,7 +27,7 @@ from .._ids import AgentId, TopicId
 from .._protocols import Agent
 from .._schedules import When
 from .._state_edits import undone_on_failure
-from .._support._event_loop import cancellation, detach, in_context, is_cancellation
+from .._support._event_loop import cancel_scope, cancellation, detach, in_context, is_cancellation
 from .._support._future import Future
 from .._tracing import context_for_tracing
 from .._turns import current_handler
@@ -316,7 +316,7 @@ class Handler:
         self.cancelled_with = CANCELLED
         self.context = context or Request.of(letter)
         self._engine = attempt.engine
-        self._scope = anyio.CancelScope()
+        self._scope = cancel_scope()
         self._one_call: anyio.Lock | None = None
         self._is_cancelled = watch_cancellation()
         self.may_wait = letter is attempt.delivery.letter
@@ -388,8 +388,8 @@ class Handler:
         if letters := self.attempt.outbox.letters:
             self.history.note(_OLD_OUTBOX, dump_letters(list(letters.values())))
 
-    async def flush(self) -> None:
-        await self.attempt.flush()
+    def flush(self) -> Awaitable[None]:
+        return self.attempt.flush()
 
     def check(self) -> None:
         self.attempt.check()

@@ -108,7 +108,7 @@ class Requests:
         if token is not None:
             token.raise_if_cancelled()
         engine.sender.admit(is_rpc=True)
-        await anyio.lowlevel.checkpoint_if_cancelled()
+        await engine.dispatcher.scheduler.loop().checkpoint_if_cancelled()
         delivery = self.delivery_of(message, recipient, request, verb, way_out)
         if way_out and may_wait:
             delivery.letter = delivery.letter._replace(
