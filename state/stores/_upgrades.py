@@ -174,10 +174,14 @@ def _add_leases(dialect: Dialect) -> list[str]:
             REPLICA IDENTITY USING INDEX greenroom_durable_mail_actor_name_key""",
         *statements,
         "DROP TABLE greenroom_locks",
-        # This holds for all mail. It keeps the planner from searching a whole inbox here for one name.
-        "DROP INDEX greenroom_durable_by_actor",
-        """CREATE INDEX greenroom_durable_by_actor ON greenroom_durable_mail (actor, due, number)
-            WHERE due IS NOT NULL""",
+        # These hold for all mail, but only a query that tests those columns implies them. By the statistics
+        # of an empty table the planner would otherwise read through either index for any search.
+        "DROP INDEX greenroom_durable_by_actor, greenroom_durable_by_type",
+        *(
+            f"""CREATE INDEX greenroom_durable_by_{key} ON greenroom_durable_mail ({key}, due, number)
+            WHERE {key} IS NOT NULL AND due IS NOT NULL"""
+            for key in ("actor", "type")
+        ),
         "ALTER TABLE greenroom_cluster_subscriptions RENAME TO greenroom_subscriptions",
         "INSERT INTO greenroom_types SELECT DISTINCT agent_type FROM greenroom_subscriptions",
         *_shut_out_version_2(dialect),
