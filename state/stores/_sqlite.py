@@ -107,7 +107,8 @@ class SqliteDatabase(Database):
 
     def lookup(self, table: str, name: str, where: str, order: str = "") -> str:
         if not order:
-            return f"CROSS JOIN {table} AS {name} ON {re.sub(_ALIAS, f'{name}.', where)}"
+            by_key = f"INDEXED BY sqlite_autoindex_{table}_1"  # or it scans a table that once had one row
+            return f"CROSS JOIN {table} AS {name} {by_key} ON {re.sub(_ALIAS, f'{name}.', where)}"
         found = f"SELECT rowid FROM {table} AS t WHERE {where} {order}"
         return f"CROSS JOIN {table} AS {name} ON {name}.rowid IN ({found})"
 
