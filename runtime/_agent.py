@@ -124,7 +124,7 @@ class BaseAgent(ABC):
         cron: str | None = None,
         timezone: str | None = None,
     ) -> None:
-        """Have a message sent later, to this actor by default. It replaces the recipient's of that name."""
+        """Have a message sent later, to this actor by default. The rules are those of the runtime's."""
         await self.runtime.schedule(
             name,
             message,

@@ -2,8 +2,9 @@
 
 import math
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from ._ids import AgentId
 
@@ -12,6 +13,16 @@ SCHEDULE, TIMER = "schedule:", "timer:"
 """How the names of timers begin, which `schedule` and `send_later` set."""
 
 Span = timedelta | float
+
+_CRON_NAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
 
 
 class Clock:
@@ -39,6 +50,8 @@ class When(NamedTuple):
     every: float | None = None
     cron: str | None = None
     timezone: str | None = None
+    start: str | None = None
+    """The `after` or `at` that came with `every`. It is part of the rule, and `due` soon forgets it."""
 
     @classmethod
     def given(
@@ -64,11 +77,21 @@ class When(NamedTuple):
         period = None if every is None else seconds_of("every", every)
         if period == 0:
             raise ValueError("every must be more than 0 seconds")
+        if after is not None:
+            delay = seconds_of("after", after)
+            return cls(now + delay, period, start=f"after {delay}" if period else None)
         if at is None:
-            return cls(now + ((period or 0) if after is None else seconds_of("after", after)), period)
+            return cls(now + (period or 0), period)
         if not isinstance(at, datetime) or at.utcoffset() is None:
             raise ValueError(f"at must be a datetime with a timezone, not {at!r}")
-        return cls(max(at.timestamp(), 1.0), period)
+        return cls(max(at.timestamp(), 1.0), period, start=f"at {at.timestamp()}" if period else None)
+
+    @property
+    def recurs(self) -> bool:
+        return self.every is not None or self.cron is not None
+
+    def recurs_as(self, other: "When | None") -> bool:
+        return self.recurs and other is not None and self[1:] == other[1:]
 
     def next(self, now: float) -> Self | None:
         """The first time after this one that is still to come. So misses do not add up."""
@@ -77,6 +100,12 @@ class When(NamedTuple):
             return self._replace(due=self.due + ((now - self.due) // self.every + 1) * self.every)
         due = None if self.cron is None else _next_cron(self.cron, self.timezone, now)
         return None if due is None else self._replace(due=due)
+
+
+def is_same_message(one: Any, other: Any) -> bool:
+    with suppress(Exception):  # an array, say, has no plain answer
+        return one is other or (type(one) is type(other) and bool(one == other))
+    return False
 
 
 def seconds_of(name: str, span: Span) -> float:
@@ -110,8 +139,9 @@ def _next_cron(expression: str, timezone: str | None, now: float) -> float | Non
         zone = UTC if timezone is None else ZoneInfo(timezone)
     except (KeyError, ValueError, OSError):
         raise ValueError(f"There is no timezone {timezone!r}") from None
+    fields = _CRON_NAMES.get(expression.strip().lower(), expression)
     try:
-        times = (each.timestamp() for each in CronSim(expression, datetime.fromtimestamp(now, zone)))
+        times = (each.timestamp() for each in CronSim(fields, datetime.fromtimestamp(now, zone)))
         return next((due for due in times if due > now), None)  # an hour comes twice when clocks go back
     except CronSimError as error:
         raise ValueError(f"The cron expression {expression!r} is not valid: {error}") from None

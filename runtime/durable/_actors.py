@@ -64,6 +64,7 @@ from ._paused import note_news, tend
 from ._pauses import MARKER, WAITS, Pause, Signal
 from ._records import CANCELLED, GONE, Receipt, dead_letter, encode_error
 from ._storage import PAGE, URGENT, Commit, Inbox, Lease, LeaseLost, Look
+from ._timers import drop_unchanged
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -452,6 +453,8 @@ class ActorDriver(Driver):
                 outcome = await self._try(lease, envelope, attempt)
             if isinstance(outcome, Failed):
                 outcome = self._after_failure(lease, delivery, outcome)
+            elif attempt.outbox.timers:
+                await drop_unchanged(engine, attempt.outbox)
             if history.holds_actor and not (isinstance(outcome, Paused) and not outcome.pause.error):
                 held_up = await engine.storage.parked(self.address, signals=False)
                 delivery.held_up = [Stored.load(mail) for mail in held_up if mail.name != delivery.name]

@@ -25,7 +25,7 @@ from .._context import MessageContext, handling, local_envelope, watch_cancellat
 from .._errors import UndeliverableException, exit_as_error
 from .._ids import AgentId, TopicId
 from .._protocols import Agent
-from .._schedules import When
+from .._schedules import SCHEDULE, When
 from .._state_edits import undone_on_failure
 from .._support._event_loop import cancel_scope, cancellation, detach, in_context, is_cancellation
 from .._support._future import Future
@@ -53,11 +53,13 @@ _numbers = count()
 class Outbox:
     """What leaves with a commit."""
 
-    __slots__ = ("actions", "calls", "letters", "timers")
+    __slots__ = ("actions", "calls", "letters", "timers", "unscheduled")
 
     def __init__(self) -> None:
         self.letters: dict[str, Letter] = {}
         self.timers: dict[tuple[str, str], MailChange] = {}
+        self.unscheduled: tuple[tuple[str, str], ...] = ()
+        """The schedules that were removed on the way, and so start afresh if they are set again."""
         self.calls: dict[str, Receipt] = {}
         """By letter, of the calls that came back. A worker that was taken for dead may send one again."""
         self.actions: list[Callable[[], object]] = []
@@ -69,6 +71,7 @@ class Outbox:
     def extend(self, other: Outbox) -> None:
         self.letters |= other.letters
         self.timers |= other.timers
+        self.unscheduled += other.unscheduled
         self.calls |= other.calls
         self.actions += other.actions
 
@@ -485,6 +488,8 @@ class Handler:
         else:
             change = timer_change(self._engine.codec, name, recipient, message, sender, when, new_id())
             outbox.timers[change.address, name] = change
+            if when is None and name.startswith(SCHEDULE):
+                outbox.unscheduled += ((change.address, name),)
 
     def _keep_with_step(self, verb: str, message: Any, *details: Any) -> None:
         if self._steps.is_in_step():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any
@@ -9,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from .._cancellation import CancellationToken
+from .._errors import SerializationError
 from .._ids import AgentId
-from .._schedules import TIMER, When
+from .._schedules import SCHEDULE, TIMER, When, is_same_message
 from .._support._event_loop import threadsafe
 from .._turns import Outgoing, schedule_from_turn, send_from_turn
-from ._attempt import holding_handler
+from ..serialization._codec import decode_value
+from ._attempt import Outbox, holding_handler
 from ._letters import address_of, derived_id
-from ._mail import timer_change
+from ._mail import Stored, timer_change
 from ._storage import MailChange
 
 if TYPE_CHECKING:
@@ -29,10 +32,37 @@ async def set_timer(
 
     async def store(key: str | None) -> None:
         id = derived_id(key or token_hex(16))
-        await engine.post(timer_change(engine.codec, name, recipient, message, sender, when, id))
+        change = timer_change(engine.codec, name, recipient, message, sender, when, id)
+        if not await _is_set_already(engine, change):
+            await engine.post(change)
 
     verb = f"{'schedule' if when else 'unschedule'} {name}"
     await send_from_turn(Outgoing(verb, recipient, message, engine.codec), store)
+
+
+async def drop_unchanged(engine: Engine, outbox: Outbox) -> None:
+    """Take out the schedules that a handler has only declared again."""
+    for key, change in list(outbox.timers.items()):
+        if key not in outbox.unscheduled and await _is_set_already(engine, change):
+            del outbox.timers[key]
+
+
+async def _is_set_already(engine: Engine, change: MailChange) -> bool:
+    """If so, nothing is written: a copy of the due time could undo a firing that commits meanwhile."""
+    if change.mail is None or not change.name.startswith(SCHEDULE):
+        return False
+    new = Stored.load(change.mail)
+    if not (new.when and new.when.recurs):
+        return False
+    mail = await engine.storage.named(change.address, change.name)
+    if mail is None or not new.when.recurs_as((old := Stored.load(mail)).when):
+        return False
+    if old.letter.body == new.letter.body:
+        return True
+    with suppress(SerializationError):  # equal sets and dicts may be stored in different orders
+        messages = (decode_value(engine.codec, each.letter.body, whole=True) for each in (old, new))
+        return is_same_message(*messages)
+    return False
 
 
 def send_later(

@@ -207,7 +207,8 @@ class Messaging:
     ) -> None:
         """Send a message `after` a time, `at` one, `every` so often, or by `cron` in a `timezone` (UTC).
 
-        It replaces the recipient's schedule of that name. For a durable recipient it is stored.
+        It replaces the recipient's schedule of that name, but one that recurs by the same rule with the same
+        message keeps its due time. For a durable recipient it is stored.
         """
         when = When.given(self._clock.now(), after, at, every, cron, timezone)
         await self._set_timer(name, recipient, message, sender, when)
@@ -236,7 +237,8 @@ class Messaging:
     def _set_timer_in_memory(
         self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
     ) -> None:
-        self._timers.set(recipient, name, when, partial(self._send_when_due, message, recipient, sender))
+        send = partial(self._send_when_due, message, recipient, sender)
+        self._timers.set(recipient, name, when, message, send)
 
     async def _send_when_due(self, message: Any, recipient: AgentId, sender: AgentId | None) -> None:
         try:

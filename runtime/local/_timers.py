@@ -3,17 +3,24 @@
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import anyio
 
 from .._cancellation import CancellationToken
 from .._errors import OperationCancelled
 from .._ids import AgentId
-from .._schedules import Clock, When
+from .._schedules import Clock, When, is_same_message
 from .._support._event_loop import detach, threadsafe
 from ._actor import current
 
 Action = Callable[[], Awaitable[None]]
+
+
+class _Named(NamedTuple):
+    timer: CancellationToken
+    when: When
+    message: Any
 
 
 class Timers:
@@ -22,7 +29,7 @@ class Timers:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._pending: dict[CancellationToken, anyio.CancelScope] = {}  # each scope ends when it is due
-        self._named: dict[tuple[AgentId, str], CancellationToken] = {}
+        self._named: dict[tuple[AgentId, str], _Named] = {}
 
     def __len__(self) -> int:
         return sum(not timer.is_cancelled() for timer in self._pending)
@@ -46,10 +53,15 @@ class Timers:
         self._pending[timer] = scope
         return timer
 
-    def set(self, recipient: AgentId, name: str, when: When | None, action: Action) -> None:
-        """Replace a recipient's timer of this name or, with no `when`, remove it."""
-        if earlier := self._named.pop((recipient, name), None):
-            earlier.cancel()
+    def set(self, recipient: AgentId, name: str, when: When | None, message: Any, action: Action) -> None:
+        """Replace a recipient's timer of this name, unless it recurs just so. With no `when`, remove it."""
+        earlier = self._named.get((recipient, name))
+        if not (earlier and earlier.when.recurs_as(when) and is_same_message(earlier.message, message)):
+            self._replace((recipient, name), when, message, action)
+
+    def _replace(self, key: tuple[AgentId, str], when: When | None, message: Any, action: Action) -> None:
+        if earlier := self._named.pop(key, None):
+            earlier.timer.cancel()
         if when is None:
             return
 
@@ -58,10 +70,11 @@ class Timers:
                 await action()
             finally:
                 # Only now, so that times which pass during a slow handler do not pile up behind it.
-                if self._named.get((recipient, name)) is timer:
-                    self.set(recipient, name, when.next(self._clock.horizon()), action)
+                if self._named.get(key) is named:
+                    self._replace(key, when.next(self._clock.horizon()), message, action)
 
-        timer = self._named[recipient, name] = self.start(max(when.due - self._clock.now(), 0), fire)
+        timer = self.start(max(when.due - self._clock.now(), 0), fire)
+        named = self._named[key] = _Named(timer, when, message)
 
     def seconds_to_next(self) -> float:
         deadlines = (scope.deadline for timer, scope in self._pending.items() if not timer.is_cancelled())

@@ -216,7 +216,7 @@ def _waiting(stored: Stored, marker: Marker | None) -> WaitingMessage:
 
 def _schedule(stored: Stored) -> StoredSchedule:
     name = stored.mail.name.removeprefix(SCHEDULE) if stored.mail.name.startswith(SCHEDULE) else None
-    _, every, cron, timezone = stored.when or (None, None, None, None)
+    every, cron, timezone = stored.when[1:4] if stored.when else (None, None, None)
     period = None if every is None else timedelta(seconds=every)
     return StoredSchedule(
         name,

@@ -134,3 +134,68 @@ async def test_a_bad_schedule_is_refused_with_its_cause(setup):
     with pytest.raises(SerializationError, match="its type, Setup, is not plain data"):
         await runtime.schedule("bad", setup, A, after=1)
     assert await setup.store.actors.summaries() == []
+
+
+async def test_a_recurring_schedule_that_is_declared_again_keeps_its_due_time(setup):
+    @action
+    async def declare(self, ctx):
+        await self.schedule("daily", write("tick"), every=DAY)
+
+    first = await setup.join()
+    await first.schedule("daily", write("tick"), A, every=DAY)
+    due = (await schedules(setup))["daily"].due
+    await first.close()
+    second = await setup.join()
+    await second.advance_clock(DAY / 2)
+    await second.schedule("daily", write("tick"), A, every=DAY)
+    await second.send_message(declare(), A)
+    assert (await schedules(setup))["daily"].due == due
+    await second.advance_clock(0.6 * DAY)
+    await setup.comes_to_hold(A, ["tick"])
+
+
+async def test_a_schedule_that_differs_or_was_removed_starts_afresh(setup):
+    @action
+    async def restart(self, ctx):
+        await self.unschedule("daily")
+        await self.schedule("daily", write("tock"), every=2 * DAY, after=DAY)
+
+    @action
+    async def reword(self, ctx):
+        await self.schedule("daily", write("tick"), every=2 * DAY, after=DAY)
+
+    runtime, dues = await setup.join(), []
+    for declare in (
+        lambda: runtime.schedule("daily", write("tick"), A, every=DAY),
+        lambda: runtime.schedule("daily", write("tock"), A, every=DAY),
+        lambda: runtime.schedule("daily", write("tock"), A, every=DAY, after=DAY),
+        lambda: runtime.schedule("daily", write("tock"), A, every=2 * DAY, after=DAY),
+        lambda: runtime.send_message(restart(), A),
+        lambda: runtime.send_message(reword(), A),
+        lambda: runtime.schedule("daily", write("tick"), A, after=DAY),
+        lambda: runtime.schedule("daily", write("tick"), A, after=DAY),
+    ):
+        await declare()
+        dues.append((await schedules(setup))["daily"].due)
+        await runtime.advance_clock(3600)
+    assert [round((due - dues[0]) / timedelta(hours=1)) for due in dues] == list(range(8))
+
+
+async def test_cron_takes_the_usual_names(setup):
+    names = {
+        "@hourly": "0 * * * *",
+        "@daily": "0 0 * * *",
+        "@midnight": "0 0 * * *",
+        "@weekly": "0 0 * * SUN",
+        "@monthly": "0 0 1 * *",
+        "@yearly": "0 0 1 1 *",
+        "@annually": "0 0 1 1 *",
+    }
+    client = await setup.join("")
+    await client.advance_clock(timedelta(minutes=70 - datetime.now(UTC).minute))  # clear of a full hour
+    for cron in {*names, *names.values()}:
+        await client.schedule(cron, write("tick"), A, cron=cron)
+    found = await schedules(setup)
+    assert [found[name].due for name in names] == [found[fields].due for fields in names.values()]
+    with pytest.raises(ValueError, match="'@reboot' is not valid"):
+        await client.schedule("boot", write("tick"), A, cron="@reboot")
