@@ -48,6 +48,19 @@ class UnknownOutcomeError(TimeoutError):
     """A call gave no answer in time, so it may or may not have had its effect."""
 
 
+_IS_UNKNOWN = "_greenroom_outcome_is_unknown"
+
+
+def note_outcome(error: TimeoutError, *, is_unknown: bool) -> TimeoutError:
+    """The first to say stands, as it was nearest to the call. It is recorded with the error."""
+    vars(error).setdefault(_IS_UNKNOWN, is_unknown)
+    return error
+
+
+def has_unknown_outcome(error: BaseException) -> bool:
+    return bool(getattr(error, _IS_UNKNOWN, isinstance(error, UnknownOutcomeError)))
+
+
 class NotWaitingError(ConversationError, LookupError):
     """A signal, an answer or a cancel is for an actor, an ask or a message that is not there."""
 

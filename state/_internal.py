@@ -3,6 +3,7 @@
 from ._compare import gist
 from ._context import Setting, in_context, is_hosted
 from ._edit import edit_message, edit_state
+from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
 from .components._code import read_function, write_function
 from .components._names import find, name_of
@@ -44,12 +45,14 @@ __all__ = [
     "edit_state",
     "find",
     "gist",
+    "has_unknown_outcome",
     "in_context",
     "is_hosted",
     "lookup",
     "may_borrow_secrets",
     "name_of",
     "need_trust",
+    "note_outcome",
     "prompt_summary",
     "read_function",
     "record",

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from greenroom.runtime._internal import exit_as_error, without_classes
 from greenroom.state import ConversationError, Step, dump_value, thaw
-from greenroom.state._internal import Record, as_effect, digest
+from greenroom.state._internal import Record, as_effect, digest, note_outcome
 
 from .._call_log import note_call
 from .._overrides import covering
@@ -224,6 +224,7 @@ class Call(ABC):
         return None
 
     async def _inside(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        call = partial(_noting_timeouts, call)
         with covering(*self._covers), self._note.around():
             if self._step is not None:
                 return await self._step.attempt(call, partial(self._state_left, self._step))
@@ -249,6 +250,15 @@ class Call(ABC):
             await (step.fail(error) if step.kind == "tool" else step.lose(error))
             raise
         await step.commit(data)
+
+
+async def _noting_timeouts(call: Callable[[], Awaitable[Any]]) -> Any:
+    """On the error, so that one which an older release recorded is still told in the words it had then."""
+    try:
+        return await call()
+    except TimeoutError as error:
+        note_outcome(error, is_unknown=True)
+        raise
 
 
 def text_of(record: Record) -> str:

@@ -5,10 +5,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from greenroom.state._internal import is_hosted
+from greenroom.state import UnknownOutcomeError
+from greenroom.state._internal import has_unknown_outcome, is_hosted
 
 YIELDED = "_greenroom_yielded"
 """The attribute of a streaming tool's error that holds what the tool had yielded."""
+
+UNKNOWN = "Its outcome is unknown: it may have happened."
 
 logger = logging.getLogger("greenroom.host")
 
@@ -24,8 +27,12 @@ class ToolValueError(ToolError, ValueError):
     """For the built-in tools, whose callers may catch the plain class."""
 
 
-class ToolTimeoutError(ToolError, TimeoutError):
+class ToolTimeoutError(ToolError, UnknownOutcomeError):
     """For the built-in tools, whose callers may catch the plain class."""
+
+
+class ConnectionLostError(ConnectionError, UnknownOutcomeError):
+    """The connection broke after the request had gone out. Its text may hold a secret."""
 
 
 def explain(error: BaseException, tool: Any = None) -> str:
@@ -36,6 +43,8 @@ def explain(error: BaseException, tool: Any = None) -> str:
         text = f"The tool failed with {type(error).__name__}."
     else:
         text = str(error) or type(error).__name__
+    if has_unknown_outcome(error) and "outcome is unknown" not in text:
+        text = f"{text.removesuffix('.')}. {UNKNOWN}"
     if earlier := getattr(error, YIELDED, {}).get("texts"):
         return "\n".join([*earlier, f"Then it failed: {text}"])
     return text

@@ -12,11 +12,12 @@ import anyio
 from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken
+from greenroom.state import idempotency_key
 
 from ..messages import schema_to_pydantic_model
 from ..models import ParametersSchema, ToolSchema
 from ._base import BaseTool
-from ._errors import ToolError, ToolTimeoutError, ToolValueError
+from ._errors import UNKNOWN, ConnectionLostError, ToolError, ToolTimeoutError, ToolValueError
 
 _HOST = re.compile(r"[\w.-]+|[0-9a-fA-F.]*:[0-9a-fA-F.]*:[0-9a-fA-F:.]*")  # a name, IPv4 or IPv6
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -30,6 +31,7 @@ class HttpTool(BaseTool[BaseModel, Any]):
 
     An argument fills its `{name}` in `path`. The others are the query of a GET or a DELETE, or else the
     JSON body. None reaches the host or a header. Any status but 2xx is an error, and no redirect is followed.
+    The call's `idempotency_key()` goes in the header `Idempotency-Key`, unless `headers` has one.
     """
 
     component_risk = "sends requests to any address that this machine reaches"
@@ -76,15 +78,16 @@ class HttpTool(BaseTool[BaseModel, Any]):
             if self.__method in ("GET", "DELETE"):
                 return await self.__request(path + _query(rest), None)
             return await self.__request(path, rest)
-        raise ToolTimeoutError(f"{self.__origin} did not answer within {self.__timeout:g} seconds")
+        raise ToolTimeoutError(f"{self.__origin} did not answer within {self.__timeout:g} seconds. {UNKNOWN}")
 
     async def __request(self, target: str, body: dict[str, Any] | None) -> Any:
         import httpx2
 
-        data = bytearray()
+        data, headers = bytearray(), httpx2.Headers(self.__headers)
+        headers.setdefault("Idempotency-Key", idempotency_key())
         try:
             async with (
-                httpx2.AsyncClient(headers=self.__headers, timeout=None, verify=_tls()) as client,
+                httpx2.AsyncClient(headers=headers, timeout=None, verify=_tls()) as client,
                 client.stream(self.__method, self.__origin + target, json=body) as response,
             ):
                 async for chunk in response.aiter_bytes():
@@ -93,8 +96,11 @@ class HttpTool(BaseTool[BaseModel, Any]):
                         raise ToolValueError(
                             f"The reply is over the limit of {self.__max_response_size:,} bytes"
                         )
-        except httpx2.HTTPError as error:
+        except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:  # nothing was sent
             raise ConnectionError(f"The request to {self.__origin} failed: {error!r}") from error
+        except httpx2.HTTPError as error:
+            problem = f"The request to {self.__origin} failed: {error!r}. {UNKNOWN}"
+            raise ConnectionLostError(problem) from error
         text = data.decode(response.encoding or "utf-8", "replace").removeprefix("\ufeff")
         if not response.is_success:
             raise ToolError(f"HTTP {response.status_code} {response.reason_phrase}: {_excerpt(text)}")

@@ -16,7 +16,7 @@ import anyio
 from greenroom.runtime import RetryPolicy, call_function
 from greenroom.runtime._internal import jittered
 
-from .._errors import ConversationError, UnknownOutcomeError
+from .._errors import ConversationError, UnknownOutcomeError, note_outcome
 from ._ask import seconds
 from ._signals import sleep
 from ._step import Step
@@ -71,7 +71,7 @@ class Try(Step):
                 return cast(T, told(word))
         elif self.in_place_of:
             error = TimeoutError(f"{self.title.capitalize()} timed out, and had no effect")
-            await self.fail(error, is_settled=True)
+            await self.fail(note_outcome(error, is_unknown=False), is_settled=True)
             raise error from self.in_place_of
         return await self.attempt(call)
 

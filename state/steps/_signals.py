@@ -5,7 +5,7 @@ from typing import Any
 
 import anyio
 
-from .._errors import ConversationError
+from .._errors import ConversationError, note_outcome
 from ._ask import moment, seconds
 from ._step import Step
 from ._values import is_plain
@@ -26,7 +26,7 @@ async def wait_for(name: str, *, timeout: float | timedelta | None = None) -> An
         raise ConversationError(f"Only a Conversation or a durable actor can wait for the signal {name!r}")
     outcome = await _wait(step, name, patience)
     if outcome.get("expired"):
-        raise TimeoutError(f"The signal {name!r} did not come in time")
+        raise note_outcome(TimeoutError(f"The signal {name!r} did not come in time"), is_unknown=False)
     return outcome["value"]
 
 

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import anyio
 
 from greenroom.runtime import CancellationToken, OperationCancelled, detach, needs_extra
+from greenroom.state import idempotency_key
 
-from .._errors import ToolError
+from .._errors import UNKNOWN, ConnectionLostError, ToolError, ToolTimeoutError
 from ._params import McpServerParams
 from ._transport import label, read_timeout, transport
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_KEY_IN_META = "greenroom/idempotency-key"
 _MAX_PAGES = 1000
 _SECONDS_TO_CLOSE = 10
 
@@ -67,11 +69,14 @@ class Connection:
         link = self._link
         try:
             return await send(client)
-        except (ConnectionClosedError, SessionNotFoundError) as error:
+        except (ConnectionClosedError, ConnectionLostError, SessionNotFoundError) as error:
             if self._link is link:
                 await self.aclose()
             cause = link.error if link else None
-            raise self._failure("closed the connection before it answered", cause) from error
+            failure = self._failure("closed the connection before it answered", cause)
+            if isinstance(error, ConnectionLostError):
+                failure = ConnectionLostError(f"{failure}. {UNKNOWN}")
+            raise failure from error
 
     async def read(self, send: Callable[[Client], Awaitable[T]]) -> T:
         """A request that is safe to repeat, as it is if an open connection proves to be dead."""
@@ -91,11 +96,19 @@ class Connection:
 
 
 async def call_tool(peer: Client | ClientSession, name: str, arguments: dict[str, Any]) -> CallToolResult:
-    from mcp import MCPError, types
+    from mcp import ConnectionClosedError, MCPError, SessionNotFoundError, types
 
+    meta: Any = {_KEY_IN_META: idempotency_key()}
     try:
-        return await peer.call_tool(name, arguments)
+        return await peer.call_tool(name, arguments, meta=meta)
+    except SessionNotFoundError:
+        raise  # the server has refused the call
+    except ConnectionClosedError as error:
+        problem = f"The MCP server closed the connection before it answered. {UNKNOWN}"
+        raise ConnectionLostError(problem) from error
     except MCPError as error:
+        if error.code == types.REQUEST_TIMEOUT:
+            raise ToolTimeoutError(f"The call of {name} timed out. {UNKNOWN}") from error
         if error.code == types.INVALID_PARAMS:  # how many servers refuse a tool's name or its arguments
             raise ToolError(str(error)) from error
         raise
