@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from ._files import read_file
     from .actors._actor import Actor
     from .actors._calls import Call, handler, query
+    from .actors._check import ActorCheck, check_actors
     from .journal._head import Status
     from .journal._overview import Overview
     from .journal._playback import Playback
@@ -96,10 +97,12 @@ else:
         ".journal._playback",
         ".journal._recording",
         ".journal._writer",
+        ".actors._check",
     )
 
 __all__ = [
     "Actor",
+    "ActorCheck",
     "ActorSummary",
     "AlreadyAnsweredError",
     "Answered",
@@ -165,6 +168,7 @@ __all__ = [
     "UnknownOutcomeError",
     "UnstorableError",
     "WaitingMessage",
+    "check_actors",
     "current_context",
     "difference",
     "dump_value",

@@ -40,7 +40,7 @@ from ._letters import Letter, derived_id, dump_letters, load_letters, new_id, te
 from ._mail import Stored, timer_change
 from ._pauses import Pause, Signal
 from ._records import CANCELLED, Receipt, encode_error
-from ._storage import Commit, MailChange
+from ._storage import Commit, MailChange, StepHost, Steps
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -189,6 +189,8 @@ class Attempt:
     ) -> None:
         self.engine, self.delivery, self.history = engine, delivery, delivery.history
         self.let_calls_in, self.state, self.on_seal = let_calls_in, state, on_seal
+        self.steps: Callable[[StepHost], Steps] = engine.storage.steps
+        """Makes the policy of each of its handlers. A rehearsal has its own."""
         self.sealed: tuple[Pause, bytes | None] | None = None
         """What its handler waits for, and the state that it had then."""
         self.sends: dict[str, int] = {}
@@ -324,7 +326,7 @@ class Handler:
         self._is_cancelled = watch_cancellation()
         self.may_wait = letter is attempt.delivery.letter
         self._has_passed_cancel_on = False
-        self._steps = self._engine.storage.steps(self)
+        self._steps = attempt.steps(self)
 
     async def run(self, message: Any) -> Any:
         attempt = self.attempt

@@ -4,8 +4,8 @@ from .._schedules import SCHEDULE
 from .._support._future import Future
 from ..local._parts import RuntimeParts
 from ..local._sender import Phase
-from ..serialization._codec import payload_of, type_name_of
-from ._attempt import Outbox
+from ..serialization._codec import decode_value, payload_of, type_name_of
+from ._attempt import Attempt, Delivery, Handler, Outbox
 from ._calls import Calls
 from ._crash_test import crash_at
 from ._crashes import Crashes
@@ -63,15 +63,18 @@ __all__ = [
     "URGENT",
     "Acquired",
     "Append",
+    "Attempt",
     "Calls",
     "Channel",
     "Commands",
     "Commit",
     "Crashes",
+    "Delivery",
     "Driver",
     "Due",
     "Engine",
     "Future",
+    "Handler",
     "Inbox",
     "Lease",
     "LeaseLost",
@@ -96,6 +99,7 @@ __all__ = [
     "address_of",
     "crash_at",
     "decode_error",
+    "decode_value",
     "derived_id",
     "encode_error",
     "failure_part",

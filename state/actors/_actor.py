@@ -193,17 +193,18 @@ class Actor(RoutedAgent, Generic[S]):
         if type(message) is not MethodCall:
             reply = await super().on_message_impl(message, ctx)
         else:
-            method = getattr(type(self), message.method, None)
-            if not isinstance(method, handler) or not method.parameters.takes(message.arguments):
-                given = ", ".join(message.arguments)
-                raise OtherCodeError(
-                    f"{type(self).__name__} has no handler that takes {message.method}({given})"
-                )
-            reply = await method.function(self, **message.arguments)
+            reply = await self._handler_for(message).function(self, **message.arguments)
         for name, value in vars(self).items():
             if value is not before.get(name, self) and name != "state" and not name.startswith("_"):
                 raise ValueError(f"{self.id} has set self.{name}, which is not saved. Keep it in self.state")
         return reply
+
+    def _handler_for(self, call: MethodCall) -> handler[..., Any]:
+        method = getattr(type(self), call.method, None)
+        if not isinstance(method, handler) or not method.parameters.takes(call.arguments):
+            given = ", ".join(call.arguments)
+            raise OtherCodeError(f"{type(self).__name__} has no handler that takes {call.method}({given})")
+        return method
 
     async def _query(self, method: query[..., Any], arguments: dict[str, Any]) -> Any:
         async def read() -> Any:

@@ -14,12 +14,16 @@ from ..steps._scope import Scope
 from ._steps import PositionalIndex, index_for, upgrade_error
 
 if TYPE_CHECKING:
-    from greenroom.runtime.durable._internal import StepHost
+    from greenroom.runtime.durable._internal import Letter, MessageHistory, StepHost
+
+
+def is_positional(letter: "Letter", history: "MessageHistory") -> bool:
+    return letter.format == 1 or any(part.startswith(f"{letter.id}/") for part in history.parts)
 
 
 def handler_steps(host: "StepHost") -> HandlerSteps:
     letter = host.letter
-    if letter.format == 1 or any(part.startswith(f"{letter.id}/") for part in host.history.parts):
+    if is_positional(letter, host.history):
         return _PositionalSteps(host)
     log, records = read_steps(letter.id, host.history)
     format = records[0].get("format", 2) if records else FORMAT

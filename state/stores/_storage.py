@@ -106,6 +106,10 @@ class DatabaseStorage:
         """
         return [Mail._make(row) for row in await self._database.fetch(query, address, limit)]
 
+    async def history(self, address: str, letter: str) -> dict[str, bytes]:
+        query = "SELECT part, data FROM greenroom_durable_records WHERE actor = $1 AND letter = $2"
+        return {row[0]: row[1] for row in await self._database.fetch(query, address, letter)}
+
     async def named(self, address: str, name: str) -> Mail | None:
         return next(iter(await self._mail_where("actor = $1 AND name = $2", address, name)), None)
 

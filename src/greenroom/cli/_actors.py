@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from greenroom.runtime import AgentId
-from greenroom.state import Store, StoredActor, StoredDeadLetter, StoredValue, open_store
+from greenroom.state import NotWaitingError, Store, StoredActor, StoredDeadLetter, StoredValue, open_store
 
 from ._options import DEFAULT_STORE, AsJson, Location
 from ._output import count, one_line, say, say_json, say_table
@@ -22,6 +22,9 @@ async def actors(
     dead: Annotated[bool, Option("--dead", help="List dead letters.")] = False,
     retry: Annotated[str | None, Option(metavar="ID", help="Retry a dead letter, or `all`.")] = None,
     delete: Annotated[bool, Option("--delete", help="Delete the actor with all its records.")] = False,
+    give_up: Annotated[
+        bool, Option("--give-up", help="End the message that the actor is parked on, or waits in.")
+    ] = False,
     nats: Annotated[
         str | None, Option(envvar="GREENROOM_NATS", metavar="URL", help="For --delete on a cluster.")
     ] = None,
@@ -29,12 +32,12 @@ async def actors(
     location: Location = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
-    """List a store's durable actors, or show one: its state, mail, schedules and recorded messages."""
+    """List a store's durable actors, or show one: its state, waits, mail, schedules and recorded messages."""
     id = AgentId.from_str(name) if name and "/" in name else None
-    if dead + (retry is not None) + delete > 1:
-        raise ValueError("Give only one of --dead, --retry and --delete")
-    if delete and id is None:
-        raise ValueError("--delete needs one actor, as TYPE/KEY")
+    if dead + (retry is not None) + delete + give_up > 1:
+        raise ValueError("Give only one of --dead, --retry, --give-up and --delete")
+    if (delete or give_up) and id is None:
+        raise ValueError(f"{'--delete' if delete else '--give-up'} needs one actor, as TYPE/KEY")
     async with open_store(location, create=False) as store:
         if dead or retry is not None:
             letters = await store.actors.dead_letters(id, limit=limit)
@@ -53,6 +56,8 @@ async def actors(
         actor = await store.actors.read(id, limit=limit)
         if actor.state is None and not (actor.mail or actor.schedules or actor.messages):
             raise ValueError(f"The store has nothing of an actor {name!r}")
+        if give_up:
+            return await _give_up(store, id)
         if delete:
             return await _delete(store, id, nats)
         return say_json(_plain(actor)) if as_json else _show(actor)
@@ -63,6 +68,14 @@ async def _retry(store: Store, letters: Sequence[StoredDeadLetter], wanted: str)
     if not chosen and wanted != "all":
         raise ValueError(f"There is no dead letter {wanted!r}")
     say(f"Queued {count(sum([await store.actors.retry(each) for each in chosen]), 'dead letter')} again.")
+
+
+async def _give_up(store: Store, id: AgentId) -> None:
+    try:
+        await store.actors.give_up(id)
+    except NotWaitingError as error:
+        raise ValueError(str(error)) from None
+    say(one_line(f"Gave up the message of {id}. It goes on to its next once a worker has it."))
 
 
 async def _delete(store: Store, id: AgentId, nats: str | None) -> None:
@@ -78,7 +91,7 @@ async def _delete(store: Store, id: AgentId, nats: str | None) -> None:
 
 def _list_dead(letters: Sequence[StoredDeadLetter]) -> None:
     rows = [
-        (each.id, one_line(str(each.recipient)), _time(each.at), each.message.type, _brief(each.error))
+        (each.id, one_line(str(each.recipient)), _time(each.at), each.message.type, _failure(each))
         for each in letters
     ]
     say_table([("ID", "ACTOR", "FAILED", "MESSAGE", "ERROR"), *rows])
@@ -86,6 +99,11 @@ def _list_dead(letters: Sequence[StoredDeadLetter]) -> None:
 
 def _show(actor: StoredActor) -> None:
     say(f"State: {json.dumps(_plain(actor.state), indent=2, ensure_ascii=False)}")
+    if actor.waiting:
+        say(f"Waits for: {len(actor.waiting)}")
+    for ask in actor.waiting:
+        until = f"  until {_time(ask.expires)}" if ask.expires else ""
+        say(f"  {ask.id}  {ask.kind}  {one_line(ask.prompt)}{until}")
     say(f"Mail: {len(actor.mail)}")
     for each in actor.mail:
         say(f"  {each.id}  {_brief(each.message)}{'  (started)' if each.started else ''}")
@@ -104,7 +122,11 @@ def _show(actor: StoredActor) -> None:
             say(f"    {step.kind} {one_line(step.name)}  {step.status}{result}")
     say(f"Dead letters: {len(actor.dead_letters)}")
     for letter in actor.dead_letters:
-        say(f"  {letter.id}  {_brief(letter.message)}  {_brief(letter.error)}")
+        say(f"  {letter.id}  {_brief(letter.message)}  {_failure(letter)}")
+
+
+def _failure(letter: StoredDeadLetter) -> str:
+    return f"{'(parked) ' * letter.is_parked}{_brief(letter.error)}"
 
 
 def _time(at: datetime) -> str:

@@ -2,20 +2,28 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from greenroom import teams
-from greenroom.state import ConversationError, Store, open_store
+from greenroom.state import ActorCheck, ConversationError, Store, check_actors, open_store
 from greenroom.teams._internal import Upgrade
 
 from ._exits import Exit, TeamCodeError
-from ._options import DEFAULT_STORE, AsJson, Location, TeamName, Trusted
+from ._options import DEFAULT_STORE, AsJson, Location, Trusted
 from ._output import count, note, one_line, say, say_json, stdout_reserved
-from ._teams import TeamMaker, UpgradeName, load_upgrade, team_maker
+from ._teams import TeamMaker, UpgradeName, actors_of, load_upgrade, team_maker
 
 
 async def check(
-    team: TeamName,
+    team: Annotated[
+        str | None, Argument(metavar="[TEAM]", help="module:factory, path/to/file.py:factory or a config.")
+    ] = None,
+    actors: Annotated[
+        str | None,
+        Option(
+            metavar="FUNCTION", help="module:function that registers your actors on the runtime it is given."
+        ),
+    ] = None,
     label: Annotated[
         str | None,
         Option(metavar="NAME", help="The name that the team is served under. By default, the factory's."),
@@ -25,24 +33,45 @@ async def check(
     location: Location = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> Exit:
-    """Say which conversations would not carry on under this code. It makes no call, and writes nothing."""
-    make, mend = team_maker(team, trusted), load_upgrade(upgrade)
+    """Say which conversations and actors would not carry on under this code. It calls and writes nothing."""
+    if team is None and actors is None:
+        raise ValueError("Name a TEAM, or --actors, or both")
+    make, mend = team_maker(team, trusted) if team else None, load_upgrade(upgrade)
+    register = actors_of(actors) if actors else None
     async with open_store(location, create=False) as store:
-        if not (found := await store.conversations(team=label or team)):
+        found = await store.conversations(team=label or team) if team else []
+        if team and not found:
             others = sorted({each.label for each in await store.conversations(newest=True, limit=1000)})
             if others:
                 raise ValueError(f"No conversation is {label or team}'s. Pass one of {others} as --label.")
         with stdout_reserved(as_json):
-            problems = {each.id: await _problem(store, each.id, make, mend) for each in found}
+            problems = {each.id: await _problem(store, each.id, make, mend) for each in found if make}
+            of_actors = await check_actors(store, register) if register else ActorCheck()
     stuck = [each for each in found if problems[each.id]]
     if as_json:
         listed = [{"id": each.id, "status": each.status, "problem": problems[each.id]} for each in stuck]
-        say_json({"checked": len(found), "stuck": listed})
+        in_json = {
+            "checked": of_actors.checked,
+            "stuck": [{"id": str(id), "problem": problem} for id, problem in of_actors.problems.items()],
+            "other_types": sorted(of_actors.other_types),
+        }
+        say_json({"checked": len(found), "stuck": listed, **({"actors": in_json} if actors else {})})
     else:
         for each in stuck:
             say(one_line(f"{each.id} ({each.status}): {problems[each.id]}"))
-        note(f"Checked {count(len(found), 'conversation')}: {len(stuck) or 'none'} would not carry on.")
-    return Exit.DIFFERENT if stuck else Exit.DONE
+        if team:
+            note(f"Checked {count(len(found), 'conversation')}: {len(stuck) or 'none'} would not carry on.")
+        if actors:
+            _report(of_actors)
+    return Exit.DIFFERENT if stuck or of_actors.problems else Exit.DONE
+
+
+def _report(result: ActorCheck) -> None:
+    for id, problem in result.problems.items():
+        say(one_line(f"{id}: {problem}"))
+    note(f"Checked {count(result.checked, 'actor')}: {len(result.problems) or 'none'} would not carry on.")
+    if result.other_types:
+        note(one_line(f"Not registered, and so not checked: {', '.join(sorted(result.other_types))}"))
 
 
 async def _problem(store: Store, id: str, make: TeamMaker, upgrade: Upgrade | None) -> str | None:

@@ -143,3 +143,14 @@ def team_maker(name: str, trusted: bool) -> TeamMaker:
 def find_function(name: str) -> Callable[..., Any]:
     [function] = _find_factories([name]).values()
     return function
+
+
+def actors_of(name: str) -> Callable[[Any], Awaitable[None]]:
+    """A function that registers actors, as the `actors` of `create_app` does."""
+    function = find_function(name)
+
+    async def register(runtime: Any) -> None:
+        with _blaming(name):
+            await function(runtime)
+
+    return register
