@@ -1,0 +1,146 @@
+"""`check_actors`, on handlers that hold agents, are called back, or wait for other actors."""
+
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+
+from greenroom import Actor, AssistantAgent, LocalRuntime, handler, now, open_store, sleep, step, wait_for
+from greenroom.agents.tools import FunctionTool
+from greenroom.runtime import AgentId, MessageContext, RoutedAgent, message_handler
+from greenroom.state import check_actors
+from greenroom.testing import scripted, tool_call
+
+pytestmark = pytest.mark.anyio
+
+effects = []
+
+
+@pytest.fixture
+def anyio_backend():
+    effects.clear()
+    return "asyncio"
+
+
+@pytest.fixture
+async def store():
+    async with open_store(":memory:") as store:
+        yield store
+
+
+@step
+async def do(what: str) -> None:
+    effects.append(what)
+
+
+def registering(**classes):
+    async def register(runtime):
+        for name, each in classes.items():
+            await each.register(runtime, name, each)
+
+    return register
+
+
+async def leave_waiting(store, cls):
+    async with LocalRuntime(store=store) as runtime, asyncio.timeout(60):
+        await registering(desk=cls)(runtime)
+        await (desk := cls.ref(runtime, "one")).go.send()
+        while not (await store.actors.read(desk.id)).waiting:
+            await asyncio.sleep(0.01)
+
+
+async def problems(store, **classes):
+    before = effects.copy()
+    result = await check_actors(store, registering(**classes))
+    assert effects == before and result.checked
+    return {id.key: problem for id, problem in result.problems.items()}
+
+
+async def test_an_assistant_that_waits_for_approval_is_followed_with_no_call(store):
+    def look_up() -> str:
+        effects.append("look up")
+        return "found"
+
+    def refund() -> None:
+        effects.append("refund")
+
+    def desk(last):
+        class Desk(Actor):
+            def __init__(self):
+                model = scripted(tool_call("look_up"), tool_call("refund"), "Done")
+                tools = [look_up, FunctionTool(refund, "Pays back.", needs_approval=True)]
+                self.clerk = AssistantAgent("clerk", model, tools=tools, max_tool_iterations=3)
+
+            @handler
+            async def go(self) -> None:
+                await self.clerk.run(task="Refund")
+                await do(last)
+
+        return Desk
+
+    await leave_waiting(store, desk("thank"))
+    assert await problems(store, desk=desk("apologise")) == {}
+    [ask] = await store.actors.asks()
+    async with LocalRuntime(store=store) as client:
+        await client.answer(ask.actor, ask.id, True)
+    assert await problems(store, desk=desk("thank")) == {}
+
+    class Bare(Actor):
+        @handler
+        async def go(self) -> None:
+            await wait_for("something else")
+
+    assert "look_up" in (await problems(store, desk=Bare))["one"]
+    assert effects == ["look up"]
+
+
+async def test_a_call_that_came_back_and_a_callee_that_waits_are_followed(store):
+    def desk(what):
+        class Desk(Actor):
+            @handler
+            async def go(self) -> None:
+                await do(str(now()))
+                await Desk.ref(self, "two").bounce()
+                await Desk.ref(self, "two").rest()
+
+            @handler
+            async def bounce(self) -> None:
+                await Desk.ref(self, "one").back()
+
+            @handler
+            async def back(self) -> None:
+                await do(what)
+
+            @handler
+            async def rest(self) -> None:
+                await sleep(86400)
+
+        return Desk
+
+    await leave_waiting(store, desk("called back"))
+    assert await problems(store, desk=desk("called back")) == {}
+    assert list(await problems(store, desk=desk("another thing"))) == ["one"]
+
+
+@dataclass
+class Tick:
+    pass
+
+
+async def test_a_schedule_whose_message_is_unknown_is_a_problem(store):
+    class Deaf(RoutedAgent):
+        durable = True
+
+        def __init__(self):
+            super().__init__("A job")
+
+    class Job(Deaf):
+        @message_handler
+        async def on_tick(self, message: Tick, ctx: MessageContext) -> None:
+            effects.append("tick")
+
+    async with LocalRuntime(store=store) as runtime:
+        await registering(job=Job)(runtime)
+        await runtime.schedule("tidy", Tick(), AgentId("job", "one"), every=3600)
+    assert await problems(store, job=Job) == {}
+    assert "Tick" in (await problems(store, job=Deaf))["one"]
