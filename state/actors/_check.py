@@ -37,6 +37,8 @@ class ActorCheck:
     checked: int = 0
     problems: dict[AgentId, str] = field(default_factory=dict)
     """For each actor that would not carry on, the first reason."""
+    unsure: dict[AgentId, str] = field(default_factory=dict)
+    """Those that would make a new model call or query, and must then still come by their recorded effects."""
     other_types: set[str] = field(default_factory=set)
     """Of the stored actors that this code does not register, and that were not checked."""
 
@@ -57,8 +59,7 @@ async def check_actors(store: Store, register: Callable[[AgentRuntime], Awaitabl
                     result.other_types.add(id.type)
                     continue
                 result.checked += 1
-                if problem := await _problem(engine, store.actors._storage, id):
-                    result.problems[id] = problem
+                await _check(engine, store.actors._storage, id, result)
         finally:
             await runtime.close()
     return result
@@ -72,7 +73,7 @@ async def _ids(store: Store) -> AsyncIterator[AgentId]:
             yield each.id
 
 
-async def _problem(engine: Engine, storage: DatabaseStorage, id: AgentId) -> str | None:
+async def _check(engine: Engine, storage: DatabaseStorage, id: AgentId, result: ActorCheck) -> None:
     address = address_of(id)
     mail = [
         Stored.load(each)
@@ -95,14 +96,14 @@ async def _problem(engine: Engine, storage: DatabaseStorage, id: AgentId) -> str
             doing = "The state from before its open message does not load"
             agent = await _built(engine, id, before)
             doing = "Its open handler would not carry on"
-            await _follow(engine, agent, head)
+            if doubt := await _follow(engine, agent, head):
+                result.unsure[id] = doubt
     except Exception as error:
-        return f"{doing}. {type(error).__name__}: {error}"
+        result.problems[id] = f"{doing}. {type(error).__name__}: {error}"
     finally:
         if actor := engine.actors.place(id):
             await engine.actors.discard(actor)
             actor.drop_if_unused()
-    return None
 
 
 async def _open_message(
@@ -126,8 +127,8 @@ async def _built(engine: Engine, id: AgentId, state: bytes | None) -> Agent:
     return await actors.activate(actor)
 
 
-async def _follow(engine: Engine, agent: Agent, delivery: Delivery) -> None:
-    """Raises what would park the actor, or fail the message."""
+async def _follow(engine: Engine, agent: Agent, delivery: Delivery) -> str | None:
+    """Raises what would park the actor or fail the message, and gives any doubt that is left."""
     flushed, rehearsal = Future[None](), Rehearsal(handler_steps)
     flushed.end()
     failures: list[Exception] = []
@@ -166,3 +167,4 @@ async def _follow(engine: Engine, agent: Agent, delivery: Delivery) -> None:
             group.cancel_scope.cancel()
     if failures:
         raise failures[0]
+    return rehearsal.doubt

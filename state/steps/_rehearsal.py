@@ -30,6 +30,8 @@ class Rehearsal:
         self.is_at_its_end = False
         self.is_over = False
         """The handler has ended, or needs what only a real run can get, such as a model's reply."""
+        self.doubt: str | None = None
+        """Set if it is over before it has come by all that it must."""
 
     def policy_for(self, host: "StepHost") -> HandlerSteps:
         real = self._real_policy(host)
@@ -95,5 +97,8 @@ class _Following(HandlerSteps):
             self.on_unrecorded(call)
 
     def on_unrecorded(self, call: Call) -> NoReturn:
+        skipped = next((entry for entry in self.index.left_over() if entry.is_binding), None)
+        if skipped and not self._rehearsal.is_over:
+            self._rehearsal.doubt = f"{call.title} is not on record, and must still lead to {skipped.title}"
         self._rehearsal.seal()
         raise cancellation()

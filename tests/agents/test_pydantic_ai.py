@@ -213,3 +213,28 @@ async def test_outside_an_actor_the_agent_just_runs():
         return f"refunded {order}"
 
     assert await asking(clerk(refund, 1))() == "refunded 7"
+
+
+async def test_runs_side_by_side_and_within_a_tool_each_get_their_own_replies_back():
+    requests, pauses = [], iter([0.1, 0, 0, 0.1])
+
+    def echo(messages, info):
+        requests.append(prompt := messages[0].parts[-1].content)
+        return ModelResponse([TextPart(prompt.upper())])
+
+    parrot = Agent(FunctionModel(echo), name="parrot", capabilities=[GreenroomDurability()])
+
+    async def ask(prompt):
+        await asyncio.sleep(next(pauses))  # so that the second run has them in the other order
+        return (await parrot.run(prompt)).output
+
+    @workflow
+    async def refund(order: int) -> str:
+        said = await asyncio.gather(ask("left"), ask("right"))
+        return " ".join([*said, await wait_for("go on")])
+
+    async with running(":memory:", asking(clerk(refund, 1))) as (store, runtime, actor):
+        call = await actor.go.send()
+        await runtime.signal((await at_rest(store, actor)).id, "go on", "done")
+        assert await call.result() == "LEFT RIGHT done"
+    assert sorted(requests) == ["left", "right"]

@@ -53,6 +53,7 @@ async def check(
         in_json = {
             "checked": of_actors.checked,
             "stuck": [{"id": str(id), "problem": problem} for id, problem in of_actors.problems.items()],
+            "unsure": [{"id": str(id), "problem": doubt} for id, doubt in of_actors.unsure.items()],
             "other_types": sorted(of_actors.other_types),
         }
         say_json({"checked": len(found), "stuck": listed, **({"actors": in_json} if actors else {})})
@@ -69,6 +70,8 @@ async def check(
 def _report(result: ActorCheck) -> None:
     for id, problem in result.problems.items():
         say(one_line(f"{id}: {problem}"))
+    for id, doubt in result.unsure.items():
+        note(one_line(f"{id} can't be followed to its end: {doubt}"))
     note(f"Checked {count(result.checked, 'actor')}: {len(result.problems) or 'none'} would not carry on.")
     if result.other_types:
         note(one_line(f"Not registered, and so not checked: {', '.join(sorted(result.other_types))}"))

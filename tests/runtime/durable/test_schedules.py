@@ -65,7 +65,7 @@ async def test_a_handler_can_replace_or_remove_a_schedule_that_is_due(setup):
     async def first(self, ctx):
         self.entries.append(await step("work", str, "first"))
         await self.unschedule("second")
-        await self.schedule("first", write("again"), after=DAY)
+        await self.schedule("first", write("again"), after=3 * DAY)
 
     runtime = await setup.join()
     await runtime.schedule("first", first(), A, every=DAY)

@@ -64,12 +64,14 @@ async def test_an_assistant_that_waits_for_approval_is_followed_with_no_call(sto
     def refund() -> None:
         effects.append("refund")
 
-    def desk(last):
+    def desk(last, system="Be fair."):
         class Desk(Actor):
             def __init__(self):
                 model = scripted(tool_call("look_up"), tool_call("refund"), "Done")
                 tools = [look_up, FunctionTool(refund, "Pays back.", needs_approval=True)]
-                self.clerk = AssistantAgent("clerk", model, tools=tools, max_tool_iterations=3)
+                self.clerk = AssistantAgent(
+                    "clerk", model, tools=tools, max_tool_iterations=3, system_message=system
+                )
 
             @handler
             async def go(self) -> None:
@@ -80,6 +82,17 @@ async def test_an_assistant_that_waits_for_approval_is_followed_with_no_call(sto
 
     await leave_waiting(store, desk("thank"))
     assert await problems(store, desk=desk("apologise")) == {}
+    reworded = await check_actors(store, registering(desk=desk("thank", "Be kind.")))
+    assert not (reworded.problems or reworded.unsure)
+
+    class Curious(desk("thank")):
+        @handler
+        async def go(self) -> None:
+            await AssistantAgent("scout", scripted("Go ahead")).run(task="Is it safe?")
+            await self.clerk.run(task="Refund")
+
+    curious = await check_actors(store, registering(desk=Curious))
+    assert not curious.problems and "look_up" in curious.unsure[AgentId("desk", "one")]
     [ask] = await store.actors.asks()
     async with LocalRuntime(store=store) as client:
         await client.answer(ask.actor, ask.id, True)
