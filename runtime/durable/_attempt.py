@@ -25,7 +25,7 @@ from .._context import MessageContext, handling, local_envelope, watch_cancellat
 from .._errors import UndeliverableException, exit_as_error
 from .._ids import AgentId, TopicId
 from .._protocols import Agent
-from .._schedules import When
+from .._schedules import SCHEDULE, When
 from .._state_edits import undone_on_failure
 from .._support._event_loop import cancel_scope, cancellation, detach, in_context, is_cancellation
 from .._support._future import Future
@@ -40,7 +40,7 @@ from ._letters import Letter, derived_id, dump_letters, load_letters, new_id, te
 from ._mail import Stored, timer_change
 from ._pauses import Pause, Signal
 from ._records import CANCELLED, Receipt, encode_error
-from ._storage import Commit, MailChange
+from ._storage import Commit, MailChange, StepHost, Steps
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -53,11 +53,13 @@ _numbers = count()
 class Outbox:
     """What leaves with a commit."""
 
-    __slots__ = ("actions", "calls", "letters", "timers")
+    __slots__ = ("actions", "calls", "letters", "timers", "unscheduled")
 
     def __init__(self) -> None:
         self.letters: dict[str, Letter] = {}
         self.timers: dict[tuple[str, str], MailChange] = {}
+        self.unscheduled: tuple[tuple[str, str], ...] = ()
+        """The schedules that were removed on the way, and so start afresh if they are set again."""
         self.calls: dict[str, Receipt] = {}
         """By letter, of the calls that came back. A worker that was taken for dead may send one again."""
         self.actions: list[Callable[[], object]] = []
@@ -69,6 +71,7 @@ class Outbox:
     def extend(self, other: Outbox) -> None:
         self.letters |= other.letters
         self.timers |= other.timers
+        self.unscheduled += other.unscheduled
         self.calls |= other.calls
         self.actions += other.actions
 
@@ -186,6 +189,8 @@ class Attempt:
     ) -> None:
         self.engine, self.delivery, self.history = engine, delivery, delivery.history
         self.let_calls_in, self.state, self.on_seal = let_calls_in, state, on_seal
+        self.steps: Callable[[StepHost], Steps] = engine.storage.steps
+        """Makes the policy of each of its handlers. A rehearsal has its own."""
         self.sealed: tuple[Pause, bytes | None] | None = None
         """What its handler waits for, and the state that it had then."""
         self.sends: dict[str, int] = {}
@@ -321,7 +326,7 @@ class Handler:
         self._is_cancelled = watch_cancellation()
         self.may_wait = letter is attempt.delivery.letter
         self._has_passed_cancel_on = False
-        self._steps = self._engine.storage.steps(self)
+        self._steps = attempt.steps(self)
 
     async def run(self, message: Any) -> Any:
         attempt = self.attempt
@@ -485,6 +490,8 @@ class Handler:
         else:
             change = timer_change(self._engine.codec, name, recipient, message, sender, when, new_id())
             outbox.timers[change.address, name] = change
+            if when is None and name.startswith(SCHEDULE):
+                outbox.unscheduled += ((change.address, name),)
 
     def _keep_with_step(self, verb: str, message: Any, *details: Any) -> None:
         if self._steps.is_in_step():
