@@ -36,7 +36,8 @@ class StateEdit:
     @staticmethod
     def applies_to(owner: Any) -> bool:
         """Whether its user has given it state to keep."""
-        return not type(owner).save_state.__module__.startswith("greenroom.")
+        is_typed = getattr(owner, "_saves_users_state", False)
+        return is_typed or not type(owner).save_state.__module__.startswith("greenroom.")
 
     @classmethod
     async def begin(cls, owner: Any) -> Self:

@@ -71,6 +71,7 @@ class Actor(RoutedAgent, Generic[S]):
 
     _state_class: ClassVar[Any] = _NoState
     _type_name: ClassVar[str | None] = None  # under which it was last registered in this process
+    _saves_users_state = True  # so what a step does to it is recorded, though `save_state` is not the user's
     _is_ref = False
     _is_built = True  # by its factory
     _caller: AgentId | None = None
