@@ -106,10 +106,14 @@ async def _stored_facts(store: Store) -> dict[str, Any]:
 
 
 def _without_stamps(state: Any) -> Any:
-    """Less the id and the time of each chat message, which differ from run to run."""
+    """Less the id and the time of each chat message, and each team's id, which differ from run to run."""
     if isinstance(state, list):
         return list(map(_without_stamps, state))
     if not isinstance(state, dict):
         return state
-    stamps = ("id", "created_at") if {"source", "created_at"} <= state.keys() else ()
+    stamps = ["id", "created_at"] if {"source", "created_at"} <= state.keys() else []
+    if state.get("type") == "TeamState":
+        suffix, stamps = f"/{state['team_id']}", ["team_id"]
+        members = {name.removesuffix(suffix): each for name, each in state["agent_states"].items()}
+        state = state | {"agent_states": members}
     return {key: _without_stamps(value) for key, value in state.items() if key not in stamps}
