@@ -23,7 +23,7 @@ from ._turns import CalleeWaits, EffectKey, Outgoing, WaitingKey, current_scope,
 from .serialization._classes import hints_of
 from .serialization._codec import decode_value, encode_value, msgpack_serializers
 from .serialization._exceptions import dump_error, load_error, plain_error
-from .serialization._packing import LEAVES, pack_plain, unpack_plain
+from .serialization._packing import LEAVES, join_packed, list_header, pack_plain, unpack_plain
 from .serialization._values import (
     TAG,
     UnknownShapeError,
@@ -68,7 +68,9 @@ __all__ = [
     "is_being_cancelled",
     "is_cancellation",
     "jittered",
+    "join_packed",
     "let_others_run",
+    "list_header",
     "load_error",
     "logger",
     "msgpack_serializers",

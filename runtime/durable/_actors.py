@@ -792,6 +792,9 @@ class _OnDone:
 async def _packed_state(actor: Actor) -> bytes | None:
     if actor.agent is None or not has_state(actor.agent):
         return None
+    if pack_state := getattr(actor.agent, "_pack_state", None):
+        packed: bytes = await pack_state(actor.carried)
+        return packed
     return pack(actor.carried | dict(await actor.agent.save_state()))
 
 

@@ -5,7 +5,7 @@ into it.
 """
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from functools import cache
@@ -70,6 +70,18 @@ def pack_plain(data: Any) -> bytes:
 def pack_in_order(data: Any) -> bytes:
     """As `pack_plain`, but equal sets give the same bytes."""
     return _pack(data, _extend_in_order)
+
+
+def list_header(length: int) -> bytes:
+    """What comes before the packed members of a list."""
+    header: bytes = _msgpack().Packer(buf_size=8).pack_array_header(length)
+    return header
+
+
+def join_packed(parts: Iterable[bytes | bytearray]) -> bytes:
+    if len(packed := b"".join(parts)) > MAX_BYTES:
+        raise _too_large(packed)
+    return packed
 
 
 def is_plain(value: Any, depth: int) -> bool:

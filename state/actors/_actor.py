@@ -32,6 +32,7 @@ from greenroom.runtime._internal import (
 )
 
 from .._errors import ConversationError, StateError
+from .._snapshot import snapshot_of
 from ..steps._functions import record
 from ..steps._index import StepIndex
 from ..steps._log import Call, Record, StepLog
@@ -40,6 +41,7 @@ from ..steps._scope import Scope
 from ..steps._step import Step
 from ..steps._values import describe, dump_value, load_value
 from ._calls import Method, MethodCall, handler, query
+from ._packing import Packer
 from ._types import adapter
 
 if TYPE_CHECKING:
@@ -74,6 +76,7 @@ class Actor(RoutedAgent, Generic[S]):
     _saves_users_state = True  # so what a step does to it is recorded, though `save_state` is not the user's
     _is_ref = False
     _is_built = True  # by its factory
+    _packer: Packer | None = None
     _caller: AgentId | None = None
     _held_by_others: dict[str, Any]  # the states of agents that only other versions of the class hold
 
@@ -249,12 +252,26 @@ class Actor(RoutedAgent, Generic[S]):
 
     async def save_state(self) -> Mapping[str, Any]:
         """The fields of `state`, with the version and the states of what it holds."""
+        return self._saved({name: await each.save_state() for name, each in self._held()})
+
+    async def _pack_state(self, carried: dict[str, Any]) -> bytes:
+        """`save_state`, packed for a commit, with no message of a history encoded twice."""
+        if type(self).save_state is not Actor.save_state:
+            return pack(carried | dict(await self.save_state()))
+        held = {name: await snapshot_of(each) for name, each in self._held()}
+        state = carried | self._saved(held)
+        if not held:
+            return pack(state)
+        self._packer = self._packer or Packer()
+        return self._packer.pack(state, _HELD)
+
+    def _saved(self, held: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(self.state, self._state_class):
             raise TypeError(f"The state of {self.id} must be a {self._state_class.__name__}")
         saved = _fields_of(self.state)
         if self.version > 1:
             saved[_VERSION] = self.version
-        if held := {name: await each.save_state() for name, each in self._held()}:
+        if held:
             saved[_HELD] = self._held_by_others | held
         return saved
 
@@ -316,7 +333,9 @@ class Actor(RoutedAgent, Generic[S]):
         return fields | _fields_of(state) | held | {_VERSION: self.version}
 
 
-_NOT_HELD = frozenset({"state", "_runtime", "_id", "_description", "_registered", "_held_by_others"})
+_NOT_HELD = frozenset(
+    {"state", "_runtime", "_id", "_description", "_registered", "_held_by_others", "_packer"}
+)
 
 
 class _ReadOnly(Policy):

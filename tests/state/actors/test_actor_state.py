@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from greenroom import Actor, AssistantAgent, LocalRuntime, handler, query, step, wait_for
+from greenroom import Actor, AssistantAgent, LocalRuntime, RoundRobinGroupChat, handler, query, step, wait_for
+from greenroom.agents.context import BufferedChatCompletionContext
+from greenroom.agents.models import UserMessage
 from greenroom.testing import scripted, tool_call
 
 
@@ -53,3 +55,52 @@ async def test_what_a_step_or_a_tool_does_to_the_state_is_done_again_after_a_wai
         await call.result()
         assert ran == ["step", "decorated", "tool"]
         assert await diary.lines() == [*ran, "signal"]
+
+
+class Talker(Actor[Notes]):
+    def __init__(self):
+        def agent(name):
+            recent = BufferedChatCompletionContext(2)
+            return AssistantAgent(name, scripted(*["ok"] * 30), model_context=recent)
+
+        self.agent, self.team = agent("alone"), RoundRobinGroupChat([agent("a"), agent("b")], max_turns=3)
+
+    @handler
+    async def say(self, text: str) -> None:
+        if text == "forget":
+            await self.agent.model_context.clear()
+            await self.team.reset()
+        await self.agent.run(task=text)
+        await self.team.run(task=text)
+        if text == "fail":
+            raise ValueError(text)
+
+
+async def test_what_is_stored_of_agents_and_teams_is_what_they_would_save(store):
+    for texts in ["one", "$greenroom", "fail", "two"], [*"abcdefghi", "forget", "three"]:
+        async with LocalRuntime(store=store) as runtime:
+            await Talker.register(runtime, "talker")
+            talker = Talker.ref(runtime, "1")
+            for text in texts:
+                if text == "fail":
+                    with pytest.raises(ValueError, match="fail"):
+                        await talker.say(text)
+                    continue
+                await talker.say(text)
+                stored = (await store.actors.read(talker.id)).state
+                assert stored == await runtime.agent_save_state(talker.id)
+                assert stored["$held"]["agent"]["llm_context"]["messages"][-2]["content"] == text
+                assert "'fail'" not in str(stored)
+
+
+async def test_a_message_encodes_none_of_the_history_before_it(store, monkeypatch):
+    async with LocalRuntime(store=store) as runtime:
+        await Talker.register(runtime, "talker")
+        talker = Talker.ref(runtime, "1")
+        for text in "old", "newer", "newer":
+            await talker.say(text)
+        dumped, dump = [], UserMessage.dump
+        monkeypatch.setattr(UserMessage, "dump", lambda self: dumped.append(self.content) or dump(self))
+        await talker.say("new")
+    assert "new" in dumped
+    assert "old" not in dumped
