@@ -151,3 +151,16 @@ def test_a_team_carries_on_in_a_new_process(run, tmp_path):
     first_run = ["I am going to Kyoto. Give me one tip.", "Go early.", "Partez tôt."]
     assert heard(server.requests[2]) == [*first_run, "Which city am I going to?"]
     assert json.loads((tmp_path / "team.json").read_text())["type"] == "TeamState"
+
+
+def test_a_claim_is_paid_once_a_manager_agrees(run):
+    with ModelServer("A pipe burst.", "COVERED") as server:
+        text = output(run("claims.py", server.url, typed="y\n"))
+    assert re.fullmatch(r"remind ann\nRun pay.*4450.* pay ann 4450\nfile ann invoice.pdf\npaid 4450\n", text)
+
+
+def test_the_assistant_asks_before_it_buys_and_carries_on_in_a_new_process(run):
+    with ModelServer(calls(("buy", {"item": "tea"})), "Done.", "Tea.") as server:
+        assert output(run("assistant.py", server.url, typed="Buy tea.\ny\n\n")).endswith("[y/n] Done.\n> ")
+        assert output(run("assistant.py", server.url, typed="What was it?\n\n")) == "> Tea.\n> "
+    assert heard(server.requests[-1])[-3:] == ["Bought tea.", "Done.", "What was it?"]
