@@ -273,6 +273,24 @@ BENCHES = {
         rounds=6,
         needs_postgres=True,
     ),
+    "waiting": Bench(
+        [
+            Flat(f"{title} on {store}, 1,000 and a million waiting actors", f"{name}_{figure}", unit)
+            for name, store in STORES.items()
+            for title, figure, unit in (("Idle CPU", "idle", "%"), ("Tasks", "tasks", ""))
+        ],
+        {"small": "on_typed.waiting 1000", "large": "on_typed.waiting 1000000"},
+        rounds=6,
+        needs_postgres=True,
+    ),
+    "typed": Bench(
+        [Ratio("A typed call, and a `RoutedAgent`'s durable message", "typed", "routed", "µs", 1.2)],
+        {US: "on_typed.calls 500"},
+    ),
+    "long-actor": Bench(
+        [Flat("A message to an assistant in an actor, at 100 and 10,000 messages", "cpu", "µs")],
+        {"small": "on_typed.assistant 100", "large": "on_typed.assistant 10000"},
+    ),
     "idle": Bench(
         [Limit("Each of a million idle actors", "bytes", "bytes", 600)],
         {US: "on_actors.idle_actors 1000000"},
