@@ -199,6 +199,10 @@ class DatabaseStorage:
         # A half-handled letter may send its requests again, and their receipts must be there then.
         [[oldest]] = await database.fetch("SELECT min(written) FROM greenroom_durable_mail WHERE started")
         cutoff = min(time.time(), oldest or time.time()) - retention
+        # This reads one entry of an index. For the search below, PostgreSQL may read every record.
+        [[first]] = await database.fetch("SELECT min(written) FROM greenroom_durable_records")
+        if first is None or first >= cutoff:
+            return
         for prefix in prefixes:
             expired = cutoff, prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)
             if await database.fetch(
