@@ -21,10 +21,14 @@ class Memory:
 
 class Assistant(Actor[Memory]):
     def __init__(self, model: ChatCompletionClient) -> None:
-        tools = [self.note, self.recall, self.wake_me, FunctionTool(self.buy, "Buy.", needs_approval=True)]
+        buy = FunctionTool(self.buy, "Buy something.", needs_approval=True)
         recent = BufferedChatCompletionContext(20)  # all is kept, and the model sees this much
         self.agent = AssistantAgent(
-            "assistant", model, tools=tools, model_context=recent, max_tool_iterations=5
+            "assistant",
+            model,
+            tools=[self.note, self.recall, self.wake_me, buy],
+            model_context=recent,
+            max_tool_iterations=5,
         )
 
     @handler

@@ -49,10 +49,15 @@ async def pay(customer: str, amount: int) -> int:
     return amount  # which the manager may have changed
 
 
-class Assessor(Actor):
+class Workload(BaseModel):
+    hours: int = 0
+
+
+class Assessor(Actor[Workload]):
     @handler
     async def estimate(self, amount: int, hours: int) -> int:
         await sleep(timedelta(hours=hours))
+        self.state.hours += hours
         return amount * (100 - hours) // 100
 
 
