@@ -1,8 +1,9 @@
-"""Two seeded simulations, each checked against a ledger that is kept outside the store.
+"""Three seeded simulations, each checked against a ledger that is kept outside the store.
 
-One takes a team's conversation through faults and a deploy (`world`, `cast`, `ledger`). The other runs a
-fleet of workers with durable actors and a host (`fleet`, `firm`, `fleet_audit`). Both get their store's
-faults from `support.faults`, and `plants` has the bugs that they must find.
+One takes a team's conversation through faults and a deploy (`world`, `cast`, `ledger`). Another runs a
+fleet of workers with durable actors and a host (`fleet`, `firm`, `fleet_audit`). The third gives that fleet
+handlers that wait (`office`, `cases`, `office_audit`). All get their store's faults from
+`support.faults`, and `plants` has the bugs that they must find.
 """
 
 import os
@@ -15,6 +16,8 @@ from support.faults import Died, Machine
 from .fleet import Fleet
 from .fleet_audit import FleetAudit
 from .ledger import Audit, Ledger
+from .office import Office
+from .office_audit import OfficeAudit
 from .world import World
 
 
@@ -66,3 +69,7 @@ def conversation_problems(seed):
 
 def fleet_problems(seed):
     return FleetAudit(Fleet(seed).run()).problems
+
+
+def office_problems(seed):
+    return OfficeAudit(Office(seed).run()).problems

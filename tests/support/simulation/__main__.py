@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import Fleet, FleetAudit, problems, simulate, simulate_with_sigkill
+from . import Fleet, FleetAudit, Office, OfficeAudit, problems, simulate, simulate_with_sigkill
 
 
 def run_conversation(seed, folder):
@@ -24,7 +24,8 @@ def run_conversation(seed, folder):
 
 
 def run_fleet(seed, folder):
-    audit = FleetAudit(fleet := Fleet(seed).run())
+    fleet = (Office if options.office else Fleet)(seed).run()
+    audit = OfficeAudit(fleet) if options.office else FleetAudit(fleet)
     totals.update(audit.seen)
     totals.update({f"{fleet.size} workers": 1, "dead letters retried": fleet.ledger.count("dead letter")})
     return fleet.ledger, audit.problems
@@ -34,6 +35,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("first", type=int)
 parser.add_argument("end", type=int, nargs="?")
 parser.add_argument("--fleet", action="store_true", help="run workers with actors and a host")
+parser.add_argument("--office", action="store_true", help="run workers with handlers that wait")
 parser.add_argument(
     "--sigkill-every", type=int, default=10, help="one in so many conversations uses real processes"
 )
@@ -41,11 +43,12 @@ options = parser.parse_args()
 logging.disable(logging.CRITICAL)
 
 totals, failures = Counter(), {}
-if not options.fleet:
+is_fleet = options.fleet or options.office
+if not is_fleet:
     simulate(0)  # so that no child has anything to import
 with TemporaryDirectory() as folder:
     for seed in range(options.first, options.end or options.first + 1):
-        ledger, found = (run_fleet if options.fleet else run_conversation)(seed, Path(folder))
+        ledger, found = (run_fleet if is_fleet else run_conversation)(seed, Path(folder))
         if found:
             failures[seed] = found[0]
             print(f"Seed {seed}: {found[0]}", file=sys.stderr, flush=True)

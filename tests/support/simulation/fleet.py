@@ -49,7 +49,7 @@ class Worker:
         self.stop = asyncio.Event()
         with suppress(StoreError):  # as a program that finds its store away as it starts, it exits
             async with LocalRuntime(store=store, shutdown_timeout=0, idle_timeout=fleet.idle) as self.runtime:
-                self.host = await firm.register(fleet, self.runtime)
+                self.host = await fleet.register(self.runtime)
                 await self.stop.wait()
                 # The host goes first, or a tool's request would fail, and that would be the tool's result.
                 host, self.host = self.host, None
@@ -61,12 +61,14 @@ class Worker:
 
 
 class Fleet:
+    faults, patience = FAULTS, PATIENCE
+
     def __init__(self, seed):
         self.seed, self.ledger, self.workers = seed, Ledger(), []
         self.machine = Machine(seed, self._fault_at_commit, self._on_commit)
         rng = self.rng("faults")
-        kinds = rng.choices(list(FAULTS), k=rng.randint(1, MOST_FAULTS))
-        self._faults = {(FAULTS[kind][0], rng.randrange(FAULTS[kind][1])): kind for kind in kinds}
+        kinds = rng.choices(list(self.faults), k=rng.randint(1, MOST_FAULTS))
+        self._faults = {(self.faults[kind][0], rng.randrange(self.faults[kind][1])): kind for kind in kinds}
         self._counts, self._tries, self._unstored = Counter(), Counter(), []
         self._chance = self.rng("chance")
         self.idle = self.rng("idle").choice([None, 0.01, 0.2])  # after which an actor may move
@@ -95,6 +97,10 @@ class Fleet:
         return self
 
     # What the workers' code calls
+
+    async def register(self, runtime):
+        """Gives what has to be closed before the runtime is."""
+        return await firm.register(self, runtime)
 
     async def effect(self, order) -> str:
         """Each try gives another result, so the audit can tell which one was kept."""
@@ -168,14 +174,16 @@ class Fleet:
         self._director, self._store = current_process(), store
         self.workers = [Worker(self) for _ in range(self.size)]
         try:
-            async with asyncio.timeout(PATIENCE), asyncio.TaskGroup() as group:
+            async with asyncio.timeout(self.patience), asyncio.TaskGroup() as group:
                 supervisor = group.create_task(self._supervise())
-                clients = [self._send_jobs("a"), self._send_jobs("b"), self._use_desk()]
-                await self._mend_until_all_is_done(list(map(group.create_task, clients)))
+                await self._mend_until_all_is_done(list(map(group.create_task, self._clients())))
                 supervisor.cancel()
         except TimeoutError:
-            self.note("problem", f"stuck: there is work left after {PATIENCE} s")
+            self.note("problem", f"stuck: there is work left after {self.patience} s")
         await self._note_what_is_stored()
+
+    def _clients(self):
+        return [self._send_jobs("a"), self._send_jobs("b"), self._use_desk()]
 
     async def _supervise(self):
         while True:
