@@ -185,6 +185,7 @@ class LocalRuntime(Messaging):
 
     async def _until_idle(self) -> None:
         while self._durable and await self._durable.wake_all():
+            await self._durable.until_idle()
             await self._dispatcher.until_idle()
         await self._dispatcher.until_idle()
 
@@ -390,8 +391,6 @@ class LocalRuntime(Messaging):
         with anyio.move_on_after(_PATIENCE):
             await let_others_run()
             await self._until_idle()
-            if self._durable:
-                await self._durable.until_idle()
             return True
         return False
 

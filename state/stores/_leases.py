@@ -193,9 +193,8 @@ class StoredLease:
         if waiting is not None and not self._is_writing and self.fault:
             next_future.end(error=self.fault)
         if is_stored and write.commit.mail:
-            holders = writing.result or {}
             self._worker.notice(
-                write.commit, holders if self._is_released else {**holders, self.address: write.worker}
+                write.commit, writing.result or {}, None if self._is_released else self.address
             )
         return None
 
@@ -326,16 +325,21 @@ class StoredWorker:
         (writing := self.database.commits.add(write, write.size)).then(conclude)
         return posted
 
-    def notice(self, commit: Commit, holders: Holders) -> None:
-        for change in commit.mail.values():
-            if change.mail and self.on_mail:
-                self.on_mail(change.mail, holders.get(change.address))
+    def notice(self, commit: Commit, holders: Holders, held: str | None = None) -> None:
+        for address, _, mail, _ in commit.mail.values():
+            if mail and self.on_mail:
+                self.on_mail(mail, self.id if address == held else holders.get(address))
 
-    async def erase(self, leases: Sequence[Lease], *, sent: bool = False) -> list[str]:
+    async def erase(
+        self, leases: Sequence[Lease], *, sent: bool = False, unless_mail: bool = False
+    ) -> list[str]:
+        epochs = {each.address: each.epoch for each in leases}
+        ended: Collection[str] = epochs  # if it fails, any may be gone
         try:
-            return await erase(self.database, {each.address: each.epoch for each in leases}, sent=sent)
+            ended = erased = await erase(self.database, epochs, sent=sent, unless_mail=unless_mail)
+            return erased
         finally:
-            for lease in leases:
+            for lease in (each for each in leases if each.address in ended):
                 assert isinstance(lease, StoredLease)
                 lease.lose()
 

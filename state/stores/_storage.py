@@ -102,7 +102,7 @@ class DatabaseStorage:
         query = f"""
             SELECT {MAIL_FIELDS} FROM greenroom_durable_mail
             WHERE actor = $1 AND name {"" if timers else "NOT"} LIKE '%:%' AND name NOT LIKE '{OWN}%'
-            ORDER BY due, number LIMIT $2
+            AND due IS NOT NULL ORDER BY due, number LIMIT $2
         """
         return [Mail._make(row) for row in await self._database.fetch(query, address, limit)]
 

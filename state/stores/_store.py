@@ -47,7 +47,7 @@ from ..steps._ask import moment
 from ..steps._scope import Scope
 from ._actors import StoredActors
 from ._database import READ_JOURNAL, Database
-from ._erasing import seizure
+from ._erasing import erase, seizure
 from ._leases import LEASE_SECONDS
 from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
@@ -231,13 +231,31 @@ class Store:
                         raise ConversationBusyError(f"The conversation {id!r} was opened elsewhere meanwhile")
         return ids
 
-    async def _erase(self, acquired: Mapping[str, Acquired]) -> list[str]:
+    async def _erase(self, acquired: Mapping[str, Acquired], *, unless_mail: bool = False) -> list[str]:
         for id in acquired:
             self._recent.pop(id, None)
             self._kept.pop(id, None)
         leases = [each.lease for each in acquired.values() if each.lease]
-        erased = set(await self._worker.erase(leases)) if leases else set()
+        erased = set(await self._worker.erase(leases, unless_mail=unless_mail)) if leases else set()
         return [id for id in acquired if conversation_address(id) in erased]
+
+    async def _delete_if_unused(self, id: str) -> None:
+        async with self._holding([id]) as acquired:
+            if acquired[id].lease is None:
+                raise ConversationBusyError(f"The conversation {id!r} is open elsewhere")
+            if not (await self.overview(id)).messages:
+                await self._erase(acquired, unless_mail=True)
+
+    async def _delete_from_host(self, id: str) -> bool:
+        """Whether a host had its lease, as one does while a task waits for room. If not, nothing is done."""
+        query = """
+            SELECT 1 FROM greenroom_durable_actors JOIN greenroom_workers ON id = holder
+            WHERE actor = $1 AND types <> ''
+        """
+        if is_held := bool(await self._database.fetch(query, address := conversation_address(id))):
+            self._kept.pop(id, None)
+            await erase(self._database, {address: None}, sent=False)
+        return is_held
 
     async def prune(self, older_than: timedelta) -> list[str]:
         """Delete the idle conversations that nobody has open or has written to for so long, and list them."""
@@ -257,7 +275,7 @@ class Store:
                 are_stale = {id for [id] in await database.fetch(*query, cutoff)}
                 # One with a task in its inbox only looks idle.
                 pruned += await self._erase(
-                    {id: each for id, each in acquired.items() if id in are_stale and not each.inbox.mail}
+                    {id: each for id, each in acquired.items() if id in are_stale}, unless_mail=True
                 )
         return pruned
 
@@ -286,9 +304,14 @@ class Store:
         With `keep`, it stays in a bounded cache, and is given again unless someone else has held it.
         """
         async with self._leased(id) as lease, self._journal_under(lease, keep=keep) as journal:
+            changes = len(journal.head.changes)
             try:
                 yield journal
             finally:
+                # Only a host gives the address a state. It has changes to publish, and maybe a new expiry.
+                if lease.state is not None and len(journal.head.changes) > changes:
+                    (wake := Commit()).change(wake_mail(id, journal.head.label, AT_ONCE))
+                    journal.lease.commit(wake)
                 if journal.lease is not lease:
                     await _released([journal.lease.release()])
 

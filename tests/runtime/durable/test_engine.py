@@ -1,15 +1,20 @@
 """Order, fairness and cost in the engine, and what it asks of its database."""
 
 import asyncio
+import gc
+import json
 import sqlite3
 import time
 from contextlib import closing
+from functools import partial
 
 import anyio
 import pytest
 
 from greenroom.runtime import AgentId, LocalRuntime, TopicId, TypeSubscription, UnknownRecipientError
+from greenroom.runtime._internal import Future
 from greenroom.state import open_store, step
+from greenroom.state.stores._leases import StoredLease
 from support.actors import NEWS, start, until
 from support.cluster import A, B, Diary, action, eventually, where, write
 from support.setups import SETUPS, entries
@@ -137,6 +142,48 @@ async def test_a_state_that_old_code_cannot_load_is_left_to_new_code(setup):
         await old.send_message(where(), A)
 
 
+@local
+async def test_repeats_whose_look_was_made_before_the_commit_and_came_after_it_do_not_run(setup, monkeypatch):
+    def late_look(lease, look):
+        def on_found():
+            has_looked.set()
+            held_back.append(partial(late.end, found.result))
+
+        late, found = Future(), real_look(lease, look)
+        found.then(on_found)
+        monkeypatch.undo()
+        return late
+
+    @action
+    async def write_once_looked(self, ctx):
+        has_begun.set()
+        await has_looked.wait()
+        self.entries.append("once")
+        return self.entries
+
+    def send():
+        return runtime.send_message(write_once_looked(), A, message_id="7")
+
+    async def first():
+        await send()
+        held_back.pop()()
+
+    runtime, real_look, held_back = await setup.join("a"), StoredLease.look, []
+    has_begun, has_looked = anyio.Event(), anyio.Event()
+    async with anyio.create_task_group() as group:
+        group.start_soon(first)
+        await has_begun.wait()
+        driver = runtime._durable.drivers["a.1"]
+        await driver.until_looked()
+        driver.is_looking = True  # so that both share one look
+        replies = [start(group, send()) for _ in range(2)]
+        await until(lambda: len(driver._arrivals) == 2)
+        monkeypatch.setattr(StoredLease, "look", late_look)
+        driver.is_looking = False
+        driver.wake()
+    assert replies == [[["once"]]] * 2
+
+
 # Cost
 
 
@@ -154,6 +201,23 @@ async def test_a_message_with_a_step_takes_one_read_and_three_commits(setup):
             await runtime.send_message(pay(), A)
     assert counted.commits == 3 * 20
     assert counted.others <= 20 + counted.allowance
+
+
+@local
+async def test_a_message_leaves_nothing_of_its_own_to_the_garbage_collector(setup):
+    def parts():
+        kinds = {"Delivery", "Handler", "Recorder", "Step"}
+        return sum(type(each).__name__ in kinds for each in gc.get_objects())
+
+    runtime = await setup.join("a")
+    gc.disable()
+    try:
+        before = parts()
+        for _ in range(20):
+            await runtime.send_message(pay(), A)
+        assert parts() - before < 20
+    finally:
+        gc.enable()
 
 
 @local
@@ -187,6 +251,32 @@ async def test_a_commit_does_not_land_on_a_gap(setup):
     with pytest.raises(Exception, match="a/1 was taken over"):
         await runtime.send_message(fall_back(), A)
     assert await entries(runtime, A) == [1]
+
+
+@on_postgres
+async def test_commits_find_their_rows_by_key_whatever_the_statistics_say(setup, monkeypatch):
+    def scans(plan):
+        if "Scan" in plan["Node Type"] and "Relation Name" in plan:
+            yield plan["Relation Name"], plan.get("Index Cond", "") + plan.get("Recheck Cond", "")
+        for inner in plan.get("Plans", ()):
+            yield from scans(inner)
+
+    async def fetch(query, *values, **options):
+        if "WITH writes" in query:
+            [[plans]] = await real(f"EXPLAIN (FORMAT JSON) {query}", *values)
+            found.extend(scans(json.loads(plans)[0]["Plan"]))
+        return await real(query, *values, **options)
+
+    runtime, server, found = await setup.join("a"), setup.store._database._server, []
+    await runtime.send_message(pay(), A)
+    await execute(setup.location, "ANALYZE")
+    real = server.fetch
+    monkeypatch.setattr(server, "fetch", fetch)
+    await runtime.send_message(pay(), A)
+    assert {table for table, _ in found} == {"greenroom_durable_actors", "greenroom_durable_mail"}
+    for table, condition in found:
+        assert "actor =" in condition
+        assert "name =" in condition or table == "greenroom_durable_actors"
 
 
 @on_postgres
