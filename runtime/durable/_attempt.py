@@ -35,7 +35,7 @@ from ..local._actor import Actor
 from ..local._mailbox import Envelope
 from ..serialization._codec import decode_value, encode_value
 from ._crashes import Crashes
-from ._history import MessageHistory, soft_cancel_part
+from ._history import MessageHistory
 from ._letters import Letter, derived_id, dump_letters, load_letters, new_id, text_of
 from ._mail import Stored, timer_change
 from ._pauses import Pause, Signal
@@ -320,7 +320,6 @@ class Handler:
         self._one_call: anyio.Lock | None = None
         self._is_cancelled = watch_cancellation()
         self.may_wait = letter is attempt.delivery.letter
-        self._has_passed_cancel_on = False
         self._steps = self._engine.storage.steps(self)
 
     async def run(self, message: Any) -> Any:
@@ -415,18 +414,18 @@ class Handler:
 
     @property
     def is_asked_to_cancel(self) -> bool:
-        return self.may_wait and soft_cancel_part(self.letter.attempt) in self.history.parts
+        return self.may_wait and self.history.is_asked_to_cancel(self.letter)
 
     def hear(self) -> None:
-        if self.is_asked_to_cancel and not self._has_passed_cancel_on:
-            self._has_passed_cancel_on, engine = True, self._engine
+        # Once it has had its cancel, its requests are those that undo its work.
+        if self.is_asked_to_cancel and not self._steps.has_cancelled:
+            engine = self._engine
             letters = filter(None, (way_out.request.letter for way_out in self.attempt.requests.values()))
             if cancels := [engine.storage.commands.cancel_of(each.to, each.name) for each in letters]:
                 engine.keep_until(engine.worker.post(cancels))
         self._steps.hear()
 
     def pass_cancel_on(self, address: str, request: str) -> None:
-        self._has_passed_cancel_on = True  # so the requests that undo its work are spared
         self.attempt.with_next_commit().change(self._engine.storage.commands.cancel_of(address, request))
 
     async def signals(self) -> list[Signal]:

@@ -14,6 +14,7 @@ _OPENED = "opened"  # something was committed before its handler ended
 GIVEN_UP = "given up"  # the outcome that an operator has given it
 _BEFORE = "before"  # while it holds its actor up, the state from which each of its runs starts
 _SENT = "sent"  # it has waited, and this counts what its waits have committed
+_ASKED = "asked to cancel"  # which of its tries was, most recently
 _FINAL = "failed/*"  # a failure after which no try may follow, since the state has moved on
 _FAILED, _CRASHES, _RETRIES, _STEP_END = "failed/", "deaths", "retries", ".end"
 
@@ -29,7 +30,7 @@ def cancel_part(letter: Letter) -> str:
 
 def soft_cancel_part(attempt: str) -> str:
     """Its handler is to get `Cancelled`, where a caller that gives up has its tasks cancelled."""
-    return f"asked to cancel/{attempt}"
+    return f"{_ASKED}/{attempt}"
 
 
 def status_part(letter: Letter) -> str:
@@ -105,6 +106,17 @@ class MessageHistory:
             return self.parts.get(GIVEN_UP)
         unopened = None if _OPENED in self.parts else self.parts.get(soft_cancel_part(letter.attempt))
         return self.parts.get(cancel_part(letter)) or unopened
+
+    def note_news(self, part: str, data: bytes) -> None:
+        self.note(part, data)
+        if part.startswith(prefix := soft_cancel_part("")):
+            self.note(_ASKED, part.removeprefix(prefix).encode())
+
+    def is_asked_to_cancel(self, letter: Letter) -> bool:
+        """A caller that has crashed knows only its latest try, which may be queued behind the running one."""
+        latest = self.parts.get(_ASKED)
+        is_open = latest is not None and _FAILED + latest.decode() not in self.parts
+        return is_open or soft_cancel_part(letter.attempt) in self.parts
 
     # Its pauses
 

@@ -73,7 +73,7 @@ def note_news(letter: Letter, history: MessageHistory) -> bool:
     # Once a handler has waited, it no longer depends on its caller.
     if part in history.parts or (letter.verb == "cancel" and (history.has_waited or history.settled(letter))):
         return False
-    history.note(part, letter.body)
+    history.note_news(part, letter.body)
     return True
 
 

@@ -115,6 +115,8 @@ class Requests:
                 waiter=(way_out.handler.letter.to, way_out.handler.letter.id)
             )
         delivery.caller, request.letter = caller, delivery.letter
+        if way_out and way_out.handler.is_asked_to_cancel:
+            way_out.handler.hear()  # the cancel came before this letter had a name to pass it on to
         if caller and (reply := await self._come_back(delivery, recipient, token)) is not _TOO_LATE:
             return reply
         engine.dispatcher.hold()

@@ -317,6 +317,10 @@ class Steps(Protocol):
     def hear(self) -> None:
         """There is news or a signal, or the clock has been moved."""
 
+    @property
+    def has_cancelled(self) -> bool:
+        """Whether the handler has been given `Cancelled`, in this run or an earlier one."""
+
     def fate_of(self, error: BaseException) -> Literal["cancelled", "diverged", "failed"]: ...
 
 

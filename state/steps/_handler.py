@@ -150,6 +150,10 @@ class HandlerSteps(Policy):
     def take_cancel(self) -> bool:
         return self._host.is_asked_to_cancel and self.news.take_cancel()
 
+    @property
+    def has_cancelled(self) -> bool:
+        return self.news.has_cancelled
+
     def hear(self) -> None:
         if not self.recorder.closed:
             self.news.hear()

@@ -7,6 +7,8 @@ from there. A signal belongs to no message, so it stays in the inbox until the c
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from greenroom.runtime import detach, pack, unpack
@@ -30,8 +32,12 @@ class News:
     def __init__(self, policy: Policy, host: StepHost) -> None:
         self._policy, self._host = policy, host
         self._signals: list[Signal] = []
-        self._has_cancelled = any("cancelled" in (each.outcome or ()) for each in policy.log.entries.values())
+        self.has_cancelled = any("cancelled" in (each.outcome or ()) for each in policy.log.entries.values())
         self._has_heard_cancel = False
+        self._before_cancel: set[str] = set()  # the steps that had begun, and have yet to pass it on
+        if self.has_cancelled:
+            events = takewhile(lambda event: "cancelled" not in policy.log.events[event], policy.log.events)
+            self._before_cancel = {event.key for event in events}
 
     def take_peoples_answers(self) -> None:
         """Only before the handler starts, since a person may edit the call that they approve."""
@@ -43,6 +49,7 @@ class News:
                     self._policy.write({"kind": "answer", "id": ask["id"], **answer}, None)
 
     async def fetch(self, asks: list[Record]) -> None:
+        self._pass_cancel_on(asks)  # a request that was running then may have come to wait since
         if any("signal" in ask for ask in asks):
             self._signals = await self._host.signals()
 
@@ -80,24 +87,29 @@ class News:
     # A cancel
 
     def take_cancel(self) -> bool:
-        if self._has_cancelled:
+        if self.has_cancelled:
             return False
-        self._has_cancelled = True
-        for ask in self._policy.log.asks.values():
-            if ask["ask"] == "reply" and "answer" not in ask:
-                self._host.pass_cancel_on(ask["from"], ask["request"])
+        self.has_cancelled = True
+        self._before_cancel = set(self._policy.log.entries)
+        self._pass_cancel_on(self._policy.log.asks.values())
         return True
+
+    def _pass_cancel_on(self, asks: Iterable[Record]) -> None:
+        for ask in asks:
+            if ask["ask"] == "reply" and "answer" not in ask and ask["key"] in self._before_cancel:
+                self._before_cancel.remove(ask["key"])
+                self._host.pass_cancel_on(ask["from"], ask["request"])
 
     def hear(self) -> None:
         self._policy.recorder.wake()
-        if self._host.is_asked_to_cancel and not (self._has_cancelled or self._has_heard_cancel):
+        if self._host.is_asked_to_cancel and not (self.has_cancelled or self._has_heard_cancel):
             self._has_heard_cancel = True
             detach(self._stop_slow_steps)
 
     async def _stop_slow_steps(self) -> None:
         """A running step may finish first. One that is cut off leaves its handler unsure what to undo."""
         recorder = self._policy.recorder
-        await recorder.wait_until(lambda: self._has_cancelled or not recorder.running)
+        await recorder.wait_until(lambda: self.has_cancelled or not recorder.running)
         steps = [step for step in recorder.running if not step.can_wait]
         if steps and not recorder.closed and self.take_cancel():
             for step in steps:

@@ -251,7 +251,9 @@ class Step(Call):
             recorder.check()
             # One that was waiting goes back to that first, so that a cancel finds all such together.
             is_waiting = entry and any("answer" not in ask for ask in entry.asks.values())
-            if not (is_waiting or self.can_wait) and recorder.policy.take_cancel():
+            # So does a request that was cut off, since the cancel has to reach its recipient.
+            is_sent = self.kind == "message" and entry and entry.in_doubt
+            if not (is_waiting or is_sent or self.can_wait) and recorder.policy.take_cancel():
                 await self.end_as_cancelled()
             if (outcome := recorder.policy.on_new(self)) is not None:
                 await self._apply(outcome)
