@@ -447,7 +447,7 @@ class ActorDriver(Driver):
             if letter.verb == "result":  # it came behind its message, which would have left a record
                 return Answered(GONE)
             if engine.kept and (kept := engine.kept.pop((self.address, letter.id), None)):
-                history.take_over(kept)
+                attempt.take_over(kept)
             with self._span(envelope.actor, delivery):
                 outcome = await self._try(lease, envelope, attempt)
             if isinstance(outcome, Failed):

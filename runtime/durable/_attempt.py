@@ -36,7 +36,7 @@ from ..local._mailbox import Envelope
 from ..serialization._codec import decode_value, encode_value
 from ._crashes import Crashes
 from ._history import MessageHistory
-from ._letters import Letter, derived_id, dump_letters, load_letters, new_id, text_of
+from ._letters import SIGNAL, Letter, derived_id, dump_letters, load_letters, new_id, text_of
 from ._mail import Stored, timer_change
 from ._pauses import Pause, Signal
 from ._records import CANCELLED, Receipt, encode_error
@@ -252,10 +252,20 @@ class Attempt:
 
     def take_signal(self, signal: Signal) -> None:
         assert self._signals is not None and signal.mail is not None
-        mail, commit = signal.mail, self.with_next_commit()
-        del self._signals[mail.name]
-        commit.change(MailChange(mail.address, mail.name, None))
-        commit.record(mail.letter, {"taken": b""})  # should the step that sent it send it again
+        del self._signals[signal.mail.name]
+        self.history.note_signal(signal.mail.name)
+        self._remove_signal(signal.mail.name)
+
+    def take_over(self, earlier: MessageHistory) -> None:
+        """The signals that those records have taken must leave the inbox as the records are stored."""
+        self.history.take_over(earlier)
+        for name in self.history.unsaved_signals:
+            self._remove_signal(name)
+
+    def _remove_signal(self, name: str) -> None:
+        commit = self.with_next_commit()
+        commit.change(MailChange(self.delivery.letter.to, name, None))
+        commit.record(name.removeprefix(SIGNAL), {"taken": b""})  # should the step that sent it send it again
 
     def hear(self, signal: Signal | None = None) -> None:
         """There is news in its history, or else a signal, which is being parked."""

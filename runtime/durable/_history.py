@@ -15,6 +15,7 @@ GIVEN_UP = "given up"  # the outcome that an operator has given it
 _BEFORE = "before"  # while it holds its actor up, the state from which each of its runs starts
 _SENT = "sent"  # it has waited, and this counts what its waits have committed
 _ASKED = "asked to cancel"  # which of its tries was, most recently
+_TOOK = "took/"
 _FINAL = "failed/*"  # a failure after which no try may follow, since the state has moved on
 _FAILED, _CRASHES, _RETRIES, _STEP_END = "failed/", "deaths", "retries", ".end"
 
@@ -148,6 +149,14 @@ class MessageHistory:
         self.note(_SENT, pack_plain(sent))
         if self.retries:
             self.note(_RETRIES, pack_plain(0))
+
+    def note_signal(self, name: str) -> None:
+        """It has taken the signal that has this name in the inbox."""
+        self.note(_TOOK + name, b"")
+
+    @property
+    def unsaved_signals(self) -> list[str]:
+        return [part.removeprefix(_TOOK) for part in self.unsaved if part.startswith(_TOOK)]
 
     def reply(self, request: str) -> tuple[float, bytes] | None:
         """When the request of this name ended, and how, if that has come as news."""
