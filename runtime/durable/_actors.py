@@ -485,6 +485,8 @@ class ActorDriver(Driver):
             if agent is None or actor.directive or actor.loaded != self.state_to_load(lease):
                 try:
                     agent = await self._load(lease, actor)
+                    if lease.state not in (None, actor.loaded) and hasattr(agent, "_unpack_state"):
+                        agent._unpack_state(lease.state)  # newer code may have made the last wait
                 except Exception as error:
                     is_states = lease.state is not None and not isinstance(error, UndeliverableException)
                     is_newer = isinstance(error, OtherCodeError)
@@ -556,6 +558,8 @@ class ActorDriver(Driver):
         history = delivery.history
         history.open(delivery.letter)
         history.hold_actor(lease.state)
+        if history.unreadable_since(delivery.letter) is not None and not pause.error:
+            history.set_unreadable(delivery.letter, None)  # others have their time anew for its next run
         history.set_crashes(int(Crashes.FORGIVEN))
         return Paused(pause, error=error)
 

@@ -212,7 +212,7 @@ class MessageHistory:
     def unreadable_since(self, letter: Letter) -> float | None:
         """When a process first found that it could not decode the letter."""
         data = self.parts.get(f"unreadable{letter.attempt}")
-        return None if data is None else float(unpack_plain(data))
+        return float(unpack_plain(data)) if data else None
 
-    def set_unreadable(self, letter: Letter, now: float) -> None:
-        self.note(f"unreadable{letter.attempt}", pack_plain(now))
+    def set_unreadable(self, letter: Letter, now: float | None) -> None:
+        self.note(f"unreadable{letter.attempt}", b"" if now is None else pack_plain(now))
