@@ -398,6 +398,15 @@ class Dispatcher:
         finally:
             self.let_go()
 
+    @contextmanager
+    def not_busy(self) -> Iterator[None]:
+        """Within `busy`, for a part that keeps its own count."""
+        self.let_go()
+        try:
+            yield
+        finally:
+            self.hold()
+
     def hold(self) -> None:
         self.pending += 1
 

@@ -97,7 +97,9 @@ class Messaging:
         key: str | None = None,
     ) -> Any:
         request: Callable[..., Awaitable[Any]] = self._sender.request
+        meanwhile: AbstractContextManager[None] = nullcontext()
         if self._durable and (is_handlers or self._may_be_stored(recipient)):
+            meanwhile = self._dispatcher.not_busy()  # the engine knows whether its handler runs or waits
             ctx = self._durable.request_context(ctx, recipient, key, is_handlers)
             request = partial(self._durable.request, key=key)
         sender, ctx._id = ctx.sender, ctx._id or key
@@ -108,7 +110,8 @@ class Messaging:
                     "on_send", message, token, message_context=ctx, recipient=recipient
                 )
                 try:
-                    reply = await request(message, recipient, ctx, token)
+                    with meanwhile:
+                        reply = await request(message, recipient, ctx, token)
                 except CalleeWaits as callee:
                     callee.timeout = timeout
                     raise
