@@ -30,6 +30,12 @@ class WaitingKey(EffectKey):
     __slots__ = ()
 
 
+class DefaultTimeout(float):
+    """One that the caller did not choose. It does not bound a handler's wait for a callee that waits."""
+
+    __slots__ = ()
+
+
 class CalleeWaits(BaseException):
     """The reply to a request under a `WaitingKey` will come to its sender's inbox."""
 

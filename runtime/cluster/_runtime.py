@@ -15,7 +15,7 @@ from .._protocols import ActorStore, Agent, AgentT
 from .._retries import RetryPolicy
 from .._subscriptions import Subscription, stored_form
 from .._supervision import DeadLetter
-from .._turns import outside_turn
+from .._turns import DefaultTimeout, outside_turn
 from ..durable._engine import Engine
 from ..durable._letters import id_at
 from ..durable._records import DEAD_LETTER_LIMIT, dead_letter, load_dead
@@ -147,7 +147,7 @@ class NatsRuntime(LocalRuntime):
             sender=sender,
             cancellation_token=cancellation_token,
             message_id=message_id,
-            timeout=self._request_timeout if timeout is None else timeout,
+            timeout=DefaultTimeout(self._request_timeout) if timeout is None else timeout,
         )
 
     async def publish_message(

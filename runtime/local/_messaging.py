@@ -20,6 +20,7 @@ from .._supervision import DeadLetter, DeadLetterLog
 from .._tracing import message_span
 from .._turns import (
     CalleeWaits,
+    DefaultTimeout,
     Outgoing,
     current_scope,
     joins_turn,
@@ -113,7 +114,7 @@ class Messaging:
                     with meanwhile:
                         reply = await request(message, recipient, ctx, token)
                 except CalleeWaits as callee:
-                    callee.timeout = timeout
+                    callee.timeout = None if isinstance(timeout, DefaultTimeout) else timeout
                     raise
                 except anyio.get_cancelled_exc_class() as cancellation:
                     chain = chain_in(cancellation)
