@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 from greenroom.runtime._internal import Future
 from greenroom.runtime.durable._internal import (
+    MARKER,
     OWN,
     PARKED,
     SIGNAL,
@@ -37,12 +38,18 @@ _PRUNE_LETTERS = 2_000
 _MOST_TOPICS = 10_000  # whose subscribers are remembered
 _DEAD = "FROM greenroom_durable_records WHERE part = 'dead'"
 _EXPIRED = "written < $1 AND actor >= $2 AND actor < $3"
+# A paused handler may yet ask for the result of a call that it has sent, so those records stay too.
 _PRUNE = f"""
     DELETE FROM greenroom_durable_records WHERE (actor, letter) IN (
         SELECT actor, letter FROM greenroom_durable_records AS old WHERE {_EXPIRED}
         AND NOT EXISTS (
             SELECT 1 FROM greenroom_durable_records AS new
-            WHERE new.actor = old.actor AND new.letter = old.letter AND new.written >= $1)
+            WHERE new.actor = old.actor AND new.letter = old.letter AND (new.written >= $1 OR EXISTS (
+                SELECT 1 FROM greenroom_durable_mail AS marker JOIN greenroom_durable_mail AS paused
+                    ON paused.actor = marker.actor
+                    AND paused.name >= marker.letter AND paused.name < marker.letter || '~'
+                WHERE marker.actor = new.sender AND marker.name = '{MARKER}'
+                    AND paused.written <= new.written)))
         AND NOT EXISTS (
             SELECT 1 FROM greenroom_durable_mail AS mail
             WHERE mail.actor = old.actor AND mail.name >= old.letter AND mail.name < old.letter || '~')
