@@ -482,7 +482,7 @@ class ActorDriver(Driver):
             if delivery.is_suspect:
                 await attempt.count_crash()
             agent = actor.agent
-            if agent is None or actor.directive or actor.loaded != self.state_to_load(lease):
+            if agent is None or actor.directive or history.holds_actor or actor.loaded != lease.state:
                 try:
                     agent = await self._load(lease, actor)
                     if lease.state not in (None, actor.loaded) and hasattr(agent, "_unpack_state"):
