@@ -162,7 +162,7 @@ async def register(office, runtime, version):
                 case "endless wait":
                     await wait_for(NEVER)
                 case "endless waits":
-                    await _all(wait_for(NEVER), sleep(10**6))
+                    await _first(wait_for(NEVER), sleep(10**6))
                 case "endless child":
                     await self._call(f"{place}endless")
                     await wait_for(NEVER)  # the child may have ended well, on hearing of the cancel first

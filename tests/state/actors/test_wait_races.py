@@ -1,0 +1,278 @@
+"""Handlers that wait, as they meet cancels, outages, deploys, retention and a runtime that closes.
+
+Those on a `Machine` have a virtual clock, so their sleeps take no time and each run is the same.
+"""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+import anyio
+import pytest
+
+from greenroom import (
+    Actor,
+    Cancelled,
+    DeadlockError,
+    LocalRuntime,
+    MessageContext,
+    handler,
+    message_handler,
+    query,
+    sleep,
+    step,
+    wait_for,
+)
+from greenroom.runtime import AgentId, RuntimeStoppedError
+from support.faults import OUTAGE, Died, Machine, current_process
+
+# A crash cancels tasks that have yet to begin.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
+
+@dataclass
+class Log:
+    lines: list[str] = field(default_factory=list)
+
+
+class Base(Actor[Log]):
+    @query
+    async def lines(self) -> list[str]:
+        return self.state.lines
+
+
+@asynccontextmanager
+async def running(store, *classes, **options):
+    with anyio.fail_after(600):
+        async with LocalRuntime(store=store, **options) as runtime:
+            for cls in classes:
+                await cls.register(runtime, cls.__name__.lower())
+            yield runtime
+
+
+def run(program, choose_fault=None, **store_options):
+    """Again after each crash."""
+    with Machine(0, choose_fault) as machine:
+        while True:
+            with suppress(Died):
+                return machine.run(program, **store_options)
+
+
+@step
+async def take(seconds: float) -> None:
+    await asyncio.sleep(seconds)
+
+
+class Child(Base):
+    @handler
+    async def stay(self, busy_for: float) -> None:
+        try:
+            await take(busy_for)
+            await wait_for("never")
+        except Cancelled:
+            self.state.lines.append("cancelled")
+
+    @handler
+    async def undo(self) -> str:
+        await take(1)
+        await take(2)
+        return "undone"
+
+
+def test_a_cancel_spares_the_calls_that_undo_the_work():
+    class Parent(Base):
+        @handler
+        async def work(self) -> str:
+            with suppress(Cancelled):
+                await wait_for("never")
+            return await Child.ref(self, "1").undo()
+
+    async def program(store):
+        async with running(store, Parent, Child) as runtime:
+            parent = Parent.ref(runtime, "1")
+            call = await parent.work.send()
+            await runtime.advance_clock(0)
+            await call.cancel()
+            await asyncio.sleep(0.5)
+            await runtime.signal(parent.id, "other")
+            return await call.result()
+
+    assert run(program) == "undone"
+
+
+@pytest.mark.parametrize("has_sibling", [False, True])
+@pytest.mark.parametrize("cancel_after", [None, 3])
+def test_a_cancel_reaches_a_child_that_was_running_as_its_parents_process_died(cancel_after, has_sibling):
+    calls = []
+
+    class Parent(Base):
+        @handler
+        async def work(self) -> None:
+            siblings = [take(1)] if has_sibling else []
+            await asyncio.gather(*siblings, Child.ref(self, "1").stay(1), return_exceptions=True)
+
+    async def program(store):
+        if calls and cancel_after is None:
+            async with running(store) as runtime:  # which hosts neither
+                await Parent.ref(runtime, "1").work.attach(calls[0]).cancel()
+        async with running(store, Parent, Child) as runtime:
+            parent = Parent.ref(runtime, "1")
+            if not calls:
+                calls.append((await parent.work.send()).id)
+                await asyncio.sleep(0.5)
+                current_process().crash()
+            call = parent.work.attach(calls[0])
+            if cancel_after:
+                await asyncio.sleep(cancel_after)
+                await call.cancel()
+            await call.result()
+            await runtime.advance_clock(0)
+            return await Child.ref(runtime, "1").lines()
+
+    assert run(program) == ["cancelled"]
+
+
+def test_a_signal_is_taken_once_though_an_outage_cuts_off_the_commit_that_takes_it():
+    outages = []
+
+    class Taker(Base):
+        @handler
+        async def work(self) -> list[str]:
+            return [await wait_for("x"), await wait_for("x")]
+
+    def choose_fault(process, data):
+        if b"answer" in data and b"first" in data and not outages:
+            outages.append(process.cut_off(3))
+            return OUTAGE
+        return None
+
+    async def program(store):
+        async with running(store, Taker) as runtime:
+            taker = Taker.ref(runtime, "1")
+            call = await taker.work.send()
+            await runtime.advance_clock(0)
+            await runtime.signal(taker.id, "x", "first")
+            await asyncio.sleep(10)
+            await runtime.signal(taker.id, "x", "second")
+            return await call.result()
+
+    assert run(program, choose_fault, outage_timeout=1) == ["first", "second"]
+    assert outages
+
+
+def test_an_older_worker_leaves_a_handler_that_has_waited_under_a_newer_version():
+    def claim(number):
+        class Claim(Base):
+            version = number
+
+            @handler
+            async def work(self) -> int:
+                await wait_for("x")
+                await wait_for("x")
+                return self.version
+
+        return Claim
+
+    async def program(store):
+        async with running(store, new := claim(2)) as runtime:
+            call = await new.ref(runtime, "1").work.send()
+            await runtime.advance_clock(0)
+        for _ in range(2):
+            async with running(store, claim(1)) as runtime:
+                await runtime.signal(AgentId("claim", "1"), "x")
+                await asyncio.sleep(5)
+            async with running(store, new):
+                await asyncio.sleep(200)  # longer than mail is left to others
+        async with running(store, new) as runtime:
+            return await new.ref(runtime, "1").work.attach(call.id).result()
+
+    assert run(program) == 2
+
+
+@pytest.mark.parametrize("timeout", [None, 500])
+def test_a_caller_that_awaits_a_waiting_handler_does_not_hold_up_its_runtime(timeout):
+    class Waiter(Base):
+        @message_handler
+        async def on_text(self, message: str, ctx: MessageContext) -> None:
+            await wait_for("never")
+
+    async def program(store):
+        async with running(store, Waiter) as runtime:
+            caller = asyncio.create_task(runtime.send_message("go", AgentId("waiter", "1"), timeout=timeout))
+            await asyncio.sleep(1)
+            began = anyio.current_time()
+        with pytest.raises(RuntimeStoppedError):
+            await caller
+        return anyio.current_time() - began
+
+    assert run(program) < 1
+
+
+@pytest.mark.parametrize("all_at_once", [False, True])
+def test_a_cycle_of_three_waiting_calls_is_a_deadlock(all_at_once):
+    class Link(Base):
+        @handler
+        async def pull(self, hops: int) -> str:
+            await sleep(10)
+            after = Link.ref(self, str((int(self.id.key) + 1) % 3))
+            try:
+                return await after.pull(hops - 1) if hops else "end"
+            except DeadlockError:
+                return "deadlock"
+
+    async def program(store):
+        async with running(store, Link) as runtime:
+            keys, hops = ("012", 1) if all_at_once else ("0", 3)
+            calls = [await Link.ref(runtime, key).pull.send(hops) for key in keys]
+            return [await call.result() for call in calls]
+
+    assert "deadlock" in run(program)
+
+
+def test_a_wait_that_outlasts_the_retention_time_keeps_its_steps_and_its_calls():
+    effects = []
+
+    @step
+    async def do(what: str) -> str:
+        effects.append(what)
+        return what
+
+    class Quick(Base):
+        @handler
+        async def work(self, what: str) -> str:
+            return await do(what)
+
+    class Slow(Base):
+        @handler
+        async def work(self) -> list[str]:
+            done = [await do("own"), await Quick.ref(self, "1").work("asked")]
+            call = await Quick.ref(self, "2").work.send("sent")
+            await sleep(100)
+            return [*done, await call.result()]
+
+    async def program(store):
+        async with running(store, Slow, Quick, retention=10) as runtime:
+            return await Slow.ref(runtime, "1").work()
+
+    assert run(program) == effects == ["own", "asked", "sent"]
+
+
+def test_a_run_is_sealed_beside_a_step_that_an_earlier_run_cancelled():
+    class Racer(Base):
+        @handler
+        async def work(self) -> str:
+            slow = asyncio.create_task(take(1000))
+            await sleep(1)
+            slow.cancel()
+            await asyncio.wait([slow])
+            await sleep(100)
+            await sleep(100)
+            return "done"
+
+    async def program(store):
+        async with running(store, Racer) as runtime:
+            call = await Racer.ref(runtime, "1").work.send()
+            await asyncio.sleep(150)
+            return runtime.stats().running, await call.result()
+
+    assert run(program) == (0, "done")
