@@ -492,6 +492,8 @@ class ActorDriver(Driver):
                     is_newer = isinstance(error, OtherCodeError)
                     may_wait = is_newer or (is_states and await engine.worker.has_peer(self.type))
                     if may_wait and (left := self._left_to_others(delivery, error)):
+                        if delivery.is_suspect:  # its next holder counts this again, and nothing has died
+                            history.set_crashes(history.crashes - 1)
                         return left
                     raise
             if history.parts and (reply := history.cancelled_with(letter)):
