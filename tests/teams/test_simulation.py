@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from support.simulation import Fleet, cast, fleet, world
+from support.simulation import Fleet, cases, cast, fleet, office, world
 from support.simulation.plants import PLANTS
 
 IS_FULL = os.environ.get("GREENROOM_CHAOS") == "full"
-CONVERSATIONS, FLEETS = (10_000, 2_000) if IS_FULL else (100, 30)
+CONVERSATIONS, FLEETS, OFFICES = (10_000, 2_000, 2_000) if IS_FULL else (100, 30, 40)
 
 # A crash cancels tasks that have yet to begin.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
@@ -49,6 +49,12 @@ def test_no_fleet_breaks_a_promise():
     sends = ["publish", "publish in step", "schedule", "unschedule", "repeat"]
     desk = ["pay", "book", "track", "yes", "no", "edited call", "edited fork"]
     check_seeds(FLEETS, "--fleet", must_meet=[*fleet.FAULTS, *clients, *steps, *sends, *desk])
+
+
+@pytest.mark.timeout(max(300, 2 * OFFICES))
+def test_no_handler_that_waits_breaks_a_promise():
+    fates = ["taken", "kept", "timeout", "cancelled", "upgraded", "dead letters retried", "3 workers"]
+    check_seeds(OFFICES, "--office", must_meet=[*office.FAULTS, *cases.OF_A_PARENT, *cases.ENDLESS, *fates])
 
 
 def test_a_seed_takes_the_same_course_each_time():

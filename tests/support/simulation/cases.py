@@ -23,12 +23,13 @@ from greenroom.runtime import AgentId
 from .firm import Flaky
 
 SIGNALS = "x", "y"
+LATE = "late"  # a signal that is sent only to a handler that is seen to wait for it
 NEVER = "never"  # a signal that nobody sends
 OF_A_CHILD = [
     *["step", "retry", "long retry", "reconcile", "publish", "publish"],
     *["sleep", "signal", "signal or timeout", "race", "race a step", "all"],
 ]
-OF_A_PARENT = [*OF_A_CHILD, "child", "children", "sent child", "timer"]
+OF_A_PARENT = [*OF_A_CHILD, "child", "children", "sent child", "timer", "park"]
 ENDLESS = "endless wait", "endless waits", "endless child", "endless children"
 
 
@@ -135,6 +136,9 @@ async def register(office, runtime, version):
                     office.got(await retried_late(place))
                 case "reconcile":
                     office.got(await unanswered(place))
+                case "park":
+                    await self._take(f"{LATE} {place}", place)
+                    office.got(await step("flaky", flaky, place))
                 case "publish":
                     await self.publish_message(place, TopicId("news", "all"))
                 case "timer":

@@ -91,7 +91,7 @@ class Office(fleet.Fleet):
     async def _signal(self, key, name):
         async def directly(worker):
             """Nothing tells a retry from a new signal, so each try has its own value."""
-            self.note("may signal", key, value := f"{name}{next(self._numbers)}")
+            self.note("may signal", key, value := f"{name}/{next(self._numbers)}")
             with suppress(NotWaitingError):
                 await worker.runtime.signal(AgentId("case", key), name, value)
                 return value
@@ -101,7 +101,7 @@ class Office(fleet.Fleet):
                 await _staff(worker).courier.carry.options(message_id=value)(key, name, value)
                 return value
 
-        self.note("may signal", key, value := f"{name}{next(self._numbers)}")
+        self.note("may signal", key, value := f"{name}/{next(self._numbers)}")
         if sent := await self._call(self._chance.choice([directly, by_courier])):
             self.note("signal", key, sent)
 
@@ -131,7 +131,7 @@ class Office(fleet.Fleet):
                 actor = await actors.read(each.id, limit=1)
                 self.note("version", each.id.key, (actor.state or {}).get("$version", 1))
                 for ask in actor.waiting:
-                    if ask.signal in cases.SIGNALS and ask.id not in overdue:
+                    if ask.signal not in (None, cases.NEVER) and ask.id not in overdue:
                         overdue.add(ask.id)
                         await self._signal(each.id.key, ask.signal)
                     elif ask.signal == cases.NEVER and self._began_after_the_cancel(each.id.key):
@@ -139,7 +139,8 @@ class Office(fleet.Fleet):
             is_idle = not any(each.mail or each.schedules for each in await actors.summaries())
             for letter in await actors.dead_letters():
                 if not isinstance(letter.error, NotWaitingError):  # a courier's, whose caller had gone
-                    self._require_long_outage(isinstance(letter.error, StoreError), letter)
+                    if not (isinstance(letter.error, cases.Flaky) and letter.is_parked):
+                        self._require_long_outage(isinstance(letter.error, StoreError), letter)
                     self.note("dead letter")
                     is_idle = not await actors.retry(letter)
             if were_done and is_idle:

@@ -1,21 +1,23 @@
 """Bugs that the simulations have to find. They patch internals, so move each when its mechanism moves."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import NamedTuple
 from uuid import uuid4
 
 from greenroom.agents.tools._approval import Gate
-from greenroom.runtime.durable import _actors, _attempt, _history, _mail, _outcomes
+from greenroom.runtime.durable import _actors, _attempt, _history, _mail, _outcomes, _pauses
 from greenroom.runtime.local import _lifecycle
 from greenroom.state import Journal, Step
 from greenroom.state.journal import _answers, _edit, _open_turn
 from greenroom.state.steps._index import StepIndex
+from greenroom.state.steps._news import News
 from greenroom.state.steps._recorder import Recorder
 from greenroom.state.stores import _commits, _leases
 from greenroom.teams.conversation import _conversation
 from greenroom.teams.host import _host, _runner
 
-from . import conversation_problems, fleet_problems
+from . import conversation_problems, fleet_problems, office_problems
 from .world import planned_change
 
 
@@ -48,6 +50,10 @@ def in_conversation(symptom, first, deploy=None):
 
 def in_fleet(symptom, first):
     return _planter(fleet_problems, symptom, [first, *range(200)])
+
+
+def in_office(symptom, first):
+    return _planter(office_problems, symptom, [first, *range(200)])
 
 
 def _forget_results(patch, kind):
@@ -233,3 +239,37 @@ def run_an_edited_call_as_it_was_asked(patch):
 @in_fleet("edit: ", first=2)
 def leave_a_forks_state_unedited(patch):
     patch.setattr(_edit, "edit_state", lambda state, messages, edits: state)
+
+
+# Offices
+
+
+@in_office("signal: .* went to ", first=0)
+def leave_a_taken_signal_in_the_inbox(patch):
+    patch.setattr(_attempt.Attempt, "_remove_signal", lambda self, name: None)
+
+
+@in_office("twice: .* arrived ", first=1)
+def publish_again_after_each_wait(patch):
+    patch.setattr(_history.MessageHistory, "sent", {})
+
+
+@in_office("cancel: .* had one at ", first=0)
+def raise_a_cancel_at_every_step(patch):
+    take_cancel = News.take_cancel
+    patch.setattr(News, "take_cancel", lambda self: take_cancel(self) or True)
+
+
+@in_office("stuck: ", first=0)
+def keep_a_cancel_from_the_children(patch):
+    patch.setattr(_attempt.Handler, "pass_cancel_on", lambda self, address, request: None)
+
+
+@in_office("order: ", first=3)
+def unpark_mail_in_reverse(patch):
+    def unparked(stored):
+        change = _pauses.unparked(stored)
+        return change if stored.when else change._replace(mail=change.mail._replace(due=next(times)))
+
+    times = count(10**6, -1)
+    patch.setattr(_outcomes, "unparked", unparked)
