@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from .._errors import DeadlockError
 from ._attempt import Delivery
-from ._history import MessageHistory, cancel_part, status_part
+from ._history import MessageHistory, cancel_part, soft_cancel_part, status_part
 from ._letters import Letter, id_at
 from ._mail import Stored, started
 from ._outcomes import Answered, Failed, commit_for
-from ._pauses import ALARM, MARKER, WAITS, Marker, Signal, parked
+from ._pauses import ALARM, MARKER, WAITS, Marker, Signal, parked, unparked
 from ._records import encode_error
-from ._storage import Commit, Inbox, Lease, MailChange
+from ._storage import PARKED, Commit, Inbox, Lease, MailChange
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -40,9 +40,13 @@ async def tend(engine: Engine, lease: Lease, inbox: Inbox) -> None:
             outcome = Answered(b"")
         elif letter.verb in ("news", "cancel"):
             goes_on |= note_news(letter, history) and letter.verb == "news" and letter.id == head.id
+            if letter.id != head.id and (cancelled := await _cancelled_by(engine, letter)):
+                commit.change(unparked(cancelled))  # for the next look to end it
             outcome = Answered(b"")
         elif receipt := history.settled(letter):
             outcome = Answered(receipt.outcome, receipt)
+        elif letter.verb == "handle" and letter.id != head.id and (reply := history.cancelled_with(letter)):
+            outcome = Failed(reply, is_cancelled=True)
         elif letter.chain and pause.callees:
             awaited = awaited or await _awaited_by(engine, marker)
             outcome = _deadlock(letter, awaited)
@@ -75,6 +79,15 @@ def note_news(letter: Letter, history: MessageHistory) -> bool:
         return False
     history.note_news(part, letter.body)
     return True
+
+
+async def _cancelled_by(engine: Engine, news: Letter) -> Stored | None:
+    """The parked letter, if any, that this news asks to cancel."""
+    part, prefix = news.message_id or "", soft_cancel_part("")
+    if news.verb != "news" or not part.startswith(prefix):
+        return None
+    mail = await engine.storage.named(news.to, news.id + part.removeprefix(prefix))
+    return Stored.load(mail) if mail and mail.due == PARKED else None
 
 
 async def _awaited_by(engine: Engine, marker: Marker) -> dict[str, str]:
