@@ -49,7 +49,7 @@ async def tend(engine: Engine, lease: Lease, inbox: Inbox) -> None:
             outcome = Failed(reply, is_cancelled=True)
         elif letter.chain and pause.callees:
             awaited = awaited or await _awaited_by(engine, marker)
-            outcome = _deadlock(letter, awaited)
+            outcome = _deadlock(letter, *awaited)
         if outcome is None:
             # A caller's retry of the very message that has failed sets it going, and gets its outcome.
             goes_on |= bool(pause.error) and letter.id == head.id and letter.verb == "handle"
@@ -90,21 +90,28 @@ async def _cancelled_by(engine: Engine, news: Letter) -> Stored | None:
     return Stored.load(mail) if mail and mail.due == PARKED else None
 
 
-async def _awaited_by(engine: Engine, marker: Marker) -> dict[str, str]:
-    """The addresses that a paused actor waits for, however indirectly, each with one that waits for it."""
-    waiters = dict.fromkeys(marker.pause.callees, marker.letter.to)
+async def _awaited_by(engine: Engine, marker: Marker) -> tuple[dict[str, str], set[str]]:
+    """The addresses that a paused actor waits for, however indirectly, and those of them that are paused.
+
+    Each of the former has one that waits for it.
+    """
+    waiters, paused = dict.fromkeys(marker.pause.callees, marker.letter.to), set()
     for address in (unread := list(waiters)):
-        mail = await engine.storage.named(address, MARKER)
+        if mail := await engine.storage.named(address, MARKER):
+            paused.add(address)
         for callee in Marker.load(mail).pause.callees if mail else ():
             if callee not in waiters:
                 waiters[callee] = address
                 unread.append(callee)
-    return waiters
+    return waiters, paused
 
 
-def _deadlock(letter: Letter, waiters: dict[str, str]) -> Failed | None:
+def _deadlock(letter: Letter, waiters: dict[str, str], paused: set[str]) -> Failed | None:
     """The call that would close a cycle is the one to fail."""
-    if (last := next((address for address, _ in reversed(letter.chain) if address in waiters), None)) is None:
+    # The marker of a paused caller says what it waits for, and that may no longer be what the chain says.
+    sender, *callers = (address for address, _ in reversed(letter.chain))
+    held_up = sender, *(each for each in callers if each not in paused)
+    if (last := next((address for address in held_up if address in waiters), None)) is None:
         return None
     cycle = [last]
     while (waiter := waiters[cycle[-1]]) != letter.to:
