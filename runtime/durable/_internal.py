@@ -14,7 +14,7 @@ from ._engine import Engine
 from ._history import DEAD, GIVEN_UP, MessageHistory, Parts, failure_part, soft_cancel_part, status_part
 from ._letters import CONVERSATION, OWN, SIGNAL, Letter, address_of, derived_id, id_at, new_id, subject_token
 from ._mail import Stored, waiting
-from ._pauses import ASKING, DIVERGED, FAILED, MARKER, PAUSED, Marker, Pause, Signal, news
+from ._pauses import ASKING, DIVERGED, FAILED, MARKER, PAUSED, Marker, Pause, Signal, news, reply_news
 from ._records import CANCELLED, GONE, Receipt, decode_error, encode_error, load_dead, result_of
 from ._storage import (
     AT_ONCE,
@@ -104,6 +104,7 @@ __all__ = [
     "new_id",
     "news",
     "payload_of",
+    "reply_news",
     "result_of",
     "soft_cancel_part",
     "status_part",

@@ -9,12 +9,11 @@
 import time
 from typing import NamedTuple
 
-from ..serialization._packing import pack_plain
 from ._attempt import Delivery, Outbox
-from ._history import MessageHistory, reply_part, status_part
+from ._history import MessageHistory, status_part
 from ._letters import Letter, sender_address
 from ._mail import started, waiting
-from ._pauses import WAITS, Marker, Pause, news, parked, unparked
+from ._pauses import WAITS, Marker, Pause, parked, reply_news, unparked
 from ._records import CANCELLED, Receipt
 from ._storage import Commit, MailChange
 
@@ -113,8 +112,7 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | N
             for each in receipt.publishes if receipt and delivery.stored else ():
                 commit.change(waiting(each))
     if letter.is_detached and letter.waiter and isinstance(outcome, Replied | Failed | Answered):
-        request = reply_part(letter.id + letter.attempt)
-        commit.change(news(*letter.waiter, request, pack_plain([now, outcome.reply])))
+        commit.change(reply_news(letter, now, outcome.reply))
     if parts:
         commit.record(letter.id, parts, sender_address(letter))
     return commit

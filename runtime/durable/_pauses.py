@@ -14,7 +14,9 @@ from typing import Any, NamedTuple, Self
 
 import msgpack
 
+from ..serialization._packing import pack_plain
 from ..serialization._values import pack, unpack
+from ._history import reply_part
 from ._letters import OWN, Letter, dump_letters, load_letters, new_id
 from ._mail import Stored, waiting
 from ._storage import AT_ONCE, FIRST, PARKED, URGENT, Mail, MailChange
@@ -93,6 +95,12 @@ class Signal(NamedTuple):
 def news(address: str, letter: str, part: str, data: bytes = b"") -> MailChange:
     """A part for the history of a letter, unless it has that already. It ends the letter's pause."""
     return waiting(Letter(letter, address, data, "news", part, format=2), URGENT)
+
+
+def reply_news(letter: Letter, now: float, outcome: bytes) -> MailChange:
+    """For the handler that waits for this letter's reply."""
+    assert letter.waiter is not None
+    return news(*letter.waiter, reply_part(letter.id + letter.attempt), pack_plain([now, outcome]))
 
 
 def parked(stored: Stored, letter: Letter | None = None) -> MailChange:

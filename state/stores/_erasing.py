@@ -1,10 +1,21 @@
 """Deleting addresses with all that they hold, and taking them from their holders."""
 
+import time
 from collections.abc import Mapping
 
-from greenroom.runtime.durable._internal import CONVERSATION, new_id
+from greenroom.runtime.durable._internal import (
+    CONVERSATION,
+    GONE,
+    OWN,
+    Letter,
+    Mail,
+    Stored,
+    new_id,
+    reply_news,
+)
 
 from .._inbox import WAKE
+from ._commits import PUT_MAIL
 from ._database import Database, Statement
 from ._looks import saved_key
 from ._upgrades import VERSION
@@ -46,6 +57,7 @@ async def erase(
     They are first marked with a holder that no worker is, which is the fence for the deletes that follow.
     """
     mark, statements = new_id(), []
+    awaited = [letter for address in epochs for letter in await _awaited_at(database, address)]
     for address in (address for address, epoch in epochs.items() if epoch is None):
         statements += seizure(address, mark)
     if fenced := [(address, str(epoch)) for address, epoch in epochs.items() if epoch is not None]:
@@ -71,8 +83,29 @@ async def erase(
     erased = await database.write(
         *statements, ("DELETE FROM greenroom_durable_actors WHERE holder = $1 RETURNING actor", mark)
     )
+    addresses, now = [address for [address] in erased], time.time()
+    # A handler that waits for a reply holds no task, and so would never look for it.
+    replies = [
+        reply_news(each, now, GONE).mail
+        for each in awaited
+        if each.waiter and each.to in addresses and each.waiter[0] not in addresses
+    ]
+    if replies:
+        await database.write(*((PUT_MAIL, *mail, now) for mail in replies if mail))
     await database.scrub()
-    return [address for [address] in erased]
+    return addresses
+
+
+async def _awaited_at(database: Database, address: str) -> list[Letter]:
+    """The letters in an actor's inbox whose replies are to go to other inboxes."""
+    if address.startswith(CONVERSATION) or await database.version() < VERSION:
+        return []
+    query = f"""
+        SELECT actor, name, letter, due, started, sender, data, type FROM greenroom_durable_mail
+        WHERE actor = $1 AND name NOT LIKE '{OWN}%'
+    """
+    letters = (Stored.load(Mail._make(row)).letter for row in await database.fetch(query, address))
+    return [each for each in letters if each.waiter and each.is_detached]
 
 
 def seizure(address: str, holder: str | None) -> list[Statement]:
