@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from greenroom.runtime.durable._internal import Append, Commit
+from greenroom.runtime.durable._internal import SIGNAL, Append, Commit
 
 from ._upgrades import VERSION
 
@@ -47,12 +47,12 @@ def size_of(commit: Commit) -> int:
 
 
 _MAIL_COLUMNS = "actor, name, letter, due, started, sender, data, type, written, store_version"
-# Mail that comes twice keeps its place, and stays half handled if it is.
-_ON_MAIL_CONFLICT = """
+# Mail that comes twice keeps its place, and stays half handled if it is. A signal also keeps its time.
+_ON_MAIL_CONFLICT = f"""
     ON CONFLICT (actor, name) DO UPDATE SET letter = excluded.letter, due = excluded.due,
         data = excluded.data, started = excluded.started, sender = excluded.sender,
         store_version = excluded.store_version
-    WHERE excluded.due <> 0
+    WHERE excluded.due <> 0 AND excluded.name NOT LIKE '{SIGNAL}%'
 """
 _ON_PART_CONFLICT = """
     ON CONFLICT (actor, letter, part) DO UPDATE

@@ -23,8 +23,8 @@ from greenroom import (
     step,
     wait_for,
 )
-from greenroom.runtime import AgentId, RuntimeStoppedError
-from support.faults import OUTAGE, Died, Machine, current_process
+from greenroom.runtime import AgentId, RuntimeStoppedError, UndeliverableException
+from support.faults import CRASH_AFTER, OUTAGE, Died, Machine, current_process
 
 # A crash cancels tasks that have yet to begin.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
@@ -276,3 +276,125 @@ def test_a_run_is_sealed_beside_a_step_that_an_earlier_run_cancelled():
             return runtime.stats().running, await call.result()
 
     assert run(program) == (0, "done")
+
+
+def test_a_recurring_timer_whose_handler_waits_fires_again_after_it():
+    class Clerk(Base):
+        @message_handler
+        async def on_tick(self, message: str, ctx: MessageContext) -> None:
+            await sleep(25)
+            self.state.lines.append(message)
+            if len(self.state.lines) == 3:
+                await self.unschedule("tick")
+
+    async def program(store):
+        async with running(store, Clerk) as runtime:
+            clerk = Clerk.ref(runtime, "1")
+            await runtime.schedule("tick", "tick", clerk.id, every=10)
+            await asyncio.sleep(200)
+            stored = await store.actors.read(clerk.id)
+            return await clerk.lines(), stored.mail, stored.schedules
+
+    assert run(program) == (["tick"] * 3, [], [])
+
+
+class Parent(Base):
+    @handler
+    async def work(self) -> str:
+        try:
+            await Child.ref(self, "1").stay(0)
+        except UndeliverableException:
+            return "gone"
+        return "replied"
+
+
+def test_a_parent_hears_that_its_waiting_child_was_deleted():
+    async def program(store):
+        async with running(store, Parent, Child) as runtime:
+            calls = [await Parent.ref(runtime, key).work.send() for key in ("first", "behind")]
+            await runtime.advance_clock(0)
+            await store.actors.delete(AgentId("child", "1"))
+            return [await call.result() for call in calls]
+
+    assert run(program) == ["gone", "gone"]
+
+
+def test_a_call_that_is_cancelled_behind_a_wait_ends_at_once():
+    async def program(store):
+        async with running(store, Child) as runtime:
+            child = Child.ref(runtime, "1")
+            await child.stay.send(0)
+            behind = await child.undo.send()
+            await runtime.advance_clock(0)
+            await behind.cancel()
+            with pytest.raises(Cancelled):
+                await behind.result()
+            return len((await store.actors.read(child.id)).mail)
+
+    assert run(program) == 1
+
+
+def test_a_call_is_no_deadlock_for_a_caller_that_has_stopped_waiting():
+    class Node(Base):
+        @handler
+        async def start(self) -> None:
+            child = asyncio.create_task(Node.ref(self, "child").call_later())
+            await sleep(5)
+            child.cancel()
+            await asyncio.wait([child])
+
+        @handler
+        async def call_later(self) -> None:
+            await sleep(20)
+            self.state.lines.append(await Node.ref(self, "third").name())
+
+        @handler
+        async def name(self) -> str:
+            return self.id.key
+
+        @handler
+        async def rest(self, at: str = "") -> None:
+            await (Node.ref(self, at).rest() if at else sleep(30))
+
+    async def program(store):
+        async with running(store, Node) as runtime:
+            await Node.ref(runtime, "parent").start()
+            await Node.ref(runtime, "third").rest("parent")
+            await runtime.advance_clock(0)
+            return await Node.ref(runtime, "child").lines()
+
+    assert run(program) == ["third"]
+
+
+def test_a_signal_that_is_sent_again_after_a_crash_keeps_its_time():
+    crashes = []
+
+    class Taker(Base):
+        @handler
+        async def work(self) -> str:
+            return await wait_for("x", timeout=5)
+
+    class Courier(Base):
+        @handler
+        async def carry(self) -> None:
+            await self.runtime.signal(AgentId("taker", "1"), "x", "in time")
+
+    def choose_fault(process, data):
+        if b"in time" in data and b"start" not in data and not crashes:
+            crashes.append(process)
+            return CRASH_AFTER
+        return None
+
+    async def program(store):
+        if not crashes:
+            async with running(store, Taker) as runtime:
+                await Taker.ref(runtime, "1").work.options(message_id="work").send()
+                await runtime.advance_clock(0)
+        await asyncio.sleep(10 * len(crashes))
+        async with running(store, Courier) as runtime:
+            await Courier.ref(runtime, "1").carry.options(message_id="carry")()
+        async with running(store, Taker) as runtime:
+            return await Taker.ref(runtime, "1").work.options(message_id="work")()
+
+    assert run(program, choose_fault) == "in time"
+    assert crashes
