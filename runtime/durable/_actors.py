@@ -448,7 +448,7 @@ class ActorDriver(Driver):
             if letter.verb == "result":  # it came behind its message, which would have left a record
                 return Answered(GONE)
             if engine.kept and (kept := engine.kept.pop((self.address, letter.id), None)):
-                history.take_over(kept)
+                attempt.take_over(kept)
             with self._span(envelope.actor, delivery):
                 outcome = await self._try(lease, envelope, attempt)
             if isinstance(outcome, Failed):
@@ -485,14 +485,18 @@ class ActorDriver(Driver):
             if delivery.is_suspect:
                 await attempt.count_crash()
             agent = actor.agent
-            if agent is None or actor.directive or actor.loaded != self.state_to_load(lease):
+            if agent is None or actor.directive or history.holds_actor or actor.loaded != lease.state:
                 try:
                     agent = await self._load(lease, actor)
+                    if lease.state not in (None, actor.loaded) and hasattr(agent, "_unpack_state"):
+                        agent._unpack_state(lease.state)  # newer code may have made the last wait
                 except Exception as error:
                     is_states = lease.state is not None and not isinstance(error, UndeliverableException)
                     is_newer = isinstance(error, OtherCodeError)
                     may_wait = is_newer or (is_states and await engine.worker.has_peer(self.type))
                     if may_wait and (left := self._left_to_others(delivery, error)):
+                        if delivery.is_suspect:  # its next holder counts this again, and nothing has died
+                            history.set_crashes(history.crashes - 1)
                         return left
                     raise
             if history.parts and (reply := history.cancelled_with(letter)):
@@ -559,6 +563,8 @@ class ActorDriver(Driver):
         history = delivery.history
         history.open(delivery.letter)
         history.hold_actor(lease.state)
+        if history.unreadable_since(delivery.letter) is not None and not pause.error:
+            history.set_unreadable(delivery.letter, None)  # others have their time anew for its next run
         history.set_crashes(int(Crashes.FORGIVEN))
         return Paused(pause, error=error)
 

@@ -35,8 +35,8 @@ from ..local._actor import Actor
 from ..local._mailbox import Envelope
 from ..serialization._codec import decode_value, encode_value
 from ._crashes import Crashes
-from ._history import MessageHistory, soft_cancel_part
-from ._letters import Letter, derived_id, dump_letters, load_letters, new_id, text_of
+from ._history import MessageHistory
+from ._letters import SIGNAL, Letter, derived_id, dump_letters, load_letters, new_id, text_of
 from ._mail import Stored, timer_change
 from ._pauses import Pause, Signal
 from ._records import CANCELLED, Receipt, encode_error
@@ -257,10 +257,20 @@ class Attempt:
 
     def take_signal(self, signal: Signal) -> None:
         assert self._signals is not None and signal.mail is not None
-        mail, commit = signal.mail, self.with_next_commit()
-        del self._signals[mail.name]
-        commit.change(MailChange(mail.address, mail.name, None))
-        commit.record(mail.letter, {"taken": b""})  # should the step that sent it send it again
+        del self._signals[signal.mail.name]
+        self.history.note_signal(signal.mail.name)
+        self._remove_signal(signal.mail.name)
+
+    def take_over(self, earlier: MessageHistory) -> None:
+        """The signals that those records have taken must leave the inbox as the records are stored."""
+        self.history.take_over(earlier)
+        for name in self.history.unsaved_signals:
+            self._remove_signal(name)
+
+    def _remove_signal(self, name: str) -> None:
+        commit = self.with_next_commit()
+        commit.change(MailChange(self.delivery.letter.to, name, None))
+        commit.record(name.removeprefix(SIGNAL), {"taken": b""})  # should the step that sent it send it again
 
     def hear(self, signal: Signal | None = None) -> None:
         """There is news in its history, or else a signal, which is being parked."""
@@ -325,7 +335,6 @@ class Handler:
         self._one_call: anyio.Lock | None = None
         self._is_cancelled = watch_cancellation()
         self.may_wait = letter is attempt.delivery.letter
-        self._has_passed_cancel_on = False
         self._steps = attempt.steps(self)
 
     async def run(self, message: Any) -> Any:
@@ -420,18 +429,18 @@ class Handler:
 
     @property
     def is_asked_to_cancel(self) -> bool:
-        return self.may_wait and soft_cancel_part(self.letter.attempt) in self.history.parts
+        return self.may_wait and self.history.is_asked_to_cancel(self.letter)
 
     def hear(self) -> None:
-        if self.is_asked_to_cancel and not self._has_passed_cancel_on:
-            self._has_passed_cancel_on, engine = True, self._engine
+        # Once it has had its cancel, its requests are those that undo its work.
+        if self.is_asked_to_cancel and not self._steps.has_cancelled:
+            engine = self._engine
             letters = filter(None, (way_out.request.letter for way_out in self.attempt.requests.values()))
             if cancels := [engine.storage.commands.cancel_of(each.to, each.name) for each in letters]:
                 engine.keep_until(engine.worker.post(cancels))
         self._steps.hear()
 
     def pass_cancel_on(self, address: str, request: str) -> None:
-        self._has_passed_cancel_on = True  # so the requests that undo its work are spared
         self.attempt.with_next_commit().change(self._engine.storage.commands.cancel_of(address, request))
 
     async def signals(self) -> list[Signal]:

@@ -14,6 +14,8 @@ _OPENED = "opened"  # something was committed before its handler ended
 GIVEN_UP = "given up"  # the outcome that an operator has given it
 _BEFORE = "before"  # while it holds its actor up, the state from which each of its runs starts
 _SENT = "sent"  # it has waited, and this counts what its waits have committed
+_ASKED = "asked to cancel"  # which of its tries was, most recently
+_TOOK = "took/"
 _FINAL = "failed/*"  # a failure after which no try may follow, since the state has moved on
 _FAILED, _CRASHES, _RETRIES, _STEP_END = "failed/", "deaths", "retries", ".end"
 
@@ -29,7 +31,7 @@ def cancel_part(letter: Letter) -> str:
 
 def soft_cancel_part(attempt: str) -> str:
     """Its handler is to get `Cancelled`, where a caller that gives up has its tasks cancelled."""
-    return f"asked to cancel/{attempt}"
+    return f"{_ASKED}/{attempt}"
 
 
 def status_part(letter: Letter) -> str:
@@ -106,6 +108,17 @@ class MessageHistory:
         unopened = None if _OPENED in self.parts else self.parts.get(soft_cancel_part(letter.attempt))
         return self.parts.get(cancel_part(letter)) or unopened
 
+    def note_news(self, part: str, data: bytes) -> None:
+        self.note(part, data)
+        if part.startswith(prefix := soft_cancel_part("")):
+            self.note(_ASKED, part.removeprefix(prefix).encode())
+
+    def is_asked_to_cancel(self, letter: Letter) -> bool:
+        """A caller that has crashed knows only its latest try, which may be queued behind the running one."""
+        latest = self.parts.get(_ASKED)
+        is_open = latest is not None and _FAILED + latest.decode() not in self.parts
+        return is_open or soft_cancel_part(letter.attempt) in self.parts
+
     # Its pauses
 
     @property
@@ -136,6 +149,14 @@ class MessageHistory:
         self.note(_SENT, pack_plain(sent))
         if self.retries:
             self.note(_RETRIES, pack_plain(0))
+
+    def note_signal(self, name: str) -> None:
+        """It has taken the signal that has this name in the inbox."""
+        self.note(_TOOK + name, b"")
+
+    @property
+    def unsaved_signals(self) -> list[str]:
+        return [part.removeprefix(_TOOK) for part in self.unsaved if part.startswith(_TOOK)]
 
     def reply(self, request: str) -> tuple[float, bytes] | None:
         """When the request of this name ended, and how, if that has come as news."""
@@ -191,7 +212,7 @@ class MessageHistory:
     def unreadable_since(self, letter: Letter) -> float | None:
         """When a process first found that it could not decode the letter."""
         data = self.parts.get(f"unreadable{letter.attempt}")
-        return None if data is None else float(unpack_plain(data))
+        return float(unpack_plain(data)) if data else None
 
-    def set_unreadable(self, letter: Letter, now: float) -> None:
-        self.note(f"unreadable{letter.attempt}", pack_plain(now))
+    def set_unreadable(self, letter: Letter, now: float | None) -> None:
+        self.note(f"unreadable{letter.attempt}", b"" if now is None else pack_plain(now))

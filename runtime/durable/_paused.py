@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from .._errors import DeadlockError
 from ._attempt import Delivery
-from ._history import MessageHistory, cancel_part, status_part
+from ._history import MessageHistory, cancel_part, soft_cancel_part, status_part
 from ._letters import Letter, id_at
 from ._mail import Stored, started
 from ._outcomes import Answered, Failed, commit_for
-from ._pauses import ALARM, MARKER, WAITS, Marker, Signal, parked
+from ._pauses import ALARM, MARKER, WAITS, Marker, Signal, parked, unparked
 from ._records import encode_error
-from ._storage import Commit, Inbox, Lease, MailChange
+from ._storage import PARKED, Commit, Inbox, Lease, MailChange
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -40,12 +40,16 @@ async def tend(engine: Engine, lease: Lease, inbox: Inbox) -> None:
             outcome = Answered(b"")
         elif letter.verb in ("news", "cancel"):
             goes_on |= note_news(letter, history) and letter.verb == "news" and letter.id == head.id
+            if letter.id != head.id and (cancelled := await _cancelled_by(engine, letter)):
+                commit.change(unparked(cancelled))  # for the next look to end it
             outcome = Answered(b"")
         elif receipt := history.settled(letter):
             outcome = Answered(receipt.outcome, receipt)
+        elif letter.verb == "handle" and letter.id != head.id and (reply := history.cancelled_with(letter)):
+            outcome = Failed(reply, is_cancelled=True)
         elif letter.chain and pause.callees:
             awaited = awaited or await _awaited_by(engine, marker)
-            outcome = _deadlock(letter, awaited)
+            outcome = _deadlock(letter, *awaited)
         if outcome is None:
             # A caller's retry of the very message that has failed sets it going, and gets its outcome.
             goes_on |= bool(pause.error) and letter.id == head.id and letter.verb == "handle"
@@ -73,25 +77,41 @@ def note_news(letter: Letter, history: MessageHistory) -> bool:
     # Once a handler has waited, it no longer depends on its caller.
     if part in history.parts or (letter.verb == "cancel" and (history.has_waited or history.settled(letter))):
         return False
-    history.note(part, letter.body)
+    history.note_news(part, letter.body)
     return True
 
 
-async def _awaited_by(engine: Engine, marker: Marker) -> dict[str, str]:
-    """The addresses that a paused actor waits for, however indirectly, each with one that waits for it."""
-    waiters = dict.fromkeys(marker.pause.callees, marker.letter.to)
+async def _cancelled_by(engine: Engine, news: Letter) -> Stored | None:
+    """The parked letter, if any, that this news asks to cancel."""
+    part, prefix = news.message_id or "", soft_cancel_part("")
+    if news.verb != "news" or not part.startswith(prefix):
+        return None
+    mail = await engine.storage.named(news.to, news.id + part.removeprefix(prefix))
+    return Stored.load(mail) if mail and mail.due == PARKED else None
+
+
+async def _awaited_by(engine: Engine, marker: Marker) -> tuple[dict[str, str], set[str]]:
+    """The addresses that a paused actor waits for, however indirectly, and those of them that are paused.
+
+    Each of the former has one that waits for it.
+    """
+    waiters, paused = dict.fromkeys(marker.pause.callees, marker.letter.to), set()
     for address in (unread := list(waiters)):
-        mail = await engine.storage.named(address, MARKER)
+        if mail := await engine.storage.named(address, MARKER):
+            paused.add(address)
         for callee in Marker.load(mail).pause.callees if mail else ():
             if callee not in waiters:
                 waiters[callee] = address
                 unread.append(callee)
-    return waiters
+    return waiters, paused
 
 
-def _deadlock(letter: Letter, waiters: dict[str, str]) -> Failed | None:
+def _deadlock(letter: Letter, waiters: dict[str, str], paused: set[str]) -> Failed | None:
     """The call that would close a cycle is the one to fail."""
-    if (last := next((address for address, _ in reversed(letter.chain) if address in waiters), None)) is None:
+    # The marker of a paused caller says what it waits for, and that may no longer be what the chain says.
+    sender, *callers = (address for address, _ in reversed(letter.chain))
+    held_up = sender, *(each for each in callers if each not in paused)
+    if (last := next((address for address in held_up if address in waiters), None)) is None:
         return None
     cycle = [last]
     while (waiter := waiters[cycle[-1]]) != letter.to:

@@ -20,6 +20,7 @@ from .._supervision import DeadLetter, DeadLetterLog
 from .._tracing import message_span
 from .._turns import (
     CalleeWaits,
+    DefaultTimeout,
     Outgoing,
     current_scope,
     joins_turn,
@@ -97,7 +98,9 @@ class Messaging:
         key: str | None = None,
     ) -> Any:
         request: Callable[..., Awaitable[Any]] = self._sender.request
+        meanwhile: AbstractContextManager[None] = nullcontext()
         if self._durable and (is_handlers or self._may_be_stored(recipient)):
+            meanwhile = self._dispatcher.not_busy()  # the engine knows whether its handler runs or waits
             ctx = self._durable.request_context(ctx, recipient, key, is_handlers)
             request = partial(self._durable.request, key=key)
         sender, ctx._id = ctx.sender, ctx._id or key
@@ -108,9 +111,10 @@ class Messaging:
                     "on_send", message, token, message_context=ctx, recipient=recipient
                 )
                 try:
-                    reply = await request(message, recipient, ctx, token)
+                    with meanwhile:
+                        reply = await request(message, recipient, ctx, token)
                 except CalleeWaits as callee:
-                    callee.timeout = timeout
+                    callee.timeout = None if isinstance(timeout, DefaultTimeout) else timeout
                     raise
                 except anyio.get_cancelled_exc_class() as cancellation:
                     chain = chain_in(cancellation)
