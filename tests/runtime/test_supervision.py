@@ -217,6 +217,6 @@ async def test_the_runtimes_state_includes_passivated_actors():
 
 @pytest.mark.parametrize("setting", [{"supervision": Restart}, {"max_concurrency": 0}, {"durable": True}])
 async def test_a_bad_class_setting_is_named(setting):
-    async with puppets(type("Odd", (Puppet,), setting)) as runtime:
-        with pytest.raises(ValueError, match=next(iter(setting))):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        async with puppets(type("Odd", (Puppet,), setting)) as runtime:
             await runtime.send_message(nothing, A)
