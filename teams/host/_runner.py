@@ -14,6 +14,7 @@ from contextlib import aclosing
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 import anyio
@@ -271,12 +272,21 @@ class Runner(Driver):
                 await journal.flush()
             elif item.verb == "cancel" and not head.turn_record.has_calls:  # so no agent has anything to keep
                 journal.note({"kind": "request", **item.mark})
+                if task := self._waits_for_room(journal, before=item):
+                    journal.note_end("idle", CANCELLED, "cancelled", **task.mark)
                 await (journal.abandon(reason=CANCELLED) if head.turn_is_open else journal.flush())
         except (ConversationError, ValueError) as error:
             journal.check()
             if not await self._refuse(item, error):
                 logger.error("A %s for %r was refused: %s", item.verb, self.id, error)
                 self._drop(entry)
+
+    def _waits_for_room(self, journal: Journal, *, before: Item) -> Item | None:
+        """The task that would be running if the host had room, and so is the one that a cancel is for."""
+        if journal.head.turn_is_open or journal.head.status != "idle":
+            return None
+        earlier = takewhile(lambda each: each is not before, (item for item, _ in self._entries.values()))
+        return next((each for each in earlier if each.verb == "task"), None)
 
     def _next_work(self, journal: Journal) -> Work | None:
         head, items = journal.head, [item for item, _ in self._entries.values()]

@@ -129,6 +129,18 @@ async def test_a_conversation_that_waits_for_room_can_be_deleted(store):
         assert (desk.paid, [each.id for each in await store.conversations()]) == (2, ["first", "third"])
 
 
+async def test_a_cancel_ends_the_task_that_waits_for_room(store):
+    async with LocalRuntime(store=store) as runtime:
+        host = await (desk := Desk(is_open=False)).host(runtime, max_runs=1)
+        await host.send("first", "Pay")
+        await desk.has_begun.wait()
+        await host.send("second", "Pay")
+        await host.cancel("second")
+        desk.gate.set()
+        first, second = await host.wait("first"), await host.wait("second")
+        assert (desk.paid, first.turns, second.turns, second.reason) == (1, 1, 0, "Cancelled")
+
+
 async def test_stop_when_idle_lets_a_run_finish(store):
     async with LocalRuntime(store=store) as runtime:
         host = await (desk := Desk(is_open=False)).host(runtime)
