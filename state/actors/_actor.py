@@ -6,9 +6,10 @@ import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, get_args, get_origin
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
+from typing_extensions import TypeVar
 
 from greenroom.runtime import (
     AgentId,
@@ -47,7 +48,7 @@ from ._types import adapter
 if TYPE_CHECKING:
     from greenroom.runtime.durable._internal import Calls, Engine
 
-S = TypeVar("S")
+S = TypeVar("S", default=Any)
 
 _VERSION, _HELD = "$version", "$held"  # keys of a saved state, which no field can have
 _OF_A_ROUTED_AGENT = frozenset(dir(RoutedAgent))

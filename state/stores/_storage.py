@@ -1,5 +1,6 @@
 """The engine's tables, as far as they need no lease. `Storage` gives the contract of each method."""
 
+import math
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -37,7 +38,9 @@ from ._upgrades import VERSION
 _PRUNE_LETTERS = 2_000
 _MOST_TOPICS = 10_000  # whose subscribers are remembered
 _DEAD = "FROM greenroom_durable_records WHERE part = 'dead'"
-_EXPIRED = "written < $1 AND actor >= $2 AND actor < $3"
+_EXPIRED = "written < $1 AND actor >= $2 AND actor < $3 AND written >= $4"
+_FIRST_SINCE = "SELECT min(written) FROM greenroom_durable_records WHERE written >= $1"
+_ANY_EXPIRED = f"SELECT 1 FROM greenroom_durable_records WHERE {_EXPIRED} LIMIT 1"
 # A paused handler may yet ask for the result of a call that it has sent, so those records stay too.
 _PRUNE = f"""
     DELETE FROM greenroom_durable_records WHERE (actor, letter) IN (
@@ -53,7 +56,7 @@ _PRUNE = f"""
         AND NOT EXISTS (
             SELECT 1 FROM greenroom_durable_mail AS mail
             WHERE mail.actor = old.actor AND mail.name >= old.letter AND mail.name < old.letter || '~')
-        AND (actor, letter) NOT IN (SELECT actor, letter {_DEAD} ORDER BY written DESC LIMIT $4)
+        AND (actor, letter) NOT IN (SELECT actor, letter {_DEAD} ORDER BY written DESC LIMIT $5)
         LIMIT {_PRUNE_LETTERS}
     ) RETURNING 1
 """
@@ -67,6 +70,8 @@ class DatabaseStorage:
         self._mail_checks = database.reader(self._find_mail, _are_among)
         self._subscriber_reads = database.reader(self._find_subscribers, _subscribers_of)
         self._subscribers: dict[str, tuple[float, list[tuple[str, str]]]] = {}
+        self._pruned: dict[str, tuple[float, float]] = {}
+        """By prefix, the cutoffs of the last pass over all its records, and of the last pass."""
         self._declared: dict[str, Future[bool]] = {}
         self.workers = WeakSet[StoredWorker]()
         self.commands: Commands = ActorCommands(self)
@@ -210,17 +215,17 @@ class DatabaseStorage:
         # A half-handled letter may send its requests again, and their receipts must be there then.
         [[oldest]] = await database.fetch("SELECT min(written) FROM greenroom_durable_mail WHERE started")
         cutoff = min(time.time(), oldest or time.time()) - retention
-        # This reads one entry of an index. For the search below, PostgreSQL may read every record.
-        [[first]] = await database.fetch("SELECT min(written) FROM greenroom_durable_records")
-        if first is None or first >= cutoff:
-            return
         for prefix in prefixes:
-            expired = cutoff, prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1)
-            if await database.fetch(
-                f"SELECT 1 FROM greenroom_durable_records WHERE {_EXPIRED} LIMIT 1", *expired
-            ):
+            # What a waiting handler keeps is passed over once in each retention time, and not each minute.
+            began, since = self._pruned.get(prefix, (-math.inf, 0.0))
+            began, since = (cutoff, 0.0) if cutoff > began + retention else (began, since)
+            # This reads one entry of an index. For the search below, PostgreSQL may read every record.
+            [[first]] = await database.fetch(_FIRST_SINCE, since)
+            expired = cutoff, prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1), since
+            if first is not None and first < cutoff and await database.fetch(_ANY_EXPIRED, *expired):
                 while len(await database.write_once((_PRUNE, *expired, dead_letters))) >= _PRUNE_LETTERS:
                     pass
+            self._pruned[prefix] = began, cutoff
 
     async def share_waits(self, worker: str, waits: Sequence[Wait], seconds: float) -> list[Wait]:
         database, now = self._database, self._database.NOW
