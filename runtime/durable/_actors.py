@@ -11,9 +11,8 @@ runs while the last commit is on its way, and the commits of many are merged. A 
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import replace
 from functools import partial
@@ -22,28 +21,20 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from .._agent import has_state, require_state
 from .._errors import (
     ActorStoppedError,
-    DuplicateMessageError,
-    OtherCodeError,
     RuntimeStoppedError,
     SerializationError,
-    UndeliverableException,
     UnknownRecipientError,
 )
 from .._ids import AgentId
-from .._protocols import Agent
-from .._support._event_loop import is_being_cancelled, is_cancellation
 from .._support._future import Future
 from .._support._logging import logger
-from .._tracing import message_span
 from ..local._actor import Actor, ActorType, Directive
 from ..local._mailbox import Envelope, find_deadlock
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
-from ..serialization._values import UnknownShapeError, pack
-from ._attempt import Attempt, Delivery, Handler, Request, WayOut
+from ._attempt import Attempt, Delivery, Request, WayOut
 from ._crashes import Crashes
 from ._driver import Driver
 from ._history import RECEIPT, MessageHistory
@@ -61,10 +52,10 @@ from ._outcomes import (
     reply_for,
 )
 from ._paused import note_news, tend
-from ._pauses import MARKER, WAITS, Pause, Signal
-from ._records import CANCELLED, GONE, Receipt, dead_letter, encode_error
+from ._pauses import MARKER, WAITS, Signal
+from ._records import Receipt, dead_letter, encode_error
 from ._storage import PAGE, URGENT, Commit, Inbox, Lease, LeaseLost, Look
-from ._timers import drop_unchanged
+from ._tries import after_failure, outcome_of, packed_state
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -422,43 +413,16 @@ class ActorDriver(Driver):
         return None
 
     async def _run(self, lease: Lease, envelope: Envelope[Actor], delivery: Delivery) -> Outcome | None:
-        """None if it is a timer that has been replaced or called off since it was read."""
-        engine, letter, history = self.engine, delivery.letter, delivery.history
         attempt = self.attempt = Attempt(
-            engine,
+            self.engine,
             delivery,
             partial(self._flush, lease, delivery),
             self.let_calls_in,
-            partial(_packed_state, envelope.actor),
+            partial(packed_state, envelope.actor),
             self._stop_looking,
         )
         try:
-            if delivery.is_repeat:
-                await lease.flushed().get()
-            if (stored := delivery.stored) and stored.when:
-                await lease.flushed().get()
-                if not await engine.storage.has_mail(self.address, stored.mail.name, letter.id).get():
-                    return None
-            if history.parts:
-                if receipt := history.settled(letter):
-                    return Answered(receipt.outcome, receipt)
-                if history.has_other_message(letter):
-                    problem = f"{self.id} has had another message with the id {letter.message_id!r}"
-                    return Answered(encode_error(DuplicateMessageError(problem)))
-            if letter.verb == "result":  # it came behind its message, which would have left a record
-                return Answered(GONE)
-            if engine.kept and (kept := engine.kept.pop((self.address, letter.id), None)):
-                attempt.take_over(kept)
-            with self._span(envelope.actor, delivery):
-                outcome = await self._try(lease, envelope, attempt)
-            if isinstance(outcome, Failed):
-                outcome = self._after_failure(lease, delivery, outcome)
-            elif attempt.outbox.timers:
-                await drop_unchanged(engine, attempt.outbox)
-            if history.holds_actor and not (isinstance(outcome, Paused) and not outcome.pause.error):
-                held_up = await engine.storage.parked(self.address, signals=False)
-                delivery.held_up = [Stored.load(mail) for mail in held_up if mail.name != delivery.name]
-            return outcome
+            return await outcome_of(lease, envelope, attempt)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -468,144 +432,12 @@ class ActorDriver(Driver):
             self.attempt = None
             attempt.close()
 
-    async def _try(self, lease: Lease, envelope: Envelope[Actor], attempt: Attempt) -> Outcome:
-        engine, delivery, handler = self.engine, attempt.delivery, None
-        letter, history, actor = delivery.letter, delivery.history, envelope.actor
-        if history.parts and (reply := history.cancelled_with(letter)):
-            return Failed(reply, is_cancelled=True)
-        try:
-            message = (
-                decode_value(engine.codec, letter.body, whole=True) if delivery.stored else delivery.message
-            )
-        except UnknownShapeError as error:
-            return self._left_to_others(delivery, error) or _failed(SerializationError(str(error)))
-        except SerializationError as error:
-            return _failed(error)
-        try:
-            if delivery.is_suspect:
-                await attempt.count_crash()
-            agent = actor.agent
-            if agent is None or actor.directive or history.holds_actor or actor.loaded != lease.state:
-                try:
-                    agent = await self._load(lease, actor)
-                    if lease.state not in (None, actor.loaded) and hasattr(agent, "_unpack_state"):
-                        agent._unpack_state(lease.state)  # newer code may have made the last wait
-                except Exception as error:
-                    is_states = lease.state is not None and not isinstance(error, UndeliverableException)
-                    is_newer = isinstance(error, OtherCodeError)
-                    may_wait = is_newer or (is_states and await engine.worker.has_peer(self.type))
-                    if may_wait and (left := self._left_to_others(delivery, error)):
-                        if delivery.is_suspect:  # its next holder counts this again, and nothing has died
-                            history.set_crashes(history.crashes - 1)
-                        return left
-                    raise
-            if history.parts and (reply := history.cancelled_with(letter)):
-                return Failed(reply, is_cancelled=True)
-            attempt.agent, handler = agent, Handler(attempt, letter, delivery.request)
-            reply = await handler.run(message)
-            if attempt.sealed:  # it has caught the cancellation
-                return self._waiting(lease, attempt)
-            if attempt.running:
-                await attempt.finish_calls()
-            attempt.is_open = False
-            encoded = encode_value(engine.codec, reply)
-            if getattr(agent, "durable", False):
-                require_state(agent, unless_bare=True)  # the handler may have given it a field
-            if letter.verb == "load_state":
-                actor.carried = {}
-            state = await _packed_state(actor)
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
-        except BaseException as error:
-            if attempt.sealed and not (attempt.interruption or lease.fault):
-                return self._waiting(lease, attempt)
-            if attempt.interruption or lease.fault or self._is_cut_off(envelope, error):
-                raise
-            if handler is None:
-                return _failed(error)
-            is_untouched = not delivery.is_started
-            if isinstance(error, OtherCodeError) and is_untouched and await engine.worker.has_peer(self.type):
-                actor.directive = actor.directive or Directive.RESTART
-                return self._left_to_others(delivery, error) or _failed(error)
-            fate = handler.fate_of(error)
-            if fate == "diverged":
-                return self._paused(
-                    lease, delivery, Pause(error=encode_error(error), has_diverged=True), error
-                )
-            return Failed(handler.outcome_of(error), error, True, fate == "cancelled")
-        attempt.check()
-        return Replied(encoded, None if state == lease.state else state, attempt.outbox)
-
-    def _waiting(self, lease: Lease, attempt: Attempt) -> Paused:
-        assert attempt.sealed is not None
-        (pause, state), history = attempt.sealed, attempt.history
-        history.note_wait(attempt.all_sent)
-        paused = self._paused(lease, attempt.delivery, pause)
-        return paused._replace(state=None if state == lease.state else state, outbox=attempt.outbox)
-
-    def _after_failure(self, lease: Lease, delivery: Delivery, failed: Failed) -> Outcome:
-        """Stored mail outlasts a model's outage. A handler that has waited is not passed, whatever failed."""
-        history, error = delivery.history, failed.error
-        may_retry = failed.is_fault and (history.has_waited or not delivery.has_caller)
-        if may_retry and error and (delay := self.engine.options.retry(error, history.retries)) is not None:
-            history.note_retry()
-            return self._paused(lease, delivery, Pause(until=self.engine.clock.now() + delay))
-        if history.has_waited and not failed.is_cancelled:
-            error = error if failed.is_fault else RuntimeError("The handler let a task's cancellation out")
-            return self._paused(
-                lease, delivery, Pause(error=encode_error(error) if error else failed.reply), error
-            )
-        return failed
-
-    def _paused(
-        self, lease: Lease, delivery: Delivery, pause: Pause, error: BaseException | None = None
-    ) -> Paused:
-        history = delivery.history
-        history.open(delivery.letter)
-        history.hold_actor(lease.state)
-        if history.unreadable_since(delivery.letter) is not None and not pause.error:
-            history.set_unreadable(delivery.letter, None)  # others have their time anew for its next run
-        history.set_crashes(int(Crashes.FORGIVEN))
-        return Paused(pause, error=error)
-
     def _stop_looking(self) -> None:
         """News that is read from now on would not reach the run, and must be there for the pause to see."""
         self._is_stale = self._has_news = True
 
     def state_to_load(self, lease: Lease) -> bytes | None:
-        """Each run of a message that has waited starts from the state before it."""
-        history = self.attempt and self.attempt.history
-        return history.state_before if history and history.holds_actor else lease.state
-
-    async def _load(self, lease: Lease, actor: Actor) -> Agent:
-        """An agent that holds what is committed. Another worker may have committed since it was built."""
-        while True:
-            agent = await self.engine.actors.activate(actor)
-            if actor.loaded == self.state_to_load(lease) or lease.fault:
-                return agent
-            await self.engine.actors.discard(actor)
-
-    def _left_to_others(self, delivery: Delivery, error: Exception) -> Unreadable | None:
-        """Unless they have had their time."""
-        letter, history, now = delivery.letter, delivery.history, time.time()
-        if (since := history.unreadable_since(letter)) is None and self.engine.options.handover_timeout:
-            logger.warning("%s is left to a worker with other code. %s", self.id, error)
-            history.set_unreadable(letter, since := now)
-        return Unreadable() if now < (since or 0) + self.engine.options.handover_timeout else None
-
-    def _is_cut_off(self, envelope: Envelope[Actor], error: BaseException) -> bool:
-        if isinstance(envelope.cancelled_with or error, RuntimeStoppedError):
-            return self.engine.phase >= Phase.STOPPING
-        return is_cancellation(error) and envelope.cancelled_with is None and is_being_cancelled()
-
-    def _span(self, actor: Actor, delivery: Delivery) -> AbstractContextManager[None]:
-        if (tracer := self.engine.dispatcher.tracer) is None or delivery.request is None:
-            return nullcontext()
-        message = delivery.message
-        if delivery.stored:
-            with suppress(SerializationError):
-                message = decode_value(self.engine.codec, delivery.letter.body)
-        return message_span(tracer, "process", actor.id, message, delivery.request)
+        return self.attempt.history.start_from(lease.state) if self.attempt else lease.state
 
     # Commits
 
@@ -638,7 +470,9 @@ class ActorDriver(Driver):
                 with anyio.CancelScope(shield=True):
                     await committing.settled()
                 if delivery in self._open and (error := committing.error):  # the store refuses its mail
-                    failure = self._after_failure(lease, delivery, Failed(encode_error(error), error, True))
+                    failure = after_failure(
+                        self.engine, lease, delivery, Failed(encode_error(error), error, True)
+                    )
                     return await self._conclude(lease, envelope, delivery, failure)
         return outcome
 
@@ -796,16 +630,3 @@ class _OnDone:
         self.set = callback
 
     wait: Any
-
-
-async def _packed_state(actor: Actor) -> bytes | None:
-    if actor.agent is None or not has_state(actor.agent):
-        return None
-    if pack_state := getattr(actor.agent, "_pack_state", None):
-        packed: bytes = await pack_state(actor.carried)
-        return packed
-    return pack(actor.carried | dict(await actor.agent.save_state()))
-
-
-def _failed(error: BaseException) -> Failed:
-    return Failed(encode_error(error) if isinstance(error, Exception) else CANCELLED, error)

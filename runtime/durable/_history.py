@@ -130,6 +130,10 @@ class MessageHistory:
     def state_before(self) -> bytes | None:
         return self.parts[_BEFORE][1:] or None
 
+    def start_from(self, committed: bytes | None) -> bytes | None:
+        """Each run of a message that has waited starts from the state before it."""
+        return self.state_before if self.holds_actor else committed
+
     def hold_actor(self, state: bytes | None) -> None:
         if not self.holds_actor:
             self.note(_BEFORE, b"s" + (state or b""))

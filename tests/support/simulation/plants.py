@@ -6,7 +6,7 @@ from typing import NamedTuple
 from uuid import uuid4
 
 from greenroom.agents.tools._approval import Gate
-from greenroom.runtime.durable import _actors, _attempt, _history, _mail, _outcomes, _pauses
+from greenroom.runtime.durable import _actors, _attempt, _history, _mail, _outcomes, _pauses, _tries
 from greenroom.runtime.local import _lifecycle
 from greenroom.state import Journal, Step
 from greenroom.state.journal import _answers, _edit, _open_turn
@@ -166,12 +166,12 @@ def keep_an_actor_that_another_worker_has_changed(patch):
 
     patch.setattr(_actors.ActorDriver, "retire", lambda self: None)
     patch.setattr(_lifecycle.Actors, "touch", lambda self, actor: None)
-    load = _actors.ActorDriver._load
+    load = _tries._load
 
-    async def stale(self, lease, actor):
-        return actor.agent if actor.agent and not actor.directive else await load(self, lease, actor)
+    async def stale(lease, actor, attempt):
+        return actor.agent if actor.agent and not actor.directive else await load(lease, actor, attempt)
 
-    patch.setattr(_actors.ActorDriver, "_load", stale)
+    patch.setattr(_tries, "_load", stale)
 
 
 @in_fleet("twice: ", first=37)
