@@ -160,7 +160,7 @@ def fire_a_recurring_schedule_once(patch):
     patch.setattr(_mail.Stored, "taken", lambda self, now: taken(self._replace(when=None), now))
 
 
-@in_fleet("lost: ", first=6)
+@in_fleet("lost: ", first=17)
 def keep_an_actor_that_another_worker_has_changed(patch):
     """Only several workers show this."""
 
