@@ -174,7 +174,7 @@ def keep_an_actor_that_another_worker_has_changed(patch):
     patch.setattr(_tries, "_load", stale)
 
 
-@in_fleet("twice: ", first=37)
+@in_fleet("twice: ", first=55)
 def let_a_worker_that_was_frozen_commit(patch):
     """Only a freeze that outlasts the lease shows this."""
     fence = "UPDATE greenroom_durable_actors SET commits = commits WHERE actor = ?1 AND ?4 > 0"
@@ -182,7 +182,7 @@ def let_a_worker_that_was_frozen_commit(patch):
     patch.setattr(_leases.StoredLease, "lose", lambda self: None)
 
 
-@in_fleet("twice: |(?s:error: .*was taken over)", first=132)
+@in_fleet("twice: |(?s:error: .*was taken over)", first=188)
 def refuse_a_commit_that_is_repeated(patch):
     """Only a lost acknowledgement shows this."""
     patch.setattr(_commits, "_APPLIED", f"{_commits._APPLIED} AND false")
