@@ -43,20 +43,22 @@ class FunctionTool(BaseTool[BaseModel, Any]):
             arguments_model(name, func), type_hints(func).get("return", Any), name, description, strict
         )
         self._func, self._global_imports = func, global_imports
-        self.needs_approval, self.at_most_once, self._call = needs_approval, at_most_once, func
+        self.needs_approval, self.at_most_once, self.__function = needs_approval, at_most_once, func
         if (options := StepOptions(retry, timeout, key, reconcile, at_most_once)) != StepOptions(
             at_most_once=at_most_once
         ):
             # The tool is then a workflow around that step, which settles its own outcome.
-            self._call, self.at_most_once = as_step(func, name, options), False
+            self.__function, self.at_most_once = as_step(func, name, options), False
         self.approval_timeout = approval_timeout
 
     def _greenroom_functions(self) -> list[Any]:
-        return [*super()._greenroom_functions(), self._call]
+        return [*super()._greenroom_functions(), self.__function]
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
         with cancellation_token.scope():
-            return await drained(await call_function(bind_arguments(self._call, args, cancellation_token)))
+            return await drained(
+                await call_function(bind_arguments(self.__function, args, cancellation_token))
+            )
 
 
 def as_tool(tool: BaseTool[Any, Any] | Callable[..., Any]) -> BaseTool[Any, Any]:

@@ -49,7 +49,7 @@ def step(
     reconcile: Callable[[str], Any] | None = None,
     at_most_once: bool = False,
 ) -> _Decorator: ...
-def step(*given: Any, **keywords: Any) -> Any:
+def step(name: Any = None, fn: Any = None, /, *args: Any, **keywords: Any) -> Any:
     """Record a call's result in a durable actor or a conversation, so that it is not made again.
 
     `@step` and `@step(...)` make every call of a function a step, and `step(name, fn, ...)` makes one call.
@@ -63,15 +63,16 @@ def step(*given: Any, **keywords: Any) -> Any:
         reconcile: Takes the key after an unknown outcome. It gives the result, or None if nothing happened.
         at_most_once: After an unknown outcome that nothing settles, a person is asked.
     """
-    match given:
-        case (str(name), fn, *args):
-            # Not a coroutine function: the step takes its place now, not when it is first scheduled.
-            return _run(*_begin(Step, name, partial(fn, *args, **keywords), fn, args, keywords))
-        case (fn,) if callable(fn) and not keywords:
-            return as_step(fn, None, StepOptions())
-        case ():
-            name = keywords.pop("name", None)
-            return partial(as_step, name=name, options=StepOptions(**keywords))
+    if fn is None:  # so no keyword is meant for a function
+        name, fn = keywords.pop("name", name), keywords.pop("fn", None)
+    if isinstance(name, str) and callable(fn):
+        # Not a coroutine function: the step takes its place now, not when it is first scheduled.
+        return _run(*_begin(Step, name, partial(fn, *args, **keywords), fn, args, keywords))
+    if fn is None and not args:
+        options = StepOptions(**keywords)
+        return (
+            as_step(name, None, options) if callable(name) else partial(as_step, name=name, options=options)
+        )
     raise TypeError("step takes a name, a function and its arguments, or is used as @step or @step(...)")
 
 

@@ -38,6 +38,7 @@ class Server:
         self._room = asyncio.Semaphore(_POOL_SIZE)
         self._idle: list[tuple[Any, float]] = []  # each with when it was last used, the latest last
         self._lent: set[Any] = set()
+        self._unwanted: set[asyncio.Future[Any]] = set()  # connections on their way, whose callers have left
         self._is_closed = False
 
     async def fetch(
@@ -73,7 +74,19 @@ class Server:
 
     async def connect(self) -> Any:
         """A connection outside the pool. Use it within `naming_errors`."""
-        return await asyncpg.connect(**self._arguments)
+        connecting = asyncio.ensure_future(asyncpg.connect(**self._arguments))
+        try:
+            # If asyncpg is cancelled as it asks for TLS, it leaves an error that asyncio logs as unhandled.
+            return await asyncio.shield(connecting)
+        except asyncio.CancelledError:
+            self._unwanted.add(connecting)
+            connecting.add_done_callback(self._drop)
+            raise
+
+    def _drop(self, connecting: asyncio.Future[Any]) -> None:
+        self._unwanted.remove(connecting)
+        if not connecting.cancelled() and connecting.exception() is None:
+            connecting.result().terminate()
 
     async def close(self) -> None:
         self._is_closed = True
@@ -84,7 +97,11 @@ class Server:
                         await held.enter_async_context(self._room)
                     for connection, _ in self._idle:
                         await connection.close()
+            if self._unwanted:
+                await asyncio.wait(self._unwanted, timeout=0.5)
         finally:
+            for connecting in self._unwanted:
+                connecting.cancel()
             for connection in (*self._lent, *(connection for connection, _ in self._idle)):
                 connection.terminate()
 

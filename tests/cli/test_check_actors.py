@@ -163,7 +163,7 @@ def test_a_handler_that_a_stop_cut_off_is_followed_and_its_step_is_not_made():
 
     with_app(scenario)
     assert stuck_after() == {}
-    assert list(stuck_after('"begin"', '"start"')) == ["claim/busy"]
+    assert list(stuck_after('"begin"', '"set out"')) == ["claim/busy"]
 
 
 def test_check_says_what_it_has_not_checked():
