@@ -32,6 +32,8 @@ def interleave(bench, peers_python):
                 *workload.split(),
             ]
             environment = {**ENVIRONMENT, "POSTGRES": postgres.new_database()} if postgres else ENVIRONMENT
+            if side in PEERS:  # or AutoGen's side would find greenroom, and measure that
+                environment = {**environment, "PYTHONPATH": ""}
             if side == "Restate":
                 if not shutil.which("bwrap") or subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
                     print("Skipping Restate: it needs bubblewrap, to keep it on loopback.", file=sys.stderr)
