@@ -6,8 +6,6 @@ from contextlib import asynccontextmanager
 
 import httpx2
 import pytest
-from langchain_core.tools import ToolException
-from langchain_core.tools import tool as langchain_tool
 from pydantic import BaseModel
 
 from greenroom.agents import AssistantAgent, RemoteAgent
@@ -22,6 +20,8 @@ from greenroom.teams import Conversation, RoundRobinGroupChat, TeamHost, check, 
 from support.chat import Model, assistant, calls
 from support.model_server import ModelServer, error
 from support.nats import Nats
+
+langchain = pytest.importorskip("langchain_core.tools")  # the run on the newest Python has no extras
 
 SECRET = "postgresql://shop:made-up-password@db"
 
@@ -156,10 +156,9 @@ def look_up(order: int) -> str:
     raise ToolError(f"There is no order {order}.")
 
 
-@langchain_tool
 def chained(order: int) -> str:
     """Looks an order up."""
-    raise ToolException("Not found.") if order else KeyError(SECRET)
+    raise langchain.ToolException("Not found.") if order else KeyError(SECRET)
 
 
 def broken_rule():
@@ -169,7 +168,7 @@ def broken_rule():
 def tools():
     inner = AgentTool(assistant("inner", OSError(SECRET)))
     gated = FunctionTool(connect, "", name="gated", needs_approval=broken_rule)
-    return [connect, parse, several, look_up, inner, gated, LangChainToolAdapter(chained)]
+    return [connect, parse, several, look_up, inner, gated, LangChainToolAdapter(langchain.tool(chained))]
 
 
 def clerk_of(*requests):

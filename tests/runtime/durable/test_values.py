@@ -9,7 +9,6 @@ from enum import Enum
 from pathlib import Path
 
 import msgpack
-import numpy as np
 import pytest
 from pydantic import BaseModel, ConfigDict, ImportString, SecretStr, field_serializer, field_validator
 
@@ -114,6 +113,7 @@ def test_a_refusal_names_the_path_and_the_type():
 
 
 def test_a_numpy_scalar_becomes_its_number_and_an_array_is_refused():
+    np = pytest.importorskip("numpy")  # the run on the newest Python has no extras
     assert anatomy(unpack(pack([np.float32(0.5), np.int64(3), np.True_]))) == anatomy([0.5, 3, True])
     with pytest.raises(SerializationError, match="ndarray"):
         pack(np.zeros(2))
