@@ -43,7 +43,7 @@ chaos: .venv/.dev
 	sh tests/install_programs.sh
 	GREENROOM_CHAOS=full $(BIN)/pytest -s tests/state/test_second_run.py tests/teams/test_simulation.py tests/runtime/cluster/test_chaos.py tests/runtime/durable/test_money.py
 
-# ONLY names some benches. They are only printed, unless WRITE=1 puts their rows in docs/performance.md.
+# ONLY names some benches. They are only printed, unless WRITE=1 puts their rows in docs/background/performance.md.
 bench: .venv/.dev .venv-peers/.installed $(if $(filter durable,$(or $(ONLY),durable)),.venv-peers/.restate)
 	$(if $(filter $(NEED_SERVERS),$(or $(ONLY),cluster)),sh tests/install_programs.sh)
 	$(BIN)/python benchmarks/speed/run.py $(PEERS) $(ONLY) $(if $(WRITE),--write)

@@ -1,4 +1,4 @@
-"""Allowed differences of behaviour. docs/autogen.md explains each under its name here.
+"""Allowed differences of behaviour. docs/background/autogen.md explains each under its name here.
 
 Each rule recognises a step in which the two sides rightly part ways. The scenario is compared no further.
 """

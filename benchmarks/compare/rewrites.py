@@ -1,4 +1,4 @@
-"""Allowed differences of wording or form. docs/autogen.md explains each under its name here.
+"""Allowed differences of wording or form. docs/background/autogen.md explains each under its name here.
 
 Each rule edits its own difference out of a step, and all the rest must still match.
 """

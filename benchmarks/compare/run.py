@@ -19,7 +19,7 @@ from scenarios import scenario
 from greenroom.migrate import migrate_file
 
 HERE = Path(__file__).resolve().parent
-MANUAL = HERE.parents[1] / "docs" / "autogen.md"
+MANUAL = HERE.parents[1] / "docs/background/autogen.md"
 
 # Each is a change to the program that greenroom runs, as a fault in greenroom would show itself.
 FAULTS = {

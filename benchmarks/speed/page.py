@@ -1,4 +1,4 @@
-"""Turns figures into the tables and the chart of docs/performance.md."""
+"""Turns figures into the tables and the chart of docs/background/performance.md."""
 
 import math
 import os
@@ -130,7 +130,7 @@ def chart(lines):
 
 def write(lines, loads):
     """A bench that has no new lines keeps those that the page has."""
-    page, measured = DOCS / "performance.md", {line.bench for line in lines}
+    page, measured = DOCS / "background/performance.md", {line.bench for line in lines}
     before, old, after = page.read_text("utf-8").split(MARKER)
     earlier = [Line.from_markdown(text) for text in old.splitlines() if text.startswith("| `")]
     if kept := [line for line in earlier if line.bench in BENCHES.keys() - measured]:

@@ -1,4 +1,4 @@
-"""Measures greenroom beside its peers. A run of every bench rewrites docs/performance.md and its chart."""
+"""Measures greenroom beside its peers. A run of every bench rewrites the performance page and its chart."""
 
 import argparse
 import json

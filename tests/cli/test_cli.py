@@ -46,7 +46,7 @@ def test_version_prints_the_installed_release():
 
 def test_each_command_has_help_and_is_in_the_manual():
     names = [line.split()[0] for line in cli("--help").ok().out.partition("Commands:\n")[2].splitlines()]
-    manual = "".join(page.read_text("utf-8") for page in (EXAMPLE.parents[1] / "docs").glob("*.md"))
+    manual = "".join(page.read_text("utf-8") for page in (EXAMPLE.parents[1] / "docs").rglob("*.md"))
     assert "prune" in names
     for name in names:
         assert f"greenroom {name}" in cli(name, "--help").ok().out

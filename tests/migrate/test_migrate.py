@@ -12,7 +12,7 @@ import pytest
 from greenroom.cli import main
 from greenroom.migrate import migrate_file
 
-MANUAL = Path(__file__).parents[2] / "docs" / "autogen.md"
+MANUAL = Path(__file__).parents[2] / "docs/background/autogen.md"
 OLD = "from autogen_agentchat.agents import AssistantAgent\n"
 NEW = "from greenroom.agents import AssistantAgent\n"
 
