@@ -1,4 +1,4 @@
-"""What is on record of the steps of one turn or one handler. docs/reference/journal.md describes the records."""
+"""What is on record of the steps of one turn or one handler. See docs/reference/journal.md."""
 
 from dataclasses import dataclass, field
 from itertools import dropwhile
