@@ -1,49 +1,58 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import os
 import re
+import shlex
 import subprocess
 import sys
-import textwrap
-from ast import PyCF_ALLOW_TOP_LEVEL_AWAIT
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from greenroom.cli import main
+from support.manual import FENCE, blocks, script
+
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
-FENCE = re.compile(r"^ *(?P<fence>`{3,})(?P<info>[^`\n]*)\n(?P<code>.*?)^ *(?P=fence) *$", re.M | re.S)
 LINK = re.compile(r"\]\(([^)\s]+)[^)]*\)|^\[[^\]]+\]: +(\S+)", re.M)
-
-# A page with no top-level await runs outside any event loop, so it may start one of its own.
-RUNNER = """
-import ast, asyncio, pathlib, sys
-code = compile(pathlib.Path(sys.argv[1]).read_bytes(), sys.argv[2], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-if coroutine := eval(code, globals()):
-    asyncio.run(coroutine)
-"""
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def run_blocks(page, folder):
-    """Run a page's python blocks as one script, with the page's own line numbers."""
-    text, script = page.read_text("utf-8"), ""
-    for block in FENCE.finditer(text):
-        language, *flags = block["info"].split() or [""]
-        if language != "python":
-            continue
-        assert flags in ([], ["no-run"]), f"unknown fence: {block['info']}"
-        line, code = text.count("\n", 0, block.start("code")), textwrap.dedent(block["code"])
-        compile("\n" * line + code, page, "exec", PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if not flags:
-            script += "\n" * (line - script.count("\n")) + code
-    (folder / "page.py").write_text(script, "utf-8")
-    (folder / "empty").mkdir()
-    command = [sys.executable, "-c", RUNNER, folder / "page.py", page]
+    """Run a page in a folder that holds only a link to the examples."""
+    (folder := folder / "work").mkdir()
+    (folder / "examples").symlink_to(ROOT / "examples")
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))
     return subprocess.run(
-        command, cwd=folder / "empty", stdin=subprocess.DEVNULL, capture_output=True, text=True
+        [sys.executable, "-m", "support.manual", page],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": path},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
     )
+
+
+def unknown_words(page, capsys):
+    """The make targets, commands and options that do not exist, in the shell blocks that can't be run."""
+    for block in blocks(page):
+        if block.language == "sh" or (block.language == "console" and not block.runs):
+            prompt = "" if block.language == "sh" else r"\$ "
+            for line in re.findall(
+                rf"^{prompt}((?:make|greenroom) .*)", block.code.replace("\\\n", ""), re.M
+            ):
+                program, command, *words = shlex.split(line, comments=True)
+                if program == "make":
+                    known = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+                    yield from {command} - set(known)
+                    continue
+                with pytest.raises(SystemExit) as exit:
+                    main([command, "--help"])
+                known = re.findall(r"--[\w-]+", capsys.readouterr().out)
+                options = [word.partition("=")[0] for word in words if word.startswith("--")]
+                yield from [command] if exit.value.code else [each for each in options if each not in known]
 
 
 def prose(page):
@@ -69,8 +78,14 @@ def broken_links(page):
 
 @each_page
 def test_the_code_runs(page, tmp_path):
-    done = run_blocks(page, tmp_path)
-    assert done.returncode == 0, done.stderr
+    if script(page):
+        done = run_blocks(page, tmp_path)
+        assert done.returncode == 0, done.stderr
+
+
+@each_page
+def test_the_commands_that_need_a_server_exist(page, capsys):
+    assert list(unknown_words(page, capsys)) == []
 
 
 @each_page
@@ -94,3 +109,24 @@ def test_a_missing_page_or_heading_is_reported(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# A `b`, c\n[1](page.md#a-b-c) [2](#gone) [3](gone.md) `f[0](x)`\n")
     assert list(broken_links(page)) == ["#gone", "gone.md"]
+
+
+@pytest.mark.parametrize(
+    ("session", "passes"),
+    [
+        ("$ cat a.txt\none ... three", True),
+        ("$ cat a.txt\none three", False),
+        ("$ cat b.txt", False),
+        ("$ cat b.txt  # exits with 1", True),
+    ],
+)
+def test_a_command_is_held_to_its_output_and_status(tmp_path, session, passes):
+    page = tmp_path / "page.md"
+    page.write_text(f'```text title="a.txt"\none two three\n```\n```console\n{session}\n```\n')
+    assert (run_blocks(page, tmp_path).returncode == 0) == passes
+
+
+def test_an_unknown_command_or_option_is_reported(tmp_path, capsys):
+    page = tmp_path / "page.md"
+    page.write_text("```sh\nmake test\nmake tea\ngreenroom lost\ngreenroom list --json --gone 1\n```\n")
+    assert list(unknown_words(page, capsys)) == ["tea", "lost", "--gone"]
