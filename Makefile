@@ -21,7 +21,7 @@ newest: | $(BIN)/python
 	sh tests/newest_python.sh $(BIN)/python
 
 docs: .venv/.dev
-	$(BIN)/python docs/tools/reference.py build/reference
+	$(BIN)/python docs/tools/build_site.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
