@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,14 +34,9 @@ class CallNote:
     awaits_call: bool = False
     """It is a model's request, and the first call that is made in it is what was asked for."""
 
-    @contextmanager
-    def around(self) -> Iterator[None]:
+    def around(self) -> _Around:
         """Calls in the block are noted as its parts."""
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+        return _Around(self)
 
     def end(self, text: str, *, failed: bool = False) -> None:
         self.result, self.failed = partial(str, text), failed
@@ -56,6 +50,19 @@ class CallNote:
 
 
 _current: ContextVar[CallNote | None] = turn_local("greenroom.call_note", None)
+
+
+class _Around:
+    __slots__ = ("_note", "_token")
+
+    def __init__(self, note: CallNote) -> None:
+        self._note = note
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self._note)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _current.reset(self._token)
 
 
 def note_call(name: str, arguments: str) -> CallNote:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from contextvars import Context, ContextVar
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
@@ -15,7 +14,7 @@ from .serialization._codec import Codec
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_defaults: dict[ContextVar[Any], Any] = {}
+_defaults: list[tuple[ContextVar[Any], Any]] = []
 
 
 class EffectKey(str):
@@ -58,7 +57,7 @@ class Outgoing(NamedTuple):
 def turn_local(name: str, default: T) -> ContextVar[T]:
     """A context variable that is back at its default in any actor outside the team."""
     variable = ContextVar(name, default=default)
-    _defaults[variable] = default
+    _defaults.append((variable, default))
     return variable
 
 
@@ -111,13 +110,16 @@ def current_recorder() -> object:
     return scope and scope.recorder
 
 
-@contextmanager
-def outside_turn() -> Iterator[None]:
-    tokens = [variable.set(default) for variable, default in _defaults.items()]
-    try:
-        yield
-    finally:
-        for token in tokens:
+class outside_turn:
+    """A block in which every turn-local variable is at its default."""
+
+    __slots__ = ("_tokens",)
+
+    def __enter__(self) -> None:
+        self._tokens = [each.set(default) for each, default in _defaults if each.get() is not default]
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        for token in self._tokens:
             token.var.reset(token)
 
 

@@ -37,9 +37,11 @@ from ._errors import attribute_errors
 from ._fields import refuse_changed_fields, unsaved_fields
 from ._message_types import MessageTypes
 from ._messages import Committed, Contribution, Restart, Rollback, TakeTurn
+from ._progress import UNMETERED
 from ._run import Run
 
 _EXCERPT = 200  # characters of a result that its agent has in full
+_EXIT_AS_ERROR = exit_as_error()
 
 
 class Container(Snapshotted, BaseAgent):
@@ -60,6 +62,7 @@ class Container(Snapshotted, BaseAgent):
             isinstance(participant, Team),
             message_types,
         )
+        self._as_its_failure = attribute_errors(participant.name)
         self._buffer: list[BaseChatMessage] = []
         self._committed: Snapshot | None = None  # during a run: the participant at the last boundary
         self._proposed: Snapshot | None = None  # and after its turn, until that is committed
@@ -73,10 +76,13 @@ class Container(Snapshotted, BaseAgent):
         """Published, and not yet heard. A runtime that is stopping drops them, but lets requests through."""
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Contribution | None:
-        self._catch_up()
+        if self.commits:
+            self._catch_up()
         match message:
+            case Committed():
+                pass  # it was among `commits`
             case TakeTurn():
-                return await self._speak(message.run, message.scope)
+                return await self._speak(message)
             case Rollback():
                 await self._roll_back(message.running)
             case Restart():
@@ -131,40 +137,45 @@ class Container(Snapshotted, BaseAgent):
 
     def _catch_up(self) -> None:
         while self.commits:
-            self._hear(self.commits.popleft())
+            contributions = self.commits.popleft().contributions
+            if self._proposed is not None:
+                self._accept_proposed(contributions)
+            for contribution in contributions:
+                if contribution.speaker != self._name:
+                    self._buffer += contribution.heard
 
-    def _hear(self, commit: Committed) -> None:
-        if self._proposed is not None:
-            self._buffer, self._committed, self._proposed, self._touched = [], self._proposed, None, False
-            self._calls, self._unheard, self._said = [], [], []
-            if any(each.speaker == self._name for each in commit.contributions):
+    def _accept_proposed(self, contributions: Sequence[Contribution]) -> None:
+        self._buffer, self._committed, self._proposed, self._touched = [], self._proposed, None, False
+        self._calls, self._unheard, self._said = [], [], []
+        if self._given_up:
+            if any(each.speaker == self._name for each in contributions):
                 self._given_up = []
-            elif self._given_up:  # a restart has cleared the context that held them
+            else:  # a restart has cleared the context that held them
                 self._buffer = [reminder(self._given_up)]
-        for contribution in commit.contributions:
-            if contribution.speaker != self._name:
-                self._buffer += contribution.heard
 
-    async def _speak(self, run: Run, scope: Scope) -> Contribution:
-        turn = CallNote()
+    async def _speak(self, request: TakeTurn) -> Contribution:
+        run, scope, turn = request.run, request.scope, CallNote()
+        recorder = scope and scope.recorder
         self._touched, self._calls, self._resumes = True, turn.inner, run.resumes
-        self._is_abandoned = scope.recorder is not None and not scope.recorder.policy.resumable
+        self._is_abandoned = recorder is not None and not recorder.policy.resumable
+        meter = metering() if request.is_metered else UNMETERED
         try:
-            with attribute_errors(self._name), turn.around(), metering() as calls, exit_as_error():
-                if scope.recorder is None:
-                    with scope:
-                        said = await self._contribute(run)
+            with self._as_its_failure, turn.around(), meter as calls, _EXIT_AS_ERROR:
+                if scope is None or recorder is None:
+                    said = await self._contribute(run)
                 else:
-                    said = await self._contribute_on_record(run, scope, scope.recorder)
+                    said = await self._contribute_on_record(run, scope, recorder)
                 self._proposed = await snapshot_of(self.participant)
-            said.unreported = unreported(calls, (message.models_usage for message in said.thread))
+            if calls:
+                said.unreported = unreported(calls, (message.models_usage for message in said.thread))
             return said
         except BaseException as error:
             if not gives_turn_up(error):
                 self._calls = []
             raise
         finally:
-            pass_up(turn.inner)
+            if turn.inner:
+                pass_up(turn.inner)
 
     async def _contribute(self, run: Run) -> Contribution:
         if said := run.stand_in(self._name):
@@ -208,7 +219,7 @@ class Container(Snapshotted, BaseAgent):
 
     async def _restart(self, token: CancellationToken) -> None:
         self._touched = True
-        with attribute_errors(self._name):
+        with self._as_its_failure:
             await self._reset_participant(token)
             self._proposed = await snapshot_of(self.participant)
 
@@ -216,7 +227,7 @@ class Container(Snapshotted, BaseAgent):
         await (self.participant.reset() if self._is_team else self.participant.on_reset(token))
 
     async def _roll_back(self, running: bool) -> None:
-        with attribute_errors(self._name):
+        with self._as_its_failure:
             calls = self._calls if running or not self._resumes else []
             if calls and isinstance(unwrapped(self.participant), AssistantAgent | Team):
                 # It has heard the buffer, and holds its calls with their results.

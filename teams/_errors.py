@@ -17,7 +17,9 @@ class SpeakerError(ValueError, RuntimeError):
 
 
 class attribute_errors:
-    """Report the block's failure as `agent`'s."""
+    """Report the block's failure as `agent`'s. It can be entered any number of times."""
+
+    __slots__ = ("_agent",)
 
     def __init__(self, agent: str) -> None:
         self._agent = agent
@@ -26,6 +28,8 @@ class attribute_errors:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
         if isinstance(error, BaseExceptionGroup) and error.split(Suspended)[1] is None:
             raise Suspended from None  # an ask from within a task group of the agent's own
         if isinstance(error, Exception) and not isinstance(error, _NAMED):

@@ -1,8 +1,8 @@
 """The actor that owns a team's thread and gives out its turns."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from greenroom.runtime import (
     RuntimeStoppedError,
     TopicId,
 )
-from greenroom.runtime._internal import current_scope, outside_turn
+from greenroom.runtime._internal import outside_turn
 from greenroom.state import (
     History,
     Scope,
@@ -35,8 +35,8 @@ from ._errors import SpeakerError, attribute_errors
 from ._message_types import MessageTypes
 from ._messages import Committed, Contribution, Restart, Rollback, Start, TakeTurn
 from ._policy import Floor, SpeakerPolicy
-from ._progress import Progress
-from ._run import Boundary, Run
+from ._progress import UNMETERED, Progress
+from ._run import NO_SCOPE, Boundary, Run
 from ._stop import EXTERNAL_STOP, Stop
 
 
@@ -59,6 +59,7 @@ class Manager(Snapshotted, BaseAgent):
         super().__init__("The manager of a team")
         self._policy, self._progress, self._message_types = policy, progress, message_types
         self._members, self._topic, self._emits_events = members, topic, emits_events
+        self._as_its_failure = attribute_errors(policy.manager_name)
         self._thread: list[AnyMessage] = []
         self._committed: dict[str, Any] | None = None  # the policy and progress at the last boundary
         self._wake: anyio.Event | None = None
@@ -134,8 +135,9 @@ class Manager(Snapshotted, BaseAgent):
         if is_retry:
             await Run.commit(run, "task", self._thread[-len(run.task) :], None)
         elif run.task:
+            task = [Contribution(None, run.task, run.task, run.task)]
             with run.scope():
-                stop = await self._conclude(run, "task", [Contribution(None, run.task, run.task, run.task)])
+                stop = await self._commit(run, "task", task, await self.judge(task))
         while stop is None and await run.proceed():
             if self._paused:
                 await self._wait_while_paused(run)
@@ -169,7 +171,7 @@ class Manager(Snapshotted, BaseAgent):
         if choice.earlier and (gone := set(choice.earlier) - self._members.keys()):
             raise SpeakerError(f"This turn is {min(gone)}'s, who is no longer in the team")
         floor = Floor(self._thread, run.token, run.show, choice.earlier)
-        with metering() as calls:
+        with metering() if self._progress.counts_usage else UNMETERED as calls:
             speakers = await self._select(run, floor)
         kept, restart = floor.said[floor.restarted_at :], floor.restarted_at is not None
         if isinstance(speakers, StopMessage):
@@ -186,65 +188,62 @@ class Manager(Snapshotted, BaseAgent):
             speakers = choice.settle(speakers)
             if self._emits_events:
                 await run.show(SelectSpeakerEvent(content=list(speakers), source=self._policy.manager_name))
-            contributions = await run_parallel([self._turn_of(run, name) for name in speakers])
+            if len(speakers) == 1:
+                contributions = [await self._send(self._turn_of(run, speakers[0]), speakers[0])]
+            else:
+                # Scopes are made first, so that none takes another's steps for ones that were passed by.
+                turns = [partial(self._send, self._turn_of(run, name), name) for name in speakers]
+                contributions = await run_parallel([(nullcontext(), turn) for turn in turns])
         except Suspended:
             if not run.gives_up_waiting:
                 raise
             await self._tell_all(Rollback(running=True))
             return await self._commit(run, "stop", [], EXTERNAL_STOP)
-        return await self._conclude(run, "turn", contributions, calls)
+        return await self._commit(run, "turn", contributions, await self.judge(contributions, calls))
 
-    def _turn_of(
-        self, run: Run, name: str
-    ) -> tuple[AbstractContextManager[None], Callable[[], Awaitable[Contribution]]]:
-        # Its scope is made now, so that no speaker takes another's steps for ones that were passed by.
-        return nullcontext(), partial(
-            self.send_message, TakeTurn(run, Scope.child(name)), self._members[name]
-        )
+    def _turn_of(self, run: Run, name: str) -> TakeTurn:
+        return TakeTurn(run, Scope.current() and Scope.child(name), self._progress.counts_usage)
+
+    def _send(self, message: TakeTurn | Rollback | Restart, name: str) -> Awaitable[Any]:
+        return self._runtime.send_message(message, self._members[name], sender=self._id)
 
     async def _select(self, run: Run, floor: Floor) -> Sequence[str] | StopMessage:
-        name = self._policy.manager_name
-        scope = Scope.child(name)
-        with attribute_errors(name), scope:
+        scope = Scope.current() and Scope.child(self._policy.manager_name)
+        with self._as_its_failure, scope or NO_SCOPE:
             choice = await run.select(self._policy, floor)
-        if floor.chosen and scope.recorder:  # the policy need not take the steps again that led to it
+        if (
+            floor.chosen and scope and scope.recorder
+        ):  # the policy need not take the steps that led to it again
             scope.recorder.index.claim_inside(scope.key)
         choice = floor.chosen or choice
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")
-        self._message_types.check(floor.said)
+        if floor.said:
+            self._message_types.check(floor.said)
         if floor.restarted_at is not None:
             await self._tell_all(Restart(run))
         return choice
-
-    async def _conclude(
-        self,
-        run: Run,
-        boundary: Boundary,
-        contributions: Sequence[Contribution],
-        own: Sequence[RequestUsage] = (),
-    ) -> Stop | None:
-        return await self._commit(run, boundary, contributions, await self.judge(contributions, own))
 
     async def judge(
         self, contributions: Sequence[Contribution], own: Sequence[RequestUsage] = ()
     ) -> Stop | None:
         """Have the policy and the termination condition learn of a task or a turn. A stop ends the run."""
         is_task = contributions[0].speaker is None
-        with attribute_errors(self._policy.manager_name):
+        messages: list[AnyMessage] = []
+        with self._as_its_failure:
             for contribution in contributions:
                 self._policy.observe(contribution.speaker, contribution.thread)
+                messages += contribution.thread
             reason = self._policy.conclude()
             stop = None if reason is None else Stop("policy", reason)
             if is_task and not self._policy.task_can_terminate:
                 self._progress.unfinished = True
             elif stop is None:
-                messages = [message for contribution in contributions for message in contribution.thread]
-                if not Scope.lacks("hidden usage"):
+                if self._progress.counts_usage and not Scope.lacks("hidden usage"):
                     self._progress.spend(
                         [*own, *(call for each in contributions for call in each.unreported)]
                     )
-                stop = await self._progress.advance(messages, turns=int(not is_task))
+                stop = await self._progress.advance(messages, turns=0 if is_task else 1)
         return stop
 
     async def could_choose(self, speakers: Sequence[str], thread: Sequence[AnyMessage]) -> bool:
@@ -252,7 +251,7 @@ class Manager(Snapshotted, BaseAgent):
         if not speakers:
             await self.end_run()
             return True
-        with attribute_errors(self._policy.manager_name):
+        with self._as_its_failure:
             return await self._policy.could_choose(speakers, thread)
 
     async def end_run(self) -> None:
@@ -271,27 +270,30 @@ class Manager(Snapshotted, BaseAgent):
         if stop is not None:
             await self._progress.reset()
         await self._publish(contributions, restart)
-        await run.commit(
-            boundary, [message for contribution in contributions for message in contribution.unshown], stop
-        )
+        unshown: list[AnyMessage] = []
+        for contribution in contributions:
+            unshown += contribution.unshown
+        await run.commit(boundary, unshown, stop)
         return stop
 
     async def _publish(self, contributions: Sequence[Contribution], restart: bool) -> None:
-        committed = await self._take()
-        async with self.between_commits:
-            with outside_turn() if current_scope.get() else nullcontext():  # it is no effect
-                await self.publish_message(commit := Committed(contributions), self._topic)
-            for commits in self._unheard:
-                commits.append(commit)
-            self._committed = committed
-            if restart:
-                self._thread = []
-            for contribution in contributions:
-                self._thread += contribution.thread
+        committed, commit = await self._take(), Committed(contributions)
+        with outside_turn():  # it is no effect
+            await self._runtime.publish_message(commit, self._topic, sender=self._id)
+        if self.between_commits.locked():
+            async with self.between_commits:
+                pass  # nothing below awaits, so whoever takes the lock next sees all of it
+        for commits in self._unheard:
+            commits.append(commit)
+        self._committed = committed
+        if restart:
+            self._thread = []
+        for contribution in contributions:
+            self._thread += contribution.thread
 
     async def _tell_all(self, message: Rollback | Restart) -> None:
-        for member in self._members.values():
-            await self.send_message(message, member)
+        for name in self._members:
+            await self._send(message, name)
 
     async def _take(self) -> dict[str, Any]:
         return self._policy._save() | await self._progress.snapshot()

@@ -29,7 +29,10 @@ class TakeTurn:
     """To a container: take a turn."""
 
     run: Run
-    scope: Scope
+    scope: Scope | None
+    """None if nothing is being recorded."""
+    is_metered: bool
+    """Whether the team has a use for `Contribution.unreported`."""
 
 
 @dataclass(slots=True)

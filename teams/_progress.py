@@ -1,6 +1,7 @@
 """How far a run has come toward its end."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,9 @@ from ._message_types import MessageTypes
 from ._stop import Stop
 from .conditions import TerminationCondition
 from .conditions._base import signature
+
+UNMETERED: AbstractContextManager[Sequence[RequestUsage], None] = nullcontext(())
+"""Stands in for `metering` where no condition counts what the model calls use."""
 
 
 @dataclass(slots=True)
@@ -33,6 +37,7 @@ class Progress:
         self._max_turns, self._message_types = max_turns, message_types
         self._signature = signature(condition) if condition else ""
         self._saves_itself = condition is not None and condition._saves_itself()
+        self.counts_usage = condition is not None and condition._counts_usage()
         self._fed: list[_Batch] = []
         self.turn, self.unfinished = 0, False
 
@@ -47,8 +52,8 @@ class Progress:
             self._condition._begin(external_stop)
 
     def spend(self, calls: Sequence[RequestUsage]) -> None:
-        """Count model calls that no message reports."""
-        for usage in calls if self._condition is not None else ():
+        """Count model calls that no message reports. Call this only if `counts_usage`."""
+        for usage in calls:
             self._condition._spend(usage)
 
     async def advance(self, messages: Sequence[AnyMessage], turns: int) -> Stop | None:

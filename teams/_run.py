@@ -1,7 +1,7 @@
 """One run of a team, as its manager sees it."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, NamedTuple
 
 from greenroom.agents import Relay, TaskResult
@@ -19,6 +19,10 @@ class Choice(NamedTuple):
     earlier: Sequence[str] | None
     settle: Callable[[Sequence[str]], Sequence[str]]
     """Takes whom the policy has chosen, and gives who is to speak."""
+
+
+_FREE_CHOICE = Choice(None, list)
+NO_SCOPE = nullcontext()
 
 
 class Run:
@@ -44,7 +48,9 @@ class Run:
         self._shown: list[AnyMessage] = []
 
     async def play(self, turns: Callable[[], Awaitable[str | None]]) -> TaskResult:
-        return self.result(await turns())
+        # Where nothing is recorded, one scope marks all of the run's code as part of a turn.
+        with NO_SCOPE if Scope.current() else Scope.child():
+            return self.result(await turns())
 
     def result(self, stop_reason: str | None) -> TaskResult:
         return TaskResult.model_construct(messages=self._shown, stop_reason=stop_reason)
@@ -57,13 +63,13 @@ class Run:
 
     def scope(self) -> AbstractContextManager[None]:
         """Where the steps up to the next boundary go. A team within a conversation's turn has steps too."""
-        return Scope.child(of="turn")
+        return Scope.child(of="turn") if Scope.current() else NO_SCOPE
 
     def chosen(self) -> Choice:
         """The choice of this turn's speakers, which stands once it is recorded."""
         step = Step.begin("choice", "speakers", list)
         if step is None:
-            return Choice(None, list)
+            return _FREE_CHOICE
         step.pass_by()
         earlier = (
             step.entry

@@ -4,16 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
+from os import urandom
 from typing import Any, Self
-from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..models import RequestUsage, UserMessage
 
+_VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
+
 
 def new_id() -> str:
-    return str(uuid4())
+    """As `str(uuid4())`, which would take a third of the time that it takes to make a message."""
+    digits = urandom(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{_VARIANT[digits[16]]}{digits[17:20]}-{digits[20:]}"
 
 
 class BaseMessage(BaseModel, ABC):

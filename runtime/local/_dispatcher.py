@@ -243,12 +243,12 @@ class Dispatcher:
             self._signal_idle()
 
     def _start_next(self, actor: Actor) -> None:
-        while envelope := actor.next_to_start():
-            self.scheduler.ready.append(envelope)
-        # A call that came back too late is now an ordinary one, and may close a cycle.
-        for envelope in list(actor.returning or ()):
-            if not envelope.done and not actor.callers_here(envelope.caller):
-                self._end_if_stuck(envelope)
+        actor.start_queued(self.scheduler.ready)
+        if actor.returning:
+            # A call that came back too late is now an ordinary one, and may close a cycle.
+            for envelope in actor.returning.copy():
+                if not envelope.done and not actor.callers_here(envelope.caller):
+                    self._end_if_stuck(envelope)
 
     def _reconsider_queue(self, actor: Actor) -> None:
         """An actor that is to stop refuses its queue; one that is to restart now lets less in at once."""

@@ -156,19 +156,27 @@ class Mailbox:
                 self.returning.remove(envelope)
             self.wake_next_sender()
 
-    def next_to_start(self) -> Envelope[Any] | None:
-        """Move a queued message that may now start to `running`, and return it."""
-        for envelope in self.returning or ():
-            callers = self.callers_here(envelope.caller)
-            if callers and len(self.running) - len(callers) < self.limit:
-                break
-        else:
-            if not self.queue or len(self.running) >= self.limit:
-                return None
-            envelope = next(iter(self.queue))
-        self.remove(envelope)
-        self.running[envelope] = None
-        return envelope
+    def start_queued(self, ready: deque[Envelope[Any]]) -> None:
+        """Move the queued messages that may now start to `running`, and add them to `ready`."""
+        queue, running = self.queue, self.running
+        if self.returning:
+            for envelope in self.returning.copy():
+                if (callers := self.callers_here(envelope.caller)) and len(running) - len(
+                    callers
+                ) < self.limit:
+                    self.remove(envelope)
+                    running[envelope] = None
+                    ready.append(envelope)
+        while queue and len(running) < self.limit:
+            envelope = queue.popitem(False)[0]
+            running[envelope] = None
+            ready.append(envelope)
+            if self.returning and envelope in self.returning:
+                self.returning.remove(envelope)
+        if not queue:
+            self.queue = None
+        if self.line:
+            self.wake_next_sender()
 
     def wake_next_sender(self) -> None:
         if self.line and self.line[0].room() > 0:

@@ -63,6 +63,9 @@ class TerminationCondition(ABC, ComponentBase[Any], Part):
     def _spend(self, usage: RequestUsage) -> None:
         """A model call was made that no message reports, as a selector's or a summary's is."""
 
+    def _counts_usage(self) -> bool:
+        return type(self)._spend is not TerminationCondition._spend
+
     def _stop_kind(self) -> StopKind:
         """Once it has fired. A replay follows the record for a stop by the clock or from outside."""
         return "condition"
@@ -127,6 +130,9 @@ class _Combination(TerminationCondition):
     def _spend(self, usage: RequestUsage) -> None:
         for condition in self._conditions:
             condition._spend(usage)
+
+    def _counts_usage(self) -> bool:
+        return any(condition._counts_usage() for condition in self._conditions)
 
     def _stop_kind(self) -> StopKind:
         kinds: list[StopKind] = [each._stop_kind() for each in self._conditions if each.terminated]
