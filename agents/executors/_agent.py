@@ -35,7 +35,7 @@ from ..models import (
     SystemMessage,
     UserMessage,
 )
-from ._base import CodeExecutor
+from ._base import CodeExecutor, SavedFiles
 
 _SHOULD_RETRY = "The code failed. Could corrected code succeed? Answer in JSON, with `reason` and `retry`."
 
@@ -74,13 +74,16 @@ class RetryDecision(_Deferred):
 class CodeExecutorAgentState(BaseState):
     type: str = "CodeExecutorAgentState"
     llm_context: Mapping[str, Any] = Field(default_factory=lambda: {"messages": []})
+    files_in: str | None = None
 
 
 class CodeExecutorAgent(Snapshotted, EmittingAgent, is_agent=True):
     """Runs the code blocks in the text messages that it gets, or only those from `sources`.
 
     With a `model_client` it runs only what that model writes, lets it correct failed code up to
-    `max_retries_on_error` times, and replies with what the model makes of the output.
+    `max_retries_on_error` times, and replies with what the model makes of the output. Retries need
+    structured output. `supported_languages` is by default Python and sh. `approval_func`, sync or async,
+    is asked before each run.
     """
 
     DEFAULT_TERMINAL_DESCRIPTION = (
@@ -123,6 +126,7 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent, is_agent=True):
         self._max_retries_on_error, self._sources = max_retries_on_error, sources
         languages = ("python", "sh") if supported_languages is None else supported_languages
         self.__languages = [language.lower() for language in languages]
+        self.__files = SavedFiles()
 
     @property
     def model_context(self) -> ChatCompletionContext:
@@ -137,11 +141,12 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent, is_agent=True):
     ) -> Response:
         if self._model_client is None:
             return Response(chat_message=await self.__run_for_others(messages, token))
-        before = await snapshot_of(self._model_context)
+        before, files = await snapshot_of(self._model_context), self.__files.save()
         try:
             with agent_scope(self.name):
                 return Response(chat_message=await self.__solve(messages, token, emit))
         except BaseException:
+            self.__files.load(files)
             with anyio.CancelScope(shield=True):  # so that a second try does not hear its task twice
                 await self._model_context.load_state(thaw(before))
             raise
@@ -165,23 +170,31 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent, is_agent=True):
             output = f"The script ended with exit code {code} and printed nothing. Print what you need."
         elif code:
             output = f"The script failed with exit code {code}. Its output was:\n{output}"
-        return CodeResult(code, output)
+        return CodeResult(code, self.__files.notice(result) + output)
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
+        self.__files.load({})
         await self._model_context.clear()
 
     async def snapshot(self) -> Snapshot:
         context = await snapshot_of(self._model_context)
-        return {"type": "CodeExecutorAgentState", "version": "1.0.0", "llm_context": context}
+        return {
+            "type": "CodeExecutorAgentState",
+            "version": "1.0.0",
+            "llm_context": context,
+            **self.__files.save(),
+        }
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and state.get("type") == "BaseState":  # all that AutoGen saves
             BaseState.read(state)
+            self.__files.load({})
             await self._model_context.clear()
             return
         CodeExecutorAgentState.read(state, "llm_context")
         with StateError.at("llm_context"):
             await self._model_context.load_state(state["llm_context"])
+        self.__files.load(state)
 
     def __blocks(self, text: str) -> list[CodeBlock]:
         return [

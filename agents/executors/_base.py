@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict
 from functools import partial, wraps
 from typing import Any, Self
@@ -16,6 +16,8 @@ from .._code_blocks import CodeBlock, CodeResult, CommandLineCodeResult
 from .._overrides import wrap_overrides
 from .._parts import Resource
 
+_FILES_ARE_GONE = "This code ran in a new work folder. The files that earlier code saved are gone.\n"
+
 
 class CodeExecutor(ABC, ComponentBase[Any], Resource):
     """In a conversation, every subclass's runs are recorded, with no code of its own."""
@@ -26,6 +28,13 @@ class CodeExecutor(ABC, ComponentBase[Any], Resource):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         wrap_overrides(cls, execute_code_blocks=_recorded)
+
+    def _greenroom_has_temporary_folder(self) -> bool:
+        return False
+
+    async def _greenroom_is_private(self) -> bool:
+        """One user's code could read what another's had saved. A `work_dir` is shared by choice."""
+        return self._greenroom_has_temporary_folder() or await super()._greenroom_is_private()
 
     @abstractmethod
     async def execute_code_blocks(
@@ -48,6 +57,30 @@ class CodeExecutor(ABC, ComponentBase[Any], Resource):
 
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
+
+
+class SavedFiles:
+    """Remembers which temporary folder an agent's code has saved files in, to tell its model once they go.
+
+    The folder ends with its executor, and the agent's history outlives that in a saved state. So `folder`
+    is saved beside the history. It is learned from results alone, which a replay reads back.
+    """
+
+    def __init__(self) -> None:
+        self.folder: str | None = None
+
+    def notice(self, result: CodeResult) -> str:
+        """Take note of a run, and give the words that go before its output, if any."""
+        folder, has_files = getattr(result, "temporary_folder", None), getattr(result, "left_files", False)
+        are_gone = self.folder is not None and self.folder != folder
+        self.folder = folder if has_files else None
+        return _FILES_ARE_GONE if are_gone else ""
+
+    def save(self) -> dict[str, str]:
+        return {"files_in": self.folder} if self.folder else {}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self.folder = state.get("files_in")
 
 
 def _recorded(execute: Callable[..., Awaitable[CodeResult]]) -> Callable[..., Any]:
@@ -80,8 +113,12 @@ def _recorded(execute: Callable[..., Awaitable[CodeResult]]) -> Callable[..., An
 
 
 def _dump(result: CodeResult) -> dict[str, Any]:
-    file = {"code_file": result.code_file} if isinstance(result, CommandLineCodeResult) else {}
-    return {"exit_code": result.exit_code, "output": result.output, **file}
+    record: dict[str, Any] = {"exit_code": result.exit_code, "output": result.output}
+    if isinstance(result, CommandLineCodeResult):
+        record["code_file"] = result.code_file
+        if result.temporary_folder:
+            record |= {"temporary_folder": result.temporary_folder, "left_files": result.left_files}
+    return record
 
 
 def _load(record: dict[str, Any]) -> CodeResult:

@@ -22,6 +22,7 @@ from ._base import CodeExecutor
 from ._files import named_file, write_inside
 from ._process import run_process
 
+_SCRIPT = "tmp_code_"
 _POWERSHELL = ("ps1", ["pwsh", "-NoProfile", "-File"])
 _SHELLS = {
     "bash": ("sh", ["bash"]),
@@ -37,7 +38,17 @@ _FUNCTIONS_PROMPT = (
 
 
 class CommandLineExecutor(CodeExecutor):
-    """Writes each block to a file in `work_dir`, and runs it there. A subclass says in what surroundings."""
+    """Writes each block to a file in `work_dir`, and runs it there. A subclass says in what surroundings.
+
+    - `timeout` is the seconds for each block.
+    - `work_dir` is by default a temporary folder, which belongs to one conversation and ends with `stop`.
+    - `functions` are written to the module `functions_module`, which the code can import.
+    - `cleanup_temp_files` removes each script after its run, unless its first line named it.
+    - `virtual_env_context` chooses another Python. It is what `venv.EnvBuilder().ensure_directories` gives.
+    - `env` holds variables for the code.
+    - `max_output` is the bytes that are kept of each block's stderr, and of its stdout. The middle is
+      left out. The output is stderr and then stdout, read as UTF-8 with U+FFFD for bad bytes.
+    """
 
     SUPPORTED_LANGUAGES: ClassVar[list[str]] = [*_SHELLS, "python"]
 
@@ -103,7 +114,12 @@ class CommandLineExecutor(CodeExecutor):
     async def execute_code_blocks(
         self, code_blocks: list[CodeBlock], cancellation_token: CancellationToken
     ) -> CommandLineCodeResult:
-        """The exit code is 124 after a timeout, and 125 if the token or `stop` ended the run."""
+        """Run the blocks in order, up to the first that fails.
+
+        The exit code is 1 for an unknown language or a refused file name, and 124 after a timeout, which
+        keeps the output so far. It is 125 if the token, `stop` or `restart` ended the run, 127 for a missing
+        program, and 128 + n after signal n.
+        """
         token, result = CancellationToken(), CommandLineCodeResult(0, "")
         ended = self._running[token] = anyio.Event()
         with ExitStack() as cleanup:
@@ -118,6 +134,8 @@ class CommandLineExecutor(CodeExecutor):
                 result = CommandLineCodeResult(ran.exit_code, result.output + ran.output, file)
                 if ran.exit_code:
                     break
+        if self._temporary:
+            result.temporary_folder, result.left_files = self.work_dir.name, self._holds_saved_files()
         return result
 
     async def start(self) -> None:
@@ -139,6 +157,15 @@ class CommandLineExecutor(CodeExecutor):
         if self._temporary:
             self._temporary.cleanup()
             self._temporary = None
+
+    def _greenroom_has_temporary_folder(self) -> bool:
+        return self._given_dir is None
+
+    def _holds_saved_files(self) -> bool:
+        ours = (_SCRIPT, f"{self._functions_module}.py", "__pycache__")
+        with suppress(OSError):  # the code may have removed its own folder
+            return any(not name.startswith(ours) for name in os.listdir(self.work_dir))
+        return False
 
     @abstractmethod
     def _environment(self) -> dict[str, str]:
@@ -163,7 +190,7 @@ class CommandLineExecutor(CodeExecutor):
             return CommandLineCodeResult(1, f"\nunknown language {language}")
         try:
             if (name := named_file(block.code, folder)) is None:
-                name = Path(f"tmp_code_{uuid4().hex}.{suffix}")
+                name = Path(f"{_SCRIPT}{uuid4().hex}.{suffix}")
                 if self._cleanup_temp_files:
                     cleanup.callback(_remove, folder / name)
             write_inside(folder, name, block.code)

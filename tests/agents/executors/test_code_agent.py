@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from greenroom.agents import ApprovalResponse, CodeExecutorAgent
+from greenroom.agents import ApprovalResponse, CodeExecutorAgent, SharedStateError
 from greenroom.agents.executors import (
     CodeBlock,
     CodeExecutor,
@@ -11,8 +11,9 @@ from greenroom.agents.executors import (
     PythonCodeExecutionTool,
 )
 from greenroom.agents.messages import TextMessage
+from greenroom.runtime import LocalRuntime
 from greenroom.state import DivergenceError, StateError, open_store
-from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, replay
+from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, TeamHost, replay
 from support.acting import cut_off, run_example
 from support.chat import Model, assistant, calls, kinds, said, through_json
 from support.model_server import ModelServer
@@ -233,3 +234,39 @@ def test_the_example_runs_the_models_code_in_the_sandbox(tmp_path):
     code = "```python\nprint(sum(int(line.split(',')[1]) for line in open('sales.csv').readlines()[1:]))\n```"
     with ModelServer(code, lambda request: f"Total: {request['messages'][-1]['content']}") as server:
         assert "Total: 405" in run_example("run_code.py", tmp_path, OPENAI_BASE_URL=server.url)
+
+
+def runner(code):
+    return CodeExecutorAgent("coder", LocalCommandLineCodeExecutor())
+
+
+def tool_user(code):
+    tool = PythonCodeExecutionTool(LocalCommandLineCodeExecutor())
+    return assistant("coder", *2 * [calls(("CodeExecutor", {"code": code}))], tools=[tool])
+
+
+@pytest.mark.parametrize("make", [runner, tool_user])
+@pytest.mark.parametrize(("first", "is_told"), [("open('a', 'w'); print(1)", True), ("print(1)", False)])
+async def test_a_model_is_told_once_that_its_files_did_not_outlive_the_executor(store, make, first, is_told):
+    replies = []
+    for code in first, "import os; print(os.path.exists('a'))":
+        async with Conversation(alone(make(code)), store, "c") as chat:
+            for _ in range(2):
+                replies += said(await chat.run(task=f"```python\n{code}\n```"))[-1:]
+    notice = "This code ran in a new work folder. The files that earlier code saved are gone.\n" * is_told
+    assert replies == ["1\n", "1\n", f"{notice}False\n", "False\n"]
+    assert (await replay(alone(make("")), store, "c")).turns == 4
+
+
+async def test_a_temporary_folder_serves_one_conversation_and_a_named_one_may_serve_many(store, executor):
+    async def host_twice(executor, name):
+        async with LocalRuntime(store=store) as runtime:
+            host = await TeamHost.register(runtime, {name: lambda: alone(CodeExecutorAgent("a", executor))})
+            for id in f"{name}-1", f"{name}-2":
+                await host.send(id, COUNTS)
+                await host.wait(id)
+
+    await host_twice(executor, "named")
+    assert (executor.work_dir / "runs").read_text() == "xx"
+    with pytest.raises(SharedStateError, match="LocalCommandLineCodeExecutor"):
+        await host_twice(LocalCommandLineCodeExecutor(), "temporary")
