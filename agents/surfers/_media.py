@@ -3,6 +3,7 @@
 import io
 import os
 import wave
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -115,7 +116,7 @@ def encoded_sound(path: str, suffix: str, token: CancellationToken) -> bytes:
 
 
 def sound_pieces(path: str, token: CancellationToken) -> Iterator[tuple[float, bytes]]:
-    """The sound as WAV files of about `PIECE_SECONDS`, each with the time at which it starts."""
+    """The sound as WAV files of up to about `PIECE_SECONDS`, each with the time at which it starts."""
     samples, start = bytearray(), None
     with _opened(path) as media:
         for frame in _sound(media, token):
@@ -123,10 +124,19 @@ def sound_pieces(path: str, token: CancellationToken) -> Iterator[tuple[float, b
                 start = max(0, (frame.time or 0) - _start(media))
             samples += bytes(frame.planes[0])[: frame.samples * _SAMPLE_BYTES]
             if len(samples) >= PIECE_SECONDS * RATE * _SAMPLE_BYTES:
-                yield start, _wav(samples)
-                samples, start = bytearray(), start + len(samples) / (RATE * _SAMPLE_BYTES)
+                cut = _pause_near_the_end(samples)
+                yield start, _wav(samples[:cut])
+                samples, start = samples[cut:], start + cut / (RATE * _SAMPLE_BYTES)
     if samples:
         yield start or 0, _wav(samples)
+
+
+def _pause_near_the_end(samples: bytearray) -> int:
+    """The middle of the quietest fifth of a second in the last ten seconds. A word that is cut is lost."""
+    width = RATE // 5 * _SAMPLE_BYTES
+    ends = range(len(samples), len(samples) - 50 * width, -width // 2)
+    quietest = min(ends, key=lambda end: sum(map(abs, array("h", samples[end - width : end]))))
+    return quietest - width // 2
 
 
 def _wav(samples: bytearray) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Unpack
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, create_model
 
 from greenroom.runtime import CancellationToken
 
@@ -74,6 +74,13 @@ class _Confined(FunctionTool):
     def __init__(self, function: Any, given: dict[str, Any], folder: Folder) -> None:
         super().__init__(partial(function, **given), function.__doc__)
         self._folder = folder
+        # The annotations would hold each path to the working directory. `run` holds it to `folder` instead.
+        paths: dict[str, Any] = {
+            name: (str, Field(description=field.description))
+            for name, field in self._args_type.model_fields.items()
+            if name.endswith("_path")
+        }
+        self._args_type = create_model(self._args_type.__name__, __base__=self._args_type, **paths)
 
     async def run(self, args: BaseModel, cancellation_token: CancellationToken) -> Any:
         ended = CancellationToken()  # tells the function's thread to stop, however the call is cancelled

@@ -1,16 +1,31 @@
-"""Functions on video and sound files, for use as tools. They need the `video` extra, and never overwrite."""
+"""Functions on video and sound files, for use as tools. They need the `video` extra, and never overwrite.
+
+Your own code may give them any path. As tools they take a model's paths, which the validator on each
+annotation keeps within the working directory.
+"""
 
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
+from pydantic import AfterValidator
+
 from greenroom.runtime import CancellationToken, call_function
 
 from ..models import ChatCompletionClient, Image, UserMessage
-from ._folder import opener
+from ._folder import Folder, opener
 from ._transcribers import LocalTranscriber, Transcriber
 
-VideoPath = Annotated[str, "The path of the video"]
+
+def _in_working_directory(path: str) -> str:
+    try:
+        return Folder(None, include_hidden=True).locate(path)
+    except PermissionError as error:
+        raise ValueError(str(error)) from None
+
+
+_LOCAL = AfterValidator(_in_working_directory)
+VideoPath = Annotated[str, "The path of the video", _LOCAL]
 Seconds = Annotated[float, "Seconds from the start"]
 
 _MOST_FRAMES = 16
@@ -60,7 +75,7 @@ async def transcribe_video_screenshot(
 def save_screenshot(
     video_path: VideoPath,
     timestamp: Seconds,
-    output_path: Annotated[str, "A new .png or .jpg file"],
+    output_path: Annotated[str, "A new .png or .jpg file", _LOCAL],
     cancellation_token: CancellationToken | None = None,
 ) -> str:
     """Save the frame of a video at one time as a picture."""
@@ -72,7 +87,7 @@ def save_screenshot(
 
 def extract_audio(
     video_path: VideoPath,
-    audio_output_path: Annotated[str, "A new .wav, .mp3 or .flac file"],
+    audio_output_path: Annotated[str, "A new .wav, .mp3 or .flac file", _LOCAL],
     cancellation_token: CancellationToken | None = None,
 ) -> str:
     """Save the sound of a video as a file of its own."""
@@ -84,7 +99,7 @@ def extract_audio(
 
 
 def transcribe_audio_with_timestamps(
-    audio_path: Annotated[str, "The path of a video or a sound file"],
+    audio_path: Annotated[str, "The path of a video or a sound file", _LOCAL],
     transcriber: Transcriber | None = None,
     cancellation_token: CancellationToken | None = None,
 ) -> str:

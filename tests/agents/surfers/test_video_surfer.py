@@ -18,8 +18,11 @@ from greenroom.agents.surfers import (
     VideoSurfer,
     get_screenshot_at,
     get_video_length,
+    save_screenshot,
     transcribe_audio_with_timestamps,
 )
+from greenroom.agents.tools import FunctionTool
+from greenroom.runtime import CancellationToken
 from greenroom.state import open_store
 from greenroom.teams import Conversation, replay
 from support.site import Site
@@ -93,14 +96,17 @@ def write_silence(path, seconds):
         file.writeframes(bytes(32_000 * seconds))
 
 
-def test_long_sound_is_transcribed_in_pieces(tmp_path):
+def test_long_sound_is_transcribed_in_pieces_that_are_cut_at_a_pause(tmp_path):
     def measure(sound):
         with wave.open(io.BytesIO(sound)) as file:
             return [Segment(0, file.getnframes() / 16_000, "words")]
 
-    write_silence(tmp_path / "long.wav", 700)
+    loud, quiet = b"\0\x10" * 16_000, b"\0\0" * 16_000
+    with wave.open(str(tmp_path / "long.wav"), "wb") as file:
+        file.setparams((1, 2, 16_000, 0, "NONE", ""))
+        file.writeframes(loud * 595 + quiet + loud * 104)
     transcript = transcribe_audio_with_timestamps(str(tmp_path / "long.wav"), measure)
-    assert re.fullmatch(r"\[0.0 s - (60\d\.\d) s\] words\n\[\1 s - 700.0 s\] words", transcript)
+    assert re.fullmatch(r"\[0.0 s - (595\.\d) s\] words\n\[\1 s - 700.0 s\] words", transcript)
 
 
 def test_the_hosted_transcriber_asks_for_times(talk):
@@ -130,6 +136,18 @@ async def test_paths_stay_in_the_base_and_nothing_is_overwritten(base, talk):
     assert "exists" in await do.refused("save_screenshot", **frame | {"timestamp": 0}, output_path="a.png")
     with PIL.Image.open(base / "a.png") as saved:
         assert colour_of(saved) == "green"
+
+
+async def test_as_any_agents_tools_they_stay_in_the_working_directory(base, talk, monkeypatch):
+    monkeypatch.chdir(base)
+    length, save = FunctionTool(get_video_length, ""), FunctionTool(save_screenshot, "")
+    assert await length.run_json({"video_path": "talk.mp4"}, CancellationToken()) == get_video_length(
+        str(talk)
+    )
+    frame = {"video_path": "talk.mp4", "timestamp": 3, "output_path": "../a.png"}
+    for tool, arguments in (length, {"video_path": str(talk)}), (save, frame):
+        with pytest.raises(ValueError, match="outside the folder"):
+            await tool.run_json(arguments, CancellationToken())
 
 
 async def test_a_playlist_leads_nowhere(base, tmp_path):
