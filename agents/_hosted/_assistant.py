@@ -44,6 +44,8 @@ class _Remote(BaseModel):
     code_files: list[str] = Field(default_factory=list)
     search_files: list[str] = Field(default_factory=list)
     vector_store: str | None = None
+    earlier_threads: list[str] = Field(default_factory=list)
+    """Those that it made and has left, which `delete_assistant` must find in any process."""
 
 
 class OpenAIAssistantAgent(AssistantAgent):
@@ -163,15 +165,16 @@ class OpenAIAssistantAgent(AssistantAgent):
         """Delete the threads that this agent made, which are all that the server has of it."""
         model = self.__model
         if model.thread and model.thread.own:
-            model.made.add(model.thread.id)
             model.thread = None
         for id in sorted(model.made):
             await self.__delete(model.sdk.conversations.delete, id, cancellation_token)
             model.made.remove(id)
 
     async def snapshot(self) -> Snapshot:
-        remote = self.__remote.model_copy(update={"thread": self.__model.thread})
-        return {**await super().snapshot(), "remote": remote.model_dump()}
+        earlier = sorted(self.__model.made - {self.thread_id})
+        remote = self.__remote.model_copy(update={"thread": self.__model.thread, "earlier_threads": earlier})
+        unsaid = set() if earlier else {"earlier_threads"}
+        return {**await super().snapshot(), "remote": remote.model_dump(exclude=unsaid)}
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and state.get("type") == "OpenAIAssistantAgentState":  # AutoGen's
@@ -185,12 +188,14 @@ class OpenAIAssistantAgent(AssistantAgent):
         with StateError.at("remote"):
             remote = _Remote.model_validate(state.get("remote", {}) if isinstance(state, Mapping) else {})
         await super().load_state(state)
-        self.__remote, self.__model.thread = remote, remote.thread
+        self.__remote = remote
+        self.__model.made.update(remote.earlier_threads)
+        self.__model.go_on_in(remote.thread)
 
     async def _greenroom_ask(self, *args: Any, **options: Any) -> tuple[CreateResult, str]:
         reply = await super()._greenroom_ask(*args, **options)
         # A reply that is read from a record moves no thread, so where the thread stood is recorded too.
-        self.__model.thread = await lookup("thread", self.__current_thread)
+        self.__model.go_on_in(await lookup("thread", self.__current_thread))
         return reply
 
     async def __current_thread(self) -> Thread | None:

@@ -70,6 +70,11 @@ class ThreadedModel(HostedModel):
                     await self._advance(thread, len(request.messages) + 1)
                 yield item
 
+    def go_on_in(self, thread: Thread | None) -> None:
+        self.thread = thread
+        if thread and thread.own:
+            self.made.add(thread.id)
+
     def forget_reply(self, kept: int) -> None:
         """Give up the thread if it holds more than the `kept` messages, such as a call with no result."""
         if self.thread and self.thread.held > kept:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
+from uuid import NAMESPACE_OID, uuid5
 
 from pydantic import BaseModel, ConfigDict
 
 from greenroom.runtime import CancellationToken, call_function
-from greenroom.state import Component
+from greenroom.state import Component, idempotency_key
 
 from ..context import ChatCompletionContext
 from ..models import AssistantMessage, LLMMessage, SystemMessage, UserMessage
@@ -74,7 +75,10 @@ class ChromaDBVectorMemory(Memory, Component[_EitherConfig]):
 
     async def add(self, content: MemoryContent, cancellation_token: CancellationToken | None = None) -> None:
         metadata = {**(content.metadata or {}), "mime_type": str(content.mime_type)}
-        await _in_thread(partial(self._collection.add, _text(content), metadata), cancellation_token)
+        # A write that was cut off may have been stored, and runs again under the same key.
+        text = _text(content)
+        id = uuid5(NAMESPACE_OID, ascii((idempotency_key(), text, sorted(metadata.items()))))
+        await _in_thread(partial(self._collection.put, str(id), text, metadata), cancellation_token)
 
     async def clear(self) -> None:
         await call_function(self._collection.clear)

@@ -4,7 +4,6 @@ import os
 from collections import defaultdict
 from threading import Lock
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 from greenroom.runtime import needs_extra
 
@@ -27,9 +26,9 @@ class Collection:
         self._place = config.host if config.client_type == "http" else config.persistence_path
         self._opened: tuple[Any, Any] | None = None
 
-    def add(self, text: str, metadata: dict[str, Any]) -> None:
+    def put(self, id: str, text: str, metadata: dict[str, Any]) -> None:
         _, collection = self._open()
-        collection.add(ids=[str(uuid4())], documents=[text], metadatas=[metadata])
+        collection.upsert(ids=[id], documents=[text], metadatas=[metadata])
 
     def nearest(self, text: str, options: dict[str, Any]) -> list[Match]:
         _, collection = self._open()

@@ -13,6 +13,7 @@ import huggingface_hub
 import pytest
 from chromadb.utils.embedding_functions import ONNXMiniLM_L6_V2
 
+from greenroom.agents import AssistantAgent
 from greenroom.agents.memory import (
     ChromaDBVectorMemory,
     CustomEmbeddingFunctionConfig,
@@ -23,7 +24,9 @@ from greenroom.agents.memory import (
     OpenAIEmbeddingFunctionConfig,
     PersistentChromaDBVectorMemoryConfig,
 )
-from greenroom.state import ConfigError
+from greenroom.agents.models import ReplayChatCompletionClient
+from greenroom.state import ConfigError, open_store
+from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat
 from support.chat import assistant
 from support.programs import free_port
 from support.site import Site
@@ -150,6 +153,28 @@ async def test_reset_leaves_a_memory_that_works(make):
     memory = await filled(make(allow_reset=True), "a")
     await memory.reset()
     assert await found(await filled(memory, "ab"), "a") == ["ab"]
+
+
+async def test_a_write_that_runs_again_is_stored_once(make):
+    class LosesItsReply(ChromaDBVectorMemory):
+        async def add(self, content, cancellation_token=None):
+            await super().add(content)
+            if faults:
+                raise faults.pop()
+
+    class Diarist(AssistantAgent):
+        async def respond(self, messages, token, emit):
+            await filled(memory, "ab", "ab")
+            return await super().respond(messages, token, emit)
+
+    faults, memory = [OSError("cut off")], LosesItsReply(make()._to_config())
+    team = RoundRobinGroupChat([Diarist("a", ReplayChatCompletionClient(["Noted."]))], max_turns=1)
+    async with open_store(":memory:") as store, Conversation(team, store, "c") as chat:
+        with pytest.raises(AgentError):
+            await chat.run(task="Note it twice.")
+        await chat.resume()
+    assert await found(memory, "ab") == ["ab", "ab"]
+    await memory.close()
 
 
 async def test_bytes_are_refused(make):

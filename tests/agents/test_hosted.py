@@ -164,6 +164,21 @@ async def test_the_thread_is_kept_across_a_wait_for_approval(server, make, store
     assert list(server.threads) == [agent.thread_id]
 
 
+async def test_threads_that_were_left_are_deleted_by_a_later_process(server, make, store):
+    server.replies += ["1", HANG, "2"]
+    async with Conversation(alone(make()), store, "c") as chat:
+        await chat.run(task="a")
+        server.threads.clear()  # so that the turn that is cut off has a thread of its own
+        await cut_off(lambda token: chat.run(task="b", cancellation_token=token), server.hanging.is_set)
+        server.threads[next(iter(server.threads))].clear()
+        assert said(await chat.run()) == ["2"]
+    assert len(server.threads) == 2
+    assert said(await replay(alone(make()), store, "c")) == ["a", "1", "b", "2"]
+    async with Conversation(alone(later := make()), store, "c"):
+        await later.delete_assistant(TOKEN)
+    assert server.threads == {}
+
+
 async def test_a_given_thread_is_carried_on_and_never_deleted(server, client, make, store):
     server.replies += ["3", "4"]
     roles = {"a": "user", "1": "assistant", "b": "user"}
