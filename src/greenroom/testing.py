@@ -1,13 +1,20 @@
 """For tests of your own actors and teams: a crash at every commit, a scripted model, and `watch`."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import anyio
 
-from .agents.models import CreateResult, FunctionCall, ReplayChatCompletionClient, RequestUsage
+from .agents.models import (
+    AssistantMessage,
+    CreateResult,
+    FunctionCall,
+    LLMMessage,
+    ReplayChatCompletionClient,
+    RequestUsage,
+)
 from .runtime import LocalRuntime
 from .runtime.durable._internal import crash_at
 from .runtime.testing import SeenMessage, Watch, watch
@@ -27,10 +34,52 @@ def tool_call(name: str, /, **arguments: Any) -> CreateResult:
 
 
 def scripted(*replies: str | CreateResult) -> ReplayChatCompletionClient:
-    """A model that can call tools, and gives these replies in order."""
-    model = ReplayChatCompletionClient(list(replies))
-    model.model_info["function_calling"] = True
-    return model
+    """A model that can call tools, and gives these replies in order.
+
+    It keeps its place when a handler or a turn runs again. A prompt that it has answered before gets the same
+    reply, and a new script whose first prompt stands in the middle of its replies goes on from there.
+    """
+    return _Script(replies)
+
+
+class _Script(ReplayChatCompletionClient):
+    """Chooses each reply as it is asked, and adds it to those that the base class gives in order."""
+
+    def __init__(self, replies: Sequence[str | CreateResult]) -> None:
+        super().__init__([])
+        self.model_info["function_calling"] = True
+        self._replies = replies
+        self._places: dict[str, int] = {}  # for each prompt so far, the index of its reply
+
+    async def create(self, messages: Sequence[LLMMessage], **options: Any) -> CreateResult:
+        self._choose(messages)
+        return await super().create(messages, **options)
+
+    async def create_stream(
+        self, messages: Sequence[LLMMessage], **options: Any
+    ) -> AsyncGenerator[str | CreateResult, None]:
+        self._choose(messages)
+        async for chunk in super().create_stream(messages, **options):
+            yield chunk
+
+    def reset(self) -> None:
+        super().reset()
+        self.chat_completions.clear()
+        self._places.clear()
+
+    def _choose(self, messages: Sequence[LLMMessage]) -> None:
+        if (place := self._places.get(prompt := repr(messages))) is None:
+            place = max(self._places.values()) + 1 if self._places else self._first_place(messages)
+        if place >= len(self._replies):
+            raise ValueError(f"The script has no more replies: all {len(self._replies)} have been used.")
+        self._places[prompt] = place
+        self.chat_completions.append(self._replies[place])
+
+    def _first_place(self, messages: Sequence[LLMMessage]) -> int:
+        """An actor that makes its own script makes a new one after a wait, and asks only what is left."""
+        script = [each if isinstance(each, str) else each.content for each in self._replies]
+        said = [each.content for each in messages if isinstance(each, AssistantMessage)]
+        return max((n for n in range(1, len(script)) if said[-n:] == script[:n]), default=0)
 
 
 @dataclass(slots=True)
