@@ -4,7 +4,7 @@ import asyncio
 import math
 import sys
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Container, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import cache
@@ -278,9 +278,14 @@ class _TrioLoop:
 class _AsyncioLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.is_running = loop.is_running
-        self.checkpoint_if_cancelled = _asyncio_backend().checkpoint_if_cancelled
         self.call_soon = loop.call_soon_threadsafe
-        self._loop = loop
+        self._loop, self._backend, self._known_to_anyio = loop, _asyncio_backend(), _tasks_known_to_anyio()
+
+    def checkpoint_if_cancelled(self) -> Awaitable[None]:
+        # anyio takes a sixth of a request to find that a task has never been in one of its cancel scopes.
+        if self._known_to_anyio is None or asyncio.current_task(self._loop) in self._known_to_anyio:
+            return self._backend.checkpoint_if_cancelled()
+        return _NO_WAIT
 
     def signal(self) -> Signal:
         return _AsyncioSignal(self._loop)
@@ -299,6 +304,19 @@ class _AsyncioLoop:
 @cache
 def _asyncio_backend() -> type["AsyncBackend"]:
     return anyio.lowlevel.current_token().backend_class
+
+
+@cache
+def _tasks_known_to_anyio() -> Container[object] | None:
+    """Only a short cut, since the table is private. None if this anyio has none."""
+    return getattr(sys.modules[_asyncio_backend().__module__], "_task_states", None)
+
+
+class _NoWait:
+    __await__: Any = ().__iter__
+
+
+_NO_WAIT = _NoWait()
 
 
 class _AsyncioSignal:

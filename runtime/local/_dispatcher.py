@@ -73,6 +73,19 @@ class Dispatcher:
         if envelope.actor.put(envelope):
             self.scheduler.ready.append(envelope)
 
+    def post_to_all(
+        self, actors: list[Actor], message: Any, publish: MessageContext, token: CancellationToken | None
+    ) -> None:
+        """`post` an envelope for each subscriber. None of them has a caller."""
+        ready, sender, topic = self.scheduler.ready, publish.sender, publish.topic_id
+        self.pending += len(actors)
+        for actor in actors:
+            envelope = Envelope(
+                message, MessageContext(sender, topic, False, None, publish), actor, None, token
+            )
+            if actor.put(envelope):
+                ready.append(envelope)
+
     @contextmanager
     def occupy(self, actor: Actor) -> Iterator[None]:
         """Count this task as a handler of an idle actor, so that a deadlock which runs through it is seen."""

@@ -105,7 +105,7 @@ class Scheduler:
             self._loop = None
 
     async def _work(self, worker: Worker) -> None:
-        ready = self.ready
+        ready, handle, is_cancelled = self.ready, self._handle, worker.cancelling
         loop = self._loop = self.loop()
         self._busy_workers += 1
         try:
@@ -119,11 +119,11 @@ class Scheduler:
                         self._allowance -= 1
                         envelope.scope = scope
                         envelope.started = self.slice_end  # within a slice of now, and cheaper to read
-                        context, handler = envelope.context, self._handle(envelope)
+                        context, handler = envelope.context, handle(envelope)
                         signal = context.run(next, handler.__await__(), _RETURNED)
                         if signal is not _RETURNED:
                             await self._drive(handler, context, signal)
-                        if envelope.cancelled_with is not None or worker.cancelling():
+                        if envelope.cancelled_with is not None or is_cancelled():
                             return
                         if monotonic() > self.slice_end:
                             break
@@ -133,7 +133,7 @@ class Scheduler:
                     self._free_workers.append(worker)
                     await _PARK
         finally:
-            if not worker.cancelling():
+            if not is_cancelled():
                 self.wake()
             elif ready:
                 loop.call_unless_exiting(self.wake)

@@ -31,6 +31,7 @@ class Phase(IntEnum):
 
 
 _RUNNING = Phase.RUNNING  # looking up a member is slow on Python 3.11
+_BACKLOG = 64  # messages that are ready to start
 
 
 class Sender:
@@ -95,6 +96,9 @@ class Sender:
         has_entered: bool = False,
     ) -> None:
         if not has_entered:
+            # Posting is quicker than handling. A publisher that ran ahead would only fill mailboxes.
+            if len((scheduler := self._dispatcher.scheduler).ready) >= _BACKLOG and scheduler.run_now():
+                await checkpoint()
             await self.enter(ctx, token)
         actors, missing = self._subscribers(topic, ctx.sender)
         for actor in actors:
@@ -129,12 +133,10 @@ class Sender:
         actors: list[Actor],
         missing: list[tuple[AgentId, Exception]],
     ) -> None:
-        post, sender = self._dispatcher.post, ctx.sender
-        for actor in actors:
-            post(Envelope(message, MessageContext(sender, topic, False, None, ctx), actor, None, token))
+        self._dispatcher.post_to_all(actors, message, ctx, token)
         self._dispatcher.scheduler.wake()
         for recipient, error in missing:
-            self._dead_letters.add(DeadLetter(message, recipient, sender, error))
+            self._dead_letters.add(DeadLetter(message, recipient, ctx.sender, error))
 
     def _subscribers(
         self, topic: TopicId, sender: AgentId | None
