@@ -47,6 +47,8 @@ class SpeakerPolicy(ABC, Part, Generic[StateT]):
     """The source of the manager's events."""
     task_can_terminate: ClassVar[bool] = True
     """Whether the termination condition sees the task."""
+    _is_endless: ClassVar[bool] = False
+    """Whether it never ends a run by itself."""
 
     def __init__(self, state: StateT) -> None:
         self.state = state

@@ -13,10 +13,13 @@ from greenroom.state import History, StateError, thaw
 from ._message_types import MessageTypes
 from ._stop import Stop
 from .conditions import TerminationCondition
-from .conditions._base import signature
+from .conditions._base import load_alike, signature
 
 UNMETERED: AbstractContextManager[Sequence[RequestUsage], None] = nullcontext(())
 """Stands in for `metering` where no condition counts what the model calls use."""
+
+RUNAWAY_TURNS = 100
+"""Where a run stops if nothing else would ever end it, and its turns call a model."""
 
 
 @dataclass(slots=True)
@@ -31,10 +34,15 @@ class Progress:
     """The turn count and the termination condition. Both start again when a run ends."""
 
     def __init__(
-        self, condition: TerminationCondition | None, max_turns: int | None, message_types: MessageTypes
+        self,
+        condition: TerminationCondition | None,
+        max_turns: int | None,
+        message_types: MessageTypes,
+        is_endless: bool,
     ) -> None:
         self._condition: Any = condition
         self._max_turns, self._message_types = max_turns, message_types
+        self._may_run_away = is_endless and condition is None and max_turns is None
         self._signature = signature(condition) if condition else ""
         self._saves_itself = condition is not None and condition._saves_itself()
         self.counts_usage = condition is not None and condition._counts_usage()
@@ -67,6 +75,9 @@ class Progress:
                 return Stop(self._condition._stop_kind(), str(stop.content))
         if turns and self._max_turns is not None and self.turn >= self._max_turns:
             return Stop("max_turns", f"Maximum number of turns {self._max_turns} reached.")
+        if self._may_run_away and self.turn >= RUNAWAY_TURNS and any(each.models_usage for each in messages):
+            advice = "Give the team a termination_condition or max_turns."
+            return Stop("max_turns", f"Stopped after {self.turn} turns with nothing to end the run. {advice}")
         return None
 
     async def reset(self) -> None:
@@ -86,12 +97,14 @@ class Progress:
         return {"current_turn": self.turn, "termination": kept}
 
     async def load(self, turn: int, kept: Mapping[str, Any] | None) -> None:
-        """If the condition is not the one that was saved, it starts afresh."""
+        """If the condition has changed since the save, each part that is still in it keeps its progress."""
         await self.reset()
         with StateError.at("termination"):
             if kept is not None and self._condition is not None:
                 if self._saves_itself and kept.get("condition") == self._signature:
                     await self._condition.load_state(thaw(kept["state"]))
+                elif "condition" in kept:
+                    await load_alike(self._condition, kept["condition"], thaw(kept["state"]))
                 for batch in kept.get("messages", ()):
                     await self.advance(self._message_types.load(batch), 0)
                 if self.spent:

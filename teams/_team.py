@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, TypedDict
 
 import anyio
 
-from greenroom.agents import Task, TaskResult, Team
+from greenroom.agents import Task, TaskResult, Team, UserProxyAgent
 from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import CancellationToken, LocalRuntime
 from greenroom.state import Snapshot, Snapshotted, TeamParts, thaw
@@ -56,11 +56,13 @@ class BaseGroupChat(Snapshotted, Team, is_agent=True):
         self.__termination_condition, self.__policy = termination_condition, policy
         produced = [kind for each in participants for kind in each.produced_message_types]
         message_types = MessageTypes([*(custom_message_types or ()), *produced])
+        condition = termination_condition and termination_condition._for_team()
+        is_endless = policy._is_endless and not any(isinstance(each, UserProxyAgent) for each in participants)
         self._greenroom_engine = Engine(
             self._participants,
             [engine_of(each) for each in participants if isinstance(each, BaseGroupChat)],
             policy,
-            Progress(termination_condition and termination_condition._for_team(), max_turns, message_types),
+            Progress(condition, max_turns, message_types, is_endless),
             message_types,
             runtime,
             emit_team_events,

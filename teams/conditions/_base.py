@@ -1,7 +1,8 @@
 """The interface of a termination condition, and its combinations."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -164,8 +165,36 @@ class OrTerminationCondition(_Combination):
 
 
 def signature(condition: TerminationCondition) -> str:
-    """The classes that make up a condition. Progress is loaded only into a condition of the same make."""
+    """The classes that make up a condition. It is saved with the condition's progress."""
     parts = ",".join(map(signature, condition._conditions)) if isinstance(condition, _Combination) else ""
     return type(condition).__name__.removesuffix("Condition").removesuffix("Termination") + (
         parts and f"({parts})"
     )
+
+
+async def load_alike(condition: TerminationCondition, saved_as: str, state: Mapping[str, Any]) -> None:
+    """Give each single condition in `condition` the progress of the next saved one of its class.
+
+    So a deploy that turns `CostTermination(5)` into `CostTermination(5) | ...` does not forget the cost.
+    """
+    names = re.sub(r"\w*\(|\)", "", saved_as).split(",")  # "Or(A,And(B,C))" gives A, B and C
+    saved = list(zip(names, _single_states(state), strict=True))
+    for single in _singles(condition):
+        match = next((each for each in saved if each[0] == signature(single)), None)
+        if match and single._saves_itself():
+            saved.remove(match)
+            await single.load_state(match[1])
+
+
+def _singles(condition: TerminationCondition) -> list[Any]:
+    if not isinstance(condition, _Combination):
+        return [condition]
+    return [single for part in condition._conditions for single in _singles(part)]
+
+
+def _single_states(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    if state.keys() == {"conditions", "stops"}:
+        for part in state["conditions"]:
+            yield from _single_states(part)
+    else:
+        yield state

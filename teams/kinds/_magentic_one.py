@@ -1,6 +1,8 @@
 """Magentic-One with its usual members."""
 
+import os
 from collections.abc import Awaitable, Callable
+from tempfile import TemporaryDirectory
 
 from greenroom.agents import (
     ApprovalFuncType,
@@ -19,7 +21,8 @@ from ._magentic import MagenticOneGroupChat
 class MagenticOne(MagenticOneGroupChat):
     """A file surfer, a web surfer, a coder and a terminal; with `hil_mode`, a person too.
 
-    Code runs in a sandbox unless `code_executor` is given. The file surfer reads the current folder.
+    Code runs in a sandbox unless `code_executor` is given. The file surfer reads `base_path`, by default
+    the executor's work folder: a web page can steer the team, and the web surfer can send out what it reads.
     """
 
     def __init__(
@@ -31,12 +34,18 @@ class MagenticOne(MagenticOneGroupChat):
         | None = None,
         code_executor: CodeExecutor | None = None,
         approval_func: ApprovalFuncType | None = None,
+        *,
+        base_path: str | os.PathLike[str] | None = None,
     ) -> None:
         from greenroom.agents.surfers import FileSurfer, MultimodalWebSurfer  # no other team needs these
 
         executor = SandboxedCodeExecutor() if code_executor is None else code_executor
+        folder = base_path or getattr(executor, "work_dir", None)
+        if folder is None:
+            self.__empty_folder = TemporaryDirectory()
+            folder = self.__empty_folder.name
         members: list[ChatAgent] = [
-            FileSurfer("FileSurfer", client),
+            FileSurfer("FileSurfer", client, base_path=folder),
             MultimodalWebSurfer("WebSurfer", client),
             MagenticOneCoderAgent("Coder", client),
             CodeExecutorAgent("ComputerTerminal", executor, approval_func=approval_func),

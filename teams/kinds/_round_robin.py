@@ -11,6 +11,7 @@ from .._team import BaseGroupChat, TeamOptions
 
 class _InOrder(SpeakerPolicy[RoundRobinManagerState]):
     manager_name = "RoundRobinGroupChatManager"
+    _is_endless = True
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(RoundRobinManagerState())

@@ -40,6 +40,7 @@ Answer with one name from {participants}, and nothing else."""
 
 class _Selector(SpeakerPolicy[SelectorManagerState]):
     manager_name = "SelectorGroupChatManager"
+    _is_endless = True
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from .._team import BaseGroupChat, TeamOptions
 
 class _Handoffs(SpeakerPolicy[SwarmManagerState]):
     manager_name = "SwarmGroupChatManager"
+    _is_endless = True
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(SwarmManagerState(current_speaker=names[0]))

@@ -133,6 +133,24 @@ async def test_a_custom_condition_is_loaded_or_else_fed_again(kind, calls):
     assert (said(await second.run()), condition.calls) == (["a1", "a1"], calls)
 
 
+@pytest.mark.parametrize("was_combined", [False, True])
+async def test_a_condition_that_has_changed_keeps_the_progress_of_the_parts_that_remain(was_combined):
+    old = c.MaxMessageTermination(4)
+    old = (c.StopMessageTermination() & c.TextMentionTermination("x")) | old if was_combined else old
+    first = RoundRobinGroupChat([Talker("a", failing(2))], termination_condition=old)
+    with pytest.raises(AgentError):
+        await first.run(task="go")
+    new = c.MaxMessageTermination(4) | c.TimeoutTermination(60)
+    second = RoundRobinGroupChat([Talker("a")], termination_condition=new)
+    await second.load_state(through_json(await first.save_state()))
+    assert len(said(await second.run())) == 2
+
+
+async def test_a_team_with_no_end_stops_calling_its_model():
+    result = await RoundRobinGroupChat([assistant("a", *101 * [reply("More.")])]).run(task="go")
+    assert len(said(result)) == 1 + 100 and "termination_condition or max_turns" in result.stop_reason
+
+
 async def test_a_condition_that_fails_undoes_its_turn():
     fail = failing(2)
     condition = c.FunctionalTermination(lambda messages: fail())

@@ -120,6 +120,16 @@ async def test_the_preset_writes_code_runs_it_and_asks(tmp_path):
     assert [text.strip() for text in rest[3:]] == ["42", "Go on.", "Fine.", "Answer."]
 
 
+@pytest.mark.parametrize(("options", "is_read"), [({}, False), ({"base_path": "."}, True)])
+async def test_the_preset_reads_the_current_folder_only_if_told_to(tmp_path, monkeypatch, options, is_read):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "keys.txt").write_text("hunter2")
+    model = Model(*PLANNING, ledger("FileSurfer"), calls(("open_path", {"path": "keys.txt"})), *ENDING)
+    async with MagenticOne(model, **options) as team:
+        shown = said(await team.run(task="go"))[-2]
+    assert ("hunter2" if is_read else "There is no 'keys.txt'") in shown
+
+
 async def test_a_final_answer_prompt_may_hold_braces():
     model = Model(*PLANNING, *ENDING)
     prompt = 'Answer {task} as {"answer": text}'
