@@ -16,9 +16,18 @@ Message = Mapping[str, Any]
 def edit_message(message: Message, text: str) -> dict[str, Any]:
     if not isinstance(text, str):
         raise TypeError(f"An edit gives a message a text, not {type(text).__name__}")
+    if message["type"] == "MultiModalMessage":
+        return {**message, "content": _beside_images(message["content"], text)}
     if not isinstance(message.get("content"), str):
         raise ValueError(f"Only text can be edited, and {message['id']!r} is a {message['type']}")
     return {**message, "content": text}
+
+
+def _beside_images(parts: Sequence[Any], text: str) -> list[Any]:
+    """The text stands where the first text stood, in place of them all."""
+    at = next((index for index, part in enumerate(parts) if isinstance(part, str)), 0)
+    images = [part for part in parts if not isinstance(part, str)]
+    return [*images[:at], text, *images[at:]]
 
 
 def edit_state(state: Mapping[str, Any], said: Sequence[Message], edits: Mapping[str, str]) -> dict[str, Any]:
@@ -34,12 +43,12 @@ def edit_state(state: Mapping[str, Any], said: Sequence[Message], edits: Mapping
             [m for m in part if m.get("content") == message["content"]]
             for part in (said[:at], said[at + 1 :])
         )
-        _Edit(message, text, later, is_unique=not (earlier or later)).walk(edited, frozenset())
+        _Edit(message, said[at]["content"], later, is_unique=not (earlier or later)).walk(edited, frozenset())
     return edited
 
 
 class _Edit:
-    def __init__(self, message: Message, text: str, later: Sequence[Message], *, is_unique: bool) -> None:
+    def __init__(self, message: Message, text: Any, later: Sequence[Message], *, is_unique: bool) -> None:
         self._message, self._text, self._later, self._is_unique = message, text, later, is_unique
 
     def walk(self, node: Any, unheard: frozenset[str]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from .._edit import edit_state
+from .._edit import edit_message, edit_state
 from .._patch import diff
 from ..steps._log import Record
 from ._recording import Recording
@@ -13,5 +13,7 @@ def edit_record(id: str, rows: Sequence[bytes], edits: Mapping[str, str]) -> Rec
     recording = Recording(id)
     recording._extend(rows)
     state = recording.state_at()
-    edited = edit_state(state, [shown.message for shown in recording.transcript], edits)
-    return {"kind": "load", "messages": [], "stop": None, "patch": diff(state, edited), "edits": dict(edits)}
+    said = [shown.message for shown in recording.transcript]
+    patch = diff(state, edit_state(state, said, edits))
+    contents = {m["id"]: edit_message(m, edits[m["id"]])["content"] for m in said if m["id"] in edits}
+    return {"kind": "load", "messages": [], "stop": None, "patch": patch, "edits": contents}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from greenroom.agents.messages import AnyMessage
+from greenroom.agents.messages import AnyMessage, MultiModalMessage
 from greenroom.state import ConversationError, Recording, Suspended, TeamParts, thaw
 from greenroom.state._internal import Setting, in_context
 from greenroom.state.journal._internal import DryRun, TurnRecord
@@ -121,8 +121,8 @@ async def decide(team: BaseGroupChat, state: Mapping[str, Any], boundaries: Sequ
     manager = engine_of(team).manager
     saved = SavedThread(state, engine_of(team).message_types)
     new = list(saved.messages)
-    was = {message["id"]: message.get("content") for each in boundaries for message in each.messages}
-    old = [_with_text(message, was.get(message.id)) for message in new]
+    was = {message["id"]: message for each in boundaries for message in each.messages}
+    old = [_as_it_was(message, was.get(message.id, {})) for message in new]
     if all(before is after for before, after in zip(old, new, strict=True)):
         return Decisions(state)  # the manager never saw what was edited, or has been reset since
     start, legs = _legs(boundaries, new)
@@ -148,7 +148,10 @@ async def decide(team: BaseGroupChat, state: Mapping[str, Any], boundaries: Sequ
     return Decisions(replace(parts, manager=fields).by_id(), departure, stop=stop)
 
 
-def _with_text(message: AnyMessage, text: object) -> AnyMessage:
+def _as_it_was(message: AnyMessage, dump: Message) -> AnyMessage:
+    text = dump.get("content")
+    if isinstance(message, MultiModalMessage) and dump and message.dump()["content"] != text:
+        return MultiModalMessage.load(dump)
     is_edited = isinstance(text, str) and getattr(message, "content", text) != text
     return message.model_copy(update={"content": text}) if is_edited else message
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from greenroom.agents.models import UserMessage
+from greenroom.agents.messages import MultiModalMessage
+from greenroom.agents.models import Image, UserMessage
 from greenroom.runtime import LocalRuntime
 from greenroom.state import UnknownConversationError, open_store, step
 from greenroom.teams import (
@@ -21,6 +22,7 @@ from greenroom.teams.conditions import FunctionalTermination, MaxMessageTerminat
 from support.chat import Model, assistant
 
 ENDED = "Text 'APPROVE' mentioned"
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
 
 
 @pytest.fixture
@@ -224,3 +226,16 @@ async def test_deciding_again_makes_no_call(store):
     await store.fork("t", 2, to="f", edit={ids[2]: "Fine"})
     async with Conversation(pair(FunctionalTermination(is_over)), store, "f"):
         assert (len(done), len(judge.prompts)) == (4, 4)
+
+
+async def test_an_edit_of_a_task_with_an_image_keeps_the_image_and_is_judged(store):
+    task = MultiModalMessage(source="user", content=[Image.from_base64(PIXEL), "Describe", "this"])
+    ids = await record(store, pair(), task)
+    result = await rerun(pair(), store, "t", edit={ids[0]: "Paint"})
+    assert result.pairs[0].after[0]["content"] == [{"data": PIXEL}, "Paint"]
+    await store.fork("t", 1, to="g", edit={ids[0]: "Paint"})
+    fork = await store.read("g")
+    assert fork.transcript[0].message["content"] == [{"data": PIXEL}, "Paint"]
+    assert "Describe" not in str(fork.state_at())
+    await store.fork("t", 0, to="f", edit={ids[0]: "APPROVE"})
+    assert await carry_on(store, pair()) == ([], ENDED)
