@@ -61,7 +61,7 @@ async def check(
         for each in stuck:
             say(one_line(f"{each.id} ({each.status}): {problems[each.id]}"))
         if team:
-            note(f"Checked {count(len(found), 'conversation')}: {len(stuck) or 'none'} would not carry on.")
+            note(f"Checked {count(len(found), 'conversation')}: {_verdict(len(stuck))}.")
         if actors:
             _report(of_actors)
     return Exit.DIFFERENT if stuck or of_actors.problems else Exit.DONE
@@ -72,7 +72,7 @@ def _report(result: ActorCheck) -> None:
         say(one_line(f"{id}: {problem}"))
     for id, doubt in result.unsure.items():
         note(one_line(f"{id} can't be followed to its end: {doubt}"))
-    note(f"Checked {count(result.checked, 'actor')}: {len(result.problems) or 'none'} would not carry on.")
+    note(f"Checked {count(result.checked, 'actor')}: {_verdict(len(result.problems))}.")
     if result.other_types:
         note(one_line(f"Not registered, and so not checked: {', '.join(sorted(result.other_types))}"))
 
@@ -84,3 +84,7 @@ async def _problem(store: Store, id: str, make: TeamMaker, upgrade: Upgrade | No
             return await teams.check(team, recording, upgrade=upgrade)
     except (ConversationError, TeamCodeError) as error:
         return str(error)
+
+
+def _verdict(stuck: int) -> str:
+    return f"{stuck} would not carry on" if stuck else "all would carry on"
