@@ -1,8 +1,4 @@
-"""A team books a table with a tool. Each act runs in a process of its own.
-
-The team is saved as JSON, loaded, and asked about the booking. Then it books again in a conversation, is
-killed halfway, carries on without booking twice, and is replayed with the model off. Last, its prompt is
-changed, and a rerun shows what it would have done, with no table booked.
+"""A refund waits for approval, is killed, carries on and is replayed. Each act is a process of its own.
 
 python examples/demo.py               # a small local model, with no key
 python examples/demo.py --model NAME  # the server that the OPENAI_* variables name
@@ -10,158 +6,134 @@ python examples/demo.py --model NAME  # the server that the OPENAI_* variables n
 
 import argparse
 import asyncio
-import json
 import os
-import random
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from greenroom.agents import AssistantAgent, TaskResult
-from greenroom.agents.messages import AnyMessage, ToolCallExecutionEvent
+from greenroom import Approval, AssistantAgent, Conversation, RoundRobinGroupChat, open_store
+from greenroom.agents import TaskResult
+from greenroom.agents.messages import AnyMessage, TextMessage, ToolCallExecutionEvent, ToolCallRequestEvent
 from greenroom.agents.models import (
     ChatCompletionClient,
     LocalChatCompletionClient,
     ModelError,
     OpenAIChatCompletionClient,
-    ReplayChatCompletionClient,
 )
-from greenroom.state import open_store
-from greenroom.teams import AgentError, Conversation, RerunResult, SelectorGroupChat, replay, rerun
-from greenroom.teams.conditions import SourceMatchTermination
-from greenroom.ui import Console
+from greenroom.agents.tools import FunctionTool
+from greenroom.state import DivergenceError, Store
+from greenroom.teams import AgentError, replay
+from greenroom.testing import scripted
 
-TASK = "Book a table for 4 guests under the name Ada."
-PROMPT = "You are a restaurant's host. Answer the guest in one friendly sentence."
-NEW_PROMPT = "You are a restaurant's host. Answer the guest in one friendly sentence, in French."
-
-
-def next_speaker(messages: Sequence[AnyMessage]) -> str:
-    """The clerk books once. From then on the host talks to the guest."""
-    return "host" if any(message.source == "clerk" for message in messages) else "clerk"
+TASK = "My kettle arrived broken. Please refund 64 euros for order 4821."
+PROMPT = "You work at a shop's help desk. Use your tool to refund orders. Then confirm it in one sentence."
 
 
-def make_team(client: ChatCompletionClient, folder: Path, prompt: str) -> SelectorGroupChat:
-    def book_table(name: str, guests: int) -> str:
-        """Book a table at the restaurant."""
-        number = random.randint(1000, 9999)  # no model can guess it
-        with (folder / "bookings.txt").open("a") as file:
-            print(number, file=file)
-        return f"Booked a table for {guests} guests under the name {name}. The booking number is {number}."
+class Desk:
+    """What each act starts from. Only the files in `folder` pass from one act to the next."""
 
-    clerk = AssistantAgent(
-        "clerk",
-        client,
-        tools=[book_table],
-        system_message="You book restaurant tables with your tool.",
-        model_client_stream=True,
-    )
-    host = AssistantAgent(
-        "host",
-        client,
-        system_message=prompt,
-        model_client_stream=True,
-    )
-    return SelectorGroupChat(
-        [clerk, host],
-        client,
-        selector_func=next_speaker,
-        termination_condition=SourceMatchTermination(["host"]),
-    )
+    def __init__(self, model: ChatCompletionClient, store: Store, folder: Path) -> None:
+        self.model, self.store, self.bank = model, store, folder / "bank.txt"
+
+    def team(self, model: ChatCompletionClient, prompt: str = PROMPT) -> RoundRobinGroupChat:
+        def refund(order: int, euros: int) -> str:
+            with self.bank.open("a") as file:  # this bank is careless, and would pay a repeat too
+                print(order, euros, file=file)
+            return f"Refunded {euros} euros for order {order}."
+
+        tool = FunctionTool(refund, "Refund an order.", needs_approval=True)
+        clerk = AssistantAgent("clerk", model, tools=[tool], system_message=prompt, reflect_on_tool_use=True)
+        return RoundRobinGroupChat([clerk], max_turns=1)
+
+    def ticket(self) -> Conversation:
+        return Conversation(self.team(self.model), self.store, "ticket-1")
+
+    def expect_payments(self, expected: int) -> None:
+        made = len(self.bank.read_text().splitlines()) if self.bank.exists() else 0
+        say("bank", f"Payments so far: {made}")
+        if made != expected:
+            sys.exit(f"The demo failed: the bank has made {made} payments, and not {expected}.")
 
 
-def bookings(folder: Path) -> list[str]:
-    return (folder / "bookings.txt").read_text().split()
+def say(who: str, text: str) -> None:
+    print(f"   {who:<9} {text}".replace("\n", "\n" + " " * 13), flush=True)
 
 
-async def book(team: SelectorGroupChat, folder: Path) -> None:
-    await Console(team.run_stream(task=TASK), output_stats=True)
-    if not (folder / "bookings.txt").exists():
-        sys.exit("The demo failed: the model did not call the tool.")
-    (folder / "team.json").write_text(json.dumps(await team.save_state(), indent=2))
-    print(f"\nSaved the team to {folder / 'team.json'}.", flush=True)
+def show(message: AnyMessage | TaskResult) -> None:
+    if isinstance(message, ToolCallRequestEvent):
+        for call in message.content:
+            say(message.source, f"Wants to call {call.name}({' '.join(call.arguments.split())})")
+    elif isinstance(message, ToolCallExecutionEvent):
+        for result in message.content:
+            say("tool", result.content)
+    elif isinstance(message, TextMessage):
+        say("customer" if message.source == "user" else message.source, message.content)
 
 
-async def recall(team: SelectorGroupChat, folder: Path) -> None:
-    await team.load_state(json.loads((folder / "team.json").read_text()))
-    print("A new process has loaded it.")
-    result = await Console(team.run_stream(task="What is my booking number?"), output_stats=True)
-    number = bookings(folder)[0]
-    if number not in result.messages[-1].to_text():
-        sys.exit(f"The demo failed: the answer lacks the booking number, {number}.")
-    print(f"\nThe team remembered booking {number}.")
+async def wait(desk: Desk) -> None:
+    """1. A customer asks for a refund, which needs a manager's approval."""
+    async with desk.ticket() as ticket:
+        async for message in ticket.run_stream(task=TASK):
+            show(message)
+        if ticket.status != "waiting":
+            sys.exit("The demo failed: the model did not call the tool.")
+    desk.expect_payments(0)
+    say("", "The process exits. The ticket waits in a SQLite file, and could do so for weeks.")
 
 
-async def crash(team: SelectorGroupChat, folder: Path) -> None:
-    async def until_booked(chat: Conversation) -> AsyncIterator[AnyMessage | TaskResult]:
-        async for message in chat.run_stream(task=TASK):
-            yield message
+async def crash(desk: Desk) -> None:
+    """2. The manager approves, and the process is killed at a bad moment."""
+    async with desk.ticket() as ticket:
+        for ask in ticket.waiting:
+            say("manager", f"{ask.prompt} Yes.")
+            await ticket.answer(ask.id, Approval(True, by="manager"))
+        async for message in ticket.run_stream():
+            show(message)
             if isinstance(message, ToolCallExecutionEvent):
-                print("\nkill -9, in the middle of the clerk's turn.", flush=True)
+                desk.expect_payments(1)
+                say("kill -9", "The money has gone, and the customer has not been told.")
                 os.kill(os.getpid(), signal.SIGKILL)
-
-    print("\nThe same job again, in a conversation.")
-    async with open_store(folder / "runs.db") as store, Conversation(team, store, "dinner") as chat:
-        await Console(until_booked(chat))
-    sys.exit("The demo failed: the model did not call the tool.")
+    sys.exit("The demo failed: the tool did not run.")
 
 
-async def resume(team: SelectorGroupChat, folder: Path) -> None:
-    before = bookings(folder)
-    print("A new process carries on.")
-    async with open_store(folder / "runs.db") as store, Conversation(team, store, "dinner") as chat:
-        await Console(chat.run_stream())
-    if bookings(folder) != before:
-        sys.exit("The demo failed: the table was booked twice.")
-    print("\nThe tool did not run again.")
+async def resume(desk: Desk) -> None:
+    """3. Another process carries on from the middle of the clerk's turn."""
+    async with desk.ticket() as ticket:
+        show((await ticket.resume()).messages[-1])
+    desk.expect_payments(1)
+    say("", "The refund was read back from its record, and nobody was asked or paid twice.")
 
 
-async def check(team: SelectorGroupChat, folder: Path) -> None:
-    async with open_store(folder / "runs.db") as store:
-        result = await replay(team, store, "dinner")
-    print(f"With the model off, a replay gave the same {len(result.messages)} messages.")
-
-
-async def what_if(team: SelectorGroupChat, folder: Path) -> None:
-    before = bookings(folder)
-    async with open_store(folder / "runs.db") as store:
-        recording = await store.read("dinner")
-
-    print("\nWhat if Ada had asked for 6 guests?", flush=True)
-    edit = {recording.transcript[0].message["id"]: TASK.replace("4", "6")}
-    tell(await rerun(team, recording, edit=edit))
-
-    print(f"\nWhat if the host's prompt had been this?\n  {NEW_PROMPT}", flush=True)
-    tell(await rerun(team, recording, judge=lambda recorded, today: recorded == today))
-
-    if bookings(folder) != before:
-        sys.exit("The demo failed: a rerun booked a table.")
-    print("\nThe model was live, and no table was booked to find that out.")
-
-
-def tell(result: RerunResult) -> None:
-    if result.same:
-        print("  The team would have done the same.")
-    for change in result.changes:
-        print(f"  In turn {change.turn}, {change.actor}: {change.before or 'nothing'}")
-        print(f"  would have been: {change.after or 'nothing'}", flush=True)
-
-
-ACTS = {"book": book, "recall": recall, "crash": crash, "resume": resume, "replay": check, "rerun": what_if}
-
-
-async def play(act: str, folder: Path, model: str | None) -> None:
-    client: ChatCompletionClient
-    client = OpenAIChatCompletionClient(model=model) if model else LocalChatCompletionClient()
-    if act == "replay":
-        client = ReplayChatCompletionClient([], client.model_info)  # any call to this fails
+async def check(desk: Desk) -> None:
+    """4. The ticket is now a test, which needs no model, no manager and no bank."""
+    no_model = scripted()  # any call to this fails
+    result = await replay(desk.team(no_model), desk.store, "ticket-1")
+    say("replay", f"Today's code gives the same {len(result.messages)} messages.")
     try:
-        await ACTS[act](make_team(client, folder, NEW_PROMPT if act == "rerun" else PROMPT), folder)
+        await replay(
+            desk.team(no_model, PROMPT.replace("refund orders", "offer vouchers")), desk.store, "ticket-1"
+        )
+    except DivergenceError as error:
+        say("replay", f"After an edit to the prompt, it fails and shows where:\n{error}")
+    else:
+        sys.exit("The demo failed: the replay missed a change to the prompt.")
+    desk.expect_payments(1)
+
+
+ACTS = {"wait": wait, "crash": crash, "resume": resume, "replay": check}
+
+
+async def play(act: str, folder: Path, name: str | None) -> None:
+    print(f"\n{ACTS[act].__doc__} (process {os.getpid()})\n", flush=True)
+    model: ChatCompletionClient
+    model = OpenAIChatCompletionClient(model=name) if name else LocalChatCompletionClient()
+    try:
+        async with open_store(folder / "runs.db") as store:
+            await ACTS[act](Desk(model, store, folder))
     finally:
-        await client.close()
+        await model.close()
 
 
 def main() -> None:

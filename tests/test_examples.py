@@ -14,7 +14,7 @@ from support.model_server import ModelServer, calls, error
 
 TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
-BOOK = calls(("book_table", {"name": "Ada", "guests": 4}))
+REFUND = calls(("refund", {"order": 4821, "euros": 64}))
 
 
 @pytest.fixture
@@ -47,37 +47,28 @@ def heard(request):
     return [message.get("content") for message in request["messages"] if message["role"] != "system"]
 
 
-def tell_number(request):
-    return "Your number is " + re.search(r"booking number is (\d+)", str(heard(request)))[1]
-
-
 def test_every_example_is_named_by_a_test():
     tests = "".join(file.read_text("utf-8") for file in TESTS.rglob("test_*.py"))
     files = [file.name for file in EXAMPLES.iterdir() if file.is_file()]
     assert [name for name in files if not re.search(rf"""["'/]{re.escape(name)}["']""", tests)] == []
 
 
-def test_the_demo_remembers_survives_a_kill_replays_and_reruns(run, tmp_path):
-    reruns = calls(("book_table", {"name": "Ada", "guests": 6})), BOOK, "Bonsoir."
-    with ModelServer(BOOK, "See you soon.", tell_number, BOOK, "See you again.", *reruns) as server:
+def test_the_demo_waits_survives_a_kill_and_replays(run, tmp_path):
+    # The second reply may be asked for twice, if its request leaves just before the kill.
+    with ModelServer(REFUND, "It is on its way.", "It is on its way.") as server:
         text = output(run("demo.py", server.url, "--model", "chosen"))
-    number = re.search(r"booking number is (\d+)", text)[1]
-    assert f"The team remembered booking {number}.\n" in text
-    assert heard(server.requests[2])[-2:] == ["See you soon.", "What is my booking number?"]
-    assert re.search(r"(?s)kill -9.*See you again.*did not run again.*the same 5 messages", text)
-    assert 'would have been: book_table({"name": "Ada", "guests": 6})' in text
-    assert "host: See you again.\n  would have been: Bonsoir.\n" in text
-    assert "in French" in server.requests[-1]["messages"][0]["content"]
-    assert len(server.requests) == 8
-    assert {(request["model"], request["stream"]) for request in server.requests} == {("chosen", True)}
+    assert len(set(re.findall(r"\(process (\d+)\)", text))) == 4
+    assert re.findall(r"Payments so far: (\d+)", text) == ["0", "1", "1", "1"]
+    assert re.search(r"(?s)Yes\..*kill -9.*It is on its way.*the same \d+ messages.*\+.*offer vouchers", text)
+    assert heard(server.requests[-1])[-1] == "Refunded 64 euros for order 4821."
+    assert {request["model"] for request in server.requests} == {"chosen"}
     assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        ([BOOK, "See you soon.", "No idea."], "lacks the booking number"),
-        (["Done.", "See you soon."], "did not call the tool"),
+        (["Done."], "did not call the tool"),
         ([error(401, "Wrong\nkey.")], "refused the key"),
     ],
 )
