@@ -53,6 +53,7 @@ class OpenAIAssistantAgent(AssistantAgent):
 
     `tools` are "code_interpreter", "file_search", other hosted tools, and functions that run here.
     `thread_id` is a conversation to carry on. Nothing on the server is deleted until you ask.
+    After `max_tool_iterations` rounds of function calls, the model must answer.
     """
 
     def __init__(

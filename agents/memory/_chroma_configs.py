@@ -60,7 +60,12 @@ EmbeddingFunctionConfig = (
 
 
 class ChromaDBVectorMemoryConfig(_Settings):
-    """What the two kinds share. A query gives the `k` nearest memories that score `score_threshold`."""
+    """What the two kinds share. A query gives the `k` nearest memories that score `score_threshold`.
+
+    `distance_metric` is fixed when the collection is made. The score is the cosine, the dot product for `ip`,
+    or 1 / (1 + squared distance) for `l2`. `allow_reset` lets `reset()` delete every collection, and
+    memories that share a folder must agree on it.
+    """
 
     client_type: Literal["persistent", "http"]
     collection_name: str = "memory_store"

@@ -29,6 +29,14 @@ class FileSurfer(AssistantAgent):
     A file or a folder whose name starts with a dot is read only with `include_hidden`.
     A turn is one round of tool calls, and its reply is the page that they led to, unless
     `max_tool_iterations` or `reflect_on_tool_use` say otherwise.
+
+    A page has `page_size` characters. A file of over `max_file_size` bytes is refused unread, and a document
+    gets `timeout` seconds to convert. `encoding` is that of a text with no byte order mark, and of an HTML
+    page that declares none. It is never guessed.
+
+    In a workbook, a number is rounded as its format says, with English separators. A number with no format
+    has every digit if it is whole, and otherwise 15. A date format that could be misread is named above its
+    table, and a formula with no saved result is shown as written.
     """
 
     component_risk = "reads this machine's files"

@@ -29,7 +29,10 @@ class Transcriber(Protocol):
 
 
 class LocalTranscriber(ComponentBase[Any]):
-    """Whisper on this machine. `model` is a Hugging Face name or a folder, and is loaded on first use."""
+    """Whisper on this machine. `model` is a Hugging Face name or a folder, and is loaded on first use.
+
+    It has one `model.safetensors`, or is in CTranslate2's format. faster-whisper runs it, with no PyTorch.
+    """
 
     component_type = "transcriber"
 

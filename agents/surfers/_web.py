@@ -48,6 +48,20 @@ class MultimodalWebSurfer(AssistantAgent):
     A turn is one round of tool calls, and its reply is the page that they led to, unless
     `max_tool_iterations` or `reflect_on_tool_use` say otherwise. A model that sees also gets a screenshot.
     The browser starts on first use. It ends on `close` or a reset, or with the agent or the process.
+    A pop-up becomes the current page, and dialogs are dismissed. The calls in one reply run in order, and
+    once one has changed the page, the later ones that name an element are not carried out.
+
+    - `start_page` is opened by the first action that needs a page.
+    - `search_url` has `{query}` in it. The model can search if the policy allows its host.
+    - A download gets a plain name in `downloads_folder`, and replaces nothing. One action may download
+      `max_download_size` bytes, and take `timeout` seconds.
+    - `page_size` is the characters in one part of a page.
+    - The browser is `browser_path` or `browser_channel`, or else Chromium or Chrome on the PATH, or else
+      Playwright's own. `browser_data_dir` is a profile that keeps cookies.
+    - `chromium_sandbox` is always off as root. Turn it off in a container that cannot run it.
+    - `animate_actions` is slow motion, `to_resize_viewport` makes the page 1440 by 900, and
+      `to_save_screenshots` keeps each screenshot in `debug_dir`.
+    - AutoGen's `playwright`, `context` and `use_ocr` are refused.
     """
 
     component_risk = "starts a browser"

@@ -50,7 +50,18 @@ class ComponentLoader(Loadable):
 
 
 class ComponentBase(ComponentToConfig, ComponentLoader, Generic[ConfigT]):
-    """The base of an interface whose implementations can be dumped and loaded."""
+    """The base of an interface whose implementations can be dumped and loaded.
+
+    A subclass may set these class attributes:
+
+    - `component_provider_override` is its provider, in place of `module.Class`. It is not inherited.
+    - `component_version` is 1 by default. An older config goes to the class method
+      `_from_config_past_version(config, version)`.
+    - `component_attributes` names the settings that may change after construction, which a dump reads from
+      attributes. An entry is a name, or a pair of an argument's name and an attribute's.
+    - `component_risk` makes the class need trust, and says why, as in "sends email".
+    - `component_type`, `component_label` and `component_description` are written in a dump for readers.
+    """
 
 
 class ComponentFromConfig(Generic[ConfigT]):
@@ -68,7 +79,10 @@ class ComponentSchemaType(Generic[ConfigT]):
 
 
 class Component(ComponentFromConfig[ConfigT], ComponentSchemaType[ConfigT]):
-    """For a config of your own design: write `component_config_schema`, `_to_config` and `_from_config`."""
+    """For a config of your own design: write `component_config_schema`, `_to_config` and `_from_config`.
+
+    The schema is a pydantic model. A load inside `_from_config` has the trust of the load around it.
+    """
 
 
 def is_component_class(cls: type) -> TypeGuard[type[ComponentBase[Any]]]:

@@ -79,7 +79,7 @@ def test_an_approval_survives_a_kill_and_a_repeat_pays_once(run):
 
 def test_the_manuals_example_runs(node):
     page = (ROOT / "docs/reference/protocols.md").read_text("utf-8")
-    team, script = (re.search(f"```{language}\n(.*?)```", page, re.S)[1] for language in ("python", "js"))
+    team, script = (re.search(f"```{language}.*?\n(.*?)```", page, re.S)[1] for language in ("python", "js"))
     Path("desk.py").write_text(team)
     Path("node_modules").symlink_to(MODULES)
     with Server("desk:support", "--protocol", "ag-ui") as server:
