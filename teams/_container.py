@@ -1,7 +1,6 @@
 """The actor around one participant."""
 
 import json
-from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
@@ -67,12 +66,12 @@ class Container(Snapshotted, BaseAgent):
         self._committed: Snapshot | None = None  # during a run: the participant at the last boundary
         self._proposed: Snapshot | None = None  # and after its turn, until that is committed
         self._touched = False
-        self._calls: list[CallNote] = []  # of the turn that is not committed
+        self._calls: Sequence[CallNote] = ()  # of the turn that is not committed
         self._resumes = self._is_abandoned = False
-        self._unheard: list[BaseChatMessage] = []  # what a nested team said in turns that were given up
-        self._said: list[BaseChatMessage] = []  # and in this one
-        self._given_up: list[Any] = []  # the calls of turns given up since it last spoke
-        self.commits: deque[Committed] = deque()
+        self._unheard: Sequence[BaseChatMessage] = ()  # what a nested team said in turns that were given up
+        self._said: Sequence[BaseChatMessage] = ()  # and in this one
+        self._given_up: Any = ()  # the calls of turns given up since it last spoke
+        self.commits: list[Committed] = []
         """Published, and not yet heard. A runtime that is stopping drops them, but lets requests through."""
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Contribution | None:
@@ -116,7 +115,7 @@ class Container(Snapshotted, BaseAgent):
     async def reset(self) -> None:
         await self._reset_participant(CancellationToken())
         self._start_from([])
-        self._unheard, self._given_up = [], []
+        self._unheard = self._given_up = ()
 
     def remind(self, calls: Sequence[CallNote]) -> None:
         """Tell the participant, ahead of all else that it is to hear, of calls that its state lacks."""
@@ -133,11 +132,11 @@ class Container(Snapshotted, BaseAgent):
 
     def _start_from(self, buffer: list[BaseChatMessage]) -> None:
         self._buffer, self._committed, self._proposed, self._touched = buffer, None, None, False
-        self._calls, self._said = [], []
+        self._calls = self._said = ()
 
     def _catch_up(self) -> None:
         while self.commits:
-            contributions = self.commits.popleft().contributions
+            contributions = self.commits.pop(0).contributions
             if self._proposed is not None:
                 self._accept_proposed(contributions)
             for contribution in contributions:
@@ -146,15 +145,16 @@ class Container(Snapshotted, BaseAgent):
 
     def _accept_proposed(self, contributions: Sequence[Contribution]) -> None:
         self._buffer, self._committed, self._proposed, self._touched = [], self._proposed, None, False
-        self._calls, self._unheard, self._said = [], [], []
+        self._calls = self._unheard = self._said = ()
         if self._given_up:
             if any(each.speaker == self._name for each in contributions):
-                self._given_up = []
+                self._given_up = ()
             else:  # a restart has cleared the context that held them
                 self._buffer = [reminder(self._given_up)]
 
     async def _speak(self, request: TakeTurn) -> Contribution:
         run, scope, turn = request.run, request.scope, CallNote()
+        request.scope = None  # once entered, it refers to this context, and so back to the request
         recorder = scope and scope.recorder
         self._touched, self._calls, self._resumes = True, turn.inner, run.resumes
         self._is_abandoned = recorder is not None and not recorder.policy.resumable
@@ -171,7 +171,7 @@ class Container(Snapshotted, BaseAgent):
             return said
         except BaseException as error:
             if not gives_turn_up(error):
-                self._calls = []
+                self._calls = ()
             raise
         finally:
             if turn.inner:
@@ -205,13 +205,14 @@ class Container(Snapshotted, BaseAgent):
     async def _hear_team(self, team: Team, run: Run) -> Contribution:
         task = self._buffer.copy() or None
         stream = team.run_stream(task=task, cancellation_token=run.token, output_task_messages=False)
+        self._said = said = list(self._said)
         async with aclosing(stream):
             async for item in stream:
                 if isinstance(item, TaskResult):
                     messages = [*self._unheard, *item.messages]
                 else:
                     if isinstance(item, BaseChatMessage):
-                        self._said.append(item)
+                        said.append(item)
                     await run.show(item)
         return Contribution(
             self._name, messages, [each for each in messages if isinstance(each, BaseChatMessage)]

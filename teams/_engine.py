@@ -208,14 +208,15 @@ class Engine:
             key = self._topic.source
             manager = AgentId(f"manager.{key}", key)
             types = [manager.type, *(id.type for id in self._ids.values())]
-            self._release = weakref.finalize(self, _unregister, weakref.ref(runtime), types)
+            is_private = self._given_runtime is None
+            self._release = weakref.finalize(self, _unregister, weakref.ref(runtime), types, is_private)
             await runtime.register_agent_instance(self._manager, manager)
             for name, id in self._ids.items():
                 await runtime.register_agent_instance(self._containers[name], id)
                 await runtime.add_subscription(TypeSubscription(self._topic.type, id.type))
             for engine in self._inner:
                 await engine._attach()
-            if self._given_runtime is None:
+            if is_private:
                 runtime.start()
         return self._runtime
 
@@ -226,7 +227,9 @@ def _check_same(ours: Set[str], saved: Set[str]) -> None:
         raise StateError(f"participants differ: {'; '.join(problems)}")
 
 
-def _unregister(runtime: weakref.ref[LocalRuntime], types: Sequence[str]) -> None:
+def _unregister(runtime: weakref.ref[LocalRuntime], types: Sequence[str], is_private: bool) -> None:
     if (alive := runtime()) is not None:
         for type in types:
             alive.unregister(type)
+        if is_private:
+            alive._dissolve()

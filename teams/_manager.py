@@ -1,6 +1,5 @@
 """The actor that owns a team's thread and gives out its turns."""
 
-from collections import deque
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -52,7 +51,7 @@ class Manager(Snapshotted, BaseAgent):
         progress: Progress,
         message_types: MessageTypes,
         members: Mapping[str, AgentId],
-        unheard: Sequence[deque[Committed]],
+        unheard: Sequence[list[Committed]],
         topic: TopicId,
         emits_events: bool,
     ) -> None:

@@ -277,7 +277,14 @@ class LocalRuntime(Messaging):
         self._subscriptions.forget(name)
         self._actors.durable_types.discard(name)
         if kind := self._actors.types.pop(name, None):
-            self._dispatcher.refuse_unregistered(list(kind.actors.copy().values()))
+            actors, kind.actors = kind.actors, {}  # they refer back to it
+            self._dispatcher.refuse_unregistered(list(actors.copy().values()))
+
+    def _dissolve(self) -> None:
+        """For an owner that will never use it again. Its parts refer to each other, and this frees them."""
+        if not self._dispatcher.pending:
+            vars(self._actors).clear()
+            vars(self._dispatcher).clear()
 
     # Actors
 

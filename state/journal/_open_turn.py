@@ -1,6 +1,8 @@
 """The turn that a conversation is in. Finished steps are read back; the others run and are recorded."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import proxy
 
 from .._snapshot import thaw
 from ..steps._ask import AskKind
@@ -18,6 +20,11 @@ class OpenTurn(TurnPolicy):
     def __init__(self, journal: Journal, is_cancelled: Callable[[], bool] = bool) -> None:
         super().__init__(journal.id, journal.head.turn_record)
         self._journal, self._is_cancelled = journal, is_cancelled
+
+    def let_go(self) -> None:
+        """The turn is over. From now on only a task that has outlived it keeps it, and no cycle does."""
+        self.recorder = proxy(self.recorder)
+        self._is_cancelled = partial(bool, self._is_cancelled())
 
     @property
     def _is_current(self) -> bool:

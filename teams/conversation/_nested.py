@@ -9,6 +9,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from weakref import WeakMethod
 
 from greenroom.agents import TaskResult
 from greenroom.agents.messages import BaseMessage
@@ -44,8 +45,14 @@ class Commands:
     """Runs one conversation's commands as steps, and knows where it stood after the last."""
 
     def __init__(self, id: str, message_types: MessageTypes, standing: Callable[[], Standing]) -> None:
-        self._id, self._message_types, self._live = id, message_types, standing
+        """`standing` is a method of the conversation, which owns this."""
+        self._id, self._message_types, self._standing = id, message_types, WeakMethod(standing)
         self._seen: tuple[object, Standing] | None = None
+
+    def _live(self) -> Standing:
+        standing = self._standing()
+        assert standing is not None
+        return standing()
 
     @property
     def standing(self) -> Standing:

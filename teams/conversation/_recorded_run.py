@@ -56,6 +56,7 @@ class RecordedRun(Run):
         self._alone = AsyncExitStack()
         self._began_stopped = False  # of the open turn
         self.opening: Mapping[str, Any] | None = None
+        """The team as the run found it, until the first commit."""
         self.mark: Mapping[str, Any] = {}
         """More fields for the record of its start."""
         self.suspended = False
@@ -81,6 +82,7 @@ class RecordedRun(Run):
                     return self.result(await self._play(turns))
             finally:
                 self._turn.recorder.closed = True
+                self._turn.let_go()
 
     async def _stop_if_deadly(self) -> None:
         journal = self._journal
@@ -156,6 +158,7 @@ class RecordedRun(Run):
     def scope(self) -> AbstractContextManager[None]:
         self._began_stopped = self.external_stop.is_cancelled()
         is_cancelled = watch_cancellation()
+        self._turn.let_go()
         self._turn = OpenTurn(self._journal, lambda: is_cancelled() or self.token.is_cancelled())
         self._turn.approval_timeout = self._options.approval_timeout
         return self._turn.scope()
@@ -181,7 +184,7 @@ class RecordedRun(Run):
         with anyio.CancelScope(shield=True):
             snapshot = await snapshot_of(self._team)
             await self._journal.commit(boundary, messages, snapshot, stop, self._options.context)
-        self.is_ahead = False
+        self.is_ahead, self.opening = False, None
         for start in self._turn.recorder.after_commit if boundary != "stop" else ():
             start()
         await super().commit(boundary, messages, stop)
