@@ -52,6 +52,7 @@ from .components._model import ComponentModel, ComponentType, ConfigError
 from .steps import _outbox  # noqa: F401 - it gives scopes their outbox
 from .steps._ask import Answered, Approval, Ask, Suspended
 from .steps._functions import idempotency_key, step
+from .steps._limit import Limit
 from .steps._recorder import Recorder
 from .steps._scope import Scope
 from .steps._signals import now, patched, sleep, wait_for
@@ -81,6 +82,7 @@ if TYPE_CHECKING:
         WaitingMessage,
     )
     from .stores._errors import UnstorableError
+    from .stores._limits import LimitUse, Share
     from .stores._listing import ConversationSummary
     from .stores._store import Store, open_store
 else:
@@ -90,6 +92,7 @@ else:
         ".actors._actor",
         ".stores._errors",
         ".stores._actor_views",
+        ".stores._limits",
         ".stores._store",
         "._files",
         "._compare",
@@ -132,6 +135,8 @@ __all__ = [
     "GraphManagerState",
     "History",
     "Journal",
+    "Limit",
+    "LimitUse",
     "MagenticOneOrchestratorState",
     "NotWaitingError",
     "OpenTurnError",
@@ -146,6 +151,7 @@ __all__ = [
     "RoundRobinManagerState",
     "Scope",
     "SelectorManagerState",
+    "Share",
     "Shown",
     "Snapshot",
     "Snapshotted",

@@ -13,6 +13,7 @@ from .components._trust import may_borrow_secrets, need_trust
 from .steps._ask import seconds
 from .steps._functions import as_effect, as_step, begin_call, begin_lookup, lookup, record
 from .steps._index import StepIndex, digest
+from .steps._limit import Claim, GiveBack, checked_limit, take_in_process, take_share
 from .steps._log import EFFECTS, Call, Entry, Record, StepLog, ancestors
 from .steps._options import StepOptions
 from .steps._queue import CallQueue
@@ -25,8 +26,10 @@ __all__ = [
     "UNNAMED",
     "Call",
     "CallQueue",
+    "Claim",
     "Constructor",
     "Entry",
+    "GiveBack",
     "Policy",
     "Record",
     "Setting",
@@ -38,6 +41,7 @@ __all__ = [
     "as_step",
     "begin_call",
     "begin_lookup",
+    "checked_limit",
     "describe",
     "diff",
     "digest",
@@ -58,6 +62,8 @@ __all__ = [
     "record",
     "reply_listeners",
     "seconds",
+    "take_in_process",
+    "take_share",
     "without_secrets",
     "write_function",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken, RetryPolicy, call_function
+from greenroom.state import Limit
 from greenroom.state._internal import StepOptions, as_step
 
 from .._requirements import Import
@@ -18,8 +19,8 @@ class FunctionTool(BaseTool[BaseModel, Any]):
     """A function as a tool. Its annotations are the schema; one that is not async runs in a thread.
 
     A parameter named `cancellation_token` receives the run's token. `global_imports` is only kept in
-    a config: a dump finds the imports that the function's source needs. `retry`, `timeout`, `key` and
-    `reconcile` are those of a `step`.
+    a config: a dump finds the imports that the function's source needs. `retry`, `timeout`, `key`,
+    `reconcile` and `limit` are those of a `step`.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class FunctionTool(BaseTool[BaseModel, Any]):
         timeout: float | timedelta | None = None,
         key: Callable[..., str] | None = None,
         reconcile: Callable[[str], Any] | None = None,
+        limit: Limit | None = None,
     ) -> None:
         name = name or getattr(unwrap(func), "__name__", type(func).__name__)
         super().__init__(
@@ -44,9 +46,8 @@ class FunctionTool(BaseTool[BaseModel, Any]):
         )
         self._func, self._global_imports = func, global_imports
         self.needs_approval, self.at_most_once, self.__function = needs_approval, at_most_once, func
-        if (options := StepOptions(retry, timeout, key, reconcile, at_most_once)) != StepOptions(
-            at_most_once=at_most_once
-        ):
+        options = StepOptions(retry, timeout, key, reconcile, at_most_once, limit)
+        if options != StepOptions(at_most_once=at_most_once):
             # The tool is then a workflow around that step, which settles its own outcome.
             self.__function, self.at_most_once = as_step(func, name, options), False
         self.approval_timeout = approval_timeout

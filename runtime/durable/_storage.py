@@ -133,6 +133,18 @@ class Inbox(NamedTuple):
     has_more: bool
 
 
+class Shares(Protocol):
+    """What a worker holds of the limits that all workers share. It loses that as it loses its leases."""
+
+    on_held_back: Callable[[str, bool], None] | None
+    """Told when an address begins to wait for shares, and when it has stopped."""
+
+    async def take(
+        self, claim: Any, address: str, on_wait: Callable[[], None] | None = None
+    ) -> Callable[[], None]:
+        """Gives what ends the share."""
+
+
 class Lease(Protocol):
     """The right to commit to one address. Each lease has a higher epoch, which fences all earlier ones."""
 
@@ -145,6 +157,9 @@ class Lease(Protocol):
     fault: Exception | None
     """Why it commits no more. What is stored may then differ from what its holder knows."""
     on_fault: Callable[[], None] | None
+
+    @property
+    def shares(self) -> Shares: ...
 
     def look(self, look: Look) -> Future[Inbox]: ...
 
@@ -224,6 +239,9 @@ class Worker(Protocol):
     on_mail: Callable[[Mail, str | None], None] | None
     """Told of each piece of mail that it has stored, and of who holds its address."""
 
+    @property
+    def shares(self) -> Shares: ...
+
     def acquire(self, address: str, look: Look, again: Lease | None = None) -> Future[Acquired]:
         """`again` is a lease of its own that has met a fault, and that this is to replace."""
 
@@ -251,6 +269,7 @@ class StepHost(Protocol):
 
     letter: Letter
     history: MessageHistory
+    attempt: Any
 
     def flush(self) -> Awaitable[None]: ...
 

@@ -12,9 +12,10 @@ from uuid import uuid4
 from greenroom.runtime import CancellationToken, RetryPolicy, call_function
 from greenroom.runtime._internal import current_scope
 
-from ._options import StepOptions, Try, timed, with_retries
+from ._limit import Limit
+from ._options import StepOptions, Try, limited, timed, with_retries
 from ._scope import Scope
-from ._step import Step, workflow
+from ._step import Step, is_workflow, workflow
 from ._values import Arguments, dump_value, load_value, return_type
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ def step(
     key: Callable[..., str] | None = None,
     reconcile: Callable[[str], Any] | None = None,
     at_most_once: bool = False,
+    limit: Limit | None = None,
 ) -> _Decorator: ...
 def step(name: Any = None, fn: Any = None, /, *args: Any, **keywords: Any) -> Any:
     """Record a call's result in a durable actor or a conversation, so that it is not made again.
@@ -62,6 +64,7 @@ def step(name: Any = None, fn: Any = None, /, *args: Any, **keywords: Any) -> An
         key: Takes the function's arguments, and gives the idempotency key.
         reconcile: Takes the key after an unknown outcome. It gives the result, or None if nothing happened.
         at_most_once: After an unknown outcome that nothing settles, a person is asked.
+        limit: Each try first waits for a share of it, which does not count toward `timeout`.
     """
     if fn is None:  # so no keyword is meant for a function
         name, fn = keywords.pop("name", name), keywords.pop("fn", None)
@@ -79,6 +82,8 @@ def step(name: Any = None, fn: Any = None, /, *args: Any, **keywords: Any) -> An
 def as_step(fn: Callable[..., Any], name: str | None, options: StepOptions) -> Callable[..., Any]:
     name, signature = name or fn.__name__, inspect.signature(fn)
     title, is_plain = f"the step {name!r}", options == StepOptions()
+    if options.limit and is_workflow(fn):  # it would hold its share through a wait, which may last for days
+        raise TypeError(f"{name!r} is made of steps, and may wait. Put the limit on one of those steps.")
 
     @workflow  # its own code is only steps, so it may run again
     @wraps(fn, updated=())
@@ -87,14 +92,16 @@ def as_step(fn: Callable[..., Any], name: str | None, options: StepOptions) -> C
         function = partial(fn, *bound.args, **bound.kwargs)
         if is_plain:
             return await _run(*_begin(Step, name, function, fn, bound.args, bound.kwargs))
-        own_key = options.key_for(function)
+        own_key, claim = options.key_for(function), options.claim_for(name, function)
         key_outside = own_key or uuid4().hex
 
         def begin() -> tuple[Try | None, Callable[[], Awaitable[Any]]]:
             step, copy = _begin(Try, name, function, fn, bound.args, bound.kwargs)
-            if step is not None:
-                step.own_key = own_key
-            return step, partial(_run, step, copy, partial(timed, title, options), key_outside)
+            run = partial(_run, step, copy, partial(timed, title, options), key_outside)
+            if step is None:
+                return None, partial(limited, claim, run)
+            step.own_key, step.claim = own_key, claim
+            return step, run
 
         return await with_retries(options, begin)
 

@@ -11,6 +11,7 @@ from .._errors import Cancelled, DivergenceError
 from .._snapshot import thaw
 from ._ask import AskKind
 from ._index import StepIndex
+from ._limit import Claim, GiveBack
 from ._log import FORMAT, Call, Entry, Event, Record, StepLog
 from ._news import News
 from ._recorder import Policy
@@ -18,7 +19,7 @@ from ._scope import Scope
 from ._values import prompt_summary
 
 if TYPE_CHECKING:
-    from greenroom.runtime.durable._internal import MessageHistory, StepHost
+    from greenroom.runtime.durable._internal import Engine, MessageHistory, StepHost
 
 
 class _Ended(Policy):
@@ -101,6 +102,10 @@ class HandlerSteps(Policy):
     @property
     def is_cut_off(self) -> bool:
         return self._host.is_cut_off
+
+    async def take_share(self, claim: Claim) -> GiveBack:
+        engine: Engine = self._host.attempt.engine
+        return await engine.worker.shares.take(claim, self._host.letter.to)
 
     def divergence(self, actor: str, problem: str) -> DivergenceError:
         letter = self._host.letter

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from greenroom.runtime.durable._internal import Pause, Signal, StepHost
 
     from ._recorder import Policy
+    from ._step import Step
 
 OF_PEOPLE = "approval", "input", "outcome"
 _EXPIRED: Record = {"value": False, "expired": True}
@@ -92,6 +93,8 @@ class News:
         self.has_cancelled = True
         self._before_cancel = set(self._policy.log.entries)
         self._pass_cancel_on(self._policy.log.asks.values())
+        for step in self._policy.recorder.queued:
+            step.interrupt()
         return True
 
     def _pass_cancel_on(self, asks: Iterable[Record]) -> None:
@@ -109,8 +112,14 @@ class News:
     async def _stop_slow_steps(self) -> None:
         """A running step may finish first. One that is cut off leaves its handler unsure what to undo."""
         recorder = self._policy.recorder
-        await recorder.wait_until(lambda: self.has_cancelled or not recorder.running)
-        steps = [step for step in recorder.running if not step.can_wait]
-        if steps and not recorder.closed and self.take_cancel():
+
+        def stoppable() -> list[Step]:
+            return [step for step in recorder.running if not step.can_wait]
+
+        def is_only_queued() -> bool:
+            return bool(recorder.queued) and all(step in recorder.queued for step in stoppable())
+
+        await recorder.wait_until(lambda: self.has_cancelled or not recorder.running or is_only_queued())
+        if ((steps := stoppable()) or recorder.queued) and not recorder.closed and self.take_cancel():
             for step in steps:
                 step.interrupt()

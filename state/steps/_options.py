@@ -18,6 +18,7 @@ from greenroom.runtime._internal import jittered
 
 from .._errors import ConversationError, UnknownOutcomeError, note_outcome
 from ._ask import seconds
+from ._limit import Claim, Limit, checked_limit, holding, take_share
 from ._signals import sleep
 from ._step import Step
 
@@ -33,9 +34,11 @@ class StepOptions:
     key: Callable[..., str] | None = None
     reconcile: Callable[[str], Any] | None = None
     at_most_once: bool = False
+    limit: Limit | None = None
 
     def __post_init__(self) -> None:
         seconds(self.timeout, "timeout")
+        checked_limit(self.limit, "limit")
         if not isinstance(self.retry, RetryPolicy | None):
             raise TypeError(f"retry is a RetryPolicy, not {self.retry!r}")
         if not all(each is None or callable(each) for each in (self.key, self.reconcile)):
@@ -48,13 +51,17 @@ class StepOptions:
             raise ValueError(f"A step's key is 1 to {_MAX_KEY} printable ASCII characters, not {key!r:.80}")
         return key
 
+    def claim_for(self, name: str, function: partial[Any]) -> Claim | None:
+        return self.limit and Claim.of(self.limit, name, *function.args, **function.keywords)
+
 
 class Try(Step):
     """One try at a step that has options."""
 
-    __slots__ = ("in_place_of", "options")
+    __slots__ = ("claim", "in_place_of", "options")
 
     options: StepOptions
+    claim: Claim | None
     in_place_of: Exception | None
     """Set if the tries are used up, and this one only settles the last. It is raised if nothing happened."""
 
@@ -75,6 +82,15 @@ class Try(Step):
             raise error from self.in_place_of
         return await self.attempt(call)
 
+    async def attempt(
+        self, call: Callable[[], Awaitable[T]], left: Callable[[], Awaitable[Any]] | None = None
+    ) -> T:
+        """The share comes before the start is recorded, so a crash in the queue leaves nothing in doubt."""
+        if self.claim is None:
+            return await super().attempt(call, left)
+        with holding(self.claim, await self.take_share(self.claim)):
+            return await super().attempt(call, left)
+
     async def _reconcile(self, reconcile: Callable[[str], Any]) -> tuple[Any, bool]:
         """What it finds, and whether the outcome is still unknown."""
         try:
@@ -94,6 +110,14 @@ async def timed(title: str, options: StepOptions, function: Callable[[], Any]) -
     raise UnknownOutcomeError(
         f"{title.capitalize()} did not end within {timeout:g} s. Its outcome is unknown: it may have happened"
     )
+
+
+async def limited(claim: Claim | None, run: Callable[[], Awaitable[T]]) -> T:
+    """For a try that is not recorded."""
+    if claim is None:
+        return await run()
+    with holding(claim, await take_share(claim)):
+        return await run()
 
 
 async def with_retries(

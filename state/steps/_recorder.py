@@ -17,6 +17,7 @@ import anyio
 from .._errors import ConversationError, DivergenceError
 from ._ask import AskKind, Suspended
 from ._index import StepIndex
+from ._limit import Claim, GiveBack, take_in_process
 from ._log import EFFECTS, Call, Entry, Event, Record, ancestors
 from ._order import PATIENCE, Order
 from ._queue import CallQueue
@@ -41,6 +42,10 @@ class Recorder:
         self.waits: Waits | None = None
         self.running: dict[Step, None] = {}
         """The effects whose code is running or waiting, and can be stopped."""
+        self.queued: dict[Step, None] = {}
+        """The steps that wait for a share of a limit."""
+        self.is_cancelling = False
+        """A step has taken the run's cancel, and the code has yet to hear of it."""
         self.fault: ConversationError | None = None
         """Raised again and again, since the code in between may have caught it."""
         self.held: dict[str, Call] = {}
@@ -370,6 +375,10 @@ class Policy(ABC):
 
     async def prepare_effect(self) -> None:  # noqa: B027
         """Wait until an effect may start."""
+
+    async def take_share(self, claim: Claim) -> GiveBack:
+        """Wait for a share of a limit. A run that has a store counts there."""
+        return await take_in_process(claim)
 
     def on_start(self, call: Call) -> None:  # noqa: B027
         """An effect is about to be recorded as started. Raise to prevent it."""

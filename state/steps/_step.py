@@ -28,6 +28,7 @@ from greenroom.runtime._internal import (
 from .._errors import Cancelled, ConversationError
 from .._snapshot import thaw
 from ._ask import AskKind, Suspended
+from ._limit import Claim, GiveBack, refuse_second_share
 from ._log import EFFECTS, Call, Entry, Event, Record, StepKind
 from ._recorder import Recorder
 from ._scope import Scope, stray_error
@@ -132,9 +133,9 @@ class Step(Call):
 
     def calls(self, function: Any, *args: Any) -> None:
         """Learn from the step's function whether it may wait, and whether it may change its actor."""
+        self.can_wait |= is_workflow(function)
         if isinstance(function, partial):
             function, args = function.func, (*function.args, *args)
-        self.can_wait |= any(getattr(each, _WORKFLOW, False) for each in (function, type(function).__call__))
         objects = [getattr(function, "__self__", None), *args]
         for name, owner in self.scope.owners.items():
             if any(each is owner for each in objects) and StateEdit.applies_to(owner):
@@ -253,8 +254,8 @@ class Step(Call):
             is_waiting = entry and any("answer" not in ask for ask in entry.asks.values())
             # So does a request that was cut off, since the cancel has to reach its recipient.
             is_sent = self.kind == "message" and entry and entry.in_doubt
-            if not (is_waiting or is_sent or self.can_wait) and recorder.policy.take_cancel():
-                await self.end_as_cancelled()
+            if not (is_waiting or is_sent or self.can_wait):
+                await self._heed_cancel()
             if (outcome := recorder.policy.on_new(self)) is not None:
                 await self._apply(outcome)
             return outcome
@@ -269,6 +270,13 @@ class Step(Call):
         await self._play(Event(self.key, "end"), entry, ending)
         recorder.check()
         return ending
+
+    async def _heed_cancel(self) -> None:
+        """The calls of one `gather` all end so, since none was made by code that knew of the cancel."""
+        recorder = self.recorder
+        if recorder.is_cancelling or recorder.policy.take_cancel():
+            recorder.is_cancelling = True
+            await self.end_as_cancelled()
 
     async def _wait_to_run(self) -> None:
         if not self._may_run:
@@ -332,6 +340,22 @@ class Step(Call):
             if owner is not None:
                 self._edit = await StateEdit.begin(owner)
             yield
+
+    async def take_share(self, claim: Claim) -> GiveBack:
+        """Wait for a share of a limit. Nothing has happened yet, so a cancel ends that at once."""
+        refuse_second_share(claim)
+        await self._heed_cancel()
+        recorder = self.recorder
+        recorder.queued[self] = None
+        recorder.wake()
+        try:
+            give_back = await self._guarded(self._stoppable(recorder.policy.take_share(claim)))
+        finally:
+            recorder.queued.pop(self, None)
+        if self._is_interrupted or recorder.policy.take_cancel():  # just as the share came
+            give_back()
+            await self.end_as_cancelled()
+        return give_back
 
     async def start(self) -> str | None:
         """Get leave to make the call. An effect is on record from here on, and this gives its key."""
@@ -404,7 +428,10 @@ class Step(Call):
         )
         self._is_interrupted = True
         self.recorder.raised.append(error)
-        await self._end({"error": dump_error(error), "cancelled": True})
+        try:
+            await self._end({"error": dump_error(error), "cancelled": True})
+        finally:
+            self.recorder.is_cancelling = False
         raise error
 
     async def stand_by(self, wait: Awaitable[None]) -> None:
@@ -613,3 +640,8 @@ def workflow(function: F) -> F:
     """
     vars(function)[_WORKFLOW] = True
     return function
+
+
+def is_workflow(function: object) -> bool:
+    function = function.func if isinstance(function, partial) else function
+    return any(getattr(each, _WORKFLOW, False) for each in (function, type(function).__call__))

@@ -42,6 +42,7 @@ from ._database import Database
 from ._erasing import erase
 from ._errors import UnstorableError
 from ._group_commit import GroupCommit
+from ._limits import END_SHARES, Shares
 from ._looks import Found, Wanted
 from ._upgrades import VERSION
 
@@ -87,7 +88,7 @@ class StoredLease:
         self.address, self.epoch, self.follows_a_crash, self.state = address, epoch, crashed, state.data
         self.fault: Exception | None = None
         self.on_fault: Callable[[], None] | None = None
-        self._worker, self._stored = worker, state
+        self._worker, self._stored, self.shares = worker, state, worker.shares
         self._saved_as = key  # in `greenroom_actors`, until a commit moves it
         self._needs_whole = key is not None  # since the stored rows are not those that a patch would follow
         self._confirmed = 0  # commits
@@ -221,6 +222,7 @@ class StoredWorker:
     ) -> None:
         self.id, self.database, self.looks = new_id(), database, looks
         self.on_mail: Callable[[Mail, str | None], None] | None = None
+        self.shares = Shares(database, self.id)
         self._seconds, self._grace = seconds, grace
         self._held: dict[str, StoredLease] = {}
         self._acquiring: set[str] = set()
@@ -373,6 +375,7 @@ class StoredWorker:
             lease.on_fault = None
             lease.lose()
         self._held, self._types, self._beating, self._renewed_at = {}, "", None, -math.inf
+        await self.shares.close()
         for released in list(self._releasing.values()):
             with anyio.move_on_after(_BEAT_SECONDS):
                 await released.settled()
@@ -478,7 +481,7 @@ class StoredWorker:
 
     async def _remove(self, worker: str, condition: str, *, crashed: bool) -> None:
         delete = f"DELETE FROM greenroom_workers WHERE id = $1 AND {condition}"
-        await self.database.write_once((delete, worker), (_FREE, worker, crashed))
+        await self.database.write_once((delete, worker), (_FREE, worker, crashed), (END_SHARES, worker))
         if condition == "true":
             self.database.end_life(worker)
 

@@ -49,6 +49,7 @@ from ._actors import StoredActors
 from ._database import READ_JOURNAL, Database
 from ._erasing import erase, seizure
 from ._leases import LEASE_SECONDS
+from ._limits import LimitUse, limits_in_use
 from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
 from ._storage import MAIL_FIELDS, DatabaseStorage
@@ -278,6 +279,10 @@ class Store:
                     {id: each for id, each in acquired.items() if id in are_stale}, unless_mail=True
                 )
         return pruned
+
+    async def limits(self, name: str | None = None) -> list[LimitUse]:
+        """Who holds a share of each `Limit` and who waits for one, in all processes."""
+        return await limits_in_use(self._database, name) if await self._database.version() == VERSION else []
 
     async def load_actor(self, key: str) -> bytes | None:
         """What `save_actor` last stored or, if it stored nothing, the state of the durable actor `key`."""

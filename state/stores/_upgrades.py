@@ -12,6 +12,7 @@ from typing import Literal
 from .._errors import StoreError
 from ..legacy._inboxes import Statements, move_inboxes
 from ._actor_states import StoredState
+from ._limits import limit_tables
 
 Dialect = Literal["sqlite", "postgres"]
 
@@ -160,6 +161,7 @@ def _add_leases(dialect: Dialect) -> list[str]:
         f"""CREATE {"" if is_sqlite else "UNLOGGED"} TABLE greenroom_waits (
             worker {name}, actor {name}, name {name}, since {time}, blocks TEXT NOT NULL, expires {time})""",
         f"CREATE TABLE greenroom_types (type {name} PRIMARY KEY)",
+        *limit_tables(dialect),
         "ALTER TABLE greenroom_store ADD may_have_old_mail BOOLEAN NOT NULL DEFAULT false",
     ]
     if is_sqlite:

@@ -20,10 +20,11 @@ from greenroom.state import (
     ConversationBusyError,
     ConversationError,
     ConversationExistsError,
+    Limit,
     Store,
     UnknownConversationError,
 )
-from greenroom.state._internal import seconds
+from greenroom.state._internal import checked_limit, seconds
 from greenroom.state.journal._internal import (
     REQUEST,
     Item,
@@ -60,14 +61,18 @@ class TeamHost:
     """
 
     def __init__(
-        self, runtime: AgentRuntime, chats: Chats, factories: Factories, limits: tuple[int, int, float]
+        self,
+        runtime: AgentRuntime,
+        chats: Chats,
+        factories: Factories,
+        limits: tuple[int, int, Limit | None, float],
     ) -> None:
         self.runtime, self.store, self._factories = runtime, chats.store, factories
-        self._inbox_limit, max_runs, self._shutdown_timeout = limits
+        self._inbox_limit, max_runs, run_limit, self._shutdown_timeout = limits
         self._engine: Engine = runtime._durable  # type: ignore[attr-defined]
         self._feed, self._readings = Feed(self._engine, self._is_running), Readings(self.store)
         slots = anyio.Semaphore(max_runs, fast_acquire=True)
-        self._services = Services(self._engine, self.store, self._feed, chats, slots)
+        self._services = Services(self._engine, self.store, self._feed, chats, slots, run_limit)
 
     @classmethod
     async def register(
@@ -80,12 +85,14 @@ class TeamHost:
         approval_timeout: float | timedelta | None = None,
         inbox_limit: int = 100,
         max_runs: int = 1000,
+        run_limit: Limit | None = None,
         shutdown_timeout: float = 20,
     ) -> Self:
         """Host `teams`, each a function that makes a new team, on a runtime that has a store.
 
         `upgrade`, for all teams or by name, mends a state that its team can't load. At most `inbox_limit`
-        tasks wait for one conversation, and `max_runs` run at once in this process.
+        tasks wait for one conversation, and `max_runs` run at once in this process. Each run also needs a
+        share of `run_limit`, which all processes count together, and whose `per` takes the owner.
         """
         if not isinstance(store := getattr(runtime, "store", None), Store):
             raise ValueError(
@@ -99,7 +106,8 @@ class TeamHost:
         chats = Chats(
             store, factories, upgrade, retry or RetryPolicy(), seconds(approval_timeout, "approval_timeout")
         )
-        host = cls(runtime, chats, factories, (inbox_limit, max_runs, shutdown_timeout))
+        limits = inbox_limit, max_runs, checked_limit(run_limit, "run_limit"), shutdown_timeout
+        host = cls(runtime, chats, factories, limits)
         engine = host._engine
         if taken := [name for name in factories.names if inbox_type(name) in engine.kinds]:
             raise ValueError(f"The runtime hosts the team {taken[0]!r} already")

@@ -10,7 +10,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
@@ -50,10 +50,12 @@ from greenroom.state import (
     ConversationBusyError,
     ConversationError,
     Journal,
+    Limit,
     Status,
     Store,
     StoreError,
 )
+from greenroom.state._internal import Claim
 from greenroom.state.journal._internal import WAKE, Hosting, Item, inbox_type, wake_mail
 
 from .._team import engine_of
@@ -93,6 +95,7 @@ class Services:
     feed: Feed
     chats: Chats
     slots: anyio.Semaphore
+    run_limit: Limit | None
     is_closing: bool = False
 
 
@@ -344,10 +347,13 @@ class Runner(Driver):
     def _on_commit(self, dropped: list[tuple[Stored, bytes | None]], outbox: Outbox) -> None:
         for stored, refusal in dropped:
             self._known.discard(stored.mail.name)
-            self.engine.requests.reply(stored.letter, refusal or encode_value(self.engine.codec, None))
+            self._tell_sender(stored, refusal)
         for action in outbox.actions:
             action()
         self._services.feed.changed(self.id)
+
+    def _tell_sender(self, stored: Stored, refusal: bytes | None) -> None:
+        self.engine.requests.reply(stored.letter, refusal or encode_value(self.engine.codec, None))
 
     def _at_rest(self, journal: Journal) -> tuple[Commit, Callable[[], None] | None]:
         last, head = Commit(release=True), journal.head
@@ -357,16 +363,16 @@ class Runner(Driver):
             return last, then
         for _, stored in self._entries.values():
             if stored.mail.due != PARKED:
-                last.change(
-                    MailChange(
-                        self.address, stored.mail.name, stored.mail._replace(due=PARKED), stored.mail.letter
-                    )
-                )
+                last.change(self._parking(stored))
         if head.due is None or self._is_stalled:
             last.change(MailChange(self.address, WAKE, None))
         else:
             last.change(wake_mail(self.id, self._team, head.due))
         return last, then
+
+    def _parking(self, stored: Stored) -> MailChange:
+        mail = stored.mail
+        return MailChange(self.address, mail.name, mail._replace(due=PARKED), mail.letter)
 
     # With the team
 
@@ -374,13 +380,34 @@ class Runner(Driver):
         if verb == "cancel":
             await self._with_team(journal, verb, item)
             return
-        with anyio.CancelScope() as self._run:  # a cancel does not wait for room
-            await self._services.slots.acquire()
-        if not self._run.cancelled_caught:
-            try:
+        limit, slots = self._services.run_limit, self._services.slots
+        try:
+            claim = limit and Claim.of(limit, "run", journal.head.owner)
+        except Exception as error:
+            await self._cannot_start(journal, item, error)
+            return
+        with ExitStack() as room:
+            with anyio.CancelScope() as self._run:  # a cancel does not wait for room
+                if claim:  # first, so that one owner's queue takes no slots from the others
+                    room.callback(await self._take_share(journal.lease, claim, item))
+                await slots.acquire()
+                room.callback(slots.release)
+            if not self._run.cancelled_caught:
                 await self._with_team(journal, verb, item)
-            finally:
-                self._services.slots.release()
+
+    async def _take_share(self, lease: Lease, claim: Claim, task: Item | None) -> Callable[[], None]:
+        def accept() -> None:
+            """Its sender must not wait for the run to start. Parked mail is that of a task that is queued."""
+            if task and task.is_awaited:
+                stored, commit = self._entry_of(task).stored, Commit()
+                task.is_awaited, self._has_wake = False, True
+                commit.change(self._parking(stored))
+                commit.change(wake_mail(self.id, self._team, AT_ONCE))
+                (parking := lease.commit(commit)).then(
+                    lambda: None if parking.error else self._tell_sender(stored, None)
+                )
+
+        return await lease.shares.take(claim, self.address, accept)
 
     async def _with_team(self, journal: Journal, verb: str, item: Item | None) -> None:
         try:
