@@ -23,6 +23,9 @@ MODULES = """
     pydantic_ai
 """
 
+# Users get these from a call or an attribute, and never import them.
+RETURNED = ["state.actors._calls.BoundHandler", "state.stores._actors.StoredActors"]
+
 LINK = re.compile(r"(?<=\]\()(?![a-z]+:|#)[^)#\s]+")
 # Fences, headings and links come first, so that a name inside one of them is passed over.
 NAME = re.compile(r"(?ms:^ *(`{3,}).*?^ *\1 *$)|(?m:^#.*)|\[[^\]]*\]\(|`(?P<code>[^`\n]+)`")
@@ -90,7 +93,8 @@ def navigation(modules):
         parts[part] = sorted(pages, key=lambda page: (page not in readme, readme.rfind(page)))
     parts["background"] += ["CONTRIBUTING.md", "CHANGELOG.md"]
     sections = [{part.capitalize(): pages} for part, pages in parts.items()]
-    return [{"Home": "README.md"}, *sections, {"API": [{name: f"api/{name}.md"} for name in modules]}]
+    api = [{name.removeprefix("greenroom."): f"api/{name}.md"} for name in modules]
+    return [{"Home": "README.md"}, *sections, {"API": api}]
 
 
 def main():
@@ -101,7 +105,9 @@ def main():
     for page in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]:
         stage_page(page, paths)
     for module, members in names.items():
-        write(f"api/{module}.md", f"# {module}\n\n" + "".join(f"::: {module}.{name}\n" for name in members))
+        targets = [f"{module}.{name}" for name in members]
+        targets += [f"greenroom.{each}" for each in RETURNED if f"greenroom.{each}".startswith(f"{module}.")]
+        write(f"api/{module}.md", f"# {module}\n\n" + "".join(f"::: {each}\n" for each in targets))
 
     config = BUILD / "mkdocs.yml"
     settings = (Path(__file__).parent / "site.yml").read_text("utf-8")
@@ -116,7 +122,7 @@ def main():
         html = (BUILD / f"site/api/{module}.html").read_text("utf-8")
         if missing := [name for name in members if f'id="{module}.{name}"' not in html]:
             sys.exit(f"The reference of {module} lacks {', '.join(missing)}")
-    print(f"The manual is at {BUILD / 'site/index.html'}")
+    print("To read and search the manual: python3 -m http.server --bind 127.0.0.1 --directory build/site")
 
 
 if __name__ == "__main__":

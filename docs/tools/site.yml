@@ -23,6 +23,7 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false, warn_unknown_params: false } # of overloads
             filters: ["!^_"]
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true

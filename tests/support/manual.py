@@ -114,10 +114,11 @@ def stop(server):
 
 
 def main(page):
-    code = compile(script(page), page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     # Stored values are found again by their class's module, so the page needs to be one.
     module = sys.modules["__main__"] = ModuleType("__main__")
     with Shell() as module.__shell__:
+        source = script(page).replace("localhost:8000", f"localhost:{module.__shell__.port}")
+        code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         # A page with no top-level await runs outside any event loop, so it may start one of its own.
         if coroutine := eval(code, vars(module)):
             asyncio.run(coroutine)
