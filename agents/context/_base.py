@@ -28,7 +28,11 @@ class ChatCompletionContextState(BaseModel):
 
 
 class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
-    """Keeps every message, in `_messages`. A subclass chooses which of them the model sees."""
+    """Keeps every message, in `_messages`. A subclass chooses which of them the model sees.
+
+    A team copies a context of your own class after each turn. If the class never edits stored messages, set
+    `append_only = True` on it to skip the copy.
+    """
 
     component_type = "chat_completion_context"
 

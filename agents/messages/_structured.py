@@ -51,7 +51,10 @@ class StructuredMessageFactory(ComponentBase[Any]):
 def schema_to_pydantic_model(
     schema: Mapping[str, Any], model_name: str = "GeneratedModel"
 ) -> type[BaseModel]:
-    """A model for an object's JSON schema. Raises `ValueError` for a part that it cannot express."""
+    """A model for an object's JSON schema. Raises `ValueError` for a part that it cannot express.
+
+    Those are `not`, `if`, an `allOf` of several, an outside reference, and nesting past 64 levels.
+    """
     reader = _Reader(schema)
     model = reader.follow("#", model_name, 0)
     if not (isinstance(model, type) and issubclass(model, BaseModel)):
