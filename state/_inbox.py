@@ -17,7 +17,7 @@ from greenroom.runtime.durable._internal import (
     waiting,
 )
 
-Verb = Literal["task", "carry_on", "answer", "signal", "cancel"]
+Verb = Literal["task", "carry_on", "answer", "signal", "cancel", "withdraw"]
 
 WAKE = "wake:"
 """The name of the mail that has a host look at a conversation: during a run, or when something falls due."""

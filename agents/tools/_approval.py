@@ -83,6 +83,9 @@ class Gate:
         assert self._step is not None
         self._describe(self._step)
         why = explain(problem, self._tool)
+        if isinstance(problem, ValidationError) and why == str(problem):  # which is written for programmers
+            faults = ((".".join(map(str, each["loc"])), each["msg"]) for each in problem.errors())
+            why = "; ".join(f"{at and f'{at}: '}{text.removeprefix('Value error, ')}" for at, text in faults)
         await self._step.ask_again("approval", f"The tool refused the edited arguments: {why}\nRun {title}?")
 
     @property

@@ -1,6 +1,6 @@
 """Why a host refuses."""
 
-from greenroom.state import ConversationError, UnknownConversationError
+from greenroom.state import ConversationBusyError, ConversationError, UnknownConversationError
 
 
 class UnknownTeamError(ConversationError):
@@ -17,6 +17,10 @@ class KeyReusedError(ConversationError):
 
 class TaskRefusedError(ConversationError):
     """The team would not take the task."""
+
+
+def moved_on() -> ConversationBusyError:
+    return ConversationBusyError("Nothing was done, since a run has ended or begun after you looked.")
 
 
 def deleted_meanwhile(id: str) -> UnknownConversationError:

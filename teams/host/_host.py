@@ -47,7 +47,7 @@ from ._inbox import IfBusy, Inbox
 from ._readings import Readings
 from ._runner import Runner, Services, StatusChanged, give_verdict, logger
 from ._steps import command, reading
-from ._ticket import Ticket
+from ._ticket import Ticket, guard_of
 
 T = TypeVar("T")
 
@@ -171,11 +171,21 @@ class TeamHost:
             raise
 
     @command
-    async def carry_on(self, id: str, *, idempotency_key: str | None = None) -> None:
-        """Try a failed run again or, if the last one ended, start another round with no task."""
-        await self._submit(
-            await Inbox.read(self.store, id), Item(_command_id(id, "carry_on", idempotency_key), "carry_on")
-        )
+    async def carry_on(
+        self, id: str, *, as_of: str | None = None, idempotency_key: str | None = None
+    ) -> None:
+        """Try a failed run again or, if the last one ended, start another round with no task.
+
+        With a ticket's `as_of`, it raises `ConversationBusyError` if a run has ended or begun since.
+        """
+        inbox, request = await Inbox.read(self.store, id), _command_id(id, "carry_on", idempotency_key)
+        await self._submit(inbox, Item(request, "carry_on", guard_of(as_of, inbox.overview)))
+
+    @command
+    async def withdraw(self, id: str, task: str) -> None:
+        """Remove a queued task, by its id in `queued`. One that starts at that moment is cancelled."""
+        item = Item(request_id(id, None), "withdraw", {"task": task})
+        await self._submit(await Inbox.read(self.store, id), item)
 
     @command
     async def answer(
@@ -212,10 +222,13 @@ class TeamHost:
         await self._submit(await Inbox.read(self.store, id), item)
 
     @command
-    async def cancel(self, id: str, *, idempotency_key: str | None = None) -> None:
-        """Stop the run, wherever it is, and give up the open turn with its asks. Queued tasks then start."""
-        item = Item(_command_id(id, "cancel", idempotency_key), "cancel")
-        if not await self._submit(await Inbox.read(self.store, id), item):
+    async def cancel(self, id: str, *, as_of: str | None = None, idempotency_key: str | None = None) -> None:
+        """Stop the run, wherever it is, and give up the open turn with its asks. Queued tasks then start.
+
+        With a ticket's `as_of`, it raises `ConversationBusyError` if a run has ended or begun since.
+        """
+        inbox, request = await Inbox.read(self.store, id), _command_id(id, "cancel", idempotency_key)
+        if not await self._submit(inbox, Item(request, "cancel", guard_of(as_of, inbox.overview))):
             raise ConversationBusyError(
                 f"The run did not stop in {PATIENCE} seconds. It is open in a process that is stuck or is "
                 "not a host, or its agent resists cancellation. The cancel is stored, and stands."
@@ -274,6 +287,11 @@ class TeamHost:
     @reading
     async def get(self, id: str) -> Ticket:
         return Ticket.of(await Inbox.read(self.store, id))
+
+    @reading
+    async def queued(self, id: str) -> dict[str, list[Mapping[str, Any]]]:
+        """The tasks that wait behind the current run, in order: by id, the dumps of its messages."""
+        return {task.id: task.data["messages"] for task in (await Inbox.read(self.store, id)).queued}
 
     @reading
     async def wait(self, id: str) -> Ticket:

@@ -42,7 +42,7 @@ class Inbox:
 
     @property
     def tasks(self) -> list[Item]:
-        return [item for item in self.items if item.verb == "task"]
+        return tasks_among(self.items)
 
     @property
     def queued(self) -> list[Item]:
@@ -72,13 +72,15 @@ class Inbox:
                 ]
             case "carry_on" if is_under_way:
                 raise ConversationBusyError(_why_busy(overview))
+            case "withdraw" if all(task.id != item.data["task"] for task in self.queued):
+                raise ConversationBusyError("That task is no longer queued. It has started, or was removed.")
             case "answer":
                 self._check_ask(item.data["ask"])
             case "signal" if len(self.items) >= _MOST_COMMANDS:
                 raise InboxFullError(
                     f"The conversation has {_MOST_COMMANDS:,} signals queued, which is the limit"
                 )
-        item.is_awaited = not (item.verb == "signal" and overview.status == "running")
+        item.is_awaited = not (item.verb in ("signal", "withdraw") and overview.status == "running")
         return [item]
 
     def _check_ask(self, id: str) -> None:
@@ -86,6 +88,11 @@ class Inbox:
             raise AlreadyAnsweredError(f"The ask {id!r} of {self.overview.id!r} is answered already")
         if all(ask.id != id for ask in self.overview.waiting):
             raise UnknownConversationError(f"{self.overview.id!r} is not waiting on an ask {id!r}")
+
+
+def tasks_among(items: list[Item]) -> list[Item]:
+    withdrawn = {item.data["task"] for item in items if item.verb == "withdraw"}
+    return [item for item in items if item.verb == "task" and item.id not in withdrawn]
 
 
 def _why_busy(overview: Overview) -> str:

@@ -61,8 +61,10 @@ from greenroom.state.journal._internal import WAKE, Hosting, Item, inbox_type, w
 from .._team import engine_of
 from ..conversation._handoff import as_reply
 from ._chats import Chats, HostedChat
-from ._errors import KeyReusedError, TaskRefusedError, deleted_meanwhile
+from ._errors import KeyReusedError, TaskRefusedError, deleted_meanwhile, moved_on
 from ._feed import Feed
+from ._inbox import tasks_among
+from ._ticket import is_outdated
 
 logger = logging.getLogger("greenroom.host")
 
@@ -118,6 +120,7 @@ class Runner(Driver):
         self._services, self._team = services, team
         self._life: anyio.CancelScope | None = None  # while it serves
         self._run = anyio.CancelScope()
+        self._task: str | None = None  # the id of the task that is being played
         self._entries: dict[str, _Entry] = {}  # by name, the items that have yet to enter the journal
         self._dropped: list[
             tuple[Stored, bytes | None]
@@ -177,9 +180,19 @@ class Runner(Driver):
         return None
 
     def _cancel_if_asked(self) -> None:
-        requests = self.chat.journal.head.requests if self.chat else {}
-        if any(item.verb == "cancel" and item.id not in requests for item, _ in self._entries.values()):
-            self._run.cancel()
+        head = self.chat.journal.head if self.chat else None
+        for entry in list(self._entries.values()):
+            item = entry.item
+            if item.verb == "withdraw" and item.data["task"] == self._task:  # it came a moment too late
+                item.verb = "cancel"
+            if item.verb != "cancel" or (head and item.id in head.requests):
+                continue
+            if head and is_outdated(item, head.changes):
+                # It stays outdated, so its sender need not wait for this run's next commit to hear that.
+                self._drop(entry, refusal := encode_error(moved_on()))
+                self.engine.requests.reply(entry.stored.letter, refusal)
+            else:
+                self._run.cancel()
 
     def missed(self, error: BaseException | None) -> None:
         if error is None:
@@ -261,6 +274,13 @@ class Runner(Driver):
                 if head.requests[item.id] != item.digest:
                     raise KeyReusedError("This idempotency key was used for a different task")
                 self._drop(entry)
+            elif is_outdated(item, head.changes):
+                raise moved_on()
+            elif item.verb == "withdraw":
+                for each in [each for each in self._entries.values() if each.item.id == data["task"]]:
+                    self._drop(each)
+                journal.note({"kind": "request", **item.mark})
+                await journal.flush()
             elif item.verb == "answer":
                 value = Approval(data["value"], **data["approval"]) if "approval" in data else data["value"]
                 await journal.answer(data["ask"], value, **item.mark)
@@ -297,7 +317,7 @@ class Runner(Driver):
             return "cancel", cancel
         if head.status == "running" or (head.status == "retrying" and (head.due or 0) <= journal.now()):
             return "resume", None
-        task = next((item for item in items if item.verb == "task"), None)
+        task = next(iter(tasks_among(items)), None)
         return ("task", task) if task and not head.turn_is_open else None
 
     def _drop(self, entry: _Entry, refusal: bytes | None = None) -> None:
@@ -430,7 +450,11 @@ class Runner(Driver):
         if self._next_work(chat.journal) != (verb, item) or self._services.is_closing:
             return
         if verb != "cancel":
-            await self._play(chat, item)
+            self._task = item.id if item else None
+            try:
+                await self._play(chat, item)
+            finally:
+                self._task = None
         elif item is not None:
             chat.journal.note({"kind": "request", **item.mark})
             await (chat.abandon(CANCELLED) if chat.journal.head.turn_is_open else chat.journal.flush())

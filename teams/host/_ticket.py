@@ -1,10 +1,13 @@
 """Where a hosted conversation stands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
-from greenroom.state import Overview
+from greenroom.state import Overview, Status
+from greenroom.state.journal._internal import Item
 
+from ._errors import moved_on
 from ._inbox import Inbox
 
 
@@ -12,6 +15,8 @@ from ._inbox import Inbox
 class Ticket(Overview):
     queued: int
     """How many tasks wait behind the current run."""
+    as_of: str
+    """Pass it to `cancel` or `carry_on`, which is then refused if a run has ended or begun since."""
 
     @classmethod
     def of(cls, inbox: Inbox, overview: Overview | None = None) -> Self:
@@ -19,4 +24,26 @@ class Ticket(Overview):
         facts = {field.name: getattr(overview, field.name) for field in fields(Overview)}
         if overview.status == "running":
             facts["waiting"] = []  # an ask can be answered only once the steps beside it have ended
-        return cls(**facts, queued=len(inbox.queued))
+        as_of = f"{overview.fields['born']!r}:{overview.fields['changes']}"
+        return cls(**facts, queued=len(inbox.queued), as_of=as_of)
+
+
+def guard_of(as_of: str | None, overview: Overview) -> dict[str, int]:
+    """For a command's data: how many changes of status its sender had seen."""
+    if as_of is None:
+        return {}
+    born, _, seen = as_of.partition(":")
+    if (
+        born != repr(overview.fields["born"])
+        or not seen.isdecimal()
+        or int(seen) > overview.fields["changes"]
+    ):
+        raise moved_on()
+    return {"seen": int(seen)}
+
+
+def is_outdated(item: Item, changes: Sequence[tuple[Status, str | None, int]]) -> bool:
+    """Whether a run has ended or begun since its sender looked. One that only waits or goes on has not."""
+    seen = item.data.get("seen", len(changes))
+    statuses = [status for status, _, _ in changes[max(seen - 1, 0) :]]
+    return seen < len(changes) and (not seen or "idle" in statuses or "failed" in statuses)
