@@ -62,7 +62,10 @@ class StreamTool(Tool, Protocol):
 
 
 class BaseTool(ABC, ComponentBase[Any], Part, Generic[ArgsT, ReturnT]):
-    """A tool whose arguments are a pydantic model. Subclasses write `run`."""
+    """A tool whose arguments are a pydantic model. Subclasses write `run`.
+
+    If you override `run_json`, your method is the recorded step, and any approval comes before it.
+    """
 
     component_type = "tool"
     component_attributes: ClassVar[Sequence[str | tuple[str, str]]] = (

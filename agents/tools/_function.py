@@ -21,6 +21,9 @@ class FunctionTool(BaseTool[BaseModel, Any]):
     A parameter named `cancellation_token` receives the run's token. `global_imports` is only kept in
     a config: a dump finds the imports that the function's source needs. `retry`, `timeout`, `key`,
     `reconcile` and `limit` are those of a `step`.
+
+    The model reads a result whole: an array as a list, a data frame as CSV, and a generator's first 10,000
+    items, with a mark if there are more.
     """
 
     def __init__(

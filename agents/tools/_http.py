@@ -32,6 +32,11 @@ class HttpTool(BaseTool[BaseModel, Any]):
     An argument fills its `{name}` in `path`. The others are the query of a GET or a DELETE, or else the
     JSON body. None reaches the host or a header. Any status but 2xx is an error, and no redirect is followed.
     The call's `idempotency_key()` goes in the header `Idempotency-Key`, unless `headers` has one.
+
+    An argument that is left out is sent only if the schema gives it a default, and one that the schema does
+    not name is never sent. One in `path` is refused if it is empty, or has `.` or `..` as a part. In a query,
+    a list repeats its name, an object is JSON, and a null is left out. `timeout` is the seconds for the whole
+    request, and `max_response_size` the bytes of its reply.
     """
 
     component_risk = "sends requests to any address that this machine reaches"

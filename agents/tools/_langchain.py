@@ -37,7 +37,11 @@ class _Config(BaseModel, defer_build=True):
 
 
 class LangChainToolAdapter(BaseTool[BaseModel, Any], Component[_Config]):
-    """Runs a LangChain tool. One that is not async runs in a thread; an async one needs asyncio."""
+    """Runs a LangChain tool. One that is not async runs in a thread; an async one needs asyncio.
+
+    It can be dumped as a config if the tool is a `@tool` at the top of a module, or an instance of a class
+    there whose settings are text and numbers.
+    """
 
     component_config_schema = _Config
 
