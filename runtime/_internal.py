@@ -2,6 +2,7 @@
 
 from ._context import watch_cancellation
 from ._errors import OtherCodeError, exit_as_error
+from ._metrics import Reading, find_metrics, gauge_sources
 from ._retries import jittered
 from ._signatures import enclosing_locals
 from ._state_edits import StateEdit, agents_aside
@@ -19,6 +20,7 @@ from ._support._event_loop import (
 from ._support._future import Future
 from ._support._logging import logger
 from ._support._members import implementer
+from ._tracing import current_tracer, gen_ai_attributes, mark_failed
 from ._turns import CalleeWaits, EffectKey, Outgoing, WaitingKey, current_scope, outside_turn, turn_local
 from .serialization._classes import hints_of
 from .serialization._codec import decode_value, encode_value, msgpack_serializers
@@ -44,6 +46,7 @@ __all__ = [
     "Future",
     "OtherCodeError",
     "Outgoing",
+    "Reading",
     "StateEdit",
     "UnknownShapeError",
     "WaitingKey",
@@ -56,12 +59,16 @@ __all__ = [
     "current_loop",
     "current_scope",
     "current_task",
+    "current_tracer",
     "decode_value",
     "dump_error",
     "enclosing_locals",
     "encode_value",
     "exit_as_error",
+    "find_metrics",
     "from_data",
+    "gauge_sources",
+    "gen_ai_attributes",
     "hints_of",
     "identity",
     "implementer",
@@ -73,6 +80,7 @@ __all__ = [
     "list_header",
     "load_error",
     "logger",
+    "mark_failed",
     "msgpack_serializers",
     "next_timer",
     "outside_turn",

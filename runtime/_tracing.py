@@ -1,4 +1,7 @@
-"""OpenTelemetry spans in the GenAI conventions. While tracing is off, nothing is imported."""
+"""OpenTelemetry spans, in the GenAI and messaging conventions. While tracing is off, nothing is imported.
+
+A span holds names, ids and numbers, and never what a user or a model wrote.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from ._turns import current_handler, current_scope, turn_local
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, Tracer, TracerProvider
@@ -16,6 +21,8 @@ if TYPE_CHECKING:
 
 # Set for the handlers of a runtime that traces, so that the spans they open go to its provider.
 runtime_tracer: ContextVar[Tracer | None] = ContextVar("greenroom.tracer", default=None)
+
+_agent_name: ContextVar[str | None] = turn_local("greenroom.traced_agent", None)
 
 _OFF = nullcontext()
 
@@ -30,6 +37,10 @@ def find_tracer(provider: TracerProvider | None = None) -> Tracer | None:
         if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
             return None
     return provider.get_tracer("greenroom")
+
+
+def current_tracer() -> Tracer | None:
+    return runtime_tracer.get() or find_tracer()
 
 
 def context_for_tracing() -> Context:
@@ -53,12 +64,43 @@ def open_span(
         context=trace.set_span_in_context(parent) if parent else None,
         kind=trace.SpanKind[kind],
         attributes={key: value for key, value in attributes.items() if value is not None},
+        record_exception=False,
+        set_status_on_exception=False,
     ) as span:
         try:
             yield span
         except Exception as error:
-            span.set_attribute("error.type", type(error).__qualname__)
+            mark_failed(span, error)
             raise
+
+
+def mark_failed(span: Span, error: BaseException) -> None:
+    """By the error's class alone. Its text often quotes a prompt, an argument or a customer's data."""
+    from opentelemetry.trace import StatusCode
+
+    span.set_attribute("error.type", type(error).__qualname__)
+    span.set_status(StatusCode.ERROR)
+
+
+def gen_ai_attributes(operation: str) -> dict[str, Any]:
+    """What every GenAI span has."""
+    attributes = {
+        "gen_ai.operation.name": operation,
+        "gen_ai.agent.name": _agent_name.get(),
+        "gen_ai.conversation.id": _conversation_id(),
+    }
+    return {name: value for name, value in attributes.items() if value}
+
+
+def _conversation_id() -> str | None:
+    """An agent in a durable actor has that actor as its conversation."""
+    if (scope := current_scope.get()) is None:
+        return None
+    if handler := current_handler.get():
+        return str(handler.letter.recipient)
+    # Nothing is recorded within a call to a model, so there only the step has the recorder.
+    recorder = scope.in_step[-1].recorder if scope.in_step else scope.recorder
+    return str(recorder.policy.conversation) if recorder else None
 
 
 def _gen_ai_span(
@@ -69,15 +111,33 @@ def _gen_ai_span(
     tracer: Tracer | None = None,
     parent: Span | None = None,
 ) -> AbstractContextManager[Span | None, None]:
-    tracer = tracer or runtime_tracer.get() or find_tracer()
+    tracer = tracer or current_tracer()
     if tracer is None:
         return _OFF
-    attributes["gen_ai.operation.name"] = operation
-    return open_span(tracer, f"{operation} {subject}", kind, attributes, parent)  # type: ignore[return-value]
+    attributes = gen_ai_attributes(operation) | attributes
+    span = open_span(tracer, f"{operation} {subject}", kind, attributes, parent)
+    return _as_agent(subject, span) if operation == "invoke_agent" else span  # type: ignore[return-value]
+
+
+@contextmanager
+def _as_agent(name: str, opening: AbstractContextManager[Span]) -> Iterator[Span]:
+    """The spans of the agent's models and tools carry its name."""
+    outer = _agent_name.get()
+    _agent_name.set(name)
+    try:
+        with opening as span:
+            yield span
+    finally:
+        _agent_name.set(outer)  # not by token, since a user's generator may be closed in another context
 
 
 def _agent(name: str, id: str | None, description: str | None) -> dict[str, str | None]:
-    return {"gen_ai.agent.name": name, "gen_ai.agent.id": id, "gen_ai.agent.description": description}
+    return {
+        "gen_ai.provider.name": "greenroom",
+        "gen_ai.agent.name": name,
+        "gen_ai.agent.id": id,
+        "gen_ai.agent.description": description,
+    }
 
 
 def trace_create_agent_span(
@@ -117,15 +177,19 @@ def trace_tool_span(
     """An `execute_tool` span around the block, or None while tracing is off."""
     attributes = {
         "gen_ai.tool.name": tool_name,
+        "gen_ai.tool.type": "function",
         "gen_ai.tool.description": tool_description,
         "gen_ai.tool.call.id": tool_call_id,
     }
     return _gen_ai_span("execute_tool", tool_name, "INTERNAL", attributes, tracer, parent)
 
 
-def trace_model_span(model_name: str) -> AbstractContextManager[Span | None, None]:
-    """A `chat` span around a call to a model, or None while tracing is off."""
-    return _gen_ai_span("chat", model_name, "CLIENT", {"gen_ai.request.model": model_name})
+def trace_model_span(
+    model_name: str, *, provider: str = "unknown"
+) -> AbstractContextManager[Span | None, None]:
+    """A `chat` span around a call that passes no model client, or None while tracing is off."""
+    attributes: dict[str, str | None] = {"gen_ai.request.model": model_name, "gen_ai.provider.name": provider}
+    return _gen_ai_span("chat", model_name, "CLIENT", attributes)
 
 
 @contextmanager

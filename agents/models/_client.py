@@ -3,7 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase
@@ -18,6 +18,11 @@ class ChatCompletionClient(ABC, ComponentBase[Any]):
     """A model. Every subclass's calls are traced, and recorded in a conversation, with no code of its own."""
 
     component_type = "model"
+
+    _greenroom_provider: ClassVar[str | None] = None
+    """The name of its protocol's provider in spans and metrics, if that is not the name of its class."""
+    _greenroom_delegates: ClassVar[bool] = False
+    """Whether it only stands in front of other clients, and so has no span of its own."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -1,22 +1,20 @@
-"""Makes the outermost call to a model client a recorded step and a span."""
+"""Makes the outermost call to a model client a recorded step."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
 from functools import partial, wraps
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from greenroom.runtime import trace_model_span
 from greenroom.runtime._internal import turn_local
 from greenroom.state import History, Step, thaw
 from greenroom.state._internal import UNNAMED, digest, prompt_summary
 
 from .._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, log_event
 from ._meter import count_call
+from ._telemetry import Stream, observed_create, observed_stream
 from ._types import CreateResult, LLMMessage, schema_of
-
-Stream = AsyncGenerator[str | CreateResult, None]
 
 _in_call = turn_local("greenroom.in_model_call", False)
 _asker = turn_local("greenroom.asker", UNNAMED)
@@ -44,17 +42,16 @@ def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[
     @wraps(create)
     async def wrapper(client: Any, *args: Any, **options: Any) -> CreateResult:
         if _in_call.get():
-            return await create(client, *args, **options)
+            return await observed_create(create, client, args, options)
 
         async def call() -> CreateResult:
-            result = await create(client, *args, **options)
+            result = await observed_create(create, client, args, options)
             log_event(lambda: LLMCallEvent(messages=list(_messages(args, options)), **_outcome(result)))
             return result
 
         step = _begin(client, args, options)
-        with _span(client) as span, _calling():
+        with _calling():
             result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
-            _annotate(span, result)
         count_call(result.usage)
         return result
 
@@ -76,18 +73,16 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
         if outermost:
             log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
         chunks: list[str] = []  # a user's code may build on them, but a built-in agent only shows them
-        with _span(client) if outermost else nullcontext() as span:
-            async with aclosing(create_stream(client, *args, **options)) as stream:
-                while (item := await _next(stream, step)) is not None:
-                    if outermost and isinstance(item, CreateResult):
-                        _annotate(span, item)
-                        count_call(item.usage)
-                        log_event(partial(_stream_end, item))
-                        if step:
-                            await step.commit(_dump(item) | {"chunks": chunks} if chunks else _dump(item))
-                    elif step and step.name == UNNAMED and isinstance(item, str):
-                        chunks.append(item)
-                    yield item
+        async with aclosing(observed_stream(create_stream, client, args, options)) as stream:
+            while (item := await _next(stream, step)) is not None:
+                if outermost and isinstance(item, CreateResult):
+                    count_call(item.usage)
+                    log_event(partial(_stream_end, item))
+                    if step:
+                        await step.commit(_dump(item) | {"chunks": chunks} if chunks else _dump(item))
+                elif step and step.name == UNNAMED and isinstance(item, str):
+                    chunks.append(item)
+                yield item
 
     return wrapper
 
@@ -154,14 +149,3 @@ def _stream_end(result: CreateResult) -> LLMStreamEndEvent:
 
 def _dump(result: CreateResult) -> dict[str, Any]:
     return result.model_dump(mode="json", exclude_defaults=True)
-
-
-def _span(client: Any) -> AbstractContextManager[Any]:
-    return trace_model_span(getattr(client, "model_name", None) or type(client).__name__)
-
-
-def _annotate(span: Any, result: CreateResult) -> None:
-    if span is not None:
-        span.set_attribute("gen_ai.usage.input_tokens", result.usage.prompt_tokens)
-        span.set_attribute("gen_ai.usage.output_tokens", result.usage.completion_tokens)
-        span.set_attribute("gen_ai.response.finish_reasons", [result.finish_reason])

@@ -37,6 +37,8 @@ class Database(ABC):
     FIND: ClassVar[str]
     """The SQL function that gives the place of one text in another."""
 
+    name: str
+    """Which store it is, in metrics. It holds no credentials."""
     retry: Retry
     channel: Channel
     is_closed = False
@@ -110,6 +112,10 @@ class Database(ABC):
     @abstractmethod
     def write_from_thread(self, query: str, *values: Any) -> None:
         """On a connection of its own, with no help from the event loop."""
+
+    @abstractmethod
+    def fetch_blocking(self, query: str, *values: Any) -> Rows:
+        """The same for a read, from any thread. It gives no rows while the tables are an older release's."""
 
     @abstractmethod
     async def is_locked_by_older(self, id: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import anyio
 
 from greenroom.runtime import detach
-from greenroom.runtime._internal import Future, current_loop
+from greenroom.runtime._internal import Future, current_loop, find_metrics
 
 from .._errors import StoreError
 from ._errors import UnstorableError
@@ -68,6 +68,8 @@ class GroupCommit(Generic[T, R]):
 
     def __init__(self, commit: Callable[[list[T]], Any], retry: Retry, run: Runner = run_in_task) -> None:
         self._commit, self._retry, self._run = commit, retry, run
+        self.labels: dict[str, str] | None = None
+        """With these, the time of each call is a metric."""
         self._by_key: dict[str, deque[_Call[T]]] = {}
         self._ready: deque[_Call[T]] = deque()  # but for those that wait behind another of their key
         self._batch: list[_Call[T]] = []
@@ -161,6 +163,11 @@ class GroupCommit(Generic[T, R]):
     def _finish(
         self, calls: Sequence[_Call[T]], results: Sequence[Any], error: Callable[[], StoreError] | None = None
     ) -> None:
+        if self.labels and (metrics := find_metrics()):
+            labels = self.labels | {"error.type": type(error()).__qualname__} if error else self.labels
+            duration, now = metrics.histograms["greenroom.commit.duration"], monotonic()
+            for call in calls:
+                duration.record(now - call.made, labels)
         is_waking = bool(self._to_wake)
         for call, result in zip(calls, results, strict=True):
             self._to_wake.append((call, result, error and error()))

@@ -1,7 +1,8 @@
 """PostgreSQL, through asyncpg, and so on asyncio only."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -11,9 +12,10 @@ from . import _file_locks
 from ._channels import private_folder
 from ._commits import Holders, Write, write_to_postgres
 from ._database import Database, Rows, Statement, lock_number
+from ._gauges import unwatch, watch
 from ._group_commit import GroupCommit, Retry
 from ._postgres_channel import NotifyChannel
-from ._postgres_server import Server, is_outage, naming_errors
+from ._postgres_server import Server, is_outage
 from ._upgrades import READ_VERSION, VERSION, checked_version, statements_from
 
 T = TypeVar("T")
@@ -47,6 +49,7 @@ class PostgresDatabase(Database):
 
     def __init__(self, server: Server, outage_timeout: float) -> None:
         self._server, self.channel = server, NotifyChannel(server)
+        self.name = server.name
         self.retry = Retry(outage_timeout, is_outage)
         self.commits = GroupCommit(self._commit_all, self.retry)
         self._saves = GroupCommit(self._save_all, self.retry)
@@ -67,9 +70,11 @@ class PostgresDatabase(Database):
         except BaseException:
             await database.close()
             raise
+        watch(database)
         return database
 
     async def close(self) -> None:
+        unwatch(self)
         await super().close()
         await self.channel.close()
         await self._server.close()
@@ -86,6 +91,14 @@ class PostgresDatabase(Database):
             return results(batch, await self._server.fetch(*statement(batch), timeout=_SECONDS_A_TRY * 3))
 
         return GroupCommit(read, self.retry)
+
+    def fetch_blocking(self, query: str, *values: Any) -> Rows:
+        async def read() -> Rows:
+            async with self._server.own_connection(_SECONDS_A_TRY) as connection:
+                is_current = await _read_version(connection) == VERSION
+                return list(await connection.fetch(query, *values)) if is_current else []
+
+        return _run_apart(read)
 
     def with_rows(self, columns: str, rows: Sequence[Sequence[str | None]], query: str) -> Statement:
         values = list(zip(*rows, strict=True))
@@ -142,12 +155,8 @@ class PostgresDatabase(Database):
 
     def write_from_thread(self, query: str, *values: Any) -> None:
         async def write() -> None:
-            with naming_errors():
-                connection = await self._server.connect()
-                try:
-                    await connection.execute(query, *values, timeout=_SECONDS_A_TRY)
-                finally:
-                    connection.terminate()
+            async with self._server.own_connection(2 * _SECONDS_A_TRY) as connection:
+                await connection.execute(query, *values)
 
         asyncio.run(write())
 
@@ -183,6 +192,14 @@ class PostgresDatabase(Database):
                 self._proofs is not None and _file_locks.is_held(str(self._proofs / worker), worker) is False
             )
         return False
+
+
+def _run_apart(call: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """On an event loop of its own, and so in a thread of its own if this one is running a loop."""
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(call())
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: asyncio.run(call())).result()
 
 
 async def _read_version(source: Any) -> int:

@@ -10,7 +10,7 @@ from greenroom.runtime import needs_extra
 
 from .._errors import StoreError
 from ._errors import UnstorableError
-from ._postgres_url import connect_arguments
+from ._postgres_url import connect_arguments, database_name
 
 with needs_extra("postgres"):
     import asyncpg
@@ -35,6 +35,7 @@ class Server:
 
     def __init__(self, location: str) -> None:
         self._arguments = {**connect_arguments(location), "command_timeout": _QUERY_SECONDS}
+        self.name = database_name(self._arguments)
         self._room = asyncio.Semaphore(_POOL_SIZE)
         self._idle: list[tuple[Any, float]] = []  # each with when it was last used, the latest last
         self._lent: set[Any] = set()
@@ -71,6 +72,19 @@ class Server:
                 raise
             finally:
                 self._give_back(connection)
+
+    @asynccontextmanager
+    async def own_connection(self, timeout: float) -> AsyncIterator[Any]:
+        """For an event loop other than the store's. All of the block has to fit in `timeout`."""
+        with naming_errors():
+            async with asyncio.timeout(timeout):
+                connection = await asyncpg.connect(**self._arguments)
+                try:
+                    await connection.execute(_SETTINGS)
+                    yield connection
+                    await connection.close()
+                finally:
+                    connection.terminate()
 
     async def connect(self) -> Any:
         """A connection outside the pool. Use it within `naming_errors`."""

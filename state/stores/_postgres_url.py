@@ -4,7 +4,7 @@ import random
 import re
 import ssl
 from typing import Any
-from urllib.parse import unquote, urlencode
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from .._errors import StoreError
 
@@ -50,6 +50,13 @@ def connect_arguments(location: str) -> dict[str, Any]:
         return _translate({key: value for key, value in options.items() if value})
     except ValueError:
         raise StoreError("The PostgreSQL URL is not valid") from None
+
+
+def database_name(arguments: dict[str, Any]) -> str:
+    """Its hosts, ports and name as far as `connect_arguments` gives them, and no credentials."""
+    hosts, ports = (",".join(map(str, sorted(set(arguments[key] or ())))) for key in ("host", "port"))
+    options = dict(parse_qsl(arguments["dsn"].partition("?")[2]))
+    return f"{hosts}{ports and ':'}{ports}/{options.get('dbname') or options.get('service', '')}"
 
 
 def _parse_url(url: re.Match[str]) -> dict[str, str]:

@@ -17,6 +17,7 @@ from ._channels import DatagramChannel
 from ._commits import write_to_sqlite
 from ._database import Database, Rows, Statement
 from ._errors import UnstorableError
+from ._gauges import unwatch, watch
 from ._group_commit import GroupCommit, Retry
 from ._sqlite_thread import SqliteThread
 from ._upgrades import READ_VERSION, VERSION, checked_version, statements_from
@@ -49,6 +50,7 @@ class SqliteDatabase(Database):
 
     def __init__(self, path: Path, outage_timeout: float) -> None:
         self._path, self._locks, self.channel = path, f"{path.resolve()}-locks", DatagramChannel(path)
+        self.name = str(path.resolve())
         self._writer, self._reader = SqliteThread(), SqliteThread()
         self.retry = Retry(outage_timeout, _is_outage)
         self.commits = GroupCommit(partial(self._commit, write_to_sqlite), self.retry, self._writer.run)
@@ -63,9 +65,11 @@ class SqliteDatabase(Database):
         except BaseException:
             database._stop_threads()
             raise
+        watch(database)
         return database
 
     async def close(self) -> None:
+        unwatch(self)
         await super().close()
         await self.channel.close()
         try:
@@ -98,6 +102,12 @@ class SqliteDatabase(Database):
             return self._reading.execute(query, _numbered(*values)).fetchall()
         except sqlite3.Error as error:
             raise self._named(error) from error
+
+    def fetch_blocking(self, query: str, *values: Any) -> Rows:
+        location = f"{Path(self.name).as_uri()}?mode=ro"
+        with self._naming_errors(), closing(sqlite3.connect(location, uri=True)) as connection:
+            is_current = _read_version(connection) == VERSION
+            return connection.execute(query, _numbered(*values)).fetchall() if is_current else []
 
     def with_rows(self, columns: str, rows: Sequence[Sequence[str | None]], query: str) -> Statement:
         numbers = range(1, len(columns.split(",")) + 1)

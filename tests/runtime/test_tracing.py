@@ -40,7 +40,9 @@ async def test_one_trace_runs_from_the_caller_through_actors_to_models_and_tools
     assert dict(spans["execute_tool search"].attributes) == {
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": "search",
+        "gen_ai.tool.type": "function",
         "gen_ai.tool.call.id": "7",
+        "gen_ai.agent.name": "writer",
         "error.type": "KeyError",
     }
 

@@ -76,6 +76,7 @@ class AnthropicClientOptions(AnthropicConnection, ModelOptions, MessagesOptions)
 class BaseAnthropicChatCompletionClient(ServedClient):
     """The Messages API through an SDK client that you built. `create_args` has `model` and any settings."""
 
+    _greenroom_provider = "anthropic"
     _greenroom_option_names = frozenset(MessagesOptions.__annotations__)
 
     def __init__(

@@ -35,6 +35,7 @@ class LocalChatCompletionClient(BaseOpenAIChatCompletionClient):
     """
 
     _greenroom_api = "local"
+    _greenroom_provider = "llama.cpp"
 
     def __init__(
         self,

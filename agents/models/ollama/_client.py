@@ -80,6 +80,7 @@ class OllamaChatCompletionClient(ServedClient):
     Each request sets the context size, and one that does not fit raises `ContextOverflowError`.
     """
 
+    _greenroom_provider = "ollama"
     _greenroom_option_names = frozenset(OllamaOptions.__annotations__)
 
     def __init__(self, model: str, **options: Unpack[OllamaClientOptions]) -> None:

@@ -43,6 +43,7 @@ class BaseOpenAIChatCompletionClient(ServedClient):
     """Chat Completions through an SDK client that you built. `create_args` has `model` and any settings."""
 
     _greenroom_api: ClassVar[str] = "openai"
+    _greenroom_provider = "openai"
     _greenroom_option_names = frozenset(ChatOptions.__annotations__)
 
     def __init__(
@@ -137,6 +138,8 @@ class AzureOpenAIChatCompletionClient(BaseOpenAIChatCompletionClient):
 
     The endpoint, the API version and the credentials default to the SDK's environment variables.
     """
+
+    _greenroom_provider = "azure.ai.openai"
 
     def __init__(
         self,

@@ -27,6 +27,7 @@ class OpenAIResponsesClient(ServedClient):
     """
 
     _greenroom_history_key = "input"
+    _greenroom_provider = "openai"
     _greenroom_option_names = frozenset(ResponsesOptions.__annotations__)
 
     def __init__(

@@ -27,6 +27,8 @@ class DelegatingChatCompletionClient(ChatCompletionClient):
     A conversation records the outermost call only, so a replay calls neither the subclass nor `client`.
     """
 
+    _greenroom_delegates = True
+
     def __init__(self, client: ChatCompletionClient) -> None:
         if not isinstance(client, ChatCompletionClient):
             raise TypeError(f"Expected a ChatCompletionClient, not {type(client).__name__}.")
