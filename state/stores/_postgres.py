@@ -126,6 +126,8 @@ class PostgresDatabase(Database):
                 await connection.execute("SELECT pg_advisory_xact_lock($1)", lock_number(""))
                 # While this waits for a table, as behind a backup, every reader waits behind it.
                 await connection.execute("SET LOCAL lock_timeout = '5s'")
+                # Converting a large inbox may take long between two statements.
+                await connection.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
                 steps, rows = statements_from(await _read_version(connection), "postgres"), None
                 with suppress(StopIteration):
                     while True:

@@ -18,8 +18,9 @@ with needs_extra("postgres"):
 _POOL_SIZE = 3  # and the connection for hints makes four
 _QUERY_SECONDS, _CLOSE_SECONDS = 60, 5
 _IDLE_SECONDS = 300  # after which a router may have dropped a connection without a word
-# Prefixes of SQLSTATE. An outage: connection, deadlock, resources, shutdown, I/O, lock timeout, a standby.
-_OUTAGES = ("08", "40", "53", "57", "58", "55P03", "25006")
+# Prefixes of SQLSTATE. An outage: connection, deadlock, resources, shutdown, I/O, lock timeout, a standby,
+# and a transaction that was left idle.
+_OUTAGES = ("08", "40", "53", "57", "58", "55P03", "25006", "25P03")
 _REFUSALS = ("22", "23", "54")  # bad data, a constraint, a limit
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 # An empty mail table is normal, and a plan made from its statistics would scan all of a later backlog.
@@ -28,6 +29,8 @@ _SETTINGS = """
     SET enable_seqscan = off; SET jit = off; SET plan_cache_mode = force_generic_plan;
     SET default_transaction_isolation = 'read committed'
 """
+# A worker that froze in a transaction would keep its row locks, and so stop every other worker.
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'"
 
 
 class Server:
@@ -64,7 +67,7 @@ class Server:
         with naming_errors():
             connection = await self._borrow(_QUERY_SECONDS)
             try:
-                await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+                await connection.execute(_BEGIN)
                 yield connection
                 await connection.execute("COMMIT")
             except BaseException:
