@@ -4,10 +4,7 @@ from typing import TYPE_CHECKING
 
 from greenroom.runtime import load_on_use
 
-from ._assistant import AssistantAgent
 from ._chat_agent import BaseChatAgent, Emit, EmittingAgent, take_turn
-from ._coder import MagenticOneCoderAgent
-from ._handoff import Handoff
 from ._inference import ask_model
 from ._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, ToolCallEvent
 from ._parallel import run_parallel
@@ -17,7 +14,10 @@ from ._relay import Relay
 from ._text import content_to_str, extract_json_from_str, remove_images
 
 if TYPE_CHECKING:
+    from ._assistant import AssistantAgent
+    from ._coder import MagenticOneCoderAgent
     from ._filter import MessageFilterAgent, MessageFilterConfig, PerSourceFilter
+    from ._handoff import Handoff
     from ._hosted._agent import OpenAIAgent
     from ._hosted._assistant import OpenAIAssistantAgent
     from ._remote import RemoteAgent
@@ -28,6 +28,8 @@ else:
     __getattr__, __dir__ = load_on_use(
         __name__,
         "._user_proxy",
+        "._assistant",
+        "._coder",
         "._filter",
         "._society",
         "._remote",

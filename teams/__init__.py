@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 from greenroom.runtime import RetryPolicy, load_on_use
 
 from ._errors import AgentError, SpeakerError
-from ._policy import Floor, SpeakerPolicy
-from ._team import BaseGroupChat, TeamOptions
-from .kinds._round_robin import RoundRobinGroupChat
 
 if TYPE_CHECKING:
+    from ._policy import Floor, SpeakerPolicy
+    from ._team import BaseGroupChat, TeamOptions
     from .conversation._check import check
     from .conversation._conversation import Conversation
     from .conversation._edits import ImpossibleEditError
@@ -27,11 +26,13 @@ if TYPE_CHECKING:
     from .kinds._graph_flow import GraphFlow
     from .kinds._magentic import MagenticOneGroupChat
     from .kinds._magentic_one import MagenticOne
+    from .kinds._round_robin import RoundRobinGroupChat
     from .kinds._selector import SelectorGroupChat
     from .kinds._swarm import Swarm
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
+        ".kinds._round_robin",
         ".kinds._selector",
         ".kinds._swarm",
         ".conversation._conversation",

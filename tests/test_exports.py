@@ -92,7 +92,8 @@ def test_importing_the_library_loads_no_sdk_or_extra():
 
 
 def test_what_a_plain_team_does_not_use_loads_when_it_is_named():
-    code = "import sys, greenroom.agents, greenroom.teams; print(*sys.modules)"
+    names = "from greenroom.agents import AssistantAgent; from greenroom.teams import RoundRobinGroupChat"
+    code = f"import sys; {names}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     unused = ("msgpack", "sqlite3", "greenroom.state.stores", "greenroom.runtime._routed")
     assert "greenroom.agents._assistant" in loaded

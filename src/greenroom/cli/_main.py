@@ -1,7 +1,9 @@
 """The list of commands. Only the one that is asked for is imported, so help appears at once."""
 
+import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pkgutil import resolve_name
 from typing import Annotated
 
@@ -31,7 +33,24 @@ COMMANDS = [
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command that `args` names, by default the process's own, and exit with its code."""
-    args = sys.argv[1:] if args is None else args
+    with _without_collector() if args is None else nullcontext():
+        args = sys.argv[1:] if args is None else args
+        app = _app_for(args)
+    app(args, prog_name="greenroom")
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """What is imported stays until the process ends, so no pass of the collector need look at it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _app_for(args: Sequence[str]) -> typer.Typer:
     app = typer.Typer(
         help="Run, read and replay the conversations of teams of agents.",
         no_args_is_help=True,
@@ -44,7 +63,7 @@ def main(args: Sequence[str] | None = None) -> None:
     asked = next((arg for arg in args if not arg.startswith("-")), None)
     for name, target, summary in COMMANDS:
         app.command(name, short_help=summary)(_load(target) if name == asked else lambda: None)
-    app(args, prog_name="greenroom")
+    return app
 
 
 def _print_version(is_asked: bool) -> None:
