@@ -7,7 +7,16 @@ import anyio
 from pydantic import BaseModel, ValidationError
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import AssistantAgentState, Scope, Snapshot, Snapshotted, StateError, snapshot_of, thaw
+from greenroom.state import (
+    AssistantAgentState,
+    History,
+    Scope,
+    Snapshot,
+    Snapshotted,
+    StateError,
+    snapshot_of,
+    thaw,
+)
 
 from ._call_log import CallNote, pass_up
 from ._chat_agent import Emit, EmittingAgent, agent_scope
@@ -196,6 +205,20 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
             await self.__load(thaw(before))
             raise
         self.__prompter = Prompter()
+
+    async def _greenroom_adopt(self, snapshot: Snapshot) -> bool:
+        """Load another assistant's snapshot with no copy of each message, if no user's code is to see it."""
+        context, saved = self._model_context, snapshot.get("llm_context", {})
+        if not (
+            type(self).load_state is AssistantAgent.load_state
+            and type(context).load_state is ChatCompletionContext.load_state
+            and context.append_only
+            and type(history := saved.get("messages")) is History
+        ):
+            return False
+        await self.load_state(thaw({**snapshot, "llm_context": {"messages": []}}))
+        context._messages = list(history.since())
+        return True
 
     async def __load(self, state: Mapping[str, Any]) -> None:
         with StateError.at("llm_context"):

@@ -14,9 +14,20 @@ from greenroom.runtime import (
     MessageContext,
 )
 from greenroom.runtime._internal import EffectKey, outside_turn
-from greenroom.state import BaseState, Scope, Step, current_context, idempotency_key, thaw
+from greenroom.state import (
+    BaseState,
+    Scope,
+    Snapshot,
+    Snapshotted,
+    Step,
+    current_context,
+    idempotency_key,
+    snapshot_of,
+    thaw,
+)
 from greenroom.state._internal import in_context, is_hosted, record
 
+from ._assistant import AssistantAgent
 from ._call_log import note_call
 from ._chat_agent import BaseChatAgent, take_turn
 from ._parts import make
@@ -33,7 +44,7 @@ from .messages import (
 Factory = Callable[[], ChatAgent | Awaitable[ChatAgent]]
 
 
-class RemoteAgent(BaseChatAgent):
+class RemoteAgent(Snapshotted, BaseChatAgent):
     """Stands in for the agent that some worker of `runtime` offers under `name`, with `RemoteAgent.host`.
 
     The state is kept here and sent with each turn, so a team saves, rolls back and forks it as any other.
@@ -51,7 +62,7 @@ class RemoteAgent(BaseChatAgent):
         super().__init__(name, description)
         self._runtime, self._key = runtime, uuid4().hex
         self._custom_types, self._factory = custom_message_types, _knowing(custom_message_types)
-        self._state: Mapping[str, Any] | None = None  # as the factory makes it
+        self._state: Snapshot | None = None  # as the factory makes it
 
     @staticmethod
     async def host(
@@ -81,7 +92,7 @@ class RemoteAgent(BaseChatAgent):
             key = f"{step.recorder.policy.conversation}/{step.actor}" if step else self._key
             turn = await record(step, partial(self._ask_afar, request, key, cancellation_token), dict, dict)
         elif step and (step.entry or Scope.lacks("agent scopes")):
-            turn = await step.run(partial(self._ask, request, "shared", cancellation_token), dict, dict)
+            turn = await step.run(partial(self._ask, request, "shared", cancellation_token), thaw, dict)
         else:  # its steps are the conversation's own
             turn = await self._ask(request, "shared", cancellation_token)
         *inner, reply = map(self._factory.create, turn["messages"])
@@ -106,9 +117,9 @@ class RemoteAgent(BaseChatAgent):
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
         self._state = None
 
-    async def save_state(self) -> Mapping[str, Any]:
+    async def snapshot(self) -> Snapshot:
         """The state of the agent behind it, so that one can take the place of the other."""
-        return await super().save_state() if self._state is None else dict(thaw(self._state))
+        return await BaseChatAgent.save_state(self) if self._state is None else self._state
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         self._state = None if state == BaseState().model_dump() else thaw(state)
@@ -124,16 +135,23 @@ class _Host(BaseAgent):
         agent, release = await make(self._factory)
         try:
             if message["state"] is not None:
-                await agent.load_state(thaw(message["state"]))
+                await self._load(agent, message["state"])
             with in_context(current_context(), message.get("is_hosted", False)):
                 response = await take_turn(agent, heard, ctx.cancellation_token, _drop)
             said = [*(response.inner_messages or ()), response.chat_message]
-            return {"state": thaw(await agent.save_state()), "messages": [each.dump() for each in said]}
+            return {"state": await self._save(agent), "messages": [each.dump() for each in said]}
         finally:
             try:
                 await agent.close()
             finally:
                 await release()
+
+    async def _load(self, agent: ChatAgent, state: Snapshot) -> None:
+        await agent.load_state(thaw(state))
+
+    async def _save(self, agent: ChatAgent) -> Snapshot:
+        state: Snapshot = thaw(await snapshot_of(agent))
+        return state
 
 
 class _SharedHost(_Host):
@@ -141,6 +159,15 @@ class _SharedHost(_Host):
 
     max_concurrency = None
     _joins_turn = True
+
+    # Nothing is encoded on the way, so the messages of a history go from one turn to the next as they are.
+
+    async def _load(self, agent: ChatAgent, state: Snapshot) -> None:
+        if not (isinstance(agent, AssistantAgent) and await agent._greenroom_adopt(state)):
+            await super()._load(agent, state)
+
+    async def _save(self, agent: ChatAgent) -> Snapshot:
+        return await snapshot_of(agent)
 
 
 def _type_of(name: str) -> str:

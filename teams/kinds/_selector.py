@@ -111,6 +111,7 @@ class _Judge:
         # The context follows the thread, so it needs no saving. A load or a reset makes a new thread.
         self._thread: Thread | None = None
         self._seen = 0
+        self._transcript = _Transcript()
         self._initial: Mapping[str, Any] | None = None  # the context's state as it was given
 
     async def pick(self, candidates: Sequence[str], floor: Floor) -> str | None:
@@ -144,11 +145,9 @@ class _Judge:
         return reply
 
     async def _question(self, candidates: Sequence[str], thread: Thread) -> list[LLMMessage]:
-        history = "\n".join(
-            f"{message.source}: {_text(message)}".rstrip() + "\n\n"
-            for message in await self._history(thread)
-            if isinstance(message, UserMessage | AssistantMessage)
-        )
+        if not self._context.append_only:
+            self._transcript = _Transcript()
+        history = self._transcript.of(await self._history(thread))
         prompt = self._prompt.format(roles=self._roles, participants=list(candidates), history=history)
         if self._prompt == _PROMPT:
             # Small models choose far better when the talk is apart from the roster.
@@ -171,7 +170,31 @@ class _Judge:
                 for each in (*passed, message.to_model_message()):
                     await self._context.add_message(each)
         self._thread, self._seen = thread, len(thread)
-        return await self._context.get_messages()
+        if type(self._context) is UnboundedChatCompletionContext:
+            return self._context._messages  # it shows them all, and a copy would grow with the talk
+        return list(await self._context.get_messages())
+
+
+class _Transcript:
+    """One list of messages after another as text. Nobody edits them, so it reads only those that are new."""
+
+    def __init__(self) -> None:
+        self._messages: list[LLMMessage] = []
+        self._count, self._text = 0, ""
+
+    def of(self, messages: list[LLMMessage]) -> str:
+        # Lists of the same objects compare without reading them.
+        if messages is not self._messages and messages[: self._count] != self._messages[: self._count]:
+            self._count, self._text = 0, ""
+        new = [
+            f"{message.source}: {_text(message)}".rstrip() + "\n\n"
+            for message in messages[self._count :]
+            if isinstance(message, UserMessage | AssistantMessage)
+        ]
+        text, self._text = self._text, ""
+        text += "\n".join(["", *new] if text else new)  # with no other reference to it, this need not copy
+        self._messages, self._count, self._text = messages, len(messages), text
+        return text
 
 
 class SelectorGroupChat(BaseGroupChat):
