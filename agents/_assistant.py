@@ -75,6 +75,17 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
 
     If the last reply is still tool calls, the agent answers with their results or, with
     `reflect_on_tool_use`, with what the model makes of them.
+
+    - The default `system_message` asks the model to say TERMINATE when it is done. None sends no message.
+    - `tool_call_summary_format` words a reply made of results, from `{result}`, `{tool_name}`, `{arguments}`
+      and `{is_error}`. `tool_call_summary_formatter` takes a function instead.
+    - With a pydantic model as `output_content_type`, the reply is a `StructuredMessage`, and reflection is on
+      by default. Invalid output is asked for again `output_retries` times, and then raises `ValidationError`.
+      `output_content_type_format` says how the message reads as text, as in "{count} of {item}".
+    - `model_client_stream` streams the text as `ModelClientStreamingChunkEvent`s, which no result or state
+      keeps.
+    - Each of `handoffs` is a tool, `transfer_to_NAME`, that ends the turn with a `HandoffMessage`.
+    - A model that has no vision gets `<image>` in place of each image.
     """
 
     def __init__(

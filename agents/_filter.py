@@ -31,7 +31,11 @@ class MessageFilterConfig(BaseModel):
 
 
 class MessageFilterAgent(Snapshotted, EmittingAgent, is_agent=True):
-    """Of each turn's new messages, gives `wrapped_agent` those that a filter picks, in the order said."""
+    """Of each turn's new messages, gives `wrapped_agent` those that a filter picks, in the order said.
+
+    A source with no filter is left out, but the reminder of a turn that was given up always passes. Its state
+    is the wrapped agent's.
+    """
 
     def __init__(self, name: str, wrapped_agent: ChatAgent, filter: MessageFilterConfig) -> None:
         super().__init__(name, f"{wrapped_agent.description} (with message filtering)")

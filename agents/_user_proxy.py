@@ -25,6 +25,9 @@ class UserProxyAgent(EmittingAgent):
     """Gets its replies from `input_func`, which is sync `(prompt)` or async `(prompt, cancellation_token)`.
 
     With none it reads the console or, in a `Conversation`, ends the run with an ask.
+
+    A handoff to it is answered with a handoff back. A console line that is typed after a prompt was cancelled
+    answers its next prompt.
     """
 
     component_attributes = ("input_func",)

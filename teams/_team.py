@@ -20,7 +20,12 @@ from .conditions import TerminationCondition
 
 
 class TeamOptions(TypedDict, total=False):
-    """The keyword arguments that every kind of team takes."""
+    """The keyword arguments that every kind of team takes.
+
+    An outer team knows this one by its `name` and `description`, and its whole run is one outer turn. A
+    `runtime` that you give is yours to start and stop. `custom_message_types` are your message classes, if no
+    participant lists them. `emit_team_events` shows a `SelectSpeakerEvent` before each turn.
+    """
 
     name: str | None
     description: str | None
@@ -35,6 +40,9 @@ class BaseGroupChat(Snapshotted, Team, is_agent=True):
     """Participants that take turns as `policy` says, on a private runtime unless `runtime` is given.
 
     After an error or a cancellation the team stands at its last whole turn, and `run()` carries on.
+
+    A team has one run at a time. A team that is dropped frees its actors, but a shared runtime keeps one
+    alive while its own agents or tools refer to it, so close that one.
     """
 
     def __init__(
@@ -113,7 +121,7 @@ class BaseGroupChat(Snapshotted, Team, is_agent=True):
         await self._greenroom_engine.reset()
 
     async def pause(self) -> None:
-        """Hold the team at the next turn boundary, and tell each participant now."""
+        """Hold the team at the next turn boundary, until `resume` or `reset`. Participants hear now."""
         _require_started(self._greenroom_engine, "paused")
         self._greenroom_engine.pause(True)
         for each in self._participants:

@@ -6,6 +6,7 @@ from weakref import proxy
 
 from .._snapshot import thaw
 from ..steps._ask import AskKind
+from ..steps._limit import Claim, GiveBack
 from ..steps._log import EFFECTS, Call, Entry, Record
 from ..steps._scope import stray_error
 from ..steps._step import Step
@@ -57,6 +58,10 @@ class OpenTurn(TurnPolicy):
     async def prepare_effect(self) -> None:
         if not self._is_current:
             raise stray_error("an effect")
+
+    async def take_share(self, claim: Claim) -> GiveBack:
+        lease = self._journal.lease
+        return await lease.shares.take(claim, lease.address)
 
     def was_declined(self, call: Call) -> bool:
         return any(entry.approved is False for entry in self._equals_given_up(call))

@@ -87,6 +87,8 @@ class MaxMessageTermination(_Counting):
 
 
 class TokenUsageTermination(_Counting):
+    """Fires at any limit. Every model call counts: a selector's, an inner agent's and a summary's too."""
+
     _counters = ("prompt", "completion")
 
     def __init__(
@@ -182,7 +184,11 @@ class TimeoutTermination(_Counting):
 
 
 class ExternalTermination(_Counting):
-    """Ends the run after the current turn, or at once if the team is paused or waits for a person."""
+    """Ends the run after the current turn, or at once if the team is paused or waits for a person.
+
+    A turn that it cuts short is given up, and taken again by the next run. Under `&` it cuts nothing short.
+    If it is set before a run, it ends that run after the task.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -44,6 +44,9 @@ class Conversation:
     cancelled stays `running`, as after a crash, until it is carried on or abandoned.
     `owner` and `context`, which is plain data, are stored with it for good. `upgrade` mends a state that
     the team can't load. An ask for approval is declined after `approval_timeout`, unless its tool has one.
+
+    While it is open, the team's `reset` and `load_state` are committed too, and raise `OpenTurnError` if a
+    turn is unfinished. Any other change to the team's state is committed when the next run starts.
     """
 
     _keeps_journal = False

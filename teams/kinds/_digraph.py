@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from inspect import iscoroutinefunction
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_serializer, model_validator
 
 from greenroom.agents.messages import BaseChatMessage
 
@@ -38,6 +38,11 @@ class DiGraphEdge(BaseModel):
             raise ValueError(f"The condition on the edge to {self.target!r} cannot be async.")
         self.activation_group = self.activation_group or self.target
         return self
+
+    @field_serializer("condition")
+    def _dump_condition(self, condition: object) -> object:
+        """Left out, a function would load as an edge that is always followed. This fails to load instead."""
+        return {"lost": "a function can't be dumped"} if self.condition_function else condition
 
     @property
     def is_conditional(self) -> bool:

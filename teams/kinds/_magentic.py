@@ -140,6 +140,10 @@ class MagenticOneGroupChat(BaseGroupChat):
     """An orchestrator plans each task, then instructs one participant a round until the task is done.
 
     After `max_stalls` rounds with no progress it plans again. `final_answer_prompt` may use `{task}`.
+
+    A round with no progress adds a stall, and any other takes one off. `max_turns` is 20 by default, and
+    counts from 0 for each task. A termination condition sees only the participants' turns. An unusable ledger
+    is asked for up to 10 times, and then `SpeakerError` is raised. A team cannot be a participant.
     """
 
     def __init__(

@@ -202,6 +202,11 @@ class SelectorGroupChat(BaseGroupChat):
 
     The candidates are `candidate_func`'s, or else everyone but the last speaker. `selector_prompt` may
     use `{roles}`, `{participants}` and `{history}`.
+
+    With one candidate, the model is not asked. `allow_repeated_speaker` makes the last speaker a candidate
+    too. After `max_selector_attempts` unusable answers, the last speaker goes again if that is allowed, or
+    else the first other candidate. `model_context` limits the history in the prompt. It is not saved: a load
+    fills it again from the thread.
     """
 
     def __init__(

@@ -54,7 +54,11 @@ class _Handoffs(SpeakerPolicy[SwarmManagerState]):
 
 
 class Swarm(BaseGroupChat):
-    """The first participant speaks until it hands off, then its target does, and so on."""
+    """The first participant speaks until it hands off, then its target does, and so on.
+
+    A team cannot be a participant. After a handoff to someone outside, the next task must be a
+    `HandoffMessage` to a participant.
+    """
 
     def __init__(self, participants: Sequence[ChatAgent], **options: Unpack[TeamOptions]) -> None:
         if any(isinstance(each, Team) for each in participants):

@@ -148,3 +148,10 @@ def test_an_async_condition_is_refused_since_it_would_always_hold():
 
     with pytest.raises(ValueError, match="cannot be async"):
         flow(talkers(["ab"]), [("a", "b", never)])
+
+
+def test_a_dumped_edge_never_loads_without_its_condition():
+    by_text, by_function = (DiGraphEdge(target="b", condition=each) for each in ("yes", bool))
+    assert DiGraphEdge.model_validate_json(by_text.model_dump_json()) == by_text
+    with pytest.raises(ValueError, match="a function can't be dumped"):
+        DiGraphEdge.model_validate_json(by_function.model_dump_json())
