@@ -3,6 +3,7 @@
 import json
 import re
 import sqlite3
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -37,6 +38,7 @@ _OUTAGES = {
     sqlite3.SQLITE_PROTOCOL,
 }
 _REFUSALS = (sqlite3.DataError, sqlite3.IntegrityError, sqlite3.ProgrammingError, OverflowError, UnicodeError)
+_NOT_IN_WAL_MODE = b"\1\1"  # the write and read versions in a file's header
 _ALIAS = r"\bt\."
 _SAVE = f"INSERT OR REPLACE INTO greenroom_actors (key, data, store_version) VALUES (?, ?, {VERSION})"
 
@@ -178,6 +180,7 @@ class SqliteDatabase(Database):
     def _connect(self, create: bool) -> None:
         if not create and not self._path.exists():
             raise StoreError(f"There is no store at {self._path}")
+        _refuse_stale_log(Path(self.name))
         self._writing, self._reading = (
             sqlite3.connect(self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             for _ in range(2)
@@ -239,6 +242,23 @@ class SqliteDatabase(Database):
     def _named(self, error: Exception) -> Exception:
         kind = DamagedJournalError if _code(error) == sqlite3.SQLITE_CORRUPT else StoreError
         return kind(f"The store {self._path} failed: {error}")
+
+
+def _refuse_stale_log(path: Path) -> None:
+    """A backup that is copied over a crashed store lies beside that store's log, which SQLite would apply.
+
+    A file from `VACUUM INTO` is not in WAL mode, so no log can be its own. Another process reads the header,
+    since closing the file here would drop the locks that this process's connections have on it.
+    """
+    log = Path(f"{path}-wal")
+    with suppress(OSError):
+        if log.stat().st_size:
+            header = subprocess.run(["dd", f"if={path}", "bs=20", "count=1"], capture_output=True).stdout
+            if header.startswith(b"SQLite format 3") and header[18:] == _NOT_IN_WAL_MODE:
+                raise StoreError(
+                    f"{log} is the log of an earlier file, and would damage {path}. If you have restored a "
+                    f"backup, stop every worker, and remove that log and {path}-shm."
+                )
 
 
 def _transact(connection: sqlite3.Connection, statements: Sequence[Statement]) -> Rows:

@@ -1,5 +1,6 @@
 """Backups that are taken while workers run, and restored, by the commands that the manual gives."""
 
+import shutil
 import sqlite3
 import subprocess
 from collections import defaultdict
@@ -14,7 +15,7 @@ import pytest
 from greenroom import Actor, LocalRuntime, handler, idempotency_key, open_store, query, step, wait_for
 from greenroom.agents import AssistantAgent
 from greenroom.agents.tools import FunctionTool
-from greenroom.state import Limit
+from greenroom.state import Limit, StoreError
 from greenroom.teams import Conversation, RoundRobinGroupChat, TeamHost
 from greenroom.testing import scripted
 from support.chat import Talker, calls
@@ -235,7 +236,7 @@ async def test_a_crashed_files_log_belongs_with_that_file_and_no_other(tmp_path)
         await Account.ref(runtime, "a").take()
         await execute_in_thread(live, f"VACUUM INTO '{backup}'")
         await Account.ref(runtime, "a").take()
-        for folder in tmp_path / "snapshot", tmp_path / "crashed":
+        for folder in map(tmp_path.joinpath, ["snapshot", "crashed", "overwritten"]):
             folder.mkdir()  # by another process, since closing the file here would drop SQLite's locks
             subprocess.run(["cp", *tmp_path.glob("runs.db*"), folder], check=True)
             assert (folder / "runs.db-wal").stat().st_size
@@ -247,3 +248,10 @@ async def test_a_crashed_files_log_belongs_with_that_file_and_no_other(tmp_path)
     ):
         source.backup(target)  # which is what the shell's `.restore` calls
     assert await coins_in(tmp_path / "crashed/runs.db") == 1
+
+    shutil.copy(backup, overwritten := tmp_path / "overwritten/runs.db")
+    with pytest.raises(StoreError, match="log of an earlier file"):
+        await coins_in(overwritten)
+    for suffix in "wal", "shm":
+        overwritten.with_name(f"runs.db-{suffix}").unlink()
+    assert await coins_in(overwritten) == 1
