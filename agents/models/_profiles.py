@@ -12,7 +12,7 @@ class Profile:
     """How a model and its server differ from OpenAI's."""
 
     refuses: frozenset[Feature] = frozenset()
-    """What a request must do without. Prefill is ending on an assistant's message."""
+    """What the model does not take. Prefill is ending on an assistant's message."""
     context_window: int = 128_000
     """For a model whose window is not in the price table."""
     one_system_message: bool = False
@@ -27,6 +27,8 @@ class Profile:
     """The server refuses a tool call in the history that does not have its thought signature."""
     plain_argument_names: bool = False
     """The server refuses a tool that has an argument with a name such as `$filter`."""
+    drops_pictures: bool = False
+    """The server answers without them if its model can't see. It has Ollama's way to ask whether it can."""
     takes_sampling: bool = True
     """Whether `temperature`, `top_p` and `top_k` can be set at all."""
     maker: tuple[str, str] | None = None
@@ -84,7 +86,7 @@ _ROWS: dict[str, dict[str, Any]] = {
         "refuses": {"prefill"},
         "name_field": "ignored",
     },
-    r"api=ollama|server=\S*(:11434|//ollama\.com)": {"refuses": {"forced_tools"}},
+    r"api=ollama|server=\S*(:11434|//ollama\.com)": {"refuses": {"forced_tools"}, "drops_pictures": True},
 }
 
 

@@ -69,6 +69,7 @@ class ModelServer:
         self.replies = deque(replies)
         self.requests, self.paths, self.headers, self.problems = [], [], [], []
         self.connections = 0
+        self.capabilities, self.described = ["completion", "vision"], []  # for Ollama's `/api/show`
         self.hanging, self.hung_up = threading.Event(), threading.Event()
         self._allow = set(allow)
 
@@ -91,6 +92,9 @@ class ModelServer:
         return kind(**{"model": "scripted", **address, "api_key": "test-key", "max_retries": 0, **options})
 
     def answer(self, path, headers, body):
+        if path == "/api/show":
+            self.described.append(body["model"])
+            return Raw({"capabilities": self.capabilities}) if self.capabilities else error(404, "Not found")
         self.requests.append(body)
         self.paths.append(path)
         self.headers.append(headers)

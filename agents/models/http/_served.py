@@ -22,6 +22,7 @@ from .._transcript import Transcript
 from .._types import CreateResult, JsonOutput, LLMMessage, RequestUsage, ToolChoice, Tools, schema_of
 from ._endpoint import Endpoint, Sdk
 from ._exchange import exchange
+from ._pictures import has_pictures, require_sight, with_advice
 from ._request import Request, check_request, conform, restore_names, with_plain_tools
 from ._target import Target
 from ._workarounds import refused_feature, without
@@ -50,6 +51,7 @@ class ServedClient(MeteredClient):
         self._greenroom_options = dict(options)
         # What the server has refused, by model. `model_info` stays as it is, or a replay would differ.
         self.__refused: dict[str, frozenset[Feature]] = {}
+        self.__sighted: set[str] = set()
 
     @abstractmethod
     def _greenroom_path(self, sdk: Sdk, model: str) -> str: ...
@@ -171,6 +173,9 @@ class ServedClient(MeteredClient):
 
     async def _greenroom_call(self, request: Request) -> AsyncGenerator[str | CreateResult, None]:
         model = request.options["model"]
+        if self.__target.profile.drops_pictures and model not in self.__sighted and has_pictures(request):
+            await require_sight(self._greenroom_endpoint, request)
+            self.__sighted.add(model)
         refused = known = self.__refused.get(model, self.__target.profile.refuses)
         while True:
             attempt, started = without(refused, request), False
@@ -185,6 +190,8 @@ class ServedClient(MeteredClient):
                         yield item
                 return
             except ModelRequestError as error:
+                if advised := with_advice(error, attempt):
+                    raise advised from None
                 feature = refused_feature(error, attempt, self.__target.certain | refused)
                 if started or feature is None:
                     raise

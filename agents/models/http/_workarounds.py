@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from .._encoding import call_name
-from .._image import Image
 from .._profiles import Feature
-from .._types import LLMMessage, ToolSchema, UserMessage
-from ._request import Request, has_image
+from .._types import ToolSchema, UserMessage
+from ._request import Request
 
 
 @dataclass(frozen=True)
@@ -26,18 +25,6 @@ class _Workaround:
 
 def _telling(request: Request, text: str) -> Request:
     return replace(request, messages=[*request.messages, UserMessage(content=text, source="")])
-
-
-def _without_images(request: Request) -> Request:
-    def blind(message: LLMMessage) -> LLMMessage:
-        if not has_image(message):
-            return message
-        parts = ["<image>" if isinstance(part, Image) else str(part) for part in message.content]
-        return message.model_copy(update={"content": "\n".join(parts)})
-
-    if not any(map(has_image, request.messages)):
-        return request
-    return replace(request, messages=list(map(blind, request.messages)))
 
 
 def _without_schema(request: Request) -> Request:
@@ -84,12 +71,6 @@ def _with_tools_named(request: Request) -> Request:
 
 # In the order in which they apply.
 _WORKAROUNDS: dict[Feature, _Workaround] = {
-    "images": _Workaround(
-        _without_images,
-        r"image|picture|vision|multi-?modal",
-        r"(invalid|valid|unsupported)[ _](base64_)?image\b|too[ _](large|small|many)|exceed|at most"
-        r"|parse|decode|process|corrupt",
-    ),
     "schemas": _Workaround(
         _without_schema, r"schema|response.format|structured output|output_config\.format", r"invalid schema"
     ),

@@ -15,15 +15,17 @@ from greenroom.agents.models import (
     AssistantMessage,
     ContextOverflowError,
     FunctionCall,
+    Image,
     LocalChatCompletionClient,
     ModelAuthenticationError,
+    ModelRequestError,
     ModelUnavailableError,
     OllamaChatCompletionClient,
     OpenAIChatCompletionClient,
     OpenAIResponsesClient,
     UserMessage,
 )
-from support.model_calls import WEATHER, answered, ask, complete, streamed
+from support.model_calls import PIXEL, WEATHER, answered, ask, complete, streamed
 from support.ollama import ollama_server
 
 pytestmark = pytest.mark.timeout(900)
@@ -121,6 +123,9 @@ async def test_the_clients_drive_a_real_ollama_server(gguf, tmp_path):
         # By default it would drop the first message, and answer.
         with pytest.raises(ContextOverflowError):
             await native.create([*ask("word " * 2000), AssistantMessage(content="ok", source="bot"), *ask()])
+        # And it would drop the picture.
+        with pytest.raises(ModelRequestError, match="cannot see"):
+            await native.create(ask(["What is this?", Image.from_base64(PIXEL)]))
 
 
 async def test_tools(local):

@@ -1,8 +1,8 @@
 import ollama
 import pytest
 
-from greenroom.agents.models import OllamaChatCompletionClient
-from support.model_calls import WEATHER, answered, ask, complete
+from greenroom.agents.models import Image, ModelRequestError, OllamaChatCompletionClient
+from support.model_calls import PIXEL, WEATHER, answered, ask, complete
 from support.model_server import ModelServer, calls
 
 
@@ -50,3 +50,18 @@ async def test_thinking_returns_with_its_call_and_the_makers_price_does_not_appl
 def test_a_host_is_read_as_ollama_reads_it(host, address, monkeypatch):
     monkeypatch.delenv("OLLAMA_HOST", raising=False)
     assert OllamaChatCompletionClient("m", host=host).describe_model()["server"] == address
+
+
+async def test_a_picture_goes_only_to_a_model_that_can_see():
+    picture = ask([Image.from_base64(PIXEL)])
+    with ModelServer(*"abcd") as server:
+        client, server.capabilities = server.client(OllamaChatCompletionClient), ["completion"]
+        await client.create(ask())
+        with pytest.raises(ModelRequestError, match="cannot see"):
+            await client.create(picture)
+        server.capabilities = ["completion", "vision"]
+        for _ in range(2):
+            await client.create(picture)
+        assert server.described == ["scripted"] * 2
+        server.capabilities = None  # as behind a gateway
+        assert (await server.client(OllamaChatCompletionClient).create(picture)).content == "d"

@@ -5,9 +5,10 @@ import re
 
 import pytest
 from openai import AsyncOpenAI
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from greenroom.agents import AssistantAgent, OpenAIAgent
+from greenroom.agents.messages import MultiModalMessage
 from greenroom.agents.models import (
     AssistantMessage,
     FunctionCall,
@@ -98,11 +99,6 @@ async def test_a_model_known_to_lack_schemas_is_asked_in_words():
 @pytest.mark.parametrize(
     ("call", "complaint", "trace"),
     [
-        (
-            {"messages": PICTURE},
-            "Invalid content type. image_url is only supported by some models",
-            "image_url",
-        ),
         ({"json_output": Verdict}, "This response_format type is unavailable now", "json_schema"),
         ({"tools": [WEATHER], "tool_choice": "required"}, "tool_choice is not supported", ': "required"'),
     ],
@@ -117,16 +113,34 @@ async def test_a_refusal_is_remembered(call, complaint, trace, stream, caplog):
 
 
 async def test_a_fault_of_one_request_teaches_nothing():
-    faults = [error(400, "Invalid image data"), error(400, "no images"), error(400, "Something else")]
-    with ModelServer(*faults, "ok", error(400, "no images")) as server:
+    faults = [error(400, "Invalid schema"), error(400, "no schemas"), error(400, "Something else")]
+    with ModelServer(*faults, "ok", error(400, "no schemas")) as server:
         client = server.client()
-        for text in "Invalid image", "Something else":
+        for text in "Invalid schema", "Something else":
             with pytest.raises(ModelRequestError, match=text):
-                await client.create(PICTURE)
-        await client.create(PICTURE)
-        assert "image_url" in str(server.requests[-1])
-        with pytest.raises(ModelRequestError, match="no images"):
-            await server.client(model_info=client.model_info).create(PICTURE)
+                await client.create(ask(), json_output=Verdict)
+        await client.create(ask(), json_output=Verdict)
+        assert "json_schema" in str(server.requests[-1])
+        with pytest.raises(ModelRequestError, match="no schemas"):
+            await server.client(model_info=client.model_info).create(ask(), json_output=Verdict)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_refused_picture_fails_the_call_and_the_advice_works(stream):
+    with ModelServer(error(400, "image_url is only supported by some models"), "ok") as server:
+        client = server.client()
+        with pytest.raises(ModelRequestError, match=r"(?s)only supported.*vision=False"):
+            await complete(client, stream, PICTURE)
+        blind = server.client(model_info={**client.model_info, "vision": False})
+        await AssistantAgent("a", blind).run(
+            task=MultiModalMessage(content=PICTURE[0].content, source="user")
+        )
+    assert server.requests[-1]["messages"][-1]["content"] == "Look:\n<image>"
+
+
+async def test_a_reply_that_was_asked_for_in_words_is_still_checked():
+    with ModelServer(error(400, "no schemas"), *["It is 42."] * 5) as server, pytest.raises(ValidationError):
+        await AssistantAgent("a", server.client(), output_content_type=Verdict).run(task="?")
 
 
 def message(phase, text):
