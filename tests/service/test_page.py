@@ -283,10 +283,11 @@ def test_a_saved_swarm_with_a_pending_handoff_names_whom_a_load_picks(page):
 
 
 def test_a_persons_text_is_as_typed_and_any_message_opens_raw(page, client):
-    text = "2*3*4 in __init__.py\n\n[1]: https://example.com"
+    text = "2*3*4 in __init__.py is **bold**\n\n[1]: https://example.com"
     client.finish("t", "echo", text)
     texts = visit(page, client, "c=t").locator("article .text")
-    expect(texts.last.locator("strong")).to_have_text("init")
+    expect(texts.last.locator("strong")).to_have_text("bold")
+    expect(texts.last).to_contain_text("2*3*4 in __init__.py")
     expect(texts.last).to_contain_text("[1]: https://example.com")
     assert texts.first.text_content() == text
     page.locator("article").last.hover()

@@ -6,7 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 from greenroom.service import ANY_OWNER
-from support.browser import LONG_ORDER, button, paid, serving, visit
+from greenroom.state import open_store
+from support.browser import LONG_ORDER, button, in_thread, paid, serving, visit
 from support.served import Client, Server
 
 pytestmark = pytest.mark.timeout(300)
@@ -83,8 +84,13 @@ def test_whoever_answers_second_is_told_the_outcome(page, client):
 
 
 def test_a_reason_and_edited_arguments_are_sent_and_shown(page, client):
+    async def answers():
+        async with open_store("runs.db") as store:
+            return (await store.read("t")).answers
+
     client.finish("t", "payer")
     card(visit(page, client, "c=t"), 1000).get_by_label("Reason").fill("Out of warranty")
+    page.get_by_label("Your name").fill("Ann")
     button(card(page, 1000), "Deny").click()
     button(card(page, 2000), "Edit…").click()
     arguments = page.get_by_label("Arguments")
@@ -92,13 +98,24 @@ def test_a_reason_and_edited_arguments_are_sent_and_shown(page, client):
     arguments.fill(text.replace("2000", '"half"'))
     button(page, "Approve as edited").click()
     expect(page.locator(".problem")).to_contain_text("do not fit the tool: cents")
+    arguments.fill(text.replace("2000", "901"))
+    button(page, "Approve as edited").click()
+    expect(page.locator(".ask .problem")).to_have_text(
+        "The tool refused the edited arguments: cents: no odd cents"
+    )
+    expect(card(page, 2000)).to_have_count(1)
+    [refused] = (each for each in in_thread(answers) if each.answer.arguments)
+    assert client.get(f"/conversations/t/answers/{refused.ask.id}").json()["fate"] == "refused"
+    button(card(page, 2000), "Edit…").click()
     arguments.fill(text.replace("2000", "900"))
     button(page, "Approve as edited").click()
     expect(page.locator("#status")).to_have_text("idle")
     assert paid() == [f"{LONG_ORDER} 900"]
     expect(page.locator(".tool.call .fate")).to_have_text(["denied", "ran"])
+    expect(page.locator(".tool.call code").last).to_have_text(f'{{"order":{LONG_ORDER},"cents":900}}')
+    asked = f'{{"order": {LONG_ORDER}, "cents": 2000}}'
     expect(page.locator(".approval-note")).to_have_text(
-        ["Denied: Out of warranty", f'Approved, to run as {{"order":{LONG_ORDER},"cents":900}}']
+        ["Denied by Ann: Out of warranty", f"Approved by Ann. Edited: the model had asked for {asked}"]
     )
     expect(page.locator(".tool:not(.call) em")).to_have_text(["denied", "result"])
 
@@ -138,10 +155,12 @@ def test_an_open_page_outlives_a_kill_of_the_server_and_pays_once(page):
         expect(card(page, 1000).locator(".outcome")).to_have_text("Approved")
         card(page, 2000).get_by_label("Reason").fill("Checked")
     expect(page.locator("#status")).to_have_text("reconnecting")
+    expect(page.locator("#offline")).to_be_visible()
     button(card(page, 2000), "Approve").click()
     expect(page.locator("#toast")).to_contain_text("The server did not reply.")
     with Server("support.browser:payer", port=first.client.base_url.port):
         expect(page.locator("#status")).to_have_text("waiting")
+        expect(page.locator("#offline")).to_be_hidden()
         button(card(page, 2000), "Approve").click()
         expect(page.locator("#status")).to_have_text("idle")
         expect(page.locator(".approval-note")).to_have_text(["Approved", "Approved: Checked"])
@@ -232,6 +251,7 @@ def test_a_replay_of_a_waiting_conversation_checks_its_open_turn(page, client):
     Path("system").write_text("Pay nothing.")
     button(page, "Replay").click()
     expect(page.locator("#verdict ins").last).to_have_text("+Pay nothing.")
+    expect(page.locator("#verdict mark")).to_have_text(["what is owed", "nothing"])
     expect(card(page, 1000)).to_be_visible()
 
 

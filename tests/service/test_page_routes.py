@@ -2,10 +2,13 @@
 
 import pytest
 
+from greenroom.agents import AssistantAgent
 from greenroom.runtime import AgentId, BaseAgent
 from greenroom.service import ANY_OWNER
+from greenroom.teams import RoundRobinGroupChat
 from support.browser import serving
-from support.served import Client
+from support.model_server import DROP, ModelServer, Raw, chunk, error
+from support.served import SECRET, Client
 
 
 class Keeper(BaseAgent):
@@ -93,6 +96,33 @@ def test_a_rerun_refuses_a_bad_edit_and_hides_a_models_error():
             502,
             "The model of oracle refused the key.",
         )
+
+
+def test_marks_inside_code_paths_and_sums_stay_as_they_are(client):
+    kept = r"2*3*4, x**2 + y**2, __init__.py, C:\Users\_me\.config, src/*/*.py, **/*.js, f(*a)*g(*b), &lt;"
+    client.finish("t", "echo", f"{kept}\n\n**Note:** *one*, (**two**) and 这是**重点**吗")
+    [html] = client.get("/conversations/t/markdown?start=1").json()[0]
+    assert html.splitlines() == [
+        f"<p>{kept.replace('&', '&amp;')}</p>",
+        "<p><strong>Note:</strong> <em>one</em>, (<strong>two</strong>) and 这是<strong>重点</strong>吗</p>",
+    ]
+
+
+def test_each_way_for_a_model_to_be_unavailable_has_its_own_cause():
+    causes = {
+        "answered with the server error 500": error(500, SECRET),
+        "broke off its reply": Raw([chunk({"content": "Hel"}), DROP]),
+        "broke off its reply.": Raw([chunk({"content": "Hel"})]),
+    }
+
+    def team():
+        agent = AssistantAgent("clerk", server.client(max_retries=0), model_client_stream=True)
+        return RoundRobinGroupChat([agent], max_turns=1)
+
+    with ModelServer(*causes.values()) as server, serving({"desk": team}) as client:
+        for number, cause in enumerate(causes):
+            reason = client.finish(f"t{number}", None)["reason"]
+            assert reason.startswith(f"The model of clerk {cause}") and SECRET not in reason
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """What the tests of the page share, and the teams that they drive."""
 
 from pathlib import Path
+from typing import Annotated
 
 from anyio.from_thread import start_blocking_portal
+from pydantic import AfterValidator
 
 from greenroom.agents import AssistantAgent
 from greenroom.agents.models import FunctionExecutionResultMessage, ModelAuthenticationError
@@ -17,8 +19,12 @@ from support.served import SECRET, hosting, read
 LONG_ORDER = 2**60 + 1  # JavaScript would round it
 
 
-def serving(**options):
-    return hosting(create_app(TEAMS, store="runs.db", limits=Limits(shutdown_seconds=0.1), **options))
+def serving(teams=None, **options):
+    return hosting(
+        create_app(
+            TEAMS if teams is None else teams, store="runs.db", limits=Limits(shutdown_seconds=0.1), **options
+        )
+    )
 
 
 def button(within, name):
@@ -64,7 +70,12 @@ def paid():
 def payer():
     """Asks for two refunds at once. One of under 100 cents needs no approval."""
 
-    def refund(order: int, cents: int) -> str:
+    def even(cents):
+        if cents % 2:
+            raise ValueError("no odd cents")
+        return cents
+
+    def refund(order: int, cents: Annotated[int, AfterValidator(even)]) -> str:
         with Path("ledger").open("a") as ledger:
             print(order, cents, file=ledger)
         return f"refunded {cents}"

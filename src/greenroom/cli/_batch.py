@@ -42,6 +42,7 @@ class Outcome:
     usage: RequestUsage = field(default_factory=lambda: RequestUsage(0, 0))
     seconds: float = 0
     pairs: list[TurnPair] = field(default_factory=list)
+    is_reworded: bool = False
 
     @property
     def cause(self) -> str | None:

@@ -39,6 +39,7 @@ def page(batch: Batch) -> str:
     bar = "".join(f'<i class="{verdict}" style="flex:{number}"></i>' for verdict, number in counts.items())
     notes = (f'<p class="note">In {count(n, "conversation")}: {escape(note)}</p>' for note, n in batch.notes)
     same = [outcome for outcome in batch.outcomes if outcome.verdict == "same"]
+    same.sort(key=lambda outcome: not outcome.is_reworded)
     groups = [*batch.groups, *([same] if same else [])]
     return f"""<!doctype html>
 <html lang="en">
@@ -62,7 +63,9 @@ def _group(group: Sequence[Outcome]) -> str:
     heading = f"<h2>{badge} {escape((first.cause or '').partition(chr(10))[0])}</h2>"
     if not (first.changes or first.pairs):
         return f'<section>{heading}<p class="names">{escape(", ".join(o.name for o in group))}</p></section>'
-    entries = (_outcome(each, is_open=each is first and bool(each.changes)) for each in group)
+    entries = (
+        _outcome(each, is_open=each is first and bool(each.changes or each.is_reworded)) for each in group
+    )
     return f"<section>{heading}{''.join(entries)}</section>\n"
 
 
@@ -73,7 +76,8 @@ def _outcome(outcome: Outcome, *, is_open: bool) -> str:
         place = f"Turn {change.turn}<br>{escape(change.actor)}"
         rows.append(_row(place, "change", *(f"<pre>{side or '<em>nothing</em>'}</pre>" for side in sides)))
     rows += map(_turn, outcome.pairs)
-    gist = f"<span>{escape(str(outcome.changes[0])[:300])}</span>" if outcome.changes else ""
+    about = str(outcome.changes[0])[:300] if outcome.changes else "the wording differs" * outcome.is_reworded
+    gist = about and f"<span>{escape(about)}</span>"
     head = '<tr><td></td><th scope="col">Recorded</th><th scope="col">Today</th></tr>'
     return (
         f"<details{' open' * is_open}><summary><b>{escape(outcome.name)}</b>{gist}</summary>"

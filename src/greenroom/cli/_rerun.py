@@ -18,6 +18,8 @@ from ._output import stdout_reserved
 from ._reports import Reports
 from ._teams import find_function, team_maker
 
+_UNJUDGED = "The wording differs, and may mean something else. Add --judge to compare that too."
+
 
 async def rerun(
     team: options.TeamName,
@@ -64,6 +66,9 @@ async def rerun(
         )
         outcome.changes, outcome.turns, outcome.usage = result.changes, result.turns, result.usage
         outcome.pairs = result.pairs if html else []
+        outcome.is_reworded = any(pair.is_reworded for pair in result.pairs)
+        if outcome.is_reworded and result.same and agrees is None:
+            outcome.notes.append(_UNJUDGED)
         if store is not None:
             await store.add(result.recording, to=id)
 

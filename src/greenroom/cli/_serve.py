@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from greenroom.runtime import needs_extra
-from greenroom.state import Recording, Store, open_store, read_file
+from greenroom.state import (
+    BaseGroupChatManagerState,
+    ChatAgentContainerState,
+    Recording,
+    Store,
+    TeamParts,
+    open_store,
+    read_file,
+)
 from greenroom.teams._internal import members
 
 from ..service import create_app
@@ -22,7 +30,7 @@ from ..service._guard import is_loopback
 from ._cluster import NATS, Lease, check_cluster
 from ._options import DEFAULT_STORE, Location
 from ._output import note
-from ._saved import is_team_state
+from ._saved import Turns, is_team_state
 from ._sources import is_database
 from ._teams import UpgradeName, load_factories, load_upgrade
 from ._transcript import last_turn, read_turns
@@ -51,7 +59,7 @@ async def serve(
 ) -> None:
     """Serve teams over HTTP, with a page to watch, approve, replay and fork.
 
-    With no team it is a read-only viewer of a store, an exported conversation or a saved TeamState.
+    With no team it is a read-only viewer of a store, an exported conversation or a saved state.
     """
     if not is_loopback(host) and not os.environ.get(TOKEN_VARIABLE):
         raise ValueError(f"Anyone who can reach {host!r} could run your teams. Set {TOKEN_VARIABLE} first.")
@@ -97,21 +105,23 @@ async def _as_store(location: str, *, viewing: bool) -> AsyncIterator[str]:
 
 async def _add_state(store: Store, source: str, state: dict[str, Any]) -> None:
     """As a journal that has every turn's messages, but a state for the last turn only."""
-    if not is_team_state(state):
-        raise ValueError(f"{source}: the viewer needs a TeamState, and this has no top-level 'agent_states'")
     turns = read_turns(source, state) or []
+    if not is_team_state(state):
+        state = _team_of_one(state, turns)
     said, last = defaultdict[int, list[Any]](list), last_turn(turns)
     for turn, message in turns:
         dump = dict(message.dump())
         if "created_at" not in message.model_fields_set:  # loading it has made one up
             dump.pop("created_at", None)
         said[turn].append(dump)
-    names = {path.rpartition("/")[2] for path, _ in members(state)}
+    speakers = {path.rpartition("/")[2]: path.partition("/")[0] for path, _ in members(state)}
     async with store.journal("state") as journal:
         journal.catch_up(Path(source).name, {})
         for turn in range(last + 1):
-            own, task = _split_off_task(said[turn], names) if turn else (said[turn], [])
+            own, task = _split_off_task(said[turn], speakers) if turn else (said[turn], [])
             kind = "turn" if turn else "task"
+            if turn and own and own[-1]["source"] in speakers:
+                journal.note({"kind": "speakers", "names": [speakers[own[-1]["source"]]]})
             if turn == last:
                 await journal.commit(kind, own, state, None)
             else:
@@ -121,7 +131,14 @@ async def _add_state(store: Store, source: str, state: dict[str, Any]) -> None:
         await journal.flush()
 
 
-def _split_off_task(messages: list[Any], names: set[str]) -> tuple[list[Any], list[Any]]:
+def _team_of_one(state: dict[str, Any], turns: Turns) -> dict[str, Any]:
+    """An agent's state does not hold its name, but the message that ends its first turn does."""
+    name = next((message.source for turn, message in turns if turn), "agent")
+    container = ChatAgentContainerState(agent_state=state).model_dump()
+    return TeamParts("", BaseGroupChatManagerState().model_dump(), {name: container}).by_id()
+
+
+def _split_off_task(messages: list[Any], names: Container[str]) -> tuple[list[Any], list[Any]]:
     """A task has the number of the turn before it, and comes from someone outside the team."""
     own = (at for at, each in enumerate(messages, 1) if each["source"] in names)
     end = max(own, default=len(messages))

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from secrets import token_hex
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from fastapi import HTTPException, Request
 
@@ -70,6 +70,10 @@ class Access:
         """Who answers. What the request says of that counts only if the app has no way to know."""
         return await _called(self._policy.user, self._request) if self._policy.user else claimed
 
+    @property
+    def knows_user(self) -> bool:
+        return self._policy.user is not None
+
     async def new_id(self) -> str:
         return await _called(self._policy.new_id, self._request) if self._policy.new_id else token_hex(4)
 
@@ -91,6 +95,16 @@ class Access:
             if action != "read" and self._takes_action and await self.is_authorized(id, "read"):
                 raise HTTPException(403, f"You may read this conversation, but not {action} in it")
         raise UnknownConversationError(f"There is no conversation {id!r}")  # as if it did not exist
+
+    async def allowed(self, id: str) -> list[Action]:
+        """What it may do in a conversation that it may read."""
+        actions = [each for each in get_args(Action) if await self.is_authorized(id, each)]
+        is_blind = self._policy.authorize and not self._takes_action
+        return [each for each in actions if not (each == "inspect" and is_blind)]
+
+    async def may_create(self, id: str) -> bool:
+        """An id that it may not even read says nothing, since another id might do."""
+        return await self.is_authorized(id, "send") or not await self.is_authorized(id, "read")
 
     async def may_list(self, id: str, owner: str | None) -> bool:
         return self.owner in (ANY_OWNER, owner) and await self.is_authorized(id, "read")

@@ -20,7 +20,7 @@ from greenroom.state import Store, open_store
 from greenroom.teams import RetryPolicy, TeamHost
 from greenroom.teams._internal import Factories, Factory, Upgrade
 
-from . import _actor_routes, _page_routes
+from . import _actor_routes, _ask_routes, _page_routes, _rerun_routes
 from ._access import Access, Authorize, Owner, Policy
 from ._backend import Backend, Cluster, open_backend
 from ._guard import Guard
@@ -64,8 +64,9 @@ class Service(FastAPI):
             Guard, token=token, host_authorizes=policy.authorize is not None, body_bytes=limits.body_bytes
         )
         self.exception_handler(RequestValidationError)(_name_faults)
-        for each in _page_routes.router, _actor_routes.router, router:  # the last takes any path for an id
-            self.include_router(each)
+        for each in _page_routes, _ask_routes, _rerun_routes, _actor_routes:
+            self.include_router(each.router)
+        self.include_router(router)  # last, since it takes any path for an id
         self.get("/", include_in_schema=False)(_page)
         self.mount("/static", StaticFiles(directory=_STATIC))
 
@@ -138,8 +139,12 @@ def create_app(
     retry: RetryPolicy | None = None,
     approval_timeout: float | timedelta | None = None,
     protocols: Iterable[str] = (),
+    writable: bool = False,
 ) -> Service:
-    """Serve `teams`, each a function that makes a new team. With none, it is a read-only viewer.
+    """Serve `teams`, each a function that makes a new team, and the durable actors of the store.
+
+    With neither `teams` nor `actors` it is a read-only viewer. If `writable`, it can still act on the
+    actors that other processes run.
 
     `token` is by default `GREENROOM_TOKEN`. `authorize(request, id)`, which may be async, says whether a
     request may use a conversation. With neither, the service answers only on localhost.
@@ -158,8 +163,17 @@ def create_app(
     teams, limits = dict(teams or {}), limits or Limits()
     Factories(teams)  # so that a wrong one fails now
     options = {"upgrade": upgrade, "retry": retry, "approval_timeout": approval_timeout}
-    open = partial(open_backend, teams=teams, limits=limits, cluster=cluster, actors=actors, options=options)
-    service = Service(not teams, store, token, Policy(authorize, owner, context, user, new_id), limits, open)
+    is_viewer = not teams and actors is None
+    open = partial(
+        open_backend,
+        teams=teams,
+        limits=limits,
+        cluster=cluster,
+        actors=actors,
+        options=options,
+        is_writable=writable or not is_viewer,
+    )
+    service = Service(is_viewer, store, token, Policy(authorize, owner, context, user, new_id), limits, open)
     service._lifespans = add_protocols(service, protocols, has_teams=bool(teams))
     return service
 

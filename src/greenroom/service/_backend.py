@@ -32,6 +32,7 @@ class Backend:
     host: TeamHost
     parts: HostParts
     limits: Limits
+    is_writable: bool
     readers: int = 0
     replays: int = 0
 
@@ -81,6 +82,7 @@ async def open_backend(
     cluster: Cluster | None,
     actors: Callable[[AgentRuntime], Awaitable[object]] | None,
     options: Mapping[str, Any],
+    is_writable: bool,
 ) -> AsyncIterator[Backend]:
     async with cluster(store) if cluster else LocalRuntime(store=store) as runtime:
         if actors is not None:  # first, so that they hear of the runs that the host resumes
@@ -95,7 +97,7 @@ async def open_backend(
             async with anyio.create_task_group() as tasks:
                 if teams:
                     tasks.start_soon(_keep_adopting, host)
-                yield Backend(host, HostParts.of(host), limits)
+                yield Backend(host, HostParts.of(host), limits, is_writable)
                 tasks.cancel_scope.cancel()
         finally:
             await host.close()

@@ -16,9 +16,9 @@ from ._shapes import as_json, summary_of
 
 
 class EventStream(EventSourceResponse):
-    def __init__(self, backend: Backend, content: AsyncIterable[Any]) -> None:
+    def __init__(self, backend: Backend, content: AsyncIterable[Any], **options: Any) -> None:
         self._backend = backend
-        super().__init__(content, sep="\n", send_timeout=backend.limits.stall_seconds)
+        super().__init__(content, sep="\n", send_timeout=backend.limits.stall_seconds, **options)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._backend.reader(), suppress(SendTimeoutError):
@@ -29,9 +29,9 @@ async def encoded(batches: AsyncGenerator[list[Event], None]) -> AsyncIterator[b
     try:
         async with aclosing(batches):
             async for batch in batches:
-                yield b"".join(_event(event.kind, _data(event), event.cursor) for event in batch)
+                yield b"".join(sse(event.kind, _data(event), event.cursor) for event in batch)
     except ConversationError as error:
-        yield _event("error", {"detail": explain(error).detail})
+        yield sse("error", {"detail": explain(error).detail})
 
 
 def _data(event: Event) -> Any:
@@ -46,6 +46,6 @@ def _data(event: Event) -> Any:
             return {"id": event.data}
 
 
-def _event(kind: str, data: Any, id: str | None = None) -> bytes:
+def sse(kind: str, data: Any, id: str | None = None) -> bytes:
     head = "" if id is None else f"id: {id}\n"
     return f"{head}event: {kind}\ndata: {as_json(data)}\n\n".encode()

@@ -9,17 +9,16 @@ from weakref import WeakKeyDictionary
 import anyio.to_thread
 from fastapi import APIRouter, Depends, HTTPException, Query
 
-from greenroom.agents.models import ModelError
-from greenroom.state import Approval, DamagedJournalError, Recording, TeamParts, UnknownConversationError
+from greenroom.state import Recording, TeamParts
 from greenroom.state.journal._internal import Failure, Section, Timeline, failures_of, prompt_of
-from greenroom.teams import AgentError, rerun
 from greenroom.teams._internal import Chart, chart_of, members
 
 from . import _shapes as shapes
-from ._errors import logger, redact_error
-from ._routes import _ONE, After, Here, Id, PathName, _id_for
+from ._access import Action
+from ._markdown import render
+from ._routes import _ONE, Here, Id, _id_for
 from ._shapes import Reply
-from ._views import glance, render
+from ._views import glance
 
 _timelines = WeakKeyDictionary[Recording, Timeline]()
 
@@ -29,49 +28,36 @@ Index = Annotated[int, Query(ge=0)]
 
 @router.get("/session")
 async def session(here: Here) -> dict[str, Any]:
-    """The teams, an id for a new conversation, and whether durable actors are in this request's reach."""
-    access = here.access
+    """The teams, an id for a new conversation, and what this request can do."""
+    access, teams = here.access, here.backend.host.teams
     return {
-        "teams": here.backend.host.teams,
-        "new_id": await access.new_id(),
+        "teams": teams,
+        "new_id": (new_id := await access.new_id()),
+        "may_create": bool(teams) and await access.may_create(new_id),
+        "writable": here.backend.is_writable,
+        "knows_user": access.knows_user,
         "actors": access.reaches_actors,
     }
 
 
-@router.get("/asks", response_model=dict[str, Any])
-async def asks(here: Here, after: After = "", limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Reply:
-    """The open asks of `limit` conversations that wait, newest first. Pass `next` as `after`."""
-    waiting, following = await here.listing(after, limit, "", {"status": "waiting", "newest": True})
-    found = []
-    for each in waiting:
-        try:
-            overview = await here.backend.store.overview(each.id)
-        except (UnknownConversationError, DamagedJournalError):
-            continue
-        if overview.status == "waiting" and overview.owner == each.owner:  # the id may have been used again
-            about = {"conversation": each.id, "team": each.label, "owner": each.owner}
-            found += [{**about, "ask": ask} for ask in overview.waiting]
-    return Reply({"asks": found, "next": following})
-
-
-@router.get(f"{_ONE}/answers/{{ask}}", response_model=dict[str, Any])
-async def fate_of_ask(id: Id, ask: PathName, here: Here) -> Reply:
-    """Its `fate`: `open`, `approved`, `denied`, `answered`, `expired`, or `gone` with its turn."""
-    recording = await _recording(here, id)
-    answered = next((each for each in recording.answers if each.ask.id == ask), None)
-    if answered is None:
-        return Reply({"fate": "open" if any(each.id == ask for each in recording.waiting) else "gone"})
-    if answered.expired or not isinstance(answer := answered.answer, Approval):
-        return Reply({"fate": "expired" if answered.expired else "answered"})
-    details = {"by": answer.by, "reason": answer.reason, "arguments": answer.arguments}
-    return Reply({"fate": "approved" if answer.approved else "denied", **details})
+@router.get(f"{_ONE}/allowed")
+async def allowed(id: Id, here: Here) -> list[Action]:
+    """The actions that this request may take in the conversation."""
+    reading = await here.backend.parts.readings.get(id)
+    actions = await here.access.allowed(id)
+    if reading.recording.rerun_of is not None:
+        actions = [each for each in actions if each in ("read", "inspect", "delete")]
+    if not here.backend.parts.factories.find(reading.recording.label):
+        actions = [each for each in actions if each in ("read", "inspect", "fork", "delete")]
+    return [each for each in actions if here.backend.is_writable or each in ("read", "inspect")]
 
 
 @router.get(f"{_ONE}/timeline", response_model=dict[str, Any])
 async def timeline(id: Id, here: Here, start: Index = 0) -> Reply:
     """The `sections` from `start` on, the `queued` tasks, and the seconds since there was last any news."""
     reading = await here.backend.parts.readings.get(id)
-    recording, queued = reading.recording, [task.data["messages"] for task in reading.inbox.queued]
+    recording = reading.recording
+    queued = [{"id": task.id, "messages": task.data["messages"]} for task in reading.inbox.queued]
     sections = (await _sections(recording))[start:]
     news = max(
         [_timelines[recording].last_time, *(_time(each.message) for each in recording.transcript[-1:])]
@@ -131,38 +117,6 @@ async def errors(id: Annotated[str, Depends(_id_for("inspect"))], here: Here) ->
     """The exceptions of its tools and other steps, with the text that the transcript leaves out."""
     recording = await _recording(here, id)
     return await anyio.to_thread.run_sync(lambda: Reply(failures_of(recording)))
-
-
-@router.post(f"{_ONE}/rerun", response_model=dict[str, Any])
-async def rerun_conversation(
-    id: Annotated[str, Depends(_id_for("rerun"))], here: Here, body: shapes.RerunBody
-) -> Reply:
-    """Run today's team with live models on the record. No effect runs, and nothing is stored."""
-    recording = await here.backend.store.read(id)
-    async with here.backend.spare_team(recording) as team:
-        try:
-            result = await rerun(
-                team,
-                recording,
-                from_turn=body.from_turn,
-                edit=body.edit,
-                factory=here.backend.factory_of(recording),
-            )
-        except (AgentError, ModelError) as error:
-            logger.error("The rerun of %r failed", id, exc_info=error)
-            raise HTTPException(502, redact_error(error)) from None
-        except ValueError as error:
-            if type(error) is not ValueError:
-                raise
-            raise HTTPException(422, str(error)) from None
-    # A change of ending may quote an error's text.
-    changes = [
-        f"Turn {each.turn}: the run ends another way" if each.kind == "ending" else str(each)
-        for each in result.changes
-    ]
-    return Reply(
-        {"changes": changes, "pairs": [each._asdict() for each in result.pairs], "usage": result.usage}
-    )
 
 
 async def _recording(here: Here, id: str) -> Recording:

@@ -1,8 +1,9 @@
 """The HTTP API."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import anyio.to_thread
 from fastapi import APIRouter, Depends, Header, HTTPException, Path, Query, Request, Response
@@ -11,7 +12,7 @@ from greenroom.agents.messages import BaseChatMessage, MultiModalMessage, TextMe
 from greenroom.agents.models import Image
 from greenroom.state import Approval, ConversationSummary, DivergenceError, Status, UnknownConversationError
 from greenroom.teams import AgentError, SpeakerError, replay
-from greenroom.teams._internal import CURSOR
+from greenroom.teams._internal import CURSOR, request_id
 
 from . import _shapes as shapes
 from ._access import Access, Action
@@ -20,6 +21,8 @@ from ._errors import logger, redact_error
 from ._events import EventStream, encoded
 from ._guard import SLASH
 from ._shapes import Name, Reply
+
+T = TypeVar("T")
 
 _SCAN = 500  # conversations that a listing reads at a time, once `authorize` has passed over some
 
@@ -34,30 +37,41 @@ class Visit:
     async def summary(self, id: str, status: int = 200) -> Reply:
         return Reply(shapes.summary_of(await self.backend.host.get(id)), status)
 
-    async def listing(
-        self, after: str, limit: int, contains: str, filters: dict[str, Any]
-    ) -> tuple[list[ConversationSummary], str | None]:
-        """A page of the conversations that it may read, and the cursor of the next."""
-        found: list[ConversationSummary] = []
-        filters = filters | {"owner": filters.get("owner") or self.access.named_owner}
-        size = limit + 1
-        while len(found) <= limit:
+    async def conversations(
+        self, after: str, size: int, contains: str = "", **filters: Any
+    ) -> AsyncGenerator[ConversationSummary, None]:
+        """Those that it may read. `size` is how many its caller expects to need."""
+        filters["owner"] = filters.get("owner") or self.access.named_owner
+        while True:
             try:
                 page = await self.backend.store.conversations(**filters, after=after, limit=size)
             except ValueError as error:
                 raise HTTPException(422, str(error)) from None
-            matches = (each for each in page if contains.casefold() in each.id.casefold())
-            found += [each for each in matches if await self.access.may_list(each.id, each.owner)]
+            for each in page:
+                if contains.casefold() in each.id.casefold() and await self.access.may_list(
+                    each.id, each.owner
+                ):
+                    yield each
             if len(page) < size:
-                break
+                return
             after, size = page[-1].cursor, _SCAN
-        return found[:limit], found[limit - 1].cursor if len(found) > limit else None
+
+
+async def first(items: AsyncGenerator[T, None], limit: int) -> tuple[list[T], bool]:
+    """So many, and whether there are more."""
+    found: list[T] = []
+    async with aclosing(items):
+        async for each in items:
+            if len(found) == limit:
+                return found, True
+            found.append(each)
+    return found, False
 
 
 async def _visit(request: Request) -> Visit:
     visit: Visit = await request.app._visit(request)
-    if request.method != "GET" and not visit.backend.host.teams:
-        raise HTTPException(403, "This server has no team, so it is a read-only viewer")
+    if request.method != "GET" and not visit.backend.is_writable:
+        raise HTTPException(403, "This server has no team and no actors, so it is a read-only viewer")
     return visit
 
 
@@ -112,13 +126,13 @@ async def conversations(
 ) -> Reply:
     """In order of id, or of latest activity. For the next page, pass `next` as `after`."""
     filters = {"status": status, "owner": owner, "team": team, "newest": order == "newest"}
-    found, following = await here.listing(after, limit, contains, filters)
+    found, has_more = await first(here.conversations(after, limit + 1, contains, **filters), limit)
     entries = [
         {"team": each.label}
         | {name: getattr(each, name) for name in ("id", "status", "turns", "updated", "owner", "parent")}
         for each in found
     ]
-    return Reply({"conversations": entries, "next": following})
+    return Reply({"conversations": entries, "next": found[-1].cursor if has_more else None})
 
 
 @router.delete("/conversations")
@@ -143,15 +157,20 @@ async def start_run(
     host, access = here.backend.host, here.access
     if body.team is not None and body.team not in host.teams:
         raise HTTPException(422, f"team: must be one of {host.teams}")
+    if isinstance(body.task, str) and not body.task.strip():
+        raise HTTPException(422, "task: must be more than spaces")
+    if body.task is not None and body.as_of is not None:
+        raise HTTPException(422, "as_of is for carrying on, so it takes no task")
     if body.task is None and idempotency_key is not None:
         raise HTTPException(422, "An Idempotency-Key is stored with a task, so it needs one")
     if body.if_busy == "interrupt":
         await access.require(id, "cancel")
     try:
         label = (await host.store.overview(id)).label
-        if body.new:
+        if body.new and not await _has_taken(here, id, idempotency_key):
             raise HTTPException(409, f"There is a conversation {id!r} already")
     except UnknownConversationError:
+        _require_addressable(id)
         if body.team is None and len(host.teams) > 1:
             raise HTTPException(422, f"team: must be one of {host.teams}") from None
         if body.task is None:
@@ -164,7 +183,7 @@ async def start_run(
     if not here.backend.parts.is_running(id):
         here.backend.require_room()
     if body.task is None:
-        await host.carry_on(id)
+        await host.carry_on(id, as_of=body.as_of)
     else:
         about: dict[str, Any] = {
             "team": body.team,
@@ -173,6 +192,26 @@ async def start_run(
         }
         await host.send(id, _task(body.task), **about, if_busy=body.if_busy, idempotency_key=idempotency_key)
     return {"id": id}
+
+
+async def _has_taken(here: Here, id: str, key: str | None) -> bool:
+    """Whether this is a repeat of the request that made the conversation, whose reply may have been lost."""
+    if key is None:
+        return False
+    reading, request = await here.backend.parts.readings.get(id), request_id(id, key)
+    return request in reading.recording._head.requests or any(
+        each.id == request for each in reading.inbox.items
+    )
+
+
+def _require_addressable(id: str) -> None:
+    if id in (".", "..") or not id.strip():
+        raise HTTPException(422, f"{id!r} can't be an id, since no link could lead to it")
+
+
+async def _require_unchanged(here: Here, id: str, as_of: str | None) -> None:
+    if as_of is not None and (await here.backend.host.get(id)).as_of != as_of:
+        raise HTTPException(409, "Nothing was done, since the conversation has moved on after you looked.")
 
 
 def _task(task: str | list[str | shapes.Picture]) -> BaseChatMessage:
@@ -226,9 +265,18 @@ async def signal(
 
 
 @router.post(f"{_ONE}/cancel", response_model=shapes.Summary)
-async def cancel(id: Annotated[str, Depends(_id_for("cancel"))], here: Here) -> Reply:
+async def cancel(
+    id: Annotated[str, Depends(_id_for("cancel"))], here: Here, body: shapes.CancelBody | None = None
+) -> Reply:
     """Stop the run, and give up the open turn and its asks. Their effects are not undone."""
-    await here.backend.host.cancel(id)
+    await here.backend.host.cancel(id, as_of=body.as_of if body else None)
+    return await here.summary(id)
+
+
+@router.post(f"{_ONE}/queue/{{task}}/remove", response_model=shapes.Summary)
+async def remove_queued(id: Annotated[str, Depends(_id_for("cancel"))], task: PathName, here: Here) -> Reply:
+    """Remove a task that has yet to start, by its id in the timeline's `queued`."""
+    await here.backend.host.withdraw(id, task)
     return await here.summary(id)
 
 
@@ -237,6 +285,8 @@ async def fork(id: Annotated[str, Depends(_id_for("fork"))], here: Here, body: s
     """Start a new conversation from just after a turn."""
     if not await here.access.is_authorized(body.to, "fork"):
         raise HTTPException(403, f"You may not create the conversation {body.to!r}")
+    _require_addressable(body.to)
+    await _require_unchanged(here, id, body.as_of)
     await here.backend.store.fork(id, body.turn, to=body.to)
     return await here.summary(body.to, 201)
 
@@ -296,6 +346,19 @@ async def state(id: Id, here: Here, turn: shapes.Turn | None = None) -> Response
     return await anyio.to_thread.run_sync(Reply, whole)
 
 
+@router.get(f"{_ONE}/forks")
+async def forks(id: Id, here: Here) -> shapes.Forks:
+    """All that descend from it, and so hold a copy of its text. Those you may not read are only counted."""
+    store = here.backend.store
+    await store.overview(id)
+    ids, seen = (await store.family(id))[1:], []
+    for each in ids:
+        with suppress(UnknownConversationError):
+            await here.access.require(each, "read")
+            seen.append(each)
+    return {"forks": seen, "others": len(ids) - len(seen)}
+
+
 @router.get(_ONE, response_model=shapes.Summary)
 async def conversation(id: Id, here: Here) -> Reply:
     """Status, open asks and usage."""
@@ -303,8 +366,11 @@ async def conversation(id: Id, here: Here) -> Reply:
 
 
 @router.delete(_ONE, status_code=204)
-async def delete(id: Annotated[str, Depends(_id_for("delete"))], here: Here, forks: bool = False) -> None:
+async def delete(
+    id: Annotated[str, Depends(_id_for("delete"))], here: Here, forks: bool = False, as_of: shapes.AsOf = None
+) -> None:
     """Erase a conversation that is not running and, with `forks`, all that descend from it."""
+    await _require_unchanged(here, id, as_of)
     for each in await here.backend.store.family(id) if forks else ():
         await here.access.require(each, "delete")
     await here.backend.host.delete(id, forks=forks)

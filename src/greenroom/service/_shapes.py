@@ -25,6 +25,10 @@ def _printable(text: str) -> str:
 Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
 Text = Annotated[str, Field(min_length=0)]  # with a constraint, pydantic refuses a lone surrogate
 Turn = Annotated[int, Field(ge=0)]
+AsOf = Annotated[
+    str | None,
+    Field(max_length=100, description="That of the summary that you saw. If it has passed, you get 409."),
+]
 
 
 class _Body(BaseModel):
@@ -44,6 +48,11 @@ class RunBody(_Body):
     )
     if_busy: IfBusy = "reject"
     new: bool = Field(False, description="Refuse the task if the conversation exists.")
+    as_of: AsOf = None
+
+
+class CancelBody(_Body):
+    as_of: AsOf = None
 
 
 class AnswerBody(_Body):
@@ -60,6 +69,7 @@ class SignalBody(_Body):
 class ForkBody(_Body):
     to: Name
     turn: Turn | None = Field(None, description="By default, the last.")
+    as_of: AsOf = None
 
 
 class ReplayBody(_Body):
@@ -99,6 +109,7 @@ class Summary(TypedDict):
     cost_usd: float | None
     queued: int
     due: datetime | None
+    as_of: str
 
 
 class Entry(TypedDict):
@@ -135,6 +146,11 @@ class Verdict(TypedDict):
     checked: NotRequired[Checked]
 
 
+class Forks(TypedDict):
+    forks: list[str]
+    others: int
+
+
 class Deleted(TypedDict):
     deleted: list[str]
 
@@ -145,7 +161,7 @@ def summary_of(ticket: Ticket) -> Summary:
         id=ticket.id,
         team=ticket.label,
         status=ticket.status,
-        reason=plain_cause(ticket.ending, ticket.failed_in) if has_failed else ticket.reason,
+        reason=plain_cause(ticket.ending, ticket.failed_in, ticket.reason) if has_failed else ticket.reason,
         turns=ticket.turns,
         messages=ticket.messages,
         waiting=ticket.waiting,
@@ -155,6 +171,7 @@ def summary_of(ticket: Ticket) -> Summary:
         cost_usd=usage.cost_usd,
         queued=ticket.queued,
         due=ticket.due,
+        as_of=ticket.as_of,
     )
 
 

@@ -1,6 +1,6 @@
 """Plays a record's runs again, one by one, until the last or until an effect halts one."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import zip_longest
 from typing import Any
@@ -39,12 +39,14 @@ async def rerun(
     judge: Judge | None = None,
     cap: CostCap | None = None,
     factory: ContextFactory | None = None,
+    on_turn: Callable[[int, list[str]], object] | None = None,
 ) -> RerunResult:
     """Find out what `team` would do now, given a record's tasks, tool results and people's answers.
 
     Its models are live from `from_turn`. No effect runs: one that the record does not hold ends the rerun,
     unless it is among `live_tools`. `edit` first gives messages, by id, another text. `judge(before, after)`
     says whether two wordings agree. `source` and `factory` are as for `replay`. The team ends up as it was.
+    `on_turn(turn, speakers)` is called as each live turn begins.
     """
     if type(from_turn) is not int or from_turn < 1:
         raise ValueError(f"from_turn is a turn's number, from 1 up, not {from_turn!r}")
@@ -58,7 +60,7 @@ async def rerun(
             journal, context = RerunJournal(record.id, record.label, record.owner), record.context
         else:
             journal, context = RerunJournal("state", team.name), {}
-        bench = Bench(journal, frozenset(live_tools), cap)
+        bench = Bench(journal, frozenset(live_tools), cap, on_turn)
         async with Teams(team, context, factory) as teams:
             return await _play(teams, past, bench, judge)
     finally:
@@ -157,6 +159,8 @@ class _Rerun(Run):
         self._turn.speakers = list(speakers)
         self._today.turns.append(self._turn)
         self._bench.journal.note({"kind": "speakers", "names": list(speakers)})
+        if self._bench.on_turn:
+            self._bench.on_turn(self._bench.journal.head.turns + 1, list(speakers))
         return speakers
 
     def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:

@@ -19,6 +19,15 @@ class TurnPair(NamedTuple):
     after: list[Mapping[str, Any]]
     is_task: bool = False
 
+    @property
+    def is_reworded(self) -> bool:
+        """Whether the turn was taken both times, with other words."""
+        then, now = (
+            [each["content"] for each in side if "content" in each and not each["type"].endswith("Event")]
+            for side in (self.before, self.after)
+        )
+        return bool(then and now and then != now)
+
 
 @dataclass(frozen=True, slots=True)
 class RerunResult:

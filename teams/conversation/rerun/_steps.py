@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 from uuid import uuid4
@@ -44,6 +44,7 @@ class Bench:
     journal: RerunJournal
     live_tools: Collection[str]
     cap: CostCap | None
+    on_turn: Callable[[int, list[str]], object] | None = None
     usage: RequestUsage = field(default_factory=lambda: RequestUsage(0, 0))
 
 

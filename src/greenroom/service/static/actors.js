@@ -3,7 +3,7 @@
 import { get, pathOf, query } from "./api.js";
 import { show } from "./dialogs.js";
 import { $, coalesced, count, h, initial, pretty } from "./dom.js";
-import { drawFlow } from "./flow.js";
+import { drawFlow, innerSpeakers } from "./flow.js";
 
 export class Actors {
   /** The paths of those who speak next, or now. */
@@ -34,7 +34,9 @@ export class Actors {
     const { next, manager, participants } = await get(pathOf(id, `/actors?${query({ turn })}`), signal);
     // A saved state has its actors only at its end, but its turns say who spoke.
     const following = thread.sections.find((each) => each.kind === "turn" && each.turn === turn + 1);
-    this.next = manager ? next : (following?.speakers ?? []);
+    if (!this.#chart.members.length) this.#chart = await get(pathOf(id, "/chart"), signal);
+    const inner = following ? innerSpeakers(this.#chart, following, thread).slice(0, 1) : [];
+    this.next = manager ? next : [...(following?.speakers ?? []), ...inner];
     const chips = this.next.map((name) => h("span", { class: "chip", "--hue": thread.hue(name) }, name));
     $("next").replaceChildren(...(chips.length ? chips : ["Decided when the turn starts"]));
     $("actors-title").textContent = turn === null ? "Actors" : `Actors after turn ${turn.toLocaleString()}`;
@@ -44,7 +46,6 @@ export class Actors {
       ...Object.entries(participants).map(([name, state]) => this.#actor(name, state, thread.hue(name))),
     );
     [...$("actors").querySelectorAll("summary[data-path]")].find((each) => each.dataset.path === focused)?.focus();
-    if (!this.#chart.members.length) this.#chart = await get(pathOf(id, "/chart"), signal);
     this.#view.redraw();
   });
 

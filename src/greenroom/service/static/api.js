@@ -1,12 +1,24 @@
 // The HTTP API. The token travels only in a header.
 
 import { ask } from "./dialogs.js";
-import { h } from "./dom.js";
+import { $, h } from "./dom.js";
 
 const TOKEN = `token:${location.pathname}`;
 let signingIn = null;
+let isReloading = false;
+let hasHeard = false; // whether the page has been given any data
 
-export const keepToken = (token) => sessionStorage.setItem(TOKEN, token);
+/** Another token may be another tenant's, so nothing that was shown or typed under the last one stays. */
+export function keepToken(token) {
+  const last = sessionStorage.getItem(TOKEN);
+  if (token === last) return;
+  if (last !== null || hasHeard) sessionStorage.clear();
+  sessionStorage.setItem(TOKEN, token);
+  if (!hasHeard) return document.querySelector("dialog[aria-label='Sign in']")?.close();
+  isReloading = true;
+  document.body.hidden = true;
+  location.reload();
+}
 
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 
@@ -30,25 +42,33 @@ export const pathOf = (id, rest = "") => `conversations/${encodeURIComponent(id)
 
 export const linkTo = (id, turn) => `#${query({ c: id, turn })}`;
 
+/** A browser would take these for a part of the path. */
+export function requireId(id) {
+  if ([".", ".."].includes(id) || !id.trim()) throw new Error(`"${id}" can't be an id, since no link could lead to it.`);
+  return id;
+}
+
 export const randomHex = (bytes) =>
   [...crypto.getRandomValues(new Uint8Array(bytes))].map((n) => n.toString(16).padStart(2, "0")).join("");
 
 function signIn() {
-  const input = h("input", { name: "token", type: "password", autocomplete: "off", required: true, pattern: "[!-~]+" });
+  const input = h("input", { name: "token", type: "password", autocomplete: "off", required: true, pattern: " *[!-~]+ *" });
   const text = sessionStorage.getItem(TOKEN) ? "That token was refused." : "This server needs its token.";
   signingIn ??= ask({ title: "Sign in", text, fields: [["Token", input]], verb: "Sign in" }, ({ token }) =>
-    keepToken(token),
+    keepToken(token.trim()),
   ).then(() => (signingIn = null));
   return signingIn;
 }
 
 function unreachable(method) {
+  $("offline").hidden = false;
   const doubt = method ? " It may not have got this, so check once it is back." : "";
   return Object.assign(new Error(`The server did not reply.${doubt}`), { status: 503 });
 }
 
 export async function send(path, { body, headers, ...options }) {
   for (;;) {
+    if (isReloading) throw new DOMException("The token has changed", "AbortError");
     const token = sessionStorage.getItem(TOKEN);
     const request = fetch(path, {
       ...options,
@@ -62,6 +82,9 @@ export async function send(path, { body, headers, ...options }) {
     const reply = await request.catch((error) => {
       throw error.name === "TypeError" ? unreachable(options.method) : error;
     });
+    // A proxy answers for a server that is gone, and a server for a store that is.
+    if (!options.method || reply.ok) $("offline").hidden = ![502, 503, 504].includes(reply.status);
+    hasHeard ||= reply.ok;
     if (reply.ok) return reply;
     if (reply.status !== 401) {
       const { detail } = await reply.json().catch(() => ({}));

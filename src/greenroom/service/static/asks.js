@@ -6,7 +6,7 @@
 
 import { get, linkTo, parse, pathOf, post } from "./api.js";
 import { ask as openForm, sendOnEnter } from "./dialogs.js";
-import { every, h, keepDraft, moment, pretty } from "./dom.js";
+import { $, every, h, keepDraft, moment, pretty } from "./dom.js";
 import { approvalText } from "./fates.js";
 
 const STILL_MS = 700;
@@ -21,19 +21,22 @@ const ENDS = {
   answered: "Answered",
   expired: "Expired with no answer",
   gone: "Withdrawn: its turn was given up",
+  refused: "The tool refused the edited arguments",
 };
+// A tool checks edited arguments only as it is about to run. If it refuses them, it asks again.
+const REFUSAL = /^(The tool refused the edited arguments: .*?)\n(Run .*)$/s;
 
 export class AskCards {
   #cards = new Map(); // by the ask's id
   #box;
-  #options;
+  #linked;
   #sizes = new ResizeObserver(() => this.#holdStill());
   #timer;
 
   /** `above` is the element whose size decides where `box` is. If `linked`, a card names its conversation. */
-  constructor(box, above, { writable, linked, signal }) {
+  constructor(box, above, { linked, signal }) {
     this.#box = box;
-    this.#options = { writable, linked, signal };
+    this.#linked = linked;
     box.replaceChildren();
     for (const element of [box, above]) this.#sizes.observe(element);
     signal.addEventListener("abort", () => {
@@ -43,22 +46,35 @@ export class AskCards {
     every(1000, signal, () => this.#sweep());
   }
 
-  /** `open` is all that is open now, each as `{conversation, owner, ask}`. A new card goes last. */
+  /** `open` is all that is open now, in order, each as `{conversation, owner, ask, may_answer}`. */
   update(open) {
     const ids = new Set(open.map(({ ask }) => ask.id));
     for (const [id, card] of this.#cards) {
       card.isListed = ids.has(id);
       if (!card.isListed) card.learnFate().catch(() => {}); // the next sweep asks again
     }
-    for (const entry of open.filter(({ ask }) => !this.#cards.has(ask.id))) {
-      const card = new Card(entry, this.#options);
+    for (const [at, entry] of open.entries()) {
+      if (this.#cards.has(entry.ask.id)) continue;
+      const card = new Card(entry, this.#linked);
+      const refused = [...this.#cards.values()].find((each) => !each.isListed && card.followsRefusalOf(each));
+      const next = open.slice(at + 1).find(({ ask }) => this.#cards.has(ask.id));
+      // Under the pointer a new card goes last, where it moves no other.
+      const place = refused ?? (this.#box.matches(":hover") ? null : this.#cards.get(next?.ask.id));
+      this.#sizes.observe(this.#box.insertBefore(card.element, place?.element ?? null));
       this.#cards.set(entry.ask.id, card);
-      this.#sizes.observe(this.#box.appendChild(card.element));
+      if (refused) this.#remove(refused);
       this.#holdStill();
-      if (!this.#options.linked && [...this.#cards.values()].find((each) => !each.settledAt) === card) {
+      if (!this.#linked && [...this.#cards.values()].find((each) => !each.settledAt) === card) {
         card.element.scrollIntoView({ block: "nearest" });
       }
     }
+  }
+
+  #remove(card) {
+    this.#sizes.unobserve(card.element);
+    card.element.remove();
+    this.#cards.delete(card.id);
+    this.#holdStill();
   }
 
   #holdStill() {
@@ -71,13 +87,10 @@ export class AskCards {
   }
 
   async #sweep() {
-    for (const [id, card] of this.#cards) {
+    for (const card of this.#cards.values()) {
       if (!card.isListed) await card.learnFate();
       if (!card.settledAt || Date.now() - card.settledAt < LINGER_MS || this.#box.matches(":hover")) continue;
-      this.#sizes.unobserve(card.element);
-      card.element.remove();
-      this.#cards.delete(id);
-      this.#holdStill();
+      this.#remove(card);
     }
   }
 }
@@ -86,13 +99,17 @@ class Card {
   isListed = true;
   settledAt = 0;
   #ask;
+  #call;
   #path;
   #isSending = false;
   #outcome = h("p", { class: "outcome", role: "status", tabindex: -1 });
   #clearDraft;
 
-  constructor({ conversation, owner, ask }, { writable, linked }) {
+  constructor({ conversation, owner, ask, may_answer: mayAnswer }, linked) {
+    this.id = ask.id;
     this.#ask = ask;
+    this.#call = JSON.stringify([conversation, ask.actor, ask.tool, ask.arguments]);
+    const [, refusal, prompt = ask.prompt] = (ask.kind === "approval" && ask.prompt.match(REFUSAL)) || [];
     this.#path = pathOf(conversation, `/answers/${encodeURIComponent(ask.id)}`);
     const field =
       ask.kind === "approval"
@@ -114,10 +131,27 @@ class Card {
         owner && h("small", {}, owner),
         ask.expires && h("small", {}, `expires ${moment(ask.expires)}`),
       ),
-      h("p", { class: `question ${ask.kind}`, tabindex: 0 }, ask.prompt),
-      writable && ask.kind !== "signal" && h("footer", {}, field, this.#buttons(field)),
+      h(
+        "div",
+        { class: "stack" },
+        refusal && h("p", { class: "problem" }, refusal),
+        h("p", { class: `question ${ask.kind}`, tabindex: 0 }, prompt),
+      ),
+      mayAnswer && ask.kind !== "signal" && h("footer", {}, field, this.#buttons(field)),
       this.#outcome,
     );
+    if (ask.kind === "input") this.#showQuestion().catch(() => {}); // the transcript has it too
+  }
+
+  followsRefusalOf(other) {
+    return other.#call === this.#call && REFUSAL.test(this.#ask.prompt);
+  }
+
+  /** An input's own prompt says only "Enter your response". */
+  async #showQuestion() {
+    const { question } = await get(this.#path);
+    const line = this.element.querySelector(".question");
+    if (question?.text) line.before(h("p", { class: "question said" }, h("strong", {}, `${question.source}: `), question.text));
   }
 
   /** Asks the server how it ended, if it has. */
@@ -174,6 +208,7 @@ class Card {
   async #send(body) {
     if (this.settledAt || this.#isSending) return;
     this.#isSending = true;
+    if (this.#ask.kind === "approval") body.by = $("user").value.trim() || null;
     try {
       await post(this.#path, body);
       this.#settle(this.#ask.kind === "approval" ? approvalText({ ...body, approved: body.answer }) : ENDS.answered);

@@ -1,123 +1,119 @@
-// What a person can do to a conversation: send, cancel, fork, replay and delete.
+// What a person can do to a conversation. Each action names the moment that the person saw, its `as_of`,
+// and the server refuses it if that has passed.
 
-import { linkTo, pathOf, post, randomHex, remove } from "./api.js";
-import { ask, sendOnEnter } from "./dialogs.js";
-import { $, count, h, keepDraft } from "./dom.js";
+import { get, linkTo, pathOf, post, query, randomHex, remove, requireId } from "./api.js";
+import { Composer } from "./composer.js";
+import { ask } from "./dialogs.js";
+import { $, count, every, h } from "./dom.js";
 import { effectList, hasStarted } from "./fates.js";
+import { replay } from "./verdict.js";
+
+const MOST_NAMED = 20; // forks, in a dialog
 
 export class Controls {
   #view;
-  #key = randomHex(16);
-  #clearDraft;
 
   constructor(view) {
     this.#view = view;
     $("verdict").hidden = true;
-    this.#clearDraft = keepDraft($("task"), `task:${view.id}`, view.signal);
-    $("task").onkeydown = sendOnEnter;
-    $("task").oninput = () => (this.#key = randomHex(16)); // sending the same text twice starts one run
-    $("composer").onsubmit = (event) => this.#send(event);
-    $("carry-on").onclick = ({ detail }) => detail < 2 && this.#post("/runs", {});
+    new Composer(view, (task, then) => this.#fork({ task }, then));
+    $("carry-on").onclick = ({ detail }) => detail < 2 && this.#carryOn();
     $("cancel").onclick = ({ detail }) => detail < 2 && this.#cancel();
-    $("replay").onclick = () => this.#replay();
+    $("replay").onclick = () => replay(view);
     $("fork").onclick = () => this.#fork();
     $("delete").onclick = () => this.#delete();
   }
 
   draw() {
-    const { summary, writable } = this.#view;
+    const { summary, live } = this.#view;
+    const may = (action) => this.#view.may(action);
     const status = summary?.status;
-    $("actions").hidden = !writable || !summary;
+    const maySend = may("send") && (live || may("fork"));
+    const isRetry = live && status === "failed";
+    $("actions").hidden = !summary;
     // Beside a box for an answer, a second box would take the answer for a task.
-    $("composer").hidden = $("actions").hidden || summary.waiting.some(({ kind }) => kind === "input");
-    $("send").textContent = status === "idle" ? "Send" : "Queue";
-    $("carry-on").hidden = !["idle", "failed"].includes(status);
-    $("carry-on").textContent = status === "failed" ? "Retry" : "Carry on";
-    $("carry-on").className = status === "failed" ? "primary" : "";
-    $("cancel").hidden = status === "idle";
+    $("composer").hidden = !summary || !maySend || (live && summary.waiting.some(({ kind }) => kind === "input"));
+    $("send").textContent = status === "idle" || !live ? "Send" : "Queue";
+    $("carry-on").hidden = !maySend || (live && !["idle", "failed"].includes(status));
+    $("carry-on").textContent = isRetry ? "Retry" : "Carry on";
+    $("carry-on").className = isRetry ? "primary" : "";
+    $("cancel").hidden = status === "idle" || !may("cancel");
+    for (const action of ["replay", "fork", "delete"]) $(action).hidden = !may(action);
   }
 
-  #post(path, body, headers) {
-    return post(pathOf(this.#view.id, path), body, headers);
+  #post(path, body) {
+    return post(pathOf(this.#view.id, path), body);
   }
 
-  async #send(event) {
-    event.preventDefault();
-    const task = $("task").value;
-    if (!task.trim()) return;
-    if (!this.#view.live) return this.#fork(task);
-    await this.#post("/runs", { task, if_busy: "queue" }, { "Idempotency-Key": this.#key });
-    this.#clearDraft();
-    if (!this.#view.signal.aborted) this.#view.goTo(null);
+  #carryOn() {
+    return this.#view.live ? this.#post("/runs", { as_of: this.#view.summary.as_of }) : this.#fork({});
   }
 
   async #cancel() {
     const view = this.#view;
-    await view.catchUp();
-    const done = view.thread.effectsOfRun().filter(hasStarted);
-    const text = [
-      done.length ? "These calls have already been made, and will not be undone." : "It has made no call so far.",
-      view.summary.status === "running" && "It is still running, and may make more.",
-      view.summary.queued && `${count(view.summary.queued, "queued task")} will then start.`,
-    ];
-    const form = { title: "Cancel this run?", text: text.filter(Boolean).join(" "), body: effectList(done) };
-    ask({ ...form, verb: "Cancel the run" }, () => this.#post("/cancel"));
+    const { as_of } = view.summary;
+    const run = view.thread.latestTask;
+    const body = h("div", { class: "stack" });
+
+    async function describe() {
+      await view.catchUp();
+      const hasEnded = view.summary.status === "idle" || view.thread.latestTask !== run;
+      const done = view.thread.effectsSince(run).filter(hasStarted);
+      const text = [
+        done.length ? "These calls have already been made, and will not be undone." : "It has made no call so far.",
+        view.summary.status === "running" && "It is still running, and may make more.",
+        view.summary.queued && `${count(view.summary.queued, "queued task")} will then start.`,
+      ];
+      if (hasEnded) body.replaceChildren(h("p", {}, "This run has ended meanwhile, so there is nothing to cancel."));
+      else body.replaceChildren(h("p", {}, text.filter(Boolean).join(" ")), effectList(done) || "");
+    }
+
+    await describe();
+    const closing = new AbortController();
+    every(1000, AbortSignal.any([closing.signal, view.signal]), describe);
+    await ask({ title: "Cancel this run?", body, verb: "Cancel the run" }, () => this.#post("/cancel", { as_of }));
+    closing.abort();
   }
 
-  async #replay() {
-    showVerdict("", "Replaying today's team on the record…");
-    const { same, turn, actor, difference, checked } = await this.#post("/replay").catch((error) => {
-      $("verdict").hidden = true;
-      throw error;
-    });
-    if (this.#view.signal.aborted) return;
-    if (same) return showVerdict(...agreement(checked));
-    const [summary, ...lines] = difference.split("\n");
-    const marks = { "+": "ins", "-": "del" };
-    const diff = lines.length > 0 && h("pre", {}, lines.map((line) => h(marks[line[0]] ?? "span", {}, line)));
-    showVerdict("diverged", turn === null ? summary : `Diverged at turn ${turn}, in ${actor}: ${summary}`, diff);
-    if (turn !== null) this.#view.goTo(turn);
-  }
-
-  /** With a `task`, the fork is given it. */
-  #fork(task) {
-    const { id, turn, live } = this.#view;
-    const fields = [["New id", h("input", { name: "to", required: true, value: `${id}-turn-${turn}` })]];
-    const text = task
-      ? `You are looking at turn ${turn}, so the task goes to a fork from there. To add it at the end, choose Latest.`
+  /** With a `run`, the fork is started with that: a task, or nothing to carry on. */
+  async #fork(run, then) {
+    const { id, turn, live, summary } = this.#view;
+    // At rest, the latest moment includes whatever ended the run. While it runs, only a number stays put.
+    const from = live && summary.status !== "running" ? { as_of: summary.as_of } : { turn };
+    const { forks } = await get(pathOf(id, "/forks"), this.#view.signal);
+    let offered = `${id}-turn-${turn}`;
+    for (let number = 2; forks.includes(offered); number++) offered = `${id}-turn-${turn}-${number}`;
+    const fields = [["New id", h("input", { name: "to", required: true, value: offered })]];
+    const [what, verb] = run?.task ? ["the task goes to", "Fork and send"] : ["it carries on in", "Fork and carry on"];
+    const text = run
+      ? `You are looking at turn ${turn}, so ${what} a fork from there. To go on from the end, choose Latest.`
       : "The fork starts just after this turn, and repeats no earlier effect.";
-    let made = null; // so that a task that was refused can be sent again
-    ask({ title: `Fork at turn ${turn}`, text, fields, verb: task ? "Fork and send" : "Fork" }, async ({ to }) => {
-      if (made !== to) await this.#post("/fork", { to, turn: live ? null : turn });
-      made = to;
-      if (task) {
-        await post(pathOf(to, "/runs"), { task }, { "Idempotency-Key": this.#key });
-        this.#clearDraft();
-      }
+    const key = randomHex(16);
+    let made = null; // so that a run that was refused, or whose reply was lost, can be asked for again
+    ask({ title: `Fork at turn ${turn}`, text, fields, verb: run ? verb : "Fork" }, async ({ to }) => {
+      if (made?.id !== to) made = await this.#post("/fork", { to: requireId(to), ...from });
+      if (run?.task) await post(pathOf(to, "/runs"), run, { "Idempotency-Key": key });
+      else if (run) await post(pathOf(to, "/runs"), { as_of: made.as_of });
+      then?.();
       location.hash = linkTo(to);
     });
   }
 
-  #delete() {
-    const { id } = this.#view;
-    ask({ title: `Delete ${id}?`, text: "This cannot be undone. Its forks stay.", verb: "Delete" }, async () => {
-      await remove(pathOf(id));
+  async #delete() {
+    const { id, summary, signal } = this.#view;
+    const { forks, others } = await get(pathOf(id, "/forks"), signal);
+    const total = forks.length + others;
+    const named = forks.slice(0, MOST_NAMED);
+    const rest = total > named.length && h("li", {}, `and ${(total - named.length).toLocaleString()} more`);
+    const body = total > 0 && [
+      h("p", {}, `Its text stays in ${count(total, "fork")}:`),
+      h("ul", {}, named.map((each) => h("li", {}, each)), rest),
+      !others && h("label", { class: "check" }, h("input", { type: "checkbox", name: "forks" }), "Delete the forks too"),
+    ];
+    ask({ title: `Delete ${id}?`, text: "This cannot be undone.", body, verb: "Delete" }, async (form) => {
+      await remove(pathOf(id, `?${query({ forks: "forks" in form, as_of: summary.as_of })}`));
       location.hash = "";
+      await this.#view.changed();
     });
   }
-}
-
-function agreement({ turns, steps, open_turn: hasOpenTurn, model_changes: changed }) {
-  if (!turns && !steps) return ["unsure", "There is nothing on record to check yet."];
-  const extent = `${count(turns, "turn")}${hasOpenTurn ? " and the open one" : ""}, with ${count(steps, "step")}`;
-  const text = `Today's team does just what was recorded: ${extent}.`;
-  if (!changed.length) return ["same", text];
-  return ["unsure", `${text} But ${changed.join(", ")} now has another model or settings, which only a rerun tries.`];
-}
-
-function showVerdict(kind, text, diff) {
-  const dismiss = h("button", { class: "quiet", onclick: () => ($("verdict").hidden = true) }, "Dismiss");
-  $("verdict").replaceChildren(h("strong", {}, text), dismiss, diff || "");
-  $("verdict").className = kind;
-  $("verdict").hidden = false;
 }

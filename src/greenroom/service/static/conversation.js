@@ -1,7 +1,7 @@
 // One conversation: follows its events, and draws it as it stands or as it stood after a turn.
 
 import { Actors } from "./actors.js";
-import { get, linkTo, pathOf } from "./api.js";
+import { get, linkTo, pathOf, post } from "./api.js";
 import { AskCards } from "./asks.js";
 import { Controls } from "./controls.js";
 import { $, coalesced, count, dollars, duration, every, h, moment } from "./dom.js";
@@ -15,7 +15,9 @@ export class Conversation {
   summary = null;
   /** The turn that is shown, or null to keep up with the latest. */
   pinned;
+  #allowed = [];
   #queued = [];
+  #drawnQueue = null;
   #newsAt = 0;
   #isStale = false; // whether the timeline is behind the events
   #trouble = "";
@@ -25,28 +27,35 @@ export class Conversation {
   #actors;
   #controls;
   #asks;
-  #changed;
 
-  constructor(id, turn, writable, leaving, changed) {
+  constructor(id, turn, leaving, changed) {
     this.id = id;
     this.pinned = turn;
-    this.writable = writable;
     const signal = (this.signal = AbortSignal.any([leaving, this.#losing.signal]));
     signal.addEventListener("abort", () => cancelAnimationFrame(this.#frame));
-    this.#changed = changed;
+    this.changed = changed;
     this.#transcript = new Transcript(this);
     this.#actors = new Actors(this);
     this.#controls = new Controls(this);
-    this.#asks = new AskCards($("asks"), $("scroller"), { writable, signal });
+    this.#asks = new AskCards($("asks"), $("scroller"), { signal });
     $("title").textContent = id;
     $("turn").oninput = $("turn-number").onchange = ({ target }) => this.goTo(Math.floor(target.valueAsNumber) || 0);
     $("latest").onclick = () => this.goTo(null);
-    follow(id, signal, (kind, data) => this.#hear(kind, data)).catch((error) => this.#lose(error.message));
+    this.#follow().catch((error) => this.#lose(error.message));
     every(1000, signal, () => {
       this.#drawEnding();
       return this.#isStale && this.catchUp();
     });
     this.#draw();
+  }
+
+  async #follow() {
+    const begin = async () => (this.#allowed = await get(pathOf(this.id, "/allowed"), this.signal));
+    await follow(this.id, this.signal, begin, (kind, data) => this.#hear(kind, data));
+  }
+
+  may(action) {
+    return this.#allowed.includes(action);
   }
 
   get turn() {
@@ -103,11 +112,12 @@ export class Conversation {
       this.#newsAt = Date.now();
       return this.#transcript.extendDraft(data);
     } else if (kind === "status") {
-      if (data.status !== this.summary?.status || data.waiting.length) this.#changed().catch(() => {});
+      if (data.status !== this.summary?.status || data.waiting.length) this.changed().catch(() => {});
       if (data.status !== "running") this.#transcript.dropDrafts();
       this.summary = data;
       this.#trouble = "";
-      this.#asks.update(data.waiting.map((ask) => ({ conversation: this.id, ask })));
+      const mayAnswer = ({ kind }) => this.may(kind === "input" ? "answer" : "approve");
+      this.#asks.update(data.waiting.map((ask) => ({ conversation: this.id, ask, may_answer: mayAnswer(ask) })));
       this.#keepUp();
     } else if (kind === "deleted") {
       return this.#lose("This conversation was deleted.");
@@ -125,7 +135,7 @@ export class Conversation {
     this.#draw();
     $("asks").replaceChildren();
     $("facts").textContent = why;
-    this.#changed();
+    this.changed();
   }
 
   #draw() {
@@ -141,11 +151,25 @@ export class Conversation {
     $("position").textContent = `of ${(summary?.turns ?? 0).toLocaleString()}`;
     $("latest").disabled = live;
     $("asks").hidden = !live;
-    $("queue").replaceChildren(...this.#queued.flat().map((message) => queuedTask(message, thread)));
+    this.#drawQueue();
     this.#drawEnding();
     this.#controls.draw();
     this.#actors.draw();
     this.#transcript.draw(thread.rowsAt(this.pinned));
+  }
+
+  #drawQueue() {
+    if (this.#drawnQueue === (this.#drawnQueue = this.#queued.map(({ id }) => id).join())) return;
+    $("queue").replaceChildren(...this.#queued.map((task) => this.#queuedTask(task)));
+  }
+
+  #queuedTask({ id, messages }) {
+    const { source } = messages[0];
+    // The next task moves up under the pointer, so the second click of a double-click does nothing.
+    const onclick = ({ detail }) => detail < 2 && post(pathOf(this.id, `/queue/${id}/remove`));
+    const remove = this.may("cancel") && h("button", { class: "quiet", onclick }, "Remove");
+    const head = heading(source, h("small", {}, "queued"), remove);
+    return h("article", { "--hue": this.thread.hue(source) }, head, messages.map((message) => body(message)));
   }
 
   #drawEnding() {
@@ -170,9 +194,6 @@ export class Conversation {
     return `Waiting ${duration(seconds)} for ${names.join(", ") || "the team"}`;
   }
 }
-
-const queuedTask = (message, thread) =>
-  h("article", { "--hue": thread.hue(message.source) }, heading(message.source, h("small", {}, "queued")), body(message));
 
 function facts({ team, owner, usage, cost_usd: cost, queued, parent }) {
   const tokens = `${count(usage.prompt_tokens, "token")} in, ${usage.completion_tokens.toLocaleString()} out`;

@@ -2,14 +2,16 @@
 
 import { $, h } from "./dom.js";
 
-/** Shows a form. `submit` gets its values; if it throws, the form stays open and says why. */
+/** Shows a form. `submit` gets its values, and a signal of its closing. If that throws, the form says why. */
 export function ask({ title, text, body, fields = [], verb, wide }, submit) {
   const problem = h("p", { class: "problem", role: "alert" });
   const confirm = verb && h("button", { class: "primary" }, verb);
+  const closing = new AbortController();
   const form = h(
     "form",
     {},
-    h("h2", {}, title),
+    // With no field the focus would go to the last button, and a long dialog would open at its end.
+    h("h2", { tabindex: -1, autofocus: !fields.length }, title),
     text && h("p", {}, text),
     body,
     fields.map(([label, input]) => h("label", {}, label, input)),
@@ -28,7 +30,7 @@ export function ask({ title, text, body, fields = [], verb, wide }, submit) {
     confirm.disabled = true;
     problem.textContent = "";
     try {
-      await submit(Object.fromEntries(new FormData(form)));
+      await submit(Object.fromEntries(new FormData(form)), closing.signal);
       dialog.close();
     } catch (error) {
       problem.textContent = error.message;
@@ -37,7 +39,17 @@ export function ask({ title, text, body, fields = [], verb, wide }, submit) {
   };
   document.body.append(dialog);
   dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.remove())));
+  return new Promise((resolve) => {
+    dialog.onclose = () => {
+      closing.abort();
+      resolve(dialog.remove());
+    };
+  });
+}
+
+/** What they ask about is no longer shown. */
+export function closeDialogs() {
+  for (const dialog of document.querySelectorAll("dialog:not([aria-label='Sign in'])")) dialog.close();
 }
 
 export const show = (title, ...body) => ask({ title, body, wide: true });

@@ -19,7 +19,11 @@ export const svg = (tag, attributes = {}, ...children) =>
 
 export const count = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
 
-export const dollars = (amount) => `$${amount.toFixed(amount < 1 ? 4 : 2)}`;
+/** A small amount keeps two digits that are not zero. */
+export function dollars(amount) {
+  const places = amount >= 1 || amount <= 0 ? 2 : Math.max(4, 1 - Math.floor(Math.log10(amount)));
+  return `$${amount.toFixed(Math.min(places, 12))}`;
+}
 
 export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
@@ -28,7 +32,9 @@ export const pretty = (value) => JSON.stringify(value, null, 2);
 export function duration(seconds) {
   if (seconds < 60) return `${Math.floor(seconds)} s`;
   const minutes = Math.floor(seconds / 60);
-  return minutes < 60 ? `${minutes} min ${Math.floor(seconds % 60)} s` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+  const hours = Math.floor(minutes / 60);
+  if (minutes < 60) return `${minutes} min ${Math.floor(seconds % 60)} s`;
+  return hours < 24 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
 }
 
 /** Calls `work` now and then while the tab is in view, until `signal` aborts. A failure waits for the next time. */
@@ -41,6 +47,15 @@ export function every(ms, signal, work) {
     }
   }, ms);
   signal?.addEventListener("abort", () => clearInterval(timer));
+}
+
+/** A value that is kept under `key` for as long as the tab lasts. */
+export function kept(key, initially) {
+  const name = `kept:${location.pathname}:${key}`;
+  return {
+    get: () => JSON.parse(sessionStorage.getItem(name)) ?? initially,
+    set: (value) => sessionStorage.setItem(name, JSON.stringify(value)),
+  };
 }
 
 /** Keeps what is typed in a field under `key`, for as long as the tab lasts. Returns what clears it. */
@@ -56,21 +71,22 @@ export function keepDraft(field, key, signal) {
 
 export const initial = (name) => ([...name][0] ?? "?").toUpperCase();
 
-/** Wraps async `work` so that calls during it cause one more call afterwards, however many they are. */
+/** Wraps async `work` so that calls during it cause one more call afterwards. Each waits for that one too. */
 export function coalesced(work) {
-  let busy = false;
+  let busy = null;
   let again = false;
-  return async () => {
-    again = true;
-    if (busy) return;
-    busy = true;
+  async function drain() {
     try {
       while (again) {
         again = false;
         await work();
       }
     } finally {
-      busy = false;
+      busy = null;
     }
+  }
+  return () => {
+    again = true;
+    return (busy ??= Promise.resolve().then(drain));
   };
 }

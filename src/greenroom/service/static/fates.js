@@ -23,7 +23,11 @@ export function approvalText({ approved, by, reason, arguments: edited }) {
   return [...parts, reason && `: ${reason}`].filter(Boolean).join("");
 }
 
-export const approvalNote = (approval) => h("p", { class: "approval-note" }, approvalText(approval));
+/** It goes under the call as it ran, so for an edited one it gives the model's own arguments. */
+export function approvalNote(approval, call) {
+  const original = approval.arguments && `. Edited: the model had asked for ${call.arguments}`;
+  return h("p", { class: "approval-note" }, approvalText({ ...approval, arguments: null }), original);
+}
 
 /** Each with the arguments that it ran with, which a person may have edited. */
 export function effectList(effects) {

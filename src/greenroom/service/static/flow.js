@@ -10,7 +10,9 @@ export function drawFlow(chart, sections, next, thread) {
   const isGraph = chart.edges.some(({ source }) => !source.includes("/"));
   const declared = chart.edges.map(({ source: from, target: to, conditional }) => ({ from, to, conditional }));
   const places = new Map(chart.members.map((path, at) => [path, [LEFT + INDENT * depth(path), MARGIN + ROW * (at + 0.5)]]));
-  const edges = [...declared, ...(isGraph ? [] : hops(sections))].filter(({ from, to }) => places.has(from) && places.has(to));
+  const graphs = new Set(declared.map(({ from }) => teamOf(from)));
+  const taken = hops(chart, sections, thread).filter(({ from }) => !graphs.has(teamOf(from)));
+  const edges = [...declared, ...taken].filter(({ from, to }) => places.has(from) && places.has(to));
   const label = ({ from, to, times }) => `${from} to ${to}${times ? `, ${count(times, "time")}` : ""}`;
   const arcs = edges.map((edge) =>
     svg(
@@ -32,21 +34,32 @@ export function drawFlow(chart, sections, next, thread) {
 
 const depth = (path) => path.split("/").length - 1;
 
-function hops(sections) {
+const teamOf = (path) => path.slice(0, path.lastIndexOf("/") + 1);
+
+/** The paths of the members of inner teams that spoke in a turn, in order. */
+export function innerSpeakers(chart, { speakers, start, end }, thread) {
+  const inner = chart.members.filter((path) => speakers.some((name) => path.startsWith(`${name}/`)));
+  const said = inner.length ? thread.shown.slice(start, end) : [];
+  const paths = said.map(({ message }) => inner.find((path) => path.endsWith(`/${message.source}`))).filter(Boolean);
+  return paths.filter((path, at) => path !== paths[at - 1]);
+}
+
+function hops(chart, sections, thread) {
   const found = new Map();
+  const add = (from, to) => {
+    const key = JSON.stringify([from, to]);
+    if (from !== to && teamOf(from) === teamOf(to)) found.set(key, { from, to, times: (found.get(key)?.times ?? 0) + 1 });
+  };
   let before = [];
-  for (const { kind, speakers } of sections) {
-    if (kind === "load") before = [];
-    if (kind !== "turn" && kind !== "open") continue;
-    for (const from of before) {
-      for (const to of speakers.filter((name) => name !== from)) {
-        const key = JSON.stringify([from, to]);
-        found.set(key, { from, to, times: (found.get(key)?.times ?? 0) + 1 });
-      }
-    }
-    before = speakers;
+  for (const section of sections) {
+    if (section.kind === "load") before = [];
+    if (section.kind !== "turn" && section.kind !== "open") continue;
+    for (const from of before) for (const to of section.speakers) add(from, to);
+    const inner = innerSpeakers(chart, section, thread);
+    inner.slice(1).forEach((to, at) => add(inner[at], to));
+    before = section.speakers;
   }
-  return found.values();
+  return [...found.values()];
 }
 
 function node(path, [x, y], inside, isNext, hue) {

@@ -7,12 +7,10 @@ import { $, coalesced, every } from "./dom.js";
 const POLL_MS = 4000;
 
 export class Inbox {
-  #writable;
   #pages = 1;
   #cards = null; // while the inbox is shown
 
-  constructor(writable) {
-    this.#writable = writable;
+  constructor() {
     $("inbox-more").onclick = () => {
       this.#pages += 1;
       return this.refresh();
@@ -21,7 +19,7 @@ export class Inbox {
   }
 
   show(signal) {
-    this.#cards = new AskCards($("inbox-asks"), $("inbox-note"), { writable: this.#writable, linked: true, signal });
+    this.#cards = new AskCards($("inbox-asks"), $("inbox-note"), { linked: true, signal });
     signal.addEventListener("abort", () => {
       this.#cards = null;
       this.#pages = 1;
@@ -30,11 +28,10 @@ export class Inbox {
   }
 
   refresh = coalesced(async () => {
-    const { items, more } = await getPages("asks", {}, "asks", this.#pages);
-    const forPeople = items.filter(({ ask }) => ask.kind !== "signal");
-    $("ask-count").textContent = forPeople.length || more ? `${forPeople.length}${more ? "+" : ""}` : "";
-    $("inbox-note").textContent = forPeople.length || more ? "What waits for a person." : "Nothing waits for a person.";
+    const { items, more } = await getPages("asks", { signals: false }, "asks", this.#pages);
+    $("ask-count").textContent = items.length ? `${items.length}${more ? "+" : ""}` : "";
+    $("inbox-note").textContent = items.length ? "What waits for a person." : "Nothing waits for a person.";
     $("inbox-more").hidden = !more;
-    this.#cards?.update(forPeople);
+    this.#cards?.update(items);
   });
 }

@@ -12,28 +12,33 @@ export class List {
   #pages = 1;
   #selected = null;
   #drawn = "";
+  #restsUntil = 0;
 
   constructor() {
     $("filter").oninput = $("status-filter").onchange = () => {
       this.#pages = 1;
       this.refresh();
     };
-    $("filter").onkeydown = ({ key, target }) => {
-      if (key !== "Enter" || !target.value) return;
-      const matches = this.entries.filter(({ id }) => id.includes(target.value));
-      location.hash = linkTo(matches.length === 1 ? matches[0].id : target.value);
+    $("filter").onkeydown = async ({ key, target }) => {
+      if (key !== "Enter" || !target.value.trim()) return;
+      await this.refresh();
+      const ids = this.entries.map(({ id }) => id);
+      const id = ids.length === 1 ? ids[0] : ids.find((each) => each === target.value.trim());
+      if (id !== undefined) location.hash = linkTo(id);
     };
     $("more").onclick = () => {
       this.#pages += 1;
       this.refresh();
     };
-    // A search may pass over every id in the store, so it is not repeated unasked.
-    every(POLL_MS, null, () => filters().contains || this.refresh());
+    // A search may pass over every id in the store, so the longer it takes, the less often it is repeated.
+    every(POLL_MS, null, () => Date.now() >= this.#restsUntil && this.refresh());
   }
 
   refresh = coalesced(async () => {
     const wanted = { ...filters(), order: "newest", limit: PAGE };
+    const began = Date.now();
     const { items, more } = await getPages("conversations", wanted, "conversations", this.#pages);
+    this.#restsUntil = Date.now() + 10 * (Date.now() - began);
     this.entries = items;
     $("more").hidden = !more;
     $("no-match").hidden = items.length > 0;

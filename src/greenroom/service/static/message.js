@@ -17,12 +17,14 @@ export function messageElement({ turn, message }, { hue, continues, effects, edi
   const { models_usage: usage, created_at: at } = message;
   const time = Date.parse(at) && h("time", { datetime: at, title: at }, clock.format(new Date(at)));
   const tokens = usage && `${usage.prompt_tokens.toLocaleString()} → ${usage.completion_tokens.toLocaleString()} tokens`;
+  const spent = tokens && h("small", { class: "usage" }, tokens);
   const raw = () => show(`${message.type} from ${message.source}`, rawText(message), h("pre", {}, pretty(message)));
   return h(
     "article",
     { class: continues && "continued", "data-turn": turn, "--hue": hue },
-    heading(message.source, tokens && h("small", { class: "usage" }, tokens), time || null),
+    heading(message.source, !continues && spent, time || null),
     body(message, effects),
+    continues && spent, // since its heading is hidden
     h(
       "menu",
       {},
@@ -48,10 +50,11 @@ export function body(message, effects = {}) {
   const { type, content } = message;
   switch (type) {
     case "ToolCallRequestEvent":
-      return content.map((call, at) => [
-        tool("call", call.name, call.arguments, effects[at] && fateBadge(effects[at])),
-        effects[at]?.approval && approvalNote(effects[at].approval),
-      ]);
+      return content.map((call, at) => {
+        const approval = effects[at]?.approval;
+        const text = approval?.arguments ? JSON.stringify(approval.arguments) : call.arguments; // what ran
+        return [tool("call", call.name, text, effects[at] && fateBadge(effects[at])), approval && approvalNote(approval, call)];
+      });
     case "ToolCallExecutionEvent":
       return content.map((result, at) => tool(kindOf(result, effects[at]), result.name, result.content));
     case "ToolCallSummaryMessage":
@@ -82,6 +85,10 @@ const aside = (text) => h("p", { class: "aside" }, text);
 
 function part(value, index) {
   if (typeof value === "string") return h("div", { class: "text plain", "data-part": index }, value);
+  return image(value);
+}
+
+export function image(value) {
   const [, type] = Object.entries(IMAGE_TYPES).find(([start]) => value.data.startsWith(start)) ?? [];
   return h("img", { src: `data:image/${type};base64,${value.data}`, alt: "An image in the message" });
 }

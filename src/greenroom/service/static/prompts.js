@@ -3,6 +3,7 @@
 import { get, pathOf } from "./api.js";
 import { show } from "./dialogs.js";
 import { count, h, pretty } from "./dom.js";
+import { image } from "./message.js";
 
 export async function showPrompts(id, calls) {
   const box = h("div", { class: "prompt" });
@@ -20,12 +21,19 @@ export async function showPrompts(id, calls) {
 }
 
 function parts({ messages, tools, reply, ...settings }) {
-  const block = (title, content) => [h("h3", {}, title), h("pre", {}, typeof content === "string" ? content : pretty(content))];
   const folded = (title, value) => h("details", {}, h("summary", {}, title), h("pre", {}, pretty(value)));
   return [
     folded(`Model and settings${settings.model?.model ? `: ${settings.model.model}` : ""}`, settings),
     folded(count(tools?.length ?? 0, "tool"), tools ?? []),
-    ...messages.flatMap(({ type, source, content }) => block(source ? `${type} from ${source}` : type, content)),
-    ...block("Its reply", reply ? reply.content : "The call failed."),
+    ...messages.flatMap((each) => block(each.source ? `${each.type} from ${each.source}` : each.type, each)),
+    ...block("Its reply", reply ?? { content: "The call failed." }),
   ];
+}
+
+/** The text beside a model's calls is its `thought`. */
+function block(title, { type, thought, content }) {
+  const text = (value) => h("pre", {}, typeof value === "string" ? value : pretty(value));
+  const mixed = (part) => (typeof part?.data === "string" ? image(part) : text(part));
+  const body = type === "UserMessage" && Array.isArray(content) ? content.map(mixed) : [text(content)];
+  return [h("h3", {}, title), ...(thought ? [text(thought)] : []), ...body];
 }

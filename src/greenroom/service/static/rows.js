@@ -21,18 +21,18 @@ export function describe(view, { index, part, section }) {
     for (const [at, position] of effect.places) if (at === index) effects[position] = effect;
   }
   const continues = index > (section?.start ?? 0) && thread.shown[index - 1].message.source === message.source;
-  const from = view.writable && section ? firstTurnOfRerun(thread, index, section) : null;
+  const from = view.may("rerun") && section ? firstTurnOfRerun(thread, index, section) : null;
   const edit = from && (() => editAndRerun(view, message, from));
   const make = () => messageElement(thread.shown[index], { hue: thread.hue(message.source), continues, effects, edit });
   return { key: index, look: JSON.stringify([effects, continues, from]), make };
 }
 
-/** A person's answer is given again in its own turn. Any other text needs a turn after it. */
+/** A person's answer is given again in its own turn. Any other text may decide whether there is a next one. */
 function firstTurnOfRerun(thread, index, { kind, turn, typed }) {
   const { type, content } = thread.shown[index].message;
-  if (typeof content !== "string" || type.endsWith("Event") || !["task", "turn"].includes(kind)) return null;
-  if (kind === "turn" && typed.includes(index)) return turn;
-  return thread.sections.at(-1).turn > turn ? turn + 1 : null;
+  const hasText = typeof content === "string" || type === "MultiModalMessage";
+  if (!hasText || type.endsWith("Event") || !["task", "turn"].includes(kind)) return null;
+  return kind === "turn" && typed.includes(index) ? turn : turn + 1;
 }
 
 function head(view, { kind, turn, model_calls: calls }) {
@@ -45,6 +45,7 @@ function head(view, { kind, turn, model_calls: calls }) {
     kind === "turn" ? h("a", { href: linkTo(view.id, turn) }, names.turn) : h("b", {}, names[kind] ?? "End of the run"),
     isPriced && h("span", {}, dollars(costs.reduce((sum, cost) => sum + cost))),
     calls.length > 0 &&
+      view.may("inspect") &&
       h("button", { class: "quiet", onclick: () => showPrompts(view.id, calls) }, count(calls.length, "prompt")),
   );
 }

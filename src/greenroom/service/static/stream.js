@@ -32,12 +32,13 @@ addEventListener("pointerdown", takeTurn);
 addEventListener("keydown", takeTurn);
 document.addEventListener("visibilitychange", () => (document.hidden ? yieldTurn() : takeTurn()));
 
-/** Calls `on(kind, data)` for each event, reconnecting until `signal` aborts or the server refuses. */
-export async function follow(id, signal, on) {
+/** Calls `begin` on connecting, and `on(kind, data)` for each event, until `signal` aborts or the server refuses. */
+export async function follow(id, signal, begin, on) {
   let cursor = "0";
   let known = null; // the last summary, as text
 
   async function read(until, isBrief) {
+    if (!known) await begin();
     const headers = { "Last-Event-ID": cursor };
     const reply = await send(pathOf(id, "/events"), { signal: AbortSignal.any([signal, until.signal]), headers });
     for await (const event of events(reply)) {
@@ -70,7 +71,7 @@ export async function follow(id, signal, on) {
   }
 }
 
-async function* events(reply) {
+export async function* events(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let piece; !(piece = await reader.read()).done; ) {

@@ -51,9 +51,12 @@ export class Thread {
     return rows;
   }
 
-  /** The effects since the last task. */
-  effectsOfRun() {
-    const task = this.sections.findLastIndex(({ kind }) => kind === "task");
+  /** The number of its section. */
+  get latestTask() {
+    return this.sections.findLastIndex(({ kind }) => kind === "task");
+  }
+
+  effectsSince(task) {
     return this.sections.slice(task + 1).flatMap(({ effects }) => effects);
   }
 }

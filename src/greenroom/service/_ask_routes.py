@@ -1,0 +1,103 @@
+"""What waits for a person, and what became of it."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+
+from greenroom.state import (
+    Answered,
+    Approval,
+    ConversationSummary,
+    DamagedJournalError,
+    Recording,
+    UnknownConversationError,
+)
+
+from . import _shapes as shapes
+from ._routes import _ONE, After, Here, Id, PathName, first
+from ._shapes import Reply
+
+_REFUSAL = "The tool refused the edited arguments: "
+
+router = APIRouter(responses={"4XX": {"model": shapes.Problem}})
+
+
+@router.get("/asks", response_model=dict[str, Any])
+async def asks(
+    here: Here,
+    signals: Annotated[bool, Query(description="If false, only what a person can answer.")] = True,
+    after: After = "",
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> Reply:
+    """The open asks of `limit` conversations that have any, newest first. Pass `next` as `after`."""
+    found, has_more = await first(_asking(here, after, limit + 1, signals), limit)
+    entries = [entry for _, entries in found for entry in entries]
+    return Reply({"asks": entries, "next": found[-1][0] if has_more else None})
+
+
+async def _asking(
+    here: Here, after: str, size: int, signals: bool
+) -> AsyncGenerator[tuple[str, list[dict[str, Any]]], None]:
+    """Each conversation's cursor, with its asks."""
+    async with aclosing(here.conversations(after, size, status="waiting", newest=True)) as waiting:
+        async for each in waiting:
+            if entries := [entry async for entry in _entries(here, each, signals)]:
+                yield each.cursor, entries
+
+
+async def _entries(here: Here, listed: ConversationSummary, signals: bool) -> AsyncIterator[dict[str, Any]]:
+    try:
+        overview = await here.backend.store.overview(listed.id)
+    except (UnknownConversationError, DamagedJournalError):
+        return
+    if overview.status != "waiting" or overview.owner != listed.owner:  # the id may have been used again
+        return
+    about = {"conversation": listed.id, "team": listed.label, "owner": listed.owner}
+    is_served = here.backend.parts.factories.find(listed.label) is not None
+    for ask in overview.waiting:
+        if signals or ask.kind != "signal":
+            may = await here.access.is_authorized(listed.id, "answer" if ask.kind == "input" else "approve")
+            yield {**about, "ask": ask, "may_answer": is_served and may}
+
+
+@router.get(f"{_ONE}/answers/{{ask}}", response_model=dict[str, Any])
+async def fate_of_ask(id: Id, ask: PathName, here: Here) -> Reply:
+    """Its `fate`: `open`, `approved`, `denied`, `refused`, `answered`, `expired`, or `gone` with its turn.
+
+    An open one has the `question`, which is what was last said. A tool has `refused` edited arguments.
+    """
+    recording = (await here.backend.parts.readings.get(id)).recording
+    answered = next((each for each in recording.answers if each.ask.id == ask), None)
+    if answered is None:
+        is_open = any(each.id == ask for each in recording.waiting)
+        return Reply({"fate": "open", "question": _last_said(recording)} if is_open else {"fate": "gone"})
+    if answered.expired or not isinstance(answer := answered.answer, Approval):
+        return Reply({"fate": "expired" if answered.expired else "answered"})
+    details = {"by": answer.by, "reason": answer.reason, "arguments": answer.arguments}
+    if answer.arguments is not None and _was_refused(recording, answered):
+        return Reply({"fate": "refused", **details})
+    return Reply({"fate": "approved" if answer.approved else "denied", **details})
+
+
+def _last_said(recording: Recording) -> dict[str, str] | None:
+    for shown in reversed(recording.transcript):
+        content = shown.message.get("content")
+        if not shown.message["type"].endswith("Event") and isinstance(content, str | list):
+            parts = [content] if isinstance(content, str) else content
+            text = "\n".join(part for part in parts if isinstance(part, str))
+            return {"source": shown.message["source"], "text": text}
+    return None
+
+
+def _was_refused(recording: Recording, answered: Answered) -> bool:
+    """A refusal is asked again, for the same call."""
+    ask, later = answered.ask, recording.answers[recording.answers.index(answered) + 1 :]
+    asks = [each.ask for each in later if each.turn == answered.turn]
+    asks += recording.waiting if answered.turn > recording.turns else []
+    return any(
+        each.prompt.startswith(_REFUSAL)
+        for each in asks
+        if (each.actor, each.tool, each.arguments) == (ask.actor, ask.tool, ask.arguments)
+    )
