@@ -194,3 +194,16 @@ def test_a_server_does_not_start_with_a_factory_that_shares_its_agent():
     ended = cli("serve", "sharing:desk", "--port", "0")
     assert ended.code == 5
     assert "sharing:desk: A factory gave the AssistantAgent 'clerk' for the second time" in ended.err
+
+
+def test_a_reply_that_turns_into_its_opposite_is_marked_though_nothing_judges_it():
+    Path("desk.py").write_text(
+        "from support.browser import RoundRobinGroupChat, speaker\n"
+        "def yes(): return RoundRobinGroupChat([speaker('clerk', 'It is covered')], max_turns=1)\n"
+        "def no(): return RoundRobinGroupChat([speaker('clerk', 'It is not covered')], max_turns=1)\n"
+    )
+    cli("run", "desk.py:yes", "Am I insured?", "--id", "t").ok()
+    assert "wording" not in cli("rerun", "desk.py:yes", "t").ok().out
+    assert "The wording differs" in (out := cli("rerun", "desk.py:no", "t", "--html", "out.html").ok().out)
+    page = Path("out.html").read_text("utf-8")
+    assert "--judge" in out and "<details open><summary><b>t</b><span>the wording differs" in page

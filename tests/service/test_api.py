@@ -6,6 +6,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 
@@ -32,6 +33,7 @@ def test_a_run_is_accepted_streamed_and_summed_up(client):
     assert [data["turn"] for _, data in messages] == [0, 1, 1, 1, 1, 1, 2]
     assert events[-1][2] == client.summary("t")
     assert client.summary("t") == {
+        "as_of": ANY,
         "id": "t",
         "team": "plain",
         "status": "idle",

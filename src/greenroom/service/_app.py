@@ -16,7 +16,7 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 
 from greenroom.runtime import AgentRuntime, detach
-from greenroom.state import Store, open_store
+from greenroom.state import Limit, Store, open_store
 from greenroom.teams import RetryPolicy, TeamHost
 from greenroom.teams._internal import Factories, Factory, Upgrade
 
@@ -138,6 +138,7 @@ def create_app(
     upgrade: Upgrade | Mapping[str, Upgrade] | None = None,
     retry: RetryPolicy | None = None,
     approval_timeout: float | timedelta | None = None,
+    run_limit: Limit | None = None,
     protocols: Iterable[str] = (),
     writable: bool = False,
 ) -> Service:
@@ -162,7 +163,12 @@ def create_app(
         raise ValueError("A token is one or more ASCII characters, with no spaces")
     teams, limits = dict(teams or {}), limits or Limits()
     Factories(teams)  # so that a wrong one fails now
-    options = {"upgrade": upgrade, "retry": retry, "approval_timeout": approval_timeout}
+    options = {
+        "upgrade": upgrade,
+        "retry": retry,
+        "approval_timeout": approval_timeout,
+        "run_limit": run_limit,
+    }
     is_viewer = not teams and actors is None
     open = partial(
         open_backend,

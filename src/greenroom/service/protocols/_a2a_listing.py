@@ -59,10 +59,8 @@ async def _conversations(
         with suppress(UnknownConversationError):
             yield await ProtocolSession.open(visit, team, context_id), math.inf
         return
-    after: str | None = ""
-    while after is not None:
-        found, after = await visit.listing(after, _COUNTED, "", {"team": team, "newest": True})
-        for each in found:
+    async with aclosing(visit.conversations("", _COUNTED, team=team, newest=True)) as found:
+        async for each in found:
             if session := await ProtocolSession.existing(visit, team, each.id):
                 yield session, each.updated.timestamp() * 1e6 + 1
 
