@@ -74,11 +74,11 @@ def open_span(
             raise
 
 
-def mark_failed(span: Span, error: BaseException) -> None:
-    """By the error's class alone. Its text often quotes a prompt, an argument or a customer's data."""
+def mark_failed(span: Span, error: BaseException | str) -> None:
+    """By the error's class alone, or a fixed name. Its text often quotes a prompt or a user's data."""
     from opentelemetry.trace import StatusCode
 
-    span.set_attribute("error.type", type(error).__qualname__)
+    span.set_attribute("error.type", error if isinstance(error, str) else type(error).__qualname__)
     span.set_status(StatusCode.ERROR)
 
 
