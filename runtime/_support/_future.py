@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
-from ._event_loop import new_signal
+from ._event_loop import detach, new_signal
 from ._logging import logger
 
 T = TypeVar("T")
@@ -20,6 +20,22 @@ class Future(Generic[T]):
         self.is_done = False
         self.error: BaseException | None = None
         self._callbacks: list[Callable[[], object]] = []
+
+    @staticmethod
+    def of(work: Callable[[], Awaitable[T]]) -> "Future[T]":
+        """Start work that goes on even if whoever waits for it gives up."""
+
+        async def run() -> None:
+            try:
+                future.end(await work())
+            except BaseException as error:
+                future.end(error=error)
+                if not isinstance(error, Exception):
+                    raise
+
+        future: Future[T] = Future()
+        detach(run)
+        return future
 
     def then(self, callback: Callable[[], object]) -> None:
         if self.is_done:

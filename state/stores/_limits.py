@@ -68,9 +68,6 @@ _LOCK = """
     INSERT INTO greenroom_limits SELECT name FROM wanted WHERE true ORDER BY name
     ON CONFLICT (name) DO UPDATE SET name = excluded.name WHERE false
 """
-# Or a worker that froze with that lock would stop the limit for all others.
-_BOUND_ON_POSTGRES = "SET LOCAL idle_in_transaction_session_timeout = '5s'"
-_IDLE_TOO_LONG = "25P03"
 _DELETE = "DELETE FROM greenroom_shares WHERE id IN (SELECT id FROM wanted)"
 _SPEND = "UPDATE greenroom_shares SET worker = NULL, actor = '' WHERE id IN (SELECT id FROM wanted)"
 
@@ -181,7 +178,7 @@ class Shares:
                     await self._sweep()
                     is_away = False
                 except StoreError as error:
-                    if self._database.is_closed or not self._is_outage(error):
+                    if self._database.is_closed or not self._database.retry.is_outage(error):
                         self._fail_all(error)
                         if self._database.is_closed:
                             break
@@ -193,10 +190,6 @@ class Shares:
                     with anyio.move_on_after(next_poll - monotonic()):
                         await self._news.settled()
             self._serving = None
-
-    def _is_outage(self, error: StoreError) -> bool:
-        was_frozen = getattr(error.__cause__, "sqlstate", None) == _IDLE_TOO_LONG
-        return was_frozen or self._database.retry.is_outage(error)
 
     async def _find_lost_rows(self) -> None:
         """A worker that was taken for dead has lost its places, and asks again."""
@@ -230,8 +223,6 @@ class Shares:
         """The last gives this worker's shares in these queues, and others' rows that could have one."""
         database, worker = self._database, self._worker
         statements = [database.with_rows("name", [[name] for name in {name for name, _ in claims}], _LOCK)]
-        if database.FIND != "instr":  # which is SQLite's
-            statements.insert(0, (_BOUND_ON_POSTGRES,))
         spent = {
             row.id for row in changed if row.has_ended and row.has_started and row.claim.limit.per_minute
         }

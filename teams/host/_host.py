@@ -52,6 +52,7 @@ from ._ticket import Ticket, guard_of
 T = TypeVar("T")
 
 PATIENCE = 10  # seconds for which a call waits for a lease, or to hear that it has been acted on
+_UNWIND_SECONDS = 2  # for which `close` waits for the runs that it has cut off
 
 
 class TeamHost:
@@ -272,15 +273,18 @@ class TeamHost:
                 for runner in chats:
                     await runner.until_idle()
         finally:
-            with anyio.CancelScope(shield=True):
-                for runner in runners:
-                    runner.start_over(LeaseLost())
-                for runner in runners:
-                    await runner.until_idle()
-                    engine.forget(runner)
-                await self._services.chats.close()
+            for runner in runners:
+                runner.start_over(LeaseLost())
+            with anyio.move_on_after(_UNWIND_SECONDS, shield=True):  # in an outage that goes on behind
+                await Future.of(partial(self._let_go, runners)).get()
             with suppress(ValueError):  # another call has been here first
                 engine.closers.remove(self.close)
+
+    async def _let_go(self, runners: list[Runner]) -> None:
+        for runner in runners:
+            await runner.until_idle()
+            self._engine.forget(runner)
+        await self._services.chats.close()
 
     # Looking
 

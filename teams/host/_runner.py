@@ -121,6 +121,7 @@ class Runner(Driver):
         self._life: anyio.CancelScope | None = None  # while it serves
         self._run = anyio.CancelScope()
         self._task: str | None = None  # the id of the task that is being played
+        self._next_task: str | None = None  # or of the one that waits for room
         self._entries: dict[str, _Entry] = {}  # by name, the items that have yet to enter the journal
         self._dropped: list[
             tuple[Stored, bytes | None]
@@ -185,6 +186,8 @@ class Runner(Driver):
             item = entry.item
             if item.verb == "withdraw" and item.data["task"] == self._task:  # it came a moment too late
                 item.verb = "cancel"
+            elif item.verb == "withdraw" and item.data["task"] == self._next_task:
+                self._run.cancel()
             if item.verb != "cancel" or (head and item.id in head.requests):
                 continue
             if head and is_outdated(item, head.changes):
@@ -408,10 +411,12 @@ class Runner(Driver):
             return
         with ExitStack() as room:
             with anyio.CancelScope() as self._run:  # a cancel does not wait for room
+                self._next_task = item.id if item else None
                 if claim:  # first, so that one owner's queue takes no slots from the others
                     room.callback(await self._take_share(journal.lease, claim, item))
                 await slots.acquire()
                 room.callback(slots.release)
+            self._next_task = None
             if not self._run.cancelled_caught:
                 await self._with_team(journal, verb, item)
 

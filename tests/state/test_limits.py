@@ -324,12 +324,13 @@ async def test_an_owners_runs_wait_for_each_other_and_for_nobody_elses(store, ru
     teams = {"desk": lambda: solo(SlowModel(crm))}
     host = await TeamHost.register(runtime, teams, run_limit=limit, max_runs=2)
     with anyio.fail_after(9):  # a send that waited for its run to start would take ten seconds
-        for id in "slow", "second", "cancelled", "deleted":
+        for id in "slow", "second", "cancelled", "deleted", "withdrawn":
             await host.send(id, id, owner="ann")
     await host.send("bobs", "bobs", owner="bob")
     assert (await host.wait("bobs")).turns == 1 and (await host.get("second")).queued == 1
     await host.cancel("cancelled")
     await host.delete("deleted")
+    await host.withdraw("withdrawn", *await host.queued("withdrawn"))
     [use] = await until_use(store, (1, 1))
     assert (use.per, use.waiters[0].conversation, use.waiters[0].what) == ("ann", "second", "run")
     crm.go.set()
