@@ -71,9 +71,12 @@ if TYPE_CHECKING:
     from .journal._recording import Recording, Shown
     from .journal._writer import Journal
     from .stores._actor_views import (
+        ActorCount,
+        ActorStatus,
         ActorSummary,
         RecordedMessage,
         RecordedStep,
+        RecordedWait,
         StoredActor,
         StoredAsk,
         StoredDeadLetter,
@@ -106,6 +109,8 @@ else:
 __all__ = [
     "Actor",
     "ActorCheck",
+    "ActorCount",
+    "ActorStatus",
     "ActorSummary",
     "AlreadyAnsweredError",
     "Answered",
@@ -144,6 +149,7 @@ __all__ = [
     "Playback",
     "RecordedMessage",
     "RecordedStep",
+    "RecordedWait",
     "Recorder",
     "Recording",
     "ReplayError",

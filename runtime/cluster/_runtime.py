@@ -18,7 +18,7 @@ from .._supervision import DeadLetter
 from .._turns import DefaultTimeout, outside_turn
 from ..durable._engine import Engine
 from ..durable._letters import id_at
-from ..durable._records import DEAD_LETTER_LIMIT, dead_letter, load_dead
+from ..durable._records import dead_letter, load_dead
 from ..local._parts import EngineOptions
 from ..local._runtime import LocalRuntime
 from ..local._sender import Phase
@@ -227,5 +227,5 @@ class NatsRuntime(LocalRuntime):
 
     async def all_dead_letters(self) -> list[DeadLetter]:
         """The latest messages that failed on any worker with no caller to tell, oldest first."""
-        stored = await self._durable.storage.dead_letters(DEAD_LETTER_LIMIT)
+        stored = await self._durable.storage.dead_letters(1_000)
         return [dead_letter(self.codec, *load_dead(id, data)) for id, _, data in stored]

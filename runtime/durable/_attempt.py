@@ -36,6 +36,7 @@ from ..local._mailbox import Envelope
 from ..serialization._codec import decode_value, encode_value
 from ._crashes import Crashes
 from ._history import MessageHistory
+from ._labels import Labels
 from ._letters import SIGNAL, Letter, derived_id, dump_letters, load_letters, new_id, text_of
 from ._mail import Stored, timer_change
 from ._pauses import Pause, Signal
@@ -53,7 +54,7 @@ _numbers = count()
 class Outbox:
     """What leaves with a commit."""
 
-    __slots__ = ("actions", "calls", "letters", "timers", "unscheduled")
+    __slots__ = ("actions", "calls", "labels", "letters", "timers", "unscheduled")
 
     def __init__(self) -> None:
         self.letters: dict[str, Letter] = {}
@@ -64,6 +65,8 @@ class Outbox:
         """By letter, of the calls that came back. A worker that was taken for dead may send one again."""
         self.actions: list[Callable[[], object]] = []
         """What happens in this process only, just after the commit."""
+        self.labels: Labels | None = None
+        """Those of the state, as of when that was last saved."""
 
     def __bool__(self) -> bool:
         return bool(self.letters or self.timers or self.calls or self.actions)
@@ -122,6 +125,8 @@ class Delivery:
 
     history: MessageHistory
     stored: Stored | None = None
+    method: str | None = None
+    """The one that its message calls, for those who read the record."""
     # A request from this process comes with these.
     message: Any = None
     context: Context | None = None
@@ -184,7 +189,7 @@ class Attempt:
         delivery: Delivery,
         flush: Callable[[], Future[None]],
         let_calls_in: Callable[[], None],
-        state: Callable[[], Awaitable[bytes | None]],
+        state: Callable[[Outbox], Awaitable[bytes | None]],
         on_seal: Callable[[], None],
     ) -> None:
         self.engine, self.delivery, self.history = engine, delivery, delivery.history
@@ -450,7 +455,7 @@ class Handler:
         self.attempt.take_signal(signal)
 
     async def state(self) -> bytes | None:
-        return await self.attempt.state()
+        return await self.attempt.state(self.attempt.outbox)
 
     def seal(self, pause: Pause, state: bytes | None) -> None:
         self.attempt.sealed, self.attempt.is_open = (pause, state), False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import nullcontext, suppress
 from contextvars import Context
 from functools import partial
@@ -33,10 +33,10 @@ from ._calls import Calls
 from ._driver import Driver
 from ._hints import Hints
 from ._history import MessageHistory
-from ._letters import CONVERSATION, Verb, address_of, id_at, new_id, subject_token
-from ._pauses import DIVERGED, MARKER, news
+from ._labels import Index, keep_index, signature_of
+from ._letters import CONVERSATION, Verb, address_of, id_at, subject_token
+from ._pauses import DIVERGED, MARKER, retry_news
 from ._poller import Poller
-from ._records import DEAD_LETTER_LIMIT
 from ._requests import Requests
 from ._storage import (
     AT_ONCE,
@@ -60,7 +60,7 @@ from ._topics import Topics
 MAX_ADDRESS = 2_000  # PostgreSQL indexes keys of up to about 2,700 bytes
 _MOST_WOKEN = 1_000  # of each type at a time, so that a backlog takes bounded memory and holds up no other
 _MOST_IDLE = 5_000
-_PRUNE_SECONDS = 60
+_TIDY_SECONDS = 60
 
 
 class Engine:
@@ -94,9 +94,10 @@ class Engine:
         self._busy = Counter[str]()
         self._crowded: set[str] = set()  # the types that have had mail and no room
         self._polling: anyio.CancelScope | None = None
+        self._tidying: anyio.CancelScope | None = None
         self._pending: set[Future[Any]] = set()
         self._hosted: set[str] = set()
-        self._next_prune = 0.0
+        self._next_tidy = 0.0
         self._commands = 0  # under way outside any mailbox
         self._one_suspect: anyio.Semaphore | None = None
         self.worker.on_mail = self._notice
@@ -144,6 +145,11 @@ class Engine:
 
     async def declare(self, added: Subscription | None = None) -> None:
         await self.topics.declare(added)
+
+    async def keep_indexes(self, types: Collection[str]) -> None:
+        stored = await self.storage.indexes() if types else {}
+        for name in types:
+            await keep_index(self, name, stored.get(name, Index()))
 
     async def unsubscribe(self, subscription: Subscription) -> None:
         pattern = stored_form(subscription)
@@ -330,7 +336,7 @@ class Engine:
             for driver in [each for each in self._idle if each.lease and each.type not in hosted]:
                 driver.proceed()
             await self.declare()
-            await self.worker.host(hosted)
+            await self.worker.host({type: signature_of(self, self._tokens.get(type, "")) for type in hosted})
             added, self._hosted = hosted - self._hosted, hosted
             for type in added - self.kinds.keys():
                 await self._retry_diverged(type)
@@ -338,10 +344,11 @@ class Engine:
     async def _retry_diverged(self, type: str) -> None:
         """This worker may have the code that their records need. If not, they do nothing and park again."""
         after = (-math.inf, 0)
-        while page := await self.storage.due(DIVERGED + type, FIRST, after, _MOST_WOKEN):
-            markers = [await self.storage.named(each.address, MARKER) for each in page]
-            retries = [news(each.address, each.letter, f"retry/{new_id()}") for each in markers if each]
-            await self.worker.post(retries).get()
+        while page := await self.storage.due(DIVERGED, FIRST, after, _MOST_WOKEN):
+            own = [each.address for each in page if each.address.startswith(f"{type}.")]
+            markers = [await self.storage.named(address, MARKER) for address in own]
+            if retries := [retry_news(each.address, each.letter) for each in markers if each]:
+                await self.worker.post(retries).get()
             if len(page) < _MOST_WOKEN:
                 return
             after = page[-1].due, page[-1].number
@@ -353,16 +360,21 @@ class Engine:
         for listen in self.listeners:
             listen(None)
         await self.requests.chase()
-        if self._hosted and monotonic() >= self._next_prune:
-            self._next_prune = monotonic() + min(self.options.retention / 2, _PRUNE_SECONDS)
-            self.in_background(self._prune)
+        if self._hosted and monotonic() >= self._next_tidy:
+            self._next_tidy = math.inf
+            self._tidying = anyio.CancelScope()
+            self.in_background(partial(self._tidy, self._tidying))
 
-    async def _prune(self) -> None:
+    async def _tidy(self, scope: anyio.CancelScope) -> None:
         own = [CONVERSATION if type in self.kinds else f"{type}." for type in self._hosted]
         try:
-            await self.storage.prune(list(set(own)), self.options.retention, DEAD_LETTER_LIMIT)
+            await self.storage.prune(list(set(own)), self.options.retention)
+            with scope:  # it may read every actor, and a stop does not wait for that
+                await self.keep_indexes([self._tokens[type] for type in self._hosted - self.kinds.keys()])
         except Exception as error:
-            logger.info("Old records could not be deleted: %s", error)
+            logger.info("Old records or labels could not be cleared away: %s", error)
+        finally:
+            self._next_tidy = monotonic() + min(self.options.retention / 2, _TIDY_SECONDS)
 
     async def wake_all(self) -> bool:
         await self._settle()
@@ -419,9 +431,9 @@ class Engine:
 
     async def stop(self) -> None:
         """After the handlers have unwound: finish storing what was accepted, and release every address."""
-        if self._polling is not None:
-            self._polling.cancel()
-            self._polling = None
+        for scope in filter(None, [self._polling, self._tidying]):
+            scope.cancel()
+        self._polling = None
         for driver in list(self.drivers.values()):
             driver.start_over(LeaseLost())  # which also refuses the requests that wait for it
         self.requests.fail_all(self.stopped())

@@ -88,10 +88,10 @@ class MessageHistory:
     def has_other_message(self, letter: Letter) -> bool:
         return letter.digest is not None and not all(each.is_for(letter) for each in self.receipts)
 
-    def open(self, letter: Letter) -> None:
+    def open(self, letter: Letter, method: str | None) -> None:
         """Note what has to go with its first commit, so that another message can't take its id."""
         if _OPENED not in self.parts:
-            self.note(_OPENED, Receipt.of(letter, b"").dump())
+            self.note(_OPENED, Receipt.of(letter, b"", method).dump())
 
     def success(self, receipt: Receipt) -> Parts:
         return {RECEIPT: receipt.dump()}

@@ -12,13 +12,28 @@ from ._crashes import Crashes
 from ._driver import Driver
 from ._engine import Engine
 from ._history import DEAD, GIVEN_UP, MessageHistory, Parts, failure_part, soft_cancel_part, status_part
+from ._labels import NO_VALUE, Index, Labels, label_of, labels_of
 from ._letters import CONVERSATION, OWN, SIGNAL, Letter, address_of, derived_id, id_at, new_id, subject_token
 from ._mail import Stored, waiting
-from ._pauses import ASKING, DIVERGED, FAILED, MARKER, PAUSED, Marker, Pause, Signal, news, reply_news
+from ._pauses import (
+    ASKING,
+    DIVERGED,
+    FAILED,
+    MARKER,
+    PAUSED,
+    RETRYING,
+    Marker,
+    Pause,
+    Signal,
+    news,
+    reply_news,
+    retry_news,
+)
 from ._records import CANCELLED, GONE, Receipt, decode_error, encode_error, load_dead, result_of
 from ._storage import (
     AT_ONCE,
     EVERYONE,
+    FIRST,
     PAGE,
     PARKED,
     STARTED,
@@ -50,13 +65,16 @@ __all__ = [
     "DIVERGED",
     "EVERYONE",
     "FAILED",
+    "FIRST",
     "GIVEN_UP",
     "GONE",
     "MARKER",
+    "NO_VALUE",
     "OWN",
     "PAGE",
     "PARKED",
     "PAUSED",
+    "RETRYING",
     "SCHEDULE",
     "SIGNAL",
     "STARTED",
@@ -76,6 +94,8 @@ __all__ = [
     "Future",
     "Handler",
     "Inbox",
+    "Index",
+    "Labels",
     "Lease",
     "LeaseLost",
     "Letter",
@@ -104,12 +124,15 @@ __all__ = [
     "encode_error",
     "failure_part",
     "id_at",
+    "label_of",
+    "labels_of",
     "load_dead",
     "new_id",
     "news",
     "payload_of",
     "reply_news",
     "result_of",
+    "retry_news",
     "soft_cancel_part",
     "status_part",
     "subject_token",

@@ -84,7 +84,7 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | N
         case Replied(reply, state, outbox):
             commit.state = state
             if delivery.needs_receipt:
-                parts |= history.success(Receipt.of(letter, reply))
+                parts |= history.success(Receipt.of(letter, reply, delivery.method))
             for id, call in outbox.calls.items():
                 commit.record(id, history.success(call))
             _remove(commit, delivery, now)
@@ -96,13 +96,14 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | N
             kept = letter._replace(reply_to=letter.reply_to or worker, is_detached=True)
             for change in Marker(pause, kept, delivery.name, time.time()).changes():
                 commit.change(change)
-            _send(commit, outbox or Outbox())
+            _send(commit, Outbox() if outbox is None else outbox)
         case Answered() if letter.verb == "signal" and delivery.stored and not history.parts:
             commit.change(parked(delivery.stored))
         case Failed(reply):
             if delivery.needs_receipt:
                 is_dead = not delivery.has_caller and outcome.is_fault and not history.has_waited
-                parts |= history.failure(letter, Receipt.of(letter, reply), is_dead=is_dead)
+                parts |= history.failure(letter, Receipt.of(letter, reply, delivery.method), is_dead=is_dead)
+                commit.is_work |= is_dead
             _remove(commit, delivery, now)
         case Answered(reply, None) if letter.reply_to and letter.verb != "result":
             parts |= MessageHistory().failure(letter, Receipt(reply, type_name=""), is_dead=False)
@@ -125,10 +126,10 @@ def reply_for(letter: Letter, outcome: Replied | Failed | Paused | Answered) -> 
 
 def progress_of(delivery: Delivery, now: float) -> Commit:
     """What a handler has recorded so far. The first such commit puts its letter at the head of the inbox."""
-    letter, stored, commit = delivery.letter, delivery.stored, Commit()
+    letter, stored, commit = delivery.letter, delivery.stored, Commit(is_work=True)
     if not delivery.is_started:
         delivery.is_started = delivery.needs_receipt = True
-        delivery.history.open(letter)
+        delivery.history.open(letter, delivery.method)
         commit.change(started(delivery.name, letter))
         if stored and stored.when:
             commit.change(stored.taken(now))
@@ -144,6 +145,7 @@ def _take_along(commit: Commit, delivery: Delivery) -> None:
 
 
 def _send(commit: Commit, outbox: Outbox) -> None:
+    commit.labels, commit.is_work = outbox.labels, True
     for change in *outbox.timers.values(), *map(waiting, outbox.letters.values()):
         commit.change(change)
 

@@ -23,8 +23,8 @@ from ._storage import AT_ONCE, FIRST, PARKED, URGENT, Mail, MailChange
 
 MARKER, ALARM = f"{OWN}pause", f"{OWN}alarm"
 
-# The types of markers, by which they are listed. That of a divergence ends with the actor's.
-PAUSED, ASKING, FAILED, DIVERGED = "?", "?ask", "?failed", "?failed "
+# The types of markers, by which they are listed.
+PAUSED, ASKING, RETRYING, FAILED, DIVERGED = "?", "?ask", "?retry", "?failed", "?diverged"
 
 WAITS = b"w"
 """In place of an outcome: the message is stored, and its caller need not stay on the line."""
@@ -41,6 +41,14 @@ class Pause(NamedTuple):
     error: bytes | None = None
     """With which it has failed. The actor is then parked."""
     has_diverged: bool = False
+    retrying: bytes | None = None
+    """The error after which the message, or one of its steps, is to be tried again."""
+
+    @property
+    def type(self) -> str:
+        if self.error:
+            return DIVERGED if self.has_diverged else FAILED
+        return ASKING if self.needs_person else RETRYING if self.retrying else PAUSED
 
 
 class Marker(NamedTuple):
@@ -58,18 +66,8 @@ class Marker(NamedTuple):
     def changes(self) -> list[MailChange]:
         pause, letter, address = self.pause, self.letter, self.letter.to
         own_type = address.partition(".")[0]
-        type = FAILED if pause.error else ASKING if pause.needs_person else PAUSED
         data = msgpack.packb([pause, dump_letters([letter]), self.name, self.since])
-        marker = Mail(
-            address,
-            MARKER,
-            letter.id,
-            FIRST,
-            False,
-            None,
-            data,
-            DIVERGED + own_type if pause.has_diverged else type,
-        )
+        marker = Mail(address, MARKER, letter.id, FIRST, False, None, data, pause.type)
         changes = [MailChange(address, MARKER, marker), waiting(letter, PARKED, name=self.name)]
         if pause.until is not None:
             alarm = Mail(address, ALARM, "", max(pause.until, 1.0), False, None, b"", own_type)
@@ -95,6 +93,10 @@ class Signal(NamedTuple):
 def news(address: str, letter: str, part: str, data: bytes = b"") -> MailChange:
     """A part for the history of a letter, unless it has that already. It ends the letter's pause."""
     return waiting(Letter(letter, address, data, "news", part, format=2), URGENT)
+
+
+def retry_news(address: str, letter: str) -> MailChange:
+    return news(address, letter, f"retry/{new_id()}")
 
 
 def reply_news(letter: Letter, now: float, outcome: bytes) -> MailChange:

@@ -17,8 +17,6 @@ from ..serialization._packing import pack_plain, unpack_plain
 from ..serialization._values import UnknownShapeError
 from ._letters import Letter, dump_letters, id_at, load_letters
 
-DEAD_LETTER_LIMIT = 1_000
-
 # The first byte of an outcome that is not a value.
 _ERROR, CANCELLED = b"e", b"c"
 
@@ -32,11 +30,12 @@ class Receipt(NamedTuple):
     message_id: str | None = None
     sender: str | None = None
     type_name: str | None = None  # None as release 0.1.0 wrote it
+    method: str | None = None  # if the message is a call of one
 
     @classmethod
-    def of(cls, letter: Letter, outcome: bytes) -> Self:
+    def of(cls, letter: Letter, outcome: bytes, method: str | None = None) -> Self:
         name = type_name_of(letter.body) if letter.verb == "handle" else letter.verb
-        return cls(outcome, (), letter.digest, letter.message_id, letter.sender, name)
+        return cls(outcome, (), letter.digest, letter.message_id, letter.sender, name, method)
 
     @classmethod
     def load(cls, data: bytes) -> Self:

@@ -33,7 +33,7 @@ from ._history import RECEIPT, MessageHistory, failure_part, status_part
 from ._letters import CONVERSATION, Letter, Verb, address_of, derived_id, digest_of, id_at, new_id, text_of
 from ._mail import waiting
 from ._pauses import WAITS
-from ._records import CANCELLED, GONE, result_of
+from ._records import CANCELLED, GONE, Receipt, result_of
 from ._storage import AT_ONCE, URGENT, MailChange, Reply, Wait
 
 if TYPE_CHECKING:
@@ -370,12 +370,18 @@ class Requests:
         for awaited, is_there in zip(replies, are_there, strict=True):
             letter = awaited.letter
             history = MessageHistory({key[2]: found[key] for key in keys(letter) if key in found})
-            # A dead letter may have been retried since, and whoever attaches to it wants to know.
-            success = history.receipt if letter.is_detached else None
             status = history.parts.get(status_part(letter))
             if is_there and letter.to.startswith(CONVERSATION):
                 continue
-            if receipt := success if success and success.is_for(letter) else history.settled(letter):
+            receipt = history.settled(letter)
+            if letter.is_detached and receipt and receipt.is_failure:
+                # A dead letter may have been retried since, and whoever attaches to it wants to know.
+                if await storage.has_try(letter):
+                    continue
+                key = letter.to, letter.id, RECEIPT
+                success = Receipt.load(data) if (data := (await storage.read([key])).get(key)) else None
+                receipt = success if success and success.is_for(letter) else receipt
+            if receipt:
                 awaited.reply.end(receipt.outcome)
             elif status and not (status == WAITS and awaited.knows_it_waits):
                 awaited.reply.end(status)

@@ -8,7 +8,7 @@ The store is the only truth. **Hints** tell other workers to look at it sooner t
 Whatever returns a `Future` here waits out an outage for the store's stated time, and then fails.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
@@ -19,6 +19,7 @@ from ._history import MessageHistory, Parts
 from ._letters import Letter
 
 if TYPE_CHECKING:
+    from ._labels import Index, Labels
     from ._pauses import Pause, Signal
 
 FIRST, URGENT, STARTED, AT_ONCE, PARKED = -3.0, -2.0, -1.0, 0.0, 1e300
@@ -93,6 +94,10 @@ class Commit:
     state: bytes | None = None
     append: Append | None = None
     release: bool = False
+    labels: "Labels | None" = None
+    """By which the address is found. Those of other names stay."""
+    is_work: bool = False
+    """Whether a handler has done something. Its actor is listed from then on, and expires from then."""
 
     def record(self, letter: str, parts: Parts, sender: str | None = None) -> None:
         for part, data in parts.items():
@@ -106,6 +111,8 @@ class Commit:
         self.parts |= later.parts
         self.mail |= later.mail
         self.release |= later.release
+        self.is_work |= later.is_work
+        self.labels = later.labels or self.labels
         if later.state is not None:
             self.state = later.state
         if self.append and later.append:
@@ -254,11 +261,11 @@ class Worker(Protocol):
     async def erase(self, leases: Sequence[Lease], *, sent: bool = False) -> list[str]:
         """Delete addresses with all that they hold, which ends the leases. Gives those that were held."""
 
-    async def host(self, types: Collection[str]) -> None:
-        """Say that it runs just these types."""
+    async def host(self, types: Mapping[str, str]) -> None:
+        """Say that it runs just these types, each with the signature of its labels."""
 
-    async def has_peer(self, type: str) -> bool:
-        """Whether another live worker runs this type."""
+    async def has_peer(self, type: str, unlike: str | None = None) -> bool:
+        """Whether another live worker runs this type, and has another signature than `unlike`."""
 
     async def close(self) -> None:
         """Release all that it holds. It may be used again."""
@@ -396,6 +403,9 @@ class Storage(Protocol):
 
     def has_mail(self, address: str, name: str, letter: str) -> Future[bool]: ...
 
+    async def has_try(self, letter: Letter) -> bool:
+        """Whether it is in its inbox, under whatever attempt."""
+
     async def named(self, address: str, name: str) -> Mail | None: ...
 
     async def parked(self, address: str, *, signals: bool) -> list[Mail]:
@@ -407,13 +417,13 @@ class Storage(Protocol):
     async def put(self, address: str, letter: str, part: str, data: bytes) -> bytes:
         """Write a part unless it is there, and give what is there then."""
 
-    async def dead_letters(self, limit: int, address: str | None = None) -> list[tuple[str, float, bytes]]:
+    async def dead_letters(self, limit: int) -> list[tuple[str, float, bytes]]:
         """The letter, time and data of the latest, oldest first."""
 
-    async def prune(self, prefixes: Sequence[str], retention: float, dead_letters: int) -> None:
+    async def prune(self, prefixes: Sequence[str], retention: float) -> None:
         """Delete the records of addresses that begin so, once they are older than all half-handled mail.
 
-        They must be older by `retention` seconds. So many of the latest dead letters stay, with their steps.
+        They must be older by `retention` seconds. A dead letter stays, with its steps.
         """
 
     async def share_waits(self, worker: str, waits: Sequence[Wait], seconds: float) -> list[Wait]:
@@ -424,6 +434,12 @@ class Storage(Protocol):
     def is_declared(self, agent_type: str) -> Future[bool]: ...
 
     async def declare(self, agent_types: Sequence[str], subscriptions: Sequence[tuple[str, str]]) -> None: ...
+
+    async def indexes(self) -> dict[str, "Index"]:
+        """Of the types that have one."""
+
+    async def reindex(self, type: str, index: "Index", labels: Callable[[bytes], "Labels"] | None) -> None:
+        """Give each of a type's actors the labels of its stored state, and drop those of other fields."""
 
     async def unsubscribe(self, pattern: str, agent_type: str) -> None: ...
 

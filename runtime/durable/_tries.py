@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from .._agent import has_state, require_state
 from .._errors import (
@@ -23,8 +25,9 @@ from ..local._mailbox import Envelope
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
 from ..serialization._values import UnknownShapeError, pack
-from ._attempt import Attempt, Delivery, Handler
+from ._attempt import Attempt, Delivery, Handler, Outbox
 from ._crashes import Crashes
+from ._labels import indexed_fields, labels_of
 from ._letters import subject_token
 from ._mail import Stored
 from ._outcomes import (
@@ -87,6 +90,7 @@ async def _try(lease: Lease, envelope: Envelope[Actor], attempt: Attempt) -> Out
         return _left_to_others(engine, delivery, error) or _failed(SerializationError(str(error)))
     except SerializationError as error:
         return _failed(error)
+    delivery.method = getattr(message, "_method_name", None)
     try:
         if delivery.is_suspect:
             await attempt.count_crash()
@@ -121,7 +125,7 @@ async def _try(lease: Lease, envelope: Envelope[Actor], attempt: Attempt) -> Out
             require_state(agent, unless_bare=True)  # the handler may have given it a field
         if letter.verb == "load_state":
             actor.carried = {}
-        state = await packed_state(actor)
+        state = await packed_state(actor, attempt.outbox)
     except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
@@ -161,7 +165,7 @@ def after_failure(engine: Engine, lease: Lease, delivery: Delivery, failed: Fail
     may_retry = failed.is_fault and (history.has_waited or not delivery.has_caller)
     if may_retry and error and (delay := engine.options.retry(error, history.retries)) is not None:
         history.note_retry()
-        return _paused(lease, delivery, Pause(until=engine.clock.now() + delay))
+        return _paused(lease, delivery, Pause(until=engine.clock.now() + delay, retrying=failed.reply))
     if history.has_waited and not failed.is_cancelled:
         error = error if failed.is_fault else RuntimeError("The handler let a task's cancellation out")
         return _paused(lease, delivery, Pause(error=encode_error(error) if error else failed.reply), error)
@@ -170,7 +174,7 @@ def after_failure(engine: Engine, lease: Lease, delivery: Delivery, failed: Fail
 
 def _paused(lease: Lease, delivery: Delivery, pause: Pause, error: BaseException | None = None) -> Paused:
     history = delivery.history
-    history.open(delivery.letter)
+    history.open(delivery.letter, delivery.method)
     history.hold_actor(lease.state)
     if history.unreadable_since(delivery.letter) is not None and not pause.error:
         history.set_unreadable(delivery.letter, None)  # others have their time anew for its next run
@@ -212,13 +216,20 @@ def _span(engine: Engine, actor: Actor, delivery: Delivery) -> AbstractContextMa
     return message_span(tracer, "process", actor.id, message, delivery.request)
 
 
-async def packed_state(actor: Actor) -> bytes | None:
-    if actor.agent is None or not has_state(actor.agent):
+async def packed_state(actor: Actor, outbox: Outbox) -> bytes | None:
+    """Its labels go in the outbox."""
+    agent: Any = actor.agent
+    if agent is None or not has_state(agent):
         return None
-    if pack_state := getattr(actor.agent, "_pack_state", None):
+    if pack_state := getattr(agent, "_pack_state", None):
         packed: bytes = await pack_state(actor.carried)
-        return packed
-    return pack(actor.carried | dict(await actor.agent.save_state()))
+        values: Callable[[str], object] = partial(getattr, agent.state)
+    else:
+        saved = actor.carried | dict(await agent.save_state())
+        packed, values = pack(saved), saved.get
+    if fields := indexed_fields(type(agent)):
+        outbox.labels = labels_of(fields, values)
+    return packed
 
 
 def _failed(error: BaseException) -> Failed:

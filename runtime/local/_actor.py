@@ -34,6 +34,7 @@ class ActorType:
     actors: dict[str, "Actor"] = field(default_factory=dict)
     passivated: dict[str, bytes] = field(default_factory=dict)  # saved states, where there is no store
     is_class_known: bool = False
+    agent_class: type | None = None
 
 
 class Actor(Mailbox):

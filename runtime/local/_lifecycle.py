@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from contextvars import Context
 from copy import deepcopy
 from functools import partial
+from inspect import isclass
 from itertools import islice
 from typing import Any
 
@@ -101,6 +102,7 @@ class Actors:
                 'Pass store=. A test can use open_store(":memory:").'
             )
         kind.is_class_known = self.all_are_durable or hasattr(agent_or_class, "on_message")
+        kind.agent_class = agent_or_class if isclass(agent_or_class) else agent_or_class.__class__
         if self.committed_state and (is_durable or self.all_are_durable):
             self.durable_types.add(type)
         if self.committed_state and self.may_be_durable(type):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 from .._errors import SerializationError
@@ -43,18 +44,28 @@ def plain_error(
 
 
 def load_error(data: Mapping[str, Any]) -> Exception:
-    """The exception, as the nearest of its classes that exists here. Its text is always the recorded one."""
+    """The exception, with its recorded text.
+
+    If its class is not here, a subclass of the nearest that is stands in for it, under its name.
+    """
     classes, text, fields = data["classes"] or [["builtins", "BaseException"]], data["text"], {}
     for name, node in data["fields"].items():
         with suppress(LookupError, TypeError, ValueError):
             fields[name] = _load(node)
     for name in classes:
         with suppress(Exception):  # it is not here, or can't be made from this
-            error = _rebuild(_find(name, Exception), dict(fields), text)
+            cls = _find(name, Exception)
+            error = _rebuild(cls if name is classes[0] else _stand_in(cls, *classes[0]), dict(fields), text)
             if name is not classes[0]:
                 error.add_note(f"It was raised as {'.'.join(classes[0])}.")
             return error
     return RuntimeError(f"{classes[0][1]}: {text}")
+
+
+@lru_cache(1_024)
+def _stand_in(base: type, module: str, name: str) -> type:
+    members = {"__module__": module, "__qualname__": name, _STANDS_IN: True}
+    return type(name.rpartition(".")[2], (base,), members)
 
 
 def _rebuild(cls: Any, fields: dict[str, Any], text: str) -> Exception:

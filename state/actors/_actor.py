@@ -19,6 +19,7 @@ from greenroom.runtime import (
     MessageContext,
     MessageSerializer,
     RoutedAgent,
+    SerializationError,
     pack,
 )
 from greenroom.runtime._internal import (
@@ -69,6 +70,9 @@ class Actor(RoutedAgent, Generic[S]):
 
     version: ClassVar[int] = 1
     """Of its state. Raise it, and write `upgrade`, when a field is renamed or changes its meaning."""
+
+    indexed: ClassVar[tuple[str, ...]] = ()
+    """The fields of its state by which `store.actors.summaries(where=...)` finds it."""
 
     state: S
 
@@ -150,6 +154,7 @@ class Actor(RoutedAgent, Generic[S]):
             pack(_fields_of(state()))
         except (TypeError, ValidationError) as error:
             raise TypeError(f"{what} needs a default for every field: {error}") from None
+        cls._check_indexed(_fields_of(state()))
         for name in dir(cls):
             member = inspect.getattr_static(cls, name, None)
             if isinstance(member, Method):
@@ -158,6 +163,19 @@ class Actor(RoutedAgent, Generic[S]):
                 _ = member.parameters
             elif _has_state(member):
                 raise TypeError(f"All {cls.__name__} actors would share {name!r}. Make it in __init__")
+
+    @classmethod
+    def _check_indexed(cls, defaults: dict[str, Any]) -> None:
+        from greenroom.runtime.durable._internal import labels_of
+
+        if type(cls.indexed) is not tuple:
+            raise TypeError(f"{cls.__name__}.indexed must be a tuple of field names, not {cls.indexed!r}")
+        if unknown := [name for name in cls.indexed if name not in defaults]:
+            raise TypeError(f"{cls.__name__}.indexed names {unknown[0]!r}, which is no field of its state")
+        try:
+            labels_of(cls.indexed, defaults.get)
+        except SerializationError as error:
+            raise TypeError(f"{cls.__name__}: {error}") from None
 
     @classmethod
     def _message_serializers(cls) -> Sequence[MessageSerializer[Any]]:
@@ -309,6 +327,12 @@ class Actor(RoutedAgent, Generic[S]):
             return {name: from_data(value, self._hints(name)) for name, value in stored.items()}
         except UnknownShapeError as error:
             raise OtherCodeError(f"The state of {self.id} can't be loaded whole. {error}") from error
+
+    @classmethod
+    def _stored_fields(cls, data: bytes) -> Mapping[str, Any]:
+        """Today's fields of a stored state, with no factory called."""
+        actor = cls.__new__(cls)
+        return _fields_of(actor.state) | dict(actor._unpack_state(data))
 
     def _hints(self, name: str) -> tuple[type, ...]:
         state = self._state_class

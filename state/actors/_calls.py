@@ -31,6 +31,11 @@ class MethodCall:
     method: str
     arguments: dict[str, Any]
 
+    @property
+    def _method_name(self) -> str:
+        """The engine notes this in a receipt."""
+        return self.method
+
 
 class Call(Generic[R]):
     """A message that has been stored. Its `id` finds it again, in any process."""

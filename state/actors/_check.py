@@ -83,7 +83,7 @@ async def _check(engine: Engine, storage: DatabaseStorage, id: AgentId, result: 
     state = await storage.state(address)
     deliveries = [Delivery.of(each) for each in mail if each.letter.verb == "handle"]
     head = await _open_message(storage, address, deliveries)
-    before = head.history.state_before if head and head.history.holds_actor else state
+    before = head.history.start_from(state) if head else state
     doing = "Its state does not load"
     try:
         agent = await _built(engine, id, state)
@@ -133,7 +133,7 @@ async def _follow(engine: Engine, agent: Agent, delivery: Delivery) -> str | Non
     flushed.end()
     failures: list[Exception] = []
 
-    async def no_state() -> None:
+    async def no_state(_: object) -> None:
         """Only a wait that commits asks for it."""
 
     async def run(message: Any) -> None:

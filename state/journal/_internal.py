@@ -10,7 +10,7 @@ from ._open_turn import OpenTurn
 from ._playback import DryRun, WindUp
 from ._rerun import RerunJournal
 from ._timeline import Failure, Section, Timeline, failures_of, prompt_of
-from ._writer import checked_about
+from ._writer import checked_about, checked_labels
 
 __all__ = [
     "REQUEST",
@@ -27,6 +27,7 @@ __all__ = [
     "WindUp",
     "answer_fields",
     "checked_about",
+    "checked_labels",
     "checked_signal",
     "conversation_address",
     "failures_of",

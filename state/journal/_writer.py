@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from greenroom.runtime import SerializationError, pack
 from greenroom.runtime._internal import Future
-from greenroom.runtime.durable._internal import Append, Commit, Lease, LeaseLost
+from greenroom.runtime.durable._internal import Append, Commit, Lease, LeaseLost, label_of
 
 from .._errors import (
     AlreadyAnsweredError,
@@ -31,6 +31,7 @@ from ._head import Head, Status
 from ._overview import dump_overview
 from ._recording import Recording
 
+_MAX_LABELS, _MAX_LABEL_NAME = 50, 100
 _MAX_CONTEXT = 2**16
 
 
@@ -78,6 +79,8 @@ class Journal:
         self.state: Snapshot = recording._state
         """The team at the last boundary. Empty until the journal is begun."""
         self.lease = lease
+        self.labels: Mapping[str, str] | None = None
+        """Those that its next commit is to give the conversation."""
         self.now: Callable[[], float] = time.time
         """The clock by which asks expire and runs are tried again. A host gives it that of its runtime."""
         self.attach: Callable[[Commit], Callable[[], None] | None] | None = None
@@ -226,7 +229,10 @@ class Journal:
         self.check()
         if self._encoder.has_records or self._sent == self._stored[0] + len(self._unstored):
             self._unstored.append(self._encoder.row())
-        commit = Commit(append=(append := self._append_from(self._sent)))
+        commit, self.labels = (
+            Commit(append=(append := self._append_from(self._sent)), labels=self.labels),
+            None,
+        )
         self._sent, then = append.length, self.attach and self.attach(commit)
         (committing := self.lease.commit(commit)).then(partial(self._on_commit, append, committing, then))
         await committing.settled()
@@ -284,6 +290,19 @@ class Journal:
             whose = ", ".join(self.head.turn_record.speakers or ["the team"])
             raise ConversationError(f"Cannot record the state of {whose}. {error}") from error
         self.state = snapshot
+
+
+def checked_labels(labels: Mapping[str, object] | None) -> dict[str, str]:
+    if not isinstance(labels, Mapping | None):
+        raise TypeError(f"Labels are a mapping of names to values, not {labels!r:.80}")
+    if len(labels := labels or {}) > _MAX_LABELS:
+        raise ValueError(f"There can be at most {_MAX_LABELS} labels, not {len(labels):,}")
+    for name in labels:
+        if not (isinstance(name, str) and 0 < len(name) <= _MAX_LABEL_NAME and name.isprintable()):
+            raise ValueError(
+                f"A label's name is 1 to {_MAX_LABEL_NAME} printable characters, not {name!r:.80}"
+            )
+    return {name: label_of(value, name) for name, value in labels.items()}
 
 
 def checked_about(owner: str | None, context: Mapping[str, Any] | None) -> Record:

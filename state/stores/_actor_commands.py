@@ -60,7 +60,7 @@ class ActorCommands:
 
     async def answer(self, address: str, ask_id: str, value: Any, now: float) -> MailChange:
         inbox = await self._storage.head(address, AT_ONCE)
-        letter = _current(inbox)
+        letter = current_letter(inbox)
         history = MessageHistory(letter and inbox.histories.get(letter.id))
         if letter is None or (ask := read_steps(letter.id, history)[0].asks.get(ask_id)) is None:
             raise NotWaitingError(f"{id_at(address)} is not waiting on an ask {ask_id!r}")
@@ -75,7 +75,7 @@ class ActorCommands:
         return mail
 
     async def cancel(self, address: str, running: Letter | None) -> MailChange:
-        if (letter := running or _current(await self._storage.head(address, AT_ONCE))) is None:
+        if (letter := running or current_letter(await self._storage.head(address, AT_ONCE))) is None:
             raise NotWaitingError(f"{id_at(address)} has no message to cancel")
         return self.cancel_of(address, letter.name)
 
@@ -88,7 +88,7 @@ def _marker_of(inbox: Inbox) -> Marker | None:
     return Marker.load(inbox.mail[0]) if inbox.mail and inbox.mail[0].name == MARKER else None
 
 
-def _current(inbox: Inbox) -> Letter | None:
+def current_letter(inbox: Inbox) -> Letter | None:
     """The letter that is paused or half handled, or else the next."""
     if marker := _marker_of(inbox):
         return marker.letter

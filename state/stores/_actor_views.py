@@ -1,7 +1,7 @@
 """A stored actor, as it is shown. None of it needs the actor's code."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
@@ -17,6 +17,8 @@ from greenroom.runtime.durable._internal import (
 
 from ..steps._ask import Ask
 
+ActorStatus = Literal["parked", "retrying", "waiting", "running", "queued", "dead", "idle"]
+
 
 @dataclass(frozen=True, slots=True)
 class StoredValue:
@@ -25,13 +27,45 @@ class StoredValue:
     type: str
     data: Any
 
+    @property
+    def title(self) -> str:
+        """The method that it calls, or else its type."""
+        return str(self.data["method"]) if self.type == "MethodCall" else self.type
+
 
 @dataclass(frozen=True, slots=True)
 class ActorSummary:
+    """Where an actor stands, and why."""
+
     id: AgentId
     mail: int
     schedules: int
     dead_letters: int
+    """With a message that has parked it."""
+    status: ActorStatus
+    since: datetime | None
+    fields: dict[str, str | None] = field(hash=False)
+    """Its indexed fields, as text."""
+    message: str | None = None
+    """The id of the message that the status is about. Of several dead letters, it is the latest."""
+    title: str | None = None
+    """The method that this message calls, or else its type."""
+    step: str | None = None
+    """The step that is running, or that raised the error."""
+    error: Exception | None = field(default=None, compare=False)
+    waiting: list[Ask] = field(default_factory=list, hash=False)
+    """What its handler waits for: people, signals, times and replies."""
+    until: datetime | None = None
+    """When a wait expires, or the next try is due."""
+
+
+@dataclass(frozen=True, slots=True)
+class ActorCount:
+    type: str
+    status: ActorStatus
+    actors: int
+    since: datetime
+    """Of the one that has had the status for longest."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,15 +88,29 @@ class StoredSchedule:
 
 
 @dataclass(frozen=True, slots=True)
+class RecordedWait:
+    ask: Ask
+    started: datetime
+    ended: datetime | None
+    answer: Any
+    """A person's answer, or a signal's value."""
+    expired: bool
+
+
+@dataclass(frozen=True, slots=True)
 class RecordedStep:
     kind: str
     name: str
     input: Any
     key: str | None
     """Its idempotency key, if it is an effect."""
-    status: Literal["done", "failed", "unfinished"]
+    status: Literal["done", "failed", "cancelled", "waiting", "unfinished"]
     result: Any
     """What it gave, as it is recorded, or the text of its error."""
+    error: Exception | None = field(compare=False)
+    started: datetime
+    ended: datetime | None
+    waits: list[RecordedWait]
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,10 +120,14 @@ class RecordedMessage:
     type: str | None
     sender: AgentId | None
     at: datetime
+    """Of its latest record."""
     status: Literal["handled", "failed", "cancelled", "unfinished"]
     reply: StoredValue | None
     error: Exception | None
     steps: list[RecordedStep]
+    method: str | None
+    """The one that it calls, if it is a typed actor's."""
+    started: datetime
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +147,8 @@ class StoredAsk:
     actor: AgentId
     ask: Ask
     since: datetime
+    cursor: str = field(default="", repr=False, compare=False)
+    """Pass the last one as `after`, for the next page."""
 
     @property
     def id(self) -> str:
@@ -113,6 +167,10 @@ class StoredActor:
     dead_letters: list[StoredDeadLetter]
     waiting: list[Ask]
     """What its handler waits for: people, signals, times and replies."""
+    summary: ActorSummary | None
+    """With the totals of its mail, schedules and dead letters. None if there is no such actor."""
+    earlier_messages: int
+    """How many more are on record than `messages` holds."""
 
 
 def stored_value(body: bytes) -> StoredValue:

@@ -1,192 +1,317 @@
 """Seeing and mending the durable actors of a store, with no runtime and none of their code."""
 
 import time
+from collections.abc import AsyncIterator, Iterable, Mapping
 from datetime import timedelta
 from operator import attrgetter
-from secrets import token_hex
-from typing import Any, Literal
+from typing import Any
 
 from greenroom.runtime import AgentId
-from greenroom.runtime._internal import unpack_to_show, without_classes
+from greenroom.runtime._internal import unpack_to_show
 from greenroom.runtime.durable._internal import (
     ASKING,
+    AT_ONCE,
     DEAD,
+    DIVERGED,
     FAILED,
+    FIRST,
     GIVEN_UP,
     MARKER,
-    OWN,
     SCHEDULE,
+    Mail,
+    MailChange,
     Marker,
-    MessageHistory,
-    Receipt,
     Stored,
     address_of,
+    derived_id,
     encode_error,
     id_at,
     load_dead,
     news,
+    retry_news,
     status_part,
-    subject_token,
     waiting,
 )
 
 from .._errors import Cancelled, NotWaitingError, StoreError
 from ..journal._answers import ask_of
-from ..steps._handler import read_steps
-from ..steps._log import Entry
-from ..steps._news import OF_PEOPLE
+from ..steps._news import OF_PEOPLE, answer_part
+from . import _actor_search
+from ._actor_commands import current_letter
+from ._actor_records import asks_of, summarize, timeline
+from ._actor_search import STATUSES, Search, matches, standings
 from ._actor_views import (
+    ActorCount,
     ActorSummary,
-    RecordedMessage,
-    RecordedStep,
     StoredActor,
     StoredAsk,
     StoredDeadLetter,
     StoredSchedule,
     WaitingMessage,
     date_of,
-    error_of,
     id_of,
     stored_dead_letter,
     stored_value,
 )
 from ._commits import PUT_MAIL
-from ._database import Database
-from ._erasing import erase
-from ._storage import DatabaseStorage
+from ._database import Database, Statement
+from ._erasing import erase, erase_if_finished
+from ._labels import addresses_of, indexes
+from ._storage import MAIL_FIELDS, DatabaseStorage
+from ._upgrades import VERSION
+
+Where = Mapping[str, object] | None
+Statuses = str | Iterable[str] | None
+Target = AgentId | ActorSummary | StoredDeadLetter
 
 _ALL = 2**62
-_TABLES = "actors", "mail"
-_PAGE = (
-    "SELECT DISTINCT actor FROM greenroom_durable_{} WHERE actor > $1 AND actor < $2 ORDER BY actor LIMIT $3"
-)
-_LIST = f"""
-    SELECT actor,
-        (SELECT count(*) FROM greenroom_durable_mail AS mail
-            WHERE mail.actor = page.actor AND name NOT LIKE '%:%' AND name NOT LIKE '{OWN}%'),
-        (SELECT count(*) FROM greenroom_durable_mail AS mail
-            WHERE mail.actor = page.actor AND name LIKE '%:%' AND name NOT LIKE '{OWN}%'),
-        (SELECT count(*) FROM greenroom_durable_records AS records
-            WHERE records.actor = page.actor AND part = 'dead')
-        + (SELECT count(*) FROM greenroom_durable_mail AS mail
-            WHERE mail.actor = page.actor AND name = '{MARKER}' AND type LIKE '{FAILED}%')
-    FROM (
-        {" UNION ".join(f"SELECT actor FROM ({_PAGE.format(table)}) AS {table}" for table in _TABLES)}
-    ) AS page ORDER BY actor LIMIT $3
-"""
+_PAGE = 500
 _REMOVE = "DELETE FROM greenroom_durable_records WHERE actor = $1 AND letter = $2 AND part = $3"
-_RECORDS = """
-    SELECT letter, part, data, written FROM greenroom_durable_records WHERE actor = $1 AND letter IN (
-        SELECT letter FROM greenroom_durable_records WHERE actor = $1 AND part <> 'blob'
-        GROUP BY letter ORDER BY max(written) DESC LIMIT $2)
-    ORDER BY written, part
-"""
 
 
 class StoredActors:
-    """A store's `actors`. Reading takes no lock, and sees what is committed."""
+    """A store's `actors`. Reading takes no lock, and sees what is committed.
+
+    A search takes a `type`, values of indexed fields as `where`, and one `status` or several. The status
+    `stuck` stands for `parked`, `retrying` and `dead`.
+
+    An action takes an actor's id, or what a listing gave. It then applies to the message that the listing
+    showed, or that `message` names, and is refused if the actor has moved on from that.
+    """
 
     def __init__(self, database: Database, storage: DatabaseStorage) -> None:
         self._database, self._storage = database, storage
 
+    # Finding
+
     async def summaries(
-        self, *, type: str | None = None, after: AgentId | None = None, limit: int | None = None
+        self,
+        *,
+        type: str | None = None,
+        where: Where = None,
+        status: Statuses = None,
+        after: AgentId | None = None,
+        limit: int | None = None,
     ) -> list[ActorSummary]:
-        """Those that have had a message or have one waiting. `after` is a page's last id."""
+        """Those that match, in a fixed order. `after` is the last id of the page before."""
+        return [each async for each in self._find(Search.of(type, where, status), after, limit)]
+
+    def find(
+        self, *, type: str | None = None, where: Where = None, status: Statuses = None
+    ) -> AsyncIterator[ActorSummary]:
+        """All that match, read a page at a time. It is safe to act on each as it comes."""
+        return self._find(Search.of(type, where, status), None, None)
+
+    async def _find(
+        self, search: Search, after: AgentId | None, limit: int | None
+    ) -> AsyncIterator[ActorSummary]:
         await self._require_current()
-        first, last = (
-            ("$", "\x7f") if type is None else (f"{subject_token(type)}.", f"{subject_token(type)}/")
-        )
-        first = max(first, address_of(after)) if after else first
-        rows = await self._database.fetch(_LIST, first, last, _ALL if limit is None else limit)
-        return [ActorSummary(id_at(actor), *counts) for actor, *counts in rows]
+        async for page in matches(
+            self._database, search, address_of(after) if after else "", _checked(limit)
+        ):
+            for each in await summarize(self._database, page):
+                yield each
+
+    async def count(
+        self,
+        *,
+        type: str | None = None,
+        where: Where = None,
+        status: Statuses = None,
+        up_to: int | None = None,
+    ) -> int:
+        """How many match. The cost grows with that number, unless counting stops at `up_to`."""
+        await self._require_current()
+        pages = matches(self._database, Search.of(type, where, status), "", _checked(up_to))
+        return sum([len(page) async for page in pages])
+
+    async def counts(self, *, status: Statuses = None) -> list[ActorCount]:
+        """For each type, how many have each status but `idle`."""
+        await self._require_current()
+        return await _actor_search.counts(self._database, Search.of(None, None, status).statuses or STATUSES)
+
+    async def indexed(self) -> dict[str, list[str]]:
+        """The indexed fields of each type that has any."""
+        return {type: list(index.fields) for type, index in (await indexes(self._database)).items()}
 
     async def read(self, id: AgentId, *, limit: int = 100) -> StoredActor:
         """One actor, with at most `limit` of each kind of record. An id that was never used has none."""
         await self._require_current()
-        address, records = address_of(id), dict[str, dict[str, bytes]]()
-        written: dict[str, float] = {}
-        for letter, part, data, at in await self._database.fetch(_RECORDS, address, limit):
-            records.setdefault(letter, {})[part], written[letter] = data, at
+        address, database = address_of(id), self._database
         state, marker = await self._storage.state(address), await self._marker(address)
         mail = map(Stored.load, await self._storage.mail(address, limit, timers=False))
         timers = map(Stored.load, await self._storage.mail(address, limit, timers=True))
+        messages, earlier = await timeline(database, address, limit)
+        found = [(each, each.statuses[0]) for each in await standings(database, [address]) if each.statuses]
         return StoredActor(
             id,
             None if state is None else unpack_to_show(state),
             [_waiting(each, marker) for each in mail],
             [_schedule(each) for each in timers],
-            [
-                _message(letter, MessageHistory(parts), written[letter])
-                for letter, parts in records.items()
-                if "taken" not in parts
-            ],
+            messages,
             await self.dead_letters(id, limit=limit),
-            [each.ask for each in _asks_of(marker)] if marker else [],
+            list(map(ask_of, asks_of(marker))) if marker else [],
+            next(iter(await summarize(database, found)), None),
+            earlier,
         )
 
-    async def dead_letters(self, id: AgentId | None = None, *, limit: int = 1_000) -> list[StoredDeadLetter]:
-        """The latest of one actor or of all, oldest first."""
+    async def dead_letters(
+        self, id: AgentId | None = None, *, type: str | None = None, limit: int | None = None
+    ) -> list[StoredDeadLetter]:
+        """Those of one actor, of one type or of all, oldest first. With a `limit`, only the latest."""
         await self._require_current()
-        found = await self._storage.dead_letters(limit, address_of(id) if id else None)
+        most = _checked(limit) or _ALL
+        first, last = (address_of(id), address_of(id)) if id else addresses_of(type)
+        found = await self._storage.dead_letters(most, *((first, last) if id or type else ()))
         dead = [stored_dead_letter(*load_dead(letter, data), at) for letter, at, data in found]
-        for marker in await self._markers(id, FAILED, FAILED + "~", limit):
-            if marker.pause.error:
-                dead.append(
-                    stored_dead_letter(marker.letter, marker.pause.error, marker.since, is_parked=True)
-                )
-        return sorted(dead, key=attrgetter("at"))[-limit:]
+        parked = f"name = '{MARKER}' AND type IN ('{FAILED}', '{DIVERGED}') AND actor >= $1 AND actor <= $2"
+        for marker in map(Marker.load, await self._storage.mail_where(parked, first, last)):
+            dead.append(
+                stored_dead_letter(marker.letter, marker.pause.error or b"", marker.since, is_parked=True)
+            )
+        return sorted(dead, key=attrgetter("at"))[-most:]
 
-    async def asks(self, id: AgentId | None = None, *, limit: int = 1_000) -> list[StoredAsk]:
-        """What one actor or all of them wait for a person to answer, oldest first."""
-        markers = await self._markers(id, ASKING, ASKING, limit)
-        return [each for marker in markers for each in _asks_of(marker) if each.ask.kind in OF_PEOPLE]
+    async def asks(
+        self, id: AgentId | None = None, *, after: str = "", limit: int | None = None
+    ) -> list[StoredAsk]:
+        """What one actor or all of them wait for a person to answer, oldest first.
 
-    async def give_up(self, id: AgentId) -> None:
-        """End the message that an actor is parked on, or waits in. The state stays as of its last wait."""
-        if (marker := await self._marker(address_of(id))) is None:
-            raise NotWaitingError(f"{id} is neither parked nor waiting")
-        outcome = marker.pause.error or encode_error(Cancelled("The message was given up"))
-        await self._tell(marker, GIVEN_UP, outcome)
+        `limit` counts actors, so that none has its asks split. `after` is the `cursor` of a page's last.
+        """
+        if await self._database.version() < VERSION:
+            return []
+        if after and not (after.isascii() and after.isdigit() and len(after) < 19):
+            raise ValueError(f"after is the cursor of an earlier page, not {after!r:.80}")
+        which = f"actor = $3 AND name = '{MARKER}'" if id else f"type = $3 AND due = {FIRST}"
+        query = f"""
+            SELECT number, {MAIL_FIELDS} FROM greenroom_durable_mail
+            WHERE {which} AND number > $1 ORDER BY number LIMIT $2
+        """
+        asks: list[StoredAsk] = []
+        number, wanted = int(after or 0), _ALL if limit is None else _checked(limit) or 0
+        while rows := await self._database.fetch(
+            query, number, min(wanted, _PAGE), address_of(id) if id else ASKING
+        ):
+            page = await self._unanswered({row[0]: Marker.load(Mail._make(row[1:])) for row in rows})
+            asks += page
+            if len(rows) < min(wanted, _PAGE):
+                break
+            number, wanted = rows[-1][0], wanted - len({each.cursor for each in page})
+        return asks
+
+    async def _unanswered(self, markers: Mapping[int, Marker]) -> list[StoredAsk]:
+        """An answer is mail until a worker has taken it."""
+        asks = {
+            news(marker.letter.to, marker.letter.id, answer_part(ask))[:2]: StoredAsk(
+                marker.letter.recipient, ask_of(ask), date_of(marker.since), str(number)
+            )
+            for number, marker in markers.items()
+            for ask in asks_of(marker)
+            if ask["ask"] in OF_PEOPLE
+        }
+        answered = await self._storage.among_mail(list(asks))
+        return [ask for name, ask in asks.items() if name not in answered]
+
+    # Mending
+
+    async def retry(self, target: Target, *, message: str | None = None) -> bool:
+        """Run a failed message again, with its finished steps read back. False if there is none to retry.
+
+        It is one that has parked its actor, that waits for its next try, or that is a dead letter.
+        """
+        marker, dead = await self._failures(target, message)
+        if marker and (marker.pause.error or marker.pause.retrying):
+            await self._tell(marker, retry_news(marker.letter.to, marker.letter.id))
+        elif not dead:
+            return False
+        statements: list[Statement] = []
+        for key, data in dead.items():
+            letter = load_dead(key[1], data)[0]
+            # Two who retry the same failure send the same try, and neither removes a later dead letter.
+            attempt = derived_id(letter.id, letter.attempt, "retry")
+            again = waiting(letter._replace(attempt=attempt, reply_to=None, chain=(), waiter=None))
+            statements += _put(again), (f"{_REMOVE} AND data = $4", *key, data)
+        if statements:
+            await self._database.write(*statements)
+        return True
+
+    async def give_up(self, target: Target, *, message: str | None = None) -> None:
+        """End the message that an actor is parked on or waits in, or else discard its dead letters.
+
+        The state stays as of the message's last wait, and none of its code runs again.
+        """
+        marker, dead = await self._failures(target, message)
+        if marker:
+            outcome = marker.pause.error or encode_error(Cancelled("The message was given up"))
+            await self._tell(marker, news(marker.letter.to, marker.letter.id, GIVEN_UP, outcome))
+        elif dead:
+            await self._database.write(
+                *((f"{_REMOVE} AND data = $4", *key, data) for key, data in dead.items())
+            )
+        else:
+            id, message = _aim(target, message)
+            raise _moved_on(id) if message else NotWaitingError(f"{id} is neither parked nor waiting")
+
+    async def cancel(self, target: Target, *, message: str | None = None) -> None:
+        """Raise `Cancelled` in the actor's current message, which may then undo its work."""
+        id, message = _aim(target, message)
+        letter = current_letter(await self._storage.head(address_of(id), time.time()))
+        if message and (letter and letter.id) != message:
+            raise _moved_on(id)
+        await self._database.write(_put(await self._storage.commands.cancel(address_of(id), letter)))
+
+    async def signal(
+        self, target: Target, name: str, value: Any = None, *, message: str | None = None
+    ) -> None:
+        """Send a signal, as `runtime.signal` does."""
+        id, message = _aim(target, message)
+        address = address_of(id)
+        if (
+            message
+            and getattr(current_letter(await self._storage.head(address, AT_ONCE)), "id", None) != message
+        ):
+            raise _moved_on(id)
+        await self._database.write(
+            _put(await self._storage.commands.signal(address, name, value, time.time(), None, False))
+        )
+
+    async def answer(self, id: AgentId, ask_id: str, value: Any) -> None:
+        """Answer one of its asks, as `runtime.answer` does."""
+        await self._database.write(
+            _put(await self._storage.commands.answer(address_of(id), ask_id, value, time.time()))
+        )
+
+    async def _failures(
+        self, target: Target, message: str | None
+    ) -> tuple[Marker | None, dict[tuple[str, str, str], bytes]]:
+        """The pause and the dead letters that an action is meant for."""
+        await self._require_current()
+        id, message = _aim(target, message)
+        address = address_of(id)
+        marker = await self._marker(address)
+        if isinstance(target, ActorSummary) and target.status == "dead" and target.since:
+            # It stands for all that were dead then. A date has fewer digits than the time that it came from.
+            found = await self._storage.dead_letters(_ALL, address, address)
+            return None, {
+                (address, each, DEAD): data for each, at, data in found if date_of(at) <= target.since
+            }
+        if message is None:
+            found = await self._storage.dead_letters(_ALL, address, address)
+            return marker, {(address, each, DEAD): data for each, _, data in found}
+        if marker and marker.letter.id == message:
+            return marker, {}
+        return None, await self._storage.read([(address, message, DEAD)]) if message.isprintable() else {}
 
     async def _marker(self, address: str) -> Marker | None:
         mail = await self._storage.named(address, MARKER)
         return mail and Marker.load(mail)
 
-    async def _markers(self, id: AgentId | None, first_type: str, last_type: str, limit: int) -> list[Marker]:
-        if id is None:
-            return list(map(Marker.load, await self._storage.markers(first_type, last_type, limit)))
-        return [marker] if (marker := await self._marker(address_of(id))) else []
-
-    async def _tell(self, marker: Marker, part: str, data: bytes = b"") -> None:
-        letter = marker.letter
-        mail = news(letter.to, letter.id, part, data).mail
-        assert mail is not None
+    async def _tell(self, marker: Marker, word: MailChange) -> None:
         # The old error goes at once, or whoever attaches to the call next would take it for the outcome.
-        await self._database.write(
-            (PUT_MAIL, *mail, time.time()), (_REMOVE, letter.to, letter.id, status_part(letter))
-        )
+        letter = marker.letter
+        await self._database.write(_put(word), (_REMOVE, letter.to, letter.id, status_part(letter)))
 
-    async def retry(self, dead_letter: StoredDeadLetter) -> bool:
-        """Make it mail again, with its finished steps on record. False if it is no longer a dead letter."""
-        await self._require_current()
-        key = address_of(dead_letter.recipient), dead_letter.id, DEAD
-        if (
-            (marker := await self._marker(key[0]))
-            and marker.pause.error
-            and marker.letter.id == dead_letter.id
-        ):
-            await self._tell(marker, f"retry/{token_hex(16)}")
-            return True
-        if (data := (await self._storage.read([key])).get(key)) is None:
-            return False
-        letter = load_dead(dead_letter.id, data)[0]._replace(
-            attempt=token_hex(16), reply_to=None, chain=(), waiter=None
-        )
-        mail = waiting(letter).mail
-        assert mail is not None
-        await self._database.write((PUT_MAIL, *mail, time.time()), (_REMOVE, *key))
-        return True
+    # Cleaning up
 
     async def delete(self, id: AgentId, *, sent: bool = False) -> None:
         """Delete an actor's state, mail, schedules and records now. A handler that is running can't commit.
@@ -195,6 +320,30 @@ class StoredActors:
         """
         await erase(self._database, {address_of(id): None}, sent=sent)
 
+    async def delete_all(
+        self, *, type: str | None = None, where: Mapping[str, object], sent: bool = False
+    ) -> list[AgentId]:
+        """Delete the actors that have these values in their indexed fields, and give their ids."""
+        if not where:
+            raise ValueError("delete_all needs a value of at least one indexed field")
+        deleted = []
+        async for page in matches(self._database, Search.of(type, where, None), "", None):
+            if page:
+                deleted += await erase(self._database, {each.address: None for each, _ in page}, sent=sent)
+        return list(map(id_at, sorted(deleted)))
+
+    async def prune(self, older_than: timedelta, *, type: str, where: Where = None) -> list[AgentId]:
+        """Delete a type's actors that have been idle for so long and have no work left. Gives their ids.
+
+        One stays while it has mail, a schedule or a dead letter, while a worker holds it, and while a
+        handler that has called it may yet ask for the reply.
+        """
+        await self._database.write(("SELECT 1",))  # which upgrades it
+        cutoff, pruned = time.time() - older_than.total_seconds(), []
+        async for addresses in _actor_search.candidates(self._database, Search.of(type, where, None)):
+            pruned += await erase_if_finished(self._database, addresses, cutoff)
+        return list(map(id_at, sorted(pruned)))
+
     async def _require_current(self) -> None:
         if await self._database.version() < 2:
             raise StoreError(
@@ -202,9 +351,25 @@ class StoredActors:
             )
 
 
-def _asks_of(marker: Marker) -> list[StoredAsk]:
-    id, asks = marker.letter.recipient, unpack_to_show(marker.pause.asks) if marker.pause.asks else ()
-    return [StoredAsk(id, ask_of(ask), date_of(marker.since)) for ask in asks]
+def _checked(limit: int | None) -> int | None:
+    if limit is not None and not (isinstance(limit, int) and limit >= 0):
+        raise ValueError(f"A limit is a whole number from 0 up, not {limit!r:.80}")
+    return limit
+
+
+def _aim(target: Target, message: str | None) -> tuple[AgentId, str | None]:
+    if isinstance(target, ActorSummary):
+        return target.id, message or target.message
+    return (target.recipient, target.id) if isinstance(target, StoredDeadLetter) else (target, message)
+
+
+def _moved_on(id: AgentId) -> NotWaitingError:
+    return NotWaitingError(f"{id} has moved on from that message")
+
+
+def _put(change: MailChange) -> Statement:
+    assert change.mail is not None
+    return (PUT_MAIL, *change.mail, time.time())
 
 
 def _waiting(stored: Stored, marker: Marker | None) -> WaitingMessage:
@@ -226,38 +391,3 @@ def _schedule(stored: Stored) -> StoredSchedule:
         cron,
         timezone,
     )
-
-
-def _message(letter: str, history: MessageHistory, written: float) -> RecordedMessage:
-    receipt = next(history.receipts, Receipt(b""))
-    status: Literal["handled", "failed", "cancelled", "unfinished"] = "unfinished"
-    reply, error = None, error_of(receipt.outcome) if receipt.is_failure else None
-    if receipt.outcome and not receipt.is_failure:
-        status, reply = "handled", stored_value(receipt.outcome)
-    elif history.receipt and receipt.type_name is not None:  # its reply could not be stored
-        status = "handled"
-    elif receipt.outcome:
-        status = "failed" if error else "cancelled"
-    steps = list(map(_step, read_steps(letter, history)[0].entries.values()))
-    sender, at = id_of(receipt.sender), date_of(written)
-    return RecordedMessage(
-        letter, receipt.message_id, receipt.type_name, sender, at, status, reply, error, steps
-    )
-
-
-def _step(entry: Entry) -> RecordedStep:
-    what, outcome = (entry.kind, entry.name, entry.input, entry.effect_key), entry.outcome
-    if outcome is None:
-        return RecordedStep(*what, "unfinished" if entry.in_doubt else "failed", None)
-    if "error" in outcome:
-        return RecordedStep(*what, "failed", outcome["error"]["text"])
-    value: Any = outcome["value"]
-    if entry.kind == "message" and value is not None:
-        value = stored_value(value)
-    elif entry.kind == "step" and isinstance(value, dict):
-        value = (
-            without_classes(value["data"])
-            if "data" in value
-            else value.get("plain", value.get("typed", value))
-        )
-    return RecordedStep(*what, "done", value)

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from greenroom.runtime.durable._internal import SIGNAL, Append, Commit
+from greenroom.runtime.durable._internal import SIGNAL, Append, Commit, Labels
 
 from ._upgrades import VERSION
 
@@ -34,6 +34,8 @@ class Write(NamedTuple):
     drops_patches: bool = False
     replaces: str | None = None
     """The key in `greenroom_actors` from which the state came."""
+    labels: Labels | None = None
+    """Unless the store has them already."""
 
 
 def size_of(commit: Commit) -> int:
@@ -60,6 +62,9 @@ _ON_PART_CONFLICT = """
 """
 _ON_STATE_CONFLICT = """
     ON CONFLICT (actor, position) DO UPDATE SET data = excluded.data, store_version = excluded.store_version
+"""
+ON_LABEL_CONFLICT = """
+    ON CONFLICT (actor, field) DO UPDATE SET value = excluded.value, stamp = excluded.stamp
 """
 _ON_ADMISSION_CONFLICT = """
     ON CONFLICT (actor) DO UPDATE SET admitted = excluded.admitted
@@ -99,6 +104,8 @@ def _rows(write: Write, now: float) -> Iterator[tuple[str, Sequence[Any]]]:
         yield "states", (address, *write.state)
         if write.drops_patches:
             yield "wholes", (address,)
+    for field, value in write.labels.items() if write.labels else ():
+        yield "labels", (address, field, value, time.time_ns())
     if write.replaces is not None:
         yield "replaced", (write.replaces,)
     for to, name, mail, if_letter in commit.mail.values():
@@ -142,7 +149,7 @@ def _numbered(query: str) -> str:
 
 
 _SQLITE_FENCE = """
-    UPDATE greenroom_durable_actors SET commits = ?4, crashed = false
+    UPDATE greenroom_durable_actors SET commits = ?4, crashed = false, worked = coalesce(?5, worked)
     WHERE actor = ?1 AND holder = ?2 AND epoch = ?3 AND commits = ?4 - 1
 """
 _SQLITE_CLAUSES = {
@@ -150,6 +157,7 @@ _SQLITE_CLAUSES = {
         f"INSERT INTO greenroom_durable_records VALUES (?, ?, ?, ?, ?, ?, {VERSION}) {_ON_PART_CONFLICT}"
     ],
     "states": [f"INSERT INTO greenroom_durable_states VALUES (?, ?, ?, {VERSION}) {_ON_STATE_CONFLICT}"],
+    "labels": [f"INSERT INTO greenroom_labels VALUES (?, ?, ?, ?) {ON_LABEL_CONFLICT}"],
     "wholes": ["DELETE FROM greenroom_durable_states WHERE actor = ? AND position > 0"],
     "replaced": ["DELETE FROM greenroom_actors WHERE key = ?"],
     "removed": [
@@ -181,7 +189,8 @@ def write_to_sqlite(connection: sqlite3.Connection, writes: list[Write]) -> list
     for batch in _without_clashes(writes):
         rows: dict[str, list[Sequence[Any]]] = {}
         for id, write in batch:
-            if write.epoch is not None and not run(_SQLITE_FENCE, write[1:5]).rowcount:
+            worked = now if write.commit.is_work else None
+            if write.epoch is not None and not run(_SQLITE_FENCE, (*write[1:5], worked)).rowcount:
                 results[id] = holders if run(_numbered(_APPLIED), write[1:5]).fetchone() else None
             elif write.epoch is None and write.number and not _admit(connection, write):
                 results[id] = None
@@ -225,6 +234,10 @@ _CLAUSES = {
         f"""INSERT INTO greenroom_durable_states
         SELECT actor, position, data, {VERSION} FROM states {_ON_STATE_CONFLICT}""",
     ),
+    "labels": (
+        "actor text, field text, value text, stamp bigint",
+        f"INSERT INTO greenroom_labels SELECT actor, field, value, stamp FROM labels {ON_LABEL_CONFLICT}",
+    ),
     "wholes": (
         "actor text",
         """DELETE FROM greenroom_durable_states
@@ -263,11 +276,13 @@ _CLAUSES = {
 # comes wholly before this or wholly after.
 _FENCE = """
     WITH writes AS (
-        SELECT * FROM unnest($1::int[], $2::text[], $3::text[], $4::bigint[], $5::bigint[], $6::bool[])
-        AS new (write, actor, worker, epoch, number, releases)
+        SELECT * FROM unnest(
+            $1::int[], $2::text[], $3::text[], $4::bigint[], $5::bigint[], $6::bool[], $7::float8[]
+        ) AS new (write, actor, worker, epoch, number, releases, worked)
     ), fenced AS (
         UPDATE greenroom_durable_actors AS old
-        SET commits = new.number, crashed = false, holder = CASE WHEN NOT releases THEN holder END
+        SET commits = new.number, crashed = false, holder = CASE WHEN NOT releases THEN holder END,
+            worked = coalesce(new.worked, old.worked)
         FROM writes AS new WHERE old.actor = ANY(ARRAY[new.actor])
         AND (coalesce(old.holder, ''), old.epoch, old.commits) = (new.worker, new.epoch, new.number - 1)
         RETURNING new.write
@@ -293,7 +308,10 @@ async def write_to_postgres(fetch: Fetch, writes: list[Write]) -> list[Holders |
             for clause, row in _rows(write, now):
                 rows[clause].append((id, *row))
         clauses = tuple(filter(rows.get, _CLAUSES))
-        heads = [(id, *write[1:5], write.commit.release) for id, write in batch]
+        heads = [
+            (id, *write[1:5], write.commit.release, now if write.commit.is_work else None)
+            for id, write in batch
+        ]
         columns: list[Sequence[Any]] = []
         for table in heads, *map(rows.__getitem__, clauses):
             columns += zip(*table, strict=True)
@@ -312,7 +330,7 @@ async def write_to_postgres(fetch: Fetch, writes: list[Write]) -> list[Holders |
 @cache
 def _statement(clauses: tuple[str, ...], admits: bool) -> str:
     is_admitted = "number = 0 OR actor IN (SELECT actor FROM admitted)" if admits else "true"
-    text, used = _FENCE.format(admission=_ADMISSION * admits, is_admitted=is_admitted), 6
+    text, used = _FENCE.format(admission=_ADMISSION * admits, is_admitted=is_admitted), 7
     for clause in clauses:
         declared, action = _CLAUSES[clause]
         columns = [column.split() for column in f"write int, {declared}".split(",")]

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from greenroom.runtime.durable._internal import (
     CONVERSATION,
     GONE,
+    MARKER,
     OWN,
+    PARKED,
+    SIGNAL,
     Letter,
     Mail,
     Stored,
@@ -22,12 +25,12 @@ from ._upgrades import VERSION
 
 _DOOMED = "SELECT actor FROM greenroom_durable_actors WHERE holder = $1"
 _JOURNALS = f"SELECT substr(actor, 2) FROM ({_DOOMED}) AS doomed WHERE actor LIKE '{CONVERSATION}%'"
-_OWN = [
-    *(
-        f"greenroom_{table} WHERE actor IN ({_DOOMED})"
-        for table in ("durable_states", "durable_records", "durable_mail")
-    ),
+_LOG = [
+    f"greenroom_{table} WHERE actor IN ({_DOOMED})"
+    for table in ("durable_states", "durable_records", "labels")
 ]
+_INBOX = f"greenroom_durable_mail WHERE actor IN ({_DOOMED})"
+_LAST = "DELETE FROM greenroom_durable_actors WHERE holder = $1 RETURNING actor, worked"
 _OF_CONVERSATIONS = [
     f"greenroom_admissions WHERE actor IN ({_DOOMED})",
     f"greenroom_rows WHERE id IN ({_JOURNALS})",
@@ -73,17 +76,15 @@ async def erase(
         statements.append((*database.with_rows("actor, epoch", fenced, claim), mark))
     has_journals = any(address.startswith(CONVERSATION) for address in epochs)
     statements += [
-        (f"DELETE FROM {rows}", mark) for rows in _OWN + _OF_CONVERSATIONS * has_journals + _SENT * sent
+        (f"DELETE FROM {rows}", mark)
+        for rows in [*_LOG, _INBOX] + _OF_CONVERSATIONS * has_journals + _SENT * sent
     ]
     for address in epochs:
         if (key := saved_key(address)) is not None:
             statements.append(
                 (f"DELETE FROM greenroom_actors WHERE key = $2 AND $3 IN ({_DOOMED})", mark, key, address)
             )
-    erased = await database.write(
-        *statements, ("DELETE FROM greenroom_durable_actors WHERE holder = $1 RETURNING actor", mark)
-    )
-    addresses, now = [address for [address] in erased], time.time()
+    addresses, now = [row[0] for row in await database.write(*statements, (_LAST, mark))], time.time()
     # A handler that waits for a reply holds no task, and so would never look for it.
     replies = [
         reply_news(each, now, GONE).mail
@@ -94,6 +95,32 @@ async def erase(
         await database.write(*((PUT_MAIL, *mail, now) for mail in replies if mail))
     await database.scrub()
     return addresses
+
+
+async def erase_if_finished(database: Database, addresses: list[str], cutoff: float) -> list[str]:
+    """Gives those that were actors. Mail that comes meanwhile stays, and finds its actor new."""
+    mark, own = new_id(), "t.actor = greenroom_durable_actors.actor"
+    is_kept_signal = f"name LIKE '{SIGNAL}%' AND due = {PARKED!r}"
+    # An address's epochs start at the time at which it was first held, in microseconds.
+    claim = f"""
+        UPDATE greenroom_durable_actors SET holder = $2 WHERE actor IN (SELECT actor FROM wanted)
+        AND coalesce(holder, '') = '' AND coalesce(worked, epoch / 1e6) <= $3
+        AND NOT EXISTS (SELECT 1 FROM greenroom_durable_mail AS t WHERE {own} AND NOT ({is_kept_signal}))
+        AND NOT EXISTS (
+            SELECT 1 FROM greenroom_durable_records AS t WHERE {own} AND (part = 'dead' OR EXISTS (
+                SELECT 1 FROM greenroom_durable_mail AS caller
+                WHERE caller.actor = t.sender AND (caller.name = '{MARKER}' OR caller.started))))
+    """
+    if not addresses:
+        return []
+    erased = await database.write(
+        (*database.with_rows("actor", [[each] for each in addresses], claim), mark, cutoff),
+        *((f"DELETE FROM {rows}", mark) for rows in [*_LOG, f"{_INBOX} AND {is_kept_signal}"]),
+        (_LAST, mark),
+    )
+    if erased:
+        await database.scrub()
+    return [address for address, worked in erased if worked is not None]
 
 
 async def _awaited_at(database: Database, address: str) -> list[Letter]:

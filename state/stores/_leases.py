@@ -8,7 +8,7 @@ frees their addresses. None of this has to be exact. A worker that only seemed g
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -25,6 +25,7 @@ from greenroom.runtime.durable._internal import (
     Acquired,
     Commit,
     Inbox,
+    Labels,
     Lease,
     LeaseLost,
     Look,
@@ -91,6 +92,7 @@ class StoredLease:
         self._worker, self._stored, self.shares = worker, state, worker.shares
         self._saved_as = key  # in `greenroom_actors`, until a commit moves it
         self._needs_whole = key is not None  # since the stored rows are not those that a patch would follow
+        self._labels: Labels | None = None  # as it last stored them
         self._confirmed = 0  # commits
         self._is_released = False
         self._latest: Future[None] = Future()
@@ -156,14 +158,14 @@ class StoredLease:
             self._stored.data,
             (commit, self.address, self._worker.id, self.epoch, self._confirmed + 1),
         )
+        labels = None if commit.labels == self._labels else commit.labels
         if commit.state is None:
-            write = Write(*head, size_of(commit))
+            write = Write(*head, size_of(commit), labels=labels)
         else:
             may_have_patches = self._needs_whole or self._stored.has_patches
             position, data = row = self._stored.change(commit.state, whole=self._needs_whole)
-            write = Write(
-                *head, size_of(commit) + len(data), row, may_have_patches and not position, self._saved_as
-            )
+            drops_patches = may_have_patches and not position
+            write = Write(*head, size_of(commit) + len(data), row, drops_patches, self._saved_as, labels)
         self._is_writing, writing = True, self._worker.database.commits.add(write, write.size)
         return writing.then(partial(self._on_written, write, writing, future, before))
 
@@ -185,6 +187,7 @@ class StoredLease:
             self.lose()
         else:
             self._confirmed += 1
+            self._labels = write.labels or self._labels
             if write.state:
                 self._saved_as, self._needs_whole = None, False
         is_stored = error is None and writing.result is not None
@@ -203,9 +206,8 @@ class StoredLease:
 def _merged(waiting: Commit, later: Commit) -> Commit:
     """The first to wait is its caller's own, and stays as it is."""
     if not isinstance(waiting, _Merged):
-        waiting = _Merged(
-            dict(waiting.parts), dict(waiting.mail), waiting.state, waiting.append, waiting.release
-        )
+        first, waiting = waiting, _Merged()
+        waiting.absorb(first)
     waiting.absorb(later)
     return waiting
 
@@ -228,7 +230,7 @@ class StoredWorker:
         self._acquiring: set[str] = set()
         self._releasing: dict[str, Future[None]] = {}
         self._acquires = GroupCommit[tuple[str, Look], Acquired](self._acquire_all, database.retry)
-        self._types, self._peers, self._peers_types = "", set[str](), set[str]()
+        self._types, self._peers, self._peers_types = "", set[str](), set[tuple[str, str]]()
         self._renewed_at = self._back_at = -math.inf
         self._doubts: int | None = None
         """What its row last said. Whoever takes an address from it changes that, and so does a new row."""
@@ -347,14 +349,14 @@ class StoredWorker:
 
     # Staying alive
 
-    async def host(self, types: Collection[str]) -> None:
-        self._types, self._renewed_at = "\n".join(types), -math.inf
+    async def host(self, types: Mapping[str, str]) -> None:
+        self._types, self._renewed_at = "\n".join(map("\t".join, types.items())), -math.inf
         await self.database.patiently(self._beat).get()
         self._keep_beating()
 
-    async def has_peer(self, type: str) -> bool:
+    async def has_peer(self, type: str, unlike: str | None = None) -> bool:
         await self.database.patiently(self._beat).get()
-        return type in self._peers_types
+        return any(hosted == type and signature != unlike for hosted, signature in self._peers_types)
 
     async def is_held(self, address: str, *, with_grace: bool) -> bool:
         """By anyone who lives or, `with_grace`, who may be back soon from an outage. This only reads."""
@@ -458,7 +460,9 @@ class StoredWorker:
         for id, condition in gone.items():
             await self._remove(id, condition, crashed=True)
         self._peers = workers.keys() - gone.keys()
-        self._peers_types = {type for id in self._peers for type in workers[id][0].split("\n")}
+        self._peers_types = {
+            line.partition("\t")[::2] for id in self._peers for line in workers[id][0].split("\n")
+        }
         if self._is_in_doubt or (doubts != self._doubts and self._held):
             await self._reconcile()
         self._doubts = doubts

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from weakref import WeakSet
@@ -17,17 +17,20 @@ from greenroom.runtime.durable._internal import (
     Commands,
     Due,
     Inbox,
+    Index,
+    Labels,
     Letter,
     Look,
     Mail,
     MessageHistory,
     StepHost,
+    Stored,
     Wait,
 )
 
 from ..legacy._handler import handler_steps
 from ..steps._handler import HandlerSteps
-from . import _looks
+from . import _labels, _looks
 from ._actor_commands import ActorCommands
 from ._actor_states import StoredState
 from ._database import Database, Rows, Statement
@@ -37,7 +40,6 @@ from ._upgrades import VERSION
 
 _PRUNE_LETTERS = 2_000
 _MOST_TOPICS = 10_000  # whose subscribers are remembered
-_DEAD = "FROM greenroom_durable_records WHERE part = 'dead'"
 _EXPIRED = "written < $1 AND actor >= $2 AND actor < $3 AND written >= $4"
 _FIRST_SINCE = "SELECT min(written) FROM greenroom_durable_records WHERE written >= $1"
 _ANY_EXPIRED = f"SELECT 1 FROM greenroom_durable_records WHERE {_EXPIRED} LIMIT 1"
@@ -47,7 +49,8 @@ _PRUNE = f"""
         SELECT actor, letter FROM greenroom_durable_records AS old WHERE {_EXPIRED}
         AND NOT EXISTS (
             SELECT 1 FROM greenroom_durable_records AS new
-            WHERE new.actor = old.actor AND new.letter = old.letter AND (new.written >= $1 OR EXISTS (
+            WHERE new.actor = old.actor AND new.letter = old.letter
+            AND (new.written >= $1 OR new.part = 'dead' OR EXISTS (
                 SELECT 1 FROM greenroom_durable_mail AS marker JOIN greenroom_durable_mail AS paused
                     ON paused.actor = marker.actor
                     AND paused.name >= marker.letter AND paused.name < marker.letter || '~'
@@ -56,7 +59,6 @@ _PRUNE = f"""
         AND NOT EXISTS (
             SELECT 1 FROM greenroom_durable_mail AS mail
             WHERE mail.actor = old.actor AND mail.name >= old.letter AND mail.name < old.letter || '~')
-        AND (actor, letter) NOT IN (SELECT actor, letter {_DEAD} ORDER BY written DESC LIMIT $5)
         LIMIT {_PRUNE_LETTERS}
     ) RETURNING 1
 """
@@ -123,16 +125,15 @@ class DatabaseStorage:
         return {row[0]: row[1] for row in await self._database.fetch(query, address, letter)}
 
     async def named(self, address: str, name: str) -> Mail | None:
-        return next(iter(await self._mail_where("actor = $1 AND name = $2", address, name)), None)
+        return next(iter(await self.mail_where("actor = $1 AND name = $2", address, name)), None)
+
+    async def has_try(self, letter: Letter) -> bool:
+        tries = await self.mail_where("actor = $1 AND name >= $2 AND name < $2 || 'g'", letter.to, letter.id)
+        return any(Stored.load(each).letter.verb == "handle" for each in tries)
 
     async def parked(self, address: str, *, signals: bool) -> list[Mail]:
         where = f"actor = $1 AND due = $2 AND name {'' if signals else 'NOT'} LIKE '{OWN}%' ORDER BY number"
-        return await self._mail_where(where, address, PARKED)
-
-    async def markers(self, first_type: str, last_type: str, limit: int) -> list[Mail]:
-        """The oldest first."""
-        where = "type >= $1 AND type <= $2 ORDER BY number LIMIT $3"
-        return await self._mail_where(where, first_type, last_type, limit)
+        return await self.mail_where(where, address, PARKED)
 
     async def count_signals(self, address: str) -> int:
         query = f"SELECT count(*) FROM greenroom_durable_mail WHERE actor = $1 AND name LIKE '{SIGNAL}%'"
@@ -145,7 +146,7 @@ class DatabaseStorage:
         found: _looks.Found = await self._looks.add(Wanted(address, Look(until))).get()
         return found.inbox()
 
-    async def _mail_where(self, where: str, *values: object) -> list[Mail]:
+    async def mail_where(self, where: str, *values: object) -> list[Mail]:
         if await self._database.version() < VERSION:
             return []
         rows = await self._database.fetch(
@@ -175,6 +176,11 @@ class DatabaseStorage:
         """
         return [Due._make(row) for row in await self._database.fetch(query, type, until, *after, limit)]
 
+    async def among_mail(self, names: Sequence[tuple[str, str]]) -> set[tuple[str, str]]:
+        """Those that exist, of names that each come with an address."""
+        statement = self._find_mail([(*each, "") for each in names])
+        return {(row[0], row[1]) for row in await self._database.fetch(*statement)} if names else set()
+
     def has_mail(self, address: str, name: str, letter: str) -> Future[bool]:
         return self._mail_checks.add((address, name, letter))
 
@@ -201,16 +207,19 @@ class DatabaseStorage:
         """
         return bytes((await self._database.write((query, address, letter, part, data, time.time())))[0][0])
 
-    async def dead_letters(self, limit: int, address: str | None = None) -> list[tuple[str, float, bytes]]:
-        query = (
-            f"SELECT letter, written, data {_DEAD} AND (actor = $2 OR $2 = '') ORDER BY written DESC LIMIT $1"
-        )
-        return [
-            (row[0], row[1], row[2])
-            for row in reversed(await self._database.fetch(query, limit, address or ""))
-        ]
+    async def dead_letters(
+        self, limit: int, first: str = "", last: str = ""
+    ) -> list[tuple[str, float, bytes]]:
+        """Of the addresses from `first` to `last`, if those are given."""
+        among = "AND actor >= $2 AND actor <= $3" if first else ""
+        query = f"""
+            SELECT letter, written, data FROM greenroom_durable_records WHERE part = 'dead' {among}
+            ORDER BY written DESC LIMIT $1
+        """
+        rows = await self._database.fetch(query, limit, *((first, last) if first else ()))
+        return [(row[0], row[1], row[2]) for row in reversed(rows)]
 
-    async def prune(self, prefixes: Sequence[str], retention: float, dead_letters: int) -> None:
+    async def prune(self, prefixes: Sequence[str], retention: float) -> None:
         database = self._database
         # A half-handled letter may send its requests again, and their receipts must be there then.
         [[oldest]] = await database.fetch("SELECT min(written) FROM greenroom_durable_mail WHERE started")
@@ -223,7 +232,7 @@ class DatabaseStorage:
             [[first]] = await database.fetch(_FIRST_SINCE, since)
             expired = cutoff, prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1), since
             if first is not None and first < cutoff and await database.fetch(_ANY_EXPIRED, *expired):
-                while len(await database.write_once((_PRUNE, *expired, dead_letters))) >= _PRUNE_LETTERS:
+                while len(await database.write_once((_PRUNE, *expired))) >= _PRUNE_LETTERS:
                     pass
             self._pruned[prefix] = began, cutoff
 
@@ -259,12 +268,18 @@ class DatabaseStorage:
         return reading
 
     async def declare(self, agent_types: Sequence[str], subscriptions: Sequence[tuple[str, str]]) -> None:
-        add_type = "INSERT INTO greenroom_types VALUES ($1) ON CONFLICT DO NOTHING"
+        add_type = "INSERT INTO greenroom_types (type) VALUES ($1) ON CONFLICT DO NOTHING"
         subscribe = f"INSERT INTO greenroom_subscriptions VALUES ($1, $2, {VERSION}) ON CONFLICT DO NOTHING"
         await self._database.write(
             *((add_type, type) for type in agent_types), *((subscribe, *each) for each in subscriptions)
         )
         self._subscribers.clear()
+
+    async def indexes(self) -> dict[str, Index]:
+        return await self._database.patiently(partial(_labels.indexes, self._database)).get()
+
+    async def reindex(self, type: str, index: Index, labels: Callable[[bytes], Labels] | None) -> None:
+        await _labels.reindex(self._database, type, index, labels)
 
     async def unsubscribe(self, pattern: str, agent_type: str) -> None:
         query = "DELETE FROM greenroom_subscriptions WHERE pattern = $1 AND agent_type = $2"

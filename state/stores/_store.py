@@ -22,6 +22,7 @@ from greenroom.runtime.durable._internal import (
     Acquired,
     Commit,
     Engine,
+    Labels,
     Lease,
     Look,
     Mail,
@@ -42,12 +43,13 @@ from ..journal._edit import edit_record
 from ..journal._head import Status
 from ..journal._overview import Overview
 from ..journal._recording import LatestState, Recording
-from ..journal._writer import Journal, Unstored, checked_about, stored
+from ..journal._writer import Journal, Unstored, checked_about, checked_labels, stored
 from ..steps._ask import moment
 from ..steps._scope import Scope
 from ._actors import StoredActors
 from ._database import READ_JOURNAL, Database
 from ._erasing import erase, seizure
+from ._labels import conversation_labels, read_labels
 from ._leases import LEASE_SECONDS
 from ._limits import LimitUse, limits_in_use
 from ._listing import ConversationSummary, listing_query
@@ -80,23 +82,41 @@ class Store:
         owner: str | None = None,
         team: str | None = None,
         parent: str | None = None,
+        where: Mapping[str, object] | None = None,
         newest: bool = False,
         after: str = "",
         limit: int | None = None,
     ) -> list[ConversationSummary]:
-        """In order of id or, if `newest`, of latest activity. `after` is a page's last `cursor`."""
-        if "" in (owner, parent):
-            return []  # the tables have this for none, and it must not find them
+        """In order of id or, if `newest`, of latest activity. `after` is a page's last `cursor`.
+
+        `where` gives labels that they must all have.
+        """
+        wanted, version = checked_labels(where), await self._database.version()
+        if "" in (owner, parent) or (wanted and version < VERSION):
+            return []  # the tables have "" for none, and it must not find them
         filters = {"owner": owner, "status": status, "team": team and team_of(team), "parent": parent}
-        query, values = listing_query(filters, newest, after, limit, await self._database.version() > 1)
-        found = []
-        for id, label, now, turns, at, whose, origin, active in await self._database.fetch(query, *values):
+        query, values = listing_query(filters, wanted, newest, after, limit, version > 1)
+        rows, found = await self._database.fetch(query, *values), []
+        labels = await read_labels(self._database, [conversation_address(row[0]) for row in rows])
+        for id, label, now, turns, at, whose, origin, active in rows:
             cursor = f"{active!r} {id}" if newest else id
             origin = await self._parent_of_old(id) if origin is None else origin
-            found.append(
-                ConversationSummary(id, label, now, turns, moment(at), whose or None, origin or None, cursor)
-            )
+            about = whose or None, origin or None, labels[conversation_address(id)]
+            found.append(ConversationSummary(id, label, now, turns, moment(at), *about, cursor))
         return found
+
+    async def label(self, id: str, labels: Mapping[str, object]) -> None:
+        """Give a conversation labels, for `conversations(where=...)`. None removes one. Others stay."""
+        statements = conversation_labels(conversation_address(_checked(id)), checked_labels(labels))
+        if not await self._database.write(
+            *statements, ("SELECT 1 FROM greenroom_journals WHERE id = $1", id)
+        ):
+            raise UnknownConversationError(f"There is no conversation {id!r}")
+
+    async def labels(self, id: str) -> dict[str, str]:
+        """A conversation's labels, each as text."""
+        address = conversation_address(_checked(id))
+        return (await read_labels(self._database, [address]))[address]
 
     async def overview(self, id: str) -> Overview:
         """Where a conversation stands, without reading its journal."""
@@ -170,7 +190,8 @@ class Store:
         parent.require_real()
         rows = parent._rows[: parent._settled_rows if turn is None else parent._end_of(turn)[0]]
         edits = [await anyio.to_thread.run_sync(edit_record, id, rows, edit)] if edit else []
-        await self._create(to, rows, {"kind": "fork", "at": time.time(), "parent": id}, *edits)
+        mark = {"kind": "fork", "at": time.time(), "parent": id}
+        await self._create(to, rows, mark, *edits, labels=await self.labels(id))
 
     async def add(self, recording: Recording, *, to: str | None = None) -> None:
         """Store a copy of a recording, such as an exported one, under its own id or as `to`."""
@@ -201,10 +222,15 @@ class Store:
         return await self._delete_all(await self.family(id) if forks else [id])
 
     async def delete_owned(self, owner: str) -> list[str]:
-        """Delete all of an owner's conversations, and give their ids."""
-        return await self._delete_all(
-            [each.id for each in await self.conversations(owner=checked_about(owner, None)["owner"])]
-        )
+        """Delete an owner's conversations, and the actors whose indexed field `owner` names them.
+
+        Gives the ids of both, an actor's as `type/key`.
+        """
+        owned = await self.conversations(owner=checked_about(owner, None)["owner"])
+        deleted = await self._delete_all([each.id for each in owned])
+        if any("owner" in fields for fields in (await self.actors.indexed()).values()):
+            deleted += map(str, await self.actors.delete_all(where={"owner": owner}))
+        return deleted
 
     async def family(self, id: str) -> list[str]:
         """A conversation and all that descend from it, parents first."""
@@ -411,13 +437,16 @@ class Store:
     async def _exists(self, id: str) -> bool:
         return bool(await self._database.fetch("SELECT 1 FROM greenroom_journals WHERE id = $1", id))
 
-    async def _create(self, id: str, rows: list[bytes], *records: dict[str, Any]) -> None:
+    async def _create(
+        self, id: str, rows: list[bytes], *records: dict[str, Any], labels: Labels | None = None
+    ) -> None:
         async with self._leased(id) as lease:
             if await self._exists(id):
                 raise ConversationExistsError(f"There is a conversation {id!r} already")
             copy = Recording(id)
             await anyio.to_thread.run_sync(copy._extend, rows)
             journal = Journal(lease, copy, unstored=rows)
+            journal.labels = labels
             for record in records:
                 journal.note(record)
             await journal.flush()

@@ -7,6 +7,7 @@ Readers upgrade nothing, so their queries must suit every version.
 """
 
 from collections.abc import Callable
+from time import time as clock
 from typing import Literal
 
 from .._errors import StoreError
@@ -160,8 +161,10 @@ def _add_leases(dialect: Dialect) -> list[str]:
         "DROP TABLE greenroom_durable_waits",
         f"""CREATE {"" if is_sqlite else "UNLOGGED"} TABLE greenroom_waits (
             worker {name}, actor {name}, name {name}, since {time}, blocks TEXT NOT NULL, expires {time})""",
-        f"CREATE TABLE greenroom_types (type {name} PRIMARY KEY)",
         *limit_tables(dialect),
+        f"""CREATE TABLE greenroom_types (
+            type {name} PRIMARY KEY, indexed TEXT NOT NULL DEFAULT '', code TEXT NOT NULL DEFAULT '')""",
+        *_tables_to_find_by(name),
         "ALTER TABLE greenroom_store ADD may_have_old_mail BOOLEAN NOT NULL DEFAULT false",
     ]
     if is_sqlite:
@@ -185,8 +188,24 @@ def _add_leases(dialect: Dialect) -> list[str]:
             for key in ("actor", "type")
         ),
         "ALTER TABLE greenroom_cluster_subscriptions RENAME TO greenroom_subscriptions",
-        "INSERT INTO greenroom_types SELECT DISTINCT agent_type FROM greenroom_subscriptions",
+        "INSERT INTO greenroom_types (type) SELECT DISTINCT agent_type FROM greenroom_subscriptions",
         *_shut_out_version_2(dialect),
+    ]
+
+
+def _tables_to_find_by(name: str) -> list[str]:
+    """Each index ends in the address, so that a page of what it finds costs the same in any store."""
+    return [
+        # Not indexed, since every commit sets it. It is null until a handler has done something.
+        "ALTER TABLE greenroom_durable_actors ADD worked DOUBLE PRECISION",
+        f"UPDATE greenroom_durable_actors SET worked = {clock()!r}",
+        f"""CREATE TABLE greenroom_labels (
+            actor {name}, field {name}, value {name} NOT NULL, stamp BIGINT NOT NULL,
+            PRIMARY KEY (actor, field))""",
+        """CREATE INDEX greenroom_by_label ON greenroom_labels (field, value, actor)
+            WHERE value IS NOT NULL""",
+        "CREATE INDEX greenroom_paused ON greenroom_durable_mail (type, actor) WHERE name = '~pause'",
+        "CREATE INDEX greenroom_dead_by_actor ON greenroom_durable_records (actor) WHERE part = 'dead'",
     ]
 
 

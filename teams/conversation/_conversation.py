@@ -23,7 +23,7 @@ from greenroom.state import (
     thaw,
 )
 from greenroom.state._internal import in_context, seconds
-from greenroom.state.journal._internal import checked_about, checked_signal
+from greenroom.state.journal._internal import checked_about, checked_labels, checked_signal
 
 from .._stop import Stop
 from .._team import BaseGroupChat, engine_of
@@ -65,6 +65,7 @@ class Conversation:
         context: Mapping[str, Any] | None = None,
         upgrade: Upgrade | None = None,
         approval_timeout: float | timedelta | None = None,
+        labels: Mapping[str, object] | None = None,
     ) -> None:
         if not isinstance(team, BaseGroupChat):
             raise TypeError(
@@ -78,6 +79,8 @@ class Conversation:
             raise ValueError(f"A conversation's label is printable text, not {self._label!r}")
         self._about, self._upgrade = checked_about(owner, context), upgrade
         self._approval_timeout = seconds(approval_timeout, "approval_timeout")
+        self._labels = dict(labels or {})
+        checked_labels(labels)
         self._loaded: object = None  # the journal's state, as of when the team last matched it
         self._stack: AsyncExitStack | None = None
         self._opened: Journal | None = None
@@ -270,6 +273,10 @@ class Conversation:
             await stack.enter_async_context(self._kept_apart(journal))
             if self._about:
                 journal.describe(self._label, self._about.get("owner"), self._about.get("context"))
+            if self._labels and journal.state:
+                await self._store.label(self.id, self._labels)
+            elif self._labels:
+                journal.labels = checked_labels({k: v for k, v in self._labels.items() if v is not None})
             if journal.state and journal.state is not self._loaded:
                 with in_context(*journal.head.setting):
                     await self._fit(journal, thaw(journal.state) if self._keeps_journal else journal.state)

@@ -1,158 +1,192 @@
-"""`actors`."""
+"""`actors`: finding and mending durable actors."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import fields, is_dataclass
-from datetime import datetime
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
 from greenroom.runtime import AgentId
-from greenroom.state import NotWaitingError, Store, StoredActor, StoredDeadLetter, StoredValue, open_store
+from greenroom.state import ActorSummary, NotWaitingError, Store, StoredActor, open_store
 
-from ._options import DEFAULT_STORE, AsJson, Location
-from ._output import count, one_line, say, say_json, say_table
+from ._actor_text import list_actors, list_asks, list_counts, list_dead, plain, show
+from ._asks import parse_answer
+from ._options import DEFAULT_STORE, AsJson, Location, Where, read_where
+from ._output import count, note, one_line, say, say_json
 
-_WIDEST = 200  # characters of a value, outside JSON
+T = TypeVar("T")
+Search = dict[str, Any]
+
+_STATUS_HELP = (
+    "parked, retrying, waiting, running, queued, dead, idle, or stuck for the three that have failed."
+)
 
 
 async def actors(
     name: Annotated[str | None, Argument(metavar="[TYPE[/KEY]]", help="One type, or one actor.")] = None,
+    status: Annotated[list[str] | None, Option("--status", metavar="STATUS", help=_STATUS_HELP)] = None,
+    where: Where = None,
+    counts: Annotated[bool, Option("--counts", help="Count them by type and status.")] = False,
     dead: Annotated[bool, Option("--dead", help="List dead letters.")] = False,
-    retry: Annotated[str | None, Option(metavar="ID", help="Retry a dead letter, or `all`.")] = None,
-    delete: Annotated[bool, Option("--delete", help="Delete the actor with all its records.")] = False,
+    asks: Annotated[bool, Option("--asks", help="List what waits for a person.")] = False,
+    retry: Annotated[str | None, Option(metavar="ID", help="Retry a failed message, or `all`.")] = None,
+    cancel: Annotated[bool, Option("--cancel", help="Cancel the current message.")] = False,
     give_up: Annotated[
-        bool, Option("--give-up", help="End the message that the actor is parked on, or waits in.")
+        bool, Option("--give-up", help="End a stuck or waiting message, with no code run.")
     ] = False,
-    nats: Annotated[
-        str | None, Option(envvar="GREENROOM_NATS", metavar="URL", help="For --delete on a cluster.")
+    signal: Annotated[
+        str | None, Option(metavar="NAME[=VALUE]", help="The value is JSON, or else text.")
     ] = None,
-    limit: Annotated[int, Option(min=1, metavar="N", help="At most so many of each kind.")] = 1_000,
+    answer: Annotated[
+        str | None, Option(metavar="ASK=ANSWER", help="By its id or its tool. Text, or yes or no.")
+    ] = None,
+    delete: Annotated[bool, Option("--delete", help="Delete the actor with all its records.")] = False,
+    every: Annotated[bool, Option("--all", help="Act on every actor that matches.")] = False,
+    nats: Annotated[
+        str | None,
+        Option(envvar="GREENROOM_NATS", metavar="URL", help="Have --delete wait for a running handler."),
+    ] = None,
+    limit: Annotated[int, Option(min=1, metavar="N", help="List at most so many of each kind.")] = 1_000,
     location: Location = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
-    """List a store's durable actors, or show one: its state, waits, mail, schedules and recorded messages."""
+    """Find a store's durable actors, see why one stands where it does, and set it going or end its work."""
     id = AgentId.from_str(name) if name and "/" in name else None
-    if dead + (retry is not None) + delete + give_up > 1:
-        raise ValueError("Give only one of --dead, --retry, --give-up and --delete")
-    if (delete or give_up) and id is None:
-        raise ValueError(f"{'--delete' if delete else '--give-up'} needs one actor, as TYPE/KEY")
+    search: Search = {"type": name, "where": read_where(where), "status": status}
+    modes = {
+        "counts": counts,
+        "dead": dead,
+        "asks": asks,
+        "cancel": cancel,
+        "give-up": give_up,
+        "delete": delete,
+    }
+    modes |= {"retry": retry is not None, "signal": signal is not None, "answer": answer is not None}
+    if len(given := [f"--{mode}" for mode, is_given in modes.items() if is_given]) > 1:
+        raise ValueError(f"Give only one of {' and '.join(given)}")
+    if (status or where) and (id or dead or asks or (counts and where) or retry not in (None, "all")):
+        raise ValueError(f"{'--where' if where else '--status'} does not go with {name if id else given[0]}")
     async with open_store(location, create=False) as store:
-        if dead or retry is not None:
-            letters = await store.actors.dead_letters(id, limit=limit)
-            letters = [each for each in letters if id or name in (None, each.recipient.type)]
-            if retry is not None:
-                return await _retry(store, letters, retry)
-            return say_json(_plain(letters)) if as_json else _list_dead(letters)
-        if id is None:
-            found = await store.actors.summaries(type=name, limit=limit)
-            rows = [(one_line(str(a.id)), str(a.mail), str(a.schedules), str(a.dead_letters)) for a in found]
-            return (
-                say_json(_plain(found))
-                if as_json
-                else say_table([("ID", "MAIL", "SCHEDULES", "DEAD"), *rows])
-            )
-        actor = await store.actors.read(id, limit=limit)
-        if actor.state is None and not (actor.mail or actor.schedules or actor.messages):
-            raise ValueError(f"The store has nothing of an actor {name!r}")
-        if give_up:
-            return await _give_up(store, id)
-        if delete:
-            return await _delete(store, id, nats)
-        return say_json(_plain(actor)) if as_json else _show(actor)
+        actions: dict[str, tuple[str, Callable[[Any], Awaitable[object]]]] = {
+            "--cancel": ("Cancelled the message of", store.actors.cancel),
+            "--give-up": ("Gave up the message of", store.actors.give_up),
+            "--signal": ("Signalled", partial(_signal, store, signal or "")),
+            "--answer": ("Answered", partial(_answer, store, answer or "")),
+            "--delete": ("Deleted", partial(_delete, store, nats)),
+        }
+        if retry is not None:
+            await _retry(store, id, search, retry)
+        elif given and given[0] in actions:
+            if id is None and not (every and (name or status or where)):
+                raise ValueError(f"{given[0]} needs one actor, as TYPE/KEY, or a search and --all")
+            await _act(store, id, search, *actions[given[0]])
+        elif counts:
+            found = [each for each in await store.actors.counts(status=status) if name in (None, each.type)]
+            _list(found, list_counts, as_json)
+        elif dead:
+            letters = await store.actors.dead_letters(id, type=name, limit=limit + 1)
+            _list(letters[-limit:], list_dead, as_json, has_more=len(letters) > limit)
+        elif asks:
+            open_asks = [
+                each for each in await store.actors.asks(id) if id or name in (None, each.actor.type)
+            ]
+            _list(open_asks[:limit], list_asks, as_json, has_more=len(open_asks) > limit)
+        elif id is None:
+            summaries = await store.actors.summaries(**search, limit=limit + 1)
+            _list(summaries[:limit], list_actors, as_json, has_more=len(summaries) > limit)
+        else:
+            actor = await _read(store, id, limit)
+            say_json(plain(actor)) if as_json else show(actor)
 
 
-async def _retry(store: Store, letters: Sequence[StoredDeadLetter], wanted: str) -> None:
-    chosen = [each for each in letters if wanted in ("all", each.id)]
-    if not chosen and wanted != "all":
-        raise ValueError(f"There is no dead letter {wanted!r}")
-    say(f"Queued {count(sum([await store.actors.retry(each) for each in chosen]), 'dead letter')} again.")
+def _list(
+    found: Sequence[T], table: Callable[[Sequence[T]], None], as_json: bool, *, has_more: bool = False
+) -> None:
+    say_json(plain(found)) if as_json else table(found)
+    if has_more:
+        note(f"There are more than these {len(found):,}. --limit shows more.")
 
 
-async def _give_up(store: Store, id: AgentId) -> None:
-    try:
-        await store.actors.give_up(id)
-    except NotWaitingError as error:
-        raise ValueError(str(error)) from None
-    say(one_line(f"Gave up the message of {id}. It goes on to its next once a worker has it."))
+async def _read(store: Store, id: AgentId, limit: int) -> StoredActor:
+    actor = await store.actors.read(id, limit=limit)
+    if actor.state is None and not (actor.summary or actor.messages):
+        raise ValueError(f"The store has nothing of an actor {str(id)!r}")
+    return actor
 
 
-async def _delete(store: Store, id: AgentId, nats: str | None) -> None:
+async def _retry(store: Store, id: AgentId | None, search: Search, wanted: str) -> None:
+    queued = 0
+    if id or wanted != "all":
+        letters = await store.actors.dead_letters(id, type=search["type"])
+        for letter in (each for each in letters if wanted in ("all", each.id)):
+            queued += await store.actors.retry(letter)
+        if id and not queued:  # it may be waiting for its next try
+            queued += await store.actors.retry(id, message=None if wanted == "all" else wanted)
+        if not queued and wanted != "all":
+            raise ValueError(f"There is no dead letter {wanted!r}")
+    else:
+        statuses = search["status"] or ["parked", "dead"]
+        # A parked actor may have dead letters too, and a search gives each actor once.
+        for status in [*statuses, *["dead"] * ("stuck" in statuses)]:
+            async for each in store.actors.find(type=search["type"], where=search["where"], status=status):
+                if await store.actors.retry(each):
+                    queued += each.dead_letters if each.status == "dead" else 1
+    say(f"Queued {count(queued, 'dead letter' if not search['status'] else 'message')} again.")
+
+
+async def _act(
+    store: Store, id: AgentId | None, search: Search, done: str, action: Callable[[Any], Awaitable[object]]
+) -> None:
+    if id:
+        await _read(store, id, 1)
+        try:
+            await action(id)
+        except NotWaitingError as error:
+            raise ValueError(str(error)) from None
+        return say(one_line(f"{done} {id}."))
+    acted = 0
+    async for each in store.actors.find(**search):
+        try:
+            await action(each)
+            acted += 1
+        except (NotWaitingError, ValueError) as error:
+            note(one_line(f"Passed over {each.id}: {error}"))
+    return say(f"{done} {count(acted, 'actor')}.")
+
+
+def _id_of(target: AgentId | ActorSummary) -> AgentId:
+    return target.id if isinstance(target, ActorSummary) else target
+
+
+async def _signal(store: Store, given: str, target: AgentId | ActorSummary) -> None:
+    name, has_value, text = given.partition("=")
+    value = text if has_value else None
+    with suppress(ValueError):
+        value = json.loads(text)
+    await store.actors.signal(target, name, value)
+
+
+async def _answer(store: Store, given: str, target: AgentId | ActorSummary) -> None:
+    """An ask's id is its actor's own. To answer many, name the tool that they ask about."""
+    name, has_answer, text = given.partition("=")
+    id = _id_of(target)
+    asks = [each.ask for each in await store.actors.asks(id)]
+    if not (has_answer and (chosen := [ask for ask in asks if name in (ask.id, ask.tool)])):
+        waits = ", ".join(ask.id for ask in asks) or "none"
+        raise ValueError(
+            f"--answer takes an open ask of {id} or its tool, = and the answer. Its asks: {waits}"
+        )
+    for ask in chosen:
+        await store.actors.answer(id, ask.id, parse_answer(ask, text))
+
+
+async def _delete(store: Store, nats: str | None, target: AgentId | ActorSummary) -> None:
     if nats is None:
-        await store.actors.delete(id)
+        await store.actors.delete(_id_of(target))
     else:
         from greenroom.runtime.cluster import NatsRuntime
 
         async with NatsRuntime(nats, store=store) as runtime:
-            await runtime.delete_actor(id)
-    say(f"Deleted {id}.")
-
-
-def _list_dead(letters: Sequence[StoredDeadLetter]) -> None:
-    rows = [
-        (each.id, one_line(str(each.recipient)), _time(each.at), each.message.type, _failure(each))
-        for each in letters
-    ]
-    say_table([("ID", "ACTOR", "FAILED", "MESSAGE", "ERROR"), *rows])
-
-
-def _show(actor: StoredActor) -> None:
-    say(f"State: {json.dumps(_plain(actor.state), indent=2, ensure_ascii=False)}")
-    if actor.waiting:
-        say(f"Waits for: {len(actor.waiting)}")
-    for ask in actor.waiting:
-        until = f"  until {_time(ask.expires)}" if ask.expires else ""
-        say(f"  {ask.id}  {ask.kind}  {one_line(ask.prompt)}{until}")
-    say(f"Mail: {len(actor.mail)}")
-    for each in actor.mail:
-        say(f"  {each.id}  {_brief(each.message)}{'  (started)' if each.started else ''}")
-    say(f"Schedules: {len(actor.schedules)}")
-    for timer in actor.schedules:
-        rule = f"  every {timer.every}" if timer.every else ""
-        rule += f"  cron {timer.cron} in {timer.timezone or 'UTC'}" if timer.cron else ""
-        say(f"  {timer.name or '(send_later)'}  {_time(timer.due)}{rule}  {_brief(timer.message)}")
-    say(f"Messages: {len(actor.messages)}")
-    for message in actor.messages:
-        title = f"{one_line(message.message_id or message.id)}  {_time(message.at)}  {message.type or '?'}"
-        outcome = message.error or message.reply
-        say(f"  {title}  {message.status}{f': {_brief(outcome)}' if outcome else ''}")
-        for step in message.steps:
-            result = f": {_brief(step.result)}" if step.result is not None else ""
-            say(f"    {step.kind} {one_line(step.name)}  {step.status}{result}")
-    say(f"Dead letters: {len(actor.dead_letters)}")
-    for letter in actor.dead_letters:
-        say(f"  {letter.id}  {_brief(letter.message)}  {_failure(letter)}")
-
-
-def _failure(letter: StoredDeadLetter) -> str:
-    return f"{'(parked) ' * letter.is_parked}{_brief(letter.error)}"
-
-
-def _time(at: datetime) -> str:
-    return f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, Exception):
-        text = f"{type(value).__name__}: {value}"
-    elif isinstance(value, StoredValue):
-        text = f"{value.type} {_brief(value.data)}"
-    else:
-        text = json.dumps(_plain(value), ensure_ascii=False)
-    return one_line(text if len(text) <= _WIDEST else f"{text[:_WIDEST]}...")
-
-
-def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
-    if isinstance(value, Exception):
-        return {"type": type(value).__name__, "text": str(value)}
-    if is_dataclass(value) and not isinstance(value, AgentId):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(map(_plain, value))
-    if isinstance(value, datetime):
-        return value.isoformat()
-    return value if isinstance(value, str | int | float | None) else str(value)
+            await runtime.delete_actor(_id_of(target))

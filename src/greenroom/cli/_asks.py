@@ -33,7 +33,7 @@ async def answer(
         recording = await store.read(id)
         # If no such ask is waiting, the journal says why.
         waiting = next((each for each in recording.waiting if each.id == ask), None)
-        await commit_answer(store, id, ask, _parse(waiting, answer) if waiting else answer)
+        await commit_answer(store, id, ask, parse_answer(waiting, answer) if waiting else answer)
         await store.refresh(recording)
     say(f"Answered {ask}.")
     advise(id, recording.label, location, recording.waiting)
@@ -57,7 +57,7 @@ def prompt(ask: Ask) -> str | bool | None:
         while True:
             line = _read_line()
             try:
-                return _parse(ask, line)
+                return parse_answer(ask, line)
             except ValueError as error:
                 note(str(error))
     except (EOFError, KeyboardInterrupt):
@@ -79,7 +79,7 @@ def advise(id: str, label: str, location: str, waiting: list[Ask], trusted: bool
     note("To carry on: " + one_line(shlex.join(["greenroom", "run", *team, "--id", id, *store])))
 
 
-def _parse(ask: Ask, text: str) -> str | bool:
+def parse_answer(ask: Ask, text: str) -> str | bool:
     if ask.kind == "input":
         return text
     if (word := text.strip().lower()) in _WORDS:

@@ -7,14 +7,15 @@ from typer import Option
 
 from greenroom.state import ConversationSummary, Status, open_store
 
-from ._options import DEFAULT_STORE, AsJson, Location
-from ._output import one_line, say_json, say_table
+from ._options import DEFAULT_STORE, AsJson, Location, Where, read_where
+from ._output import one_line, say_json, say_table, without_empty
 
 
 async def list_conversations(
     status: Annotated[Status | None, Option(help="Only those with this status.")] = None,
     owner: Annotated[str | None, Option(metavar="NAME", help="Only this owner's.")] = None,
     team: Annotated[str | None, Option(metavar="NAME", help="Only this team's.")] = None,
+    where: Where = None,
     newest: Annotated[bool, Option("--newest", help="By latest activity.")] = False,
     limit: Annotated[int | None, Option(min=1, metavar="N")] = None,
     location: Location = DEFAULT_STORE,
@@ -22,11 +23,13 @@ async def list_conversations(
 ) -> None:
     """List the conversations in a store, in order of id."""
     async with open_store(location, create=False) as store:
-        found = await store.conversations(status=status, owner=owner, team=team, newest=newest, limit=limit)
+        found = await store.conversations(
+            status=status, owner=owner, team=team, where=read_where(where), newest=newest, limit=limit
+        )
     if as_json:
         say_json([_entry(each) for each in found])
         return
-    rows = [("ID", "STATUS", "TURNS", "UPDATED", "TEAM", "OWNER", "FORK OF")]
+    rows = [("ID", "STATUS", "TURNS", "UPDATED", "TEAM", "OWNER", "FORK OF", "LABELS")]
     for each in found:
         updated = f"{each.updated.astimezone():%Y-%m-%d %H:%M}"
         rows.append(
@@ -38,15 +41,10 @@ async def list_conversations(
                 one_line(each.label),
                 each.owner or "",
                 each.parent or "",
+                " ".join(map("=".join, sorted(each.labels.items()))),
             )
         )
-    used = [
-        column
-        for column in zip(*rows, strict=True)
-        if any(column[1:]) or column[0] not in ("OWNER", "FORK OF")
-    ]
-    rows = list(zip(*used, strict=True))
-    say_table(rows)
+    say_table(without_empty(rows, keep=5))
 
 
 def _entry(summary: ConversationSummary) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typer import Argument, Option
 
 from greenroom.state import open_store
 
-from ._options import DEFAULT_STORE, AsJson, Edits, Id, Location, read_age, read_edits
-from ._output import count, note, say, say_json
+from ._options import DEFAULT_STORE, AsJson, Edits, Id, Location, Where, read_age, read_edits, read_where
+from ._output import count, note, one_line, say, say_json
 
 
 async def fork(
@@ -25,23 +25,45 @@ async def fork(
 
 async def prune(
     older_than: Annotated[str, Option(metavar="AGE", help="Such as 90s, 45m, 12h, 30d or 2w.")],
+    actors: Annotated[
+        str | None, Option(metavar="TYPE", help="Finished actors, and no conversations.")
+    ] = None,
+    where: Where = None,
     location: Location = DEFAULT_STORE,
     as_json: AsJson = False,
 ) -> None:
-    """Delete the idle conversations that nobody has written to for so long, and print their ids."""
+    """Delete the idle conversations, or actors, that have not been used for so long, and print their ids."""
     age = read_age(older_than)
+    if where and actors is None:
+        raise ValueError("--where needs --actors")
     async with open_store(location, create=False) as store:
-        pruned = await store.prune(age)
+        if actors is None:
+            pruned = await store.prune(age)
+        else:
+            pruned = list(map(str, await store.actors.prune(age, type=actors, where=read_where(where))))
     if as_json:
         say_json(pruned)
         return
     for id in pruned:
-        say(id)
-    note(f"Deleted {count(len(pruned), 'conversation')}.")
+        say(one_line(id))
+    note(f"Deleted {count(len(pruned), 'conversation' if actors is None else 'actor')}.")
 
 
-async def delete(id: Id, location: Location = DEFAULT_STORE) -> None:
-    """Delete a conversation, whatever its status, unless it is open. Its forks are not affected."""
+async def delete(
+    id: Annotated[str | None, Argument(metavar="[ID]", help="A conversation's id.")] = None,
+    forks: Annotated[bool, Option("--forks", help="Also the forks that descend from it.")] = False,
+    owner: Annotated[str | None, Option(metavar="NAME", help="All their conversations and actors.")] = None,
+    location: Location = DEFAULT_STORE,
+) -> None:
+    """Delete a conversation, unless it is open, and name the forks that still hold its text."""
+    if (id is None) == (owner is None) or (forks and id is None):
+        raise ValueError("Give either a conversation's id or --owner. --forks goes with an id")
     async with open_store(location, create=False) as store:
-        await store.delete(id)
-    say(f"Deleted {id}.")
+        kept = (await store.family(id))[1:] if id and not forks else []
+        deleted = await store.delete_owned(owner or "") if id is None else await store.delete(id, forks=forks)
+    for each in deleted:
+        say(one_line(f"Deleted {each}."))
+    if not deleted:
+        say(f"The store has nothing of {owner!r}.")
+    if kept:
+        note(f"Its text is still in {count(len(kept), 'fork')}: {', '.join(kept)}. Delete each with --forks.")

@@ -23,6 +23,9 @@ Trusted = Annotated[bool, Option("--trusted", help="Let a config run code and im
 Until = Annotated[int | None, Option(min=0, metavar="N", help="Stop after this turn.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Edits = Annotated[list[str] | None, Option(metavar="ID=TEXT", help="Give a message another text first.")]
+Where = Annotated[
+    list[str] | None, Option("--where", metavar="NAME=VALUE", help="Only those with this label or field.")
+]
 
 # For `replay` and `rerun`.
 Sources = Annotated[
@@ -51,6 +54,14 @@ def read_edits(edits: list[str] | None) -> dict[str, str]:
     if bad := [edit for edit in edits or () if "=" not in edit]:
         raise ValueError(f"An edit is a message's id, = and its new text, not {bad[0]!r}")
     return dict(edit.split("=", 1) for edit in edits or ())
+
+
+def read_where(pairs: list[str] | None) -> dict[str, str]:
+    if bad := [pair for pair in pairs or () if "=" not in pair]:
+        raise ValueError(f"--where takes a name, = and a value, not {bad[0]!r}")
+    if len(where := dict(pair.split("=", 1) for pair in pairs or ())) < len(set(pairs or ())):
+        raise ValueError("--where has two values for one name, and nothing has both")
+    return where
 
 
 def is_config(team: str) -> bool:

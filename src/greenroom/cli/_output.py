@@ -21,6 +21,12 @@ def say_table(rows: Sequence[Sequence[str]]) -> None:
         say("  ".join(map(set_cell_size, row, widths)).rstrip())
 
 
+def without_empty(rows: Sequence[Sequence[str]], *, keep: int) -> list[Sequence[str]]:
+    """A table, less the columns after the first few that have only their heading."""
+    columns = [each for number, each in enumerate(zip(*rows, strict=True)) if number < keep or any(each[1:])]
+    return list(zip(*columns, strict=True))
+
+
 def note(text: str) -> None:
     """Tell the person something that is not the command's result."""
     sys.stdout.flush()

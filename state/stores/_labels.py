@@ -1,0 +1,114 @@
+"""Labels that are written outside a commit: a conversation's, and those that a change of code calls for."""
+
+import json
+import time
+from collections.abc import Callable
+from itertools import groupby
+from operator import itemgetter
+
+from greenroom.runtime._internal import logger
+from greenroom.runtime.durable._internal import NO_VALUE, Index, Labels, id_at, subject_token
+
+from ._actor_states import StoredState
+from ._commits import ON_LABEL_CONFLICT
+from ._database import Database, Statement
+from ._upgrades import VERSION
+
+_PAGE = 500
+
+# A holder may commit between our read of a state and this write. It stamps the label if that has changed, so
+# the label is replaced only if it has the stamp that it had before the state was read.
+_RELABEL = f"""
+    INSERT INTO greenroom_labels SELECT actor, field, value, CAST(stamp AS BIGINT) FROM wanted
+    WHERE (SELECT true FROM greenroom_durable_actors AS t WHERE t.actor = wanted.actor) ORDER BY actor
+    {ON_LABEL_CONFLICT} WHERE greenroom_labels.stamp = excluded.stamp
+"""
+
+
+def addresses_of(type: str | None) -> tuple[str, str]:
+    """Those of a type's actors, or of all actors, lie strictly between these."""
+    return ("$", "\x7f") if type is None else (f"{subject_token(type)}.", f"{subject_token(type)}/")
+
+
+async def read_labels(database: Database, addresses: list[str]) -> dict[str, dict[str, str]]:
+    found: dict[str, dict[str, str]] = {address: {} for address in addresses}
+    for address, field, value, _ in await _stamped(database, addresses):
+        found[address][field] = value
+    return found
+
+
+async def _stamped(database: Database, addresses: list[str]) -> list[tuple[str, str, str, int]]:
+    if not addresses or await database.version() < VERSION:
+        return []
+    labels = database.lookup("greenroom_labels", "found", "t.actor = wanted.actor")
+    query = f"SELECT found.actor, field, value, stamp FROM wanted {labels}"
+    return list(
+        map(tuple, await database.fetch(*database.with_rows("actor", [[a] for a in addresses], query)))
+    )
+
+
+def conversation_labels(address: str, labels: Labels) -> list[Statement]:
+    """None removes a label. One for a conversation that has just been deleted is not kept."""
+    put = f"""
+        INSERT INTO greenroom_labels SELECT $1, $2, $3, $4 FROM greenroom_journals WHERE id = $5
+        {ON_LABEL_CONFLICT}
+    """
+    return [
+        ("DELETE FROM greenroom_labels WHERE actor = $1 AND field = $2", address, field)
+        if value == NO_VALUE
+        else (put, address, field, value, time.time_ns(), address[1:])
+        for field, value in sorted(labels.items())
+    ]
+
+
+async def indexes(database: Database) -> dict[str, Index]:
+    if await database.version() < VERSION:
+        return {}
+    rows = await database.fetch("SELECT type, indexed, code FROM greenroom_types WHERE indexed <> ''")
+    return {type: Index(json.loads(fields), code) for type, fields, code in rows}
+
+
+async def reindex(
+    database: Database, type: str, index: Index, labels: Callable[[bytes], Labels] | None
+) -> None:
+    """The index is noted last, so that a search is refused until it would be complete."""
+    first, last = addresses_of(type)
+    page = (
+        "SELECT actor FROM greenroom_durable_actors WHERE actor > $1 AND actor < $2 ORDER BY actor LIMIT $3"
+    )
+    after = first
+    while labels and (addresses := [row[0] for row in await database.fetch(page, after, last, _PAGE)]):
+        if rows := await _stale_labels(database, addresses, labels):
+            await database.write(database.with_rows("actor, field, value, stamp", rows, _RELABEL))
+        after = addresses[-1]
+    dropped = set((await indexes(database)).get(type, Index()).fields) - set(index.fields)
+    drop = "DELETE FROM greenroom_labels WHERE field = $1 AND actor > $2 AND actor < $3"
+    note = "UPDATE greenroom_types SET indexed = $2, code = $3 WHERE type = $1"
+    await database.write(
+        *((drop, field, first, last) for field in dropped),
+        (note, type, json.dumps(index.fields) if index.fields else "", index.code),
+    )
+
+
+async def _stale_labels(
+    database: Database, addresses: list[str], labels: Callable[[bytes], Labels]
+) -> list[tuple[str, ...]]:
+    stored = {row[:2]: row[2:] for row in await _stamped(database, addresses)}
+    query = """
+        SELECT actor, data FROM greenroom_durable_states WHERE actor >= $1 AND actor <= $2
+        ORDER BY actor, position
+    """
+    stale: list[tuple[str, ...]] = []
+    for address, rows in groupby(await database.fetch(query, addresses[0], addresses[-1]), itemgetter(0)):
+        try:
+            today = labels(StoredState([data for _, data in rows]).data or b"")
+        except Exception as error:  # its next message will fail in the same way, or go to other code
+            logger.warning(
+                "%s keeps its old labels, since its state does not load: %s", id_at(address), error
+            )
+            continue
+        for field, value in today.items():
+            old, stamp = stored.get((address, field), (None, 0))
+            if value != old:
+                stale.append((address, field, value, repr(stamp)))
+    return stale
