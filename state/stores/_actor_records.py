@@ -21,8 +21,7 @@ from greenroom.runtime.durable._internal import (
 
 from ..journal._answers import ask_of
 from ..steps._ask import Approval, Ask
-from ..steps._handler import read_steps
-from ..steps._log import Entry, Record
+from ..steps._log import Entry, Record, StepLog
 from ._actor_search import Standing
 from ._actor_views import (
     ActorStatus,
@@ -78,7 +77,7 @@ def _message(letter: str, history: MessageHistory, times: Mapping[str, float]) -
         status = "handled"
     elif receipt.outcome:
         status = "failed" if error else "cancelled"
-    log, records = read_steps(letter, history)
+    log, records = _steps_as_they_ended(letter, history)
     written = [times[part] for part in sorted(times) if part.startswith(f"step/{letter}/")]
     of_step: dict[str, list[tuple[Record, float]]] = {}
     for record, at in zip(records, written, strict=True):
@@ -97,6 +96,16 @@ def _message(letter: str, history: MessageHistory, times: Mapping[str, float]) -
         next((each.method for each in history.receipts if each.method), None),
         date_of(min(times.values())),
     )
+
+
+def _steps_as_they_ended(letter: str, history: MessageHistory) -> tuple[StepLog, list[Record]]:
+    """A failure that ends a handler is taken back, for its next try. Until that comes, it is the news."""
+    log, records = StepLog(), list(map(unpack_to_show, history.steps(letter)))
+    latest = {record.get("key"): record for record in records}
+    for record in records:
+        if not (record["kind"] == "retry" and latest[record["key"]] is record):
+            log.absorb(record)
+    return log, records
 
 
 def _step(entry: Entry, records: Sequence[tuple[Record, float]], *, is_open: bool) -> RecordedStep:
@@ -211,7 +220,7 @@ def _about(summary: ActorSummary, since: float, letter: Letter, error: bytes | N
 
 def _step_in_question(summary: ActorSummary, history: MessageHistory) -> str | None:
     """The one that raised the message's error, or else the latest that has begun and not ended."""
-    entries = list(read_steps(summary.message or "", history)[0].entries.values())[::-1]
+    entries = list(_steps_as_they_ended(summary.message or "", history)[0].entries.values())[::-1]
     cause = summary.error
     while cause:
         for entry in entries:
