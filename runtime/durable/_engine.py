@@ -147,6 +147,8 @@ class Engine:
         await self.topics.declare(added)
 
     async def keep_indexes(self, types: Collection[str]) -> None:
+        if self.phase is Phase.RUNNING and any(signature_of(self, name) for name in types):
+            await self._show_types()  # first, or a worker with other code would take itself to be alone
         stored = await self.storage.indexes() if types else {}
         for name in types:
             await keep_index(self, name, stored.get(name, Index()))
@@ -336,10 +338,14 @@ class Engine:
             for driver in [each for each in self._idle if each.lease and each.type not in hosted]:
                 driver.proceed()
             await self.declare()
-            await self.worker.host({type: signature_of(self, self._tokens.get(type, "")) for type in hosted})
+            await self._show_types()
             added, self._hosted = hosted - self._hosted, hosted
             for type in added - self.kinds.keys():
                 await self._retry_diverged(type)
+
+    async def _show_types(self) -> None:
+        hosted = filter(self.hosts, [*self._tokens, *self.kinds])
+        await self.worker.host({type: signature_of(self, self._tokens.get(type, "")) for type in hosted})
 
     async def _retry_diverged(self, type: str) -> None:
         """This worker may have the code that their records need. If not, they do nothing and park again."""
