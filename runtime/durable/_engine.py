@@ -92,6 +92,8 @@ class Engine:
         self._tokens: dict[str, str] = {}  # the names of actor types, by how they are written in addresses
         self._idle: OrderedDict[Driver, float] = OrderedDict()  # the longest unused first
         self._busy = Counter[str]()
+        self._held_back: dict[str, str] = {}  # the types of the addresses that wait for a limit
+        self._excused = Counter[str]()  # how many of those each type has
         self._crowded: set[str] = set()  # the types that have had mail and no room
         self._polling: anyio.CancelScope | None = None
         self._tidying: anyio.CancelScope | None = None
@@ -100,7 +102,7 @@ class Engine:
         self._next_tidy = 0.0
         self._commands = 0  # under way outside any mailbox
         self._one_suspect: anyio.Semaphore | None = None
-        self.worker.on_mail = self._notice
+        self.worker.on_mail, self.worker.shares.on_held_back = self._notice, self._on_held_back
         self.actors.committed_state, self.actors.on_new_type = self._state_of, self._on_new_type
         self.dispatcher.handle_durably = self._handle
 
@@ -200,7 +202,17 @@ class Engine:
         return address in self.drivers and self.drivers[address].is_hosted
 
     def _room(self, type: str) -> int:
-        return max(_MOST_WOKEN, self.most_runs.get(type, 0))
+        return max(_MOST_WOKEN, self.most_runs.get(type, 0)) + self._excused[type]
+
+    def _on_held_back(self, address: str, is_held_back: bool) -> None:
+        """One that waits for a limit takes no room, or one tenant's backlog would keep all others out."""
+        if is_held_back and (driver := self.drivers.get(address)):
+            self._held_back[address] = driver.type
+            self._excused[driver.type] += 1
+            if driver.type in self._crowded:
+                self.poller.look_soon(0.05)
+        elif type := self._held_back.pop(address, None):
+            self._excused[type] -= 1
 
     def has_room(self, type: str) -> bool:
         if is_full := self._busy[type] >= self._room(type):
