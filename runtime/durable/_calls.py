@@ -93,12 +93,12 @@ class Calls:
         letter = Letter(call[:32], self._engine.address_of(to), b"", format=2, attempt=call[32:])
         return letter._replace(digest=call[32:] or None, is_detached=True)
 
-    async def signal(self, id: AgentId, name: str, value: Any) -> None:
+    async def signal(self, id: AgentId, name: str, value: Any, message_id: str | None) -> None:
         engine, address = self._engine, self._engine.address_of(id)
 
         async def signal(key: str | None) -> None:
             is_busy = (driver := engine.drivers.get(address)) is not None and driver.has_work
-            now = engine.clock.now()
+            now, key = engine.clock.now(), key if message_id is None else f"{name} {text_of(message_id)}"
             await self._post(await engine.storage.commands.signal(address, name, value, now, key, is_busy))
 
         await self._as_step("signal", id, [name, value], signal)

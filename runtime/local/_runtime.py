@@ -353,9 +353,14 @@ class LocalRuntime(Messaging):
 
     # Actors that wait
 
-    async def signal(self, id: AgentId, name: str, value: Any = None) -> None:
-        """Store a signal for a durable actor's `wait_for`. One that comes early is kept."""
-        await self._calls(id).signal(id, name, value)
+    async def signal(
+        self, id: AgentId, name: str, value: Any = None, *, message_id: str | None = None
+    ) -> None:
+        """Store a signal for a durable actor's `wait_for`. One that comes early is kept.
+
+        Signals of one name with the same `message_id` count as one, within the retention time.
+        """
+        await self._calls(id).signal(id, name, value, message_id)
 
     async def answer(self, id: AgentId, ask_id: str, value: Any) -> None:
         """Store the answer to one of the asks that `store.actors.asks()` lists."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Any
 
@@ -54,7 +54,7 @@ from ._actor_views import (
     stored_value,
 )
 from ._commits import PUT_MAIL
-from ._database import Database, Statement
+from ._database import Database, Rows, Statement
 from ._erasing import erase, erase_if_finished
 from ._labels import addresses_of, indexes
 from ._storage import MAIL_FIELDS, DatabaseStorage
@@ -172,9 +172,15 @@ class StoredActors:
         return sorted(dead, key=attrgetter("at"))[-most:]
 
     async def asks(
-        self, id: AgentId | None = None, *, after: str = "", limit: int | None = None
+        self,
+        id: AgentId | None = None,
+        *,
+        where: Where = None,
+        newest: bool = False,
+        after: str = "",
+        limit: int | None = None,
     ) -> list[StoredAsk]:
-        """What one actor or all of them wait for a person to answer, oldest first.
+        """What actors wait for a person to answer, oldest first unless `newest`.
 
         `limit` counts actors, so that none has its asks split. `after` is the `cursor` of a page's last.
         """
@@ -182,22 +188,39 @@ class StoredActors:
             return []
         if after and not (after.isascii() and after.isdigit() and len(after) < 19):
             raise ValueError(f"after is the cursor of an earlier page, not {after!r:.80}")
-        which = f"actor = $3 AND name = '{MARKER}'" if id else f"type = $3 AND due = {FIRST}"
-        query = f"""
-            SELECT number, {MAIL_FIELDS} FROM greenroom_durable_mail
-            WHERE {which} AND number > $1 ORDER BY number LIMIT $2
-        """
+        addresses = [address_of(id)] if id else None
+        if where:
+            pages = matches(self._database, Search.of(None, where, "waiting"), "", None)
+            addresses = [
+                a async for page in pages for each, _ in page if (a := each.address) in (addresses or [a])
+            ]
         asks: list[StoredAsk] = []
-        number, wanted = int(after or 0), _ALL if limit is None else _checked(limit) or 0
-        while rows := await self._database.fetch(
-            query, number, min(wanted, _PAGE), address_of(id) if id else ASKING
-        ):
+        number, wanted = (
+            int(after) if after else _ALL * newest,
+            _ALL if limit is None else _checked(limit) or 0,
+        )
+        while rows := await self._asking(addresses, newest, number, size := min(wanted, _PAGE)):
             page = await self._unanswered({row[0]: Marker.load(Mail._make(row[1:])) for row in rows})
             asks += page
-            if len(rows) < min(wanted, _PAGE):
+            if len(rows) < size:
                 break
             number, wanted = rows[-1][0], wanted - len({each.cursor for each in page})
         return asks
+
+    async def _asking(self, addresses: list[str] | None, newest: bool, after: int, limit: int) -> Rows:
+        """A page of the markers of actors that wait for a person, each after its number."""
+        database, fields = self._database, f"SELECT number, found.{MAIL_FIELDS}"
+        page = f"number {'<' if newest else '>'} $2 ORDER BY number {'DESC' * newest} LIMIT $3"
+        if addresses is None:
+            asking = f"greenroom_durable_mail AS found WHERE type = $1 AND due = {FIRST}"
+            return await database.fetch(f"{fields} FROM {asking} AND {page}", ASKING, after, limit)
+        markers = database.lookup(
+            "greenroom_durable_mail", "found", f"t.actor = wanted.actor AND t.name = '{MARKER}'"
+        )
+        query = database.with_rows(
+            "actor", [[each] for each in addresses], f"{fields} FROM wanted {markers} WHERE {page}"
+        )
+        return await database.fetch(*query, after, limit) if addresses else []
 
     async def _unanswered(self, markers: Mapping[int, Marker]) -> list[StoredAsk]:
         """An answer is mail until a worker has taken it."""
@@ -214,12 +237,17 @@ class StoredActors:
 
     # Mending
 
-    async def retry(self, target: Target, *, message: str | None = None) -> bool:
+    async def retry(
+        self, target: Target, *, message: str | None = None, since: datetime | None = None
+    ) -> bool:
         """Run a failed message again, with its finished steps read back. False if there is none to retry.
 
         It is one that has parked its actor, that waits for its next try, or that is a dead letter.
+        A failure that came after `since`, or after the one that a listing showed, is left alone.
         """
-        marker, dead = await self._failures(target, message)
+        if not isinstance(target, AgentId):
+            since = since or (target.since if isinstance(target, ActorSummary) else target.at)
+        marker, dead = await self._failures(target, message, since)
         if marker and (marker.pause.error or marker.pause.retrying):
             await self._tell(marker, retry_news(marker.letter.to, marker.letter.id))
         elif not dead:
@@ -240,7 +268,7 @@ class StoredActors:
 
         The state stays as of the message's last wait, and none of its code runs again.
         """
-        marker, dead = await self._failures(target, message)
+        marker, dead = await self._failures(target, message, None)
         if marker:
             outcome = marker.pause.error or encode_error(Cancelled("The message was given up"))
             await self._tell(marker, news(marker.letter.to, marker.letter.id, GIVEN_UP, outcome))
@@ -282,25 +310,30 @@ class StoredActors:
         )
 
     async def _failures(
-        self, target: Target, message: str | None
+        self, target: Target, message: str | None, since: datetime | None
     ) -> tuple[Marker | None, dict[tuple[str, str, str], bytes]]:
         """The pause and the dead letters that an action is meant for."""
         await self._require_current()
         id, message = _aim(target, message)
         address = address_of(id)
         marker = await self._marker(address)
-        if isinstance(target, ActorSummary) and target.status == "dead" and target.since:
-            # It stands for all that were dead then. A date has fewer digits than the time that it came from.
-            found = await self._storage.dead_letters(_ALL, address, address)
-            return None, {
-                (address, each, DEAD): data for each, at, data in found if date_of(at) <= target.since
-            }
-        if message is None:
-            found = await self._storage.dead_letters(_ALL, address, address)
-            return marker, {(address, each, DEAD): data for each, _, data in found}
-        if marker and marker.letter.id == message:
-            return marker, {}
-        return None, await self._storage.read([(address, message, DEAD)]) if message.isprintable() else {}
+        if isinstance(target, ActorSummary) and target.status == "dead":  # it stands for all that were dead
+            marker, message, since = None, None, target.since
+
+        def is_meant(letter: str, at: float) -> bool:
+            return message in (None, letter) and not (since and date_of(at) > since)
+
+        query = """
+            SELECT letter, written, data FROM greenroom_durable_records WHERE actor = $1 AND part = 'dead'
+        """
+        one = (message if message.isprintable() else "",) if message else ()
+        dead = await self._database.fetch(
+            f"{query} {'AND letter = $2' * len(one)} ORDER BY written + 0", address, *one
+        )
+        return (
+            marker if marker and is_meant(marker.letter.id, marker.since) else None,
+            {(address, letter, DEAD): data for letter, at, data in dead if is_meant(letter, at)},
+        )
 
     async def _marker(self, address: str) -> Marker | None:
         mail = await self._storage.named(address, MARKER)

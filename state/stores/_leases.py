@@ -350,7 +350,8 @@ class StoredWorker:
     # Staying alive
 
     async def host(self, types: Mapping[str, str]) -> None:
-        self._types, self._renewed_at = "\n".join(map("\t".join, types.items())), -math.inf
+        async with self._turn():  # or a renewal that is on its way would pass for this one's
+            self._types, self._renewed_at = "\n".join(map("\t".join, types.items())), -math.inf
         await self.database.patiently(self._beat).get()
         self._keep_beating()
 

@@ -33,6 +33,8 @@ async def hang() -> None:
     await asyncio.Event().wait()
 
 class Claim(Actor[State]):
+    indexed = ("count",)
+
     @handler
     async def submit(self, amount: int) -> None:
         self.state.count += 1
@@ -167,7 +169,7 @@ def test_a_handler_that_a_stop_cut_off_is_followed_and_its_step_is_not_made():
 
 
 def test_check_says_what_it_has_not_checked():
-    assert "Checked 3 actors: none" in cli("check", "--actors", "app:register", "--store", "runs.db").ok().err
+    assert "Checked 3 actors: all" in cli("check", "--actors", "app:register", "--store", "runs.db").ok().err
     assert "not checked: claim" in cli("check", "--actors", "app:nothing", "--store", "runs.db").ok().err
     assert "--actors" in cli("check", "--store", "runs.db").failed(2)
 
@@ -194,3 +196,36 @@ def test_an_operator_sees_a_wait_and_gives_up_a_parked_message():
     actors("claim/waits", "--give-up").ok()
     assert with_app(go_on) == {"count": 2}
     assert "(parked)" not in actors("--dead").ok().out
+
+
+def test_an_operator_finds_actors_and_acts_on_all_that_match():
+    def actors(*args):
+        return cli("actors", *args, "--store", "runs.db")
+
+    async def settle(store, runtime, claim):
+        await runtime.advance_clock(0)
+
+    def statuses(*args):
+        return {each["id"]: each["status"] for each in actors(*args, "--json").ok().json}
+
+    assert statuses("--where", "count=1") == {"claim/ledger": "idle", "claim/waits": "waiting"}
+    assert (
+        "fan_out: Waiting for the signal 'left', and 1 other wait" in actors("--status", "waiting").ok().out
+    )
+    assert "more than these 2" in actors("--limit", "2").ok().err
+    assert "'cuont' among its indexed fields: count" in actors("--where", "cuont=1").failed(2)
+    assert "or a search and --all" in actors("--status", "waiting", "--cancel").failed(2)
+    assert "Signalled 2 actors" in actors("--status", "waiting", "--signal", "document=7", "--all").ok().out
+    with_app(settle)
+    assert [(each["status"], each["actors"]) for each in actors("--counts", "--json").json] == [
+        ("parked", 1),
+        ("waiting", 1),
+    ]
+    assert "submit: KeyError: 'no such document'" in actors("--status", "stuck").ok().out
+    assert "Waiting for the signal 'document'  answered 7 at 2" in actors("claim/waits").ok().out
+    assert "Queued 1 message" in actors("--status", "stuck", "--retry", "all").ok().out
+    actors("claim/fans", "--cancel").ok()
+    with_app(settle)
+    assert statuses() == {"claim/fans": "idle", "claim/ledger": "idle", "claim/waits": "parked"}
+    pruned = cli("prune", "--older-than", "0s", "--actors", "claim", "--store", "runs.db").ok().out
+    assert pruned.split() == ["claim/fans"]  # the parked claim may yet ask for the ledger's reply

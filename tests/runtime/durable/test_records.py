@@ -1,6 +1,7 @@
 """Seeing, retrying and deleting what is stored, and mail that a process can't decode, on every set-up."""
 
 import asyncio
+import re
 from dataclasses import field, make_dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -170,8 +171,8 @@ async def test_the_command_lists_shows_retries_and_deletes(setup):
     await runtime.schedule("report", write(), odd, cron="0 9 1 1 *", timezone="Asia/Tokyo")
     await runtime.publish_message(order(), NEWS)
     await until(lambda: setup.dead)
-    listed = [line.rsplit(None, 3) for line in (await actors()).ok().out.splitlines()[1:]]
-    assert listed == [["a/1", "0", "0", "1"], [str(odd), "0", "1", "0"]]
+    listed = [re.split("  +", line)[:5] for line in (await actors()).ok().out.splitlines()[1:]]
+    assert listed == [["a/1", "0", "0", "1", "dead"], [str(odd), "0", "1", "0", "idle"]]
     assert "cron 0 9 1 1 * in Asia/Tokyo" in (await actors(str(odd))).ok().out
     shown = (await actors("a/1")).ok().out
     assert "step pay  done" in shown

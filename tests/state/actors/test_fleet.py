@@ -191,6 +191,10 @@ async def test_an_action_applies_to_the_message_that_was_seen_and_to_no_later_on
         return len(await store.actors.dead_letters()) == 4
 
     await eventually(all_failed, 30)
+    stale = await store.actors.summaries(status="stuck")
+    assert all([await store.actors.retry(each) for each in stale])
+    await runtime.advance_clock(0)
+    assert not any([await store.actors.retry(each) for each in stale])  # they have failed anew
     a, b, c = await store.actors.summaries(status="stuck")
     world["bank"] = "up"
     await store.actors.give_up(b)
@@ -213,13 +217,28 @@ async def test_an_action_applies_to_the_message_that_was_seen_and_to_no_later_on
     assert await later.result() == "cancelled"
 
 
+async def test_a_signal_that_is_sent_twice_under_one_id_ends_one_wait(store, runtime):
+    claim = Claim.ref(runtime, "a")
+    first = await claim.submit.send("ann")
+    await runtime.signal(claim.id, "document", message_id="upload-1")
+    await runtime.signal(claim.id, "document", message_id="upload-1")
+    assert await first.result() == "paid"
+    await runtime.signal(claim.id, "document", message_id="upload-1")
+    await claim.submit.send("ann")
+    await runtime.advance_clock(0)
+    assert (await keys(store, status="waiting"), world["paid"]) == (["a"], ["a"])
+
+
 async def test_the_inbox_is_paged_and_loses_an_ask_as_soon_as_it_is_answered(store):
     def wire() -> str:
         """Sends money."""
         return "sent"
 
-    class Clerk(Actor):
+    class Clerk(Actor[ClaimState]):
+        indexed = ("owner",)
+
         def __init__(self):
+            self.state.owner = "ann"
             tool = FunctionTool(wire, "Sends money", needs_approval=True)
             self.agent = AssistantAgent("clerk", scripted(tool_call("wire")), tools=[tool])
 
@@ -237,6 +256,9 @@ async def test_the_inbox_is_paged_and_loses_an_ask_as_soon_as_it_is_answered(sto
     assert [each.actor.key for each in (c, a, b)] == ["c", "a", "b"]
     await store.actors.answer(c.actor, c.id, True)
     assert await store.actors.asks(limit=2) == [a, b]
+    assert await store.actors.asks(newest=True, after=b.cursor) == [a]
+    assert await store.actors.asks(where={"owner": "ann"}, newest=True) == [b, a]
+    assert await store.actors.asks(where={"owner": "bob"}) == []
 
 
 async def test_a_change_of_code_indexes_the_actors_that_are_stored_and_those_that_old_code_goes_on_with(
