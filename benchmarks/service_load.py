@@ -15,8 +15,9 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -40,14 +41,13 @@ def team() -> RoundRobinGroupChat:
     return RoundRobinGroupChat(agents, max_turns=2)
 
 
-def _tokens(id: str) -> list[str]:
-    return [f"{id}:{n} " for n in range(TOKENS)]
-
-
 class Round:
-    def __init__(self, size: int) -> None:
-        self.size, self.streaming = size, 0
+    def __init__(self, size: int, tokens: int) -> None:
+        self.size, self.streaming, self._length = size, 0, tokens
         self.all_streaming = asyncio.Event()
+
+    def _tokens(self, id: str) -> list[str]:
+        return [f"{id}:{n} " for n in range(self._length)]
 
     def arrive(self) -> None:
         self.streaming += 1
@@ -60,7 +60,7 @@ class Round:
         body = await reader.readexactly(int(re.findall(rb"(?i)content-length: (\d+)", head)[0]))
         ids = "+".join(sorted(set(re.findall(r"chat-\d+-\d+", body.decode()))))
         writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n")
-        for token in _tokens(ids):
+        for token in self._tokens(ids):
             writer.write(b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": token}}]}).encode())
             await self.all_streaming.wait()
             await asyncio.sleep(0.02)
@@ -88,7 +88,7 @@ class Round:
             self.all_streaming.set()  # the others must not wait for this one
         if status != "idle":
             return "error"
-        reply = "".join(_tokens(id))
+        reply = "".join(self._tokens(id))
         return "ok" if messages == [id, reply, reply] and list(drafts.values()) == [reply, reply] else "mixed"
 
 
@@ -107,50 +107,78 @@ async def _request(port: int, request: str, body: Any = None) -> AsyncIterator[b
         writer.close()
 
 
-async def service_load(conversations: int = 1000, rounds: int = 6) -> dict[str, Any]:
-    """The figures, with `passed` true if nothing failed or was mixed, and memory levelled off."""
+class Played(NamedTuple):
+    errors: int
+    mixed: int
+    not_overlapping: int
+    seconds: float
+    cpu_seconds: float
+    """The server's, as is the memory."""
+    mebibytes: int
+
+    @property
+    def faults(self) -> int:
+        return self.errors + self.mixed + self.not_overlapping
+
+
+class Server:
+    now: Round
+    port: int
+    process: psutil.Process
+    _rounds = 0
+
+    async def play(self, conversations: int, tokens: int = TOKENS) -> Played:
+        self.now, self._rounds = Round(conversations, tokens), self._rounds + 1
+        start, cpu = time.perf_counter(), sum(self.process.cpu_times()[:2])
+        async with asyncio.timeout(ROUND_SECONDS):
+            ids = (f"chat-{self._rounds}-{n}" for n in range(conversations))
+            outcomes = await asyncio.gather(*(self.now.converse(self.port, id) for id in ids))
+        return Played(
+            outcomes.count("error"),
+            outcomes.count("mixed"),
+            conversations - self.now.streaming,
+            round(time.perf_counter() - start, 1),
+            round(sum(self.process.cpu_times()[:2]) - cpu, 2),
+            round(self.process.memory_info().rss / 2**20),
+        )
+
+
+@asynccontextmanager
+async def serving(most: int = 1000) -> AsyncIterator[Server]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * conversations + 100)), hard))
-    now = Round(conversations)
-    model = await asyncio.start_server(lambda *ends: now.reply(*ends), "127.0.0.1", 0, backlog=4096)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * most + 100)), hard))
+    server = Server()
+    model = await asyncio.start_server(lambda *ends: server.now.reply(*ends), "127.0.0.1", 0, backlog=4096)
     url = f"http://127.0.0.1:{model.sockets[0].getsockname()[1]}/v1"
-    outcomes: list[str] = []
-    seconds, memory, at_once = [], [], []
     with tempfile.TemporaryDirectory() as folder:
-        server = await asyncio.create_subprocess_exec(
+        process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-m", "greenroom", "serve", f"{__file__}:team"),
             *("--store", f"{folder}/runs.db", "--port", "0"),
             env={**os.environ, "LOAD_MODEL_URL": url, "GREENROOM_TOKEN": ""},
+            stdout=asyncio.subprocess.DEVNULL,
             stderr=asyncio.subprocess.PIPE,
         )
-        assert server.stderr is not None
+        assert process.stderr is not None
         try:
-            port = int((await server.stderr.readline()).rpartition(b":")[2])
-            log = asyncio.create_task(server.stderr.read())
-            process = psutil.Process(server.pid)
-            for number in range(rounds):
-                now, start = Round(conversations), time.perf_counter()
-                async with asyncio.timeout(ROUND_SECONDS):
-                    ids = (f"chat-{number}-{n}" for n in range(conversations))
-                    outcomes += await asyncio.gather(*(now.converse(port, id) for id in ids))
-                seconds.append(round(time.perf_counter() - start, 1))
-                memory.append(round(process.memory_info().rss / 2**20))
-                at_once.append(now.streaming)
-            cpu = sum(process.cpu_times()[:2])
+            server.port = int((await process.stderr.readline()).rpartition(b":")[2])
+            log, server.process = asyncio.create_task(process.stderr.read()), psutil.Process(process.pid)
+            yield server
         finally:
-            server.terminate()
-            await server.wait()
+            process.terminate()
+            await process.wait()
             model.close()
     sys.stderr.buffer.write(await log)
+
+
+async def service_load(conversations: int = 1000, rounds: int = 6) -> dict[str, Any]:
+    """The figures, with `passed` true if nothing failed or was mixed, and memory levelled off."""
+    async with serving(conversations) as server:
+        played = [await server.play(conversations) for _ in range(rounds)]
+    memory = [each.mebibytes for each in played]
+    has_levelled = memory[-1] < LEVEL * max(memory[: (rounds + 1) // 2])
     return {
-        "conversations": conversations,
-        "streaming_at_once": min(at_once),
-        "errors": outcomes.count("error"),
-        "mixed": outcomes.count("mixed"),
-        "round_seconds": seconds,
-        "server_cpu_ms_per_conversation": round(1000 * cpu / len(outcomes), 1),
-        "rss_mib_after_each_round": memory,
-        "passed": set(outcomes) == {"ok"} and memory[-1] < LEVEL * max(memory[: (rounds + 1) // 2]),
+        "rounds": [each._asdict() for each in played],
+        "passed": has_levelled and not any(each.faults for each in played),
     }
 
 

@@ -8,7 +8,11 @@ if find_spec("greenroom"):
 
     Runtime, Response = runtime.LocalRuntime, agents.Response
     OpenAIClient, ReplayClient = models.OpenAIChatCompletionClient, models.ReplayChatCompletionClient
-    IMPORTS = "greenroom.runtime, greenroom.agents, greenroom.teams"
+    IMPORTS = [
+        "greenroom.runtime import LocalRuntime",
+        "greenroom.agents import AssistantAgent",
+        "greenroom.teams import RoundRobinGroupChat",
+    ]
 else:
     import autogen_core as runtime
     from autogen_agentchat import agents, messages, teams
@@ -19,7 +23,11 @@ else:
     from autogen_ext.models.openai import OpenAIChatCompletionClient as OpenAIClient
     from autogen_ext.models.replay import ReplayChatCompletionClient as ReplayClient
 
-    IMPORTS = "autogen_core, autogen_agentchat.agents, autogen_agentchat.teams"
+    IMPORTS = [
+        "autogen_core import SingleThreadedAgentRuntime",
+        "autogen_agentchat.agents import AssistantAgent",
+        "autogen_agentchat.teams import RoundRobinGroupChat",
+    ]
 
 __all__ = [
     "IMPORTS",

@@ -1,7 +1,7 @@
 """What a hosted conversation costs beside an open one, and as it and its store grow."""
 
 import sqlite3
-from functools import cache
+from functools import cache, partial
 from itertools import repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +17,7 @@ from greenroom.runtime import LocalRuntime
 from greenroom.state import open_store
 from greenroom.teams import Conversation, RoundRobinGroupChat, TeamHost
 
-REQUESTS = 200
+REQUESTS = 100
 
 
 @cache
@@ -64,11 +64,32 @@ async def hosted_and_open():
     return figures
 
 
-def clerk():
-    agent = AssistantAgent(
-        "clerk", Script(repeat("x" * 500)), model_context=BufferedChatCompletionContext(10)
-    )
+def clerk(tools=()):
+    model = Script(repeat("x" * 500))
+    model.model_info["function_calling"] = True
+    agent = AssistantAgent("clerk", model, tools=tools, model_context=BufferedChatCompletionContext(10))
     return RoundRobinGroupChat([agent], max_turns=1)
+
+
+@cache
+def functions(count):
+    """Each from its own source, as in a module of tools."""
+    names = {}
+    for n in range(count):
+        exec(
+            f"def tool{n}(order{n}: int, note: str = '') -> str:\n 'Looks up an order.'\n return note", names
+        )
+    return [names[f"tool{n}"] for n in range(count)]
+
+
+async def with_tools(count):
+    """The model calls none of them. The factory makes them into tools for each run."""
+    with TemporaryDirectory() as place:
+        async with open_store(f"{place}/runs.db") as store:
+            return {
+                name: await hosted_messages(store, 1, 1, count, partial(clerk, functions(size)))
+                for name, size in (("none", 0), ("fifty", 50))
+            }
 
 
 async def open_messages(store, conversations, before, timed):
@@ -85,14 +106,14 @@ async def open_messages(store, conversations, before, timed):
     return seconds / (conversations * timed) * 1e3
 
 
-async def hosted_messages(store, conversations, before, timed):
+async def hosted_messages(store, conversations, before, timed, factory=clerk):
     async def say(id):
         await host.send(id, "One more.", team="clerk")
         return await host.wait(id)
 
     seconds = 0
     async with LocalRuntime(store=store) as runtime:
-        host = await TeamHost.register(runtime, {"clerk": clerk})
+        host = await TeamHost.register(runtime, {"clerk": factory})
         for id in [uuid4().hex for _ in range(conversations)]:
             for _ in range(before):
                 await say(id)

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from meters import Cpu, expect, longest_stall, megabytes_in, random_texts
-from on_teams import Script, assistants, expect_turns, time_turns
+from on_teams import Script, assistants, expect_turns
 
 from greenroom.state import open_store
 from greenroom.teams import Conversation
@@ -19,7 +19,6 @@ from greenroom.teams import Conversation
 
 async def saved_turns(turns):
     texts = random_texts(turns)
-    unsaved = (await time_turns([assistants(Script(texts), turns)], texts))["cpu"]
     with TemporaryDirectory() as folder:
         path, team = Path(folder, "runs.db"), assistants(Script(texts), turns)
         async with open_store(path) as store, Conversation(team, store, "one") as chat:
@@ -35,7 +34,6 @@ async def saved_turns(turns):
         expect(await team.save_state(), json.loads(state))
     return {
         "cpu": saving.microseconds_each(turns),
-        "added": saving.microseconds_each(turns) - unsaved,
         "megabytes": megabytes,
         "bytes_a_turn": megabytes * 1e6 / turns,
         "reopening": reopening.seconds,

@@ -64,11 +64,10 @@ async def idle_turns(turns):
 
 async def saved_turns(turns):
     texts = random_texts(turns)
-    unsaved = await time_turns(State, texts)
     with TemporaryDirectory() as folder:
         async with AsyncSqliteSaver.from_conn_string(f"{folder}/runs.db") as saver:
             saved = await time_turns(DeltaState, texts, saver)
-        return {"cpu": saved, "added": saved - unsaved, "megabytes": megabytes_in(Path(folder))}
+        return {"cpu": saved, "megabytes": megabytes_in(Path(folder))}
 
 
 async def crowd(count, turns=3):

@@ -1,7 +1,8 @@
-"""Many conversations, recorded in this process and replayed by the command, in wall time."""
+"""Conversations that are recorded in this process, and then read by a command."""
 
 import asyncio
 import json
+import resource
 import subprocess
 import sys
 import time
@@ -22,6 +23,7 @@ def team():
 
 
 async def batch(count):
+    """By the clock."""
     texts, ids = random_texts(TURNS), iter(range(count))
 
     async def record(store):
@@ -38,4 +40,28 @@ async def batch(count):
         report = json.loads(subprocess.check_output([sys.executable, *command]))
         recording, replaying = recorded - began, time.perf_counter() - recorded
     expect([(each["verdict"], each["turns"]) for each in report["conversations"]], [("same", TURNS)] * count)
-    return {"recording": recording, "replaying": replaying, "share": 100 * replaying / recording}
+    return {"recording": recording, "replaying": replaying}
+
+
+async def show():
+    texts = random_texts(TURNS)
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "runs.db")
+        async with (
+            open_store(path) as store,
+            Conversation(assistants(Script(texts), TURNS), store, "1") as chat,
+        ):
+            await chat.run(task="go")
+        return {
+            "help": command_ms("replay", "--help"),
+            "show": command_ms(texts[-1], "show", "1", "--store", path),
+        }
+
+
+def command_ms(wanted, *arguments):
+    """The CPU time of a command's whole process, whose output must hold `wanted`."""
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    expect(
+        wanted in subprocess.check_output([sys.executable, "-m", "greenroom", *arguments], text=True), True
+    )
+    return (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) * 1e3

@@ -28,7 +28,7 @@ class Script(ReplayClient):
     """A model that does nothing but hand out `texts`: it neither counts nor keeps its prompts."""
 
     def __init__(self, texts):
-        super().__init__([], TEXT_ONLY)
+        super().__init__([], TEXT_ONLY.copy())
         self._texts = iter(texts)
 
     async def create(self, prompt, **_):
@@ -72,25 +72,17 @@ async def assistant_turns(turns, runs=1):
     return await time_turns([assistants(Script(texts), turns, window=10) for _ in range(runs)], texts)
 
 
-async def weigh_teams(count, make):
+async def live_assistants(count):
     async def played():
-        team = make()
+        team = assistants(model, 6)
         expect_turns(await team.run(task="go"), ["ok"] * 6)
         return team
 
+    model = Script(repeat("ok"))
     alive = [await played()]
     before = resident_bytes()
     alive += [await played() for _ in range(count)]
     return {"megabytes": (resident_bytes() - before) / 1e6}
-
-
-async def live_idlers(count):
-    return await weigh_teams(count, lambda: idlers(6))
-
-
-async def live_assistants(count):
-    model = Script(repeat("ok"))
-    return await weigh_teams(count, lambda: assistants(model, 6))
 
 
 async def long_history(turns):
@@ -117,7 +109,7 @@ async def long_history(turns):
 
 async def imports():
     program = (
-        f"import sys, time; start = time.process_time(); import {IMPORTS};"
+        f"import sys, time; start = time.process_time(); from {'; from '.join(IMPORTS)};"
         "print(time.process_time() - start, 'openai' in sys.modules)"
     )
     seconds, has_openai = subprocess.check_output([sys.executable, "-P", "-c", program], text=True).split()

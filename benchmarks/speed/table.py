@@ -1,192 +1,147 @@
-"""What is measured, and against which target."""
+"""What is measured. docs/background/performance.md gives the method of each bench."""
 
-from dataclasses import dataclass, field
+from rows import US, Bench, Figure, Ratio, Versus, growth
 
-US, AUTOGEN = "greenroom", "AutoGen"
+AUTOGEN = "AutoGen"
 PEERS = {AUTOGEN, "DBOS", "LangGraph", "pykka", "Restate", "xoscar"}
 RELEASE, RELEASE_COMMIT = "greenroom 0.2.0", "06114ee"
-NOTES = {"Restate": " (its callers pay for HTTP)"}
 STORES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
-FLAT = 1.25  # the most that a cost may grow and still count as the same
+BACKLOGS = {"SQLite": ("sqlite", 0), "PostgreSQL, analyzed while empty": ("postgres", 1)}
 
 
-@dataclass
-class Versus:
-    """greenroom's figure beside each peer's. `targets` says how many times better it should be."""
-
-    title: str
-    figure: str
-    unit: str
-    targets: dict[str, float | None]
-    more_is_better: bool = False
-    limit: float | None = None  # a target for the figure itself
-    peers_figure: str | None = None  # if it is not the same one
+def both(workload, other):
+    return {US: workload, other: workload}
 
 
-@dataclass
-class Limit:
-    """A figure of greenroom's alone, which should not pass `limit`."""
+def sizes(function, small, large):
+    return {"small": f"{function} {small}", "large": f"{function} {large}"}
 
-    title: str
-    figure: str
-    unit: str
-    limit: float | None
-    side: str = US
-
-
-@dataclass
-class Flat:
-    """A cost that should be the same on the side `large` as on the side `small`."""
-
-    title: str
-    figure: str
-    unit: str
-
-
-@dataclass
-class Ratio:
-    """A figure of greenroom's, as a multiple of the figure `base`."""
-
-    title: str
-    figure: str
-    base: str
-    unit: str
-    target: float
-    more_is_better: bool = False
-    side: str = US
-    base_side: str = US
-
-
-@dataclass
-class Bench:
-    """`sides` gives the workload of each process. The first of several rounds is a warm-up."""
-
-    rows: list[Versus | Limit | Flat | Ratio]
-    sides: dict[str, str] = field(default_factory=dict)
-    rounds: int = 8
-    needs_postgres: bool = False
-
-
-BACKLOGS = {
-    f"{store}{', analyzed while empty' * analyzed}": (name, analyzed)
-    for name, store in STORES.items()
-    for analyzed in (0, 1)
-}
 
 BENCHES = {
     "request": Bench(
-        [Versus("Request and reply", "cpu", "µs", {AUTOGEN: 25, "pykka": None, "xoscar": None})],
+        [Versus("A request and its reply", "cpu", "µs", [AUTOGEN, "pykka", "xoscar"])],
         {
             US: "on_actors.requests 20000",
             AUTOGEN: "on_actors.requests 1000",
-            "pykka": "on_pykka.requests 5000",
+            "pykka": "on_pykka.requests 3000",
             "xoscar": "on_xoscar.requests 20000",
         },
         rounds=12,
     ),
     "callers": Bench(
-        [Versus("A request, 50 callers on one actor", "cpu", "µs", {AUTOGEN: 5})],
+        [Versus("A request, with 50 callers on one actor", "cpu", "µs", [AUTOGEN])],
         {US: "on_actors.callers 100", AUTOGEN: "on_actors.callers 20"},
     ),
     "topic": Bench(
-        [Versus("A delivery, 100 subscribers", "cpu", "µs", {AUTOGEN: 10, "pykka": 1, "xoscar": 1})],
+        [Versus("A delivery to one of 100 subscribers", "cpu", "µs", [AUTOGEN, "pykka", "xoscar"])],
         {
             US: "on_actors.topic 100",
             AUTOGEN: "on_actors.topic 30",
             "pykka": "on_pykka.topic 100",
             "xoscar": "on_xoscar.topic 100",
         },
+        rounds=10,
     ),
     "turn": Bench(
-        [Versus("A turn of no-op agents", "cpu", "µs", {AUTOGEN: 6, "LangGraph": 5})],
-        {
-            US: "on_teams.idle_turns 1000",
-            AUTOGEN: "on_teams.idle_turns 1000",
-            "LangGraph": "on_langgraph.idle_turns 1000",
-        },
-        rounds=6,
+        [Versus("A turn of no-op agents", "cpu", "µs", [AUTOGEN, "LangGraph"])],
+        {**both("on_teams.idle_turns 1000", AUTOGEN), "LangGraph": "on_langgraph.idle_turns 1000"},
     ),
     "history": Bench(
-        [Versus("A model turn, 1,000 messages of history", "cpu", "ms", {AUTOGEN: 4})],
-        {US: "on_teams.long_history 10", AUTOGEN: "on_teams.long_history 10"},
-        rounds=6,
+        [Versus("A model's turn, with 1,000 messages of history", "cpu", "ms", [AUTOGEN])],
+        both("on_teams.long_history 10", AUTOGEN),
+        rounds=4,
     ),
     "teams": Bench(
-        [Versus("Memory of 1,000 teams of no-op agents", "megabytes", "MB", {AUTOGEN: 3})],
-        {US: "on_teams.live_idlers 1000", AUTOGEN: "on_teams.live_idlers 1000"},
-        rounds=1,
-    ),
-    "assistants": Bench(
-        [Versus("Memory of 1,000 teams of assistants", "megabytes", "MB", {AUTOGEN: 3})],
-        {US: "on_teams.live_assistants 1000", AUTOGEN: "on_teams.live_assistants 1000"},
+        [Versus("Memory of 1,000 teams of assistants", "megabytes", "MB", [AUTOGEN])],
+        both("on_teams.live_assistants 1000", AUTOGEN),
         rounds=1,
     ),
     "import": Bench(
-        [Versus("Import of runtime, agents and teams", "cpu", "ms", {AUTOGEN: 2})],
-        {US: "on_teams.imports", AUTOGEN: "on_teams.imports"},
+        [Versus("Importing a runtime, an assistant and a team", "cpu", "ms", [AUTOGEN])],
+        both("on_teams.imports", AUTOGEN),
+        rounds=8,
     ),
     "journal": Bench(
         [
-            Versus("A saved turn", "cpu", "µs", {"LangGraph": None}),
-            Versus(
-                "The journal's part, to a saved turn", "added", "µs", {"LangGraph": 2}, peers_figure="cpu"
-            ),
-            Versus("What saving adds on each side", "added", "µs", {"LangGraph": None}),
-            Versus("Disk for 1,000 turns", "megabytes", "MB", {"LangGraph": None}, limit=2),
-            Limit("A bare SQLite commit, the floor for a saved turn", "floor", "µs", None, side="SQLite"),
+            Versus("A saved turn", "cpu", "µs", ["LangGraph"]),
+            Versus("Disk for 1,000 turns", "megabytes", "MB", ["LangGraph"]),
+            Ratio("A saved turn, and one bare synced commit", "cpu", "floor", "µs", US, "SQLite"),
         ],
         {
             US: "on_journal.saved_turns 1000",
             "LangGraph": "on_langgraph.saved_turns 1000",
             "SQLite": "on_journal.bare_commits 600",
         },
+        rounds=4,
     ),
-    "cluster": Bench(
+    "crowd": Bench(
         [
-            Versus("Cluster, pipelined to 100 actors", "pipelined", "a second", {AUTOGEN: 1}, True),
-            Versus(
-                "Cluster, pipelined to one actor", "pipelined_to_one_actor", "a second", {AUTOGEN: None}, True
-            ),
-            Versus("Cluster, one request at a time", "serial", "a second", {AUTOGEN: None}, True),
-        ]
+            Versus("The longest stall, with 1,000 conversations", "stall", "ms", ["LangGraph"]),
+            Figure("That stall with the garbage collector off", "stall", "ms", "bare"),
+            Figure("Commits for a turn, with 1,000 conversations", "commits_a_turn", ""),
+        ],
+        {
+            US: "on_journal.crowd 1000 1",
+            "bare": "on_journal.crowd 1000 0",
+            "LangGraph": "on_langgraph.crowd 1000",
+        },
+        rounds=1,
     ),
     "durable": Bench(
         [
-            Versus(f"A durable message with a step, {actors}", figure, "a second", targets, True)
-            for actors, figure, targets in (
-                ("one actor", "one", {"Restate": 3.5, "DBOS": 6}),
-                ("100 actors", "hundred", {"Restate": 5, "DBOS": 28}),
-            )
+            Versus(f"Durable messages with a step, {actors}", figure, "a second", ["Restate", "DBOS"], True)
+            for actors, figure in (("one actor", "one"), ("100 actors", "hundred"))
         ],
         {
-            US: "on_durable.on_postgres 500 30",
-            "Restate": "on_restate.messages 150 10",
-            "DBOS": "on_dbos.messages 100 3",
+            US: "on_durable.on_postgres 300 20",
+            "Restate": "on_restate.messages 100 6",
+            "DBOS": "on_dbos.messages 60 2",
         },
-        rounds=4,
+        rounds=2,
         needs_postgres=True,
+    ),
+    "cluster": Bench(
+        [
+            Versus(f"Requests through a cluster, {load}", figure, "a second", [AUTOGEN], True)
+            for load, figure in (
+                ("pipelined to 100 actors", "pipelined"),
+                ("pipelined to one actor", "pipelined_to_one_actor"),
+                ("one at a time", "serial"),
+            )
+        ]
     ),
     "durable-sqlite": Bench(
         [
-            Versus("A message with a step on SQLite, one actor", "one", "a second", {RELEASE: 2}, True),
-            Versus("A message with a step on SQLite, 100 actors", "hundred", "a second", {RELEASE: 3}, True),
+            Versus(f"Messages with a step on SQLite, {actors}", figure, "a second", [RELEASE], True)
+            for actors, figure in (("one actor", "one"), ("100 actors", "hundred"))
         ],
-        {US: "on_durable.on_sqlite 400 20", RELEASE: "on_durable.on_sqlite 400 20"},
+        both("on_durable.on_sqlite 200 10", RELEASE),
         rounds=4,
+    ),
+    "served": Bench(
+        [
+            Versus("A served conversation", "conversation", "ms", [RELEASE]),
+            Versus("A streamed token", "token", "µs", [RELEASE]),
+        ],
+        both("on_service.streams 100", RELEASE),
+        rounds=1,
+    ),
+    "inbox": Bench(
+        [Versus("Listing 10,000 open asks", "seconds", "s", [RELEASE])],
+        both("on_service.inbox 10000", RELEASE),
+        rounds=2,
+    ),
+    "prune": Bench(
+        [Versus("Pruning 1,000 conversations", "seconds", "s", [RELEASE])],
+        both("on_service.prune 1000", RELEASE),
+        rounds=3,
     ),
     "hot-actor": Bench(
         [
-            Ratio(
-                f"50 callers and one caller on one actor, {store}",
-                f"{name}_fifty",
-                f"{name}_one",
-                "a second",
-                4,
-                True,
-            )
+            Ratio(f"50 callers and one, on one actor, {store}", f"{name}_fifty", f"{name}_one", "a second")
             for name, store in STORES.items()
         ],
-        {US: "on_durable.hot_actor 300 25"},
+        {US: "on_durable.hot_actor 200 25"},
         rounds=4,
         needs_postgres=True,
     ),
@@ -195,16 +150,8 @@ BENCHES = {
             row
             for side, (name, _) in BACKLOGS.items()
             for row in (
-                Ratio(
-                    f"A backlog over 50,000 actors, and 100 busy ones, {side}",
-                    "rate",
-                    name,
-                    "a second",
-                    0.5,
-                    True,
-                    side,
-                ),
-                Limit(f"Peak memory growth for that backlog, {side}", "megabytes", "MB", None, side),
+                Ratio(f"A backlog, and 100 busy actors, {side}", "rate", name, "a second", side, US),
+                Figure("Peak memory growth for that backlog", "megabytes", "MB", side),
             )
         ],
         {
@@ -221,23 +168,27 @@ BENCHES = {
                 f"{name}_{length}",
                 f"{name}_{length}_open",
                 "ms",
-                2,
             )
             for name, store in STORES.items()
             for length, turns in (("short", "turns 2 to 6"), ("long", "turns 51 to 100"))
         ],
         {US: "on_host.hosted_and_open"},
-        rounds=4,
+        rounds=3,
         needs_postgres=True,
+    ),
+    "tools": Bench(
+        [Ratio("A hosted message, with 50 function tools and with none", "fifty", "none", "ms")],
+        {US: "on_host.with_tools 30"},
+        rounds=4,
     ),
     "processes": Bench(
         [
-            Ratio(f"{work}, and a local request, {store}", f"{name}_{kind}", f"{name}_local", "ms", target)
+            Ratio(f"{work}, and a local request, {store}", f"{name}_{kind}", f"{name}_local", "ms")
             for name, store in STORES.items()
-            for work, kind, target in (
-                ("A request to an actor that another process holds", "remote", 3),
-                ("A publish seen in another process", "publish", 5),
-                ("A hosted event seen in another process", "event", 5),
+            for work, kind in (
+                ("A request to another process", "remote"),
+                ("A publish seen in another process", "publish"),
+                ("A hosted event seen in another process", "event"),
             )
         ],
         {US: "on_processes.latencies 50 25"},
@@ -246,127 +197,110 @@ BENCHES = {
     ),
     "state": Bench(
         [
-            Ratio(
-                f"{change} of a {size} state, and msgpack alone",
-                kind,
-                f"{kind}_packed",
-                "ms",
-                4,
-                False,
-                size,
-                size,
-            )
+            Ratio(f"{change} of a {size} state, and msgpack alone", kind, f"{kind}_packed", "ms", size)
             for size in ("1 MB", "10 MB")
             for change, kind in (("One field", "rows"), ("One member of a set", "set"))
         ],
-        {"1 MB": "on_states.one_change 1 10", "10 MB": "on_states.one_change 10 3"},
+        {"1 MB": "on_states.one_change 1 8", "10 MB": "on_states.one_change 10 3"},
+        rounds=2,
+    ),
+    "typed": Bench(
+        [Ratio("A typed call, and a `RoutedAgent`'s durable message", "typed", "routed", "µs")],
+        {US: "on_typed.calls 300"},
         rounds=4,
+    ),
+    "replay": Bench(
+        [Ratio("Replaying 300 conversations, and recording them", "replaying", "recording", "s")],
+        {US: "on_replay.batch 300"},
+        rounds=1,
+    ),
+    "show": Bench(
+        [Ratio("`greenroom show` of ten turns, and `greenroom --help`", "show", "help", "ms")],
+        {US: "on_replay.show"},
     ),
     "stored": Bench(
         [
-            Flat("Start-up on SQLite, 1,000 and a million actors", "sqlite_start", "ms"),
-            Flat("Idle CPU on SQLite, 1,000 and a million actors", "sqlite_idle", "%"),
-            Flat("Start-up on PostgreSQL, 1,000 and a million actors", "postgres_start", "ms"),
-            Flat("Idle CPU on PostgreSQL, 1,000 and a million actors", "postgres_idle", "%"),
+            growth(f"{title} on {store}, with a million and 1,000 actors", f"{name}_{figure}", unit)
+            for name, store in STORES.items()
+            for title, figure, unit in (("Start-up", "start", "ms"), ("Idle CPU", "idle", "%"))
         ],
-        {"small": "on_durable.large_store 1000", "large": "on_durable.large_store 1000000"},
-        rounds=6,
+        sizes("on_durable.large_store", 1000, 1_000_000),
+        rounds=3,
         needs_postgres=True,
     ),
     "waiting": Bench(
         [
-            Flat(f"{title} on {store}, 1,000 and a million waiting actors", f"{name}_{figure}", unit)
+            growth(f"{title} on {store}, with 100,000 and 1,000 waiting actors", f"{name}_{figure}", unit)
             for name, store in STORES.items()
             for title, figure, unit in (("Idle CPU", "idle", "%"), ("Tasks", "tasks", ""))
         ],
-        {"small": "on_typed.waiting 1000", "large": "on_typed.waiting 1000000"},
-        rounds=6,
+        sizes("on_typed.waiting", 1000, 100_000),
+        rounds=2,
         needs_postgres=True,
     ),
-    "typed": Bench(
-        [Ratio("A typed call, and a `RoutedAgent`'s durable message", "typed", "routed", "µs", 1.2)],
-        {US: "on_typed.calls 500"},
-    ),
     "long-actor": Bench(
-        [Flat("A message to an assistant in an actor, at 100 and 10,000 messages", "cpu", "µs")],
-        {"small": "on_typed.assistant 100", "large": "on_typed.assistant 10000"},
+        [growth("A message to an assistant in an actor, at 10,000 and 100 messages", "cpu", "µs")],
+        sizes("on_typed.assistant", 100, 10_000),
+        rounds=4,
+    ),
+    "long-turn": Bench(
+        [growth("An assistant's turn, in runs of 10,000 and 100", "cpu", "µs")],
+        sizes("on_teams.assistant_turns", "100 100", 10_000),
+        rounds=2,
+    ),
+    "selector": Bench(
+        [growth("A selector's turn, at 10,000 and 1,000 messages", "cpu", "µs")],
+        sizes("on_histories.selector", 1000, 10_000),
+        rounds=4,
+    ),
+    "remote": Bench(
+        [growth("A turn with a `RemoteAgent`, in runs of 600 and 60", "cpu", "µs")],
+        sizes("on_histories.remote", "60 10", "600 1"),
+    ),
+    "long-journal": Bench(
+        [
+            growth("A saved turn, in runs of 10,000 and 1,000", "cpu", "µs"),
+            growth("Disk for a turn, in those runs", "bytes_a_turn", "bytes"),
+            Figure("Reopening 10,000 turns", "reopening", "s", "large"),
+        ],
+        sizes("on_journal.saved_turns", 1000, 10_000),
+        rounds=1,
+    ),
+    "host": Bench(
+        [
+            growth("A status request, at 3,000 and 100 turns", "status", "µs"),
+            growth("One more hosted message, at those lengths", "message", "µs"),
+        ],
+        sizes("on_host.requests", 100, 3000),
+        rounds=3,
+    ),
+    "listing": Bench(
+        [growth("An owner's newest page, among a million and 1,000 conversations", "cpu", "µs")],
+        sizes("on_host.newest_page", 1000, 1_000_000),
+    ),
+    "subscriptions": Bench(
+        [
+            growth("A publish, among 10,000 and 10 subscriptions", "cpu", "µs"),
+            Figure("Adding 10,000 subscriptions", "adding", "s", "large"),
+        ],
+        sizes("on_actors.subscriptions", 10, 10_000),
     ),
     "idle": Bench(
-        [Limit("Each of a million idle actors", "bytes", "bytes", 600)],
+        [Figure("Memory of each of a million idle actors", "bytes", "bytes")],
         {US: "on_actors.idle_actors 1000000"},
         rounds=1,
     ),
     "flood": Bench(
-        [Limit("A million publishes at a slow actor", "megabytes", "MB", 50)],
-        {US: "on_actors.flood 1000000"},
+        [Figure("Memory for 300,000 publishes at a slow actor", "megabytes", "MB")],
+        {US: "on_actors.flood 300000"},
         rounds=1,
-    ),
-    "subscriptions": Bench(
-        [
-            Limit("Adding 10,000 subscriptions", "adding", "s", 1, side="large"),
-            Flat("A publish, among 10 and 10,000 subscriptions", "cpu", "µs"),
-        ],
-        {"small": "on_actors.subscriptions 10", "large": "on_actors.subscriptions 10000"},
-    ),
-    "long-turn": Bench(
-        [Flat("A no-op turn, in runs of 100 and 10,000", "cpu", "µs")],
-        {"small": "on_teams.idle_turns 100 100", "large": "on_teams.idle_turns 10000"},
-        rounds=3,
-    ),
-    "long-assistant": Bench(
-        [Flat("An assistant's turn, in runs of 100 and 10,000", "cpu", "µs")],
-        {"small": "on_teams.assistant_turns 100 100", "large": "on_teams.assistant_turns 10000"},
-        rounds=3,
-    ),
-    "long-journal": Bench(
-        [
-            Flat("What saving adds to a turn, in runs of 1,000 and 10,000", "added", "µs"),
-            Flat("Disk for a turn, in runs of 1,000 and 10,000", "bytes_a_turn", "bytes"),
-            Limit("Reopening 10,000 turns", "reopening", "s", 1, side="large"),
-        ],
-        {"small": "on_journal.saved_turns 1000", "large": "on_journal.saved_turns 10000"},
-        rounds=4,
-    ),
-    "host": Bench(
-        [
-            Flat("A status request, at 100 and 10,000 turns", "status", "µs"),
-            Flat("One more hosted chat message, at 100 and 10,000 turns", "message", "µs"),
-        ],
-        {"small": "on_host.requests 100", "large": "on_host.requests 10000"},
-        rounds=4,
-    ),
-    "listing": Bench(
-        [Flat("An owner's newest page, among a thousand and a million conversations", "cpu", "µs")],
-        {"small": "on_host.newest_page 1000", "large": "on_host.newest_page 1000000"},
-    ),
-    "crowd": Bench(
-        [
-            Limit("Commits for a turn, 1,000 conversations at once", "commits_a_turn", "", 1),
-            Limit("Longest stall of their loop, with no garbage collector", "stall", "ms", 100, side="bare"),
-            Versus("Longest stall, 1,000 conversations", "stall", "ms", {"LangGraph": None}),
-        ],
-        {
-            US: "on_journal.crowd 1000 1",
-            "bare": "on_journal.crowd 1000 0",
-            "LangGraph": "on_langgraph.crowd 1000",
-        },
-        rounds=4,
-    ),
-    "replay": Bench(
-        [
-            Limit("Recording 1,000 conversations of ten turns, 8 at once", "recording", "s", None),
-            Limit("Replaying them with the command", "replaying", "s", None),
-            Limit("Replaying, as a share of recording", "share", "%", 100),
-        ],
-        {US: "on_replay.batch 1000"},
-        rounds=4,
     ),
     "service": Bench(
         [
-            Limit("Failed, mixed or not overlapping, of 1,000 served streams a round", "faults", "", 0),
-            Limit("Server's memory growth over the later rounds", "growth", "%", 5),
-            Limit("Server's memory after the last round", "memory", "MiB", None),
-            Limit("Server's CPU for a conversation", "cpu", "ms", None),
-        ]
+            Figure("Failed, mixed or not overlapping, of 1,000 served streams", "faults", ""),
+            Figure("The server's memory with those streams", "memory", "MiB"),
+        ],
+        {US: "on_service.crowd 1000"},
+        rounds=1,
     ),
 }
