@@ -155,7 +155,7 @@ class Container(Snapshotted, BaseAgent):
     async def _speak(self, request: TakeTurn) -> Contribution:
         run, scope, turn = request.run, request.scope, CallNote()
         request.scope = None  # once entered, it refers to this context, and so back to the request
-        recorder = scope and scope.recorder
+        recorder = scope.recorder if scope else None
         self._touched, self._calls, self._resumes = True, turn.inner, run.resumes
         self._is_abandoned = recorder is not None and not recorder.policy.resumable
         meter = metering() if request.is_metered else UNMETERED

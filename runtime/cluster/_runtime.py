@@ -51,7 +51,7 @@ class NatsRuntime(LocalRuntime):
         lease: float = 15.0,
         idle_timeout: float = 60.0,
         request_timeout: float = 300.0,
-        shutdown_timeout: float = 30.0,
+        shutdown_timeout: float = 20.0,
         retention: float = 86_400.0,
         handover_timeout: float = 120.0,
         retry: RetryPolicy | None = None,

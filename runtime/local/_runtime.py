@@ -19,6 +19,8 @@ from .._schedules import Clock, check_seconds, seconds_of
 from .._subscriptions import Subscription, SubscriptionIndex
 from .._supervision import DeadLetter, DeadLetterLog, RuntimeStats
 from .._support._event_loop import detach, let_others_run
+from .._support._future import Future
+from .._support._logging import logger
 from .._tracing import find_tracer
 from .._turns import (
     current_recorder,
@@ -39,6 +41,7 @@ from ._waits import describe
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
 
+_STORE_SECONDS = 3.0  # beyond `shutdown_timeout`, for which `close` waits for the last commits
 _HOLD_SECONDS = 60.0  # for which an unused durable actor keeps its lease, unless `idle_timeout` says
 _PATIENCE = 5.0  # for which a test's clock waits for running handlers
 
@@ -71,7 +74,7 @@ class LocalRuntime(Messaging):
         retention: float = 86_400.0,
         handover_timeout: float = 120.0,
         retry: RetryPolicy | None = None,
-        shutdown_timeout: float = 30.0,
+        shutdown_timeout: float = 20.0,
         dead_letter_limit: int = 1_000,
         on_dead_letter: Callable[[DeadLetter], object] | None = None,
         intervention_handlers: Sequence[InterventionHandler] | None = None,
@@ -194,16 +197,15 @@ class LocalRuntime(Messaging):
         try:
             if self._durable:
                 await self._durable.close_hosts()
-            await self._shut_down(
-                Phase.DRAINING, self._shutdown_timeout if self._sender.phase is not Phase.NEW else 0
-            )
+            left = deadline - anyio.current_time() if self._sender.phase is not Phase.NEW else 0
+            await self._shut_down(Phase.DRAINING, left)
         finally:
             self._sender.phase = Phase.CLOSED
             with anyio.CancelScope(shield=True), self._actors.patience.until(deadline):
                 await self._actors.close()
 
     async def _shut_down(self, phase: Phase, timeout: float) -> None:
-        dispatcher = self._dispatcher
+        dispatcher, give_up_at = self._dispatcher, anyio.current_time() + timeout + _STORE_SECONDS
         self._sender.phase = max(self._sender.phase, phase)
         self._timers.cancel_all()
         try:
@@ -216,14 +218,24 @@ class LocalRuntime(Messaging):
             self._sender.phase = max(self._sender.phase, Phase.STOPPED)
             dispatcher.scheduler.allow(0)
             self._timers.cancel_all()
-            if dispatcher.pending:
-                with self._actors.patience.until(anyio.current_time()):
-                    await dispatcher.abort(_stopped)
-            if not dispatcher.pending:
-                dispatcher.scheduler.ready.clear()  # of those that were refused
-            if self._durable:
-                with anyio.CancelScope(shield=True):
-                    await self._durable.stop()
+            if self._durable is None or phase is not Phase.DRAINING:
+                await self._cut_off()
+            else:  # a store that is away would hold this up for its whole `outage_timeout`
+                with anyio.move_on_after(max(give_up_at - anyio.current_time(), 1), shield=True) as wait:
+                    await Future.of(self._cut_off).get()
+                if wait.cancelled_caught:
+                    logger.warning("Closing before the store and all handlers have answered")
+
+    async def _cut_off(self) -> None:
+        dispatcher = self._dispatcher
+        if dispatcher.pending:
+            with self._actors.patience.until(anyio.current_time()):
+                await dispatcher.abort(_stopped)
+        if not dispatcher.pending:
+            dispatcher.scheduler.ready.clear()  # of those that were refused
+        if self._durable:
+            with anyio.CancelScope(shield=True):
+                await self._durable.stop()
 
     # Agent types and subscriptions. All of it works before the runtime is started.
 
