@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from time import monotonic
 from typing import Any, Self, TypeVar
+
+import anyio
 
 from greenroom.runtime._internal import Future
 
@@ -27,6 +30,7 @@ T = TypeVar("T")
 
 _BUSY_SECONDS = 30
 _BUSY_SECONDS_A_TRY = 1  # of a write, which is tried again
+_MILLISECONDS_A_SCRUB = 50
 # A sync costs far less once the log has stopped growing, and SQLite reuses it after each checkpoint.
 _PAGES_A_CHECKPOINT = 200
 _OUTAGES = {
@@ -140,12 +144,22 @@ class SqliteDatabase(Database):
             connection.execute(query, _numbered(*values))
 
     async def scrub(self) -> None:
-        def empty_log() -> None:
-            [[busy, _, _]] = self._reading.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            if busy:
-                raise sqlite3.OperationalError("a long read by another program keeps deleted text in its log")
+        """SQLite keeps every writer out while it waits for a reader, such as a backup. So tries are short."""
 
-        await self._in_thread(self._reader, empty_log)
+        def empty_log() -> bool:
+            self._reading.execute(f"PRAGMA busy_timeout = {_MILLISECONDS_A_SCRUB}")
+            try:
+                [[busy, _, _]] = self._reading.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                self._reading.execute(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
+            return not busy
+
+        deadline, pause = monotonic() + _BUSY_SECONDS, 0.01
+        while not await self._in_thread(self._reader, empty_log):
+            if monotonic() > deadline:
+                problem = "a long read by another program keeps deleted text in its log"
+                raise self._named(sqlite3.OperationalError(problem))
+            await anyio.sleep(pause := min(2 * pause, 0.5))
 
     def _commit(self, write: Callable[[sqlite3.Connection, Any], T], batch: Any) -> T:
         try:

@@ -15,7 +15,7 @@ import pytest
 from greenroom import Actor, LocalRuntime, handler, idempotency_key, open_store, query, step, wait_for
 from greenroom.agents import AssistantAgent
 from greenroom.agents.tools import FunctionTool
-from greenroom.state import Limit, StoreError
+from greenroom.state import Cancelled, Limit, StoreError
 from greenroom.teams import Conversation, RoundRobinGroupChat, TeamHost
 from greenroom.testing import scripted
 from support.chat import Talker, calls
@@ -162,21 +162,27 @@ async def test_all_open_work_goes_on_from_a_backup(location, restored_copy):
     }
 
 
-async def test_a_timeout_that_has_passed_comes_before_a_signal_that_is_sent_again(location, restored_copy):
-    async def waits():
-        return (await store.actors.read(claim.id)).waiting
+async def test_a_timeout_that_has_passed_comes_before_a_signal_but_not_before_giving_up(
+    location, restored_copy
+):
+    async def both_wait():
+        return all([(await store.actors.read(each.id)).waiting for each in claims])
 
     office = Office()
     async with open_store(location) as store, LocalRuntime(store=store) as runtime:
         await office.start(runtime)
-        call = await (claim := office.Claim.ref(runtime, "waits")).submit.send()
-        await until(waits)
+        claims = [office.Claim.ref(runtime, key) for key in "ab"]
+        signalled, given_up = [await claim.submit.send() for claim in claims]
+        await until(both_wait)
         await let_leases_end(copy := await restored_copy())
     async with open_store(copy, grace_period=0) as store, LocalRuntime(store=store) as runtime:
         await runtime.advance_clock(timedelta(days=2))
-        await runtime.signal(claim.id, "document")
+        await runtime.signal(claims[0].id, "document")
+        await store.actors.give_up(claims[1].id)
         await office.start(runtime)
-        assert await office.Claim.ref(runtime, "waits").submit.attach(call.id).result() == "expired"
+        assert await office.Claim.ref(runtime, "a").submit.attach(signalled.id).result() == "expired"
+        with pytest.raises(Cancelled):
+            await office.Claim.ref(runtime, "b").submit.attach(given_up.id).result()
 
 
 @dataclass
@@ -255,3 +261,23 @@ async def test_a_crashed_files_log_belongs_with_that_file_and_no_other(tmp_path)
     for suffix in "wal", "shm":
         overwritten.with_name(f"runs.db-{suffix}").unlink()
     assert await coins_in(overwritten) == 1
+
+
+async def test_a_delete_that_waits_for_a_backup_holds_up_no_other_work(tmp_path):
+    async def is_deleted():
+        return not await store.conversations()
+
+    path = tmp_path / "runs.db"
+    async with open_store(path) as store, LocalRuntime(store=store) as runtime:
+        await Account.register(runtime, "account")
+        async with Conversation(RoundRobinGroupChat([Talker("a")], max_turns=1), store, "t") as chat:
+            await chat.run(task="A secret.")
+        async with anyio.create_task_group() as group:
+            with closing(sqlite3.connect(path)) as backup:
+                backup.executescript("BEGIN; SELECT count(*) FROM greenroom_rows")
+                group.start_soon(store.delete, "t")
+                await until(is_deleted)
+                for _ in range(3):
+                    await Account.ref(runtime, "a").take()
+        assert await Account.ref(runtime, "a").coins() == 3
+        assert b"A secret." not in path.with_name("runs.db-wal").read_bytes()
