@@ -139,7 +139,7 @@ async def test_a_refused_picture_fails_the_call_and_the_advice_works(stream):
 
 
 async def test_a_reply_that_was_asked_for_in_words_is_still_checked():
-    with ModelServer(error(400, "no schemas"), *["It is 42."] * 5) as server, pytest.raises(ValidationError):
+    with ModelServer(error(400, "no schemas"), "It is 42.") as server, pytest.raises(ValidationError):
         await AssistantAgent("a", server.client(), output_content_type=Verdict).run(task="?")
 
 
