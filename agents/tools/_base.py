@@ -119,6 +119,9 @@ class BaseTool(ABC, ComponentBase[Any], Part, Generic[ArgsT, ReturnT]):
 
     @cached_property
     def __parameters(self) -> ParametersSchema:
+        return self._greenroom_parameters()
+
+    def _greenroom_parameters(self) -> ParametersSchema:
         parameters = parameters_schema(self._args_type, self._strict)
         optional = set(parameters["properties"]) - set(parameters["required"])
         if self._strict and (optional or parameters["additionalProperties"]):

@@ -3,16 +3,19 @@ from datetime import timedelta
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import from_json, to_json
 
 from greenroom.runtime import CancellationToken, RetryPolicy, call_function
 from greenroom.state import Limit
 from greenroom.state._internal import StepOptions, as_step
 
 from .._requirements import Import
+from ..models import ParametersSchema
 from ._approval import NeedsApproval
 from ._base import BaseTool
 from ._result_text import drained
-from ._schema import arguments_model, bind_arguments, type_hints, unwrap
+from ._schema import bind_arguments, unwrap
+from ._signatures import signature_of
 
 
 class FunctionTool(BaseTool[BaseModel, Any]):
@@ -44,16 +47,24 @@ class FunctionTool(BaseTool[BaseModel, Any]):
         limit: Limit | None = None,
     ) -> None:
         name = name or getattr(unwrap(func), "__name__", type(func).__name__)
-        super().__init__(
-            arguments_model(name, func), type_hints(func).get("return", Any), name, description, strict
-        )
+        signature = self.__signature = signature_of(name, func)
+        super().__init__(signature.arguments, signature.returns, name, description, strict)
         self._func, self._global_imports = func, global_imports
         self.needs_approval, self.at_most_once, self.__function = needs_approval, at_most_once, func
-        options = StepOptions(retry, timeout, key, reconcile, at_most_once, limit)
-        if options != StepOptions(at_most_once=at_most_once):
+        if (retry, timeout, key, reconcile, limit) != (None,) * 5:
+            options = StepOptions(retry, timeout, key, reconcile, at_most_once, limit)
             # The tool is then a workflow around that step, which settles its own outcome.
             self.__function, self.at_most_once = as_step(func, name, options), False
         self.approval_timeout = approval_timeout
+
+    def _greenroom_parameters(self) -> ParametersSchema:
+        if self._args_type is not self.__signature.arguments:  # a subclass has replaced it
+            return super()._greenroom_parameters()
+        schemas = self.__signature.schemas
+        if self._strict not in schemas:
+            schemas[self._strict] = to_json(super()._greenroom_parameters())
+        copy: ParametersSchema = from_json(schemas[self._strict])
+        return copy
 
     def _greenroom_functions(self) -> list[Any]:
         return [*super()._greenroom_functions(), self.__function]

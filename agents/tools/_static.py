@@ -77,6 +77,8 @@ class StaticWorkbench(Snapshotted, Workbench):
         """The state of each tool that has one; empty if none has."""
         states = {}
         for tool in self._tools:
+            if _is_stateless(tool):
+                continue
             state = (
                 await snapshot_of(tool)
                 if isinstance(tool, Snapshotted)
@@ -97,8 +99,9 @@ class StaticWorkbench(Snapshotted, Workbench):
         return self._greenroom_tools.get(name)
 
     def __override(self, tool: BaseTool[Any, Any]) -> Any:
-        override = self._tool_overrides.get(tool.name)
-        fields = override.model_dump(exclude_none=True) if override else {}
+        if (override := self._tool_overrides.get(tool.name)) is None:
+            return {"name": self.__prefix + tool.name}
+        fields = override.model_dump(exclude_none=True)
         return {**fields, "name": self.__prefix + fields.get("name", tool.name)}
 
 
@@ -133,6 +136,13 @@ class StaticStreamWorkbench(StaticWorkbench):
         except Exception as error:
             result = _failure(name, error, tool)
         yield result
+
+
+def _is_stateless(tool: BaseTool[Any, Any]) -> bool:
+    """Most are, and a snapshot is taken several times in each turn."""
+    return getattr(tool.save_state_json, "__func__", None) is BaseTool.save_state_json and not hasattr(
+        tool, "snapshot"
+    )
 
 
 def _success(name: str, tool: BaseTool[Any, Any], value: Any) -> ToolResult:
