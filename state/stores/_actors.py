@@ -200,7 +200,7 @@ class StoredActors:
             _ALL if limit is None else _checked(limit) or 0,
         )
         while rows := await self._asking(addresses, newest, number, size := min(wanted, _PAGE)):
-            page = await self._unanswered({row[0]: Marker.load(Mail._make(row[1:])) for row in rows})
+            page = await self._unanswered({row[0]: Mail._make(row[1:]) for row in rows})
             asks += page
             if len(rows) < size:
                 break
@@ -222,13 +222,14 @@ class StoredActors:
         )
         return await database.fetch(*query, after, limit) if addresses else []
 
-    async def _unanswered(self, markers: Mapping[int, Marker]) -> list[StoredAsk]:
+    async def _unanswered(self, markers: Mapping[int, Mail]) -> list[StoredAsk]:
         """An answer is mail until a worker has taken it."""
         asks = {
-            news(marker.letter.to, marker.letter.id, answer_part(ask))[:2]: StoredAsk(
-                marker.letter.recipient, ask_of(ask), date_of(marker.since), str(number)
+            news(mail.address, mail.letter, answer_part(ask))[:2]: StoredAsk(
+                id_at(mail.address), ask_of(ask), date_of(marker.since), str(number)
             )
-            for number, marker in markers.items()
+            for number, mail in markers.items()
+            for marker in [Marker.load(mail)]
             for ask in asks_of(marker)
             if ask["ask"] in OF_PEOPLE
         }

@@ -164,7 +164,7 @@ def _add_leases(dialect: Dialect) -> list[str]:
         *limit_tables(dialect),
         f"""CREATE TABLE greenroom_types (
             type {name} PRIMARY KEY, indexed TEXT NOT NULL DEFAULT '', code TEXT NOT NULL DEFAULT '')""",
-        *_tables_to_find_by(name),
+        *_tables_to_find_by(name, is_sqlite),
         "ALTER TABLE greenroom_store ADD may_have_old_mail BOOLEAN NOT NULL DEFAULT false",
     ]
     if is_sqlite:
@@ -193,7 +193,7 @@ def _add_leases(dialect: Dialect) -> list[str]:
     ]
 
 
-def _tables_to_find_by(name: str) -> list[str]:
+def _tables_to_find_by(name: str, is_sqlite: bool) -> list[str]:
     """Each index ends in the address, so that a page of what it finds costs the same in any store."""
     return [
         # Not indexed, since every commit sets it. It is null until a handler has done something.
@@ -202,8 +202,9 @@ def _tables_to_find_by(name: str) -> list[str]:
         f"""CREATE TABLE greenroom_labels (
             actor {name}, field {name}, value {name} NOT NULL, stamp BIGINT NOT NULL,
             PRIMARY KEY (actor, field))""",
-        """CREATE INDEX greenroom_by_label ON greenroom_labels (field, value, actor)
-            WHERE value IS NOT NULL""",
+        # The condition keeps PostgreSQL from reading through this for one actor's labels.
+        "CREATE INDEX greenroom_by_label ON greenroom_labels (field, value, actor)"
+        + " WHERE value IS NOT NULL" * (not is_sqlite),
         "CREATE INDEX greenroom_paused ON greenroom_durable_mail (type, actor) WHERE name = '~pause'",
         "CREATE INDEX greenroom_dead_by_actor ON greenroom_durable_records (actor) WHERE part = 'dead'",
     ]
