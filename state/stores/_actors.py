@@ -290,19 +290,23 @@ class StoredActors:
         await self._database.write(_put(await self._storage.commands.cancel(address_of(id), letter)))
 
     async def signal(
-        self, target: Target, name: str, value: Any = None, *, message: str | None = None
+        self,
+        target: Target,
+        name: str,
+        value: Any = None,
+        *,
+        message: str | None = None,
+        message_id: str | None = None,
     ) -> None:
-        """Send a signal, as `runtime.signal` does."""
+        """Send a signal, as `runtime.signal` does. `message_id` is the signal's own."""
         id, message = _aim(target, message)
-        address = address_of(id)
-        if (
-            message
-            and getattr(current_letter(await self._storage.head(address, AT_ONCE)), "id", None) != message
-        ):
-            raise _moved_on(id)
-        await self._database.write(
-            _put(await self._storage.commands.signal(address, name, value, time.time(), None, False))
-        )
+        address, commands = address_of(id), self._storage.commands
+        if message:
+            letter = current_letter(await self._storage.head(address, AT_ONCE))
+            if letter is None or letter.id != message:
+                raise _moved_on(id)
+        key = None if message_id is None else f"{name} {message_id}"
+        await self._database.write(_put(await commands.signal(address, name, value, time.time(), key, False)))
 
     async def answer(self, id: AgentId, ask_id: str, value: Any) -> None:
         """Answer one of its asks, as `runtime.answer` does."""
