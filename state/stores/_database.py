@@ -41,7 +41,7 @@ class Database(ABC):
     """Which store it is, in metrics. It holds no credentials."""
     retry: Retry
     channel: Channel
-    is_closed = False
+    is_closed = has_given_up = False
     commits: GroupCommit[Write, Holders | None]
     """A commit that is refused gives None."""
     _saves: GroupCommit[tuple[str, bytes], None]
@@ -90,6 +90,10 @@ class Database(ABC):
 
     async def save_actor(self, key: str, data: bytes) -> None:
         await self._saves.add((key, data), len(key) + len(data), key).get()
+
+    def give_up(self) -> None:
+        """As it closes. From now on, a call that the database does not answer fails at once."""
+        self.has_given_up = True
 
     async def close(self) -> None:
         self.is_closed = True

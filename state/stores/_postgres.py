@@ -73,6 +73,9 @@ class PostgresDatabase(Database):
         watch(database)
         return database
 
+    def give_up(self) -> None:
+        self._server.cut_off()
+
     async def close(self) -> None:
         unwatch(self)
         await super().close()

@@ -42,7 +42,8 @@ class Server:
         self._room = asyncio.Semaphore(_POOL_SIZE)
         self._idle: list[tuple[Any, float]] = []  # each with when it was last used, the latest last
         self._lent: set[Any] = set()
-        self._unwanted: set[asyncio.Future[Any]] = set()  # connections on their way, whose callers have left
+        self._connecting: set[asyncio.Future[Any]] = set()
+        self._unwanted: set[asyncio.Future[Any]] = set()  # those of them whose callers have left
         self._is_closed = False
 
     async def fetch(
@@ -92,10 +93,14 @@ class Server:
     async def connect(self) -> Any:
         """A connection outside the pool. Use it within `naming_errors`."""
         connecting = asyncio.ensure_future(asyncpg.connect(**self._arguments))
+        self._connecting.add(connecting)
+        connecting.add_done_callback(self._connecting.remove)
         try:
             # If asyncpg is cancelled as it asks for TLS, it leaves an error that asyncio logs as unhandled.
             return await asyncio.shield(connecting)
         except asyncio.CancelledError:
+            if connecting.cancelled() and self._is_closed:
+                raise StoreError("The store is closed") from None
             self._unwanted.add(connecting)
             connecting.add_done_callback(self._drop)
             raise
@@ -117,10 +122,15 @@ class Server:
             if self._unwanted:
                 await asyncio.wait(self._unwanted, timeout=0.5)
         finally:
-            for connecting in self._unwanted:
-                connecting.cancel()
-            for connection in (*self._lent, *(connection for connection, _ in self._idle)):
-                connection.terminate()
+            self.cut_off()
+
+    def cut_off(self) -> None:
+        """Fail the calls that are under way, and all later ones."""
+        self._is_closed = True
+        for connecting in self._connecting:
+            connecting.cancel()
+        for connection in (*self._lent, *(connection for connection, _ in self._idle)):
+            connection.terminate()
 
     async def _borrow(self, timeout: float) -> Any:
         if self._room.locked():

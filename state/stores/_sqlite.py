@@ -58,7 +58,7 @@ class SqliteDatabase(Database):
         self._path, self._locks, self.channel = path, f"{path.resolve()}-locks", DatagramChannel(path)
         self.name = str(path.resolve())
         self._writer, self._reader = SqliteThread(), SqliteThread()
-        self.retry = Retry(outage_timeout, _is_outage)
+        self.retry = Retry(outage_timeout, lambda error: _is_outage(error) and not self.has_given_up)
         self.commits = GroupCommit(partial(self._commit, write_to_sqlite), self.retry, self._writer.run)
         self._saves = GroupCommit(partial(self._commit, _save), self.retry, self._writer.run)
         self._version, self._is_set_up, self._has_threads = 0, False, True
