@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from greenroom.runtime._internal import Reading, find_metrics, gauge_sources, logger
-from greenroom.runtime.durable._internal import ASKING, CONVERSATION, DEAD, FAILED, PAUSED
+from greenroom.runtime.durable._internal import ASKING, CONVERSATION, DEAD, PAUSED, RETRYING
 
 from .._errors import StoreError
 from .._inbox import WAKE
@@ -55,8 +55,10 @@ def _query(database: Database) -> str:
         {database.lookup(mail, "due", "t.type = types.type AND t.due <= $1", "ORDER BY t.due")}
         WHERE NOT ({is_under_way}) GROUP BY 2
         UNION ALL
-        SELECT CASE WHEN type LIKE '{FAILED}%' THEN 'dead_letters' ELSE 'waits' END, {type_of_actor},
-            CASE type WHEN '{PAUSED}' THEN 'waiting' WHEN '{ASKING}' THEN 'asking' ELSE 'parked' END,
+        SELECT CASE WHEN type IN ('{PAUSED}', '{ASKING}', '{RETRYING}') THEN 'waits' ELSE 'dead_letters' END,
+            {type_of_actor},
+            CASE type WHEN '{PAUSED}' THEN 'waiting' WHEN '{ASKING}' THEN 'asking'
+                WHEN '{RETRYING}' THEN 'retrying' ELSE 'parked' END,
             count(*), min(written)
         FROM {mail} WHERE type >= '{PAUSED}' AND type < '{PAUSED}~' AND due IS NOT NULL GROUP BY 1, 2, 3
         UNION ALL

@@ -10,8 +10,9 @@ from datetime import timedelta
 import anyio
 import pytest
 
-from greenroom import Actor, LocalRuntime, handler, open_store, step, wait_for
+from greenroom import Actor, LocalRuntime, RetryPolicy, handler, open_store, step, wait_for
 from greenroom.agents import UserProxyAgent
+from greenroom.agents.models import ModelUnavailableError
 from greenroom.agents.tools import FunctionTool
 from greenroom.state import StoreError
 from greenroom.teams import RoundRobinGroupChat, TeamHost
@@ -70,6 +71,10 @@ class Claim(Actor):
         raise ValueError
 
     @handler
+    async def meet_an_outage(self) -> None:
+        raise ModelUnavailableError
+
+    @handler
     async def rest(self) -> None:
         pass
 
@@ -109,6 +114,29 @@ async def test_waits_and_dead_letters_are_those_of_every_worker(telemetry, locat
         assert all(0 < age < 60 for age in gauges(telemetry, "waits.age").values())
         assert gauges(telemetry, "dead_letters") == dead
         assert gauges(telemetry, "workers") == {"": 0}
+
+
+async def test_a_retry_is_a_wait_and_a_divergence_is_a_dead_letter(telemetry, store):
+    async def effect() -> None:
+        pass
+
+    class Changing(Actor):
+        @handler
+        async def run(self) -> None:
+            await step(name, effect)
+            await wait_for("go")
+
+    name = "old"
+    async with LocalRuntime(store=store, retry=RetryPolicy(delay=600)) as runtime:
+        await Claim.register(runtime, "claim")
+        await Changing.register(runtime, "changing")
+        await Claim.ref(runtime, "a").meet_an_outage.send()
+        await Changing.ref(runtime, "a").run.send()
+        await come_to(telemetry, "waits", {"actor retrying claim": 1, "actor waiting changing": 1})
+        name = "new"
+        await runtime.signal(Changing.ref(runtime, "a").id, "go")
+        await come_to(telemetry, "dead_letters", {"actor parked changing": 1})
+        await come_to(telemetry, "waits", {"actor retrying claim": 1})
 
 
 async def test_the_backlog_is_what_is_due_and_falls_to_zero(telemetry, store, location):
