@@ -392,6 +392,9 @@ class Step(Call):
                 await self.fail(error)
             raise
         except Exception as error:
+            if self.kind == "step" and (copy := _as_read_back(error)):
+                await self.fail(copy, left)
+                raise copy from copy.__cause__
             await self.fail(error, left)
             raise
 
@@ -645,3 +648,15 @@ def workflow(function: F) -> F:
 def is_workflow(function: object) -> bool:
     function = function.func if isinstance(function, partial) else function
     return any(getattr(each, _WORKFLOW, False) for each in (function, type(function).__call__))
+
+
+def _as_read_back(error: Exception) -> Exception | None:
+    """The error as a later run will get it, if its record lacks an attribute, such as an HTTP response.
+
+    Code that reads that attribute then fails in its first test, and not after its first wait or crash.
+    """
+    copy = load_error(dump_error(error))
+    if not (lost := sorted(vars(error).keys() - vars(copy).keys())):
+        return None
+    copy.add_note(f"A step's error is recorded without {', '.join(lost)}. Read that inside the step.")
+    return copy.with_traceback(error.__traceback__)

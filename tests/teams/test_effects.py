@@ -242,7 +242,8 @@ async def test_a_caught_error_comes_back_with_its_class_text_cause_and_attribute
     await resume(store, then_asking(work, "Fine"))
     error, cause = caught[1], caught[1].__cause__
     assert (len(tries), type(error), str(error)) == (1, Declined, "Declined with 402")
-    assert vars(error) == {"status": 402, "hint": {"use": ("cash",)}}
+    assert (error.status, error.hint, hasattr(error, "response")) == (402, {"use": ("cash",)}, False)
+    assert vars(caught[0]) == vars(error)
     assert (type(cause), cause.errno, cause.filename) == (FileNotFoundError, 2, "wallet")
 
 
