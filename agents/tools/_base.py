@@ -148,12 +148,16 @@ class BaseTool(ABC, ComponentBase[Any], Part, Generic[ArgsT, ReturnT]):
         self, args: Mapping[str, Any], cancellation_token: CancellationToken, call_id: str | None = None
     ) -> Any:
         """Validate the arguments, get approval if the tool needs it, and run."""
-        with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
-            call, valid = self._greenroom_begin(args)
-            if call is not None:
-                return await call.run(lambda: self.run(valid(), cancellation_token), valid)
-            with covering(but=self):  # so that a call which the tool makes to itself is a new one
+        call, valid = self._greenroom_begin(args)
+
+        async def run() -> ReturnT:  # a call that is read back or declined does not run, and has no span
+            with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
                 return await self.run(valid(), cancellation_token)
+
+        if call is not None:
+            return await call.run(run, valid)
+        with covering(but=self):  # so that a call which the tool makes to itself is a new one
+            return await run()
 
     def _greenroom_begin(self, args: Mapping[str, Any]) -> tuple[ToolCall | None, Callable[[], ArgsT]]:
         """The arguments are checked late, since a finished call is read back even if they no longer fit."""
@@ -207,14 +211,15 @@ class BaseStreamTool(BaseTool[ArgsT, ReturnT], Generic[ArgsT, StreamT, ReturnT])
     ) -> AsyncGenerator[Any, None]:
         call, valid = self._greenroom_begin(args)
 
-        def run() -> AsyncGenerator[Any, None]:
-            return self.run_stream(valid(), cancellation_token)
+        async def run() -> AsyncGenerator[Any, None]:
+            with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
+                async with aclosing(self.run_stream(valid(), cancellation_token)) as stream:
+                    async for item in stream:
+                        yield item
 
-        with trace_tool_span(self.name, tool_description=self.description, tool_call_id=call_id):
-            items = run() if call is None else call.stream(run, valid)
-            async with aclosing(items):
-                async for item in items:
-                    yield item
+        async with aclosing(run() if call is None else call.stream(run, valid)) as items:
+            async for item in items:
+                yield item
 
 
 class BaseToolWithState(BaseTool[ArgsT, ReturnT], Generic[ArgsT, ReturnT, StateT]):

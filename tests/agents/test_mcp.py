@@ -289,6 +289,7 @@ async def test_a_call_is_traced_as_any_tools(http):
     spans, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(spans))
     async with LocalRuntime(tracer_provider=provider) as runtime, McpWorkbench(http) as workbench:
-        agent = assistant("a", calls(("add", {"a": 1, "b": 2})), workbench=workbench)
+        agent = assistant("a", calls(("add", {"a": 1, "b": 2}), ("fail", {})), workbench=workbench)
         await RoundRobinGroupChat([agent], max_turns=1, runtime=runtime).run(task="Add.")
-    assert "execute_tool add" in [span.name for span in spans.get_finished_spans()]
+    errors = {span.name: span.attributes.get("error.type") for span in spans.get_finished_spans()}
+    assert (errors["execute_tool add"], errors["execute_tool fail"]) == (None, "tool_error")

@@ -4,8 +4,9 @@ import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any, Generic, TypeVar, Unpack
@@ -37,16 +38,24 @@ class CacheStore(ABC, ComponentBase[Any], Generic[T]):
 
 
 class InMemoryStore(CacheStore[T]):
-    """A dictionary, with no limit on its size."""
+    """Keeps the `max_entries` values that were used last or, with None, all of them."""
 
-    def __init__(self) -> None:
-        self.store: dict[str, T] = {}
+    def __init__(self, max_entries: int | None = 1_000) -> None:
+        if max_entries is not None and not (type(max_entries) is int and max_entries > 0):
+            raise ValueError(f"max_entries is a whole number above 0, or None, not {max_entries!r}.")
+        self.store: OrderedDict[str, T] = OrderedDict()
+        self._max_entries = max_entries
 
     def get(self, key: str, default: T | None = None) -> T | None:
+        with suppress(KeyError):
+            self.store.move_to_end(key)
         return self.store.get(key, default)
 
     def set(self, key: str, value: T) -> None:
+        self.store.pop(key, None)
         self.store[key] = value
+        if self._max_entries is not None and len(self.store) > self._max_entries:
+            self.store.popitem(last=False)
 
 
 class ChatCompletionCache(DelegatingChatCompletionClient):

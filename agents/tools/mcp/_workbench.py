@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from greenroom.runtime import CancellationToken, trace_tool_span
+from greenroom.runtime._internal import mark_failed
 
 from ...models import ChatCompletionClient, ToolSchema
 from .._approval import NeedsApproval
@@ -85,14 +86,18 @@ class McpWorkbench(Workbench):
         cancellation_token: CancellationToken | None = None,
         call_id: str | None = None,
     ) -> ToolResult:
-        with trace_tool_span(name, tool_call_id=call_id), (cancellation_token or CancellationToken()).scope():
+        token = cancellation_token or CancellationToken()
+        with trace_tool_span(name, tool_call_id=call_id) as span, token.scope():
             try:
                 if name not in self._server_names:  # as after a listing that was read from a record
                     await self.list_tools()
                 request = self._server_names.get(name, name), dict(arguments or {})
-                return tool_result(name, await self._connection.request(lambda c: call_tool(c, *request)))
+                result = tool_result(name, await self._connection.request(lambda c: call_tool(c, *request)))
             except Exception as error:
-                return _failure(name, error)
+                result = _failure(name, error)
+            if span and result.is_error:
+                mark_failed(span, "tool_error")
+            return result
 
     async def list_prompts(self) -> types.ListPromptsResult:
         return cast("types.ListPromptsResult", await self._connection.listing("prompts"))

@@ -65,3 +65,13 @@ async def test_an_unfinished_stream_is_not_kept():
     await anext(stream)
     await stream.aclose()
     assert (await cache.create(ask())).content == "c"
+
+
+def test_the_default_store_forgets_what_was_used_longest_ago():
+    store = ChatCompletionCache(ReplayChatCompletionClient([])).store
+    for number in range(1_001):
+        store.set(str(number), number)
+        assert store.get("0") == 0
+    assert [store.get(key) for key in ("1", "2", "1000")] == [None, 2, 1000]
+    with pytest.raises(ValueError, match="max_entries"):
+        InMemoryStore(0)

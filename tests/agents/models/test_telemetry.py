@@ -16,6 +16,8 @@ from greenroom.agents.models import (
     OpenAIResponsesClient,
     ReplayChatCompletionClient,
 )
+from greenroom.agents.tools import FunctionTool
+from greenroom.runtime import CancellationToken
 from greenroom.teams import Conversation, RoundRobinGroupChat
 from support.model_calls import ask, complete
 from support.model_server import ModelServer, Raw, calls, error
@@ -184,10 +186,14 @@ async def test_spans_name_their_conversation_and_hold_no_text(telemetry):
 async def test_a_reply_that_is_read_back_after_a_wait_counts_once(telemetry):
     model = ReplayChatCompletionClient(["It looks fine."])
 
+    def look() -> str:
+        return "seen"
+
     class Review(Actor):
         @handler
         async def run(self) -> None:
             await model.create(ask("Is it fine?"))
+            await FunctionTool(look, "Look.").run_json({}, CancellationToken())
             await wait_for("go")
 
     async with open_store(":memory:") as store, LocalRuntime(store=store) as runtime:
@@ -202,6 +208,7 @@ async def test_a_reply_that_is_read_back_after_a_wait_counts_once(telemetry):
         await runtime.signal(review.id, "go")
         await call.result()
     assert len(telemetry.spans("process")) == 2
+    assert len(telemetry.spans("execute_tool")) == 1
     [span] = telemetry.spans("chat")
     assert span.attributes["gen_ai.conversation.id"] == "review/r-1"
     assert totals(telemetry)[f"{TOKENS}.output_tokens"] == model.total_usage().completion_tokens
