@@ -82,6 +82,8 @@ class Append(NamedTuple):
     parent: str
     active: float
     """When its status last changed, or a request came. Indexes on `updated` would slow every commit."""
+    asking: bool
+    """Whether a person could answer one of its asks."""
 
 
 @dataclass(slots=True)

@@ -277,6 +277,7 @@ class Journal:
             team=team_of(head.label),
             parent=parent,
             active=self._activity[2],
+            asking=head.status == "waiting" and any(ask["ask"] != "signal" for ask in head.open_asks),
         )
 
     def check(self) -> None:

@@ -52,7 +52,7 @@ class StepOptions:
         return key
 
     def claim_for(self, name: str, function: partial[Any]) -> Claim | None:
-        return self.limit and Claim.of(self.limit, name, *function.args, **function.keywords)
+        return Claim.of(self.limit, name, *function.args, **function.keywords) if self.limit else None
 
 
 class Try(Step):

@@ -83,12 +83,13 @@ _APPLIED = """
     WHERE actor = $1 AND coalesce(holder, $2) = $2 AND epoch = $3 AND commits >= $4
 """
 _HEAD = "length, checksum, label, turns, updated, overview"
-_LISTING = "status, owner, team, parent, active"
+_LISTING = "status, owner, team, parent, active, asking"
 
 
 def _head_of(append: Append) -> tuple[Any, ...]:
     head = append.length, append.checksum, append.label, append.turns, append.updated, append.overview
-    return (append.id, *head, append.status, append.owner, append.team, append.parent, append.active)
+    listing = append.status, append.owner, append.team, append.parent, append.active, append.asking
+    return (append.id, *head, *listing)
 
 
 def _set_from(columns: str, source: str) -> str:
@@ -170,10 +171,10 @@ _SQLITE_CLAUSES = {
     "added": [_numbered(PUT_MAIL)],
     # In two, since SQLite rewrites the index of a column that is set even to the same value.
     "heads": [
-        f"""INSERT INTO greenroom_journals (id, {_HEAD}, {_LISTING}) VALUES ({", ".join("?" * 12)})
+        f"""INSERT INTO greenroom_journals (id, {_HEAD}, {_LISTING}) VALUES ({", ".join("?" * 13)})
         ON CONFLICT (id) DO UPDATE SET {_set_from(_HEAD, "excluded")}""",
-        f"""UPDATE greenroom_journals SET ({_LISTING}) = (?8, ?9, ?10, ?11, ?12)
-        WHERE id = ?1 AND ({_LISTING}) IS NOT (?8, ?9, ?10, ?11, ?12)""",
+        f"""UPDATE greenroom_journals SET ({_LISTING}) = (?8, ?9, ?10, ?11, ?12, ?13)
+        WHERE id = ?1 AND ({_LISTING}) IS NOT (?8, ?9, ?10, ?11, ?12, ?13)""",
     ],
     "journal": [
         f"INSERT INTO greenroom_rows (id, position, data, store_version) VALUES (?, ?, ?, {VERSION})"
@@ -219,7 +220,7 @@ _MAIL_TYPES = (
     "actor text, name text, letter text, due float8, started bool, sender text, data bytea, type text"
 )
 _HEAD_TYPES = """id text, length bigint, checksum bigint, label text, turns bigint, updated float8,
-    overview bytea, status text, owner text, team text, parent text, active float8"""
+    overview bytea, status text, owner text, team text, parent text, active float8, asking bool"""
 # If its statistics say that a table is tiny, PostgreSQL reads all of it for a join on `=`, and keeps that
 # plan as the table grows. `= ANY(ARRAY[...])` it can only look up by index, for each new row.
 _IS_SAME_MAIL = "old.actor = ANY(ARRAY[new.actor]) AND old.name = new.name"

@@ -357,6 +357,7 @@ async def limits_in_use(database: Database, name: str | None) -> list[LimitUse]:
             limit, per or None, concurrent, per_minute, use.started + is_recent, use.holders, use.waiters
         )
         if is_live:
+            who: tuple[AgentId | None, str | None]
             who = (None, address[1:]) if address.startswith(CONVERSATION) else (id_at(address), None)
             (use.holders if granted else use.waiters).append(
                 Share(*who, what, worker, moment(granted or asked))

@@ -7,10 +7,12 @@ from typing import Any
 
 from .._inbox import conversation_address
 from ..journal._head import Status
+from ..steps._ask import Ask
+from ._upgrades import IS_ASKING, VERSION
 
 # Version 1 has no such columns, and readers do not add them.
 _VERSION_1 = """(
-    SELECT *, '' AS owner, CAST(NULL AS TEXT) AS parent, updated AS active,
+    SELECT *, '' AS owner, CAST(NULL AS TEXT) AS parent, updated AS active, NULL AS overview,
         substr(label, length(rtrim(label, replace(label, ':', ''))) + 1) AS team
     FROM greenroom_journals
 ) AS journals"""
@@ -27,6 +29,8 @@ class ConversationSummary:
     parent: str | None = None
     """For a fork, the conversation that it came from."""
     labels: dict[str, str] = field(default_factory=dict, hash=False)
+    waiting: list[Ask] = field(default_factory=list, hash=False)
+    """Its open asks, if its status is `waiting`."""
     cursor: str = field(default="", repr=False, compare=False)
     """Pass the last one as `after`, for the next page."""
 
@@ -34,15 +38,18 @@ class ConversationSummary:
 def listing_query(
     filters: dict[str, str | None],
     labels: Mapping[str, str],
+    asking: bool,
     newest: bool,
     after: str,
     limit: int | None,
-    is_upgraded: bool,
+    version: int,
 ) -> tuple[str, list[Any]]:
     values: list[Any] = [value for value in filters.values() if value is not None]
     names = [name for name, value in filters.items() if value is not None]
     conditions = [f"{name} = ${number}" for number, name in enumerate(names, 1)]
-    source, order = "greenroom_journals" if is_upgraded else _VERSION_1, "id"
+    if asking:
+        conditions.append(IS_ASKING if version == VERSION else "status = 'waiting'")
+    source, order = "greenroom_journals" if version > 1 else _VERSION_1, "id"
     for label in labels.items():
         values += label
         has = f"field = ${len(values) - 1} AND value = ${len(values)}"
@@ -65,7 +72,8 @@ def listing_query(
         values.append(conversation_address(after) if labels else after)
         conditions.append(f"{order} > ${len(values)}")
     query = f"""
-        SELECT id, label, status, turns, updated, owner, parent, active
+        SELECT id, label, status, turns, updated, owner, parent, active,
+            CASE WHEN status = 'waiting' THEN overview END
         FROM {source} WHERE {" AND ".join(conditions) or "true"}
         ORDER BY {"active DESC, id DESC" if newest else order} LIMIT {2**62 if limit is None else int(limit)}
     """

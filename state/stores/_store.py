@@ -44,7 +44,7 @@ from ..journal._head import Status
 from ..journal._overview import Overview
 from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal, Unstored, checked_about, checked_labels, stored
-from ..steps._ask import moment
+from ..steps._ask import Ask, moment
 from ..steps._scope import Scope
 from ._actors import StoredActors
 from ._database import READ_JOURNAL, Database
@@ -83,27 +83,37 @@ class Store:
         team: str | None = None,
         parent: str | None = None,
         where: Mapping[str, object] | None = None,
+        asking: bool = False,
         newest: bool = False,
         after: str = "",
         limit: int | None = None,
     ) -> list[ConversationSummary]:
         """In order of id or, if `newest`, of latest activity. `after` is a page's last `cursor`.
 
-        `where` gives labels that they must all have.
+        `where` gives labels that they must all have. With `asking`, they wait for a person, and not only
+        for signals, though one that an earlier release left waiting is listed either way.
         """
         wanted, version = checked_labels(where), await self._database.version()
         if "" in (owner, parent) or (wanted and version < VERSION):
             return []  # the tables have "" for none, and it must not find them
         filters = {"owner": owner, "status": status, "team": team and team_of(team), "parent": parent}
-        query, values = listing_query(filters, wanted, newest, after, limit, version > 1)
+        query, values = listing_query(filters, wanted, asking, newest, after, limit, version)
         rows, found = await self._database.fetch(query, *values), []
         labels = await read_labels(self._database, [conversation_address(row[0]) for row in rows])
-        for id, label, now, turns, at, whose, origin, active in rows:
+        for id, label, now, turns, at, whose, origin, active, overview in rows:
             cursor = f"{active!r} {id}" if newest else id
             origin = await self._parent_of_old(id) if origin is None else origin
             about = whose or None, origin or None, labels[conversation_address(id)]
-            found.append(ConversationSummary(id, label, now, turns, moment(at), *about, cursor))
+            asks = await self._asks_of(id, overview) if now == "waiting" else []
+            found.append(ConversationSummary(id, label, now, turns, moment(at), *about, asks, cursor))
         return found
+
+    async def _asks_of(self, id: str, overview: bytes | None) -> list[Ask]:
+        with suppress(
+            UnknownConversationError, DamagedJournalError, ValueError
+        ):  # the others are still listed
+            return (await self.overview(id) if overview is None else Overview.load(id, overview)).waiting
+        return []
 
     async def label(self, id: str, labels: Mapping[str, object]) -> None:
         """Give a conversation labels, for `conversations(where=...)`. None removes one. Others stay."""
@@ -227,10 +237,12 @@ class Store:
         Gives the ids of both, an actor's as `type/key`.
         """
         owned = await self.conversations(owner=checked_about(owner, None)["owner"])
-        deleted = await self._delete_all([each.id for each in owned])
-        if any("owner" in fields for fields in (await self.actors.indexed()).values()):
-            deleted += map(str, await self.actors.delete_all(where={"owner": owner}))
-        return deleted
+        return await self._delete_all([each.id for each in owned]) + await self._delete_actors_of(owner)
+
+    async def _delete_actors_of(self, owner: str) -> list[str]:
+        if not any("owner" in fields for fields in (await self.actors.indexed()).values()):
+            return []
+        return list(map(str, await self.actors.delete_all(where={"owner": owner})))
 
     async def family(self, id: str) -> list[str]:
         """A conversation and all that descend from it, parents first."""

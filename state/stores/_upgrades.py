@@ -17,6 +17,9 @@ from ._limits import limit_tables
 
 Dialect = Literal["sqlite", "postgres"]
 
+IS_ASKING = "status = 'waiting' AND asking"
+"""A query finds the conversations that wait for a person by index only if it has these very words."""
+
 
 def _create_tables(dialect: Dialect) -> list[str]:
     name, blob = ("TEXT", "BLOB") if dialect == "sqlite" else ('TEXT COLLATE "C"', "BYTEA")
@@ -162,6 +165,12 @@ def _add_leases(dialect: Dialect) -> list[str]:
         f"""CREATE {"" if is_sqlite else "UNLOGGED"} TABLE greenroom_waits (
             worker {name}, actor {name}, name {name}, since {time}, blocks TEXT NOT NULL, expires {time})""",
         *limit_tables(dialect),
+        # True until a journal is next written to, so that no ask from before is missed.
+        "ALTER TABLE greenroom_journals ADD asking BOOLEAN NOT NULL DEFAULT true",
+        *(
+            f"CREATE INDEX greenroom_{index} ON greenroom_journals ({key}active, id) WHERE {IS_ASKING}"
+            for index, key in (("asking", "status, "), ("asking_by_owner", "owner, status, "))
+        ),
         f"""CREATE TABLE greenroom_types (
             type {name} PRIMARY KEY, indexed TEXT NOT NULL DEFAULT '', code TEXT NOT NULL DEFAULT '')""",
         *_tables_to_find_by(name, is_sqlite),

@@ -13,7 +13,16 @@ import anyio
 from greenroom.agents import Task, task_messages
 from greenroom.runtime import AgentRuntime, RetryPolicy, try_get_known_serializers_for_type
 from greenroom.runtime._internal import Future, encode_value
-from greenroom.runtime.durable._internal import AT_ONCE, GONE, Engine, LeaseLost, Letter, result_of, waiting
+from greenroom.runtime.durable._internal import (
+    AT_ONCE,
+    GONE,
+    NO_VALUE,
+    Engine,
+    LeaseLost,
+    Letter,
+    result_of,
+    waiting,
+)
 from greenroom.state import (
     AlreadyAnsweredError,
     Approval,
@@ -30,6 +39,7 @@ from greenroom.state.journal._internal import (
     Item,
     answer_fields,
     checked_about,
+    checked_labels,
     checked_signal,
     conversation_address,
     inbox_type,
@@ -52,6 +62,7 @@ from ._ticket import Ticket, guard_of
 T = TypeVar("T")
 
 PATIENCE = 10  # seconds for which a call waits for a lease, or to hear that it has been acted on
+_CHECK_SECONDS = 0.5  # after which `wait` reads the journal of a conversation that nobody runs
 _UNWIND_SECONDS = 2  # for which `close` waits for the runs that it has cut off
 
 
@@ -138,20 +149,22 @@ class TeamHost:
         team: str | None = None,
         owner: str | None = None,
         context: Mapping[str, Any] | None = None,
+        labels: Mapping[str, object] | None = None,
         if_busy: IfBusy = "queue",
         idempotency_key: str | None = None,
     ) -> None:
         """Give a conversation a task. A new one takes `team`, `owner` and `context` from this call.
 
+        `labels` are added to those that it has, for `store.conversations(where=...)`.
         The task runs with `context` or, if that is None, with the conversation's first.
         A task for one that is busy waits its turn, cancels the run (`"interrupt"`), or raises
         `ConversationBusyError` (`"reject"`). A repeat of an `idempotency_key` does nothing.
         """
         if if_busy not in ("queue", "interrupt", "reject"):
             raise ValueError(f'if_busy is "queue", "interrupt" or "reject", not {if_busy!r}')
-        about = checked_about(owner, context)
+        about, marks = checked_about(owner, context), checked_labels(labels)
         item = _task_item(id, task, about.get("context"), idempotency_key)
-        inbox = (known := await self._find(id)) or await self._create(id, team, about)
+        inbox = (known := await self._find(id)) or await self._create(id, team, about, marks)
         overview = inbox.overview
         if team is not None and self._factories.find(overview.label) != team:
             raise UnknownTeamError(f"The conversation belongs to the team {overview.label!r}")
@@ -170,6 +183,9 @@ class TeamHost:
             if known is None:
                 await self._drop_if_empty(id)
             raise
+        # A new one has had them with its first commit, unless another sender made it.
+        if labels and (known or not marks.items() <= (await self.store.labels(id)).items()):
+            await self.store.label(id, labels)
 
     @command
     async def carry_on(
@@ -243,9 +259,10 @@ class TeamHost:
 
     @command
     async def delete_owned(self, owner: str) -> list[str]:
-        """Erase all of an owner's conversations. None may be running."""
+        """Erase an owner's conversations, of which none may be running, and actors, as the store does."""
         owner = checked_about(owner, None)["owner"]
-        return await self._erase([each.id for each in await self.store.conversations(owner=owner)])
+        erased = await self._erase([each.id for each in await self.store.conversations(owner=owner)])
+        return erased + await self.store._delete_actors_of(owner)
 
     async def adopt(self) -> None:
         """Take up the runs that `greenroom run` or an older release has left `running`."""
@@ -299,7 +316,11 @@ class TeamHost:
 
     @reading
     async def wait(self, id: str) -> Ticket:
-        """Until it is waiting, idle or failed, with nothing queued that could start."""
+        """Until it is waiting, idle or failed, with nothing queued that could start.
+
+        Raises `DamagedJournalError` if it has work that can't start for that reason.
+        """
+        next_check = anyio.current_time() + _CHECK_SECONDS
         with self._feed.watch(id) as watch:  # first, so that no change is missed
             while True:
                 watch.stale = False
@@ -307,6 +328,9 @@ class TeamHost:
                     ticket = Ticket.of(inbox := await Inbox.read(self.store, id))
                     if ticket.status != "retrying" and self._is_at_rest(ticket, inbox):
                         return ticket
+                    if anyio.current_time() >= next_check and not await self.store.is_open(id):
+                        await self.store.read(id)  # if it is damaged, no host will ever move it on
+                        next_check = anyio.current_time() + 30 * _CHECK_SECONDS
                 while not watch.stale:
                     await watch.wait()
 
@@ -341,7 +365,9 @@ class TeamHost:
 
     # Passing a command on
 
-    async def _create(self, id: str, team: str | None, about: Mapping[str, Any]) -> Inbox:
+    async def _create(
+        self, id: str, team: str | None, about: Mapping[str, Any], labels: dict[str, str]
+    ) -> Inbox:
         names = self._factories.names
         name = names[0] if team is None and len(names) == 1 else team
         if name is None or name not in names:
@@ -352,6 +378,7 @@ class TeamHost:
                 async with self.store.journal(id, keep=True) as journal:
                     if not journal.head.born:
                         journal.describe(name, about.get("owner"), about.get("context"))
+                        journal.labels = {name: text for name, text in labels.items() if text != NO_VALUE}
                         await journal.flush()
             except ConversationBusyError:
                 if await self._find(id) is None:

@@ -10,7 +10,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, suppress
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
@@ -49,6 +49,7 @@ from greenroom.state import (
     Approval,
     ConversationBusyError,
     ConversationError,
+    DamagedJournalError,
     Journal,
     Limit,
     Status,
@@ -225,6 +226,8 @@ class Runner(Driver):
         except Exception as error:
             if not (lease.fault and isinstance(error, StoreError | ConversationBusyError)):
                 logger.error("Cannot run %r, and will try again", self.id, exc_info=error)
+            if isinstance(error, DamagedJournalError):
+                await self._refuse_all(error)
         finally:
             # Whatever has been read since it came to rest is still due, and is read again.
             self._has_news |= last is not None and not self._entries.keys() <= self._parked
@@ -337,6 +340,13 @@ class Runner(Driver):
                 return True
         return False
 
+    async def _refuse_all(self, error: Exception) -> None:
+        """With no journal to commit to. The verdicts stand, so their mail is dropped if it is ever mended."""
+        with suppress(StoreError):
+            for item, stored in list(self._entries.values()):
+                if await self._refuse(item, error):
+                    self._tell_sender(stored, encode_error(error))
+
     def _entry_of(self, item: Item) -> _Entry:
         return next(each for each in self._entries.values() if each.item is item)
 
@@ -405,7 +415,7 @@ class Runner(Driver):
             return
         limit, slots = self._services.run_limit, self._services.slots
         try:
-            claim = limit and Claim.of(limit, "run", journal.head.owner)
+            claim = Claim.of(limit, "run", journal.head.owner) if limit else None
         except Exception as error:
             await self._cannot_start(journal, item, error)
             return

@@ -16,6 +16,7 @@ from greenroom import (
     AgentId,
     AssistantAgent,
     Cancelled,
+    Conversation,
     DeadlockError,
     Limit,
     LocalRuntime,
@@ -29,9 +30,10 @@ from greenroom import (
 )
 from greenroom.agents.models import DelegatingChatCompletionClient, RateLimitedChatCompletionClient
 from greenroom.agents.tools import FunctionTool
-from greenroom.state import StoreError
-from greenroom.teams import TeamHost
-from greenroom.testing import scripted
+from greenroom.runtime.durable import _engine
+from greenroom.state import StoreError, current_context
+from greenroom.teams import TeamHost, replay
+from greenroom.testing import scripted, tool_call
 from support.limited_worker import note
 from support.stores import execute, until
 
@@ -111,6 +113,30 @@ async def test_calls_start_in_the_order_of_asking_on_any_worker(location, store,
         crm.go.set()
         assert [await each.result() for each in sent] == crm.calls == ["slow", "b", "c", "d"]
         await until_use(store)
+
+
+async def test_one_tenants_backlog_keeps_no_other_out(monkeypatch):
+    monkeypatch.setattr(_engine, "_MOST_WOKEN", 4)
+    monkeypatch.setattr("greenroom.runtime.durable._poller._PAGE", 4)
+    crm = Crm()
+    async with open_store(":memory:") as store, LocalRuntime(store=store) as client:
+
+        class Caller(Actor):
+            @handler
+            async def run(self, tenant: str) -> str:
+                return await step(limit=ONE_EACH)(crm.call)(tenant)
+
+        async with LocalRuntime(store=store) as earlier:
+            await Caller.register(earlier, "caller")
+        for number in range(12):
+            await Caller.ref(client, str(number), type="caller").run.send("slow")
+        last = await Caller.ref(client, "last", type="caller").run.send("bob")
+        async with LocalRuntime(store=store) as runtime:
+            await Caller.register(runtime, "caller")
+            with anyio.fail_after(30):
+                assert await last.result() == "bob"
+            assert crm.calls == ["slow", "bob"]
+            crm.go.set()
 
 
 async def test_a_minute_holds_no_more_starts_than_its_limit_and_outlasts_their_worker(location, store):
@@ -317,6 +343,35 @@ class SlowModel(DelegatingChatCompletionClient):
 
 def solo(model, **options):
     return RoundRobinGroupChat([AssistantAgent("clerk", model, **options)], max_turns=1)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_a_tool_and_a_model_share_a_limit_and_a_replay_needs_none(memory, streams):
+    crm, store = Crm(), memory.store
+    by_tenant = Limit("crm", concurrent=1, per=lambda: current_context()["tenant"])
+
+    def with_tool():
+        tool = FunctionTool(crm.call, "", limit=ONE_EACH)
+        return solo(scripted(tool_call("call", tenant="slow")), tools=[tool])
+
+    def with_model():
+        model = RateLimitedChatCompletionClient(SlowModel(crm), limit=by_tenant)
+        return solo(model, model_client_stream=streams)
+
+    async def run(id, team):
+        async with Conversation(team(), store, id, context={"tenant": "slow"}) as chat:
+            await chat.run(task=id)
+
+    await run("early", with_model)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run, "tool", with_tool)
+        await until_use(store, (1, 0))
+        tasks.start_soon(run, "model", with_model)
+        [use] = await until_use(store, (1, 1))
+        assert [each.conversation for each in use.holders + use.waiters] == ["tool", "model"]
+        await replay(with_model(), await store.read("early"))
+        crm.go.set()
+    assert crm.calls == ["early", "slow", "model"]
 
 
 async def test_an_owners_runs_wait_for_each_other_and_for_nobody_elses(store, runtime):

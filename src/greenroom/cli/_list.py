@@ -49,5 +49,5 @@ async def list_conversations(
 
 def _entry(summary: ConversationSummary) -> dict[str, Any]:
     entry = {**asdict(summary), "updated": summary.updated.isoformat()}
-    del entry["cursor"]
+    del entry["cursor"], entry["waiting"]
     return entry
