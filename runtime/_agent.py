@@ -10,6 +10,7 @@ import anyio
 
 from ._cancellation import CancellationToken
 from ._context import MessageContext
+from ._errors import SerializationError
 from ._ids import AgentId, AgentMetadata, AgentType, TopicId
 from ._instantiation import being_built
 from ._protocols import Agent, AgentRuntime
@@ -17,6 +18,7 @@ from ._subscriptions import Subscription, TypePrefixSubscription, TypeSubscripti
 from ._supervision import Resume, Supervision
 from ._support._logging import logger
 from .serialization._codec import MessageSerializer
+from .serialization._values import pack
 
 AgentClass = TypeVar("AgentClass", bound=type["BaseAgent"])
 
@@ -219,6 +221,9 @@ def default_subscription(cls: AgentClass | None = None) -> AgentClass | Callable
     return decorate(cls) if cls else decorate
 
 
+_EVERY_AGENTS = frozenset({"_description", "_runtime", "_id", "_registered"})
+
+
 def has_state(agent: Agent) -> bool:
     cls = type(agent)
     return cls.save_state is not BaseAgent.save_state and cls.load_state is not BaseAgent.load_state
@@ -230,10 +235,24 @@ def require_state(agent: Agent, *, unless_bare: bool = False) -> None:
         return
     cls = type(agent)
     has_half = cls.save_state is not BaseAgent.save_state or cls.load_state is not BaseAgent.load_state
-    fields = sorted(vars(agent).keys() - {"_description", "_runtime", "_id", "_registered"})
+    fields = sorted(vars(agent).keys() - _EVERY_AGENTS)
     if has_half or fields or not unless_bare:
         to_keep = f", to keep {', '.join(fields)}" if fields else ""
         raise ValueError(f"The durable {cls.__name__} needs save_state and load_state{to_keep}")
+
+
+def unsaved_fields(agent: Agent) -> dict[str, bytes | int]:
+    """Enough of an agent that has no `save_state` to tell later whether its handlers have changed it.
+
+    A field that is not data, such as a client, counts only by which object it is.
+    """
+    found: dict[str, bytes | int] = {}
+    for name in () if has_state(agent) else getattr(agent, "__dict__", {}).keys() - _EVERY_AGENTS:
+        try:
+            found[name] = pack(getattr(agent, name))
+        except SerializationError:
+            found[name] = id(getattr(agent, name))
+    return found
 
 
 async def close_agent(agent: Agent, id: AgentId) -> None:

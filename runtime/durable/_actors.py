@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
+from .._agent import unsaved_fields
 from .._errors import (
     ActorStoppedError,
     RuntimeStoppedError,
@@ -615,6 +616,13 @@ class ActorDriver(Driver):
             self._close(delivery, error=error)
         else:
             self._close(delivery, reply)
+
+    @property
+    def may_retire(self) -> bool:
+        """An actor on a cluster need not save its state. One that has some then stays with its worker."""
+        kind = self.engine.actors.types.get(self.id.type)
+        actor = kind.actors.get(self.id.key) if kind and self.lease else None
+        return not (actor and actor.agent) or unsaved_fields(actor.agent) == actor.as_built
 
     def retire(self) -> None:
         if (actor := self.engine.actors.place(self.id)) is not None:

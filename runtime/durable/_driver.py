@@ -174,6 +174,10 @@ class Driver(ABC):
     def interrupt(self, cause: Exception) -> None:
         """Stop what is under way, so that it can be done again from what is stored."""
 
+    @property
+    def may_retire(self) -> bool:
+        return True
+
     @abstractmethod
     def retire(self) -> None:
         """It is idle and has no lease, and the engine forgets it."""

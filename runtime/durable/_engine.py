@@ -242,7 +242,7 @@ class Engine:
         self._idle[driver] = monotonic()
         self._idle.move_to_end(driver)
         if len(self._idle) > _MOST_IDLE:
-            self.forget(next(iter(self._idle)))
+            self._retire(next(iter(self._idle)))
 
     def sweep(self) -> float:
         """Retire the drivers that have been idle for long. Gives the time at which the next is due."""
@@ -250,8 +250,14 @@ class Engine:
             driver, since = next(iter(self._idle.items()))
             if (due := since + self.options.idle_timeout) > monotonic():
                 return due
-            self.forget(driver)
+            self._retire(driver)
         return math.inf
+
+    def _retire(self, driver: Driver) -> None:
+        if driver.may_retire:
+            self.forget(driver)
+        else:
+            del self._idle[driver]
 
     def forget(self, driver: Driver) -> None:
         """Release an idle driver's address."""
@@ -347,7 +353,7 @@ class Engine:
     async def announce(self) -> None:
         """Tell other workers which types run here, if that has changed."""
         if (hosted := set(filter(self.hosts, [*self._tokens, *self.kinds]))) != self._hosted:
-            for driver in [each for each in self._idle if each.lease and each.type not in hosted]:
+            for driver in [each for each in self.drivers.values() if each.lease and each.type not in hosted]:
                 driver.proceed()
             await self.declare()
             await self._show_types()

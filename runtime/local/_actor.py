@@ -42,6 +42,7 @@ class Actor(Mailbox):
 
     __slots__ = (
         "agent",
+        "as_built",
         "carried",
         "changing",
         "directive",
@@ -59,6 +60,7 @@ class Actor(Mailbox):
         self.durable = False
         self.loaded: bytes | None = None  # the committed state that a durable actor's agent holds
         self.carried: dict[str, Any] = _NOTHING  # those of its keys that only other code knows
+        self.as_built: dict[str, Any] = _NOTHING  # the fields of a durable agent that has no `save_state`
         self.reentered = False  # by a call whose changes the message that led to it has yet to commit
         self.directive: Directive | None = None
         self.failures: tuple[float, ...] = ()  # when it was lately restarted

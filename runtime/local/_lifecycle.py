@@ -13,7 +13,7 @@ from typing import Any
 
 import anyio
 
-from .._agent import BaseAgent, has_state, require_state
+from .._agent import BaseAgent, has_state, require_state, unsaved_fields
 from .._errors import DeadlockError, UnknownRecipientError
 from .._ids import AgentId
 from .._instantiation import being_built
@@ -157,6 +157,8 @@ class Actors:
                     await self._close_agent(actor, agent)
                     raise
                 actor.agent, actor.limit, actor.durable = agent, limit, durable
+                if durable:
+                    actor.as_built = unsaved_fields(agent)
         return actor.agent
 
     async def _load(self, actor: Actor, agent: Agent, data: bytes, *, is_durable: bool) -> None:

@@ -86,6 +86,13 @@ _HEAD = "length, checksum, label, turns, updated, overview"
 _LISTING = "status, owner, team, parent, active, asking"
 
 
+def put_mail_if(condition: str) -> str:
+    return f"""
+        INSERT INTO greenroom_durable_mail ({_MAIL_COLUMNS})
+        SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, {VERSION} WHERE {condition} {_ON_MAIL_CONFLICT}
+    """
+
+
 def _head_of(append: Append) -> tuple[Any, ...]:
     head = append.length, append.checksum, append.label, append.turns, append.updated, append.overview
     listing = append.status, append.owner, append.team, append.parent, append.active, append.asking

@@ -18,7 +18,7 @@ from greenroom.runtime.durable._internal import (
 )
 
 from .._inbox import WAKE
-from ._commits import PUT_MAIL
+from ._commits import put_mail_if
 from ._database import Database, Statement
 from ._looks import saved_key
 from ._upgrades import VERSION
@@ -44,6 +44,9 @@ _AWAIT_POSTS = """
 _HAS_NO_MAIL = f"""AND NOT EXISTS (
     SELECT 1 FROM greenroom_durable_mail AS mail
     WHERE mail.actor = greenroom_durable_actors.actor AND name <> '{WAKE}')"""
+_TELL_WAITER = put_mail_if(
+    "$11 IN ({0}) AND $1 NOT IN ({0})".format("SELECT actor FROM greenroom_durable_actors WHERE holder = $10")
+)
 _SENT = [
     f"greenroom_durable_mail WHERE sender IN ({_DOOMED})",
     f"greenroom_durable_records WHERE part = 'blob' AND sender IN ({_DOOMED})",
@@ -84,15 +87,11 @@ async def erase(
             statements.append(
                 (f"DELETE FROM greenroom_actors WHERE key = $2 AND $3 IN ({_DOOMED})", mark, key, address)
             )
-    addresses, now = [row[0] for row in await database.write(*statements, (_LAST, mark))], time.time()
     # A handler that waits for a reply holds no task, and so would never look for it.
-    replies = [
-        reply_news(each, now, GONE).mail
-        for each in awaited
-        if each.waiter and each.to in addresses and each.waiter[0] not in addresses
-    ]
-    if replies:
-        await database.write(*((PUT_MAIL, *mail, now) for mail in replies if mail))
+    for letter in awaited:
+        if mail := reply_news(letter, now := time.time(), GONE).mail:
+            statements.append((_TELL_WAITER, *mail, now, mark, letter.to))
+    addresses = [row[0] for row in await database.write(*statements, (_LAST, mark))]
     await database.scrub()
     return addresses
 

@@ -7,7 +7,15 @@ import anyio
 import pytest
 
 from greenroom.agents.models import ReplayChatCompletionClient, UserMessage
-from greenroom.runtime import AgentId, TopicId, TypeSubscription, UndeliverableException
+from greenroom.runtime import (
+    AgentId,
+    MessageContext,
+    RoutedAgent,
+    TopicId,
+    TypeSubscription,
+    UndeliverableException,
+    message_handler,
+)
 from greenroom.state import DivergenceError, idempotency_key, open_store, step
 from support.actors import until
 from support.cluster import A, B, action, where, write
@@ -172,6 +180,29 @@ async def test_actors_that_are_released_all_the_time_lose_nothing(cluster):
     await asyncio.gather(*(drip(AgentId("a", str(key))) for key in range(10)))
     assert served.total() == 150
     assert not any(each.mail for each in await cluster.store.actors.summaries())
+
+
+async def test_an_actor_with_no_save_state_is_kept_only_once_a_handler_has_changed_it(cluster):
+    closed = asyncio.Event()
+
+    class Notes(RoutedAgent):
+        def __init__(self, name):
+            super().__init__(name)
+            self.lines, self.client = [], object()
+
+        @message_handler
+        async def note(self, message: str, ctx: MessageContext) -> int:
+            self.lines += message.split()
+            return len(self.lines)
+
+        async def close(self):
+            closed.set()
+
+    runtime = await cluster.join("a", cls=Notes, idle_timeout=0.01)
+    assert await runtime.send_message("one", A) == 1
+    assert await runtime.send_message("", AgentId("a", "unchanged")) == 0
+    await closed.wait()
+    assert await runtime.send_message("two", A) == 2
 
 
 async def test_a_message_that_silences_its_workers_becomes_a_dead_letter(cluster):
