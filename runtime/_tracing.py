@@ -53,6 +53,24 @@ def context_for_tracing() -> Context:
     return context
 
 
+def current_trace() -> str | None:
+    """The running span as a W3C `traceparent`, for a message that is to be stored."""
+    if "opentelemetry.trace" not in sys.modules:
+        return None
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier)
+    return carrier.get("traceparent")
+
+
+def span_of(trace: str) -> Span:
+    from opentelemetry.trace import get_current_span
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return get_current_span(TraceContextTextMapPropagator().extract({"traceparent": trace}))
+
+
 @contextmanager
 def open_span(
     tracer: Tracer, name: str, kind: str, attributes: dict[str, str | None], parent: Span | None = None
@@ -194,7 +212,12 @@ def trace_model_span(
 
 @contextmanager
 def message_span(
-    tracer: Tracer, operation: str, destination: AgentId | TopicId, message: object, ctx: MessageContext
+    tracer: Tracer,
+    operation: str,
+    destination: AgentId | TopicId,
+    message: object,
+    ctx: MessageContext,
+    parent: Span | None = None,
 ) -> Iterator[None]:
     """A span in the messaging conventions, for `send`, `publish` or `process`."""
     attributes = {
@@ -208,7 +231,7 @@ def message_span(
     kind = {"send": "CLIENT", "publish": "PRODUCER", "process": "CONSUMER"}[operation]
     token = runtime_tracer.set(tracer)
     try:
-        with open_span(tracer, f"{operation} {destination.type}", kind, attributes):
+        with open_span(tracer, f"{operation} {destination.type}", kind, attributes, parent):
             yield
     finally:
         runtime_tracer.reset(token)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import UnknownRecipientError
 from .._ids import AgentId
+from .._tracing import current_trace
 from .._turns import CalleeWaits, Outgoing, WaitingKey, current_handler, send_from_turn
 from ..serialization._codec import encode_value
 from ._actors import ActorDriver
@@ -45,7 +46,9 @@ class Calls:
             letter = Letter(
                 id, address, body, "handle", text_of(given), text_of(sender), None, engine.worker.id
             )
-            letter = letter._replace(format=2, attempt=digest or "", digest=digest, is_detached=True)
+            letter = letter._replace(
+                format=2, attempt=digest or "", digest=digest, is_detached=True, trace=current_trace()
+            )
             # Mail that is due later would replace its first copy, which may have begun.
             if not (after and given and await engine.storage.has_mail(address, letter.name, id).get()):
                 await self._post(waiting(letter, engine.clock.now() + after if after else AT_ONCE))

@@ -12,6 +12,7 @@ from pydantic import Field, TypeAdapter
 
 from .._errors import SerializationError
 from .._ids import AgentId, TopicId
+from .._tracing import current_trace
 from .._turns import EffectKey
 from ..serialization._codec import payload_of, type_name_of
 from ..serialization._values import canonical
@@ -48,6 +49,7 @@ class Letter(NamedTuple):
     digest: str | None = None  # of the message, if the sender chose the id
     waiter: tuple[str, Id] | None = None  # the address and the letter of a sender that may wait for the reply
     is_detached: bool = False  # its sender is not on the line, so any waiter gets the reply as news
+    trace: str | None = None  # the span that sent it
 
     @property
     def recipient(self) -> AgentId:
@@ -122,9 +124,17 @@ def published(
 ) -> list[Letter]:
     """A letter for each subscription and its recipient. An equal publish under one `message_id` is a copy."""
     stem = id if message_id is None else derived_id(message_id, str(topic), digest_of(message_id, body) or "")
-    details = text_of(message_id) or id, text_of(sender), text_of(topic)
+    details, trace = (text_of(message_id) or id, text_of(sender), text_of(topic)), current_trace()
     return [
-        Letter(derived_id(stem, pattern, to.type), address_of(to), body, "handle", *details, format=2)
+        Letter(
+            derived_id(stem, pattern, to.type),
+            address_of(to),
+            body,
+            "handle",
+            *details,
+            format=2,
+            trace=trace,
+        )
         for pattern, to in recipients
     ]
 

@@ -22,6 +22,7 @@ from .._errors import DeadlockError, SerializationError, UnknownRecipientError
 from .._ids import AgentId
 from .._supervision import WAITING_ON
 from .._support._future import Future
+from .._tracing import current_trace
 from .._turns import CalleeWaits, WaitingKey
 from ..local._actor import Actor, current
 from ..local._mailbox import Envelope, Mailbox
@@ -184,6 +185,7 @@ class Requests:
             2,
             new_id(),
             digest_of(given_id, body),
+            trace=current_trace() if self._engine.dispatcher.tracer else None,
         )
         if request.by_position:  # it is what release 0.1.0 may have sent already
             letter = letter._replace(format=1, attempt="", digest=None)

@@ -19,7 +19,7 @@ from .._errors import (
 from .._protocols import Agent
 from .._support._event_loop import is_being_cancelled, is_cancellation
 from .._support._logging import logger
-from .._tracing import message_span
+from .._tracing import message_span, span_of
 from ..local._actor import Actor, Directive
 from ..local._mailbox import Envelope
 from ..local._sender import Phase
@@ -209,11 +209,12 @@ def _is_cut_off(engine: Engine, envelope: Envelope[Actor], error: BaseException)
 def _span(engine: Engine, actor: Actor, delivery: Delivery) -> AbstractContextManager[None]:
     if (tracer := engine.dispatcher.tracer) is None or delivery.request is None:
         return nullcontext()
-    message = delivery.message
+    message, parent = delivery.message, None
     if delivery.stored:
+        parent = span_of(delivery.letter.trace) if delivery.letter.trace else None
         with suppress(SerializationError):
             message = decode_value(engine.codec, delivery.letter.body)
-    return message_span(tracer, "process", actor.id, message, delivery.request)
+    return message_span(tracer, "process", actor.id, message, delivery.request, parent)
 
 
 async def packed_state(actor: Actor, outbox: Outbox) -> bytes | None:

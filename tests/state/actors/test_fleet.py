@@ -390,3 +390,23 @@ async def test_conversations_have_labels_and_an_owner_is_erased_with_their_actor
     assert await store.delete_owned("ann") == ["a", "c", "d", "claim/a", "claim/c"]
     assert (await ids(where={"plan": "gold"}), await keys(store)) == (["b"], ["b"])
     assert await store.labels("a") == {}
+
+
+async def test_a_trace_follows_a_message_to_another_worker_and_past_a_wait(store):
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    spans, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    worker, client = (LocalRuntime(store=store, tracer_provider=provider) for _ in range(2))
+    async with worker, client:
+        await Claim.register(worker, "claim")
+        with provider.get_tracer("app").start_as_current_span("request") as request:
+            await Claim.ref(client, "a").note("ann")
+            call = await Claim.ref(client, "a").submit.send("ann")
+        await reaches(store, "waiting", "a")
+        await client.signal(AgentId("claim", "a"), "document")
+        await call.result()
+    traces = [each.context.trace_id for each in spans.get_finished_spans() if each.name == "process claim"]
+    assert traces == [request.context.trace_id] * 3
