@@ -238,6 +238,16 @@ BENCHES = {
         rounds=2,
         needs_postgres=True,
     ),
+    "fleet": Bench(
+        [
+            growth(f"A page of {what} on {store}, among a million and 1,000 actors", f"{name}_{figure}", "ms")
+            for name, store in STORES.items()
+            for what, figure in (("matches", "where"), ("stuck actors", "stuck"), ("asks", "inbox"))
+        ],
+        sizes("on_fleet.listings", 1000, 1_000_000),
+        rounds=4,
+        needs_postgres=True,
+    ),
     "long-actor": Bench(
         [growth("A message to an assistant in an actor, at 10,000 and 100 messages", "cpu", "µs")],
         sizes("on_typed.assistant", 100, 10_000),

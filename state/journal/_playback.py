@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from .._compare import difference, gist
 from .._context import Setting
 from .._errors import ReplayError
+from .._snapshot import History, dump_item
 from ..legacy._steps import index_for
 from ..steps._ask import AskKind, Suspended
 from ..steps._log import EFFECTS, Call, Entry, Record
@@ -14,6 +15,9 @@ from ..steps._recorder import Policy
 from ..steps._scope import Scope
 from ..steps._step import Step
 from ._head import TurnRecord
+
+Matched = dict[tuple[str, str], tuple[object, list[Any]]]
+"""For each caller of a model, the list behind its last prompt, and the recorded messages that equalled it."""
 
 
 class TurnPolicy(Policy):
@@ -103,9 +107,12 @@ class Playback(_Following):
 
     follows_choices = False
 
-    def __init__(self, conversation: str, turn_record: TurnRecord, setting: Setting) -> None:
+    def __init__(
+        self, conversation: str, turn_record: TurnRecord, setting: Setting, matched: Matched | None = None
+    ) -> None:
+        """The turns of one replay share `matched`."""
         super().__init__(conversation, turn_record)
-        self.setting = setting
+        self.setting, self._matched = setting, {} if matched is None else matched
         self.other_models: list[tuple[str, Record, Record]] = []
         """Each actor whose model or settings are not those on record, with those and today's."""
 
@@ -133,9 +140,26 @@ class Playback(_Following):
         today, recorded = dict(call.input), dict(entry.input)
         if "model" not in recorded:  # format 1 does not say
             del today["model"]
+        if self._has_recorded_messages(call, recorded.get("messages")):
+            del today["messages"], recorded["messages"]
         if (before := _take_model(recorded)) != (after := _take_model(today)):
             self.other_models.append((call.actor, before, after))
         return Call(call.key, call.actor, call.kind, call.name, today), replace(entry, input=recorded)
+
+    def _has_recorded_messages(self, call: Call, recorded: Any) -> bool:
+        """Where both prompts have only grown since the caller's last, this reads just what is new."""
+        if type(today := call.input.get("messages")) is not History or type(recorded) is not list:
+            return False
+        items, earlier = self._matched.get((call.actor, call.name), (None, []))
+        # Lists of the same objects compare without reading them.
+        has_grown = (
+            items is today.items and today.length >= len(earlier) and recorded[: len(earlier)] == earlier
+        )
+        start = len(earlier) if has_grown else 0
+        if list(map(dump_item, today.since(start))) != recorded[start:]:
+            return False
+        self._matched[call.actor, call.name] = today.items, recorded
+        return True
 
     def on_choice(self, call: Call, recorded: Any, today: Any) -> None:
         if recorded != today:

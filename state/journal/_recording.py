@@ -16,7 +16,7 @@ from ._answers import ask_of
 from ._format import Decoder, WaryDecoder
 from ._head import BOUNDARIES, Head, Status, TurnRecord
 from ._overview import Overview, dump_overview
-from ._playback import Playback
+from ._playback import Matched, Playback
 from ._streams import Streams
 from ._usage import Usage
 
@@ -224,7 +224,7 @@ class Recording:
 
     def playbacks(self, until: int | None = None) -> Iterator[Playback]:
         """What a replay needs for each boundary up to the end of turn `until`, or for all, open or not."""
-        head, streams, state = Head(), Streams(), dict[str, Any]()
+        head, streams, state, matched = Head(), Streams(), dict[str, Any](), Matched()
         for record in self._records[: None if until is None else self._end_of(until)[1]]:
             turn_record, kind = head.turn_record, record["kind"]
             record = streams.expand(record, turn_record.log, whole=True)
@@ -239,9 +239,9 @@ class Recording:
                     head.setting,
                 )
             if kind in BOUNDARIES or "state" in record:
-                yield Playback(self.id, turn_record, head.setting)
+                yield Playback(self.id, turn_record, head.setting, matched)
         if until is None and head.turn_record.has_begun:
-            yield Playback(self.id, head.turn_record, head.setting)
+            yield Playback(self.id, head.turn_record, head.setting, matched)
 
 
 def _answered(head: Head, record: Record) -> Answered:
