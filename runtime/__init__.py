@@ -40,7 +40,6 @@ from ._turns import after_commit
 from .local._runtime import LocalRuntime
 from .serialization._codec import (
     JSON_DATA_CONTENT_TYPE,
-    MSGPACK_DATA_CONTENT_TYPE,
     Codec,
     MessageSerializer,
     UnknownPayload,
@@ -58,7 +57,6 @@ else:
 __all__ = [
     "EVENT_LOGGER_NAME",
     "JSON_DATA_CONTENT_TYPE",
-    "MSGPACK_DATA_CONTENT_TYPE",
     "ROOT_LOGGER_NAME",
     "TRACE_LOGGER_NAME",
     "ActorStoppedError",

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -57,6 +58,13 @@ def test_a_public_module_has_the_names_that_it_lists(name):
     module = importlib.import_module(name)
     assert len(set(module.__all__)) == len(module.__all__) > 0
     assert [each for each in module.__all__ if each.startswith("_") or not hasattr(module, each)] == []
+
+
+def test_the_manual_mentions_every_public_name():
+    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").rglob("*.md"))
+    code = " ".join(match[0] for match in re.finditer(r"(?s)(`+).+?\1", manual))
+    exported = {name for module in PUBLIC for name in importlib.import_module(module).__all__}
+    assert sorted(exported - set(re.findall(r"\w+", code))) == []
 
 
 def test_layers_and_examples_use_only_public_names():

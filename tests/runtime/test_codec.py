@@ -12,7 +12,6 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from greenroom.runtime import (
-    MSGPACK_DATA_CONTENT_TYPE,
     Codec,
     LocalRuntime,
     MessageContext,
@@ -116,7 +115,7 @@ async def test_what_cannot_be_encoded_is_named(codec):
 
 async def test_bad_bytes_are_refused(codec):
     def framed(payload):
-        return msgpack.packb(["Box", MSGPACK_DATA_CONTENT_TYPE, payload])
+        return msgpack.packb(["Box", "application/msgpack", payload])
 
     for data, cause in [
         (b"\x01", "not an encoded message"),
