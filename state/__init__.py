@@ -55,7 +55,7 @@ from .steps._functions import idempotency_key, step
 from .steps._limit import Limit
 from .steps._recorder import Recorder
 from .steps._scope import Scope
-from .steps._signals import now, patched, sleep, wait_for
+from .steps._signals import now, patched, sleep, wait_for, wait_for_approval
 from .steps._step import Step, workflow
 from .steps._values import dump_value, load_value
 
@@ -200,5 +200,6 @@ __all__ = [
     "thaw",
     "upgrade_messages",
     "wait_for",
+    "wait_for_approval",
     "workflow",
 ]

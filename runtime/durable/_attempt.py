@@ -41,7 +41,7 @@ from ._letters import SIGNAL, Letter, derived_id, dump_letters, load_letters, ne
 from ._mail import Stored, timer_change
 from ._pauses import Pause, Signal
 from ._records import CANCELLED, Receipt, encode_error
-from ._storage import Commit, MailChange, StepHost, Steps
+from ._storage import Commit, LeaseLost, MailChange, StepHost, Steps
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -374,6 +374,10 @@ class Handler:
     @property
     def is_cut_off(self) -> bool:
         return self._scope.cancel_called or self.attempt.interruption is not None or self._is_cancelled()
+
+    @property
+    def is_taken_over(self) -> bool:
+        return isinstance(self.attempt.interruption, LeaseLost)
 
     def cancel(self, outcome: bytes) -> None:
         if self.is_open:

@@ -289,6 +289,10 @@ class StepHost(Protocol):
     def is_cut_off(self) -> bool:
         """Whether it is being cancelled from outside."""
 
+    @property
+    def is_taken_over(self) -> bool:
+        """Whether it has lost its lease, and so will commit nothing more."""
+
     def keep_publishes(self) -> None:
         """Record all that it has published so far, for steps that can't have anything attached."""
 

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         sleep,
         step,
         wait_for,
+        wait_for_approval,
         workflow,
     )
     from .teams import Conversation, RoundRobinGroupChat
@@ -72,5 +73,6 @@ __all__ = [
     "step",
     "type_subscription",
     "wait_for",
+    "wait_for_approval",
     "workflow",
 ]

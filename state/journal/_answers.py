@@ -26,6 +26,8 @@ def answer_fields(ask: Record, value: object) -> Record:
     if not isinstance(value, Approval):
         return {"value": value}
     arguments = None if value.arguments is None or not value.approved else thaw(dict(value.arguments))
+    if arguments is not None and ask_of(ask).tool is None:
+        raise ValueError("This ask is about no call of a tool, so it has no arguments to edit")
     if arguments is not None:
         _check_arguments(arguments, ask.get("schema") or {})
     details = {"by": value.by, "reason": value.reason, "arguments": arguments}

@@ -107,6 +107,10 @@ class HandlerSteps(Policy):
         engine: Engine = self._host.attempt.engine
         return await engine.worker.shares.take(claim, self._host.letter.to)
 
+    @property
+    def is_taken_over(self) -> bool:
+        return self._host.is_taken_over
+
     def divergence(self, actor: str, problem: str) -> DivergenceError:
         letter = self._host.letter
         where = f"{letter.recipient}, in {actor}" if actor else str(letter.recipient)

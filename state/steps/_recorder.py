@@ -337,6 +337,11 @@ class Policy(ABC):
         """Raise if the run may not go on."""
 
     @property
+    def is_taken_over(self) -> bool:
+        """Whether another run is to take this one's place."""
+        return False
+
+    @property
     def is_cut_off(self) -> bool:
         """Whether the run is being cancelled from outside, rather than by its own code."""
         return False

@@ -6,7 +6,7 @@ from typing import Any
 import anyio
 
 from .._errors import ConversationError, note_outcome
-from ._ask import moment, seconds
+from ._ask import Approval, moment, seconds
 from ._step import Step
 from ._values import is_plain
 
@@ -28,6 +28,32 @@ async def wait_for(name: str, *, timeout: float | timedelta | None = None) -> An
     if outcome.get("expired"):
         raise note_outcome(TimeoutError(f"The signal {name!r} did not come in time"), is_unknown=False)
     return outcome["value"]
+
+
+async def wait_for_approval(prompt: str, *, timeout: float | timedelta | None = None) -> Approval:
+    """Put a question in the inbox, and give a person's yes or no, or raise `TimeoutError` after `timeout`.
+
+    The answer is true for a yes, and says who gave it and why. The wait is like that of `wait_for`.
+    """
+    patience = seconds(timeout, "timeout")
+    if not (isinstance(prompt, str) and prompt.strip()):
+        raise ValueError(f"An approval's prompt is text that says what is to be approved, not {prompt!r:.80}")
+    # The prompt identifies the step, so that a yes to one question is never taken for a yes to another.
+    if (step := Step.begin("input", "approval", lambda: [prompt])) is None:
+        raise ConversationError(f"Only a Conversation or a durable actor can wait for approval: {prompt}")
+    if recorded := await step.recall():
+        [outcome] = recorded
+    else:
+        step.details = {"expires": None if patience is None else step.recorder.policy.now() + patience}
+        await step.ask("approval", prompt)
+        assert step.entry is not None
+        ask = step.entry.asks["approval"]
+        await step.commit(
+            outcome := {name: ask[name] for name in ("answer", "approval", "expired") if name in ask}
+        )
+    if "expired" in outcome:
+        raise note_outcome(TimeoutError(f"Nobody answered in time: {prompt}"), is_unknown=False)
+    return Approval.from_record(outcome)
 
 
 async def sleep(duration: float | timedelta) -> None:

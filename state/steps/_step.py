@@ -473,6 +473,9 @@ class Step(Call):
         except BaseException as error:
             if is_cancellation(error) and not self._is_interrupted:
                 await self._note_cancel()
+            elif self.in_task and isinstance(error, Exception) and recorder.policy.is_taken_over:
+                # Its handler is being cancelled, and will never ask this task for its error.
+                raise cancellation() from error
             raise
         finally:
             self.busy -= 1

@@ -1,0 +1,107 @@
+"""`wait_for_approval`, with which plain code asks a person."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from greenroom import (
+    Actor,
+    Approval,
+    AssistantAgent,
+    Cancelled,
+    LocalRuntime,
+    RoundRobinGroupChat,
+    handler,
+    open_store,
+    sleep,
+    wait_for_approval,
+    workflow,
+)
+from greenroom.state import DivergenceError
+from greenroom.teams import Conversation, replay
+from greenroom.testing import crash_test, scripted, tool_call
+
+pytestmark = pytest.mark.anyio
+DAY = timedelta(days=1)
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+class Expense(Actor):
+    amount = 900
+
+    @handler
+    async def submit(self) -> str:
+        asking = asyncio.ensure_future(wait_for_approval(f"Pay {self.amount}?", timeout=3 * DAY))
+        done, _ = await asyncio.wait(
+            [asking, asyncio.ensure_future(sleep(DAY))], return_when="FIRST_COMPLETED"
+        )
+        try:
+            answer = await asking
+        except (TimeoutError, Cancelled) as error:
+            return type(error).__name__
+        await sleep(1)  # so that the answer is read back too
+        return f"{bool(answer)} by {answer.by}, {'prompt' if asking in done else 'late'}"
+
+
+async def asked(runtime):
+    await Expense.register(runtime, "expense")
+    call = await Expense.ref(runtime, "1").submit.send()
+    await runtime.advance_clock(0)
+    [ask] = await runtime.store.actors.asks()
+    assert (ask.ask.kind, ask.ask.prompt, ask.ask.tool) == ("approval", "Pay 900?", None)
+    return call, ask
+
+
+@pytest.mark.parametrize(
+    ("days", "answer", "result"),
+    [
+        (0, Approval(False, by="ann"), "False by ann, prompt"),
+        (2, True, "True by None, late"),
+        (4, None, "TimeoutError"),
+    ],
+)
+async def test_an_actor_gets_the_answer_or_a_timeout_whatever_crashes(days, answer, result):
+    async def scenario(runtime):
+        call, ask = await asked(runtime)
+        await runtime.advance_clock(days * DAY)
+        if answer is not None:
+            await runtime.answer(ask.actor, ask.id, answer)
+        await runtime.advance_clock(2)
+        assert await call.result() == result
+
+    assert await crash_test(scenario) > 2
+
+
+async def test_a_yes_is_for_the_question_that_was_asked(monkeypatch):
+    async with open_store(":memory:") as store, LocalRuntime(store=store) as runtime:
+        call, ask = await asked(runtime)
+        with pytest.raises(ValueError, match="no arguments to edit"):
+            await runtime.answer(ask.actor, ask.id, Approval(True, arguments={"amount": 1}))
+        monkeypatch.setattr(Expense, "amount", 9_000)
+        await runtime.answer(ask.actor, ask.id, True)
+        with pytest.raises(DivergenceError):
+            await call.result()
+
+
+async def test_a_workflow_in_a_conversation_asks_too():
+    @workflow
+    async def refund() -> str:
+        """Refunds the order."""
+        return f"approved by {(await wait_for_approval('Refund it?')).by}"
+
+    def team():
+        clerk = AssistantAgent("clerk", scripted(tool_call("refund")), tools=[refund])
+        return RoundRobinGroupChat([clerk], max_turns=1)
+
+    async with open_store(":memory:") as store:
+        async with Conversation(team(), store, "t") as chat:
+            await chat.run(task="Refund me")
+            [ask] = chat.waiting
+            await chat.answer(ask.id, Approval(True, by="ann"))
+            assert (await chat.resume()).messages[-1].to_text() == "approved by ann"
+        assert (await replay(team(), await store.read("t"))).turns == 1
