@@ -91,7 +91,12 @@ class Shell(ExitStack):
     def run(self, command, expected):
         command, status = re.fullmatch(r"(?s)(.*?)(?: +# exits with (\d+))?", command).groups("0")
         process = self.start(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        output = process.communicate()[0]
+        try:
+            output = process.communicate(timeout=120)[
+                0
+            ]  # before pytest gives up, so that servers are stopped
+        finally:
+            process.kill()
         report = f"$ {command}\nexited with {process.returncode}, and printed:\n{output}"
         assert process.returncode == int(status), report
         flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
