@@ -14,7 +14,7 @@ from typing import Any
 import anyio
 import anyio.to_thread
 
-from greenroom.runtime import AgentId
+from greenroom.runtime import AgentId, detach
 from greenroom.runtime._internal import Future
 from greenroom.runtime.durable._internal import (
     AT_ONCE,
@@ -464,9 +464,20 @@ class Store:
             await journal.flush()
 
     async def _close(self) -> None:
-        for worker in sorted(self._storage.workers, key=lambda each: each.id):
-            await worker.close()
-        await self._database.close()
+        async def give_up_in_time() -> None:
+            """A shutdown has no time to wait out an outage."""
+            await _released([closed])
+            if not closed.is_done:
+                self._database.give_up()
+
+        closed: Future[None] = Future()
+        detach(give_up_in_time)
+        try:
+            for worker in sorted(self._storage.workers, key=lambda each: each.id):
+                await worker.close()
+            await self._database.close()
+        finally:
+            closed.end()
 
 
 async def _released(releases: list[Future[None]]) -> None:

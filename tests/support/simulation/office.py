@@ -158,7 +158,7 @@ class Office(fleet.Fleet):
         return not any(place.startswith(elder) for place, _ in self.ledger.of("action"))
 
     async def _all_mail(self):
-        return await self._store.actors._storage._mail_where("true")
+        return await self._store.actors._storage.mail_where("true")
 
     async def _note_what_is_stored(self):
         actors = self._store.actors
