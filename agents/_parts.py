@@ -64,18 +64,29 @@ class Resource(Part):
         return bool((await self._greenroom_state()).keys() - {"type", "version"})
 
 
+class _Note(ref[Part]):
+    """One object for all of a note, since each open conversation has many."""
+
+    __slots__ = ("key", "value")
+
+    key: int
+    value: Any
+
+
 class Notes(Generic[T]):
     """A note on each of some parts, which keeps none of them alive. A user's class may be unhashable."""
 
     def __init__(self) -> None:
-        self._notes: dict[int, tuple[ref[Part], T]] = {}
+        self._notes: dict[int, _Note] = {}
+        self._forget: Callable[[Any], object] = lambda note: self._notes.pop(note.key, None)
 
     def get(self, part: Part) -> T | None:
         found = self._notes.get(id(part))
-        return found[1] if found else None
+        return found.value if found else None
 
-    def set(self, part: Part, note: T) -> None:
-        self._notes[id(part)] = ref(part, partial(self._notes.pop, id(part))), note
+    def set(self, part: Part, value: T) -> None:
+        note = self._notes[id(part)] = _Note(part, self._forget)
+        note.key, note.value = id(part), value
 
 
 def parts_of(root: object) -> list[Part]:

@@ -133,8 +133,9 @@ class Engine:
             for each in self._participants:
                 await each.close()
         finally:
-            if self.after_close is not None:
-                await self.after_close()
+            after_close, self.after_close = self.after_close, None  # it refers to the team, and so to this
+            if after_close is not None:
+                await after_close()
 
     def read_task(self, task: Task) -> list[BaseChatMessage]:
         messages = task_messages(task)

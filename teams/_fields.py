@@ -9,14 +9,14 @@ from greenroom.state import ConversationError, Snapshotted, snapshot_of
 from greenroom.state._internal import diff
 
 
-async def unsaved_fields(agent: Any) -> dict[str, Any]:
+async def unsaved_fields(agent: Any) -> dict[str, Any] | None:
     """What the fields of a user's agent hold now, if its class leaves `save_state` to a built-in one."""
     kind = type(agent)
-    if StateEdit.applies_to(agent) or _is_built_in(kind) or not hasattr(agent, "__dict__"):
-        return {}
+    if _is_built_in(kind) or StateEdit.applies_to(agent) or not hasattr(agent, "__dict__"):
+        return None
     snapshotter = getattr(kind, "_greenroom_snapshotter", None)
     if snapshotter is not None and not _is_built_in(snapshotter):
-        return {}
+        return None
     built_in = tuple(f"_{base.__name__.lstrip('_')}__" for base in kind.__mro__ if _is_built_in(base))
     fields = {}
     for name, value in list(vars(agent).items()):
@@ -32,7 +32,7 @@ async def unsaved_fields(agent: Any) -> dict[str, Any]:
 
 
 async def refuse_changed_fields(agent: Any, before: dict[str, Any]) -> None:
-    after = await unsaved_fields(agent)
+    after = await unsaved_fields(agent) or {}
     # One that has become a client was only set up on first use.
     if changed := sorted({change[0][0] for change in diff(before, after)} & after.keys()):
         raise ConversationError(

@@ -130,9 +130,10 @@ class Dispatcher:
         finally:
             self.handled += 1
             self._finish(envelope, error)
-        if isinstance(error, KeyboardInterrupt) and not envelope.ctx.is_rpc:
-            raise error
-        return
+        if error is not None:
+            if isinstance(error, KeyboardInterrupt) and not envelope.ctx.is_rpc:
+                raise error
+            del error  # its traceback refers to this frame
 
     async def _handle_slowly(self, envelope: Envelope[Actor]) -> Any:
         """The steps that most messages need none of: activation, a publisher's token, a span, a commit."""

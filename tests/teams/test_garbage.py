@@ -5,8 +5,9 @@ from collections import Counter
 from contextlib import contextmanager
 
 from greenroom.agents import AssistantAgent
+from greenroom.runtime import LocalRuntime
 from greenroom.state import open_store
-from greenroom.teams import Conversation, RoundRobinGroupChat
+from greenroom.teams import Conversation, RoundRobinGroupChat, TeamHost
 from support.desk import RuleModel
 
 
@@ -46,3 +47,12 @@ async def test_a_conversation_leaves_no_cycle(tmp_path):
     async with open_store(tmp_path / "runs.db") as store:
         with no_cycles():
             assert await talk(store) == 3
+
+
+async def test_a_hosted_run_leaves_no_cycle(tmp_path):
+    async with open_store(tmp_path / "runs.db") as store, LocalRuntime(store=store) as runtime:
+        host = await TeamHost.register(runtime, {"pair": pair})
+        with no_cycles():
+            await host.send("one", "Go", team="pair")
+            assert (await host.wait("one")).turns == 3
+            await host.close()
