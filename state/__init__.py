@@ -56,8 +56,9 @@ from .steps._limit import Limit
 from .steps._recorder import Recorder
 from .steps._scope import Scope
 from .steps._signals import now, patched, sleep, wait_for, wait_for_approval
-from .steps._step import Step, workflow
+from .steps._step import Step
 from .steps._values import dump_value, load_value
+from .steps._workflow import workflow
 
 if TYPE_CHECKING:
     from ._compare import difference

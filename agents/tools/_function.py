@@ -54,7 +54,7 @@ class FunctionTool(BaseTool[BaseModel, Any]):
         if (retry, timeout, key, reconcile, limit) != (None,) * 5:
             options = StepOptions(retry, timeout, key, reconcile, at_most_once, limit)
             # The tool is then a workflow around that step, which settles its own outcome.
-            self.__function, self.at_most_once = as_step(func, name, options), False
+            self.__function, self.at_most_once = as_step(func, name, options, is_tool=True), False
         self.approval_timeout = approval_timeout
 
     def _greenroom_parameters(self) -> ParametersSchema:

@@ -55,6 +55,11 @@ class Overview:
         )
 
 
+def asks_in(overview: bytes) -> list[Ask]:
+    """For a listing, which has no use for the rest."""
+    return list(map(ask_of, msgpack.unpackb(overview, unicode_errors="surrogatepass")["asks"]))
+
+
 def dump_overview(head: Head) -> bytes:
     usage = head.usage
     fields = {

@@ -15,8 +15,9 @@ from greenroom.runtime._internal import current_scope
 from ._limit import Limit
 from ._options import StepOptions, Try, limited, timed, with_retries
 from ._scope import Scope
-from ._step import Step, is_workflow, workflow
-from ._values import Arguments, dump_value, load_value, return_type
+from ._step import Step
+from ._values import Arguments, dump_value, load_value, return_type, told_value
+from ._workflow import is_workflow, workflow
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Step)
@@ -79,7 +80,10 @@ def step(name: Any = None, fn: Any = None, /, *args: Any, **keywords: Any) -> An
     raise TypeError("step takes a name, a function and its arguments, or is used as @step or @step(...)")
 
 
-def as_step(fn: Callable[..., Any], name: str | None, options: StepOptions) -> Callable[..., Any]:
+def as_step(
+    fn: Callable[..., Any], name: str | None, options: StepOptions, *, is_tool: bool = False
+) -> Callable[..., Any]:
+    """A tool's result is only read by a model, so any words of a person's may stand in for it."""
     name, signature = name or fn.__name__, inspect.signature(fn)
     title, is_plain = f"the step {name!r}", options == StepOptions()
     if options.limit and is_workflow(fn):  # it would hold its share through a wait, which may last for days
@@ -97,7 +101,7 @@ def as_step(fn: Callable[..., Any], name: str | None, options: StepOptions) -> C
 
         def begin() -> tuple[Try | None, Callable[[], Awaitable[Any]]]:
             step, copy = _begin(Try, name, function, fn, bound.args, bound.kwargs)
-            run = partial(_run, step, copy, partial(timed, title, options), key_outside)
+            run = partial(_run, step, copy, partial(timed, title, options), key_outside, is_tool)
             if step is None:
                 return None, partial(limited, claim, run)
             step.own_key, step.claim = own_key, claim
@@ -155,13 +159,15 @@ async def _run(
     function: partial[Any],
     call: Callable[[partial[Any]], Awaitable[Any]] = call_function,
     key_outside: str | None = None,
+    takes_any_text: bool = False,
 ) -> Any:
     if step is None and key_outside:
         with Scope(None, effect_key=key_outside):
             return await call(function)
     declared = return_type(function) if step else None
     dump, load = partial(dump_value, declared=declared), partial(load_value, declared=declared)
-    return await record(step, partial(call, function), dump, load)
+    told = str if takes_any_text else partial(told_value, declared=declared)
+    return await record(step, partial(call, function), dump, load, told)
 
 
 async def record(

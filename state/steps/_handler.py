@@ -156,6 +156,10 @@ class HandlerSteps(Policy):
             host.seal(self.news.pause(asks), state)
         return True
 
+    @property
+    def retries_asked(self) -> int:
+        return sum(part.startswith("retry/") for part in self._host.history.parts)
+
     def take_cancel(self) -> bool:
         return self._host.is_asked_to_cancel and self.news.take_cancel()
 

@@ -9,11 +9,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 from uuid import UUID
 from weakref import WeakValueDictionary
@@ -21,7 +23,7 @@ from weakref import WeakValueDictionary
 import anyio
 import anyio.lowlevel
 
-from greenroom.runtime import DeadlockError
+from greenroom.runtime import DeadlockError, call_function, detach, future_done
 from greenroom.runtime._internal import current_scope
 
 MINUTE = 60.0
@@ -102,7 +104,16 @@ def _fitted(text: str) -> str:
 
 # Taking a share
 
-_held: ContextVar[tuple[list[Claim], ...]] = ContextVar("greenroom.shares", default=())
+
+@dataclass(slots=True)
+class _Hold:
+    claim: Claim
+    thread: Future[None] | None = None
+    is_over: bool = False
+    """For the tasks that outlive the call, and still have its context."""
+
+
+_held: ContextVar[tuple[_Hold, ...]] = ContextVar("greenroom.shares", default=())
 
 
 def take_share(claim: Claim) -> Awaitable[GiveBack]:
@@ -117,19 +128,43 @@ def take_share(claim: Claim) -> Awaitable[GiveBack]:
 
 @contextmanager
 def holding(claim: Claim, give_back: GiveBack) -> Iterator[None]:
-    held = [claim]  # emptied at the end, for the tasks that outlive the block
-    token = _held.set((*_held.get(), held))
+    token = _held.set((*_held.get(), hold := _Hold(claim)))
     try:
         yield
     finally:
-        held.clear()
-        give_back()
+        hold.is_over = True
+        if hold.thread is None or hold.thread.done():
+            give_back()
+        else:
+            Context().run(detach, _give_back_after, hold.thread, give_back)
         _held.reset(token)
+
+
+def call_with_share(function: Callable[[], Any]) -> Awaitable[Any]:
+    """Within `holding`. No timeout or cancel stops a thread, so the share lasts for as long as that does."""
+
+    def run() -> Any:
+        try:
+            return function()
+        finally:
+            ended.set_result(None)
+
+    if iscoroutinefunction(function):
+        return call_function(function)
+    ended = _held.get()[-1].thread = Future[None]()
+    return call_function(run)
+
+
+async def _give_back_after(thread: Future[None], give_back: GiveBack) -> None:
+    try:
+        await future_done(thread)
+    finally:
+        give_back()
 
 
 def refuse_second_share(claim: Claim) -> None:
     """This would work until the day that all shares are held by calls that each wait for another."""
-    for outer in (each for held in _held.get() for each in held):
+    for outer in (hold.claim for hold in _held.get() if not hold.is_over):
         if outer.queue == claim.queue and claim.limit.concurrent:
             raise DeadlockError(
                 f"{claim.what!r} needs a share of the limit {claim.limit.name!r}, but runs within "

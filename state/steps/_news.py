@@ -65,6 +65,8 @@ class News:
                 ends.append((reply[0], ask, {"value": reply[1]}, None))
             if ask["ask"] not in OF_PEOPLE and ask.get("expires", math.inf) <= host.now():
                 ends.append((ask["expires"], ask, _EXPIRED, None))
+            elif self._is_hurried(ask):
+                ends.append((host.now(), ask, _EXPIRED, None))
         if not ends:
             return None
         _, ask, answer, signal = min(ends, key=lambda end: end[0])
@@ -72,10 +74,17 @@ class News:
             host.take_signal(signal)
         return {"id": ask["id"], **answer}
 
-    def pause(self, asks: list[Record]) -> Pause:
-        from greenroom.runtime.durable._internal import Pause
+    def _is_hurried(self, ask: Record) -> bool:
+        """Whether it is the sleep before a step's next try, and an operator has since asked for that try."""
+        return "retries_asked" in ask and ask["retries_asked"] < self._policy.retries_asked
 
-        is_answered = any(answer_part(ask) in self._host.history.parts for ask in asks)
+    def pause(self, asks: list[Record]) -> Pause:
+        from greenroom.runtime.durable._internal import Pause, encode_error
+
+        errors = self._policy.recorder.retrying
+        is_answered = any(
+            answer_part(ask) in self._host.history.parts or self._is_hurried(ask) for ask in asks
+        )
         expiry = min((ask["expires"] for ask in asks if "expires" in ask), default=None)
         return Pause(
             until=1.0 if is_answered else expiry,
@@ -83,6 +92,7 @@ class News:
             callees=[ask["from"] for ask in asks if "from" in ask],
             asks=pack([{name: value for name, value in ask.items() if name != "schema"} for ask in asks]),
             needs_person=any(ask["ask"] in OF_PEOPLE for ask in asks),
+            retrying=next((encode_error(errors[ask["key"]]) for ask in asks if ask["key"] in errors), None),
         )
 
     # A cancel

@@ -18,8 +18,8 @@ from greenroom.runtime._internal import jittered
 
 from .._errors import ConversationError, UnknownOutcomeError, note_outcome
 from ._ask import seconds
-from ._limit import Claim, Limit, checked_limit, holding, take_share
-from ._signals import sleep
+from ._limit import Claim, Limit, call_with_share, checked_limit, holding, take_share
+from ._signals import sleep_before_retry
 from ._step import Step
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Try(Step):
         if is_unknown or is_asked:
             word = await self.ask_outcome(self.title.capitalize(), if_cut_off=options.at_most_once)
             if word is not None:
-                return cast(T, told(word))
+                return cast(T, await self.result_from(word, told))
         elif self.in_place_of:
             error = TimeoutError(f"{self.title.capitalize()} timed out, and had no effect")
             await self.fail(note_outcome(error, is_unknown=False), is_settled=True)
@@ -106,7 +106,7 @@ class Try(Step):
 
 async def timed(title: str, options: StepOptions, function: Callable[[], Any]) -> Any:
     with anyio.move_on_after(timeout := seconds(options.timeout, "timeout")):
-        return await call_function(function)
+        return await (call_with_share(function) if options.limit else call_function(function))
     raise UnknownOutcomeError(
         f"{title.capitalize()} did not end within {timeout:g} s. Its outcome is unknown: it may have happened"
     )
@@ -138,14 +138,14 @@ async def with_retries(
             if unsettled or (step and error is step.refusal):
                 raise
             if retry and retries < retry.times and isinstance(error, retry.errors or Exception):
-                delay = retry.delay_before(retries)
+                delay, failure = retry.delay_before(retries), error
             elif step and isinstance(error, TimeoutError) and (options.reconcile or options.at_most_once):
                 unsettled = error
                 continue
             else:
                 raise
         if step and step.may_wait and delay > step.recorder.policy.longest_pause:
-            await sleep(jittered(delay))
+            await sleep_before_retry(jittered(delay), step.title, failure)
         elif not is_read_back:
             await (step.pause(jittered(delay)) if step else anyio.sleep(jittered(delay)))
     raise AssertionError

@@ -44,6 +44,8 @@ class Recorder:
         """The effects whose code is running or waiting, and can be stopped."""
         self.queued: dict[Step, None] = {}
         """The steps that wait for a share of a limit."""
+        self.retrying: dict[str, Exception] = {}
+        """By the key of a sleep between two tries of a step, the error of the first."""
         self.is_cancelling = False
         """A step has taken the run's cancel, and the code has yet to hear of it."""
         self.fault: ConversationError | None = None
@@ -412,6 +414,11 @@ class Policy(ABC):
     async def seal(self, asks: list[Record], has_changed: Callable[[], bool]) -> bool:
         """The run only waits. False has it unwound by `Suspended`."""
         return False
+
+    @property
+    def retries_asked(self) -> int:
+        """How often an operator has asked for the run to be tried again now."""
+        return 0
 
     def take_cancel(self) -> bool:
         """True once, after the run was asked to cancel."""

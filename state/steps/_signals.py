@@ -64,7 +64,17 @@ async def sleep(duration: float | timedelta) -> None:
     await (_wait(step, None, length) if step else anyio.sleep(length))
 
 
-async def _wait(step: Step, name: str | None, patience: float | None) -> Any:
+async def sleep_before_retry(length: float, title: str, error: Exception) -> None:
+    """A sleep that tells an operator why, and that their retry ends early."""
+    step = Step.begin("input", "sleep", list)
+    assert step is not None
+    step.recorder.retrying[step.key] = error
+    step.details = {"retries_asked": step.recorder.policy.retries_asked}
+    # Not the error's text, which a host keeps from those who can read its asks.
+    await _wait(step, None, length, f"Trying {title} again in {length:.0f} s, after {type(error).__name__}")
+
+
+async def _wait(step: Step, name: str | None, patience: float | None, prompt: str = "") -> Any:
     if recorded := await step.recall():
         return recorded[0]
     step.refuse_wait_in_step()  # also if the signal has come, so that the first test shows it
@@ -72,8 +82,8 @@ async def _wait(step: Step, name: str | None, patience: float | None) -> Any:
     if name and not is_asked and (early := policy.early_signal(name)):
         outcome = {"value": early["value"], "signal": early["id"]}
     else:
-        step.details = {"signal": name, "expires": None if patience is None else policy.now() + patience}
-        prompt = f"Waiting for the signal {name!r}" if name else f"Sleeping for {patience:g} s"
+        step.details |= {"signal": name, "expires": None if patience is None else policy.now() + patience}
+        prompt = prompt or (f"Waiting for the signal {name!r}" if name else f"Sleeping for {patience:g} s")
         value = await step.ask("signal", prompt)
         assert step.entry is not None
         outcome = {"value": value, "expired": "expired" in step.entry.asks["signal"]}

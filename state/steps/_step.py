@@ -32,10 +32,10 @@ from ._limit import Claim, GiveBack, refuse_second_share
 from ._log import EFFECTS, Call, Entry, Event, Record, StepKind
 from ._recorder import Recorder
 from ._scope import Scope, stray_error
+from ._workflow import is_workflow
 
 T = TypeVar("T")
 
-_WORKFLOW = "_greenroom_workflow"
 _SLACK = 60.0  # seconds, beyond twice as long as it took at first, for a step to be cancelled again
 
 reply_listeners: ContextVar[tuple[Callable[[Any], None], ...]] = turn_local("greenroom.reply_listeners", ())
@@ -219,8 +219,15 @@ class Step(Call):
 
     async def value_of(self, call: Callable[[], Awaitable[T]], told: Callable[[str], Any]) -> T:
         word = await self.ask_outcome(self.title.capitalize())
-        value: T = await self.attempt(call) if word is None else told(word)
+        value: T = await (self.attempt(call) if word is None else self.result_from(word, told))
         return value
+
+    async def result_from(self, word: str, told: Callable[[str], Any]) -> Any:
+        """Code that expects a number must not go on with a sentence."""
+        with suppress(ValueError):
+            return told(word)
+        wish = "Answer with the result itself, as JSON if it has parts, or with False to run it again."
+        return await self.ask_again("outcome", f"That does not fit what {self.title} returns. {wish}")
 
     # Reading back
 
@@ -634,23 +641,6 @@ class Step(Call):
         if entry is None:
             await self.recall()  # a replay has no place for a new one
         return (entry and entry.effect_key) or await self.start() or ""
-
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def workflow(function: F) -> F:
-    """Mark a tool's or a step's function as one that may wait, and then runs again from its start.
-
-    Put each effect that comes before a wait in a `step`.
-    """
-    vars(function)[_WORKFLOW] = True
-    return function
-
-
-def is_workflow(function: object) -> bool:
-    function = function.func if isinstance(function, partial) else function
-    return any(getattr(each, _WORKFLOW, False) for each in (function, type(function).__call__))
 
 
 def _as_read_back(error: Exception) -> Exception | None:

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any, get_type_hints
 from weakref import WeakKeyDictionary
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, PydanticUserError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import SerializationError
@@ -178,6 +178,19 @@ def dump_value(value: Any, declared: Any) -> dict[str, Any]:
     """Raise `SerializationError` unless `load_value` would give the value back, with its types."""
     data = to_data(value, hints_of(declared))
     return {"plain": from_data(data)} if is_plain(value) else {"data": data}
+
+
+def told_value(text: str, declared: Any) -> Any:
+    """A step's result from a person's words. Raises ValueError unless they fit the type that it returns."""
+    if declared is type(None):
+        return None
+    try:
+        adapter = TypeAdapter(declared)
+    except PydanticUserError:  # nobody could write one down
+        return text
+    with suppress(ValueError):
+        return adapter.validate_python(text)
+    return adapter.validate_json(text)
 
 
 def load_value(data: dict[str, Any], declared: Any) -> Any:

@@ -54,10 +54,6 @@ class Waits:
         self._changed.end()
 
     @property
-    def has_open(self) -> bool:
-        return bool(self._open)
-
-    @property
     def _open(self) -> dict[Step, _Wait]:
         """Less those that a handler or a turn has left behind, and is about to cancel."""
         return {step: wait for step, wait in self._blocked.items() if not step.scope.is_stray}

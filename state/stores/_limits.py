@@ -12,8 +12,6 @@ A worker that leaves room at the front hints at those whose rows are there. A po
 dead workers and the passing of the minute. It runs only while something here waits.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 from contextvars import Context
@@ -21,7 +19,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
 
 import anyio
 
@@ -32,30 +29,11 @@ from greenroom.runtime.durable._internal import CONVERSATION, id_at, new_id
 from .._errors import StoreError
 from ..steps._ask import moment
 from ..steps._limit import MINUTE, Claim, GiveBack
-
-if TYPE_CHECKING:
-    from ._database import Database, Statement
+from ._database import Database, Statement
 
 _POLL_SECONDS = 1.0
 _SWEEP_SECONDS = 10.0
 _IS_LIVE = "EXISTS (SELECT 1 FROM greenroom_workers WHERE greenroom_workers.id = {}.worker)"
-
-
-def limit_tables(dialect: str) -> list[str]:
-    is_sqlite = dialect == "sqlite"
-    name = "TEXT" if is_sqlite else 'TEXT COLLATE "C"'
-    number = "INTEGER PRIMARY KEY" if is_sqlite else "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
-    return [
-        f"CREATE TABLE greenroom_limits (name {name} PRIMARY KEY)",
-        f"""CREATE TABLE greenroom_shares (
-            number {number}, id {name} NOT NULL UNIQUE, name {name} NOT NULL, per {name} NOT NULL,
-            concurrent BIGINT, per_minute BIGINT, actor {name} NOT NULL, what TEXT NOT NULL, worker {name},
-            asked DOUBLE PRECISION NOT NULL, granted DOUBLE PRECISION)""",
-        "CREATE INDEX greenroom_shares_waiting ON greenroom_shares (name, per, number) WHERE granted IS NULL",
-        """CREATE INDEX greenroom_shares_granted ON greenroom_shares (name, per, granted)
-            WHERE granted IS NOT NULL""",
-    ]
-
 
 END_SHARES = """
     UPDATE greenroom_shares SET worker = NULL

@@ -41,7 +41,7 @@ from .._errors import (
 from .._inbox import conversation_address, team_of, wake_mail
 from ..journal._edit import edit_record
 from ..journal._head import Status
-from ..journal._overview import Overview
+from ..journal._overview import Overview, asks_in
 from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal, Unstored, checked_about, checked_labels, stored
 from ..steps._ask import Ask, moment
@@ -109,10 +109,9 @@ class Store:
         return found
 
     async def _asks_of(self, id: str, overview: bytes | None) -> list[Ask]:
-        with suppress(
-            UnknownConversationError, DamagedJournalError, ValueError
-        ):  # the others are still listed
-            return (await self.overview(id) if overview is None else Overview.load(id, overview)).waiting
+        """One that is damaged has none, so that the others are still listed."""
+        with suppress(UnknownConversationError, DamagedJournalError, ValueError):
+            return (await self.overview(id)).waiting if overview is None else asks_in(overview)
         return []
 
     async def label(self, id: str, labels: Mapping[str, object]) -> None:

@@ -13,7 +13,6 @@ from typing import Literal
 from .._errors import StoreError
 from ..legacy._inboxes import Statements, move_inboxes
 from ._actor_states import StoredState
-from ._limits import limit_tables
 
 Dialect = Literal["sqlite", "postgres"]
 
@@ -164,7 +163,7 @@ def _add_leases(dialect: Dialect) -> list[str]:
         "DROP TABLE greenroom_durable_waits",
         f"""CREATE {"" if is_sqlite else "UNLOGGED"} TABLE greenroom_waits (
             worker {name}, actor {name}, name {name}, since {time}, blocks TEXT NOT NULL, expires {time})""",
-        *limit_tables(dialect),
+        *_tables_of_limits(name, is_sqlite),
         # True until a journal is next written to, so that no ask from before is missed.
         "ALTER TABLE greenroom_journals ADD asking BOOLEAN NOT NULL DEFAULT true",
         *(
@@ -216,6 +215,21 @@ def _tables_to_find_by(name: str, is_sqlite: bool) -> list[str]:
         + " WHERE value IS NOT NULL" * (not is_sqlite),
         "CREATE INDEX greenroom_paused ON greenroom_durable_mail (type, actor) WHERE name = '~pause'",
         "CREATE INDEX greenroom_dead_by_actor ON greenroom_durable_records (actor) WHERE part = 'dead'",
+    ]
+
+
+def _tables_of_limits(name: str, is_sqlite: bool) -> list[str]:
+    """`_limits.py` explains them. A row of the first is only there to be locked."""
+    number = "INTEGER PRIMARY KEY" if is_sqlite else "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"
+    return [
+        f"CREATE TABLE greenroom_limits (name {name} PRIMARY KEY)",
+        f"""CREATE TABLE greenroom_shares (
+            number {number}, id {name} NOT NULL UNIQUE, name {name} NOT NULL, per {name} NOT NULL,
+            concurrent BIGINT, per_minute BIGINT, actor {name} NOT NULL, what TEXT NOT NULL, worker {name},
+            asked DOUBLE PRECISION NOT NULL, granted DOUBLE PRECISION)""",
+        "CREATE INDEX greenroom_shares_waiting ON greenroom_shares (name, per, number) WHERE granted IS NULL",
+        """CREATE INDEX greenroom_shares_granted ON greenroom_shares (name, per, granted)
+            WHERE granted IS NOT NULL""",
     ]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import subprocess
 import sys
+import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -240,6 +241,24 @@ async def test_each_try_takes_a_share_and_a_failure_gives_it_back(memory):
         await (await (await callers(memory, call))("1", "a")).result()
     [use] = await until_use(memory.store, (0, 0))
     assert use.started == len(tries) == 3
+
+
+async def test_a_thread_that_has_timed_out_keeps_its_share_until_it_ends(memory):
+    calls, go = [], threading.Event()
+
+    @step(limit=ONE, timeout=0.05)
+    def call(tenant: str) -> None:
+        calls.append(tenant)
+        go.wait()
+
+    send = await callers(memory, call)
+    with pytest.raises(TimeoutError):
+        await (await send("1", "a")).result()
+    await send("2", "b")
+    [use] = await until_use(memory.store, (1, 1))
+    assert use.holders[0].actor.key == "1" and "b" not in calls
+    go.set()
+    await until_use(memory.store)
 
 
 async def test_a_waiter_outlasts_an_outage_and_the_loss_of_its_row(location, store, runtime, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 
 from greenroom import (
     Actor,
+    AgentId,
     AssistantAgent,
     Conversation,
     LocalRuntime,
@@ -25,6 +26,7 @@ from greenroom.agents.tools import FunctionTool
 from greenroom.state import UnknownOutcomeError
 from greenroom.teams import TeamHost, replay
 from greenroom.testing import crash_test, scripted, tool_call
+from support.stores import until
 
 pytestmark = pytest.mark.anyio
 
@@ -71,6 +73,58 @@ async def start(runtime, work):
 async def runtime():
     async with open_store(":memory:") as store, LocalRuntime(store=store) as runtime:
         yield runtime
+
+
+async def test_an_operator_sees_why_a_step_waits_to_be_tried_again_and_can_hurry_it(runtime):
+    bank, actors = Bank("refused", "refused"), runtime.store.actors
+    pay = step(retry=RetryPolicy(times=5, delay=3600))(bank.pay)
+    call = await start(runtime, lambda: pay(cents=5))
+    for tries in 1, 2:  # so one retry ends one sleep
+        await runtime.advance_clock(0)
+        [stuck] = await actors.summaries(status="stuck")
+        assert (stuck.status, repr(stuck.error)) == ("retrying", "ConnectionError('503')")
+        assert (stuck.step, len(bank.keys)) == ("pay", tries) and "'pay' again" in stuck.waiting[0].prompt
+        assert await actors.retry(stuck.id)
+    assert await call.result() == "receipt"
+
+
+async def test_a_persons_word_for_a_result_must_fit_the_steps_type(runtime):
+    @step(at_most_once=True, timeout=0.01)
+    async def count() -> list[int]:
+        await anyio.sleep_forever()
+
+    call, prompts = await start(runtime, count), []
+    for answer in True, "many", "[1, 2]":
+        await runtime.advance_clock(0)
+        [asked] = await runtime.store.actors.asks()
+        prompts.append(asked.ask.prompt)
+        await runtime.answer(asked.actor, asked.id, answer)
+    assert await call.result() == [1, 2]
+    assert ["does not fit" in each for each in prompts] == [False, True, True]
+
+
+async def test_a_cancel_that_is_pending_ends_a_whole_gather_once(runtime):
+    bank, has_begun, go = Bank(), anyio.Event(), anyio.Event()
+    pay = step(bank.pay)
+
+    async def work():
+        has_begun.set()
+        await go.wait()
+        ends = await asyncio.gather(wait_for("a"), sleep(60), pay(1), wait_for("b"), return_exceptions=True)
+        return [type(each).__name__ for each in ends], await pay(-1), await wait_for("again")
+
+    async def has_heard():
+        [driver] = runtime._durable.drivers.values()
+        return driver.attempt.history.is_asked_to_cancel(driver.attempt.delivery.letter)
+
+    call = await start(runtime, work)
+    await has_begun.wait()
+    await call.cancel()
+    await until(has_heard)
+    go.set()
+    await runtime.advance_clock(0)
+    await runtime.signal(AgentId("payer", "1"), "again", 7)
+    assert await call.result() == (["Cancelled"] * 4, "receipt", 7) and len(bank.paid) == 1
 
 
 async def test_every_try_has_one_key_and_a_long_delay_is_a_wait(runtime):
