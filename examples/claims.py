@@ -67,6 +67,8 @@ class ClaimState(BaseModel):
 
 
 class Claim(Actor[ClaimState]):
+    indexed = ("customer", "status")
+
     def __init__(self, model: ChatCompletionClient) -> None:
         clerk = AssistantAgent("clerk", model, system_message="List the facts of this insurance claim.")
         judge = AssistantAgent("judge", model, system_message="Is it an accident? Say COVERED or REFUSED.")
@@ -120,9 +122,11 @@ class Claim(Actor[ClaimState]):
         return f"paid {paid}"
 
 
-async def register(runtime: LocalRuntime, model: ChatCompletionClient) -> None:
+async def register(runtime: LocalRuntime, model: ChatCompletionClient | None = None) -> None:
+    """For the page, run: greenroom serve --actors examples/claims.py:register"""
+    client = model or OpenAIChatCompletionClient(model=os.environ["MODEL"])
     await Assessor.register(runtime, "assessor")
-    await Claim.register(runtime, "claim", lambda: Claim(model))
+    await Claim.register(runtime, "claim", lambda: Claim(client))
 
 
 async def main() -> None:

@@ -42,7 +42,7 @@ def test_a_form_cannot_start_a_run(client):
 def test_the_token_guards_all_but_the_page_and_health(monkeypatch):
     monkeypatch.setenv("GREENROOM_TOKEN", "sesame")
     with hosting(create_app(TEAMS, store="runs.db")) as client:
-        for path in ("/", "/static/main.js", "/health"):
+        for path in ("/", "/static/main.js", "/health", "/ready"):
             assert (
                 "default-src 'none'" in client.get(path).raise_for_status().headers["content-security-policy"]
             )

@@ -185,8 +185,9 @@ def test_a_run_outlasts_a_restart_of_the_database():
         postgres.stop()
         Path("look_up").touch()
         Path("refund").touch()
-        for reply in (client.get("/health"), client.start("u", "echo")):
+        for reply in (client.get("/ready"), client.start("u", "echo")):
             assert refusal(reply) == (503, "The store is unavailable. The server's log has the details.")
+        assert client.get("/health").status_code == 200
         postgres.start()
         until(lambda: client.get("/conversations/t").json().get("status") == "idle")
         assert (len(client.messages("t")), read("refund.calls")) == (7, ".")

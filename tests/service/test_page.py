@@ -3,7 +3,6 @@
 import io
 import json
 import re
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,13 +13,12 @@ from playwright.sync_api import expect
 from greenroom.agents import AssistantAgent
 from greenroom.agents.messages import MultiModalMessage, TextMessage
 from greenroom.agents.models import CreateResult, Image, ReplayChatCompletionClient, RequestUsage
-from greenroom.runtime import AgentId, MessageContext, RoutedAgent, message_handler
 from greenroom.service import create_app
 from greenroom.state import TeamParts, open_store
 from greenroom.teams import RoundRobinGroupChat, Swarm
 from support.browser import boxes, button, in_thread, record, serving, speaker, visit
 from support.desk import RuleModel
-from support.served import SECRET, TASK, TEAMS, Server, gate, hosting
+from support.served import SECRET, TASK, TEAMS, Server, hosting
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -180,6 +178,11 @@ def test_a_filter_searches_the_whole_store_newest_first(page, client):
     for typed, found in ("SEE", ["seed"]), ("waiting", ["y-newer", "z-older"]):
         page.get_by_label("Find an id").fill(typed)
         expect(ids).to_have_text(found)
+    button(visit(page, client, "c=seed"), "Labels").click()
+    page.get_by_label("name=value").fill("plan=gold\nshop = Ann's, Leeds")
+    button(page, "Save").click()
+    page.get_by_label("Find an id").fill("shop=Ann's, Leeds, plan=gold")
+    expect(ids).to_have_text(["seed"])
 
 
 def test_new_offers_a_tenant_an_id_of_its_own_and_refuses_one_that_exists(page):
@@ -330,52 +333,3 @@ def test_a_refused_key_has_a_plain_cause_and_a_retry(page, client):
     Path("mended").touch()
     button(page, "Retry").click()
     expect(page.locator("article").last).to_contain_text("Mended.")
-
-
-@dataclass
-class Deposit:
-    cents: int
-
-
-class Account(RoutedAgent):
-    durable = True
-
-    def __init__(self):
-        super().__init__("An account.")
-        self.cents = 0
-
-    @message_handler
-    async def deposit(self, message: Deposit, ctx: MessageContext) -> None:
-        if not Path("mended").exists():
-            raise PermissionError(SECRET)
-        await gate("bank")
-        self.cents += message.cents
-
-    async def save_state(self):
-        return {"cents": self.cents}
-
-    async def load_state(self, state):
-        self.cents = state["cents"]
-
-
-def test_a_durable_actor_shows_its_mail_and_schedules_and_its_dead_letter_is_retried(page):
-    async def actors(runtime):
-        await Account.register(runtime, "account", Account)
-        await runtime.schedule("now", Deposit(5), AgentId("account", "ann"), after=0)
-        await runtime.schedule("interest", Deposit(1), AgentId("account", "ann"), after=3600)
-
-    with serving(actors=actors) as client:
-        client.finish("t", "echo")
-        visit(page, client).get_by_role("link", name="Actors").click()
-        expect(page.locator("#durable td")).to_have_text(["account/ann", "0", "1", "1"])
-        page.get_by_role("link", name="account/ann").click()
-        expect(page.locator("#durable td")).to_contain_text(["PermissionError", "interest"])
-        assert SECRET not in page.content()
-        Path("mended").touch()
-        button(page, "Retry").click()
-        button(page.get_by_role("dialog"), "Retry").click()
-        mail = page.locator("#durable h2:text('Mail') + table")
-        expect(mail).to_contain_text('Deposit {"cents":5}')
-        Path("bank").touch()
-        expect(page.locator("#durable pre")).to_contain_text('"cents": 5')
-        page.close()

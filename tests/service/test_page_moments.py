@@ -71,10 +71,11 @@ def test_a_late_cancel_a_second_retry_and_a_rewound_carry_on_reach_nothing_else(
             expect(page.locator("#title")).to_have_text(offered)
         assert (texts(client, "t-turn-1"), client.summary("t")["turns"]) == (["A", "Done", "Done"], 2)
 
-        page.get_by_label("Find an id").fill("TURN-1-")
+        visit(page, client).get_by_label("Find an id").fill("TURN-1-")
         page.keyboard.press("Enter")
-        expect(page.locator("#list strong")).to_have_text(["t-turn-1-2"])
-        button(visit(page, client, "c=t"), "Delete").click()
+        page.wait_for_url("**/#c=t-turn-1-2")
+        expect(visit(page, client, "c=t").locator("#title")).to_have_text("t")
+        button(page, "Delete").click()
         expect(page.locator("dialog li")).to_have_text(["t-turn-1", "t-turn-1-2"])
         page.get_by_label("Delete the forks too").check()
         button(page.get_by_role("dialog"), "Delete").click()
@@ -86,12 +87,19 @@ def test_a_late_cancel_a_second_retry_and_a_rewound_carry_on_reach_nothing_else(
             client.settled("k")
             route.continue_()
 
-        client.finish("k", "locked_out")
+        for id in "k", "l", "m":
+            client.finish(id, "locked_out")
         Path("mended").touch()
         page.route("**/runs", other_tab_is_first)
         button(visit(page, client, "c=k"), "Retry").click()
         expect(page.locator("#toast")).to_contain_text("Nothing was done")
-        assert client.settled("k")["turns"] == 1
+        page.unroute("**/runs")
+        page.get_by_label("Find an id").fill("failed")
+        expect(page.locator("#list strong")).to_have_text(["m", "l"])
+        button(page, "Retry all").click()
+        button(page.get_by_role("dialog"), "Retry all").click()
+        expect(page.locator("#toast")).to_have_text("Retried 2 of 2 conversations.")
+        assert [client.settled(id)["turns"] for id in "klm"] == [1, 1, 1]
         page.close()
 
 
@@ -196,6 +204,14 @@ def test_the_inbox_has_what_people_are_asked_newest_first_however_many_wait_for_
         client.finish("new", "curious")
         expect(page.locator("#inbox .ask a")).to_have_text(["new", "old"])
         expect(page.locator("#inbox .ask").first).to_contain_text("clerk: Which colour?")
+
+        [wait] = client.summary("w0")["waiting"]
+        button(visit(page, client, "c=w0"), "Send it…").click()
+        page.get_by_label("Value").fill("At the door")
+        button(page.get_by_role("dialog"), "Send").click()
+        expect(page.get_by_role("log")).to_contain_text("At the door")
+        assert client.post("/conversations/w0/signals/parcel", json={"ask": wait["id"]}).status_code == 409
+        visit(page, client, "inbox")
     expect(page.locator("#offline")).to_be_visible()
 
 

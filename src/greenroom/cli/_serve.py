@@ -32,13 +32,13 @@ from ._options import DEFAULT_STORE, Location
 from ._output import note
 from ._saved import Turns, is_team_state
 from ._sources import is_database
-from ._teams import UpgradeName, load_factories, load_upgrade
+from ._teams import ActorsName, UpgradeName, actors_of, load_factories, load_upgrade
 from ._transcript import last_turn, read_turns
 
 with needs_extra("service"):
     import uvicorn
 
-_DRAIN_SECONDS = 5  # for open requests; runs then have their own time to stop
+_DRAIN_SECONDS = 2  # for open requests. With the 20 that runs then have, a shutdown fits in Kubernetes' 30
 
 
 async def serve(
@@ -46,6 +46,7 @@ async def serve(
         list[str] | None,
         Argument(metavar="TEAM...", help="module:factory or path/to/file.py:factory. Or one file to view."),
     ] = None,
+    actors: ActorsName = None,
     location: Location = DEFAULT_STORE,
     host: Annotated[str, Option(metavar="ADDRESS", help=f"Any other needs {TOKEN_VARIABLE}.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
@@ -56,10 +57,13 @@ async def serve(
         list[str] | None,
         Option(metavar="NAME", help="Also speak ag-ui, a2a, openai or mcp. Repeat it for more."),
     ] = None,
+    writable: Annotated[
+        bool, Option("--writable", help="Let a viewer act on the actors that others run.")
+    ] = False,
 ) -> None:
-    """Serve teams over HTTP, with a page to watch, approve, replay and fork.
+    """Serve teams and actors over HTTP, with a page to watch, approve and mend them.
 
-    With no team it is a read-only viewer of a store, an exported conversation or a saved state.
+    With neither it is a read-only viewer of a store, an exported conversation or a saved state.
     """
     if not is_loopback(host) and not os.environ.get(TOKEN_VARIABLE):
         raise ValueError(f"Anyone who can reach {host!r} could run your teams. Set {TOKEN_VARIABLE} first.")
@@ -67,23 +71,33 @@ async def serve(
     if len(names) == 1 and ":" not in names[0] and not names[0].endswith(".py") and os.path.isfile(names[0]):
         location, names = names[0], []
     factories = await load_factories(names)
-    async with _as_store(location, viewing=not factories) as store:
+    async with _as_store(location, viewing=not factories and actors is None) as store:
         cluster = await check_cluster(nats, store, lease) if nats else None
         app = create_app(
-            factories, store=store, cluster=cluster, upgrade=load_upgrade(upgrade), protocols=protocol or ()
+            factories,
+            store=store,
+            cluster=cluster,
+            actors=actors_of(actors) if actors else None,
+            writable=writable,
+            upgrade=load_upgrade(upgrade),
+            protocols=protocol or (),
         )
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as listener:
-            config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
-            server = uvicorn.Server(config)
-            address = f"[{host}]" if ":" in host else host
-            note(
-                f"Serving {', '.join(factories) or 'a viewer'} at http://{address}:{listener.getsockname()[1]}"
+            config = uvicorn.Config(
+                app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_DRAIN_SECONDS
             )
-            # Once it has stopped, uvicorn passes the signal on. Dying of it would leave temporary files.
-            for stop in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(stop, server.handle_exit)
-            await server.serve([listener])
+            server = uvicorn.Server(config)
+            served = ", ".join([*factories, *["actors"] * bool(actors)]) or "a viewer"
+            address = f"[{host}]" if ":" in host else host
+            ready = f"Serving {served} at http://{address}:{listener.getsockname()[1]}"
+            # It opens first, so that a fault in the app's own code is told as the command's others are.
+            async with app.lifespan():
+                # Once it has stopped, uvicorn passes the signal on. Dying of it would cut the runs off.
+                for stop in (signal.SIGINT, signal.SIGTERM):
+                    signal.signal(stop, server.handle_exit)
+                note(ready)
+                await server.serve([listener])
 
 
 @asynccontextmanager

@@ -25,6 +25,14 @@ UpgradeName = Annotated[
     str | None,
     Option("--upgrade", metavar="FUNCTION", help="module:function that mends a state which does not load."),
 ]
+ActorsName = Annotated[
+    str | None,
+    Option(
+        "--actors",
+        metavar="FUNCTION",
+        help="module:function that registers your actors on the runtime it is given.",
+    ),
+]
 
 
 async def load_team(name: str, trusted: bool, context: Mapping[str, Any] | None = None) -> BaseGroupChat:

@@ -12,9 +12,29 @@ from fastapi import HTTPException, Request
 from greenroom.state import Store, UnknownConversationError
 
 Action = Literal[
-    "read", "send", "answer", "approve", "signal", "cancel", "fork", "replay", "rerun", "inspect", "delete"
+    "read",
+    "send",
+    "answer",
+    "approve",
+    "signal",
+    "cancel",
+    "fork",
+    "replay",
+    "rerun",
+    "inspect",
+    "label",
+    "delete",
 ]
-ActorAction = Literal["read_actor", "retry_actor"]
+ActorAction = Literal[
+    "read_actor",
+    "inspect_actor",
+    "retry_actor",
+    "give_up_actor",
+    "cancel_actor",
+    "signal_actor",
+    "answer_actor",
+    "delete_actor",
+]
 Authorize = Callable[..., bool | Awaitable[bool]]
 
 
@@ -23,7 +43,7 @@ class _Anyone(Enum):
 
 
 ANY_OWNER = _Anyone.ANY_OWNER
-"""What `owner=` gives for an operator, who may use every owner's conversations."""
+"""What `owner=` gives for an operator, who may use every owner's conversations and actors."""
 
 Owner = str | _Anyone | None
 
@@ -79,8 +99,21 @@ class Access:
 
     @property
     def reaches_actors(self) -> bool:
-        """An actor has no owner, and an `authorize` with no action could not tell it from a conversation."""
-        return self.owner is ANY_OWNER and (self._policy.authorize is None or self._takes_action)
+        """An `authorize` with no action could not tell an actor from a conversation.
+
+        An actor with no owner is the app's own, so a request with no owner does not reach it.
+        """
+        return self.owner is not None and (self._policy.authorize is None or self._takes_action)
+
+    @property
+    def sees_limits(self) -> bool:
+        """A limit names the work of every owner."""
+        return self.owner is ANY_OWNER and self.reaches_actors
+
+    @property
+    def asks_about_each(self) -> bool:
+        """Whether the store may hold what this request's owner has, and yet it may not see."""
+        return self._policy.authorize is not None
 
     async def may_use_actor(self, id: str, action: ActorAction) -> bool:
         return self.reaches_actors and await self.is_authorized(id, action)
@@ -109,7 +142,7 @@ class Access:
     async def may_list(self, id: str, owner: str | None) -> bool:
         return self.owner in (ANY_OWNER, owner) and await self.is_authorized(id, "read")
 
-    async def is_authorized(self, id: str, action: Action | ActorAction) -> bool:
+    async def is_authorized(self, id: str, action: Action | ActorAction | Literal["read_limit"]) -> bool:
         if (authorize := self._policy.authorize) is None:
             return True
         return bool(await _called(authorize, self._request, id, *[action] * self._takes_action))

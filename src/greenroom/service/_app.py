@@ -20,7 +20,15 @@ from greenroom.state import Limit, Store, open_store
 from greenroom.teams import RetryPolicy, TeamHost
 from greenroom.teams._internal import Factories, Factory, Upgrade
 
-from . import _actor_routes, _ask_routes, _page_routes, _rerun_routes
+from . import (
+    _actor_actions,
+    _actor_asks,
+    _actor_routes,
+    _ask_routes,
+    _owner_routes,
+    _page_routes,
+    _rerun_routes,
+)
 from ._access import Access, Authorize, Owner, Policy
 from ._backend import Backend, Cluster, open_backend
 from ._guard import Guard
@@ -64,7 +72,9 @@ class Service(FastAPI):
             Guard, token=token, host_authorizes=policy.authorize is not None, body_bytes=limits.body_bytes
         )
         self.exception_handler(RequestValidationError)(_name_faults)
-        for each in _page_routes, _ask_routes, _rerun_routes, _actor_routes:
+        for each in _page_routes, _ask_routes, _rerun_routes, _owner_routes:
+            self.include_router(each.router)
+        for each in _actor_routes, _actor_actions, _actor_asks:
             self.include_router(each.router)
         self.include_router(router)  # last, since it takes any path for an id
         self.get("/", include_in_schema=False)(_page)

@@ -4,15 +4,13 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, HTTPException, Query
 
 from greenroom.state import (
     Answered,
     Approval,
     ConversationSummary,
-    DamagedJournalError,
     Recording,
-    UnknownConversationError,
 )
 
 from . import _shapes as shapes
@@ -41,22 +39,20 @@ async def _asking(
     here: Here, after: str, size: int, signals: bool
 ) -> AsyncGenerator[tuple[str, list[dict[str, Any]]], None]:
     """Each conversation's cursor, with its asks."""
-    async with aclosing(here.conversations(after, size, status="waiting", newest=True)) as waiting:
+    async with aclosing(
+        here.conversations(
+            after, size, status="waiting" if signals else None, asking=not signals, newest=True
+        )
+    ) as waiting:
         async for each in waiting:
             if entries := [entry async for entry in _entries(here, each, signals)]:
                 yield each.cursor, entries
 
 
 async def _entries(here: Here, listed: ConversationSummary, signals: bool) -> AsyncIterator[dict[str, Any]]:
-    try:
-        overview = await here.backend.store.overview(listed.id)
-    except (UnknownConversationError, DamagedJournalError):
-        return
-    if overview.status != "waiting" or overview.owner != listed.owner:  # the id may have been used again
-        return
-    about = {"conversation": listed.id, "team": listed.label, "owner": listed.owner}
+    about = {"conversation": listed.id, "team": listed.label, "owner": listed.owner, "since": listed.updated}
     is_served = here.backend.parts.factories.find(listed.label) is not None
-    for ask in overview.waiting:
+    for ask in listed.waiting:
         if signals or ask.kind != "signal":
             may = await here.access.is_authorized(listed.id, "answer" if ask.kind == "input" else "approve")
             yield {**about, "ask": ask, "may_answer": is_served and may}
@@ -73,12 +69,39 @@ async def fate_of_ask(id: Id, ask: PathName, here: Here) -> Reply:
     if answered is None:
         is_open = any(each.id == ask for each in recording.waiting)
         return Reply({"fate": "open", "question": _last_said(recording)} if is_open else {"fate": "gone"})
-    if answered.expired or not isinstance(answer := answered.answer, Approval):
-        return Reply({"fate": "expired" if answered.expired else "answered"})
+    fate = fate_of(answered.answer, answered.expired)
+    is_refused = fate.get("arguments") is not None and _was_refused(recording, answered)
+    return Reply({**fate, "fate": "refused"} if is_refused else fate)
+
+
+def fate_of(answer: object, has_expired: bool) -> dict[str, Any]:
+    if has_expired or not isinstance(answer, Approval):
+        return {"fate": "expired" if has_expired else "answered"}
     details = {"by": answer.by, "reason": answer.reason, "arguments": answer.arguments}
-    if answer.arguments is not None and _was_refused(recording, answered):
-        return Reply({"fate": "refused", **details})
-    return Reply({"fate": "approved" if answer.approved else "denied", **details})
+    return {"fate": "approved" if answer.approved else "denied", **details}
+
+
+@router.post(f"{_ONE}/answers/{{ask}}", status_code=202)
+async def answer(id: Id, ask: PathName, here: Here, body: shapes.AnswerBody) -> shapes.Accepted:
+    """Answer an ask. The run carries on once every ask has its answer."""
+    waiting = (await here.backend.store.overview(id)).waiting
+    kind = next((each.kind for each in waiting if each.id == ask), None)
+    # An ask that opens between this look and the answer must not be let through as the lesser kind.
+    await here.access.require(id, "answer" if kind == "input" else "approve")
+    try:
+        await here.backend.host.answer(id, ask, await answer_in(here, body, kind))
+    except ValueError as error:
+        raise HTTPException(422, str(error)) from None
+    return {"id": id}
+
+
+async def answer_in(here: Here, body: shapes.AnswerBody, kind: str | None) -> str | bool | Approval:
+    if kind == "approval" and isinstance(body.answer, bool):
+        by = await here.access.user(body.by)
+        return Approval(body.answer, by=by, reason=body.reason, arguments=body.arguments)
+    if kind is not None and (body.reason is not None or body.arguments is not None):
+        raise HTTPException(422, "Only a yes or a no to an approval takes a reason or arguments")
+    return body.answer
 
 
 def _last_said(recording: Recording) -> dict[str, str] | None:

@@ -40,9 +40,12 @@ class Backend:
     def store(self) -> Store:
         return self.host.store
 
-    def require_room(self) -> None:
+    def require_open(self) -> None:
         if self.parts.services.is_closing:
             raise HTTPException(503, "The server is shutting down", {"Retry-After": "1"})
+
+    def require_room(self) -> None:
+        self.require_open()
         if not self.parts.services.slots.value:
             raise too_many("runs", self.limits.runs)
 
@@ -84,7 +87,10 @@ async def open_backend(
     options: Mapping[str, Any],
     is_writable: bool,
 ) -> AsyncIterator[Backend]:
-    async with cluster(store) if cluster else LocalRuntime(store=store) as runtime:
+    runtime = (
+        cluster(store) if cluster else LocalRuntime(store=store, shutdown_timeout=limits.shutdown_seconds)
+    )
+    async with runtime:  # which closes the host too, under one deadline with its actors
         if actors is not None:  # first, so that they hear of the runs that the host resumes
             await actors(runtime)
         sizes = {
@@ -93,14 +99,11 @@ async def open_backend(
             "shutdown_timeout": limits.shutdown_seconds,
         }
         host = await TeamHost.register(runtime, teams, **sizes, **options)  # type: ignore[arg-type]
-        try:
-            async with anyio.create_task_group() as tasks:
-                if teams:
-                    tasks.start_soon(_keep_adopting, host)
-                yield Backend(host, HostParts.of(host), limits, is_writable)
-                tasks.cancel_scope.cancel()
-        finally:
-            await host.close()
+        async with anyio.create_task_group() as tasks:
+            if teams:
+                tasks.start_soon(_keep_adopting, host)
+            yield Backend(host, HostParts.of(host), limits, is_writable)
+            tasks.cancel_scope.cancel()
 
 
 async def _keep_adopting(host: TeamHost) -> None:

@@ -11,6 +11,7 @@ from greenroom.state import (
     ConversationBusyError,
     ConversationExistsError,
     DamagedJournalError,
+    NotWaitingError,
     ReplayError,
     RerunError,
     StateError,
@@ -59,7 +60,7 @@ def explain(error: Exception) -> HTTPException:
             return HTTPException(404, str(error))
         case ConversationBusyError() | ConversationExistsError() | AlreadyAnsweredError() | RerunError():
             return HTTPException(409, str(error))
-        case UnknownTeamError() | TaskRefusedError() | ImpossibleEditError():
+        case UnknownTeamError() | TaskRefusedError() | ImpossibleEditError() | NotWaitingError():
             return HTTPException(409, str(error))
         case ReplayError() | KeyReusedError():
             return HTTPException(422, str(error))

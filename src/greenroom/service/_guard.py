@@ -73,7 +73,7 @@ class Guard:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         if not self._has_credentials and not _is_local(request):
             raise HTTPException(403, "Without a token, the server answers only on localhost")
-        if path in ("/", "/health") or path.startswith("/static/"):  # these hold no data
+        if path in ("/", "/health", "/ready") or path.startswith("/static/"):  # these hold no data
             return
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         has_bearer = scheme.lower() == "bearer"

@@ -18,7 +18,7 @@ class Limits:
     stall_seconds: float = 30
     """A reader that takes nothing for so long is cut off."""
     shutdown_seconds: float = 20
-    """How long a shutdown waits for open turns to end, before it cuts them off."""
+    """How long a shutdown waits for open turns and running handlers to end, before it cuts them off."""
 
     def __post_init__(self) -> None:
         for name in self.__dataclass_fields__:

@@ -15,6 +15,7 @@ from greenroom.teams._internal import Chart, chart_of, members
 
 from . import _shapes as shapes
 from ._access import Action
+from ._actor_access import indexed_in_reach
 from ._markdown import render
 from ._routes import _ONE, Here, Id, _id_for
 from ._shapes import Reply
@@ -36,7 +37,8 @@ async def session(here: Here) -> dict[str, Any]:
         "may_create": bool(teams) and await access.may_create(new_id),
         "writable": here.backend.is_writable,
         "knows_user": access.knows_user,
-        "actors": access.reaches_actors,
+        "actors": await indexed_in_reach(here) is not None,
+        "limits": access.sees_limits,
     }
 
 
@@ -46,9 +48,9 @@ async def allowed(id: Id, here: Here) -> list[Action]:
     reading = await here.backend.parts.readings.get(id)
     actions = await here.access.allowed(id)
     if reading.recording.rerun_of is not None:
-        actions = [each for each in actions if each in ("read", "inspect", "delete")]
+        actions = [each for each in actions if each in ("read", "inspect", "label", "delete")]
     if not here.backend.parts.factories.find(reading.recording.label):
-        actions = [each for each in actions if each in ("read", "inspect", "fork", "delete")]
+        actions = [each for each in actions if each in ("read", "inspect", "fork", "label", "delete")]
     return [each for each in actions if here.backend.is_writable or each in ("read", "inspect")]
 
 

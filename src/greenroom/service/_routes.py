@@ -1,6 +1,6 @@
 """The HTTP API."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Header, HTTPException, Path, Query, Requ
 
 from greenroom.agents.messages import BaseChatMessage, MultiModalMessage, TextMessage
 from greenroom.agents.models import Image
-from greenroom.state import Approval, ConversationSummary, DivergenceError, Status, UnknownConversationError
+from greenroom.state import ConversationSummary, DivergenceError, Status, UnknownConversationError
 from greenroom.teams import AgentError, SpeakerError, replay
 from greenroom.teams._internal import CURSOR, request_id
 
@@ -24,6 +24,7 @@ from ._shapes import Name, Reply
 
 T = TypeVar("T")
 
+_PROBE_SECONDS = 2
 _SCAN = 500  # conversations that a listing reads at a time, once `authorize` has passed over some
 
 
@@ -78,6 +79,14 @@ async def _visit(request: Request) -> Visit:
 Here = Annotated[Visit, Depends(_visit)]
 After = Annotated[str, Query(max_length=250, pattern=r"^[^\x00]*$")]
 PathName = Annotated[str, Path(min_length=1, max_length=200)]
+Where = Annotated[tuple[Name, ...], Query(max_length=20, description="FIELD=VALUE. Repeat it for more.")]
+
+
+def labels_in(where: Iterable[str]) -> dict[str, str]:
+    pairs = [each.partition("=") for each in where]
+    if not all(name and sign for name, sign, _ in pairs) or len({pair[0] for pair in pairs}) < len(pairs):
+        raise HTTPException(422, "where: must be FIELD=VALUE, with each field once")
+    return {name: value for name, _, value in pairs}
 
 
 def _decoded(name: str, what: str) -> str:
@@ -101,10 +110,20 @@ _ONE = "/conversations/{id:path}"  # an id may hold a slash
 
 
 @router.get("/health")
-async def health(here: Here) -> dict[str, str]:
-    """200 while the store answers."""
-    await here.backend.store.conversations(limit=1)
+async def health() -> dict[str, str]:
+    """200 while the process answers. A restart would not bring a store back, so this does not look at it."""
     return {"status": "ok"}
+
+
+@router.get("/ready")
+async def ready(request: Request) -> dict[str, str]:
+    """200 while the store answers and the server is not shutting down, and otherwise 503."""
+    with anyio.move_on_after(_PROBE_SECONDS):
+        backend: Backend = await request.app._backend()
+        backend.require_open()
+        await backend.store.conversations(limit=1)
+        return {"status": "ready"}
+    raise HTTPException(503, "The store does not answer", {"Retry-After": "5"})
 
 
 @router.get("/teams")
@@ -119,31 +138,30 @@ async def conversations(
     status: Status | None = None,
     owner: Name | None = None,
     team: Name | None = None,
+    where: Where = (),
     contains: Annotated[str, Query(max_length=200, description="Part of the id, in any case.")] = "",
     order: Literal["id", "newest"] = "id",
     after: After = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Reply:
     """In order of id, or of latest activity. For the next page, pass `next` as `after`."""
-    filters = {"status": status, "owner": owner, "team": team, "newest": order == "newest"}
+    filters = {
+        "status": status,
+        "owner": owner,
+        "team": team,
+        "where": labels_in(where),
+        "newest": order == "newest",
+    }
     found, has_more = await first(here.conversations(after, limit + 1, contains, **filters), limit)
     entries = [
         {"team": each.label}
-        | {name: getattr(each, name) for name in ("id", "status", "turns", "updated", "owner", "parent")}
+        | {
+            name: getattr(each, name)
+            for name in ("id", "status", "turns", "updated", "owner", "parent", "labels")
+        }
         for each in found
     ]
     return Reply({"conversations": entries, "next": found[-1].cursor if has_more else None})
-
-
-@router.delete("/conversations")
-async def delete_owned(here: Here, owner: Name) -> shapes.Deleted:
-    """Erase all of an owner's conversations, or none if the request may not delete one of them."""
-    for each in await here.backend.store.conversations(owner=owner):
-        try:
-            await here.access.require(each.id, "delete")
-        except UnknownConversationError:
-            raise HTTPException(403, f"You may not delete all the conversations of {owner!r}") from None
-    return {"deleted": await here.backend.host.delete_owned(owner)}
 
 
 @router.post(f"{_ONE}/runs", status_code=202)
@@ -155,10 +173,16 @@ async def start_run(
 ) -> shapes.Accepted:
     """Start a run apart from this connection. The reply comes once the task is committed."""
     host, access = here.backend.host, here.access
+    if not host.teams:
+        raise HTTPException(409, "This server has no team")
     if body.team is not None and body.team not in host.teams:
         raise HTTPException(422, f"team: must be one of {host.teams}")
     if isinstance(body.task, str) and not body.task.strip():
         raise HTTPException(422, "task: must be more than spaces")
+    if body.labels:
+        if body.task is None:
+            raise HTTPException(422, "labels are set with a task, so they need one")
+        await access.require(id, "label")
     if body.task is not None and body.as_of is not None:
         raise HTTPException(422, "as_of is for carrying on, so it takes no task")
     if body.task is None and idempotency_key is not None:
@@ -188,6 +212,7 @@ async def start_run(
         about: dict[str, Any] = {
             "team": body.team,
             "owner": access.named_owner,
+            "labels": body.labels,
             "context": await access.context(),
         }
         await host.send(id, _task(body.task), **about, if_busy=body.if_busy, idempotency_key=idempotency_key)
@@ -224,28 +249,6 @@ def _task(task: str | list[str | shapes.Picture]) -> BaseChatMessage:
     return MultiModalMessage(source="user", content=parts)
 
 
-@router.post(f"{_ONE}/answers/{{ask}}", status_code=202)
-async def answer(id: Id, ask: PathName, here: Here, body: shapes.AnswerBody) -> shapes.Accepted:
-    """Answer an ask. The run carries on once every ask has its answer."""
-    kind = next(
-        (each.kind for each in (await here.backend.store.overview(id)).waiting if each.id == ask), None
-    )
-    # An ask that opens between this look and the answer must not be let through as the lesser kind.
-    await here.access.require(id, "answer" if kind == "input" else "approve")
-    value: str | bool | Approval = body.answer
-    if kind == "approval" and isinstance(value, bool):
-        value = Approval(
-            value, by=await here.access.user(body.by), reason=body.reason, arguments=body.arguments
-        )
-    elif kind is not None and (body.reason is not None or body.arguments is not None):
-        raise HTTPException(422, "Only a yes or a no to an approval takes a reason or arguments")
-    try:
-        await here.backend.host.answer(id, ask, value)
-    except ValueError as error:
-        raise HTTPException(422, str(error)) from None
-    return {"id": id}
-
-
 @router.post(f"{_ONE}/signals/{{name}}", status_code=202)
 async def signal(
     id: Annotated[str, Depends(_id_for("signal"))],
@@ -255,10 +258,13 @@ async def signal(
     idempotency_key: Annotated[Name | None, Header()] = None,
 ) -> shapes.Accepted:
     """Deliver a signal to a tool that waits for it, or will."""
+    name, ask = _decoded(name, "name"), body.ask if body else None
+    if ask is not None:
+        waits = [(each.id, each.signal) for each in (await here.backend.store.overview(id)).waiting]
+        if (ask, name) not in waits:
+            raise HTTPException(409, "Nothing was done, since that wait has ended.")
     try:
-        await here.backend.host.signal(
-            id, _decoded(name, "name"), body and body.value, idempotency_key=idempotency_key
-        )
+        await here.backend.host.signal(id, name, body and body.value, idempotency_key=idempotency_key or ask)
     except ValueError as error:
         raise HTTPException(422, str(error)) from None
     return {"id": id}
@@ -344,6 +350,25 @@ async def state(id: Id, here: Here, turn: shapes.Turn | None = None) -> Response
     if not whole:
         raise HTTPException(404, "A saved state holds its actors only as they were at its end")
     return await anyio.to_thread.run_sync(Reply, whole)
+
+
+@router.get(f"{_ONE}/labels")
+async def labels(id: Id, here: Here) -> dict[str, str]:
+    """What `where` finds it by."""
+    await here.backend.store.overview(id)
+    return await here.backend.store.labels(id)
+
+
+@router.post(f"{_ONE}/labels")
+async def label(
+    id: Annotated[str, Depends(_id_for("label"))], here: Here, body: dict[Name, Name | None]
+) -> dict[str, str]:
+    """Set labels, and give all that it then has. A null removes one, and others stay."""
+    try:
+        await here.backend.store.label(id, body)
+    except ValueError as error:
+        raise HTTPException(422, str(error)) from None
+    return await here.backend.store.labels(id)
 
 
 @router.get(f"{_ONE}/forks")

@@ -2,10 +2,10 @@
 
 import json
 from datetime import datetime
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Response
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
@@ -23,6 +23,7 @@ def _printable(text: str) -> str:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=200), AfterValidator(_printable)]
+LabelName = Annotated[str, Field(min_length=1, max_length=100), AfterValidator(_printable)]
 Text = Annotated[str, Field(min_length=0)]  # with a constraint, pydantic refuses a lone surrogate
 Turn = Annotated[int, Field(ge=0)]
 AsOf = Annotated[
@@ -48,6 +49,9 @@ class RunBody(_Body):
     )
     if_busy: IfBusy = "reject"
     new: bool = Field(False, description="Refuse the task if the conversation exists.")
+    labels: dict[LabelName, Name] | None = Field(
+        None, max_length=50, description="They are set with the task."
+    )
     as_of: AsOf = None
 
 
@@ -64,6 +68,20 @@ class AnswerBody(_Body):
 
 class SignalBody(_Body):
     value: Any = None
+    ask: Name | None = Field(None, description="The id of the wait that you saw. It is then for no other.")
+
+
+class ActorSignalBody(SignalBody):
+    name: Name
+
+
+class ActBody(_Body):
+    action: Literal["retry", "give_up", "cancel", "signal", "approve", "deny"]
+    as_of: AwareDatetime | None = Field(None, strict=False, description="That of the count that you saw.")
+    name: Name | None = Field(None, description="Of a signal. Only those that wait for it get it.")
+    value: Any = None
+    reason: Text | None = None
+    by: Name | None = None
 
 
 class ForkBody(_Body):
@@ -120,6 +138,7 @@ class Entry(TypedDict):
     updated: str
     owner: str | None
     parent: str | None
+    labels: dict[str, str]
 
 
 class Listing(TypedDict):
@@ -153,6 +172,12 @@ class Forks(TypedDict):
 
 class Deleted(TypedDict):
     deleted: list[str]
+
+
+class Acted(TypedDict):
+    done: int
+    skipped: int
+    next: str | None
 
 
 def summary_of(ticket: Ticket) -> Summary:

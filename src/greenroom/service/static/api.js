@@ -35,8 +35,11 @@ export function parse(text) {
   return JSON.parse(text, (_, value, { source }) => (/^-?\d{16,}$/.test(source) ? JSON.rawJSON(source) : value));
 }
 
-export const query = (fields) =>
-  new URLSearchParams(Object.entries(fields).filter(([, value]) => value != null && value !== ""));
+/** A list gives its name once for each item. */
+export function query(fields) {
+  const pairs = Object.entries(fields).flatMap(([name, value]) => [value].flat().map((each) => [name, each]));
+  return new URLSearchParams(pairs.filter(([, value]) => value != null && value !== ""));
+}
 
 export const pathOf = (id, rest = "") => `conversations/${encodeURIComponent(id)}${rest}`;
 

@@ -4,10 +4,12 @@
 // - Whenever cards may have moved, they take no click until they have been still for a moment.
 // - The second click of a double-click does nothing.
 
-import { get, linkTo, parse, pathOf, post } from "./api.js";
+import { get, linkTo, parse, pathOf, post, query } from "./api.js";
+import { valueFields, valueOf } from "./bulk.js";
 import { ask as openForm, sendOnEnter } from "./dialogs.js";
 import { $, every, h, keepDraft, moment, pretty } from "./dom.js";
 import { approvalText } from "./fates.js";
+import { linkToActor } from "./standing.js";
 
 const STILL_MS = 700;
 const LINGER_MS = 8000;
@@ -20,7 +22,7 @@ const TITLES = {
 const ENDS = {
   answered: "Answered",
   expired: "Expired with no answer",
-  gone: "Withdrawn: its turn was given up",
+  gone: "Withdrawn: it is no longer asked",
   refused: "The tool refused the edited arguments",
 };
 // A tool checks edited arguments only as it is about to run. If it refuses them, it asks again.
@@ -46,7 +48,7 @@ export class AskCards {
     every(1000, signal, () => this.#sweep());
   }
 
-  /** `open` is all that is open now, in order, each as `{conversation, owner, ask, may_answer}`. */
+  /** `open` is all that is open now, in order, each as `{conversation or actor, owner, ask, may_answer}`. */
   update(open) {
     const ids = new Set(open.map(({ ask }) => ask.id));
     for (const [id, card] of this.#cards) {
@@ -105,12 +107,14 @@ class Card {
   #outcome = h("p", { class: "outcome", role: "status", tabindex: -1 });
   #clearDraft;
 
-  constructor({ conversation, owner, ask, may_answer: mayAnswer }, linked) {
+  constructor({ conversation, actor, owner, ask, may_answer: mayAnswer }, linked) {
     this.id = ask.id;
     this.#ask = ask;
-    this.#call = JSON.stringify([conversation, ask.actor, ask.tool, ask.arguments]);
+    this.#call = JSON.stringify([conversation, actor, ask.actor, ask.tool, ask.arguments]);
     const [, refusal, prompt = ask.prompt] = (ask.kind === "approval" && ask.prompt.match(REFUSAL)) || [];
-    this.#path = pathOf(conversation, `/answers/${encodeURIComponent(ask.id)}`);
+    this.#path = actor
+      ? `actor/answer?${query({ id: actor, ask: ask.id })}`
+      : pathOf(conversation, `/answers/${encodeURIComponent(ask.id)}`);
     const field =
       ask.kind === "approval"
         ? h("input", { "aria-label": "Reason", placeholder: "Reason, if any" })
@@ -126,8 +130,8 @@ class Card {
       h(
         "header",
         {},
-        h("h2", { role: linked ? null : "alert" }, `${ask.actor} ${TITLES[ask.kind]}`),
-        linked && h("a", { href: linkTo(conversation) }, conversation),
+        h("h2", { role: linked ? null : "alert" }, `${ask.actor || actor} ${TITLES[ask.kind]}`),
+        linked && h("a", { href: actor ? linkToActor(actor) : linkTo(conversation) }, actor ?? conversation),
         owner && h("small", {}, owner),
         ask.expires && h("small", {}, `expires ${moment(ask.expires)}`),
       ),
@@ -135,9 +139,10 @@ class Card {
         "div",
         { class: "stack" },
         refusal && h("p", { class: "problem" }, refusal),
-        h("p", { class: `question ${ask.kind}`, tabindex: 0 }, prompt),
+        h("p", { class: ask.tool ? "question call" : "question", tabindex: 0 }, prompt),
       ),
       mayAnswer && ask.kind !== "signal" && h("footer", {}, field, this.#buttons(field)),
+      mayAnswer && ask.signal && h("footer", {}, button("Send it…", () => this.#signal(conversation))),
       this.#outcome,
     );
     if (ask.kind === "input") this.#showQuestion().catch(() => {}); // the transcript has it too
@@ -181,6 +186,14 @@ class Card {
       kind === "outcome" && button("It took effect", () => this.#send({ answer: true })),
       kind === "outcome" && button("Run it again", () => this.#send({ answer: false })),
     ];
+  }
+
+  #signal(conversation) {
+    const { id, signal: name } = this.#ask;
+    openForm({ title: `Send "${name}"`, fields: valueFields(), verb: "Send" }, async (form) => {
+      await post(pathOf(conversation, `/signals/${encodeURIComponent(name)}`), { value: valueOf(form), ask: id });
+      this.#settle("Sent");
+    });
   }
 
   #sendText(field) {

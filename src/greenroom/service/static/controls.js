@@ -6,6 +6,7 @@ import { Composer } from "./composer.js";
 import { ask } from "./dialogs.js";
 import { $, count, every, h } from "./dom.js";
 import { effectList, hasStarted } from "./fates.js";
+import { labelText } from "./list.js";
 import { replay } from "./verdict.js";
 
 const MOST_NAMED = 20; // forks, in a dialog
@@ -21,6 +22,7 @@ export class Controls {
     $("cancel").onclick = ({ detail }) => detail < 2 && this.#cancel();
     $("replay").onclick = () => replay(view);
     $("fork").onclick = () => this.#fork();
+    $("label").onclick = () => this.#label();
     $("delete").onclick = () => this.#delete();
   }
 
@@ -38,7 +40,7 @@ export class Controls {
     $("carry-on").textContent = isRetry ? "Retry" : "Carry on";
     $("carry-on").className = isRetry ? "primary" : "";
     $("cancel").hidden = status === "idle" || !may("cancel");
-    for (const action of ["replay", "fork", "delete"]) $(action).hidden = !may(action);
+    for (const action of ["replay", "fork", "label", "delete"]) $(action).hidden = !may(action);
   }
 
   #post(path, body) {
@@ -96,6 +98,20 @@ export class Controls {
       else if (run) await post(pathOf(to, "/runs"), { as_of: made.as_of });
       then?.();
       location.hash = linkTo(to);
+    });
+  }
+
+  /** Only what was changed is sent, so that a label which someone else has set meanwhile stays. */
+  async #label() {
+    const old = await get(pathOf(this.#view.id, "/labels"), this.#view.signal);
+    const fields = [["One name=value on each line", h("textarea", { name: "text", class: "code" }, labelText(old, "\n"))]];
+    ask({ title: "Labels", fields, verb: "Save" }, async ({ text }) => {
+      const lines = text.split("\n").filter((line) => line.trim());
+      if (!lines.every((line) => /^[^=]+=./.test(line))) throw new Error("Each line is name=value.");
+      const typed = Object.fromEntries(lines.map((line) => line.split(/=(.*)/s).map((part) => part.trim())));
+      const changed = Object.keys({ ...old, ...typed }).filter((name) => old[name] !== typed[name]);
+      await this.#post("/labels", Object.fromEntries(changed.map((name) => [name, typed[name] ?? null])));
+      await this.#view.changed();
     });
   }
 

@@ -116,7 +116,7 @@ export class Conversation {
       if (data.status !== "running") this.#transcript.dropDrafts();
       this.summary = data;
       this.#trouble = "";
-      const mayAnswer = ({ kind }) => this.may(kind === "input" ? "answer" : "approve");
+      const mayAnswer = ({ kind }) => this.may({ input: "answer", signal: "signal" }[kind] ?? "approve");
       this.#asks.update(data.waiting.map((ask) => ({ conversation: this.id, ask, may_answer: mayAnswer(ask) })));
       this.#keepUp();
     } else if (kind === "deleted") {

@@ -56,9 +56,10 @@ export const show = (title, ...body) => ask({ title, body, wide: true });
 
 let hiding;
 
-export function complain(error) {
-  if (error.name === "AbortError") return;
-  $("toast").textContent = error.message;
+export const complain = (error) => error.name === "AbortError" || tell(error.message);
+
+export function tell(text) {
+  $("toast").textContent = text;
   $("toast").hidden = false;
   clearTimeout(hiding);
   hiding = setTimeout(() => ($("toast").hidden = true), 8000);

@@ -49,6 +49,17 @@ export function every(ms, signal, work) {
   signal?.addEventListener("abort", () => clearInterval(timer));
 }
 
+/** Like `every`, for work whose cost grows with the store. The longer it takes, the less often it is done. */
+export function poll(ms, signal, work) {
+  let restsUntil = 0;
+  every(ms, signal, async () => {
+    const began = Date.now();
+    if (began < restsUntil) return;
+    restsUntil = Infinity;
+    await work().finally(() => (restsUntil = Date.now() + Math.min(60_000, 4 * (Date.now() - began))));
+  });
+}
+
 /** A value that is kept under `key` for as long as the tab lasts. */
 export function kept(key, initially) {
   const name = `kept:${location.pathname}:${key}`;

@@ -1,7 +1,8 @@
 // The list of conversations, the most recently changed first.
 
 import { getPages, linkTo } from "./api.js";
-import { $, coalesced, count, every, h } from "./dom.js";
+import { eraseOwner, retryConversations } from "./bulk.js";
+import { $, coalesced, count, h, poll } from "./dom.js";
 
 const PAGE = 100;
 const POLL_MS = 4000;
@@ -12,33 +13,36 @@ export class List {
   #pages = 1;
   #selected = null;
   #drawn = "";
-  #restsUntil = 0;
+  #writable;
 
-  constructor() {
+  constructor(writable) {
+    this.#writable = writable;
     $("filter").oninput = $("status-filter").onchange = () => {
       this.#pages = 1;
       this.refresh();
     };
     $("filter").onkeydown = async ({ key, target }) => {
       if (key !== "Enter" || !target.value.trim()) return;
+      const { hash } = location;
       await this.refresh();
       const ids = this.entries.map(({ id }) => id);
       const id = ids.length === 1 ? ids[0] : ids.find((each) => each === target.value.trim());
-      if (id !== undefined) location.hash = linkTo(id);
+      if (id !== undefined && location.hash === hash) location.hash = linkTo(id);
     };
     $("more").onclick = () => {
       this.#pages += 1;
       this.refresh();
     };
-    // A search may pass over every id in the store, so the longer it takes, the less often it is repeated.
-    every(POLL_MS, null, () => Date.now() >= this.#restsUntil && this.refresh());
+    $("erase-owner").onclick = () => eraseOwner(filters().owner).then(this.refresh);
+    $("retry-all").onclick = () => retryConversations(this.entries).then(this.refresh);
+    poll(POLL_MS, null, this.refresh);
   }
 
   refresh = coalesced(async () => {
     const wanted = { ...filters(), order: "newest", limit: PAGE };
-    const began = Date.now();
     const { items, more } = await getPages("conversations", wanted, "conversations", this.#pages);
-    this.#restsUntil = Date.now() + 10 * (Date.now() - began);
+    $("erase-owner").hidden = !(this.#writable && wanted.owner);
+    $("retry-all").hidden = !(this.#writable && wanted.status === "failed" && items.length);
     this.entries = items;
     $("more").hidden = !more;
     $("no-match").hidden = items.length > 0;
@@ -59,14 +63,17 @@ export class List {
   }
 }
 
-/** The name of a status, typed in the box, means that status. */
+/** The box takes a part of an id, the name of a status, or `name=value` for labels and the owner, with commas between. */
 function filters() {
-  const typed = $("filter").value.trim().toLowerCase();
-  if (typed && STATUSES.includes(typed)) return { status: typed };
-  return { status: $("status-filter").value, contains: typed };
+  const typed = $("filter").value.trim();
+  const status = $("status-filter").value;
+  if (typed && STATUSES.includes(typed.toLowerCase())) return { status: typed.toLowerCase() };
+  if (!/^[^=,]+=/.test(typed)) return { status, contains: typed };
+  const { owner, ...labels } = Object.fromEntries(typed.split(/,\s*(?=[^=,]+=)/).map((each) => each.split(/=(.*)/s)));
+  return { status, owner, where: Object.entries(labels).map((pair) => pair.join("=")) };
 }
 
-function item({ id, team, status, turns, updated, owner }, selected) {
+function item({ id, team, status, turns, updated, owner, labels }, selected) {
   const link = h(
     "a",
     { href: linkTo(id), "aria-current": selected && "page" },
@@ -74,9 +81,12 @@ function item({ id, team, status, turns, updated, owner }, selected) {
     h("span", { class: "status", "data-status": status }, status),
     h("small", {}, [owner, team, count(turns, "turn")].filter(Boolean).join(" · ")),
     h("small", {}, updated),
+    Object.keys(labels).length > 0 && h("small", {}, labelText(labels, " · ")),
   );
   return h("li", {}, link);
 }
+
+export const labelText = (labels, between) => Object.entries(labels).map((pair) => pair.join("=")).join(between);
 
 function ago(time) {
   const minutes = Math.floor((Date.now() - Date.parse(time)) / 60_000);

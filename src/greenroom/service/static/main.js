@@ -1,13 +1,16 @@
 // Starts the page, and shows what the address names.
 
+import { showActor } from "./actor.js";
 import { get, hasToken, keepToken, linkTo, signOut } from "./api.js";
 import { Conversation } from "./conversation.js";
 import { closeDialogs, complain } from "./dialogs.js";
-import { $, keepDraft } from "./dom.js";
-import { showDurable } from "./durable.js";
+import { $, keepDraft, poll } from "./dom.js";
+import { showFleet } from "./fleet.js";
 import { Inbox } from "./inbox.js";
 import { List } from "./list.js";
 import { startConversation } from "./start.js";
+
+const POLL_MS = 4000;
 
 const address = () => new URLSearchParams(location.hash.slice(1));
 
@@ -38,13 +41,21 @@ function route() {
   leaving = new AbortController();
   conversation = page === "conversation" ? new Conversation(id, turn, leaving.signal, refresh) : null;
   if (page === "inbox") inbox.show(leaving.signal);
-  if (page === "durable") showDurable(place.get("actors"), writable, leaving.signal);
+  if (page === "durable" && place.get("actors")) showActor(place.get("actors"), session, leaving.signal, refresh);
+  else if (page === "durable") showFleet(place, session, leaving.signal);
   for (const each of ["welcome", "inbox", "durable", "conversation"]) $(each).hidden = each !== page;
   for (const each of ["inbox", "durable"]) $(`to-${each}`).ariaCurrent = each === page ? "page" : null;
   $("inspector").hidden = !conversation;
   $("sign-out").hidden = !hasToken();
-  document.title = id ? `${id} · greenroom` : "greenroom";
+  document.title = [id || place.get("actors"), "greenroom"].filter(Boolean).join(" · ");
   list.select(id);
+}
+
+async function countStuck() {
+  if (!reachesActors) return;
+  const { count, is_all: isAll } = await get("actors/count?status=stuck&up_to=999");
+  $("stuck-count").textContent = count ? `${count}${isAll ? "" : "+"} stuck` : "";
+  $("to-durable").href = count ? "#actors&status=stuck" : "#actors";
 }
 
 addEventListener("unhandledrejection", (event) => {
@@ -53,10 +64,11 @@ addEventListener("unhandledrejection", (event) => {
 });
 addEventListener("hashchange", takeToken); // from the start, since the next line may wait for a token
 takeToken();
-const { may_create: mayCreate, writable, knows_user: knowsUser, actors: reachesActors } = await get("session");
-const list = new List();
-const inbox = new Inbox();
-const refresh = () => Promise.all([list.refresh(), inbox.refresh()]);
+const session = await get("session");
+const { teams, may_create: mayCreate, writable, knows_user: knowsUser, actors: reachesActors } = session;
+const list = new List(writable);
+const inbox = new Inbox(reachesActors);
+const refresh = () => Promise.all([list.refresh(), inbox.refresh(), countStuck()]);
 let conversation = null;
 let leaving = new AbortController();
 
@@ -71,6 +83,12 @@ $("inspect").onclick = $("close-inspector").onclick = () => {
 };
 if (mayCreate) $("hint").textContent = "Pick a conversation to watch, or start a new one.";
 addEventListener("hashchange", route);
+poll(POLL_MS, null, countStuck);
 await refresh();
+const hasOnlyActors = reachesActors && !teams.length && !list.entries.length;
+$("conversations").hidden = hasOnlyActors;
+// A phone shows the side bar only at the page's start, so it stays there.
+if (!location.hash && hasOnlyActors && matchMedia("(width >= 700px)").matches) history.replaceState(null, "", $("to-durable").hash);
+if (hasOnlyActors) $("hint").textContent = "Choose Actors or the Inbox.";
 if (!location.hash && list.entries.length === 1) history.replaceState(null, "", linkTo(list.entries[0].id));
 route();
