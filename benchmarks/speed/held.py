@@ -32,7 +32,70 @@ def at_most(value, margin=CPU):
     return Bound(False, value, margin)
 
 
-HELD = {}
+def on_both_stores(**bounds):
+    return {f"{store}_{name}": bound for store in ("sqlite", "postgres") for name, bound in bounds.items()}
+
+
+FLAT = at_most(1.25)
+
+HELD = {
+    "request": {"cpu, AutoGen": at_least(25), "cpu, pykka": at_least(7)},
+    "callers": {"cpu, AutoGen": at_least(11)},
+    "topic": {"cpu, AutoGen": at_least(12), "cpu, pykka": at_least(1.1), "cpu, xoscar": at_least(2.5)},
+    "turn": {"cpu, AutoGen": at_least(9), "cpu, LangGraph": at_least(5)},
+    "history": {"cpu, AutoGen": at_least(6)},
+    "teams": {"megabytes, AutoGen": at_least(1.65, EXACT)},
+    "import": {"cpu, AutoGen": at_least(1.5)},
+    "journal": {"cpu, LangGraph": at_least(1.1, CLOCK), "megabytes, LangGraph": at_least(3.9, EXACT)},
+    "crowd": {
+        "stall, LangGraph": at_least(0.5, CLOCK),
+        "stall, bare": at_most(100, CLOCK),
+        "commits_a_turn": at_most(1, EXACT),
+    },
+    "durable": {
+        "one, Restate": at_least(2.3, CLOCK),
+        "one, DBOS": at_least(3, CLOCK),
+        "hundred, Restate": at_least(2, CLOCK),
+        "hundred, DBOS": at_least(12, CLOCK),
+    },
+    "cluster": {"pipelined, AutoGen": at_least(0.55, CLOCK)},
+    "durable-sqlite": {
+        "one, greenroom 0.2.0": at_least(1.3, CLOCK),
+        "hundred, greenroom 0.2.0": at_least(1.5, CLOCK),
+    },
+    "served": {
+        "conversation, greenroom 0.2.0": at_least(2, CLOCK),
+        "token, greenroom 0.2.0": at_least(1.9, CLOCK),
+    },
+    "inbox": {"seconds, greenroom 0.2.0": at_least(2.5, CLOCK)},
+    "prune": {"seconds, greenroom 0.2.0": at_least(8, CLOCK)},
+    "hot-actor": on_both_stores(fifty=at_least(4, CLOCK)),
+    "backlog": {
+        "rate, SQLite": at_least(0.5, CLOCK),
+        "rate, PostgreSQL, analyzed while empty": at_least(0.5, CLOCK),
+    },
+    "hosted": on_both_stores(short=at_most(2.5), long=at_most(2.3)),
+    "tools": {"fifty": at_most(1.3)},
+    "processes": on_both_stores(remote=at_most(3, CLOCK), publish=at_most(5, CLOCK), event=at_most(5, CLOCK)),
+    "state": {f"{change}, {size} MB": at_most(3) for change in ("rows", "set") for size in (1, 10)},
+    "typed": {"typed": at_most(1.2)},
+    "replay": {"replaying": at_most(1)},
+    "show": {"show": at_most(4.5)},
+    "stored": on_both_stores(start=at_most(1.25, CLOCK), idle=at_most(1.25, CLOCK)),
+    "waiting": on_both_stores(idle=at_most(1.25, CLOCK), tasks=at_most(1, EXACT)),
+    "fleet": on_both_stores(where=at_most(2, CLOCK), stuck=at_most(2, CLOCK), inbox=at_most(2, CLOCK)),
+    "long-actor": {"cpu": at_most(1.6)},
+    "long-turn": {"cpu": FLAT},
+    "selector": {"cpu": at_most(1.5)},
+    "remote": {"cpu": at_most(1.5)},
+    "long-journal": {"cpu": at_most(1.25, CLOCK), "bytes_a_turn": at_most(1, EXACT), "reopening": at_most(1)},
+    "host": {"status": FLAT, "message": FLAT},
+    "listing": {"cpu": FLAT},
+    "subscriptions": {"cpu": FLAT, "adding": at_most(1)},
+    "idle": {"bytes": at_most(600, EXACT)},
+    "flood": {"megabytes": at_most(50, EXACT)},
+    "service": {"faults": at_most(0)},
+}
 
 
 def bounds(bench, values):

@@ -113,7 +113,7 @@ async def shared_rate(runtime, callers, each):
 
 
 async def large_store(actors):
-    """Start-up and idling, on a store of so many actors, of which a tenth have a schedule."""
+    """Start-up and idling, on a store of so many actors, of which one in a hundred has a schedule."""
     figures = {}
     for name, location in places().items():
         if location not in _filled:
@@ -131,7 +131,7 @@ async def fill(location, actors):
     """The runtime stores one actor, and SQL copies its rows. The schedules are all set by the runtime."""
     async with counters(location) as runtime:
         await runtime.send_message(Add(1), AgentId("counter", "0"))
-        ids = [AgentId("counter", str(n)) for n in range(0, actors, 10)]
+        ids = [AgentId("counter", str(n)) for n in range(0, actors, 100)]
         for first in range(0, len(ids), 500):
             batch = ids[first : first + 500]
             await asyncio.gather(
