@@ -52,6 +52,7 @@ class Recorder:
         """Raised again and again, since the code in between may have caught it."""
         self.held: dict[str, Call] = {}
         """The steps that failed or were cancelled, and that the code has not yet gone past."""
+        self.tool_errors: dict[str, Exception] = {}
         self.raised: list[BaseException] = []
         """What steps have raised, as opposed to the code around them."""
         self.failed_in: list[tuple[BaseException, str]] = []
@@ -208,19 +209,18 @@ class Recorder:
         held, self.held = self.held, {}
         if self.policy.is_live:
             for entry in filter(None, map(self.log.entries.get, held)):
-                if entry.cancel or (entry.outcome and not isinstance(error, Suspended)):
+                if entry.kind == "tool" and not entry.cancel:
+                    # Its error may have become a model's result. Only one that no code caught is taken back.
+                    if entry.effect_key and self.tool_errors.get(entry.key) in _causes(error):
+                        self.policy.write({"kind": "retry", "key": entry.key, "uncaught": True}, None)
+                elif entry.cancel or (entry.outcome and not isinstance(error, Suspended)):
                     self.policy.write({"kind": "retry", "key": entry.key}, None)
             if isinstance(error, Exception):
                 self._reject_replies(error)
 
     def _reject_replies(self, error: BaseException) -> None:
         """If an agent's own code failed, forget the replies that led to it: the model is asked again."""
-        causes: list[BaseException] = [error]
-        for each in causes:
-            inner = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-            causes += [
-                cause for cause in (each.__cause__, *inner) if cause is not None and cause not in causes
-            ]
+        causes = _causes(error)
         scope = next((key for raised, key in self.failed_in if raised in causes), None)
         if scope is None or any(each in causes for each in self.raised) or self.fault:
             return
@@ -433,3 +433,12 @@ class Policy(ABC):
     def early_signal(self, name: str) -> Record | None:
         """The first signal of this name that came before anything waited for it."""
         return None
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    """With itself, and those in its groups."""
+    causes = [error]
+    for each in causes:
+        inner = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        causes += [cause for cause in (each.__cause__, *inner) if cause is not None and cause not in causes]
+    return causes

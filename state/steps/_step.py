@@ -242,8 +242,8 @@ class Step(Call):
                 listen(reply)
         if "error" in outcome:
             self.recorder.raised.append(error := load_error(outcome["error"]))
-            if self.kind != "tool" and not isinstance(error, Cancelled):
-                self._hold()
+            if not isinstance(error, Cancelled):
+                self._hold(error)
             raise error
         return (thaw(outcome["value"]),)
 
@@ -497,7 +497,7 @@ class Step(Call):
     async def fail(
         self, error: Exception, left: Callable[[], Awaitable[Any]] | None = None, *, is_settled: bool = False
     ) -> None:
-        """A tool's failure is its result. Any other step's is taken back if it fails its turn.
+        """A failure is taken back if it fails its turn. A tool's is stored at once, as a model's result.
 
         A timeout leaves the outcome unknown, unless it `is_settled`.
         """
@@ -507,6 +507,8 @@ class Step(Call):
         outcome: Record = {"error": dump_error(error)}
         if isinstance(error, TimeoutError) and self.kind in EFFECTS and not is_settled:
             outcome["timed_out"] = True
+        if self.recorder.policy.is_live and not isinstance(error, Cancelled):
+            self._hold(error)
         if self.kind == "tool":
             try:
                 value = left and await left()
@@ -516,8 +518,6 @@ class Step(Call):
             except Exception as problem:
                 await self.lose(problem)
         elif self.recorder.policy.is_live:
-            if not isinstance(error, Cancelled):
-                self._hold()
             await self._end(outcome, flush=False)  # with the next commit is soon enough
 
     async def commit(self, value: Any) -> None:
@@ -579,7 +579,9 @@ class Step(Call):
         changes = self._edit and await self._edit.changes()
         return {"changes": {self._owner: changes}} if changes else {}
 
-    def _hold(self) -> None:
+    def _hold(self, error: Exception | None = None) -> None:
+        if error is not None and self.kind == "tool":
+            self.recorder.tool_errors[self.key] = error
         self.recorder.held[self.key] = self
         self.scope.hold(self)
 

@@ -1,0 +1,45 @@
+"""A tool that a handler calls itself is retried like a step."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pytest
+
+from greenroom import Actor, LocalRuntime, handler, idempotency_key, open_store
+from greenroom.agents.tools import FunctionTool
+from greenroom.runtime import CancellationToken
+
+
+@dataclass
+class Paid:
+    to: str = ""
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_tool_whose_error_failed_the_handler_runs_again_under_its_key_and_a_caught_one_does_not():
+    calls, is_down = [], True
+
+    def pay(to: str) -> str:
+        calls.append((to, idempotency_key()))
+        if is_down:
+            raise ConnectionError("The bank is down")
+        return to
+
+    class Payer(Actor[Paid]):
+        @handler
+        async def settle(self) -> None:
+            tool = FunctionTool(pay, "Pay.")
+            with suppress(ConnectionError):
+                await tool.run_json({"to": "caught"}, CancellationToken())
+            self.state.to = await tool.run_json({"to": "ann"}, CancellationToken())
+
+    async with open_store(":memory:") as store, LocalRuntime(store=store) as runtime:
+        await Payer.register(runtime, "payer")
+        await Payer.ref(runtime, "p").settle.send()
+        await runtime.advance_clock(0)
+        [stuck] = await store.actors.summaries(status="stuck")
+        is_down = False
+        await store.actors.retry(stuck)
+        await runtime.advance_clock(0)
+        assert (stuck.step, (await store.actors.read(stuck.id)).state) == ("pay", {"to": "ann"})
+    assert [to for to, _ in calls] == ["caught", "ann", "ann"] and calls[1] == calls[2]
