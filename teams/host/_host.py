@@ -473,6 +473,7 @@ class TeamHost:
                 may_wait_for_room = inbox.queued and inbox.overview.status != "running"
                 if not (may_wait_for_room and await self.store._delete_from_host(id)):
                     await self.store.delete(id)
+            self._readings.forget(id)
             self._feed.changed(id)
 
         for id in ids:

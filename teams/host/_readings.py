@@ -11,6 +11,9 @@ from greenroom.state import DamagedJournalError, Recording, Store, UnknownConver
 from ._inbox import Inbox
 from ._ticket import Ticket
 
+_KEPT_FROM = 10  # turns. A shorter conversation is read in about the time that a request takes
+_MOST_KEPT = 32
+
 
 class Reading:
     """A recording and its ticket, as of the last refresh."""
@@ -37,14 +40,29 @@ class Reading:
 
 
 class Readings:
-    """Keeps a conversation only while a request or an event stream holds it."""
+    """Keeps a conversation while a request or an event stream holds it, and the latest few long ones too."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._held = WeakValueDictionary[str, Reading]()
+        self._kept: dict[str, Reading] = {}  # the least lately used first
 
     async def get(self, id: str) -> Reading:
         """The conversation, up to date. It is a new object if its id was deleted and used again."""
+        try:
+            reading = await self._read(id)
+        finally:
+            self.forget(id)
+        if reading.recording.turns >= _KEPT_FROM:
+            self._kept[id] = reading
+            if len(self._kept) > _MOST_KEPT:
+                del self._kept[next(iter(self._kept))]
+        return reading
+
+    def forget(self, id: str) -> None:
+        self._kept.pop(id, None)
+
+    async def _read(self, id: str) -> Reading:
         if (held := self._held.get(id)) is not None:
             try:
                 await held.refresh(self._store)
