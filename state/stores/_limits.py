@@ -123,7 +123,7 @@ class Shares:
         if row.on_wait:
             row.on_wait()
 
-    def _fail_all(self, error: StoreError) -> None:
+    def _fail_all(self, error: Exception) -> None:
         for row in list(self._waiting.values()):
             self._stop_waiting(row)
             row.granted.end(error=StoreError(str(error)))
@@ -155,8 +155,9 @@ class Shares:
                     await self._settle()
                     await self._sweep()
                     is_away = False
-                except StoreError as error:
-                    if self._database.is_closed or not self._database.retry.is_outage(error):
+                except Exception as error:  # any, or its waiters would be left with nobody to serve them
+                    is_outage = isinstance(error, StoreError) and self._database.retry.is_outage(error)
+                    if self._database.is_closed or not is_outage:
                         self._fail_all(error)
                         if self._database.is_closed:
                             break
@@ -335,9 +336,8 @@ async def limits_in_use(database: Database, name: str | None) -> list[LimitUse]:
             limit, per or None, concurrent, per_minute, use.started + is_recent, use.holders, use.waiters
         )
         if is_live:
-            who: tuple[AgentId | None, str | None]
-            who = (None, address[1:]) if address.startswith(CONVERSATION) else (id_at(address), None)
-            (use.holders if granted else use.waiters).append(
-                Share(*who, what, worker, moment(granted or asked))
-            )
+            conversation = address[1:] if address.startswith(CONVERSATION) else None
+            actor = None if conversation else id_at(address)
+            share = Share(actor, conversation, what, worker, moment(granted or asked))
+            (use.holders if granted else use.waiters).append(share)
     return list(uses.values())

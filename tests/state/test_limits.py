@@ -393,6 +393,49 @@ async def test_a_tool_and_a_model_share_a_limit_and_a_replay_needs_none(memory, 
     assert crm.calls == ["early", "slow", "model"]
 
 
+async def test_a_cancel_reaches_a_handler_whose_model_call_is_queued(memory):
+    crm = Crm()
+    model = RateLimitedChatCompletionClient(SlowModel(crm), limit=ONE)
+
+    async def work(tenant):
+        return (await AssistantAgent("clerk", model).run(task=tenant)).messages[-1].content
+
+    send = await callers(memory, work)
+    first = await send("1", "slow")
+    await until_use(memory.store, (1, 0))
+    second = await send("2", "b")
+    await until_use(memory.store, (1, 1))
+    await second.cancel()
+    with pytest.raises(Cancelled):
+        await second.result()
+    crm.go.set()
+    assert (await first.result(), crm.calls) == ("Done", ["slow"])
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_handlers_own_calls_queue_too_and_are_read_back_after_its_wait(memory):
+    calls, running = [], Counter()
+
+    @step(limit=Limit("crm", concurrent=2))
+    async def call(number: int) -> None:
+        running["now"] += 1
+        calls.append(running["now"])
+        await anyio.sleep(0.01)
+        running["now"] -= 1
+
+    async def work(tenant):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(wait_for, "go")
+            for number in range(6):
+                tasks.start_soon(call, number)
+
+    sent = await (await callers(memory, work))("1", "a")
+    await memory.advance_clock(0)
+    await memory.signal(AgentId("caller", "1"), "go")
+    await sent.result()
+    assert len(calls) == 6 and max(calls) <= 2
+
+
 async def test_an_owners_runs_wait_for_each_other_and_for_nobody_elses(store, runtime):
     crm, limit = Crm(), Limit("runs", concurrent=1, per=lambda owner: owner)
     teams = {"desk": lambda: solo(SlowModel(crm))}
