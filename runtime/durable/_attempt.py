@@ -267,10 +267,16 @@ class Attempt:
         self._remove_signal(signal.mail.name)
 
     def take_over(self, earlier: MessageHistory) -> None:
-        """The signals that those records have taken must leave the inbox as the records are stored."""
+        """What those records say was done to any inbox must be done as they are stored."""
         self.history.take_over(earlier)
         for name in self.history.unsaved_signals:
             self._remove_signal(name)
+        for call in self.history.unsaved_cancelled_calls:
+            self.pass_cancel_on(*call)
+
+    def pass_cancel_on(self, address: str, request: str) -> None:
+        self.history.note_cancelled_call(address, request)
+        self.with_next_commit().change(self.engine.storage.commands.cancel_of(address, request))
 
     def _remove_signal(self, name: str) -> None:
         commit = self.with_next_commit()
@@ -450,7 +456,7 @@ class Handler:
         self._steps.hear()
 
     def pass_cancel_on(self, address: str, request: str) -> None:
-        self.attempt.with_next_commit().change(self._engine.storage.commands.cancel_of(address, request))
+        self.attempt.pass_cancel_on(address, request)
 
     async def signals(self) -> list[Signal]:
         return await self.attempt.signals()

@@ -15,7 +15,7 @@ GIVEN_UP = "given up"  # the outcome that an operator has given it
 _BEFORE = "before"  # while it holds its actor up, the state from which each of its runs starts
 _SENT = "sent"  # it has waited, and this counts what its waits have committed
 _ASKED = "asked to cancel"  # which of its tries was, most recently
-_TOOK = "took/"
+_TOOK, _CANCELLED = "took/", "cancelled call/"
 _FINAL = "failed/*"  # a failure after which no try may follow, since the state has moved on
 _FAILED, _CRASHES, _RETRIES, _STEP_END = "failed/", "deaths", "retries", ".end"
 
@@ -161,6 +161,14 @@ class MessageHistory:
     @property
     def unsaved_signals(self) -> list[str]:
         return [part.removeprefix(_TOOK) for part in self.unsaved if part.startswith(_TOOK)]
+
+    def note_cancelled_call(self, address: str, request: str) -> None:
+        self.note(_CANCELLED + request, address.encode())
+
+    @property
+    def unsaved_cancelled_calls(self) -> list[tuple[str, str]]:
+        calls = {part: data for part, data in self.unsaved.items() if part.startswith(_CANCELLED)}
+        return [(data.decode(), part.removeprefix(_CANCELLED)) for part, data in calls.items()]
 
     def reply(self, request: str) -> tuple[float, bytes] | None:
         """When the request of this name ended, and how, if that has come as news."""
