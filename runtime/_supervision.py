@@ -70,7 +70,10 @@ class DeadLetterLog:
         self.count += 1
         # Only the type: the message itself may be private.
         kind = type(letter.message).__name__
-        event_logger.error("A %s for %s was not handled", kind, letter.recipient, exc_info=letter.error)
+        kind = f"call of {method}" if (method := getattr(letter.message, "_method_name", None)) else kind
+        event_logger.error(
+            "A %s for %s failed, and is a dead letter", kind, letter.recipient, exc_info=letter.error
+        )
         if self.traffic.on_problem:
             self.traffic.on_problem(f"A {kind} for {letter.recipient} is a dead letter: {letter.error!r}")
         if self._listener:

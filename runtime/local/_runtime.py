@@ -92,7 +92,8 @@ class LocalRuntime(Messaging):
         self.codec = Codec()
         self._subscriptions = SubscriptionIndex()
         self._dead_letters = DeadLetterLog(dead_letter_limit, on_dead_letter)
-        self.store = store
+        self.store: Any = store
+        """As it was given. A `Store` has more than the runtime, in the layer below it, has a type for."""
         self._traffic = self._dead_letters.traffic
         self._actors = Actors(self, self._max_concurrency, idle_timeout, store)
         self._dispatcher = Dispatcher(self._actors, self._dead_letters)

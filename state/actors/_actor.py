@@ -328,6 +328,15 @@ class Actor(RoutedAgent, Generic[S]):
         except UnknownShapeError as error:
             raise OtherCodeError(f"The state of {self.id} can't be loaded whole. {error}") from error
 
+    def _refuse_rename(self, data: bytes) -> None:
+        """For a rehearsal. A running worker can't tell this from a state that newer code has written."""
+        stored, known = self._unpack_state(data).keys(), _fields_of(self.state).keys()
+        if (gone := stored - known - {_VERSION, _HELD}) and (new := known - stored):
+            raise StateError(
+                f"It has {', '.join(sorted(gone))} and lacks {', '.join(sorted(new))}, which would start "
+                f"empty. For a rename, raise {type(self).__name__}.version and write upgrade."
+            )
+
     @classmethod
     def _stored_fields(cls, data: bytes) -> Mapping[str, Any]:
         """Today's fields of a stored state, with no factory called."""
@@ -349,9 +358,14 @@ class Actor(RoutedAgent, Generic[S]):
         fields = {
             key: without_classes(value) for key, value in stored.items() if key not in (_VERSION, _HELD)
         }
-        if not isinstance(fields := self.upgrade(fields, version), dict):
+        if not isinstance(fields := self.upgrade(old := fields, version), dict):
             raise StateError(f"{name}.upgrade must return a dict, not {type(fields).__name__}")
         known = _fields_of(self.state).keys()
+        if dropped := sorted((old.keys() & known) - fields.keys()):
+            raise StateError(
+                f"{name}.upgrade must return the whole state, and has left out {', '.join(dropped)}. "
+                "Change the dict that it is given and return that. To reset a field, pop it."
+            )
         with StateError.at(f"{name}.upgrade"):
             given = {key: value for key, value in fields.items() if key in known}
             state = TypeAdapter(self._state_class).validate_python(given, by_alias=False, by_name=True)

@@ -87,6 +87,8 @@ async def _check(engine: Engine, storage: DatabaseStorage, id: AgentId, result: 
     doing = "Its state does not load"
     try:
         agent = await _built(engine, id, state)
+        if isinstance(agent, Actor) and state is not None:
+            agent._refuse_rename(state)
         for delivery in deliveries:
             doing = f"It can't take {delivery.letter.title}"
             message = decode_value(engine.codec, delivery.letter.body, whole=True)

@@ -149,6 +149,10 @@ class HandlerSteps(Policy):
     def next_answer(self, asks: list[Record]) -> Record | None:
         return self.news.next_answer(asks)
 
+    @property
+    def has_yet_to_wait(self) -> bool:
+        return not self._host.history.has_waited
+
     async def seal(self, asks: list[Record], has_changed: Callable[[], bool]) -> bool:
         host, state = self._host, await self._host.state()
         if not (has_changed() or self.recorder.closed):

@@ -56,6 +56,15 @@ class News:
 
     def next_answer(self, asks: list[Record]) -> Record | None:
         """By the times at which they came, so that a worker which was down decides a race as a live one."""
+        if not (ends := self._ends(asks)):
+            return None
+        _, ask, answer, signal = min(ends, key=lambda end: end[0])
+        if signal:
+            self._host.take_signal(signal)
+        return {"id": ask["id"], **answer}
+
+    def _ends(self, asks: list[Record]) -> list[tuple[float, Record, Record, Signal | None]]:
+        """For each that can end now, the time, the ask, its answer and any signal that this would use."""
         host, signals = self._host, {each.name: each for each in reversed(self._signals)}
         ends: list[tuple[float, Record, Record, Signal | None]] = []
         for ask in asks:
@@ -67,12 +76,7 @@ class News:
                 ends.append((ask["expires"], ask, _EXPIRED, None))
             elif self._is_hurried(ask):
                 ends.append((host.now(), ask, _EXPIRED, None))
-        if not ends:
-            return None
-        _, ask, answer, signal = min(ends, key=lambda end: end[0])
-        if signal:
-            host.take_signal(signal)
-        return {"id": ask["id"], **answer}
+        return ends
 
     def _is_hurried(self, ask: Record) -> bool:
         """Whether it is the sleep before a step's next try, and an operator has since asked for that try."""
@@ -82,9 +86,7 @@ class News:
         from greenroom.runtime.durable._internal import Pause, encode_error
 
         errors = self._policy.recorder.retrying
-        is_answered = any(
-            answer_part(ask) in self._host.history.parts or self._is_hurried(ask) for ask in asks
-        )
+        is_answered = self._ends(asks) or any(answer_part(ask) in self._host.history.parts for ask in asks)
         expiry = min((ask["expires"] for ask in asks if "expires" in ask), default=None)
         return Pause(
             until=1.0 if is_answered else expiry,

@@ -411,6 +411,11 @@ class Policy(ABC):
         """The first answer to have come for any of these asks. It is used up."""
         return None
 
+    @property
+    def has_yet_to_wait(self) -> bool:
+        """Whether the run is a handler's that no wait has sealed so far."""
+        return False
+
     async def seal(self, asks: list[Record], has_changed: Callable[[], bool]) -> bool:
         """The run only waits. False has it unwound by `Suspended`."""
         return False

@@ -85,12 +85,16 @@ class Waits:
             for step in waits:
                 step.interrupt()
             await self._until_heard(*waits)
+        elif policy.has_yet_to_wait and not self._has_steps_running(waits) and self._next_timer() == math.inf:
+            # Even if its answer is there already. Or whether the state so far is committed, and whether a
+            # failure then parks the actor, would depend on which of the two came first.
+            return await self._come_to_rest(changed, patience)
         elif answer := policy.next_answer([wait.ask for wait in waits.values()]):
             policy.write({"kind": "answer", "at": policy.now(), **answer}, None)
             step = next(step for step, wait in waits.items() if wait.ask["id"] == answer["id"])
             waits[step].ended.end()
             await self._until_heard(step)
-        elif recorder.busy > sum(step.busy for step in _with_those_around(waits)):
+        elif self._has_steps_running(waits):
             expiries = (wait.ask.get("expires", math.inf) - policy.now() for wait in waits.values())
             await self._until(changed, min((left for left in expiries if left > 0), default=math.inf))
         else:
@@ -99,9 +103,9 @@ class Waits:
 
     async def _come_to_rest(self, changed: Future[None], patience: float) -> float:
         recorder = self._recorder
-        # A task that only sleeps for a moment may have a step to make yet.
-        due = next_timer(lambda context: getattr(context.get(current_scope), "recorder", None) is recorder)
-        if due < patience:
+        if (
+            due := self._next_timer()
+        ) < patience:  # a task that sleeps for a moment may have a step to make yet
             await self._until(changed, max(due - anyio.current_time(), 0.001))
             return math.inf if changed.is_done else patience
         asks = [wait.ask for wait in self._open.values()]
@@ -109,6 +113,15 @@ class Waits:
             self._end_all(Suspended())
             await self._until_heard(*self._blocked)
         return math.inf
+
+    def _has_steps_running(self, waits: dict[Step, _Wait]) -> bool:
+        around = {each for step in waits for each in (step, *step.scope.in_step)}
+        return self._recorder.busy > sum(step.busy for step in around)
+
+    def _next_timer(self) -> float:
+        """When the first of the run's sleeping tasks wakes."""
+        own = self._recorder
+        return next_timer(lambda context: getattr(context.get(current_scope), "recorder", None) is own)
 
     def _end_all(self, error: BaseException) -> None:
         for wait in self._blocked.values():
@@ -123,7 +136,3 @@ class Waits:
     async def _until(changed: Future[None], seconds: float) -> None:
         with anyio.move_on_after(seconds):
             await changed.settled()
-
-
-def _with_those_around(steps: dict[Step, _Wait]) -> set[Step]:
-    return {each for step in steps for each in (step, *step.scope.in_step)}

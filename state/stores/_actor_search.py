@@ -68,7 +68,10 @@ class Search:
     ) -> "Search":
         given = [status] if isinstance(status, str) else list(status or ())
         if unknown := [each for each in given if each not in (*STATUSES, "stuck")]:
-            raise ValueError(f"A status is {', '.join(STATUSES)} or stuck, not {unknown[0]!r:.80}")
+            raise ValueError(
+                f"A status is {', '.join(STATUSES)} or stuck, not {unknown[0]!r:.80}. "
+                "For a field of the state, use where."
+            )
         statuses = tuple(each for each in STATUSES if each in given or ("stuck" in given and each in STUCK))
         return cls(type, checked_labels(where), statuses)
 

@@ -89,7 +89,8 @@ def _heading(title: str, shown: Sequence[object], total: int) -> None:
 
 def _show_message(message: RecordedMessage) -> None:
     name, outcome = message.method or message.type or "?", message.error or message.reply
-    title = f"{one_line(message.message_id or message.id)}  {_time(message.started)}  {name}"
+    title = f"{message.id}  {_time(message.started)}  {name}"
+    title += f" ({one_line(message.message_id)})" if message.message_id else ""
     say(f"  {title}  {message.status}{f': {_brief(outcome)}' if outcome else ''}")
     for step in message.steps:
         for wait in step.waits:
@@ -129,7 +130,10 @@ def _brief(value: Any) -> str:
     if isinstance(value, Exception):
         text = f"{type(value).__name__}: {value}"
     elif isinstance(value, StoredValue):
-        text = f"{value.type} {_brief(value.data)}"
+        is_plain = isinstance(value.data, str | int | float | None) or value.type in ("list", "dict")
+        text = _brief(value.data) if is_plain else f"{value.type} {_brief(value.data)}"
+        if value.type == "MethodCall":
+            text = f"{value.title} {_brief(value.data['arguments'])}"
     else:
         text = json.dumps(plain(value), ensure_ascii=False)
     return one_line(text if len(text) <= _WIDEST else f"{text[:_WIDEST]}...")

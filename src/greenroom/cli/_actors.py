@@ -31,7 +31,7 @@ async def actors(
     counts: Annotated[bool, Option("--counts", help="Count them by type and status.")] = False,
     dead: Annotated[bool, Option("--dead", help="List dead letters.")] = False,
     asks: Annotated[bool, Option("--asks", help="List what waits for a person.")] = False,
-    retry: Annotated[str | None, Option(metavar="ID", help="Retry a failed message, or `all`.")] = None,
+    retry: Annotated[str | None, Option(metavar="WHAT", help="A message's id, TYPE/KEY, or `all`.")] = None,
     cancel: Annotated[bool, Option("--cancel", help="Cancel the current message.")] = False,
     give_up: Annotated[
         bool, Option("--give-up", help="End a stuck or waiting message, with no code run.")
@@ -53,6 +53,8 @@ async def actors(
     as_json: AsJson = False,
 ) -> None:
     """Find a store's durable actors, see why one stands where it does, and set it going or end its work."""
+    if retry and "/" in retry and name is None:
+        name, retry = retry, "all"
     id = AgentId.from_str(name) if name and "/" in name else None
     search: Search = {"type": name, "where": read_where(where), "status": status}
     modes = {
@@ -125,7 +127,9 @@ async def _retry(store: Store, id: AgentId | None, search: Search, wanted: str) 
         if id and not queued:  # it may be waiting for its next try
             queued += await store.actors.retry(id, message=None if wanted == "all" else wanted)
         if not queued and wanted != "all":
-            raise ValueError(f"There is no dead letter {wanted!r}")
+            raise ValueError(
+                f"There is no dead letter {wanted!r}. --dead lists them. --retry also takes TYPE/KEY"
+            )
     else:
         statuses = search["status"] or ["parked", "dead"]
         # A parked actor may have dead letters too, and a search gives each actor once.

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from greenroom import Actor, AssistantAgent, Cancelled, LocalRuntime, handler, open_store, step, wait_for
 from greenroom.agents.tools import FunctionTool
 from greenroom.runtime import AgentId, MessageContext, RoutedAgent, SerializationError, message_handler
-from greenroom.state import NotWaitingError, UnknownConversationError
+from greenroom.state import NotWaitingError, UnknownConversationError, check_actors
 from greenroom.teams import Conversation, RoundRobinGroupChat
 from greenroom.testing import scripted, tool_call
 from support.cluster import eventually
@@ -106,7 +106,6 @@ async def reaches(store, status, *expected):
 
 async def park(store, runtime, key):
     call = await Claim.ref(runtime, key).submit.send("ann")
-    await runtime.advance_clock(0)
     await store.actors.signal(AgentId("claim", key), "document", "scan.pdf")
     return call
 
@@ -180,6 +179,35 @@ async def test_each_status_says_since_when_on_what_and_with_what_error(store, ru
     assert (payment.status, type(payment.error).__name__) == ("failed", "DeclinedError")
     assert start <= message.started <= signal.waits[0].ended <= payment.started <= payment.ended
     assert [each.status for each in (await store.actors.read(waiting.id)).messages[0].steps] == ["waiting"]
+
+
+async def test_a_failure_after_a_wait_parks_the_actor_even_if_the_signal_came_first(store, runtime):
+    claim, world["bank"] = Claim.ref(runtime, "a"), "down"
+    await claim.note("nobody")
+    await runtime.signal(claim.id, "document")
+    with pytest.raises(ConnectionError):
+        await claim.submit("ann")
+    [found] = await store.actors.summaries()
+    assert (found.status, found.fields["owner"], found.fields["stage"]) == ("parked", "ann", "open")
+
+
+async def test_an_upgrade_that_leaves_a_field_out_and_a_rename_with_none_are_caught(store, runtime):
+    class Renamed(BaseModel):
+        customer: str = ""
+        amount: Decimal = Decimal(0)
+
+    async def problem(number, change):
+        class New(Actor[Renamed]):
+            version, upgrade = number, staticmethod(lambda state, _: change(state))
+
+        found = await check_actors(store, lambda runtime: New.register(runtime, "claim"))
+        return "".join(found.problems.values())
+
+    await Claim.ref(runtime, "a").note("ann", Decimal(5))
+    assert "has due, owner, stage and lacks customer" in await problem(1, None)
+    assert "has left out amount" in await problem(2, lambda state: {"customer": state["owner"]})
+    assert await problem(2, lambda state: {"customer": state["owner"], "amount": state["amount"]}) == ""
+    assert await problem(2, lambda state: state.pop("amount") and {"customer": state["owner"]}) == ""
 
 
 async def test_an_action_applies_to_the_message_that_was_seen_and_to_no_later_one(store, runtime):
