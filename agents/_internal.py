@@ -5,25 +5,23 @@ from ._filter import unwrapped
 from ._parts import Notes, Part, SharedStateError, make, parts_of, title_of
 from ._waits import gives_turn_up, open_ended_wait, waits_end_with
 from .models._meter import metering, unreported
-from .tools._call import text_of
-from .tools._errors import explain
+from .tools._call import note_ending
 
 __all__ = [
     "CallNote",
     "Notes",
     "Part",
     "SharedStateError",
-    "explain",
     "gives_turn_up",
     "is_reminder",
     "listed",
     "make",
     "metering",
+    "note_ending",
     "open_ended_wait",
     "parts_of",
     "pass_up",
     "reminder",
-    "text_of",
     "title_of",
     "unreported",
     "unwrapped",

@@ -9,11 +9,11 @@ from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, Literal
 
-from greenroom.runtime._internal import exit_as_error, without_classes
+from greenroom.runtime._internal import exit_as_error, load_error, without_classes
 from greenroom.state import ConversationError, Step, dump_value, thaw
-from greenroom.state._internal import Record, as_effect, digest, note_outcome
+from greenroom.state._internal import Entry, Record, as_effect, digest, note_outcome
 
-from .._call_log import note_call
+from .._call_log import CallNote, note_call
 from .._overrides import covering
 from ..messages import AnyMessage, MessageFactory, ModelClientStreamingChunkEvent
 from ._approval import Gate, NotApprovedError
@@ -53,6 +53,8 @@ class Call(ABC):
         self._scope = None if self._step else as_effect(None)
         self._note = note_call(name, self._arguments)
         self._note.started = bool(self._step and self._step.may_have_started)
+        if self._step and self._step.entry:  # the turn may be given up before this is read back
+            note_ending(self._note, self._step.entry, tool)
         self._had_state = False
         self._gate = Gate(self._step, name, tool, workbench, self._note.schema)
         answer, self._note.remark = self._gate.answer, self._gate.remark
@@ -259,6 +261,17 @@ async def _noting_timeouts(call: Callable[[], Awaitable[Any]]) -> Any:
     except TimeoutError as error:
         note_outcome(error, is_unknown=True)
         raise
+
+
+def note_ending(note: CallNote, entry: Entry, tool: Any = None) -> None:
+    """Note how a call ended, if that is on record."""
+    match entry.outcome:
+        case {"error": error}:
+            note.end(explain(load_error(error), tool), failed=True)
+        case {"value": {"output": str(output)}}:
+            note.end(output)
+        case {"value": value}:
+            note.result = partial(text_of, value)
 
 
 def text_of(record: Record) -> str:

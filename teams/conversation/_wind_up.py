@@ -6,9 +6,8 @@ from typing import NoReturn
 
 import anyio
 
-from greenroom.agents._internal import CallNote, explain, text_of
+from greenroom.agents._internal import CallNote, note_ending
 from greenroom.agents.messages import AnyMessage
-from greenroom.runtime._internal import load_error
 from greenroom.state import Journal, Snapshot, Suspended, snapshot_of
 from greenroom.state._internal import Entry, in_context
 from greenroom.state.journal._internal import WindUp
@@ -69,11 +68,5 @@ def _is_call(entry: Entry) -> bool:
 
 def _note(entry: Entry) -> CallNote:
     note = CallNote(entry.name, json.dumps(entry.input, ensure_ascii=False), started=entry.has_happened)
-    match entry.outcome:
-        case {"error": error}:
-            note.end(explain(load_error(error)), failed=True)
-        case {"value": {"output": str(output)}}:
-            note.end(output)
-        case {"value": value}:
-            note.end(text_of(value))
+    note_ending(note, entry)
     return note
