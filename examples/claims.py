@@ -26,10 +26,9 @@ from greenroom import (
     sleep,
     step,
     wait_for,
+    wait_for_approval,
 )
 from greenroom.agents.models import ChatCompletionClient, OpenAIChatCompletionClient
-from greenroom.agents.tools import FunctionTool, NotApprovedError
-from greenroom.runtime import CancellationToken
 
 ASSESSORS, THRESHOLD, DAY = 20, 1_000, timedelta(days=1)
 
@@ -44,20 +43,10 @@ async def send(request: str) -> None:
     await post(request, idempotency_key())
 
 
-async def pay(customer: str, amount: int) -> int:
-    await post(f"pay {customer} {amount}", idempotency_key())
-    return amount  # which the manager may have changed
-
-
-class Workload(BaseModel):
-    hours: int = 0
-
-
-class Assessor(Actor[Workload]):
+class Assessor(Actor):
     @handler
     async def estimate(self, amount: int, hours: int) -> int:
         await sleep(timedelta(hours=hours))
-        self.state.hours += hours
         return amount * (100 - hours) // 100
 
 
@@ -73,7 +62,6 @@ class Claim(Actor[ClaimState]):
         clerk = AssistantAgent("clerk", model, system_message="List the facts of this insurance claim.")
         judge = AssistantAgent("judge", model, system_message="Is it an accident? Say COVERED or REFUSED.")
         self.triage = RoundRobinGroupChat([clerk, judge], max_turns=2)
-        self.pay = FunctionTool(pay, "Pay.", needs_approval=lambda customer, amount: amount > THRESHOLD)
 
     @handler
     async def submit(self, customer: str, story: str, amount: int) -> str:
@@ -107,13 +95,11 @@ class Claim(Actor[ClaimState]):
         assessors = [Assessor.ref(self, f"{self.id.key}-{n}") for n in range(ASSESSORS)]
         estimates = await asyncio.gather(*(each.estimate(amount, n + 1) for n, each in enumerate(assessors)))
 
-        self.state.status = "needs approval"
-        try:
-            payment = {"customer": customer, "amount": median_low(estimates)}
-            paid = await self.pay.run_json(payment, CancellationToken())
-        except NotApprovedError:
+        self.state.status, paid = "needs approval", median_low(estimates)
+        if paid > THRESHOLD and not await wait_for_approval(f"Pay {paid} to {customer}?"):
             return "declined"
 
+        await send(f"pay {customer} {paid}")
         try:
             await send(f"file {customer} {document}")
         except (OSError, Cancelled):

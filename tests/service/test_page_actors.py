@@ -70,7 +70,7 @@ def test_on_postgres_with_two_workers_a_stuck_claim_is_found_explained_and_set_g
         expect(page.locator("#standing .why")).to_contain_text(why)
         expect(page.locator("#history .aside")).to_contain_text(["Got scan.pdf", "Approved by Max"])
         expect(page.locator("#history > article > .tool > summary strong")).to_contain_text(
-            ["clerk", "judge", "19 others", "send"]
+            ["clerk", "judge", "19 others", "send", "send"]
         )
 
         one.send_signal(signal.SIGTERM)

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from greenroom import Approval, LocalRuntime, open_store
+from greenroom import LocalRuntime, open_store
 from greenroom.testing import crash_test, scripted
 from support.examples import load_example
 
@@ -94,18 +94,13 @@ def few(monkeypatch):
     ("answer", "result", "done"),
     [
         (True, "paid 4900", ["pay ann 4900", "file ann scan"]),
-        (
-            Approval(True, arguments={"customer": "ann", "amount": 7}),
-            "paid 7",
-            ["pay ann 7", "file ann scan"],
-        ),
         (False, "declined", []),
     ],
 )
 async def test_a_large_claim_waits_for_a_manager(runtime, outside, few, answer, result, done):
     claim, call = await assessed(runtime, 5_000)
     [asked] = await runtime.store.actors.asks()
-    assert (asked.ask.tool, asked.ask.arguments) == ("pay", {"customer": "ann", "amount": 4_900})
+    assert asked.ask.prompt == "Pay 4900 to ann?"
     assert (await claim.status(), outside.done) == ("needs approval", [])
     await runtime.answer(claim.id, asked.id, answer)
     assert (await call.result(), outside.done) == (result, done)
