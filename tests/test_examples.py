@@ -147,7 +147,9 @@ def test_a_team_carries_on_in_a_new_process(run, tmp_path):
 def test_a_claim_is_paid_once_a_manager_agrees(run):
     with ModelServer("A pipe burst.", "COVERED") as server:
         text = output(run("claims.py", server.url, typed="y\n"))
-    assert re.fullmatch(r"remind ann\nRun pay.*4450.* pay ann 4450\nfile ann invoice.pdf\npaid 4450\n", text)
+    assert re.fullmatch(
+        r"remind ann\nPay 4450 to ann.* pay ann 4450\nfile ann invoice.pdf\npaid 4450\n", text
+    )
 
 
 def test_the_assistant_asks_before_it_buys_and_carries_on_in_a_new_process(run):

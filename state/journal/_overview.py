@@ -55,9 +55,10 @@ class Overview:
         )
 
 
-def asks_in(overview: bytes) -> list[Ask]:
-    """For a listing, which has no use for the rest."""
-    return list(map(ask_of, msgpack.unpackb(overview, unicode_errors="surrogatepass")["asks"]))
+def why_in(overview: bytes) -> tuple[list[Ask], str | None]:
+    """Its asks and its reason, for a listing, which has no use for the rest."""
+    fields = msgpack.unpackb(overview, unicode_errors="surrogatepass")
+    return list(map(ask_of, fields["asks"])), fields["reason"]
 
 
 def dump_overview(head: Head) -> bytes:

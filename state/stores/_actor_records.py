@@ -54,6 +54,10 @@ _LAST_DEAD = """
         SELECT letter FROM greenroom_durable_records AS t WHERE t.actor = address AND t.part = 'dead'
         ORDER BY t.written + 0 DESC LIMIT 1)
 """
+_HELD_BACK = """
+    SELECT actor, name, what FROM greenroom_shares
+    WHERE granted IS NULL AND worker IS NOT NULL AND actor IN (SELECT actor FROM wanted)
+"""
 
 
 async def timeline(database: Database, address: str, limit: int) -> tuple[list[RecordedMessage], int]:
@@ -155,7 +159,7 @@ def asks_of(marker: Marker) -> list[Record]:
 
 
 async def summarize(database: Database, found: Sequence[tuple[Standing, ActorStatus]]) -> list[ActorSummary]:
-    """A page takes three queries at most, however many of its actors are stuck."""
+    """A page takes four queries at most, however many of its actors are stuck."""
 
     async def fetch(columns: str, wanted: Sequence[Sequence[str]], query: str) -> Sequence[Sequence[Any]]:
         return await database.fetch(*database.with_rows(columns, wanted, query)) if wanted else []
@@ -189,6 +193,9 @@ async def summarize(database: Database, found: Sequence[tuple[Standing, ActorSta
         histories.setdefault(address, MessageHistory()).parts[part] = data
     for address, history in histories.items():
         summaries[address] = replace(summaries[address], step=_step_in_question(summaries[address], history))
+    running = [(each.address,) for each, status in found if status == "running"]
+    for address, limit, step in await fetch("actor", running, _HELD_BACK):
+        summaries[address] = replace(summaries[address], limit=limit, step=step)
     return list(summaries.values())
 
 

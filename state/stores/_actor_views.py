@@ -57,6 +57,8 @@ class ActorSummary:
     """What its handler waits for: people, signals, times and replies."""
     until: datetime | None = None
     """When a wait expires, or the next try is due."""
+    limit: str | None = None
+    """The name of the `Limit` for which a running message's step waits."""
 
 
 @dataclass(frozen=True, slots=True)

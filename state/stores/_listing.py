@@ -31,6 +31,8 @@ class ConversationSummary:
     labels: dict[str, str] = field(default_factory=dict, hash=False)
     waiting: list[Ask] = field(default_factory=list, hash=False)
     """Its open asks, if its status is `waiting`."""
+    reason: str | None = None
+    """Why one that is waiting, retrying or failed has stopped."""
     cursor: str = field(default="", repr=False, compare=False)
     """Pass the last one as `after`, for the next page."""
 
@@ -73,7 +75,7 @@ def listing_query(
         conditions.append(f"{order} > ${len(values)}")
     query = f"""
         SELECT id, label, status, turns, updated, owner, parent, active,
-            CASE WHEN status = 'waiting' THEN overview END
+            CASE WHEN status IN ('waiting', 'retrying', 'failed') THEN overview END
         FROM {source} WHERE {" AND ".join(conditions) or "true"}
         ORDER BY {"active DESC, id DESC" if newest else order} LIMIT {2**62 if limit is None else int(limit)}
     """

@@ -41,7 +41,7 @@ from .._errors import (
 from .._inbox import conversation_address, team_of, wake_mail
 from ..journal._edit import edit_record
 from ..journal._head import Status
-from ..journal._overview import Overview, asks_in
+from ..journal._overview import Overview, why_in
 from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal, Unstored, checked_about, checked_labels, stored
 from ..steps._ask import Ask, moment
@@ -104,15 +104,17 @@ class Store:
             cursor = f"{active!r} {id}" if newest else id
             origin = await self._parent_of_old(id) if origin is None else origin
             about = whose or None, origin or None, labels[conversation_address(id)]
-            asks = await self._asks_of(id, overview) if now == "waiting" else []
-            found.append(ConversationSummary(id, label, now, turns, moment(at), *about, asks, cursor))
+            why = await self._why(id, overview) if now in ("waiting", "retrying", "failed") else ([], None)
+            found.append(ConversationSummary(id, label, now, turns, moment(at), *about, *why, cursor))
         return found
 
-    async def _asks_of(self, id: str, overview: bytes | None) -> list[Ask]:
-        """One that is damaged has none, so that the others are still listed."""
+    async def _why(self, id: str, stored: bytes | None) -> tuple[list[Ask], str | None]:
+        """Its asks and its reason. One that is damaged has none, so that the others are still listed."""
         with suppress(UnknownConversationError, DamagedJournalError, ValueError):
-            return (await self.overview(id)).waiting if overview is None else asks_in(overview)
-        return []
+            if stored is not None:
+                return why_in(stored)
+            return (overview := await self.overview(id)).waiting, overview.reason
+        return [], None
 
     async def label(self, id: str, labels: Mapping[str, object]) -> None:
         """Give a conversation labels, for `conversations(where=...)`. None removes one. Others stay."""

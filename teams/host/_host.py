@@ -81,6 +81,7 @@ class TeamHost:
     ) -> None:
         self.runtime, self.store, self._factories = runtime, chats.store, factories
         self._inbox_limit, max_runs, run_limit, self._shutdown_timeout = limits
+        self._is_client = False
         self._engine: Engine = runtime._durable  # type: ignore[attr-defined]
         self._feed, self._readings = Feed(self._engine, self._is_running), Readings(self.store)
         slots = anyio.Semaphore(max_runs, fast_acquire=True)
@@ -132,6 +133,13 @@ class TeamHost:
         await engine.announce()
         engine.start()
         await host.adopt()
+        return host
+
+    @classmethod
+    async def client(cls, runtime: AgentRuntime) -> Self:
+        """A host that has no team's code, and passes commands for existing conversations to those that do."""
+        host = await cls.register(runtime, {})
+        host._is_client = True
         return host
 
     @property
@@ -404,7 +412,8 @@ class TeamHost:
         engine, id, label = self._engine, inbox.overview.id, inbox.overview.label
         if inbox.overview.fields.get("is_rerun"):  # its runner could never open it, and would try for ever
             (await self.store.read(id)).require_real()
-        self._factories.require(label)
+        if not self._is_client:
+            self._factories.require(label)
         engine.sender.admit(is_rpc=True)
         while True:
             if items := inbox.admit(item, if_busy, self._inbox_limit):

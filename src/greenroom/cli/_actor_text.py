@@ -112,6 +112,8 @@ def _why(summary: ActorSummary) -> str:
     parts = [f"{summary.title}, at the step {summary.step!r}" if summary.step else summary.title or ""]
     if summary.error:
         parts.append(_brief(summary.error))
+    elif summary.limit:
+        parts.append(f"Waiting for a share of the limit {summary.limit!r}")
     elif waits := summary.waiting:
         parts.append(waits[0].prompt + (f", and {count(len(waits) - 1, 'other wait')}" if waits[1:] else ""))
     until = f" (until {_time(summary.until)})" if summary.until else ""

@@ -1,8 +1,6 @@
 """`actors`: finding and mending durable actors."""
 
-import json
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, TypeVar
 
@@ -13,7 +11,7 @@ from greenroom.state import ActorSummary, NotWaitingError, Store, StoredActor, o
 
 from ._actor_text import list_actors, list_asks, list_counts, list_dead, plain, show
 from ._asks import parse_answer
-from ._options import DEFAULT_STORE, AsJson, Location, Where, read_where
+from ._options import DEFAULT_STORE, AsJson, Location, Signal, Where, read_signal, read_where
 from ._output import count, note, one_line, say, say_json
 
 T = TypeVar("T")
@@ -36,9 +34,7 @@ async def actors(
     give_up: Annotated[
         bool, Option("--give-up", help="End a stuck or waiting message, with no code run.")
     ] = False,
-    signal: Annotated[
-        str | None, Option(metavar="NAME[=VALUE]", help="The value is JSON, or else text.")
-    ] = None,
+    signal: Signal = None,
     answer: Annotated[
         str | None, Option(metavar="ASK=ANSWER", help="By its id or its tool. Text, or yes or no.")
     ] = None,
@@ -165,11 +161,7 @@ def _id_of(target: AgentId | ActorSummary) -> AgentId:
 
 
 async def _signal(store: Store, given: str, target: AgentId | ActorSummary) -> None:
-    name, has_value, text = given.partition("=")
-    value = text if has_value else None
-    with suppress(ValueError):
-        value = json.loads(text)
-    await store.actors.signal(target, name, value)
+    await store.actors.signal(target, *read_signal(given))
 
 
 async def _answer(store: Store, given: str, target: AgentId | ActorSummary) -> None:

@@ -1,4 +1,4 @@
-"""`list`."""
+"""`list` and `limits`."""
 
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -7,6 +7,7 @@ from typer import Option
 
 from greenroom.state import ConversationSummary, Status, open_store
 
+from ._actor_text import plain
 from ._options import DEFAULT_STORE, AsJson, Location, Where, read_where
 from ._output import one_line, say_json, say_table, without_empty
 
@@ -29,7 +30,7 @@ async def list_conversations(
     if as_json:
         say_json([_entry(each) for each in found])
         return
-    rows = [("ID", "STATUS", "TURNS", "UPDATED", "TEAM", "OWNER", "FORK OF", "LABELS")]
+    rows = [("ID", "STATUS", "TURNS", "UPDATED", "TEAM", "OWNER", "FORK OF", "LABELS", "WHY")]
     for each in found:
         updated = f"{each.updated.astimezone():%Y-%m-%d %H:%M}"
         rows.append(
@@ -42,9 +43,29 @@ async def list_conversations(
                 each.owner or "",
                 each.parent or "",
                 " ".join(map("=".join, sorted(each.labels.items()))),
+                one_line(each.waiting[0].prompt.strip() if each.waiting else each.reason or ""),
             )
         )
     say_table(without_empty(rows, keep=5))
+
+
+async def list_limits(location: Location = DEFAULT_STORE, as_json: AsJson = False) -> None:
+    """List the limits that are in use, with how many calls of all workers hold each and wait for it."""
+    async with open_store(location, create=False) as store:
+        uses = await store.limits()
+    if as_json:
+        return say_json(plain(uses))
+    rows = [
+        (
+            each.name,
+            each.per or "",
+            f"{len(each.holders):,}{f' of {each.concurrent:,}' if each.concurrent else ''}",
+            f"{each.started:,} of {each.per_minute:,}" if each.per_minute else "",
+            f"{len(each.waiters):,}",
+        )
+        for each in uses
+    ]
+    return say_table([("NAME", "PER", "RUNNING", "THIS MINUTE", "WAITING"), *rows])
 
 
 def _entry(summary: ConversationSummary) -> dict[str, Any]:

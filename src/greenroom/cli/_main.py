@@ -13,6 +13,7 @@ import typer
 COMMANDS = [
     ("run", "_run:run", "Run a team durably, or carry a conversation on."),
     ("answer", "_asks:answer", "Answer an ask that a conversation waits on."),
+    ("tell", "_tell:tell", "Retry, cancel or signal hosted conversations."),
     ("list", "_list:list_conversations", "List the conversations in a store."),
     ("show", "_show:show", "Print a conversation or a saved state as a transcript."),
     ("diff", "_show:diff", "Compare two transcripts."),
@@ -22,9 +23,10 @@ COMMANDS = [
     ("fork", "_manage:fork", "Start a new conversation from a turn of another."),
     ("export", "_transfer:export", "Write a conversation, or its state at a turn, to one file."),
     ("import", "_transfer:import_file", "Add an exported conversation to a store."),
-    ("prune", "_manage:prune", "Delete the idle conversations that have grown old."),
-    ("delete", "_manage:delete", "Delete a conversation."),
-    ("actors", "_actors:actors", "List, show, retry or delete the durable actors in a store."),
+    ("prune", "_manage:prune", "Delete the idle conversations or actors that have grown old."),
+    ("delete", "_manage:delete", "Delete a conversation, or all that an owner has."),
+    ("actors", "_actors:actors", "Find durable actors, and mend those that are stuck."),
+    ("limits", "_list:list_limits", "Show who holds each limit, and who waits for it."),
     ("serve", "_serve:serve", "Serve teams over HTTP, with a page to watch them."),
     ("worker", "_worker:worker", "Run a share of the conversations of a cluster."),
     ("migrate", "_migrate:migrate", "Move a program from AutoGen to greenroom."),
@@ -52,7 +54,7 @@ def _without_collector() -> Iterator[None]:
 
 def _app_for(args: Sequence[str]) -> typer.Typer:
     app = typer.Typer(
-        help="Run, read and replay the conversations of teams of agents.",
+        help="Run, read and mend the conversations and actors in a store.",
         no_args_is_help=True,
         add_completion=False,
         rich_markup_mode=None,

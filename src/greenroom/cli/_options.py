@@ -1,9 +1,10 @@
 """The arguments that several commands take."""
 
+import json
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -25,6 +26,10 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Edits = Annotated[list[str] | None, Option(metavar="ID=TEXT", help="Give a message another text first.")]
 Where = Annotated[
     list[str] | None, Option("--where", metavar="NAME=VALUE", help="Only those with this label or field.")
+]
+Signal = Annotated[
+    str | None,
+    Option("--signal", metavar="NAME[=VALUE]", help="Send a signal. Its value is JSON, or else text."),
 ]
 
 # For `replay` and `rerun`.
@@ -62,6 +67,14 @@ def read_where(pairs: list[str] | None) -> dict[str, str]:
     if len(where := dict(pair.split("=", 1) for pair in pairs or ())) < len(set(pairs or ())):
         raise ValueError("--where has two values for one name, and nothing has both")
     return where
+
+
+def read_signal(given: str) -> tuple[str, Any]:
+    name, has_value, text = given.partition("=")
+    try:
+        return name, json.loads(text)
+    except ValueError:
+        return name, text if has_value else None
 
 
 def is_config(team: str) -> bool:

@@ -14,6 +14,7 @@ from support.examples import EXAMPLES, load_example
 from support.programs import child_environment
 
 DEPLOY = {
+    '("customer", "status")': '("claimant", "status")',
     "self.state.customer": "self.state.claimant",
     '    customer: str = ""': '    claimant: str = ""',
     "    open_store,\n": "    open_store,\n    patched,\n",
