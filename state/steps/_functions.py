@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 from uuid import uuid4
 
 from greenroom.runtime import CancellationToken, RetryPolicy, call_function
-from greenroom.runtime._internal import current_scope
+from greenroom.runtime._internal import LEAVES, current_scope
 
 from ._limit import Limit
 from ._options import StepOptions, Try, limited, timed, with_retries
@@ -122,7 +122,7 @@ def _begin(
         named = {name: each for name, each in sorted(keywords.items()) if each not in tokens}
         given = (*(each for each in args if each not in tokens), named)
     step = _begin_call(kind, name, fn, given)
-    if step is not None and step.copies_arguments:
+    if step is not None and (keywords or not LEAVES.issuperset(map(type, args))) and step.copies_arguments:
         shared = {id(each): each for each in (*step.scope.owners.values(), *tokens)}
         args, keywords = deepcopy((args, keywords), shared)
         function = partial(fn, *args, **keywords)

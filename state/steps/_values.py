@@ -21,6 +21,7 @@ from greenroom.runtime._internal import (
     from_data,
     hints_of,
     identity,
+    pack_plain,
     to_data,
     without_classes,
 )
@@ -49,7 +50,10 @@ class Arguments:
         self._problem: SerializationError | None = None
         self._digest = hashlib.blake2b(digest_size=8)
         for value in values:
-            if any(value is owner for owner in scope.owners.values()):
+            if _is_simple(value):
+                self._digest.update(pack_plain(value))
+                self._described.append(value)
+            elif any(value is owner for owner in scope.owners.values()):
                 self._described.append(_by_type(value))
             else:
                 self._add(value, given_only)
@@ -80,6 +84,12 @@ class Arguments:
             return None
         advice = "Pass an id in place of a record, and close over a client in place of passing it."
         return SerializationError(f"The arguments of {title} can't identify it. {self._problem} {advice}")
+
+
+def _is_simple(value: Any) -> bool:
+    """Most arguments and results are such values, which the codec and JSON both take as they are."""
+    kind = type(value)
+    return value is None or kind is bool or kind is int or (kind is str and value.isascii())
 
 
 def _steady(data: Any, given_only: bool) -> Any:
@@ -176,6 +186,8 @@ def return_type(function: Callable[..., Any]) -> Any:
 
 def dump_value(value: Any, declared: Any) -> dict[str, Any]:
     """Raise `SerializationError` unless `load_value` would give the value back, with its types."""
+    if _is_simple(value):
+        return {"plain": value}
     data = to_data(value, hints_of(declared))
     return {"plain": from_data(data)} if is_plain(value) else {"data": data}
 
