@@ -296,8 +296,8 @@ BENCHES = {
         sizes("on_actors.subscriptions", 10, 10_000),
     ),
     "idle": Bench(
-        [Figure("Memory of each of a million idle actors", "bytes", "bytes")],
-        {US: "on_actors.idle_actors 1000000"},
+        [Figure("Memory of each of 300,000 idle actors", "bytes", "bytes")],
+        {US: "on_actors.idle_actors 300000"},
         rounds=1,
     ),
     "flood": Bench(
