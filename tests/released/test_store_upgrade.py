@@ -118,6 +118,8 @@ async def test_the_commands_that_read_and_the_viewer_upgrade_nothing(location, t
     ):
         for path in ["/health", "/conversations", "/conversations/finished", "/conversations/approval"]:
             assert (await client.get(path)).status_code == 200
+        assert (await client.get("/asks?signals=false")).json()["asks"]
+        assert (await client.get("/session")).json()["actors"] is False
     assert await tables(location) == before
 
 

@@ -174,9 +174,12 @@ def test_dead_letters_are_counted_paged_explained_and_retried_one_by_one_or_all(
         expect(page.locator("#toast")).to_have_text("Done for 51 actors.")
         expect(page.locator("#stuck-count")).to_have_text("1 stuck")
 
-    with hosting(create_app(store="runs.db")) as viewer:
-        assert viewer.post("/actor/retry?id=account/a52").status_code == 403
-        assert viewer.get("/actor?id=account/a52").json()["allowed"] == ["read_actor", "inspect_actor"]
+    with Server("runs.db", port=client.base_url.port) as viewer:
+        assert viewer.client.post("/actor/retry?id=account/a52").status_code == 403
+        visit(page, client, "actors=account/a52").reload()
+        expect(page.locator("#standing")).to_contain_text("read-only viewer. To act on actors, start it with")
+        expect(page.locator("#durable button")).to_have_count(0)
+        page.close()
 
 
 def test_a_tenant_sees_and_touches_only_its_own_actors():

@@ -10,7 +10,8 @@ import anyio
 import httpx2
 import pytest
 
-from support.served import PATIENCE, TASK, Server, plain, read, until
+from greenroom.service import create_app
+from support.served import PATIENCE, TASK, Server, gated, plain, read, until
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -135,3 +136,24 @@ def test_schemathesis_finds_no_server_error():
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         assert "A request failed" not in server.log
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_it_is_healthy_but_not_ready_while_it_shuts_down():
+    app = create_app({"gated": gated}, store="runs.db")
+    client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost")
+
+    async def probe():
+        while (await client.get("/ready")).status_code == 200:
+            await anyio.sleep(0.01)
+        seen.extend([(await client.get("/ready")).json(), (await client.get("/health")).status_code])
+        for tool in "look_up", "refund":
+            Path(tool).touch()
+
+    seen = []
+    async with client, anyio.create_task_group() as tasks, app.lifespan():
+        assert (await client.get("/ready")).status_code == 200
+        await client.post("/conversations/t/runs", json={"task": TASK})
+        await anyio.to_thread.run_sync(until, lambda: read("look_up.calls"))
+        tasks.start_soon(probe)
+    assert seen == [{"detail": "The server is shutting down"}, 200]

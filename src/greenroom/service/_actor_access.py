@@ -31,7 +31,8 @@ def parsed(id: str) -> AgentId:
 
 async def indexed_in_reach(here: Visit) -> dict[str, list[str]] | None:
     """The indexed fields of the types that it may reach, or None if it reaches no actor."""
-    if not here.access.reaches_actors:
+    # The first release's stores have no durable actors, and a viewer does not upgrade them.
+    if not here.access.reaches_actors or await here.backend.store._database.version() < 2:
         return None
     indexed = await here.backend.store.actors.indexed()
     if here.access.named_owner is None:

@@ -72,7 +72,7 @@ export async function showActor(id, { writable }, signal, changed) {
         {},
         signals.map((wait) => h("button", { onclick: () => sendSignal(wait) }, `Send "${wait.signal}"`)),
         buttons(VERBS[status] ?? [], message, since, actor.summary.title),
-        may("delete_actor") && h("button", { class: "quiet danger", onclick: erase }, "Delete"),
+        may("delete_actor") && h("button", { class: "quiet danger", onclick: erase }, "Delete the actor"),
       ),
       !writable && h("p", {}, "This server is a read-only viewer. To act on actors, start it with --actors or --writable."),
     ];

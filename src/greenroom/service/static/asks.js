@@ -115,6 +115,7 @@ class Card {
     this.#path = actor
       ? `actor/answer?${query({ id: actor, ask: ask.id })}`
       : pathOf(conversation, `/answers/${encodeURIComponent(ask.id)}`);
+    const asker = actor && [actor, ""].includes(ask.actor) ? `This ${actor.split("/")[0]}` : ask.actor;
     const field =
       ask.kind === "approval"
         ? h("input", { "aria-label": "Reason", placeholder: "Reason, if any" })
@@ -130,7 +131,7 @@ class Card {
       h(
         "header",
         {},
-        h("h2", { role: linked ? null : "alert" }, `${ask.actor || actor} ${TITLES[ask.kind]}`),
+        h("h2", { role: linked ? null : "alert" }, `${asker} ${TITLES[ask.kind]}`),
         linked && h("a", { href: actor ? linkToActor(actor) : linkTo(conversation) }, actor ?? conversation),
         owner && h("small", {}, owner),
         ask.expires && h("small", {}, `expires ${moment(ask.expires)}`),

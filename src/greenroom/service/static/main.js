@@ -84,7 +84,7 @@ $("inspect").onclick = $("close-inspector").onclick = () => {
 if (mayCreate) $("hint").textContent = "Pick a conversation to watch, or start a new one.";
 addEventListener("hashchange", route);
 poll(POLL_MS, null, countStuck);
-await refresh();
+await refresh().catch(complain); // the polls try again
 const hasOnlyActors = reachesActors && !teams.length && !list.entries.length;
 $("conversations").hidden = hasOnlyActors;
 // A phone shows the side bar only at the page's start, so it stays there.

@@ -12,15 +12,17 @@ const LOOKS = { done: "ran", handled: "ran", failed: "failed", waiting: "waiting
 /** `texts` has the messages that are still mail or dead letters, by id. Of any other only the name is kept. */
 export function timeline(messages, texts, summary) {
   return messages.map((message) => {
-    const { id, method, type, sender, started, status, reply, steps } = message;
-    const standing = summary.message === id && status !== "handled" ? summary : null;
+    const { id, method, type, sender, started, at: latest, status, reply, steps } = message;
+    const standing = summary.message === id && status !== "handled" && summary.status !== "dead" ? summary : null;
     const error = failure(message) ?? (standing && failure(standing));
     const from = sender && h("small", {}, "from ", h("a", { href: linkToActor(sender) }, sender));
+    // They are in order of their latest record, which for one that was retried is not where it began.
+    const began = Date.parse(latest) - Date.parse(started) >= 60_000 && h("small", {}, `began ${moment(started)}`);
     const name = method ?? type ?? standing?.title ?? "message";
     return h(
       "article",
       { "--hue": status === "failed" || error ? 20 : 158 },
-      heading(name, from, badge(standing?.status ?? status, error && "failed"), h("time", { datetime: started }, moment(started))),
+      heading(name, from, badge(standing?.status ?? status, error && "failed"), began, h("time", { datetime: latest }, moment(latest))),
       texts.has(id) && h("code", { class: "clamped" }, call(texts.get(id))),
       runsOf(steps.map((step, at) => ({ ...step, key: `${id} ${at}` }))).map(fold),
       error && h("p", { class: "problem" }, error),
