@@ -329,6 +329,7 @@ def test_a_refused_key_has_a_plain_cause_and_a_retry(page, client):
     expect(visit(page, client, "c=t").locator("#ending")).to_contain_text(
         "The model of oracle refused the key."
     )
+    expect(page.locator("#list")).to_contain_text("refused the key")
     assert SECRET not in page.content()
     Path("mended").touch()
     button(page, "Retry").click()

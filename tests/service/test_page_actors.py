@@ -18,7 +18,7 @@ from greenroom.service import ANY_OWNER, create_app
 from support.browser import button, in_thread, paid, serving, visit
 from support.flaky_claims import claims
 from support.programs import child_environment
-from support.served import PATIENCE, SECRET, Client, hosting, until
+from support.served import PATIENCE, SECRET, Client, Server, hosting, until
 
 pytestmark = pytest.mark.timeout(300)
 

@@ -79,6 +79,7 @@ def test_a_late_cancel_a_second_retry_and_a_rewound_carry_on_reach_nothing_else(
         expect(page.locator("dialog li")).to_have_text(["t-turn-1", "t-turn-1-2"])
         page.get_by_label("Delete the forks too").check()
         button(page.get_by_role("dialog"), "Delete").click()
+        expect(page.get_by_role("dialog")).to_have_count(0)
         expect(page.locator("#no-match")).to_be_visible()
         assert client.get("/conversations").json()["conversations"] == []
 

@@ -10,7 +10,13 @@ from fastapi import APIRouter, Depends, Header, HTTPException, Path, Query, Requ
 
 from greenroom.agents.messages import BaseChatMessage, MultiModalMessage, TextMessage
 from greenroom.agents.models import Image
-from greenroom.state import ConversationSummary, DivergenceError, Status, UnknownConversationError
+from greenroom.state import (
+    ConversationSummary,
+    DamagedJournalError,
+    DivergenceError,
+    Status,
+    UnknownConversationError,
+)
 from greenroom.teams import AgentError, SpeakerError, replay
 from greenroom.teams._internal import CURSOR, request_id
 
@@ -153,15 +159,18 @@ async def conversations(
         "newest": order == "newest",
     }
     found, has_more = await first(here.conversations(after, limit + 1, contains, **filters), limit)
-    entries = [
-        {"team": each.label}
-        | {
-            name: getattr(each, name)
-            for name in ("id", "status", "turns", "updated", "owner", "parent", "labels")
-        }
-        for each in found
-    ]
+    entries = [await _entry(here, each) for each in found]
     return Reply({"conversations": entries, "next": found[-1].cursor if has_more else None})
+
+
+async def _entry(here: Visit, listed: ConversationSummary) -> dict[str, Any]:
+    reason = listed.reason if listed.status == "waiting" else None
+    if listed.status in ("failed", "retrying"):  # the listing has the error's text, and not its class
+        with suppress(UnknownConversationError, DamagedJournalError):
+            overview = await here.backend.store.overview(listed.id)
+            reason = shapes.reason_of(overview) if overview.owner == listed.owner else None
+    names = "id", "status", "turns", "updated", "owner", "parent", "labels"
+    return {"team": listed.label, "reason": reason} | {name: getattr(listed, name) for name in names}
 
 
 @router.post(f"{_ONE}/runs", status_code=202)

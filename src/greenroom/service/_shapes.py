@@ -9,7 +9,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
-from greenroom.state import Ask, Status
+from greenroom.state import Ask, Overview, Status
 from greenroom.teams import Ticket
 from greenroom.teams._internal import IfBusy
 
@@ -139,6 +139,7 @@ class Entry(TypedDict):
     owner: str | None
     parent: str | None
     labels: dict[str, str]
+    reason: str | None
 
 
 class Listing(TypedDict):
@@ -180,13 +181,19 @@ class Acted(TypedDict):
     next: str | None
 
 
+def reason_of(overview: Overview) -> str | None:
+    if overview.status in ("failed", "retrying"):
+        return plain_cause(overview.ending, overview.failed_in, overview.reason)
+    return overview.reason
+
+
 def summary_of(ticket: Ticket) -> Summary:
-    usage, has_failed = ticket.usage, ticket.status in ("failed", "retrying")
+    usage = ticket.usage
     return Summary(
         id=ticket.id,
         team=ticket.label,
         status=ticket.status,
-        reason=plain_cause(ticket.ending, ticket.failed_in, ticket.reason) if has_failed else ticket.reason,
+        reason=reason_of(ticket),
         turns=ticket.turns,
         messages=ticket.messages,
         waiting=ticket.waiting,

@@ -73,7 +73,7 @@ function filters() {
   return { status, owner, where: Object.entries(labels).map((pair) => pair.join("=")) };
 }
 
-function item({ id, team, status, turns, updated, owner, labels }, selected) {
+function item({ id, team, status, turns, updated, owner, labels, reason }, selected) {
   const link = h(
     "a",
     { href: linkTo(id), "aria-current": selected && "page" },
@@ -81,7 +81,8 @@ function item({ id, team, status, turns, updated, owner, labels }, selected) {
     h("span", { class: "status", "data-status": status }, status),
     h("small", {}, [owner, team, count(turns, "turn")].filter(Boolean).join(" · ")),
     h("small", {}, updated),
-    Object.keys(labels).length > 0 && h("small", {}, labelText(labels, " · ")),
+    Object.keys(labels).length > 0 && h("small", { class: "more" }, labelText(labels, " · ")),
+    reason && h("small", { class: "more", title: reason }, reason),
   );
   return h("li", {}, link);
 }

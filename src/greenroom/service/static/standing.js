@@ -30,12 +30,13 @@ export function waitText({ kind, signal, prompt, tool }) {
 const replyText = (prompt) => prompt.replace(/^Waiting for /, "");
 
 export function why(summary) {
-  const { status, title, step, waiting, until } = summary;
+  const { status, title, step, waiting, until, limit } = summary;
   const at = step ? ` at the step ${step}` : "";
   if (status === "waiting") {
     const others = waiting.length > 1 ? `, and ${count(waiting.length - 1, "other wait")}` : "";
     return `${title} waits${waiting.length ? ` for ${waitText(waiting[0])}` : ""}${others}${until ? `, until ${moment(until)}` : ""}`;
   }
+  if (status === "running" && limit) return `${title} waits${at} for its turn under the limit "${limit}"`;
   if (status === "running") return `${title} is running${at}`;
   if (status === "queued") return `${title} waits for a worker`;
   if (status === "idle") return "";
