@@ -20,6 +20,7 @@ from ..http._endpoint import Endpoint, Sdk
 from ..http._request import Request
 from ..http._served import ServedClient
 from ..http._target import ModelOptions, Target, take
+from ..http._tls import with_http_client
 from ..http._workarounds import without
 from ._dialect import AnthropicDialect, signatures, with_whole_server_calls, without_thinking
 from ._reply import AnthropicReply
@@ -175,7 +176,8 @@ class AnthropicChatCompletionClient(BaseAnthropicChatCompletionClient):
                 raise ModelAuthenticationError(
                     f"There is no key for {model!r}: pass api_key or set ANTHROPIC_API_KEY."
                 )
-            return anthropic.AsyncAnthropic(api_key=access.key or NO_KEY, base_url=url, **connection)
+            options = with_http_client(connection, anthropic.DefaultAsyncHttpxClient)
+            return anthropic.AsyncAnthropic(api_key=access.key or NO_KEY, base_url=url, **options)
 
         endpoint = Endpoint(make_sdk, url, "http_client" not in connection, access, "anthropic")
         super().__init__(endpoint, **take(rest, ModelOptions), create_args=rest)

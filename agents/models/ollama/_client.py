@@ -16,6 +16,7 @@ from ..http._endpoint import Endpoint, Sdk
 from ..http._request import Request
 from ..http._served import ServedClient
 from ..http._target import ModelOptions, Target, take
+from ..http._tls import shared_tls
 from ._wire import OllamaDialect, OllamaReply
 
 if TYPE_CHECKING:
@@ -164,7 +165,9 @@ def _endpoint(connection: dict[str, Any]) -> Endpoint:
             api_key=own.key or NO_KEY,
             base_url=url,
             default_headers=headers,
-            http_client=openai.DefaultAsyncHttpx2Client(follow_redirects=follow_redirects),
+            http_client=openai.DefaultAsyncHttpx2Client(
+                follow_redirects=follow_redirects, verify=shared_tls()
+            ),
             **connection,
         )
 

@@ -16,6 +16,7 @@ from ..http._endpoint import Endpoint, Sdk
 from ..http._request import Request
 from ..http._served import ServedClient
 from ..http._target import ModelOptions, Target, take
+from ..http._tls import with_http_client
 from ._chat_dialect import ChatDialect
 from ._chat_reply import ChatReply
 from ._options import (
@@ -193,7 +194,9 @@ class AzureOpenAIChatCompletionClient(BaseOpenAIChatCompletionClient):
             import openai
 
             try:
-                return openai.AsyncAzureOpenAI(**connection)
+                return openai.AsyncAzureOpenAI(
+                    **with_http_client(connection, openai.DefaultAsyncHttpx2Client)
+                )
             except openai.OpenAIError as error:
                 raise ModelAuthenticationError(str(error)) from None
 

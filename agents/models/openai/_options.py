@@ -11,6 +11,7 @@ from .._errors import ModelAuthenticationError
 from .._profiles import profile_for
 from ..http._access import NO_KEY, grant, may_use_environment, openai_headers
 from ..http._endpoint import Endpoint
+from ..http._tls import with_http_client
 
 if TYPE_CHECKING:
     import httpx2
@@ -105,6 +106,7 @@ def openai_endpoint(model: str, connection: dict[str, Any]) -> Endpoint:
 
         if not (access.key or url):
             raise ModelAuthenticationError(f"There is no key for {model!r}: pass api_key or set {variable}.")
-        return openai.AsyncOpenAI(api_key=access.key or NO_KEY, base_url=url or makers_url, **connection)
+        options = with_http_client(connection, openai.DefaultAsyncHttpx2Client)
+        return openai.AsyncOpenAI(api_key=access.key or NO_KEY, base_url=url or makers_url, **options)
 
     return Endpoint(make_sdk, url or makers_url, "http_client" not in connection, access)

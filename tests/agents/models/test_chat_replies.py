@@ -88,6 +88,7 @@ def bent_stream(rng, reasoning, text, deltas):
     return Raw([piece for piece in split(rng, data) if piece])
 
 
+@pytest.mark.slow
 async def test_any_split_of_a_reply_gives_the_same_result():
     with ModelServer() as server:
         client = server.client()
