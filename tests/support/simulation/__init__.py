@@ -67,8 +67,8 @@ def conversation_problems(seed):
     return problems(simulate(seed))
 
 
-def fleet_problems(seed):
-    return FleetAudit(Fleet(seed).run()).problems
+def fleet_problems(seed, fault=None):
+    return FleetAudit(Fleet(seed, fault).run()).problems
 
 
 def office_problems(seed):

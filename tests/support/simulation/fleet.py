@@ -63,17 +63,20 @@ class Worker:
 class Fleet:
     faults, patience = FAULTS, PATIENCE
 
-    def __init__(self, seed):
+    def __init__(self, seed, fault=None):
+        """Given a kind of `fault`, it has only that kind, as often as it may, and several workers."""
         self.seed, self.ledger, self.workers = seed, Ledger(), []
         self.machine = Machine(seed, self._fault_at_commit, self._on_commit)
         rng = self.rng("faults")
         kinds = rng.choices(list(self.faults), k=rng.randint(1, MOST_FAULTS))
+        if fault:
+            kinds = [fault] * (30 if fault == LOST_ACK else MOST_FAULTS)  # a lost ack kills nobody
         self._faults = {(self.faults[kind][0], rng.randrange(self.faults[kind][1])): kind for kind in kinds}
         self._counts, self._tries, self._unstored = Counter(), Counter(), []
         self._chance = self.rng("chance")
         self.idle = self.rng("idle").choice([None, 0.01, 0.2])  # after which an actor may move
         self.machine.lost_hints = self.rng("hints").choice([0, 0, 0.3, 1])
-        self.size = rng.choice([1, 2, 2, 3])
+        self.size = rng.choice([2, 3] if fault else [1, 2, 2, 3])
         self.tasks = [f"t{number}" for number in range(rng.randint(1, 3))]
         self.has_fork = rng.random() < 0.3
 

@@ -1,6 +1,7 @@
 """Bugs that the simulations have to find. They patch internals, so move each when its mechanism moves."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 from uuid import uuid4
@@ -16,6 +17,7 @@ from greenroom.state.steps._recorder import Recorder
 from greenroom.state.stores import _commits, _leases
 from greenroom.teams.conversation import _conversation
 from greenroom.teams.host import _host, _runner
+from support.faults import CRASH_BEFORE, LOST_ACK
 
 from . import conversation_problems, fleet_problems, office_problems
 from .world import planned_change
@@ -48,8 +50,9 @@ def in_conversation(symptom, first, deploy=None):
     return _planter(conversation_problems, symptom, [first, *suitable])
 
 
-def in_fleet(symptom, first):
-    return _planter(fleet_problems, symptom, [first, *range(200)])
+def in_fleet(symptom, first, fault=None):
+    """Naming the `fault` that shows a bug keeps the search short when `first` no longer finds it."""
+    return _planter(partial(fleet_problems, fault=fault), symptom, [first, *range(200)])
 
 
 def in_office(symptom, first):
@@ -99,12 +102,12 @@ def abandon_without_keeping(patch):
     patch.setattr(_conversation, "wind_up", wind_up)
 
 
-@in_conversation("twice: ", first=4)
+@in_conversation("twice: ", first=11)
 def drop_results_in_an_outage(patch):
     patch.setattr(Journal, "is_behind", False)
 
 
-@in_conversation("twice: ", first=19, deploy="step put in")
+@in_conversation("twice: ", first=42, deploy="step put in")
 def start_past_a_recorded_effect(patch):
     patch.setattr(StepIndex, "skipped_effects", lambda self, key: [])
 
@@ -139,7 +142,7 @@ def publish_from_a_handler_that_failed(patch):
     patch.setattr(_attempt.Attempt, "close", leaky)
 
 
-@in_fleet("lost: ", first=84)
+@in_fleet("lost: ", first=7, fault=CRASH_BEFORE)
 def commit_publishes_after_the_receipt(patch):
     """Only a fault between the two commits shows this."""
     commit = _leases.StoredLease.commit
@@ -160,7 +163,7 @@ def fire_a_recurring_schedule_once(patch):
     patch.setattr(_mail.Stored, "taken", lambda self, now: taken(self._replace(when=None), now))
 
 
-@in_fleet("lost: ", first=17)
+@in_fleet("lost: ", first=0)
 def keep_an_actor_that_another_worker_has_changed(patch):
     """Only several workers show this."""
 
@@ -174,15 +177,15 @@ def keep_an_actor_that_another_worker_has_changed(patch):
     patch.setattr(_tries, "_load", stale)
 
 
-@in_fleet("twice: ", first=55)
+@in_fleet("twice: ", first=1, fault="freeze")
 def let_a_worker_that_was_frozen_commit(patch):
     """Only a freeze that outlasts the lease shows this."""
-    fence = "UPDATE greenroom_durable_actors SET commits = commits WHERE actor = ?1 AND ?4 > 0"
-    patch.setattr(_commits, "_SQLITE_FENCE", fence)
+    fence, _ = _commits._SQLITE_FENCE.split("AND holder")
+    patch.setattr(_commits, "_SQLITE_FENCE", fence.replace("commits = ?4", "commits = commits"))
     patch.setattr(_leases.StoredLease, "lose", lambda self: None)
 
 
-@in_fleet("twice: |(?s:error: .*was taken over)", first=188)
+@in_fleet("twice: |(?s:error: .*was taken over)", first=8, fault=LOST_ACK)
 def refuse_a_commit_that_is_repeated(patch):
     """Only a lost acknowledgement shows this."""
     patch.setattr(_commits, "_APPLIED", f"{_commits._APPLIED} AND false")
@@ -191,7 +194,7 @@ def refuse_a_commit_that_is_repeated(patch):
 # The host
 
 
-@in_fleet("tasks: ", first=3)
+@in_fleet("tasks: ", first=5)
 def ignore_the_key_of_a_task(patch):
     task_item = _host._task_item
     patch.setattr(_host, "_task_item", lambda id, task, context, key: task_item(id, task, context, None))
