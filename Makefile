@@ -6,16 +6,20 @@ NEED_SERVERS := backlog cluster durable hosted hot-actor processes stored waitin
 # Tests start many processes, which would each compile every library afresh.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick newest docs lint format demo demo-cluster chaos bench compare
+.PHONY: test quick quick-tests newest docs lint format demo demo-cluster chaos bench compare
 
 # Many tests wait on a server or a lease, so two cores keep four workers busy.
-test: lint docs
+test: .venv/.dev
+	$(MAKE) --jobs 2 --output-sync lint docs
 	sh tests/install_programs.sh
 	$(BIN)/pytest -n 4 --dist worksteal
 	$(MAKE) newest
 
-quick: lint
-	$(BIN)/pytest -n 2 --dist worksteal --quick -rfE
+quick: .venv/.dev
+	$(MAKE) --jobs 2 --output-sync --keep-going --no-print-directory lint quick-tests
+
+quick-tests: .venv/.dev
+	$(BIN)/pytest -n 3 --dist worksteal --quick -q -rfE
 
 newest: | $(BIN)/python
 	sh tests/newest_python.sh $(BIN)/python

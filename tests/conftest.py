@@ -1,13 +1,13 @@
 import gc
+import sqlite3
+from functools import partial
 
 import pytest
 
 from greenroom.state import open_store
 from support import programs
 from support.postgres import Postgres
-
-# Their tests run whole programs or servers as processes.
-SLOW_FILES = ["test_*examples.py", "test_mcp*.py", "cluster/*.py"]
+from support.selection import Quick, without_trio_repeats
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -36,30 +36,41 @@ async def store(location):
         yield store
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    """For code that drops a recorded step, which its other steps would wait five seconds for."""
+    monkeypatch.setattr("greenroom.state.steps._order.PATIENCE", 0.3)
+
+
+class Unsynced(sqlite3.Connection):
+    def execute(self, statement, *values):
+        is_sync = statement.startswith("PRAGMA synchronous =")
+        return super().execute("PRAGMA synchronous = OFF" if is_sync else statement, *values)
+
+
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="leave out tests that need a server or a model")
+    parser.addoption("--quick", action="store_true", help="leave out the slow kinds of test")
 
 
 def pytest_configure(config):
-    programs.quick = config.getoption("quick")
-
-
-def pytest_collection_modifyitems(config, items):
-    # asyncpg needs asyncio.
-    items[:] = [
-        item
-        for item in items
-        if not {"postgres", "trio"} <= set(item.name.strip("]").replace("[", "-").split("-"))
-    ]
+    config.addinivalue_line("markers", "slow: takes over half a second, so --quick leaves it out")
+    # Only a power cut could tell that SQLite does not sync, and a sync takes longer than most tests.
+    sqlite3.connect = partial(sqlite3.connect, factory=Unsynced)
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if is_slow(item)])
-        items[:] = [item for item in items if not is_slow(item)]
+        programs.quick = True
+        config.pluginmanager.register(Quick())
 
 
-def pytest_collection_finish():
-    gc.freeze()  # so that no collection walks every test and library again
+def pytest_collection_modifyitems(items):
+    items[:] = without_trio_repeats(items)
 
 
-def is_slow(item):
-    """A test that loads a model sets its own timeout. One that needs a system program skips in `need`."""
-    return item.get_closest_marker("timeout") is not None or any(map(item.path.match, SLOW_FILES))
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported lives for the whole run, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -140,6 +140,7 @@ async def test_overrides_rename_and_cannot_clash(http):
             await workbench.list_tools()
 
 
+@pytest.mark.slow
 async def test_a_server_that_dies_is_an_error_result_and_is_started_again(tmp_path, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", "hidden")
     workbench, notes, pids = McpWorkbench(stdio(env={"GIVEN": "yes"})), tmp_path / "notes", []
@@ -175,6 +176,7 @@ async def test_an_http_server_may_die_and_return(tmp_path):
             assert await text(workbench, "add", {"a": 1, "b": 2}) == "3"
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_a_listing_survives_an_idle_death_and_a_dropped_workbench_ends_its_server():
     workbench = McpWorkbench(stdio())
@@ -190,6 +192,7 @@ async def test_a_listing_survives_an_idle_death_and_a_dropped_workbench_ends_its
     await until(has_ended)
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_endless_pages_are_refused():
     async with McpWorkbench(stdio(env={"ENDLESS": "1"})) as workbench:

@@ -164,7 +164,7 @@ async def test_a_second_try_keeps_its_key_and_calls_in_one_reply_have_their_own(
     assert keys[0] == keys[1] and len(set(keys[1:])) == len(keys[1:]) == 3
 
 
-async def test_a_changed_prompt_parks_the_actor_and_repeats_no_tool():
+async def test_a_changed_prompt_parks_the_actor_and_repeats_no_tool(impatient):
     prompts, refunds = iter(["Refund order 7", "Please refund order 7"]), []
 
     async def refund(order: int) -> None:

@@ -148,6 +148,7 @@ for request in map(json.loads, sys.stdin):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fate", "timeout"), [("stay silent", 3), ("die", 60)])
 async def test_an_mcp_call_has_its_key_in_meta(store, tmp_path, fate, timeout):
     args = ["-c", MCP_SERVER, str(tmp_path / "keys"), fate]

@@ -28,6 +28,7 @@ def names(ended):
     return [each["name"] for each in ended.json["conversations"]]
 
 
+@pytest.mark.slow
 def test_a_changed_prompt_shows_the_seven_of_fifty_tickets_that_it_changes_and_pays_nobody():
     anyio.run(record, 50)
     ledger = LEDGER.read_text()

@@ -28,6 +28,7 @@ def sections():
     return found
 
 
+@cache
 def attributes(cls):
     """Those of the class, and those that only its instances have."""
     names = set(dir(cls))

@@ -138,7 +138,10 @@ def hanging_in(method):
 
 @pytest.mark.parametrize("idle_timeout", [0.01, 60], ids=["passivating", "closing"])
 @pytest.mark.parametrize("method", ["close", "save_state"])
-async def test_one_actor_that_hangs_holds_up_neither_the_others_nor_a_shutdown(method, idle_timeout, caplog):
+async def test_one_actor_that_hangs_holds_up_neither_the_others_nor_a_shutdown(
+    method, idle_timeout, caplog, monkeypatch
+):
+    monkeypatch.setattr("greenroom.runtime.local._patience._GRACE", 0.25)
     store, others, errors = Store(), [AgentId("a", f"other{n}") for n in range(250)], []
     runtime = LocalRuntime(store=store, idle_timeout=idle_timeout, shutdown_timeout=0)
     runtime.start()

@@ -10,6 +10,7 @@ from greenroom.teams import Conversation, RoundRobinGroupChat
 from support.desk import RuleModel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_any_turn_is_found_in_any_order(anyio_backend):
     agents = [AssistantAgent(name, RuleModel(lambda messages: "Yes.")) for name in ("a", "b")]

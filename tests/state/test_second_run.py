@@ -260,6 +260,7 @@ def as_turn(tree):
     return program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("build", [as_handler, as_turn])
 def test_a_crash_at_any_commit_changes_nothing(build, seed):

@@ -29,6 +29,7 @@ import anyio.to_thread
 from greenroom.runtime._internal import callback_context
 from greenroom.state import open_store
 from greenroom.state.stores import _channels, _leases, _sqlite
+from support.programs import skip_if_quick
 
 CRASH_BEFORE, CRASH_AFTER, OUTAGE, LOST_ACK = COMMIT_FAULTS = (
     "crash before",
@@ -82,6 +83,7 @@ def crash_at(number, program, *, after=False, seed=0):
 
 def crash_at_every_commit(make_program, *, seed=0):
     """Yield `(number, after, result)` for a crash before and after each commit of a new `make_program()`."""
+    skip_if_quick("crash a program at every commit")
     for number in count(1):
         for after in False, True:
             recovery = crash_at(number, make_program(), after=after, seed=seed)

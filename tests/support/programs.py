@@ -9,10 +9,14 @@ import pytest
 quick = False  # set by `pytest --quick`
 
 
+def skip_if_quick(what):
+    if quick:
+        pytest.skip(f"--quick leaves out the tests that {what}")
+
+
 def need(found, package):
     """`found`, or a skip that names the package. In CI a missing package is a failure."""
-    if quick:
-        pytest.skip(f"--quick leaves out the tests that need {package}")
+    skip_if_quick(f"need {package}")
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the system package {package}")
     return found

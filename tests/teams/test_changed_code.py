@@ -163,7 +163,7 @@ async def test_equal_calls_in_one_reply_are_answered_apart(store, shop):
     assert shop.tried == [1]
 
 
-async def test_an_agent_tool_that_is_renamed_diverges_and_comes_back(store, shop):
+async def test_an_agent_tool_that_is_renamed_diverges_and_comes_back(store, shop, impatient):
     def boss(name, *replies):
         aide = assistant(name, paying(1), tools=[shop.tool()])
         return clerk(*replies, tools=[AgentTool(aide)])

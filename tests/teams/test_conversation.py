@@ -266,7 +266,7 @@ async def test_an_ask_deep_in_team_tools_resumes_each_call_in_order(store):
     assert await replayed.save_state() == await store.state_at("t")
 
 
-async def test_a_selectors_choice_is_read_back_in_a_nested_team_too(store):
+async def test_a_selectors_choice_is_read_back_in_a_nested_team_too(store, impatient):
     desk = Desk()
 
     def team(choice):

@@ -513,6 +513,7 @@ def delegating(tool):
     return AssistantAgent("boss", RuleModel(rule), tools=[tool])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["agent tool", "team tool", "remote"])
 async def test_ten_times_the_turns_take_about_ten_times_the_room(store, kind):
     def aide():
@@ -548,6 +549,7 @@ async def test_steps_that_end_together_send_each_row_to_the_store_once(store, sh
     assert len(sent) == len(set(sent)) > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["distinct", "equal", "nested", "after a dropped call"])
 async def test_ten_times_the_steps_in_a_turn_take_about_ten_times_the_work(store, shape):
     async def nothing(number):

@@ -303,6 +303,7 @@ async def test_a_task_holds_a_picture_and_a_deleted_id_starts_afresh(hosting):
         assert await said(host) == ["anew", "echo anew"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sqlite"])
 async def test_a_long_conversation_keeps_its_team_until_someone_else_writes(hosting):
     async with hosting(desk := Desk()) as host, hosting(other_desk := Desk()) as other:

@@ -81,6 +81,7 @@ async def holds_the_task(host, id):
     ]
 
 
+@pytest.mark.slow
 async def test_a_refused_first_task_takes_no_other_with_it(store):
     async def send_bad(id):
         with suppress(ValueError, UnknownConversationError):
@@ -95,6 +96,7 @@ async def test_a_refused_first_task_takes_no_other_with_it(store):
             assert not was_accepted or await holds_the_task(host, id)
 
 
+@pytest.mark.slow
 async def test_pruning_takes_no_task_that_was_accepted(store):
     async with LocalRuntime(store=store) as runtime:
         host = await (desk := Desk()).host(runtime)

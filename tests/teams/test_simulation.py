@@ -16,7 +16,7 @@ IS_FULL = os.environ.get("GREENROOM_CHAOS") == "full"
 CONVERSATIONS, FLEETS, OFFICES = (10_000, 2_000, 2_000) if IS_FULL else (100, 30, 40)
 
 # A crash cancels tasks that have yet to begin.
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")]
 
 
 def check_seeds(count, *options, must_meet):

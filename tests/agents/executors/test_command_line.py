@@ -164,6 +164,7 @@ def test_a_cancelled_asyncio_task_kills_the_whole_tree(make, work):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_the_code_does_not_outlive_a_killed_host(work):
     program = (
         "import asyncio, sys; from greenroom.agents.executors import *; from greenroom.runtime import *\n"

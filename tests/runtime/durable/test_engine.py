@@ -47,6 +47,7 @@ async def test_a_timer_that_is_due_goes_ahead_of_all_later_mail(setup):
     assert await entries(runtime, A) == [*range(100), "timer", *range(100, 200)]
 
 
+@pytest.mark.slow
 @on_sqlite
 async def test_a_backlog_of_slow_actors_is_taken_in_part_and_holds_up_no_other_type(setup):
     release, waiting = anyio.Event(), []

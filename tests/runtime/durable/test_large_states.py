@@ -225,6 +225,7 @@ def random_change(seed):
     return change
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 async def test_a_state_comes_back_after_random_changes(kept, seed):
     def start(state):

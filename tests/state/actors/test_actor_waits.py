@@ -396,6 +396,7 @@ async def test_an_agent_in_an_actor_waits_for_approval(store, in_team):
         assert str((await store.actors.read(desk.id)).state).count("Refund me") == 1 + in_team
 
 
+@pytest.mark.slow
 async def test_signals_and_cancels_for_nobody_are_refused(store):
     async with running(store, Claim) as runtime:
         claim = Claim.ref(runtime, "1")

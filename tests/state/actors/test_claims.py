@@ -121,7 +121,7 @@ async def test_the_payment_is_undone_if_the_claim_is_not_filed(runtime, outside,
     assert (await call.result(), outside.done) == ("undone", ["pay ann 445", "take back ann 445"])
 
 
-@pytest.mark.timeout(300)  # which also keeps it out of a quick run
+@pytest.mark.slow
 async def test_a_crash_at_any_commit_changes_nothing(outside, few):
     async def scenario(runtime):
         outside.by_key.clear()

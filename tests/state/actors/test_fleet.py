@@ -210,6 +210,7 @@ async def test_an_upgrade_that_leaves_a_field_out_and_a_rename_with_none_are_cau
     assert await problem(2, lambda state: state.pop("amount") and {"customer": state["owner"]}) == ""
 
 
+@pytest.mark.slow
 async def test_an_action_applies_to_the_message_that_was_seen_and_to_no_later_one(store, runtime):
     world["bank"] = "down"
     call = await park(store, runtime, "a")
