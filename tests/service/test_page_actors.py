@@ -242,6 +242,11 @@ def test_a_tenant_sees_and_touches_only_its_own_actors():
             assert {each.json()["detail"] for each in replies} == {f"There is no actor {id!r}"}
         assert acme.post("/actors/act?status=dead", json={"action": "give_up"}).json()["done"] == 1
         assert count(operator, "dead") == 2
+        assert acme.post("/actors/act?status=waiting", json={"action": "approve"}).json()["done"] == 1
+        until(lambda: acme.get("/actor?id=account/a00").json()["state"]["cents"] == -3)
+        assert globex.get("/actors/asks").json()["asks"] == [theirs]
+        assert globex.post("/actors/act?status=waiting", json={"action": "cancel"}).json()["done"] == 1
+        until(lambda: count(operator, "waiting") == 1)
 
         acme.post("/conversations/t/runs", json={"team": "echo", "task": "Hi", "labels": {"plan": "gold"}})
         acme.settled("t")
