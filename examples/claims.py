@@ -99,6 +99,7 @@ class Claim(Actor[ClaimState]):
         if paid > THRESHOLD and not await wait_for_approval(f"Pay {paid} to {customer}?"):
             return "declined"
 
+        self.state.status = "being paid"
         await send(f"pay {customer} {paid}")
         try:
             await send(f"file {customer} {document}")

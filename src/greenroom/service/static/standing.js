@@ -22,7 +22,7 @@ export const call = ({ type, data }) =>
   type === "MethodCall" ? `${data.method}(${JSON.stringify(data.arguments)})` : `${type} ${JSON.stringify(data)}`;
 
 export function waitText({ kind, signal, prompt, tool }) {
-  if (kind === "signal") return signal ? `the signal "${signal}"` : "a sleep to end";
+  if (kind === "signal") return signal ? `the signal "${signal}"` : prompt.startsWith("Trying") ? "the next try" : "a sleep to end";
   if (kind === "approval") return tool ? `approval of ${tool}` : `approval ("${prompt}")`;
   return { input: "a person's answer", outcome: `a person to say what became of ${tool ?? "a call"}` }[kind] ?? replyText(prompt);
 }
