@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from .._errors import DeadlockError
 from ._attempt import Delivery
-from ._history import MessageHistory, cancel_part, soft_cancel_part, status_part
+from ._history import MessageHistory, cancel_part, reply_part, soft_cancel_part, status_part
 from ._letters import Letter, id_at
 from ._mail import Stored, started
 from ._outcomes import Answered, Failed, commit_for
@@ -74,6 +74,8 @@ async def tend(engine: Engine, lease: Lease, inbox: Inbox) -> None:
 def note_news(letter: Letter, history: MessageHistory) -> bool:
     """Add news, or a caller's word that it has given up, to its letter's history. Says if it was new."""
     part = letter.message_id or "" if letter.verb == "news" else cancel_part(letter)
+    if not history.parts and part.startswith(reply_part("")):
+        return False  # the actor that asked has been deleted, and must keep nothing of the reply
     # Once a handler has waited, it no longer depends on its caller.
     if part in history.parts or (letter.verb == "cancel" and (history.has_waited or history.settled(letter))):
         return False

@@ -363,7 +363,8 @@ class Commands(Protocol):
         self, address: str, name: str, value: Any, now: float, key: str | None, is_busy: bool
     ) -> MailChange: ...
 
-    async def answer(self, address: str, ask_id: str, value: Any, now: float) -> MailChange: ...
+    async def answer(self, address: str, ask_id: str, value: Any, now: float) -> MailChange:
+        """It stores the mail too, so that only one of two answers counts. A post tells the holder of it."""
 
     async def cancel(self, address: str, running: Letter | None) -> MailChange:
         """For the actor's current message, which is `running` if this worker knows that."""

@@ -69,7 +69,7 @@ class ActorCommands:
             each.name == mail.name for each in inbox.mail
         )
         has_expired = "expired" in ask or (ask.get("expires", math.inf) <= now and not is_on_its_way)
-        if has_expired or is_on_its_way or "answer" in ask:
+        if has_expired or is_on_its_way or "answer" in ask or not await self._storage.put_first(mail):
             fate = "has expired" if has_expired else "is answered already"
             raise AlreadyAnsweredError(f"The ask {ask_id!r} of {id_at(address)} {fate}")
         return mail

@@ -310,9 +310,7 @@ class StoredActors:
 
     async def answer(self, id: AgentId, ask_id: str, value: Any) -> None:
         """Answer one of its asks, as `runtime.answer` does."""
-        await self._database.write(
-            _put(await self._storage.commands.answer(address_of(id), ask_id, value, time.time()))
-        )
+        await self._storage.commands.answer(address_of(id), ask_id, value, time.time())
 
     async def _failures(
         self, target: Target, message: str | None, since: datetime | None

@@ -70,10 +70,12 @@ _ON_ADMISSION_CONFLICT = """
     ON CONFLICT (actor) DO UPDATE SET admitted = excluded.admitted
     WHERE greenroom_admissions.admitted = excluded.admitted - 1
 """
-PUT_MAIL = f"""
+_INSERT_MAIL = f"""
     INSERT INTO greenroom_durable_mail ({_MAIL_COLUMNS})
-    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, {VERSION}) {_ON_MAIL_CONFLICT}
+    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, {VERSION})
 """
+PUT_MAIL = _INSERT_MAIL + _ON_MAIL_CONFLICT
+PUT_NEW_MAIL = f"{_INSERT_MAIL} ON CONFLICT (actor, name) DO NOTHING"
 _HOLDERS = """
     SELECT actor, holder FROM greenroom_durable_actors
     WHERE (SELECT true FROM greenroom_workers WHERE id = holder)

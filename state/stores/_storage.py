@@ -22,6 +22,7 @@ from greenroom.runtime.durable._internal import (
     Letter,
     Look,
     Mail,
+    MailChange,
     MessageHistory,
     StepHost,
     Stored,
@@ -33,6 +34,7 @@ from ..steps._handler import HandlerSteps
 from . import _labels, _looks
 from ._actor_commands import ActorCommands
 from ._actor_states import StoredState
+from ._commits import PUT_NEW_MAIL
 from ._database import Database, Rows, Statement
 from ._leases import StoredWorker
 from ._looks import Wanted
@@ -175,6 +177,24 @@ class DatabaseStorage:
             WHERE type = $1 AND due <= $2 AND (due, number) > ($3, $4) ORDER BY due, number LIMIT $5
         """
         return [Due._make(row) for row in await self._database.fetch(query, type, until, *after, limit)]
+
+    async def put_first(self, news: MailChange) -> bool:
+        """Store news unless its letter has other news for that part. False if it has."""
+        mail = news.mail
+        assert mail is not None
+        letter = Stored.load(mail).letter
+        # A worker moves it from the inbox to the record in one commit, so one query sees either.
+        first = """
+            SELECT coalesce(
+                (SELECT data = $5 FROM greenroom_durable_records
+                    WHERE actor = $1 AND letter = $3 AND part = $4),
+                (SELECT data = $6 FROM greenroom_durable_mail WHERE actor = $1 AND name = $2))
+        """
+        [[is_first]] = await self._database.write(
+            (PUT_NEW_MAIL, *mail, time.time()),
+            (first, mail.address, mail.name, letter.id, letter.message_id, letter.body, mail.data),
+        )
+        return bool(is_first)
 
     async def among_mail(self, names: Sequence[tuple[str, str]]) -> set[tuple[str, str]]:
         """Those that exist, of names that each come with an address."""
