@@ -143,6 +143,8 @@ class Failure:
 
 
 def failures_of(recording: Recording) -> list[Failure]:
+    if not any("error" in record for record in recording._records):
+        return []  # with no need to follow each turn
     return [
         Failure(playback.turn, entry.actor, entry.name, type(error).__name__, str(error))
         for playback in recording.playbacks()
