@@ -92,7 +92,7 @@ class Calls:
     def letter_of(self, to: AgentId, call: str) -> Letter:
         """As much of a call's letter as its id tells."""
         if not (isinstance(call, str) and _CALL_ID.fullmatch(call)):
-            raise ValueError(f"{call!r:.80} is not the id of a call")
+            raise ValueError(f"{call!r:.80} is not the id of a call. That is the `id` of what `send` gave")
         letter = Letter(call[:32], self._engine.address_of(to), b"", format=2, attempt=call[32:])
         return letter._replace(digest=call[32:] or None, is_detached=True)
 

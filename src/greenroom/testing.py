@@ -1,7 +1,8 @@
 """For tests of your own actors and teams: a crash at every commit, a scripted model, and `watch`."""
 
 import json
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,8 @@ from .runtime.testing import SeenMessage, Watch, watch
 from .state import Store, difference, open_store
 
 __all__ = ["SeenMessage", "Watch", "crash_test", "scripted", "tool_call", "watch"]
+
+_ID = re.compile(r"([0-9a-f]{32}){1,2}")  # of a call, an ask or an effect
 
 Scenario = Callable[[LocalRuntime], Awaitable[Any]]
 
@@ -87,6 +90,8 @@ class _Run:
     commits: list[str]
     """What each would have stored, in words."""
     facts: dict[str, Any]
+    ids: dict[str, None]
+    """Those in the actors' states, in order."""
 
 
 async def crash_test(scenario: Scenario, *, timeout: float = 30.0) -> int:
@@ -98,14 +103,19 @@ async def crash_test(scenario: Scenario, *, timeout: float = 30.0) -> int:
     the difference. Gives the number of crashes that were tried.
     """
     expected = await _run(scenario, None, timeout)
-    if problem := _first_difference(expected, await _run(scenario, None, timeout)):
-        raise AssertionError(f"The scenario differs from one run to the next, with no crash: {problem}")
+    again = await _run(scenario, None, timeout)
+    steady = expected.ids.keys() & again.ids.keys()
+    if problem := _first_difference(expected, again, steady):
+        raise AssertionError(
+            "The scenario differs from one run to the next, with no crash. Keep times and random values "
+            f"out of the state and the result, or fix them for the test: {problem}"
+        )
     if not expected.commits:
         raise AssertionError("No durable actor committed anything, so there is nothing to crash")
     for number in range(1, len(expected.commits) + 1):
         commits: list[str] = []
         try:
-            problem = _first_difference(expected, await _run(scenario, number, timeout, commits))
+            problem = _first_difference(expected, await _run(scenario, number, timeout, commits), steady)
         except Exception as error:
             raise AssertionError(f"{_place(number, commits)}, the scenario raised {error!r}") from error
         if problem:
@@ -119,23 +129,39 @@ def _place(number: int, commits: list[str]) -> str:
     )
 
 
-def _first_difference(expected: _Run, found: _Run) -> str | None:
+def _first_difference(expected: _Run, found: _Run, steady: Set[str]) -> str | None:
     for name in expected.facts | found.facts:
-        if (old := expected.facts.get(name)) != (new := found.facts.get(name)):
+        old, new = (_with_numbered_ids(run.facts.get(name), run, steady) for run in (expected, found))
+        if old != new:
             return difference(name, old, new)
     return None
+
+
+def _with_numbered_ids(fact: Any, run: _Run, steady: Set[str]) -> Any:
+    """A state may keep the id of a call, which each run draws afresh. It counts by where it first stands."""
+    numbers = {id: f"<id {n}>" for n, id in enumerate(run.ids, 1) if id not in steady}
+    return _map_texts(fact, lambda text: numbers.get(text, text))
+
+
+def _map_texts(data: Any, change: Callable[[str], Any]) -> Any:
+    if isinstance(data, dict):
+        return {_map_texts(key, change): _map_texts(value, change) for key, value in data.items()}
+    if type(data) in (list, tuple):
+        return type(data)(_map_texts(each, change) for each in data)
+    return change(data) if isinstance(data, str) else data
 
 
 async def _run(
     scenario: Scenario, crash: int | None, timeout: float, commits: list[str] | None = None
 ) -> _Run:
-    run = _Run([] if commits is None else commits, {})
+    run = _Run([] if commits is None else commits, {}, {})
     async with open_store(":memory:") as store, LocalRuntime(store=store) as runtime:
         crash_at(runtime, crash, run.commits.append)
         with anyio.move_on_after(timeout):
             run.facts["the scenario's result"] = await scenario(runtime)
             await runtime._until_idle()
-            run.facts |= await _stored_facts(store)
+            run.facts |= (stored := await _stored_facts(store))
+            _map_texts(stored, lambda text: _ID.fullmatch(text) and run.ids.setdefault(text))
             return run
     raise TimeoutError(f"It did not end within {timeout:g} s")
 

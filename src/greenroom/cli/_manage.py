@@ -61,9 +61,15 @@ async def delete(
     async with open_store(location, create=False) as store:
         kept = (await store.family(id))[1:] if id and not forks else []
         deleted = await store.delete_owned(owner or "") if id is None else await store.delete(id, forks=forks)
+        ownerless = [type for type, fields in (await store.actors.indexed()).items() if "owner" not in fields]
     for each in deleted:
         say(one_line(f"Deleted {each}."))
     if not deleted:
-        say(f"The store has nothing of {owner!r}.")
+        say(f"No conversation or actor has the owner {owner!r}.")
+    if owner is not None and ownerless:
+        note(
+            f"Actors of {', '.join(ownerless)} have no indexed field `owner`, and were left. To erase by "
+            "another field: greenroom actors TYPE --where FIELD=VALUE --delete --all"
+        )
     if kept:
         note(f"Its text is still in {count(len(kept), 'fork')}: {', '.join(kept)}. Delete each with --forks.")

@@ -1,6 +1,7 @@
 """`wait_for_approval`, with which plain code asks a person."""
 
 import asyncio
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 import pytest
@@ -105,3 +106,24 @@ async def test_a_workflow_in_a_conversation_asks_too():
             await chat.answer(ask.id, Approval(True, by="ann"))
             assert (await chat.resume()).messages[-1].to_text() == "approved by ann"
         assert (await replay(team(), await store.read("t"))).turns == 1
+
+
+async def test_a_crash_test_takes_a_state_that_keeps_the_id_of_a_call():
+    @dataclass
+    class Calls:
+        ids: list[str] = field(default_factory=list)
+
+    class Desk(Actor[Calls]):
+        @handler
+        async def submit(self) -> None:
+            self.state.ids += [(await self.review.send()).id, "0" * 32]
+
+        @handler
+        async def review(self) -> None:
+            pass
+
+    async def scenario(runtime):
+        await Desk.register(runtime, "desk")
+        await Desk.ref(runtime, "1").submit()
+
+    assert await crash_test(scenario) > 2
