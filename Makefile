@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin/python
-NEED_SERVERS := backlog cluster durable hosted hot-actor processes stored waiting
+NEED_SERVERS := backlog cluster durable fleet hosted hot-actor processes stored waiting
 
 # Tests start many processes, which would each compile every library afresh.
 unexport PYTHONDONTWRITEBYTECODE
