@@ -36,10 +36,19 @@ async def store(location):
         yield store
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """Without this, each full collection walks all that earlier files have imported, for half a second."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def impatient(monkeypatch):
     """For code that drops a recorded step, which its other steps would wait five seconds for."""
-    monkeypatch.setattr("greenroom.state.steps._order.PATIENCE", 0.3)
+    for module in "_order", "_rehearsal":
+        monkeypatch.setattr(f"greenroom.state.steps.{module}.PATIENCE", 0.3)
 
 
 class Unsynced(sqlite3.Connection):

@@ -22,6 +22,7 @@ class Ticket(Actor):
         return (await self.agent.run(task=text)).messages[-1].to_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("is_shared", [True, False])
 async def test_a_script_outlasts_a_wait_and_a_crash_at_each_commit(anyio_backend, is_shared):

@@ -79,6 +79,7 @@ async def told(store, is_hosted, *replies, **options):
 hosted_or_not = pytest.mark.parametrize("is_hosted", [False, True])
 
 
+@pytest.mark.slow
 @hosted_or_not
 @pytest.mark.parametrize(("fate", "timeout"), [("stay silent", 2), ("hang up", 60)])
 async def test_a_model_that_asks_again_sends_the_same_key_until_it_succeeds(store, is_hosted, fate, timeout):

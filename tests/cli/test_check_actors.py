@@ -151,7 +151,7 @@ def test_code_that_keeps_to_the_records_passes(old, new):
         ("[State]):\n", "[State]):\n    version = 2\n", ["ledger", "waits"], "has no upgrade"),
     ],
 )
-def test_code_that_would_strand_an_actor_is_named(old, new, keys, words):
+def test_code_that_would_strand_an_actor_is_named(old, new, keys, words, impatient):
     stuck = stuck_after(old, new)
     assert {f"claim/{key}" for key in keys} <= stuck.keys()
     assert all(words in problem for problem in stuck.values())

@@ -78,6 +78,7 @@ async def is_refused(store, id):
         return True
 
 
+@pytest.mark.slow
 async def test_looking_from_another_process_never_fails_an_opener(store, location):
     async with store.journal("held"):
         with subprocess.Popen([sys.executable, "-c", LOOKER, location], stdout=subprocess.PIPE) as looker:

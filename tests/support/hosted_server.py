@@ -61,7 +61,8 @@ class HostedServer:
         assert not self.problems, self.problems
 
     def client(self):
-        return openai.AsyncOpenAI(base_url=self.url, api_key=KEY, max_retries=0)
+        plain = openai.DefaultAsyncHttpx2Client(verify=False)  # which saves reading the certificates
+        return openai.AsyncOpenAI(base_url=self.url, api_key=KEY, max_retries=0, http_client=plain)
 
     def answer(self, method, path, query, body):
         match method, *path.split("/")[2:]:

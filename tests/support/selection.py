@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import traceback
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -43,10 +42,12 @@ class Quick:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config, items):
-        cases = defaultdict(list)
+        firsts = {}
         for item in filter(_is_quick, items):
-            cases[_function(item)].append(item)
-        kept = {item for each in cases.values() for item in _sample(each)}
+            # A case that starts no event loop and writes no file costs next to nothing.
+            is_cheap = {"anyio_backend", "tmp_path"}.isdisjoint(item.fixturenames)
+            firsts.setdefault(item if is_cheap else (_function(item), "trio" in _words_of_case(item)), item)
+        kept = set(firsts.values())
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
 
@@ -98,13 +99,6 @@ def _is_quick(item):
     ):
         return False
     return "trio" not in words or _folder(item) == "runtime"
-
-
-def _sample(cases):
-    """A case that starts an event loop or writes files takes ten times as long as one that does neither."""
-    if {"anyio_backend", "tmp_path"}.isdisjoint(cases[0].fixturenames):
-        return cases
-    return cases[0], cases[len(cases) // 2], cases[-1]
 
 
 def _words_of_case(item):

@@ -130,7 +130,7 @@ async def mcp_client(url, token=None, **options):
 
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=PATIENCE, trust_env=False) as http,
+        httpx2.AsyncClient(headers=headers, timeout=PATIENCE, trust_env=False, verify=False) as http,
         mcp.Client(streamable_http_client(f"{url}/mcp", http_client=http), **options) as client,
     ):
         yield client

@@ -126,6 +126,7 @@ def newest_first(rng, turns):
     return RoundRobinGroupChat([Custom(work)], max_turns=turns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [selector, window, head_and_tail, nested_log, newest_first])
 async def test_twice_the_turns_take_twice_the_room(make):
     sizes = []

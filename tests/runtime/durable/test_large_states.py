@@ -145,6 +145,7 @@ MEMBERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("member", MEMBERS.values(), ids=MEMBERS)
 async def test_a_set_takes_small_patches_as_it_grows_and_after_it_is_loaded(kept, member):
     def add(*numbers):

@@ -32,6 +32,7 @@ def setup_and_backend(request):
     return request.param
 
 
+@pytest.mark.slow
 async def test_a_cycle_among_runtimes_raises_in_one_of_them(setup):
     holding = []
 

@@ -75,6 +75,7 @@ async def test_with_no_document_it_reminds_after_two_days_and_lapses_after_three
     assert (await call.result(), outside.done) == ("lapsed", ["remind ann"])
 
 
+@pytest.mark.slow
 async def test_a_small_claim_is_paid_once_all_twenty_have_answered(runtime, outside):
     claim, call = await submit(runtime, 500)
     await runtime.signal(claim.id, "document", "scan")
@@ -112,6 +113,7 @@ async def test_a_claim_is_withdrawn_while_it_waits_for_a_manager(runtime, outsid
     assert (await call.result(), outside.done, await runtime.store.actors.asks()) == ("withdrawn", [], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_cancelled", [False, True])
 async def test_the_payment_is_undone_if_the_claim_is_not_filed(runtime, outside, is_cancelled):
     outside.archive_is_down = True

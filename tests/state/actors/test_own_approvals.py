@@ -58,6 +58,7 @@ async def asked(runtime):
     return call, ask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("days", "answer", "result"),
     [

@@ -272,6 +272,7 @@ def payment(*, reconciles):
     return scenario
 
 
+@pytest.mark.slow
 async def test_a_crash_test_names_the_commit_after_which_a_payment_is_repeated():
     with pytest.raises(AssertionError, match=r"commit \d \(payer/1: the result of 'pay'\).*payments"):
         await crash_test(payment(reconciles=False))
