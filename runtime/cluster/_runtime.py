@@ -228,4 +228,4 @@ class NatsRuntime(LocalRuntime):
     async def all_dead_letters(self) -> list[DeadLetter]:
         """The latest messages that failed on any worker with no caller to tell, oldest first."""
         stored = await self._durable.storage.dead_letters(1_000)
-        return [dead_letter(self.codec, *load_dead(id, data)) for id, _, data in stored]
+        return [dead_letter(self.codec, *load_dead(to, id, data)) for to, id, _, data in stored]

@@ -29,7 +29,17 @@ from ._pauses import (
     reply_news,
     retry_news,
 )
-from ._records import CANCELLED, GONE, Receipt, decode_error, encode_error, load_dead, result_of
+from ._records import (
+    CANCELLED,
+    DAMAGE,
+    DAMAGED,
+    GONE,
+    Receipt,
+    decode_error,
+    encode_error,
+    load_dead,
+    result_of,
+)
 from ._storage import (
     AT_ONCE,
     EVERYONE,
@@ -61,6 +71,8 @@ __all__ = [
     "AT_ONCE",
     "CANCELLED",
     "CONVERSATION",
+    "DAMAGE",
+    "DAMAGED",
     "DEAD",
     "DIVERGED",
     "EVERYONE",

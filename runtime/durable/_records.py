@@ -80,12 +80,21 @@ GONE = encode_error(
 """The reply to a letter that is no longer in its inbox, and has no receipt."""
 
 
+DAMAGE = ValueError, TypeError, LookupError, AttributeError
+"""What decoding raises for a row that is not as it was written."""
+DAMAGED = encode_error(SerializationError("Its record in the store is damaged"))
+"""In place of the outcome that such a row held."""
+
+
 def decode_error(outcome: bytes) -> Exception:
-    data = unpack_plain(outcome[1:])
-    if isinstance(data, list):  # as release 0.1.0 stored it
-        classes, text, args, fields = data
-        data = plain_error(classes, text, {**fields, "args": args})
-    return load_error(data)
+    try:
+        data = unpack_plain(outcome[1:])
+        if isinstance(data, list):  # as release 0.1.0 stored it
+            classes, text, args, fields = data
+            data = plain_error(classes, text, {**fields, "args": args})
+        return load_error(data)
+    except DAMAGE:
+        return load_error(unpack_plain(DAMAGED[1:]))
 
 
 def dump_dead(letter: Letter, outcome: bytes) -> bytes:
@@ -93,13 +102,16 @@ def dump_dead(letter: Letter, outcome: bytes) -> bytes:
     return data
 
 
-def load_dead(id: str, data: bytes) -> tuple[Letter, bytes]:
-    """The letter that failed, and its outcome."""
-    *fields, outcome = msgpack.unpackb(data)
-    if len(fields) == 1:
-        return load_letters(fields[0])[0], outcome
-    address, sender, body = fields  # as release 0.1.0 stored it
-    return Letter(id, address, body, sender=sender), outcome
+def load_dead(address: str, id: str, data: bytes) -> tuple[Letter, bytes]:
+    """The letter that failed, and its outcome. Damage gives a letter that can't be decoded, as in mail."""
+    try:
+        *fields, outcome = msgpack.unpackb(data)
+        if len(fields) == 1:
+            return load_letters(fields[0])[0], outcome
+        _, sender, body = fields  # as release 0.1.0 stored it
+        return Letter(id, address, body, sender=sender), outcome
+    except DAMAGE:
+        return Letter(id, address, b"?" + data, format=2), DAMAGED
 
 
 def dead_letter(codec: Codec, letter: Letter, outcome: bytes) -> DeadLetter:

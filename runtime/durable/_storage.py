@@ -424,8 +424,8 @@ class Storage(Protocol):
     async def put(self, address: str, letter: str, part: str, data: bytes) -> bytes:
         """Write a part unless it is there, and give what is there then."""
 
-    async def dead_letters(self, limit: int) -> list[tuple[str, float, bytes]]:
-        """The letter, time and data of the latest, oldest first."""
+    async def dead_letters(self, limit: int) -> list[tuple[str, str, float, bytes]]:
+        """The address, letter, time and data of the latest, oldest first."""
 
     async def prune(self, prefixes: Sequence[str], retention: float) -> None:
         """Delete the records of addresses that begin so, once they are older than all half-handled mail.

@@ -1,17 +1,22 @@
 """An actor's records, read as the timeline of its messages and as the reason why it stands where it does."""
 
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
 from greenroom.runtime._internal import load_error, unpack_to_show, without_classes
 from greenroom.runtime.durable._internal import (
+    DAMAGE,
+    DAMAGED,
     MARKER,
     NO_VALUE,
     Letter,
     Mail,
     Marker,
     MessageHistory,
+    Pause,
     Receipt,
     Stored,
     decode_error,
@@ -66,9 +71,16 @@ async def timeline(database: Database, address: str, limit: int) -> tuple[list[R
     times: dict[str, dict[str, float]] = {}
     for letter, part, data, written in await database.fetch(_LATEST, address, limit):
         parts.setdefault(letter, {})[part], times.setdefault(letter, {})[part] = data, written
-    messages = [_message(letter, MessageHistory(parts[letter]), times[letter]) for letter in parts]
+    messages = [_message_or_damage(letter, parts[letter], times[letter]) for letter in parts]
     total = (await database.fetch(_HOW_MANY, address))[0][0] if len(messages) == limit else 0
     return sorted(messages, key=lambda each: each.at), max(total - len(messages), 0)
+
+
+def _message_or_damage(letter: str, parts: dict[str, bytes], times: Mapping[str, float]) -> RecordedMessage:
+    try:
+        return _message(letter, MessageHistory(parts), times)
+    except DAMAGE:
+        return replace(_message(letter, MessageHistory(), {"": min(times.values())}), error=error_of(DAMAGED))
 
 
 def _message(letter: str, history: MessageHistory, times: Mapping[str, float]) -> RecordedMessage:
@@ -113,7 +125,7 @@ def _steps_as_they_ended(letter: str, history: MessageHistory) -> tuple[StepLog,
 
 
 def _step(entry: Entry, records: Sequence[tuple[Record, float]], *, is_open: bool) -> RecordedStep:
-    at = {(record["kind"], record.get("id")): date_of(time) for record, time in records}
+    at = {(record["kind"], record.get("id")): date_of(written) for record, written in records}
     waits = [
         RecordedWait(ask_of(ask), at["ask", ask["id"]], at.get(("answer", ask["id"])), *_answer(ask))
         for ask in entry.asks.values()
@@ -154,6 +166,18 @@ def _result(kind: str, value: Any) -> Any:
     return value
 
 
+def marker_to_show(mail: Mail) -> Marker:
+    """One that is damaged has that for its error, so that it hides no other actor from a listing."""
+    try:
+        marker = Marker.load(mail)
+        list(map(ask_of, asks_of(marker)))
+    except DAMAGE:
+        return Marker(
+            Pause(error=DAMAGED), Letter(mail.letter, mail.address, b"?" + mail.data), "", time.time()
+        )
+    return marker
+
+
 def asks_of(marker: Marker) -> list[Record]:
     return list(unpack_to_show(marker.pause.asks)) if marker.pause.asks else []
 
@@ -178,7 +202,7 @@ async def summarize(database: Database, found: Sequence[tuple[Standing, ActorSta
         summaries[row[0]] = _with_mail(summaries[row[0]], Mail._make(row), written)
     dead = [(each.address,) for each, status in found if status == "dead"]
     for address, id, data, written in await fetch("actor", dead, _LAST_DEAD):
-        summaries[address] = _about(summaries[address], written, *load_dead(id, data))
+        summaries[address] = _about(summaries[address], written, *load_dead(address, id, data))
 
     begun = [
         (address, each.message)
@@ -192,7 +216,9 @@ async def summarize(database: Database, found: Sequence[tuple[Standing, ActorSta
     for address, part, data in await fetch("actor, letter", begun, query):
         histories.setdefault(address, MessageHistory()).parts[part] = data
     for address, history in histories.items():
-        summaries[address] = replace(summaries[address], step=_step_in_question(summaries[address], history))
+        with suppress(*DAMAGE):  # its timeline says so
+            step = _step_in_question(summaries[address], history)
+            summaries[address] = replace(summaries[address], step=step)
     running = [(each.address,) for each, status in found if status == "running"]
     for address, limit, step in await fetch("actor", running, _HELD_BACK):
         summaries[address] = replace(summaries[address], limit=limit, step=step)
@@ -211,7 +237,7 @@ def _bare(standing: Standing, status: ActorStatus) -> ActorSummary:
 def _with_mail(summary: ActorSummary, mail: Mail, written: float) -> ActorSummary:
     if mail.name != MARKER:
         return _about(summary, mail.due if mail.due > 1 else written, Stored.load(mail).letter, None)
-    pause, letter, _, since = marker = Marker.load(mail)
+    pause, letter, _, since = marker = marker_to_show(mail)
     waiting: list[Ask] = list(map(ask_of, asks_of(marker)))
     until = date_of(pause.until) if pause.until and pause.until > 1 else None
     return replace(

@@ -43,7 +43,10 @@ _LARGEST_PAGE = 500
 _MAIL, _RECORDS = "greenroom_durable_mail", "greenroom_durable_records"
 _DEAD = f"{_RECORDS} WHERE part = 'dead'"
 # The limit keeps the planner from walking through all mail for the sake of its order.
-_DUE = f"(SELECT actor, due, written FROM {_MAIL} WHERE type = {{}} AND due <= {{}} LIMIT {2**62}) AS due"
+_DUE = f"""(
+    SELECT actor, due, written FROM {_MAIL} WHERE type = {{}} AND due <= {{}} AND name NOT LIKE '{OWN}%'
+    LIMIT {2**62}
+) AS due"""
 # One step down the index for each type, where DISTINCT would read all of it.
 _TYPES_WITH_MAIL = f"""
     WITH RECURSIVE types (type) AS (

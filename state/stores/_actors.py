@@ -11,6 +11,7 @@ from greenroom.runtime._internal import unpack_to_show
 from greenroom.runtime.durable._internal import (
     ASKING,
     AT_ONCE,
+    DAMAGED,
     DEAD,
     DIVERGED,
     FAILED,
@@ -38,7 +39,7 @@ from ..journal._answers import ask_of
 from ..steps._news import OF_PEOPLE, answer_part
 from . import _actor_search
 from ._actor_commands import current_letter
-from ._actor_records import asks_of, summarize, timeline
+from ._actor_records import asks_of, marker_to_show, summarize, timeline
 from ._actor_search import STATUSES, Search, matches, standings
 from ._actor_views import (
     ActorCount,
@@ -53,7 +54,7 @@ from ._actor_views import (
     stored_dead_letter,
     stored_value,
 )
-from ._commits import PUT_MAIL
+from ._commits import PUT_MAIL, put_mail_if
 from ._database import Database, Rows, Statement
 from ._erasing import erase, erase_if_finished
 from ._labels import addresses_of, indexes
@@ -67,6 +68,11 @@ Target = AgentId | ActorSummary | StoredDeadLetter
 _ALL = 2**62
 _PAGE = 500
 _REMOVE = "DELETE FROM greenroom_durable_records WHERE actor = $1 AND letter = $2 AND part = $3"
+# With the lock, whoever erases or discards a dead letter comes wholly before its retry or wholly after.
+_LOCK = "UPDATE greenroom_durable_records SET sender = sender WHERE actor = $1 AND letter = $2 AND part = $3"
+_PUT_IF_STILL_DEAD = put_mail_if(
+    "(SELECT data = $13 FROM greenroom_durable_records WHERE actor = $10 AND letter = $11 AND part = $12)"
+)
 
 
 class StoredActors:
@@ -137,6 +143,7 @@ class StoredActors:
     async def read(self, id: AgentId, *, limit: int = 100) -> StoredActor:
         """One actor, with at most `limit` of each kind of record. An id that was never used has none."""
         await self._require_current()
+        _checked(limit)
         address, database = address_of(id), self._database
         state, marker = await self._storage.state(address), await self._marker(address)
         mail = map(Stored.load, await self._storage.mail(address, limit, timers=False))
@@ -160,16 +167,16 @@ class StoredActors:
     ) -> list[StoredDeadLetter]:
         """Those of one actor, of one type or of all, oldest first. With a `limit`, only the latest."""
         await self._require_current()
-        most = _checked(limit) or _ALL
+        most = _ALL if limit is None else _checked(limit) or 0
         first, last = (address_of(id), address_of(id)) if id else addresses_of(type)
         found = await self._storage.dead_letters(most, *((first, last) if id or type else ()))
-        dead = [stored_dead_letter(*load_dead(letter, data), at) for letter, at, data in found]
+        dead = [stored_dead_letter(*load_dead(to, letter, data), at) for to, letter, at, data in found]
         parked = f"name = '{MARKER}' AND type IN ('{FAILED}', '{DIVERGED}') AND actor >= $1 AND actor <= $2"
-        for marker in map(Marker.load, await self._storage.mail_where(parked, first, last)):
+        for marker in map(marker_to_show, await self._storage.mail_where(parked, first, last)):
             dead.append(
                 stored_dead_letter(marker.letter, marker.pause.error or b"", marker.since, is_parked=True)
             )
-        return sorted(dead, key=attrgetter("at"))[-most:]
+        return sorted(dead, key=attrgetter("at"))[max(len(dead) - most, 0) :]
 
     async def asks(
         self,
@@ -229,7 +236,7 @@ class StoredActors:
                 id_at(mail.address), ask_of(ask), date_of(marker.since), str(number)
             )
             for number, mail in markers.items()
-            for marker in [Marker.load(mail)]
+            for marker in [marker_to_show(mail)]
             for ask in asks_of(marker)
             if ask["ask"] in OF_PEOPLE
         }
@@ -255,11 +262,15 @@ class StoredActors:
             return False
         statements: list[Statement] = []
         for key, data in dead.items():
-            letter = load_dead(key[1], data)[0]
+            letter = load_dead(*key[:2], data)[0]
             # Two who retry the same failure send the same try, and neither removes a later dead letter.
             attempt = derived_id(letter.id, letter.attempt, "retry")
             again = waiting(letter._replace(attempt=attempt, reply_to=None, chain=(), waiter=None))
-            statements += _put(again), (f"{_REMOVE} AND data = $4", *key, data)
+            statements += (
+                (_LOCK, *key),
+                (_PUT_IF_STILL_DEAD, *_put(again)[1:], *key, data),
+                (f"{_REMOVE} AND data = $4", *key, data),
+            )
         if statements:
             await self._database.write(*statements)
         return True
@@ -269,6 +280,7 @@ class StoredActors:
 
         The state stays as of the message's last wait, and none of its code runs again.
         """
+        id, message = _aim_at_message(target, message)
         marker, dead = await self._failures(target, message, None)
         if marker:
             outcome = marker.pause.error or encode_error(Cancelled("The message was given up"))
@@ -278,12 +290,11 @@ class StoredActors:
                 *((f"{_REMOVE} AND data = $4", *key, data) for key, data in dead.items())
             )
         else:
-            id, message = _aim(target, message)
             raise _moved_on(id) if message else NotWaitingError(f"{id} is neither parked nor waiting")
 
     async def cancel(self, target: Target, *, message: str | None = None) -> None:
         """Raise `Cancelled` in the actor's current message, which may then undo its work."""
-        id, message = _aim(target, message)
+        id, message = _aim_at_message(target, message)
         letter = current_letter(await self._storage.head(address_of(id), time.time()))
         if message and (letter and letter.id) != message:
             raise _moved_on(id)
@@ -340,9 +351,11 @@ class StoredActors:
 
     async def _marker(self, address: str) -> Marker | None:
         mail = await self._storage.named(address, MARKER)
-        return mail and Marker.load(mail)
+        return mail and marker_to_show(mail)
 
     async def _tell(self, marker: Marker, word: MailChange) -> None:
+        if marker.pause.error == DAMAGED:  # no worker could act on it
+            raise StoreError(f"The record of where {marker.letter.recipient} stands is damaged")
         # The old error goes at once, or whoever attaches to the call next would take it for the outcome.
         letter = marker.letter
         await self._database.write(_put(word), (_REMOVE, letter.to, letter.id, status_part(letter)))
@@ -397,6 +410,14 @@ def _aim(target: Target, message: str | None) -> tuple[AgentId, str | None]:
     if isinstance(target, ActorSummary):
         return target.id, message or target.message
     return (target.recipient, target.id) if isinstance(target, StoredDeadLetter) else (target, message)
+
+
+def _aim_at_message(target: Target, message: str | None) -> tuple[AgentId, str | None]:
+    """A summary that showed none must not stand for a message that has come since."""
+    id, message = _aim(target, message)
+    if message is None and isinstance(target, ActorSummary):
+        raise NotWaitingError(f"{id} had no message when it was listed")
+    return id, message
 
 
 def _moved_on(id: AgentId) -> NotWaitingError:

@@ -80,7 +80,7 @@ async def erase(
     has_journals = any(address.startswith(CONVERSATION) for address in epochs)
     statements += [
         (f"DELETE FROM {rows}", mark)
-        for rows in [*_LOG, _INBOX] + _OF_CONVERSATIONS * has_journals + _SENT * sent
+        for rows in _OF_CONVERSATIONS * has_journals + [*_LOG, _INBOX] + _SENT * sent
     ]
     for address in epochs:
         if (key := saved_key(address)) is not None:

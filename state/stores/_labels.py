@@ -53,7 +53,9 @@ def conversation_labels(address: str, labels: Labels) -> list[Statement]:
         INSERT INTO greenroom_labels SELECT $1, $2, $3, $4 FROM greenroom_journals WHERE id = $5
         {ON_LABEL_CONFLICT}
     """
-    return [
+    # An erasure deletes this row before the labels, so it waits for these, or they wait for it.
+    lock: Statement = "UPDATE greenroom_journals SET turns = turns WHERE id = $1", address[1:]
+    return [lock] + [
         ("DELETE FROM greenroom_labels WHERE actor = $1 AND field = $2", address, field)
         if value == NO_VALUE
         else (put, address, field, value, time.time_ns(), address[1:])

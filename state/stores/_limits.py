@@ -34,6 +34,7 @@ from ._database import Database, Statement
 _POLL_SECONDS = 1.0
 _SWEEP_SECONDS = 10.0
 _IS_LIVE = "EXISTS (SELECT 1 FROM greenroom_workers WHERE greenroom_workers.id = {}.worker)"
+_HAS_ENDED = f"NOT {_IS_LIVE.format('greenroom_shares')}"
 
 END_SHARES = """
     UPDATE greenroom_shares SET worker = NULL
@@ -265,11 +266,20 @@ class Shares:
     async def _sweep(self) -> None:
         if monotonic() >= self._next_sweep:
             self._next_sweep = monotonic() + _SWEEP_SECONDS
-            query = f"""
-                DELETE FROM greenroom_shares WHERE NOT {_IS_LIVE.format("greenroom_shares")}
-                AND coalesce(granted, 0) < {self._database.NOW} - {MINUTE}
-            """
-            await self._database.write_once((query,))
+            await clear_ended_shares(self._database)
+
+
+async def clear_ended_shares(database: Database) -> None:
+    """Those that no longer count. Each names a tenant, so none may be left until its limit is next used."""
+    rows = f"greenroom_shares WHERE {_HAS_ENDED} AND coalesce(granted, 0) < {database.NOW} - {MINUTE}"
+    if await database.fetch(f"SELECT 1 FROM {rows} LIMIT 1"):
+        await database.write_once((f"DELETE FROM {rows}",))
+
+
+async def erase_shares(database: Database, owner: str) -> None:
+    """Those that were counted for an owner, and have ended."""
+    await database.write((f"DELETE FROM greenroom_shares WHERE per = $1 AND {_HAS_ENDED}", owner))
+    await database.scrub()
 
 
 _HINT = b"room"

@@ -37,6 +37,7 @@ from ._actor_states import StoredState
 from ._commits import PUT_NEW_MAIL
 from ._database import Database, Rows, Statement
 from ._leases import StoredWorker
+from ._limits import clear_ended_shares
 from ._looks import Wanted
 from ._upgrades import VERSION
 
@@ -229,18 +230,19 @@ class DatabaseStorage:
 
     async def dead_letters(
         self, limit: int, first: str = "", last: str = ""
-    ) -> list[tuple[str, float, bytes]]:
+    ) -> list[tuple[str, str, float, bytes]]:
         """Of the addresses from `first` to `last`, if those are given."""
         among = "AND actor >= $2 AND actor <= $3" if first else ""
         query = f"""
-            SELECT letter, written, data FROM greenroom_durable_records WHERE part = 'dead' {among}
+            SELECT actor, letter, written, data FROM greenroom_durable_records WHERE part = 'dead' {among}
             ORDER BY written DESC LIMIT $1
         """
         rows = await self._database.fetch(query, limit, *((first, last) if first else ()))
-        return [(row[0], row[1], row[2]) for row in reversed(rows)]
+        return list(map(tuple, reversed(rows)))
 
     async def prune(self, prefixes: Sequence[str], retention: float) -> None:
         database = self._database
+        await clear_ended_shares(database)
         # A half-handled letter may send its requests again, and their receipts must be there then.
         [[oldest]] = await database.fetch("SELECT min(written) FROM greenroom_durable_mail WHERE started")
         cutoff = min(time.time(), oldest or time.time()) - retention

@@ -51,7 +51,7 @@ from ._database import READ_JOURNAL, Database
 from ._erasing import erase, seizure
 from ._labels import conversation_labels, read_labels
 from ._leases import LEASE_SECONDS
-from ._limits import LimitUse, limits_in_use
+from ._limits import LimitUse, erase_shares, limits_in_use
 from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
 from ._storage import MAIL_FIELDS, DatabaseStorage
@@ -238,12 +238,15 @@ class Store:
         Gives the ids of both, an actor's as `type/key`.
         """
         owned = await self.conversations(owner=checked_about(owner, None)["owner"])
-        return await self._delete_all([each.id for each in owned]) + await self._delete_actors_of(owner)
+        return await self._delete_all([each.id for each in owned]) + await self._delete_rest_of(owner)
 
-    async def _delete_actors_of(self, owner: str) -> list[str]:
-        if not any("owner" in fields for fields in (await self.actors.indexed()).values()):
-            return []
-        return list(map(str, await self.actors.delete_all(where={"owner": owner})))
+    async def _delete_rest_of(self, owner: str) -> list[str]:
+        """All but the conversations. Gives the ids of the actors."""
+        has_actors = any("owner" in fields for fields in (await self.actors.indexed()).values())
+        actors = await self.actors.delete_all(where={"owner": owner}) if has_actors else []
+        if await self._database.version() == VERSION:
+            await erase_shares(self._database, owner)
+        return list(map(str, actors))
 
     async def family(self, id: str) -> list[str]:
         """A conversation and all that descend from it, parents first."""

@@ -270,7 +270,7 @@ class TeamHost:
         """Erase an owner's conversations, of which none may be running, and actors, as the store does."""
         owner = checked_about(owner, None)["owner"]
         erased = await self._erase([each.id for each in await self.store.conversations(owner=owner)])
-        return erased + await self.store._delete_actors_of(owner)
+        return erased + await self.store._delete_rest_of(owner)
 
     async def adopt(self) -> None:
         """Take up the runs that `greenroom run` or an older release has left `running`."""

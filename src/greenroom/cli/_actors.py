@@ -7,7 +7,14 @@ from typing import Annotated, Any, TypeVar
 from typer import Argument, Option
 
 from greenroom.runtime import AgentId
-from greenroom.state import ActorSummary, NotWaitingError, Store, StoredActor, open_store
+from greenroom.state import (
+    ActorSummary,
+    AlreadyAnsweredError,
+    NotWaitingError,
+    Store,
+    StoredActor,
+    open_store,
+)
 
 from ._actor_text import list_actors, list_asks, list_counts, list_dead, plain, show
 from ._asks import parse_answer
@@ -151,7 +158,7 @@ async def _act(
         try:
             await action(each)
             acted += 1
-        except (NotWaitingError, ValueError) as error:
+        except (AlreadyAnsweredError, NotWaitingError, ValueError) as error:
             note(one_line(f"Passed over {each.id}: {error}"))
     return say(f"{done} {count(acted, 'actor')}.")
 

@@ -2,12 +2,27 @@
 
 import asyncio
 from dataclasses import dataclass
+from itertools import count
 
 import pytest
 
-from greenroom import Actor, Approval, Limit, LocalRuntime, handler, sleep, step, wait_for, wait_for_approval
+from greenroom import (
+    Actor,
+    Approval,
+    AssistantAgent,
+    Limit,
+    LocalRuntime,
+    handler,
+    sleep,
+    step,
+    wait_for,
+    wait_for_approval,
+)
 from greenroom.runtime import AgentId
-from greenroom.state import AlreadyAnsweredError, NotWaitingError
+from greenroom.state import AlreadyAnsweredError, NotWaitingError, UnknownConversationError
+from greenroom.teams import Conversation, RoundRobinGroupChat
+from greenroom.testing import scripted
+from support.cluster import eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -93,3 +108,85 @@ async def test_a_reply_to_an_erased_actor_is_not_kept(store, runtime):
     await runtime.advance_clock(0)
     actor = await store.actors.read(claim.id)
     assert (actor.summary, actor.messages) == (None, [])
+
+
+async def test_an_erased_owner_is_named_in_no_limit(store, runtime):
+    async def has_ended():
+        return not any(use.holders for use in await store.limits())
+
+    for owner in "ann", "bob":
+        await Claim.ref(runtime, owner).open(owner)
+    await eventually(has_ended, 30)
+    await store.delete_owned("ann")
+    assert [(use.per, use.started) for use in await store.limits()] == [("bob", 1)]
+
+
+async def test_the_summary_of_an_idle_actor_ends_no_later_message(store, runtime):
+    claim = Claim.ref(runtime, "c")
+    await claim.open("ann")
+    [idle] = await store.actors.summaries(status="idle")
+    await claim.ask.send()
+    await runtime.advance_clock(0)
+    for action in store.actors.cancel, store.actors.give_up:
+        with pytest.raises(NotWaitingError, match="had no message"):
+            await action(idle)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "mail SET data = $1 WHERE name = '~pause'",
+        "records SET data = $1 WHERE part = 'dead'",
+        "records SET data = $1 WHERE part <> 'dead'",
+    ],
+)
+async def test_damaged_rows_hide_no_other_actor(store, runtime, rows):
+    for whose in "bad", "good":
+        await Claim.ref(runtime, f"{whose}-asks").ask.send()
+        await Claim.ref(runtime, f"{whose}-dead").fail.send(False)
+        await Claim.ref(runtime, f"{whose}-parked").fail.send(True)
+    await runtime.advance_clock(2)
+    await store._database.write((f"UPDATE greenroom_durable_{rows} AND actor LIKE '%.bad-%'", b"\x92\x01"))
+
+    found = await store.actors.summaries()
+    assert [each.status for each in found] == ["waiting", "dead", "parked"] * 2
+    assert [each.step for each in found[3:]] == [None, "pay", "pay"]
+    assert len(await store.actors.dead_letters()) == 4
+    assert await store.actors.dead_letters(limit=0) == []
+    assert "good-asks" in [ask.actor.key for ask in await store.actors.asks()]
+    actors = [await store.actors.read(each.id) for each in found[:3]]
+    errors = [str(each.error) for actor in actors for each in (actor.summary, *actor.messages)]
+    assert "Its record in the store is damaged" in errors
+
+
+async def test_a_retry_does_not_bring_back_what_is_erased_meanwhile(store, runtime):
+    claims = [Claim.ref(runtime, f"c{number}") for number in range(5)]
+    for claim in claims:
+        await claim.fail.send(False)
+    await runtime.advance_clock(0)
+    await runtime.stop()
+    for claim in claims:
+        await asyncio.gather(store.actors.delete(claim.id), store.actors.retry(claim.id))
+    assert await store.actors.summaries() == []
+
+
+async def test_a_label_does_not_outlast_a_conversation_that_is_erased_meanwhile(store):
+    async def keep_labelling(name):
+        with pytest.raises(UnknownConversationError):
+            for number in count():
+                await store.label("chat", {f"{name}{number % 20}": "ann"})
+
+    for _ in range(5):
+        async with Conversation(
+            RoundRobinGroupChat([AssistantAgent("clerk", scripted("Hi"))], max_turns=1), store, "chat"
+        ) as chat:
+            await chat.run(task="Hello")
+        await asyncio.gather(*map(keep_labelling, "abc"), store.delete("chat"))
+        assert await store.labels("chat") == {}
+
+
+async def test_a_signal_that_no_worker_has_taken_is_not_counted_as_a_message(store, runtime):
+    await (claim := Claim.ref(runtime, "c")).open("ann")
+    await runtime.stop()
+    await store.actors.signal(claim.id, "document")
+    assert await store.actors.counts() == await store.actors.summaries(status="queued") == []
