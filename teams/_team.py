@@ -11,7 +11,7 @@ from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import CancellationToken, LocalRuntime
 from greenroom.state import Snapshot, Snapshotted, TeamParts, thaw
 
-from ._engine import Engine, Participant
+from ._actors import Participant, TeamActors
 from ._message_types import MessageTypes
 from ._policy import SpeakerPolicy
 from ._progress import Progress
@@ -66,9 +66,9 @@ class BaseGroupChat(Snapshotted, Team, is_agent=True):
         message_types = MessageTypes([*(custom_message_types or ()), *produced])
         condition = termination_condition and termination_condition._for_team()
         is_endless = policy._is_endless and not any(isinstance(each, UserProxyAgent) for each in participants)
-        self._greenroom_engine = Engine(
+        self._greenroom_actors = TeamActors(
             self._participants,
-            [engine_of(each) for each in participants if isinstance(each, BaseGroupChat)],
+            [actors_of(each) for each in participants if isinstance(each, BaseGroupChat)],
             policy,
             Progress(condition, max_turns, message_types, is_endless),
             message_types,
@@ -86,7 +86,7 @@ class BaseGroupChat(Snapshotted, Team, is_agent=True):
 
     @property
     def produced_message_types(self) -> Sequence[type[AnyMessage]]:
-        return self._greenroom_engine.message_types.custom
+        return self._greenroom_actors.message_types.custom
 
     def get_termination_condition(self) -> TerminationCondition | None:
         return self.__termination_condition
@@ -98,9 +98,9 @@ class BaseGroupChat(Snapshotted, Team, is_agent=True):
         cancellation_token: CancellationToken | None = None,
         output_task_messages: bool = True,
     ) -> TaskResult:
-        engine = self._greenroom_engine
-        run = Run(engine.read_task(task), cancellation_token, streaming=False, echo_task=output_task_messages)
-        return await engine.result(run)
+        actors = self._greenroom_actors
+        run = Run(actors.read_task(task), cancellation_token, streaming=False, echo_task=output_task_messages)
+        return await actors.result(run)
 
     async def run_stream(
         self,
@@ -110,46 +110,46 @@ class BaseGroupChat(Snapshotted, Team, is_agent=True):
         output_task_messages: bool = True,
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
         """A reader that stops reading holds the team between turns. Closing the stream stops the team."""
-        engine = self._greenroom_engine
-        run = Run(engine.read_task(task), cancellation_token, streaming=True, echo_task=output_task_messages)
-        async with aclosing(engine.stream(run)) as stream:
+        actors = self._greenroom_actors
+        run = Run(actors.read_task(task), cancellation_token, streaming=True, echo_task=output_task_messages)
+        async with aclosing(actors.stream(run)) as stream:
             async for item in stream:
                 yield item
 
     async def reset(self) -> None:
         """Forget everything that was said."""
-        await self._greenroom_engine.reset()
+        await self._greenroom_actors.reset()
 
     async def pause(self) -> None:
         """Hold the team at the next turn boundary, until `resume` or `reset`. Participants hear now."""
-        _require_started(self._greenroom_engine, "paused")
-        self._greenroom_engine.pause(True)
+        _require_started(self._greenroom_actors, "paused")
+        self._greenroom_actors.pause(True)
         for each in self._participants:
             await (each.pause() if isinstance(each, Team) else each.on_pause(CancellationToken()))
 
     async def resume(self) -> None:
-        _require_started(self._greenroom_engine, "resumed")
+        _require_started(self._greenroom_actors, "resumed")
         for each in self._participants:
             await (each.resume() if isinstance(each, Team) else each.on_resume(CancellationToken()))
-        self._greenroom_engine.pause(False)
+        self._greenroom_actors.pause(False)
 
     async def snapshot(self) -> Snapshot:
-        return await self._greenroom_engine.snapshot()
+        return await self._greenroom_actors.snapshot()
 
     async def save_state(self, *, keys: Literal["id", "name"] = "id") -> Mapping[str, Any]:
         """The `TeamState` at the last turn boundary, as JSON data. AutoGen loads it with `keys="name"`."""
         if keys not in ("id", "name"):
             raise ValueError(f'keys must be "id" or "name", not {keys!r}')
-        state: Mapping[str, Any] = thaw(await self._greenroom_engine.snapshot())
+        state: Mapping[str, Any] = thaw(await self._greenroom_actors.snapshot())
         return state if keys == "id" else TeamParts.split(state).by_name()
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """Replace all history with a saved state. If any of it is bad, raise `StateError` instead."""
-        await self._greenroom_engine.load_state(state)
+        await self._greenroom_actors.load_state(state)
 
     async def close(self) -> None:
         """Stop any run, close the participants and free the actors. The state can still be saved."""
-        await self._greenroom_engine.close()
+        await self._greenroom_actors.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -159,12 +159,12 @@ class BaseGroupChat(Snapshotted, Team, is_agent=True):
             await self.close()
 
 
-def engine_of(team: BaseGroupChat) -> Engine:
-    return team._greenroom_engine
+def actors_of(team: BaseGroupChat) -> TeamActors:
+    return team._greenroom_actors
 
 
-def _require_started(engine: Engine, verb: str) -> None:
-    if not engine.has_started:
+def _require_started(actors: TeamActors, verb: str) -> None:
+    if not actors.has_started:
         raise RuntimeError(f"The team must be run before it can be {verb}.")
 
 

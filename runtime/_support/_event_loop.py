@@ -120,7 +120,7 @@ async def let_others_run() -> None:
                 return
             await anyio.lowlevel.checkpoint()
     else:
-        _set_when_idle(loop, settled := _AsyncioSignal(loop), _TURNS_TO_SETTLE)
+        _set_when_idle(loop, settled := _AsyncioWakeup(loop), _TURNS_TO_SETTLE)
         await settled.wait()
 
 
@@ -131,7 +131,7 @@ def next_timer(belongs: Callable[[Context], bool]) -> float:
     return min(due, default=math.inf)
 
 
-def _set_when_idle(loop: asyncio.AbstractEventLoop, signal: "_AsyncioSignal", turns: int) -> None:
+def _set_when_idle(loop: asyncio.AbstractEventLoop, signal: "_AsyncioWakeup", turns: int) -> None:
     """A callback costs a fraction of waking a task, whose stack is deep, on each turn of a busy loop."""
     if turns and getattr(loop, "_ready", True):  # only asyncio's own loops say
         loop.call_soon(_set_when_idle, loop, signal, turns - 1)
@@ -182,7 +182,7 @@ def threadsafe(fn: Callable[[], object], loop: asyncio.AbstractEventLoop | None 
     return call
 
 
-class Signal(Protocol):
+class Wakeup(Protocol):
     """An event for one waiter."""
 
     def set(self) -> None: ...
@@ -190,7 +190,7 @@ class Signal(Protocol):
     def wait(self) -> Awaitable[None]: ...
 
 
-class Worker:
+class HandlerTask:
     """A detached task in an empty context. The loop starts it on its next turn."""
 
     started = False
@@ -206,7 +206,7 @@ class Worker:
         vars(self).pop("cancelling", None)
 
 
-WorkerBody = Callable[[Worker], Coroutine[Any, Any, None]]
+TaskBody = Callable[[HandlerTask], Coroutine[Any, Any, None]]
 
 
 class Loop(Protocol):
@@ -216,7 +216,7 @@ class Loop(Protocol):
 
     def checkpoint_if_cancelled(self) -> Awaitable[None]: ...
 
-    def signal(self) -> Signal: ...
+    def signal(self) -> Wakeup: ...
 
     def call_soon(self, fn: Callable[[], object]) -> object:
         """Safe on any thread and in a finalizer. Raises RuntimeError if the loop has ended."""
@@ -227,7 +227,7 @@ class Loop(Protocol):
     def call_unless_exiting(self, fn: Callable[[], object]) -> None:
         """Call `fn` shortly, unless the current task was cancelled because the loop is closing."""
 
-    def start_worker(self, work: WorkerBody, on_start: Callable[[Worker], None]) -> Worker: ...
+    def start_worker(self, work: TaskBody, on_start: Callable[[HandlerTask], None]) -> HandlerTask: ...
 
 
 def current_loop() -> Loop:
@@ -244,9 +244,9 @@ def cancel_scope() -> anyio.CancelScope:
     return _asyncio_backend().create_cancel_scope() if asyncio._get_running_loop() else anyio.CancelScope()
 
 
-def new_signal() -> Signal:
+def new_wakeup() -> Wakeup:
     loop = asyncio._get_running_loop()
-    return _AsyncioSignal(loop) if loop else current_loop().signal()
+    return _AsyncioWakeup(loop) if loop else current_loop().signal()
 
 
 class _TrioLoop:
@@ -264,13 +264,13 @@ class _TrioLoop:
     def call_unless_exiting(self, fn: Callable[[], object]) -> None:
         """Nothing but the end of the run cancels a system task."""
 
-    def start_worker(self, work: WorkerBody, on_start: Callable[[Worker], None]) -> Worker:
+    def start_worker(self, work: TaskBody, on_start: Callable[[HandlerTask], None]) -> HandlerTask:
         async def main() -> None:
             worker.started = True
             on_start(worker)
             await work(worker)
 
-        worker = Worker()
+        worker = HandlerTask()
         self._spawn(_log_failure, main, (), context=Context())
         return worker
 
@@ -287,8 +287,8 @@ class _AsyncioLoop:
             return self._backend.checkpoint_if_cancelled()
         return _NO_WAIT
 
-    def signal(self) -> Signal:
-        return _AsyncioSignal(self._loop)
+    def signal(self) -> Wakeup:
+        return _AsyncioWakeup(self._loop)
 
     def call_later(self, fn: Callable[[], object]) -> None:
         self._loop.call_soon(fn, context=callback_context())
@@ -297,8 +297,8 @@ class _AsyncioLoop:
         # asyncio does not say why a task was cancelled, but a closing loop is gone before this is due.
         self._loop.call_later(0.05, fn, context=Context())
 
-    def start_worker(self, work: WorkerBody, on_start: Callable[[Worker], None]) -> Worker:
-        return _AsyncioWorker(self._loop, work, on_start)
+    def start_worker(self, work: TaskBody, on_start: Callable[[HandlerTask], None]) -> HandlerTask:
+        return _AsyncioHandlerTask(self._loop, work, on_start)
 
 
 @cache
@@ -319,7 +319,7 @@ class _NoWait:
 _NO_WAIT = _NoWait()
 
 
-class _AsyncioSignal:
+class _AsyncioWakeup:
     __slots__ = ("_future",)
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -333,14 +333,16 @@ class _AsyncioSignal:
         return self._future
 
 
-class _AsyncioWorker(Worker, Coroutine[Any, Any, None]):
+class _AsyncioHandlerTask(HandlerTask, Coroutine[Any, Any, None]):
     """Can run before its first turn, like an eager task, and do so again each time that it parks.
 
     While it does, it is asyncio's current task, so timeouts and cancel scopes bind to it and not to the
     caller. This object is the coroutine that asyncio drives: it picks up where the early runs left off.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, work: WorkerBody, on_start: Callable[[Worker], None]):
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, work: TaskBody, on_start: Callable[[HandlerTask], None]
+    ):
         self._loop = loop
         self._on_start = on_start
         self._awaited: asyncio.Future[Any] | None = None

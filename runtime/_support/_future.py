@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
-from ._event_loop import detach, new_signal
+from ._event_loop import detach, new_wakeup
 from ._logging import logger
 
 T = TypeVar("T")
@@ -67,5 +67,5 @@ class Future(Generic[T]):
         return self.result
 
     def _waiter(self) -> Awaitable[None]:
-        self._callbacks.append((signal := new_signal()).set)
+        self._callbacks.append((signal := new_wakeup()).set)
         return signal.wait()

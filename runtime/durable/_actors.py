@@ -31,7 +31,7 @@ from .._errors import (
 from .._ids import AgentId
 from .._support._future import Future
 from .._support._logging import logger
-from ..local._actor import Actor, ActorType, Directive
+from ..local._actor import ActorCell, ActorType, Directive
 from ..local._mailbox import Envelope, find_deadlock
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
@@ -41,12 +41,12 @@ from ._driver import Driver
 from ._history import RECEIPT, MessageHistory
 from ._mail import Stored
 from ._outcomes import (
-    Answered,
     Failed,
     Interrupted,
     Outcome,
     Paused,
     Replied,
+    Settled,
     Unreadable,
     commit_for,
     progress_of,
@@ -213,11 +213,11 @@ class ActorDriver(Driver):
     def _answer_from_record(self, lease: Lease, delivery: Delivery) -> bool:
         """Without queueing, since the actor's running handler may be waiting for this very caller."""
         if delivery.history.parts and (receipt := delivery.history.settled(delivery.letter)):
-            self._commit(lease, delivery, Answered(receipt.outcome, receipt))
+            self._commit(lease, delivery, Settled(receipt.outcome, receipt))
             return True
         return False
 
-    def _enqueue(self, delivery: Delivery, caller: Envelope[Actor] | None = None) -> None:
+    def _enqueue(self, delivery: Delivery, caller: Envelope[ActorCell] | None = None) -> None:
         dispatcher, actor = self.engine.dispatcher, self.engine.actors.place(self.id)
         if actor is None:  # its type has been unregistered
             return self._put_back(delivery)
@@ -234,7 +234,7 @@ class ActorDriver(Driver):
         dispatcher.scheduler.wake()
         return None
 
-    def _on_done(self, delivery: Delivery, envelope: Envelope[Actor]) -> None:
+    def _on_done(self, delivery: Delivery, envelope: Envelope[ActorCell]) -> None:
         """An envelope that ends with its fate undecided was cancelled or refused in the queue."""
         if delivery.envelope is envelope and not delivery.is_decided:
             if delivery.stored or not self.engine.hosts(self.type) or isinstance(envelope.error, LeaseLost):
@@ -302,7 +302,7 @@ class ActorDriver(Driver):
                 for each in self._open:
                     if each.request and each.request.running and f"{each.letter.name}!" == letter.name:
                         each.request.running.cancel(letter.body)
-        self._commit(lease, delivery, Answered(b""))
+        self._commit(lease, delivery, Settled(b""))
         if self.attempt:
             self.attempt.hear(signal)
 
@@ -384,7 +384,7 @@ class ActorDriver(Driver):
                 await self.release().settled()
         return None
 
-    async def handle(self, envelope: Envelope[Actor], delivery: Delivery) -> None:
+    async def handle(self, envelope: Envelope[ActorCell], delivery: Delivery) -> None:
         """An error that this raises is the handler's, and its caller here is given that very object."""
         lease, actor = self.lease, envelope.actor
         if delivery.is_call:
@@ -413,7 +413,7 @@ class ActorDriver(Driver):
                 raise outcome.error
         return None
 
-    async def _run(self, lease: Lease, envelope: Envelope[Actor], delivery: Delivery) -> Outcome | None:
+    async def _run(self, lease: Lease, envelope: Envelope[ActorCell], delivery: Delivery) -> Outcome | None:
         attempt = self.attempt = Attempt(
             self.engine,
             delivery,
@@ -451,7 +451,7 @@ class ActorDriver(Driver):
         return committing
 
     async def _conclude(
-        self, lease: Lease, envelope: Envelope[Actor], delivery: Delivery, outcome: Outcome
+        self, lease: Lease, envelope: Envelope[ActorCell], delivery: Delivery, outcome: Outcome
     ) -> Outcome:
         """Commit an outcome, and wait for that if the next handler might not be able to go on without it."""
         delivery.is_decided = True
@@ -478,7 +478,7 @@ class ActorDriver(Driver):
         return outcome
 
     def _commit(
-        self, lease: Lease, delivery: Delivery, outcome: Replied | Failed | Paused | Answered
+        self, lease: Lease, delivery: Delivery, outcome: Replied | Failed | Paused | Settled
     ) -> Future[None]:
         engine, delivery.is_decided = self.engine, True
         commit = commit_for(delivery, outcome, engine.clock.horizon(), engine.worker.id)
@@ -490,7 +490,7 @@ class ActorDriver(Driver):
     def _on_commit(
         self,
         delivery: Delivery,
-        outcome: Replied | Failed | Paused | Answered,
+        outcome: Replied | Failed | Paused | Settled,
         commit: Commit,
         committing: Future[None],
     ) -> None:
@@ -581,7 +581,7 @@ class ActorDriver(Driver):
 
     # Calls that come back, and deletion
 
-    async def _handle_call(self, envelope: Envelope[Actor], call: Delivery) -> None:
+    async def _handle_call(self, envelope: Envelope[ActorCell], call: Delivery) -> None:
         """One from another worker. It is a part of the running try, and only its reply is committed now."""
         way_out, lease, call.is_call = self._way_out(call), self.lease, False
         if not (lease and way_out):
@@ -593,9 +593,9 @@ class ActorDriver(Driver):
             reply = call.history.cancelled_with(call.letter) or await handler.answer(
                 request.letter_id if request.is_step else None, call.letter, call.request
             )
-            self._commit(lease, call, Answered(reply))
+            self._commit(lease, call, Settled(reply))
 
-    async def _delete(self, lease: Lease, actor: Actor, delivery: Delivery) -> None:
+    async def _delete(self, lease: Lease, actor: ActorCell, delivery: Delivery) -> None:
         engine, letter, delivery.is_decided = self.engine, delivery.letter, True
         reply = encode_value(engine.codec, None)
         try:
@@ -630,7 +630,7 @@ class ActorDriver(Driver):
 
 
 class _OnDone:
-    """A `Signal` that nobody waits for."""
+    """A `Wakeup` that nobody waits for."""
 
     __slots__ = ("set",)
 

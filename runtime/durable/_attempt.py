@@ -31,7 +31,7 @@ from .._support._event_loop import cancel_scope, cancellation, detach, in_contex
 from .._support._future import Future
 from .._tracing import context_for_tracing
 from .._turns import current_handler
-from ..local._actor import Actor
+from ..local._actor import ActorCell
 from ..local._mailbox import Envelope
 from ..serialization._codec import decode_value, encode_value
 from ._crashes import Crashes
@@ -94,8 +94,8 @@ class Request(MessageContext):
         is_step: bool = False,
         position: str | None = None,
     ) -> None:
-        stem = position or given_id
-        self.letter_id = new_id() if stem is None else derived_id(text_of(stem) or "", address)
+        basis = position or given_id
+        self.letter_id = new_id() if basis is None else derived_id(text_of(basis) or "", address)
         self.given_id, self.is_step, self.by_position = given_id, is_step or bool(position), bool(position)
         self.delivery: Delivery | None = None
         self.letter: Letter | None = None  # once it has been sent
@@ -117,7 +117,7 @@ class WayOut(NamedTuple):
 
     handler: Handler
     request: Request
-    envelope: Envelope[Actor]
+    envelope: Envelope[ActorCell]
 
 
 class Delivery:
@@ -130,9 +130,9 @@ class Delivery:
     # A request from this process comes with these.
     message: Any = None
     context: Context | None = None
-    caller: Envelope[Actor] | None = None
+    caller: Envelope[ActorCell] | None = None
     request: Request | None = None
-    envelope: Envelope[Actor] | None = None
+    envelope: Envelope[ActorCell] | None = None
     failure: BaseException | None = None
     is_started = False
     """Whether it is in the inbox as half handled."""

@@ -23,7 +23,7 @@ from .._support._event_loop import detach
 from .._support._future import Future
 from .._support._logging import logger
 from .._turns import outside_turn
-from ..local._actor import Actor
+from ..local._actor import ActorCell
 from ..local._mailbox import Envelope
 from ..local._parts import RuntimeParts
 from ..local._sender import Phase
@@ -46,11 +46,11 @@ from ._storage import (
     STARTED,
     URGENT,
     Hint,
+    HostHint,
     LeaseLost,
     Mail,
     MailChange,
     NewMail,
-    News,
     Reply,
     Storage,
 )
@@ -77,7 +77,7 @@ class Engine:
         """For each type that is hosted here and is no actor's, what makes the driver of an address."""
         self.most_runs: dict[str, int] = {}
         """For each of the `kinds`, how many may run at once."""
-        self.listeners: list[Callable[[News | None], None]] = []
+        self.listeners: list[Callable[[HostHint | None], None]] = []
         """Each is told of the news from other hosts, and with None of each poll."""
         self.watches = 0
         """How many readers wait for what the poll tells the listeners. They may outlast the runtime."""
@@ -267,14 +267,14 @@ class Engine:
         self.keep_until(driver.release())
         driver.retire()
 
-    def _handle(self, envelope: Envelope[Actor]) -> Awaitable[Any]:
+    def _handle(self, envelope: Envelope[ActorCell]) -> Awaitable[Any]:
         delivery = envelope.ctx.delivery if isinstance(envelope.ctx, Request) else None
         assert delivery is not None, "every message for a durable actor comes by way of the engine"
         if delivery.is_call and not delivery.stored:
             return self.requests.reenter(envelope, delivery)
         return self.actor_driver(envelope.actor.id, delivery.letter.to).handle(envelope, delivery)
 
-    async def _state_of(self, actor: Actor) -> bytes | None:
+    async def _state_of(self, actor: ActorCell) -> bytes | None:
         address = address_of(actor.id)
         if (driver := self.drivers.get(address)) and driver.lease and not driver.lease.fault:
             return driver.state_to_load(driver.lease) if isinstance(driver, ActorDriver) else None
@@ -305,7 +305,7 @@ class Engine:
     def _hear(self, hint: Hint) -> None:
         if isinstance(hint, Reply):
             self.requests.hear(hint)
-        elif isinstance(hint, News):
+        elif isinstance(hint, HostHint):
             for listen in self.listeners if hint.sender != self.worker.id else ():
                 listen(hint)
         elif hint.due > max(self.clock.now(), AT_ONCE):

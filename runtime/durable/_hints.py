@@ -6,9 +6,9 @@ import msgpack
 
 from .._support._event_loop import current_loop
 from .._support._logging import logger
-from ._storage import Channel, Hint, NewMail, News, Reply
+from ._storage import Channel, Hint, HostHint, NewMail, Reply
 
-_KINDS: list[type[Hint]] = [NewMail, Reply, News]
+_KINDS: list[type[Hint]] = [NewMail, Reply, HostHint]
 
 
 class Hints:

@@ -123,11 +123,13 @@ def published(
     id: str,
 ) -> list[Letter]:
     """A letter for each subscription and its recipient. An equal publish under one `message_id` is a copy."""
-    stem = id if message_id is None else derived_id(message_id, str(topic), digest_of(message_id, body) or "")
+    basis = (
+        id if message_id is None else derived_id(message_id, str(topic), digest_of(message_id, body) or "")
+    )
     details, trace = (text_of(message_id) or id, text_of(sender), text_of(topic)), current_trace()
     return [
         Letter(
-            derived_id(stem, pattern, to.type),
+            derived_id(basis, pattern, to.type),
             address_of(to),
             body,
             "handle",

@@ -51,7 +51,7 @@ class Paused(NamedTuple):
         return self.pause.error or WAITS
 
 
-class Answered(NamedTuple):
+class Settled(NamedTuple):
     """The try has a reply that is not to be the letter's own: that of an earlier try, or a refusal."""
 
     reply: bytes
@@ -68,7 +68,7 @@ class Unreadable:
     """This worker's code can't take the letter. Another's may."""
 
 
-Outcome = Replied | Failed | Paused | Answered | Interrupted | Unreadable
+Outcome = Replied | Failed | Paused | Settled | Interrupted | Unreadable
 
 
 def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | None = None) -> Commit:
@@ -97,7 +97,7 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | N
             for change in Marker(pause, kept, delivery.name, time.time()).changes():
                 commit.change(change)
             _send(commit, Outbox() if outbox is None else outbox)
-        case Answered() if letter.verb == "signal" and delivery.stored and not history.parts:
+        case Settled() if letter.verb == "signal" and delivery.stored and not history.parts:
             commit.change(parked(delivery.stored))
         case Failed(reply):
             if delivery.needs_receipt:
@@ -105,21 +105,21 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | N
                 parts |= history.failure(letter, Receipt.of(letter, reply, delivery.method), is_dead=is_dead)
                 commit.is_work |= is_dead
             _remove(commit, delivery, now)
-        case Answered(reply, None) if letter.reply_to and letter.verb != "result":
+        case Settled(reply, None) if letter.reply_to and letter.verb != "result":
             parts |= MessageHistory().failure(letter, Receipt(reply, type_name=""), is_dead=False)
             _remove(commit, delivery, now)
-        case Answered(_, receipt):
+        case Settled(_, receipt):
             _remove(commit, delivery, now)
             for each in receipt.publishes if receipt and delivery.stored else ():
                 commit.change(waiting(each))
-    if letter.is_detached and letter.waiter and isinstance(outcome, Replied | Failed | Answered):
+    if letter.is_detached and letter.waiter and isinstance(outcome, Replied | Failed | Settled):
         commit.change(reply_news(letter, now, outcome.reply))
     if parts:
         commit.record(letter.id, parts, sender_address(letter))
     return commit
 
 
-def reply_for(letter: Letter, outcome: Replied | Failed | Paused | Answered) -> bytes:
+def reply_for(letter: Letter, outcome: Replied | Failed | Paused | Settled) -> bytes:
     """A handler that can wait does so until a parked callee is mended or given up. Any other is told."""
     return WAITS if letter.waiter and isinstance(outcome, Paused) else outcome.reply
 

@@ -9,7 +9,7 @@ from ._attempt import Delivery
 from ._history import MessageHistory, cancel_part, reply_part, soft_cancel_part, status_part
 from ._letters import Letter, id_at
 from ._mail import Stored, started
-from ._outcomes import Answered, Failed, commit_for
+from ._outcomes import Failed, Settled, commit_for
 from ._pauses import ALARM, MARKER, WAITS, Marker, Signal, parked, unparked
 from ._records import encode_error
 from ._storage import PARKED, Commit, Inbox, Lease, MailChange
@@ -31,20 +31,20 @@ async def tend(engine: Engine, lease: Lease, inbox: Inbox) -> None:
             continue
         delivery = Delivery.of(stored := Stored.load(mail))
         letter = stored.letter
-        outcome: Answered | Failed | None = None
+        outcome: Settled | Failed | None = None
         history = delivery.history = histories.setdefault(
             letter.id, MessageHistory(inbox.histories.get(letter.id))
         )
         if letter.verb == "signal":
             goes_on |= Signal.load(stored).name in pause.signals
-            outcome = Answered(b"")
+            outcome = Settled(b"")
         elif letter.verb in ("news", "cancel"):
             goes_on |= note_news(letter, history) and letter.verb == "news" and letter.id == head.id
             if letter.id != head.id and (cancelled := await _cancelled_by(engine, letter)):
                 commit.change(unparked(cancelled))  # for the next look to end it
-            outcome = Answered(b"")
+            outcome = Settled(b"")
         elif receipt := history.settled(letter):
-            outcome = Answered(receipt.outcome, receipt)
+            outcome = Settled(receipt.outcome, receipt)
         elif letter.verb == "handle" and letter.id != head.id and (reply := history.cancelled_with(letter)):
             outcome = Failed(reply, is_cancelled=True)
         elif letter.chain and pause.callees:

@@ -24,7 +24,7 @@ from .._supervision import WAITING_ON
 from .._support._future import Future
 from .._tracing import current_trace
 from .._turns import CalleeWaits, WaitingKey
-from ..local._actor import Actor, current
+from ..local._actor import ActorCell, current
 from ..local._mailbox import Envelope, Mailbox
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value, payload_of
@@ -50,7 +50,7 @@ class _Awaited:
 
     letter: Letter
     reply: Future[bytes]
-    caller: Envelope[Actor] | None = None
+    caller: Envelope[ActorCell] | None = None
     since: float = field(default_factory=time.time)
     is_posted: bool = False
     knows_it_waits: bool = False
@@ -256,7 +256,7 @@ class Requests:
             delivery.letter = delivery.letter._replace(chain=())
         return _TOO_LATE
 
-    async def reenter(self, envelope: Envelope[Actor], delivery: Delivery) -> Any:
+    async def reenter(self, envelope: Envelope[ActorCell], delivery: Delivery) -> Any:
         codec, call, request = self._engine.codec, delivery.letter, delivery.request
         outer = next((each.ctx for each in envelope.actor.callers_here(envelope.caller)), None)
         if not (isinstance(outer, Request) and outer.running and outer.running.attempt.is_open and request):
@@ -414,14 +414,14 @@ class Requests:
                 awaited.reply.end(error=DeadlockError(f"These actors wait on each other: {names}"))
 
 
-def _waiting_for(envelope: Envelope[Actor] | None) -> Iterator[Envelope[Actor]]:
+def _waiting_for(envelope: Envelope[ActorCell] | None) -> Iterator[Envelope[ActorCell]]:
     """An envelope, and then each that waits for the one before."""
     while envelope is not None and not envelope.done:
         yield envelope
         envelope = envelope.caller
 
 
-def _way_out(caller: Envelope[Actor] | None, request: Request) -> WayOut | None:
+def _way_out(caller: Envelope[ActorCell] | None, request: Request) -> WayOut | None:
     """The nearest durable handler that waits for a request, with the request of its own that led there."""
     for envelope in _waiting_for(caller):
         if isinstance(ctx := envelope.ctx, Request):
@@ -433,7 +433,7 @@ def _way_out(caller: Envelope[Actor] | None, request: Request) -> WayOut | None:
 
 def _held_up_by(awaited: _Awaited) -> set[str]:
     """The actors that wait for a request: its callers, and those whose requests queue behind any of them."""
-    actors: set[Actor] = set()
+    actors: set[ActorCell] = set()
     unseen = [awaited.caller]
     while unseen:
         for envelope in _waiting_for(unseen.pop()):

@@ -210,14 +210,14 @@ class Reply(NamedTuple):
     outcome: bytes | None
 
 
-class News(NamedTuple):
+class HostHint(NamedTuple):
     """A hint between the hosts of conversations."""
 
     sender: str
     data: Any
 
 
-Hint = NewMail | Reply | News
+Hint = NewMail | Reply | HostHint
 
 
 class Channel(Protocol):

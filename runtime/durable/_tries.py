@@ -20,7 +20,7 @@ from .._protocols import Agent
 from .._support._event_loop import is_being_cancelled, is_cancellation
 from .._support._logging import logger
 from .._tracing import message_span, span_of
-from ..local._actor import Actor, Directive
+from ..local._actor import ActorCell, Directive
 from ..local._mailbox import Envelope
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
@@ -31,11 +31,11 @@ from ._labels import indexed_fields, labels_of
 from ._letters import subject_token
 from ._mail import Stored
 from ._outcomes import (
-    Answered,
     Failed,
     Outcome,
     Paused,
     Replied,
+    Settled,
     Unreadable,
 )
 from ._pauses import Pause
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from ._engine import Engine
 
 
-async def outcome_of(lease: Lease, envelope: Envelope[Actor], attempt: Attempt) -> Outcome | None:
+async def outcome_of(lease: Lease, envelope: Envelope[ActorCell], attempt: Attempt) -> Outcome | None:
     """None if it is a timer that has been replaced or called off since it was read."""
     engine, delivery, history = attempt.engine, attempt.delivery, attempt.history
     letter = delivery.letter
@@ -59,12 +59,12 @@ async def outcome_of(lease: Lease, envelope: Envelope[Actor], attempt: Attempt) 
             return None
     if history.parts:
         if receipt := history.settled(letter):
-            return Answered(receipt.outcome, receipt)
+            return Settled(receipt.outcome, receipt)
         if history.has_other_message(letter):
             problem = f"{letter.recipient} has had another message with the id {letter.message_id!r}"
-            return Answered(encode_error(DuplicateMessageError(problem)))
+            return Settled(encode_error(DuplicateMessageError(problem)))
     if letter.verb == "result":  # it came behind its message, which would have left a record
-        return Answered(GONE)
+        return Settled(GONE)
     if engine.kept and (kept := engine.kept.pop((lease.address, letter.id), None)):
         attempt.take_over(kept)
     with _span(engine, envelope.actor, delivery):
@@ -79,7 +79,7 @@ async def outcome_of(lease: Lease, envelope: Envelope[Actor], attempt: Attempt) 
     return outcome
 
 
-async def _try(lease: Lease, envelope: Envelope[Actor], attempt: Attempt) -> Outcome:
+async def _try(lease: Lease, envelope: Envelope[ActorCell], attempt: Attempt) -> Outcome:
     engine, delivery, handler = attempt.engine, attempt.delivery, None
     letter, history, actor = delivery.letter, delivery.history, envelope.actor
     if history.parts and (reply := history.cancelled_with(letter)):
@@ -182,7 +182,7 @@ def _paused(lease: Lease, delivery: Delivery, pause: Pause, error: BaseException
     return Paused(pause, error=error)
 
 
-async def _load(lease: Lease, actor: Actor, attempt: Attempt) -> Agent:
+async def _load(lease: Lease, actor: ActorCell, attempt: Attempt) -> Agent:
     """An agent that holds what is committed. Another worker may have committed since it was built."""
     while True:
         agent = await attempt.engine.actors.activate(actor)
@@ -200,13 +200,13 @@ def _left_to_others(engine: Engine, delivery: Delivery, error: Exception) -> Unr
     return Unreadable() if now < (since or 0) + engine.options.handover_timeout else None
 
 
-def _is_cut_off(engine: Engine, envelope: Envelope[Actor], error: BaseException) -> bool:
+def _is_cut_off(engine: Engine, envelope: Envelope[ActorCell], error: BaseException) -> bool:
     if isinstance(envelope.cancelled_with or error, RuntimeStoppedError):
         return engine.phase >= Phase.STOPPING
     return is_cancellation(error) and envelope.cancelled_with is None and is_being_cancelled()
 
 
-def _span(engine: Engine, actor: Actor, delivery: Delivery) -> AbstractContextManager[None]:
+def _span(engine: Engine, actor: ActorCell, delivery: Delivery) -> AbstractContextManager[None]:
     if (tracer := engine.dispatcher.tracer) is None or delivery.request is None:
         return nullcontext()
     message, parent = delivery.message, None
@@ -217,7 +217,7 @@ def _span(engine: Engine, actor: Actor, delivery: Delivery) -> AbstractContextMa
     return message_span(tracer, "process", actor.id, message, delivery.request, parent)
 
 
-async def packed_state(actor: Actor, outbox: Outbox) -> bytes | None:
+async def packed_state(actor: ActorCell, outbox: Outbox) -> bytes | None:
     """Its labels go in the outbox."""
     agent: Any = actor.agent
     if agent is None or not has_state(agent):

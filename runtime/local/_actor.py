@@ -31,13 +31,13 @@ class ActorType:
     """The actors of one registered type."""
 
     registration: Registration
-    actors: dict[str, "Actor"] = field(default_factory=dict)
+    actors: dict[str, "ActorCell"] = field(default_factory=dict)
     passivated: dict[str, bytes] = field(default_factory=dict)  # saved states, where there is no store
     is_class_known: bool = False
     agent_class: type | None = None
 
 
-class Actor(Mailbox):
+class ActorCell(Mailbox):
     """An id's mailbox, and the agent behind it while there is one. Without one, `limit` is 1."""
 
     __slots__ = (
@@ -94,4 +94,4 @@ class Actor(Mailbox):
             self.drop_if_unused()
 
 
-current: ContextVar[Envelope[Actor] | None] = local_envelope
+current: ContextVar[Envelope[ActorCell] | None] = local_envelope

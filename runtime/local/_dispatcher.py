@@ -25,9 +25,9 @@ from .._errors import (
 )
 from .._state_edits import undone_on_failure
 from .._supervision import DeadLetter, DeadLetterLog
-from .._support._event_loop import Loop, Signal, cancellation, threadsafe
+from .._support._event_loop import Loop, Wakeup, cancellation, threadsafe
 from .._tracing import message_span
-from ._actor import Actor, Directive, current
+from ._actor import ActorCell, Directive, current
 from ._lifecycle import Actors
 from ._mailbox import BlockedSender, Envelope, Wait, find_deadlock
 from ._scheduler import Scheduler
@@ -50,7 +50,7 @@ class _Pause:
 
 
 class Dispatcher:
-    handle_durably: Callable[[Envelope[Actor]], Awaitable[Any]]  # set if the store can keep mail
+    handle_durably: Callable[[Envelope[ActorCell]], Awaitable[Any]]  # set if the store can keep mail
 
     def __init__(self, actors: Actors, dead_letters: DeadLetterLog) -> None:
         self.scheduler = Scheduler(self._handle)
@@ -60,12 +60,12 @@ class Dispatcher:
         self.failures = 0
         self._actors, actors.occupy = actors, self.occupy
         self.on_dead_letter, self.traffic = dead_letters.add, dead_letters.traffic
-        self._unregistered: set[Actor] = set()  # while they still have messages, which a stop must end
+        self._unregistered: set[ActorCell] = set()  # while they still have messages, which a stop must end
         # These two are bound to an event loop, so they go when the runtime falls idle.
         self._idle: anyio.Event | None = None
         self._waiters_loop: Loop | None = None
 
-    def post(self, envelope: Envelope[Actor]) -> None:
+    def post(self, envelope: Envelope[ActorCell]) -> None:
         """Put an envelope in its mailbox. The caller must then wake the scheduler."""
         self.pending += 1
         if envelope.caller is not None:
@@ -74,7 +74,7 @@ class Dispatcher:
             self.scheduler.ready.append(envelope)
 
     def post_to_all(
-        self, actors: list[Actor], message: Any, publish: MessageContext, token: CancellationToken | None
+        self, actors: list[ActorCell], message: Any, publish: MessageContext, token: CancellationToken | None
     ) -> None:
         """`post` an envelope for each subscriber. None of them has a caller."""
         ready, sender, topic = self.scheduler.ready, publish.sender, publish.topic_id
@@ -87,7 +87,7 @@ class Dispatcher:
                 ready.append(envelope)
 
     @contextmanager
-    def occupy(self, actor: Actor) -> Iterator[None]:
+    def occupy(self, actor: ActorCell) -> Iterator[None]:
         """Count this task as a handler of an idle actor, so that a deadlock which runs through it is seen."""
         envelope = Envelope(Passivation(), MessageContext(None, None, True), actor, None)
         envelope.scope = anyio.CancelScope()  # it has started, so a stop waits for it
@@ -103,7 +103,7 @@ class Dispatcher:
 
     # Handling
 
-    async def _handle(self, envelope: Envelope[Actor]) -> None:
+    async def _handle(self, envelope: Envelope[ActorCell]) -> None:
         actor = envelope.actor
         current.set(envelope)
         if handling.get() is not None:
@@ -135,7 +135,7 @@ class Dispatcher:
                 raise error
             del error  # its traceback refers to this frame
 
-    async def _handle_slowly(self, envelope: Envelope[Actor]) -> Any:
+    async def _handle_slowly(self, envelope: Envelope[ActorCell]) -> Any:
         """The steps that most messages need none of: activation, a publisher's token, a span, a commit."""
         actor = envelope.actor
         if type(envelope.message) is _Pause:
@@ -167,7 +167,7 @@ class Dispatcher:
             await self._actors.commit(actor, agent, envelope.caller)
             return result
 
-    async def between_messages(self, actor: Actor, work: Callable[[], Awaitable[None]]) -> None:
+    async def between_messages(self, actor: ActorCell, work: Callable[[], Awaitable[None]]) -> None:
         """Do something with an actor at a moment when it has no message half handled."""
         if actor.callers_here(caller := current.get()):
             raise DeadlockError(f"The state of {actor.id} was asked for from within one of its own messages")
@@ -184,8 +184,8 @@ class Dispatcher:
             raise envelope.message.error
         return None
 
-    async def _pause(self, envelope: Envelope[Actor], pause: _Pause) -> None:
-        def others() -> Iterator[Envelope[Actor]]:
+    async def _pause(self, envelope: Envelope[ActorCell], pause: _Pause) -> None:
+        def others() -> Iterator[Envelope[ActorCell]]:
             """An actor may handle several messages at once."""
             return (
                 each for each in envelope.actor.running if each.scope and type(each.message) is not _Pause
@@ -198,7 +198,7 @@ class Dispatcher:
         except Exception as error:
             pause.error = error
 
-    def on_error(self, envelope: Envelope[Actor], error: BaseException) -> BaseException:
+    def on_error(self, envelope: Envelope[ActorCell], error: BaseException) -> BaseException:
         """Supervise the actor of a handler that has raised. Gives the error for the envelope to end with."""
         actor = envelope.actor
         if isinstance(error, BaseExceptionGroup):
@@ -225,7 +225,7 @@ class Dispatcher:
             actor.directive = Directive.RESTART  # what it changed was not committed, so go back to what was
         return error
 
-    def _finish(self, envelope: Envelope[Actor], error: BaseException | None) -> None:
+    def _finish(self, envelope: Envelope[ActorCell], error: BaseException | None) -> None:
         actor = envelope.actor
         envelope.done = True
         actor.remove(envelope)
@@ -256,7 +256,7 @@ class Dispatcher:
         if not self.pending and (self._idle or self._waiters_loop):
             self._signal_idle()
 
-    def _start_next(self, actor: Actor) -> None:
+    def _start_next(self, actor: ActorCell) -> None:
         actor.start_queued(self.scheduler.ready)
         if actor.returning:
             # A call that came back too late is now an ordinary one, and may close a cycle.
@@ -264,7 +264,7 @@ class Dispatcher:
                 if not envelope.done and not actor.callers_here(envelope.caller):
                     self._end_if_stuck(envelope)
 
-    def _reconsider_queue(self, actor: Actor) -> None:
+    def _reconsider_queue(self, actor: ActorCell) -> None:
         """An actor that is to stop refuses its queue; one that is to restart now lets less in at once."""
         for envelope in list(actor.queue or ()):
             if (refusal := actor.refusal()) and actor.id.type not in self._actors.durable_types:
@@ -274,16 +274,16 @@ class Dispatcher:
         for blocked in actor.line or ():
             blocked.turn.set()
 
-    def _end_if_stuck(self, envelope: Envelope[Actor]) -> None:
+    def _end_if_stuck(self, envelope: Envelope[ActorCell]) -> None:
         if deadlock := find_deadlock(envelope):
             self.cancel(envelope, deadlock)
 
-    def _dead_letter(self, envelope: Envelope[Actor], error: BaseException) -> None:
+    def _dead_letter(self, envelope: Envelope[ActorCell], error: BaseException) -> None:
         self.on_dead_letter(DeadLetter(envelope.message, envelope.actor.id, envelope.ctx.sender, error))
 
     # Ending early
 
-    def cancel(self, envelope: Envelope[Actor], reason: BaseException | None = None) -> None:
+    def cancel(self, envelope: Envelope[ActorCell], reason: BaseException | None = None) -> None:
         """End an envelope with `reason`: now if it has not started, or else when its handler has unwound."""
         if envelope.done or envelope.cancelled_with:
             return
@@ -295,14 +295,16 @@ class Dispatcher:
             envelope.scope.cancel()
             envelope.ctx.cancellation_token.cancel()
 
-    def refuse_waiting(self, actors: list[Actor], reason: Callable[[Actor], BaseException | None]) -> None:
+    def refuse_waiting(
+        self, actors: list[ActorCell], reason: Callable[[ActorCell], BaseException | None]
+    ) -> None:
         """End the envelopes to `actors` that have not started."""
         for actor in actors:
             for envelope in [*(actor.queue or ()), *actor.running]:
                 if envelope.scope is None:
                     self.cancel(envelope, reason(actor))
 
-    async def abort(self, reason: Callable[[Actor], BaseException]) -> None:
+    async def abort(self, reason: Callable[[ActorCell], BaseException]) -> None:
         """End every envelope, and wait until the handlers have unwound."""
         actors = [*self._actors.all(), *self._unregistered.copy()]
         self.refuse_waiting(actors, reason)
@@ -312,7 +314,7 @@ class Dispatcher:
         for envelope in running:
             await self.unwound(envelope)
 
-    def refuse_unregistered(self, actors: list[Actor]) -> None:
+    def refuse_unregistered(self, actors: list[ActorCell]) -> None:
         """Safe in a finalizer: it only marks the actors, and leaves the rest to the event loop."""
         for actor in actors:
             actor.directive = Directive.UNREGISTERED
@@ -320,11 +322,11 @@ class Dispatcher:
                 self._unregistered.add(actor)
         if loop := self._waiters_loop:
             with suppress(RuntimeError):
-                loop.call_soon(partial(self.refuse_waiting, actors, Actor.refusal))
+                loop.call_soon(partial(self.refuse_waiting, actors, ActorCell.refusal))
 
     # Waiting
 
-    async def wait_for_reply(self, envelope: Envelope[Actor], token: CancellationToken | None) -> None:
+    async def wait_for_reply(self, envelope: Envelope[ActorCell], token: CancellationToken | None) -> None:
         """Wait until a request is done. If the wait is cancelled, so is the request, and it unwinds first."""
         finished = self._signal_when_done(envelope)
         try:
@@ -340,7 +342,7 @@ class Dispatcher:
             await self.abandon(envelope, error)
             raise
 
-    async def abandon(self, envelope: Envelope[Actor], cause: BaseException) -> None:
+    async def abandon(self, envelope: Envelope[ActorCell], cause: BaseException) -> None:
         """Cancel a request whose caller waits no longer, and let it unwind."""
         if not isinstance(cause, Exception):
             note_chain(cause, envelope)
@@ -350,11 +352,11 @@ class Dispatcher:
         if isinstance(envelope.error, Exception) and not is_resumed:
             self._dead_letter(envelope, envelope.error)
 
-    async def until_done(self, envelope: Envelope[Actor]) -> None:
+    async def until_done(self, envelope: Envelope[ActorCell]) -> None:
         if not envelope.done:
             await self._signal_when_done(envelope).wait()
 
-    async def unwound(self, envelope: Envelope[Actor]) -> None:
+    async def unwound(self, envelope: Envelope[ActorCell]) -> None:
         """Wait until an envelope is done, whatever cancels the wait."""
         interruption = None
         while not envelope.done:
@@ -366,13 +368,17 @@ class Dispatcher:
         if interruption:
             raise interruption
 
-    def _signal_when_done(self, envelope: Envelope[Actor]) -> Signal:
+    def _signal_when_done(self, envelope: Envelope[ActorCell]) -> Wakeup:
         signal = self.scheduler.loop().signal()
         envelope.waiters += (signal,)
         return signal
 
     async def wait_for_room(
-        self, actor: Actor, size: float, caller: Envelope[Actor] | None, token: CancellationToken | None
+        self,
+        actor: ActorCell,
+        size: float,
+        caller: Envelope[ActorCell] | None,
+        token: CancellationToken | None,
     ) -> None:
         """Wait in line until an actor's mailbox holds fewer than `size` messages."""
         blocked = BlockedSender(actor, size)
@@ -396,7 +402,7 @@ class Dispatcher:
             actor.line = line or None
             actor.wake_next_sender()
 
-    def _before_waiting(self, wait: Wait, caller: Envelope[Actor] | None) -> None:
+    def _before_waiting(self, wait: Wait, caller: Envelope[ActorCell] | None) -> None:
         self._waiters_loop = self.scheduler.loop()
         if caller and wait not in wait.actor.running and (deadlock := find_deadlock(wait)):
             raise deadlock

@@ -24,7 +24,7 @@ from .._support._event_loop import detach
 from .._support._logging import logger
 from .._turns import joins_turn
 from ..serialization._values import pack, unpack
-from ._actor import Actor, ActorType, Directive
+from ._actor import ActorCell, ActorType, Directive
 from ._mailbox import Envelope
 from ._patience import Patience
 
@@ -35,9 +35,9 @@ _BATCH_SECONDS = 0.1  # for which a batch may hold up the next, since one of its
 class Actors:
     """Finds, builds and retires the actors of one runtime."""
 
-    occupy: Callable[[Actor], AbstractContextManager[None]]  # the dispatcher sets it
+    occupy: Callable[[ActorCell], AbstractContextManager[None]]  # the dispatcher sets it
     # These two are set if the store can keep mail.
-    committed_state: Callable[[Actor], Awaitable[bytes | None]] | None = None
+    committed_state: Callable[[ActorCell], Awaitable[bytes | None]] | None = None
     on_new_type: Callable[[str], None]
     all_are_durable = False
 
@@ -57,16 +57,16 @@ class Actors:
         """Those whose actors go through the engine."""
         self._max_concurrency = max_concurrency
         self._store = store
-        self._last_used: OrderedDict[Actor, float] = OrderedDict()  # oldest first
+        self._last_used: OrderedDict[ActorCell, float] = OrderedDict()  # oldest first
         self._sweeper: anyio.CancelScope | None = None
-        self._unclosed: deque[Actor] | None = None  # from when `close` is first called
+        self._unclosed: deque[ActorCell] | None = None  # from when `close` is first called
         self._one_closer: anyio.Lock | None = None
 
-    def all(self) -> list[Actor]:
+    def all(self) -> list[ActorCell]:
         # Copies, because a finalizer may unregister a type at any moment.
         return [actor for kind in self.types.copy().values() for actor in kind.actors.values()]
 
-    def find(self, type: str, key: str) -> Actor:
+    def find(self, type: str, key: str) -> ActorCell:
         """The actor with this id, which may have no agent yet. Use it before the next `await`."""
         kind = self.types.get(type)
         if kind is None:
@@ -75,7 +75,7 @@ class Actors:
         if actor is None:
             if kind.registration.factory is None:
                 raise UnknownRecipientError(f"Recipient not found: no instance is registered as {type}/{key}")
-            actor = kind.actors[key] = Actor(AgentId(type, key), kind)
+            actor = kind.actors[key] = ActorCell(AgentId(type, key), kind)
         elif actor.directive and (refusal := actor.refusal()):
             raise refusal
         return actor
@@ -85,11 +85,11 @@ class Actors:
         kind = self.types.get(type)
         return kind is not None and (type in self.durable_types or not kind.is_class_known)
 
-    def place(self, id: AgentId) -> Actor | None:
+    def place(self, id: AgentId) -> ActorCell | None:
         """As `find`, though the actor may have been stopped. None if its type is not registered."""
         if (kind := self.types.get(id.type)) is None:
             return None
-        return kind.actors.get(id.key) or kind.actors.setdefault(id.key, Actor(id, kind))
+        return kind.actors.get(id.key) or kind.actors.setdefault(id.key, ActorCell(id, kind))
 
     def note_class(self, type: str, agent_or_class: object) -> None:
         """Learn what can be told of a type from its agent, its class or its factory."""
@@ -123,7 +123,7 @@ class Actors:
             raise ValueError(f"The instances of the agent type {id.type!r} must all be of one class")
         if getattr(agent, "durable", False) or isinstance(getattr(agent, "supervision", None), Restart):
             raise ValueError(f"{id} is durable or restarts, so it needs a factory to build it again")
-        actor = Actor(id, kind)
+        actor = ActorCell(id, kind)
         actor.agent, actor.limit = agent, self._limit(agent)
         await agent.bind_id_and_runtime(id, self._runtime)
         self.types.setdefault(id.type, kind).actors[id.key] = actor
@@ -136,7 +136,7 @@ class Actors:
         self.touch(actor)
         return agent
 
-    async def activate(self, actor: Actor) -> Agent:
+    async def activate(self, actor: ActorCell) -> Agent:
         """Give an actor the agent that should handle its next message."""
         while actor.changing:
             await self._await_change(actor)
@@ -161,7 +161,7 @@ class Actors:
                     actor.as_built = unsaved_fields(agent)
         return actor.agent
 
-    async def _load(self, actor: Actor, agent: Agent, data: bytes, *, is_durable: bool) -> None:
+    async def _load(self, actor: ActorCell, agent: Agent, data: bytes, *, is_durable: bool) -> None:
         state = getattr(agent, "_unpack_state", unpack)(data)
         stored = dict(state)  # `load_state` may take keys out
         await agent.load_state(state)
@@ -169,7 +169,7 @@ class Actors:
             known = await agent.save_state()
             actor.carried = {key: value for key, value in stored.items() if key not in known}
 
-    async def _await_change(self, actor: Actor) -> None:
+    async def _await_change(self, actor: ActorCell) -> None:
         if len(actor.running) > 1 or being_built() == (self._runtime, actor.id):
             raise DeadlockError(f"{actor.id} was called by its own factory, `load_state` or `close`")
         if actor.changing:
@@ -192,7 +192,7 @@ class Actors:
 
     # Supervision
 
-    def supervise(self, actor: Actor) -> None:
+    def supervise(self, actor: ActorCell) -> None:
         """Decide what becomes of an actor whose handler has raised."""
         policy = getattr(actor.agent, "supervision", Resume())
         if actor.directive or not isinstance(policy, Restart | Stop):
@@ -204,18 +204,18 @@ class Actors:
                 actor.directive = Directive.RESTART
                 self.restarts += 1
 
-    async def settle(self, actor: Actor) -> None:
+    async def settle(self, actor: ActorCell) -> None:
         """Close an agent that is to restart or stop, unless other handlers are still using it."""
         if actor.directive in (Directive.RESTART, Directive.STOPPED) and len(actor.running) <= 1:
             if actor.directive is Directive.RESTART:
                 actor.directive = None
             await self._deactivate(actor, save=False)
 
-    async def discard(self, actor: Actor) -> None:
+    async def discard(self, actor: ActorCell) -> None:
         """Close an agent that is behind what is stored."""
         await self._deactivate(actor, save=False)
 
-    def retire(self, actor: Actor) -> None:
+    def retire(self, actor: ActorCell) -> None:
         """Close the agent of a durable actor that this runtime has let go of."""
 
         async def close() -> None:
@@ -233,7 +233,7 @@ class Actors:
             self._last_used.pop(actor, None)
             actor.drop_if_unused()
 
-    async def _deactivate(self, actor: Actor, *, save: bool) -> None:
+    async def _deactivate(self, actor: ActorCell, *, save: bool) -> None:
         agent, limit = actor.agent, actor.limit
         if agent is None:
             return
@@ -248,7 +248,7 @@ class Actors:
             self._last_used.pop(actor, None)
             await self._close_agent(actor, agent)
 
-    async def _close_agent(self, actor: Actor, agent: Agent) -> None:
+    async def _close_agent(self, actor: ActorCell, agent: Agent) -> None:
         try:
             with self.patience.call("close"):
                 await agent.close()
@@ -260,7 +260,7 @@ class Actors:
     def _is_saved(self, agent: Agent) -> bool:
         return self.idle_timeout is not None and has_state(agent)
 
-    async def _read(self, actor: Actor) -> bytes | None:
+    async def _read(self, actor: ActorCell) -> bytes | None:
         if self.committed_state and actor.id.type in self.durable_types:
             actor.loaded = await self.committed_state(actor)
             return actor.loaded
@@ -268,7 +268,7 @@ class Actors:
             return actor.kind.passivated.get(actor.id.key)
         return await self._store.load_actor(str(actor.id))
 
-    async def save(self, actor: Actor, agent: Agent) -> None:
+    async def save(self, actor: ActorCell, agent: Agent) -> None:
         with anyio.CancelScope(shield=True):
             with self.patience.call("save_state"):
                 data = pack(actor.carried | dict(await agent.save_state()))
@@ -277,7 +277,7 @@ class Actors:
             else:
                 await self._store.save_actor(str(actor.id), data)
 
-    async def commit(self, actor: Actor, agent: Agent, caller: Envelope[Actor] | None) -> None:
+    async def commit(self, actor: ActorCell, agent: Agent, caller: Envelope[ActorCell] | None) -> None:
         """Save a durable actor after a message. A call that came back commits with the one that led to it."""
         actor.reentered = True
         if not actor.callers_here(caller):
@@ -301,12 +301,12 @@ class Actors:
             raise
 
     async def states(
-        self, between_messages: Callable[[Actor, Callable[[], Awaitable[None]]], Awaitable[None]]
+        self, between_messages: Callable[[ActorCell, Callable[[], Awaitable[None]]], Awaitable[None]]
     ) -> dict[str, Mapping[str, Any]]:
         """The state of each actor in memory, live or packed, and none halfway through a message."""
         states: dict[str, Mapping[str, Any]] = {}
 
-        async def save(actor: Actor) -> None:
+        async def save(actor: ActorCell) -> None:
             while actor.changing:
                 await self._await_change(actor)
             if actor.agent is not None:
@@ -326,7 +326,7 @@ class Actors:
 
     # Passivation
 
-    def touch(self, actor: Actor) -> None:
+    def touch(self, actor: ActorCell) -> None:
         """Note that an actor was just used, so that it is passivated `idle_timeout` from now."""
         if self.idle_timeout is not None and self._unclosed is None and actor.can_passivate():
             self._last_used[actor] = anyio.current_time()
@@ -346,14 +346,14 @@ class Actors:
         finally:
             self._sweeper = None
 
-    def _take_idle(self, since: float) -> list[Actor]:
+    def _take_idle(self, since: float) -> list[ActorCell]:
         oldest = islice(self._last_used.items(), _BATCH)
         idle = [actor for actor, used in oldest if used <= since]
         for actor in idle:
             del self._last_used[actor]
         return idle
 
-    async def _passivate(self, actor: Actor) -> None:
+    async def _passivate(self, actor: ActorCell) -> None:
         if self._unclosed is None and not (actor.running or actor.directive or actor in self._last_used):
             with self.occupy(actor):
                 try:
@@ -383,18 +383,18 @@ class Actors:
         if errors:
             raise errors[0]
 
-    def _needs_closing(self, actor: Actor) -> bool:
+    def _needs_closing(self, actor: ActorCell) -> bool:
         """Most agents have nothing to save or to close, and are spared a task."""
         if actor.agent is None:
             return actor.changing is not None
         has_own_close = getattr(actor.agent.close, "__func__", None) is not BaseAgent.close
         return has_own_close or self._is_saved_at_close(actor)
 
-    def _is_saved_at_close(self, actor: Actor) -> bool:
+    def _is_saved_at_close(self, actor: ActorCell) -> bool:
         saving = self._store is not None and self.idle_timeout is not None
         return saving and actor.can_passivate() and not (actor.durable or actor.directive)
 
-    async def _retire(self, errors: list[Exception], actor: Actor) -> None:
+    async def _retire(self, errors: list[Exception], actor: ActorCell) -> None:
         with anyio.CancelScope(shield=True):
             try:
                 while actor.changing:
@@ -410,12 +410,12 @@ class Actors:
 
 
 async def _run_batch(
-    start: Callable[..., object], work: Callable[[Actor], Awaitable[None]], actors: list[Actor]
+    start: Callable[..., object], work: Callable[[ActorCell], Awaitable[None]], actors: list[ActorCell]
 ) -> None:
     """Start a task for each actor, and wait for them all, but not for long."""
     left, ended = len(actors), anyio.Event()
 
-    async def run(actor: Actor) -> None:
+    async def run(actor: ActorCell) -> None:
         nonlocal left
         try:
             await work(actor)

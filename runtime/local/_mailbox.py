@@ -13,7 +13,7 @@ from .._cancellation import CancellationToken
 from .._context import MessageContext
 from .._errors import DeadlockError
 from .._ids import AgentId
-from .._support._event_loop import Signal
+from .._support._event_loop import Wakeup
 
 M = TypeVar("M", bound="Mailbox")
 
@@ -56,7 +56,7 @@ class Envelope(Generic[M]):
         self.context: Context = copy_context()
         self.scope: anyio.CancelScope | None = None  # from when its handler starts
         self.waits: dict[Wait, None] | None = None  # what its handler is waiting for
-        self.waiters: tuple[Signal, ...] = ()
+        self.waiters: tuple[Wakeup, ...] = ()
         self.cancelled_with: BaseException | None = None
         self.done = False
         self.result: Any = None

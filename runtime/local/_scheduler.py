@@ -16,7 +16,7 @@ from typing import Any
 
 import anyio
 
-from .._support._event_loop import Loop, Worker, cancel_scope, current_loop
+from .._support._event_loop import HandlerTask, Loop, cancel_scope, current_loop
 from ._mailbox import Envelope
 
 _SLICE = 0.002  # seconds of work between turns of the event loop
@@ -29,7 +29,7 @@ class Scheduler:
         self.slice_end = 0.0
         self._handle = handle
         self._allowance = 0.0  # how many more messages may start
-        self._free_workers: list[Worker] = []  # free workers, which the loop starts on its next turn
+        self._free_workers: list[HandlerTask] = []  # free workers, which the loop starts on its next turn
         self._busy_workers = 0
         self._loop: Loop | None = None  # while there are workers
         self._nesting = 0
@@ -94,7 +94,7 @@ class Scheduler:
         self._free_workers.append(loop.start_worker(self._work, partial(self._on_start, self.slice_end)))
         self._loop = loop
 
-    def _on_start(self, slice_end: float, worker: Worker) -> None:
+    def _on_start(self, slice_end: float, worker: HandlerTask) -> None:
         self._renew(slice_end)
         if worker in self._free_workers:
             self._free_workers.remove(worker)
@@ -104,7 +104,7 @@ class Scheduler:
         if not (self._free_workers or self._busy_workers):
             self._loop = None
 
-    async def _work(self, worker: Worker) -> None:
+    async def _work(self, worker: HandlerTask) -> None:
         ready, handle, is_cancelled = self.ready, self._handle, worker.cancelling
         loop = self._loop = self.loop()
         self._busy_workers += 1

@@ -15,7 +15,7 @@ from .._errors import RuntimeStoppedError, UnknownRecipientError
 from .._ids import AgentId, TopicId
 from .._subscriptions import SubscriptionIndex
 from .._supervision import DeadLetter, DeadLetterLog
-from ._actor import Actor, current
+from ._actor import ActorCell, current
 from ._dispatcher import Dispatcher
 from ._lifecycle import Actors
 from ._mailbox import Envelope
@@ -130,7 +130,7 @@ class Sender:
         topic: TopicId,
         ctx: MessageContext,
         token: CancellationToken | None,
-        actors: list[Actor],
+        actors: list[ActorCell],
         missing: list[tuple[AgentId, Exception]],
     ) -> None:
         self._dispatcher.post_to_all(actors, message, ctx, token)
@@ -140,7 +140,7 @@ class Sender:
 
     def _subscribers(
         self, topic: TopicId, sender: AgentId | None
-    ) -> tuple[list[Actor], list[tuple[AgentId, Exception]]]:
+    ) -> tuple[list[ActorCell], list[tuple[AgentId, Exception]]]:
         """The actors that a topic reaches in memory, and the ids that it should but cannot."""
         actors, find, stored = [], self._actors.find, self._actors.durable_types
         missing: list[tuple[AgentId, Exception]] = []
@@ -197,11 +197,11 @@ class Sender:
             envelope = envelope.caller
         return False
 
-    def _is_full(self, actor: Actor) -> bool:
+    def _is_full(self, actor: ActorCell) -> bool:
         return actor.line is not None or len(actor.queue or ()) >= self._mailbox_size
 
     async def _wait_for_room(
-        self, actors: list[Actor], ctx: MessageContext, token: CancellationToken | None
+        self, actors: list[ActorCell], ctx: MessageContext, token: CancellationToken | None
     ) -> None:
         # Each line is joined once. Waiting for room in all of them at the same moment could take for ever.
         try:

@@ -27,7 +27,7 @@ from greenroom.runtime.durable._internal import (
 from ..journal._answers import ask_of
 from ..steps._ask import Approval, Ask
 from ..steps._log import Entry, Record, StepLog
-from ._actor_search import Standing
+from ._actor_search import ActorRow
 from ._actor_views import (
     ActorStatus,
     ActorSummary,
@@ -182,7 +182,7 @@ def asks_of(marker: Marker) -> list[Record]:
     return list(unpack_to_show(marker.pause.asks)) if marker.pause.asks else []
 
 
-async def summarize(database: Database, found: Sequence[tuple[Standing, ActorStatus]]) -> list[ActorSummary]:
+async def summarize(database: Database, found: Sequence[tuple[ActorRow, ActorStatus]]) -> list[ActorSummary]:
     """A page takes four queries at most, however many of its actors are stuck."""
 
     async def fetch(columns: str, wanted: Sequence[Sequence[str]], query: str) -> Sequence[Sequence[Any]]:
@@ -225,13 +225,11 @@ async def summarize(database: Database, found: Sequence[tuple[Standing, ActorSta
     return list(summaries.values())
 
 
-def _bare(standing: Standing, status: ActorStatus) -> ActorSummary:
-    dead_letters = standing.dead_letters + (standing.statuses[0] == "parked")
-    fields = {name: None if value == NO_VALUE else value for name, value in sorted(standing.labels.items())}
-    since = date_of(standing.worked) if standing.worked else None
-    return ActorSummary(
-        id_at(standing.address), standing.mail, standing.schedules, dead_letters, status, since, fields
-    )
+def _bare(row: ActorRow, status: ActorStatus) -> ActorSummary:
+    dead_letters = row.dead_letters + (row.statuses[0] == "parked")
+    fields = {name: None if value == NO_VALUE else value for name, value in sorted(row.labels.items())}
+    since = date_of(row.worked) if row.worked else None
+    return ActorSummary(id_at(row.address), row.mail, row.schedules, dead_letters, status, since, fields)
 
 
 def _with_mail(summary: ActorSummary, mail: Mail, written: float) -> ActorSummary:

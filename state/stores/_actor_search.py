@@ -79,7 +79,7 @@ class Search:
         return cls(type, checked_labels(where), statuses)
 
 
-class Standing(NamedTuple):
+class ActorRow(NamedTuple):
     """An actor, as far as its rows tell without being decoded."""
 
     address: str
@@ -117,7 +117,7 @@ class _Source(NamedTuple):
 
 async def matches(
     database: Database, search: Search, after: str, limit: int | None
-) -> AsyncIterator[list[tuple[Standing, ActorStatus]]]:
+) -> AsyncIterator[list[tuple[ActorRow, ActorStatus]]]:
     """Pages of them in order of address, each with the first of its statuses that was asked for."""
     first, last = addresses_of(search.type)
     after, conditions = max(first, after), await _conditions(database, search)
@@ -129,8 +129,8 @@ async def matches(
             if any(len(each) < size for each in pages)
             else max(pages, key=lambda p: p[-1])
         )
-        found: list[tuple[Standing, ActorStatus]] = []
-        for each in await standings(database, page):
+        found: list[tuple[ActorRow, ActorStatus]] = []
+        for each in await actor_rows(database, page):
             statuses = [status for status in each.statuses if status in (search.statuses or STATUSES)]
             if statuses and search.labels.items() <= each.labels.items() and len(found) != limit:
                 found.append((each, statuses[0]))
@@ -193,7 +193,7 @@ async def _page(database: Database, sources: list[_Source], after: str, last: st
     return [row[0] for row in await database.fetch(query, *values)] if parts else []
 
 
-async def standings(database: Database, addresses: list[str]) -> list[Standing]:
+async def actor_rows(database: Database, addresses: list[str]) -> list[ActorRow]:
     if not addresses:
         return []
     is_current, own = await database.version() == VERSION, "t.actor = wanted.actor"
@@ -213,7 +213,7 @@ async def standings(database: Database, addresses: list[str]) -> list[Standing]:
         *database.with_rows("actor", [[each] for each in addresses], query), time.time()
     )
     labels = await read_labels(database, addresses)
-    return sorted(Standing._make((*row, labels[row[0]])) for row in rows)
+    return sorted(ActorRow._make((*row, labels[row[0]])) for row in rows)
 
 
 def _is_held(database: Database, address: str) -> str:

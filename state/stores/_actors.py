@@ -40,7 +40,7 @@ from ..steps._news import OF_PEOPLE, answer_part
 from . import _actor_search
 from ._actor_commands import current_letter
 from ._actor_records import asks_of, marker_to_show, summarize, timeline
-from ._actor_search import STATUSES, Search, matches, standings
+from ._actor_search import STATUSES, Search, actor_rows, matches
 from ._actor_views import (
     ActorCount,
     ActorSummary,
@@ -149,7 +149,7 @@ class StoredActors:
         mail = map(Stored.load, await self._storage.mail(address, limit, timers=False))
         timers = map(Stored.load, await self._storage.mail(address, limit, timers=True))
         messages, earlier = await timeline(database, address, limit)
-        found = [(each, each.statuses[0]) for each in await standings(database, [address]) if each.statuses]
+        found = [(each, each.statuses[0]) for each in await actor_rows(database, [address]) if each.statuses]
         return StoredActor(
             id,
             None if state is None else unpack_to_show(state),

@@ -43,7 +43,7 @@ from ._database import Database
 from ._erasing import erase
 from ._errors import UnstorableError
 from ._group_commit import GroupCommit
-from ._limits import END_SHARES, Shares
+from ._limits import END_SHARES, StoredShares
 from ._looks import Found, Wanted
 from ._upgrades import VERSION
 
@@ -224,7 +224,7 @@ class StoredWorker:
     ) -> None:
         self.id, self.database, self.looks = new_id(), database, looks
         self.on_mail: Callable[[Mail, str | None], None] | None = None
-        self.shares = Shares(database, self.id)
+        self.shares = StoredShares(database, self.id)
         self._seconds, self._grace = seconds, grace
         self._held: dict[str, StoredLease] = {}
         self._acquiring: set[str] = set()

@@ -63,7 +63,7 @@ class _Row:
     has_ended: bool = False
 
 
-class Shares:
+class StoredShares:
     """What one worker holds and waits for. One task sends all its changes, a transaction at a time."""
 
     def __init__(self, database: Database, worker: str) -> None:

@@ -10,7 +10,7 @@ from greenroom.state.journal._internal import DryRun
 from .._errors import AgentError, SpeakerError
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
-from .._team import BaseGroupChat, engine_of
+from .._team import BaseGroupChat, actors_of
 from ._edits import boundaries_of, decide
 from ._redeploy import Upgrade, load_into
 
@@ -29,7 +29,7 @@ async def check(team: BaseGroupChat, recording: Recording, *, upgrade: Upgrade |
             (await decide(team, await team.save_state(), boundaries_of(recording))).require_possible()
         if turn.turn_record.speakers:
             with in_context(*recording._head.setting), suppress(Suspended):
-                await engine_of(team).result(_DryRun(turn))
+                await actors_of(team).result(_DryRun(turn))
             turn.recorder.check()
             if turn.saw_it_all:
                 turn.recorder.finish_open()

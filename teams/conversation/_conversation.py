@@ -26,10 +26,10 @@ from greenroom.state._internal import in_context, seconds
 from greenroom.state.journal._internal import checked_about, checked_labels, checked_signal
 
 from .._stop import Stop
-from .._team import BaseGroupChat, engine_of
+from .._team import BaseGroupChat, actors_of
 from ._apart import kept_apart
 from ._edits import boundaries_of, decide
-from ._nested import Commands, Standing, begin_command
+from ._nested import CommandSteps, Standing, begin_command
 from ._recorded_run import Options, RecordedRun
 from ._redeploy import Upgrade, load_into
 from ._wind_up import wind_up
@@ -73,7 +73,7 @@ class Conversation:
                 "For one agent, use RoundRobinGroupChat([agent], max_turns=1)."
             )
         self.team, self.id = team, id
-        self._engine = engine_of(team)
+        self._actors = actors_of(team)
         self._store, self._label, self._resumable = store, label or team.name, resumable
         if not self._label.isprintable():
             raise ValueError(f"A conversation's label is printable text, not {self._label!r}")
@@ -85,7 +85,7 @@ class Conversation:
         self._stack: AsyncExitStack | None = None
         self._opened: Journal | None = None
         self._run: RecordedRun | None = None
-        self._commands = Commands(id, self._engine.message_types, self._standing)
+        self._commands = CommandSteps(id, self._actors.message_types, self._standing)
         self._ended_by_edit: Stop | None = None  # which the first run has yet to report
 
     @property
@@ -106,7 +106,7 @@ class Conversation:
     async def __aenter__(self) -> Self:
         if self._stack is not None:
             raise RuntimeError("The conversation is open already")
-        if self._engine.around_load is not None:
+        if self._actors.around_load is not None:
             raise RuntimeError("The team is in another conversation, which is still open")
         await self._open()
         try:
@@ -127,7 +127,7 @@ class Conversation:
             )
             self._loaded, self._run = self._opened and at_rest and self._opened.state, None
             if stack is not None:
-                self._engine.around_load = None
+                self._actors.around_load = None
                 await stack.aclose()
 
     async def run(
@@ -238,7 +238,7 @@ class Conversation:
         self, task: Task, token: CancellationToken | None, streaming: bool, echo: bool, key: str | None
     ) -> Stream:
         """A run's messages, if it is `streaming`, and then its result."""
-        messages = self._engine.read_task(task)
+        messages = self._actors.read_task(task)
         await self._make_way()
         head, earlier, ended = (await self._ready()).head, list[AnyMessage](), None
         if key in head.requests:  # an earlier try at this step has begun the run
@@ -257,15 +257,15 @@ class Conversation:
             return
         run.follow(earlier)
         if not streaming:
-            yield await self._engine.result(run)
+            yield await self._actors.result(run)
             return
-        async with aclosing(self._engine.stream(run)) as stream:
+        async with aclosing(self._actors.stream(run)) as stream:
             async for item in stream:
                 yield item
 
     async def _shown_since(self, start: int) -> list[AnyMessage]:
         transcript = (await self._store.read(self.id)).transcript
-        return self._engine.message_types.load([shown.message for shown in transcript[start:]])
+        return self._actors.message_types.load([shown.message for shown in transcript[start:]])
 
     async def _open(self) -> None:
         async with AsyncExitStack() as stack:
@@ -283,7 +283,7 @@ class Conversation:
             if journal.head.is_edited and not journal.head.turn_record.has_begun:
                 await self._follow_edits(journal)
             self._opened, self._stack = journal, stack.pop_all()
-        self._engine.around_load = self._recording_load
+        self._actors.around_load = self._recording_load
 
     def _open_journal(self) -> AbstractAsyncContextManager[Journal]:
         return self._store.journal(self.id)
@@ -292,7 +292,7 @@ class Conversation:
         return kept_apart(self.team, journal, self._about.get("owner"))
 
     async def _fit(self, journal: Journal, state: Mapping[str, Any]) -> None:
-        self._engine.around_load = None
+        self._actors.around_load = None
         if journal.lacks_classes:
             with StateError.at():
                 state = unpack(pack(state))  # which names the class, unless it is no longer in the state
@@ -319,11 +319,11 @@ class Conversation:
 
     async def _restore(self, state: Mapping[str, Any]) -> None:
         """Load the team, with no record of it."""
-        hook, self._engine.around_load = self._engine.around_load, None
+        hook, self._actors.around_load = self._actors.around_load, None
         try:
             await self.team.load_state(state)
         finally:
-            self._engine.around_load = hook
+            self._actors.around_load = hook
 
     @asynccontextmanager
     async def _recording_load(self) -> AsyncIterator[None]:
@@ -347,7 +347,7 @@ class Conversation:
         return self._journal
 
     async def _make_way(self) -> None:
-        if not await self._engine.make_way():
+        if not await self._actors.make_way():
             raise ValueError("The conversation is already running.")
 
     def _refuse_open_turn(self) -> None:
@@ -377,9 +377,9 @@ class Conversation:
             return await self._late_result()
         stops = False
         if self._run is not None and (journal.head.turn_is_open or self._run.is_ahead):
-            stops = self._engine.is_told_to_stop
+            stops = self._actors.is_told_to_stop
             await self._load(journal, thaw(journal.state))  # the turn starts again as in a new process
-        self._engine.admit(messages)  # a run that is refused leaves no record
+        self._actors.admit(messages)  # a run that is refused leaves no record
 
         def begin(run: RecordedRun) -> None:
             self._run = run
@@ -404,7 +404,7 @@ class Conversation:
         """Of a run whose last commit had to wait for the store."""
         recording = await self._store.read(self.id)
         last = [shown.message for shown in recording.transcript if shown.turn == recording.turns]
-        return TaskResult(messages=self._engine.message_types.load(last), stop_reason=recording.reason)
+        return TaskResult(messages=self._actors.message_types.load(last), stop_reason=recording.reason)
 
 
 async def _result(stream: Stream) -> TaskResult:

@@ -19,7 +19,7 @@ from greenroom.state.journal._internal import DryRun, TurnRecord
 from .._errors import AgentError
 from .._messages import Contribution
 from .._stop import Stop
-from .._team import BaseGroupChat, engine_of
+from .._team import BaseGroupChat, actors_of
 from ._saved_thread import SavedThread
 
 Message = Mapping[str, Any]
@@ -118,8 +118,8 @@ def _edited(boundaries: Sequence[Boundary], edits: Mapping[str, str]) -> list[Bo
 
 async def decide(team: BaseGroupChat, state: Mapping[str, Any], boundaries: Sequence[Boundary]) -> Decisions:
     """`state` has the edited texts, and `boundaries` led to it. The team is left as it was."""
-    manager = engine_of(team).manager
-    saved = SavedThread(state, engine_of(team).message_types)
+    manager = actors_of(team).manager
+    saved = SavedThread(state, actors_of(team).message_types)
     new = list(saved.messages)
     was = {message["id"]: message for each in boundaries for message in each.messages}
     old = [_as_it_was(message, was.get(message.id, {})) for message in new]
@@ -185,7 +185,7 @@ class _Course:
     """One pass of a manager through a thread."""
 
     def __init__(self, team: BaseGroupChat, saved: SavedThread, thread: list[AnyMessage]) -> None:
-        self._manager, self._saved, self._thread = engine_of(team).manager, saved, thread
+        self._manager, self._saved, self._thread = actors_of(team).manager, saved, thread
         self.steps: list[_Step] = []
         self.fields: dict[str, Any] = {}
         """The manager's state at the end, without the thread."""

@@ -3,7 +3,7 @@
 from greenroom.agents.messages import BaseChatMessage, HandoffMessage, TextMessage
 from greenroom.state import TeamParts
 
-from .._team import BaseGroupChat, engine_of
+from .._team import BaseGroupChat, actors_of
 from ..kinds._swarm import Swarm
 
 
@@ -11,7 +11,7 @@ async def as_reply(task: BaseChatMessage, team: BaseGroupChat) -> BaseChatMessag
     """If a Swarm has handed off to someone outside it, their task goes back to whoever did so."""
     if not (isinstance(team, Swarm) and isinstance(task, TextMessage)):
         return task
-    parts = TeamParts.split(await engine_of(team).snapshot())
+    parts = TeamParts.split(await actors_of(team).snapshot())
     holder = parts.manager["current_speaker"]
     if holder in parts.participants:
         return task

@@ -41,7 +41,7 @@ def _steady(value: Any) -> Any:
     return gist(value.dump()) if isinstance(value, BaseMessage) else value
 
 
-class Commands:
+class CommandSteps:
     """Runs one conversation's commands as steps, and knows where it stood after the last."""
 
     def __init__(self, id: str, message_types: MessageTypes, standing: Callable[[], Standing]) -> None:

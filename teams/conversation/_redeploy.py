@@ -9,7 +9,7 @@ from greenroom.agents.messages import BaseChatMessage
 from greenroom.state import StateError, TeamParts, thaw
 
 from .._message_types import MessageTypes
-from .._team import BaseGroupChat, engine_of
+from .._team import BaseGroupChat, actors_of
 
 Upgrade = Callable[[dict[str, Any]], Mapping[str, Any] | Awaitable[Mapping[str, Any]]]
 """Takes a `TeamState` that today's team can't load, and gives one that it can."""
@@ -21,7 +21,7 @@ async def load_into(team: BaseGroupChat, state: Mapping[str, Any], upgrade: Upgr
         await team.load_state(state)
         return False
     except StateError:
-        fresh, types = await team.save_state(), engine_of(team).message_types
+        fresh, types = await team.save_state(), actors_of(team).message_types
     try:
         await team.load_state(_joined(thaw(state), fresh, types))
     except StateError:

@@ -11,7 +11,7 @@ from greenroom.state._internal import in_context
 
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
-from .._team import BaseGroupChat, engine_of
+from .._team import BaseGroupChat, actors_of
 from ._recast import ContextFactory, Teams
 from ._recorded_run import take_identity
 from ._redeploy import load_into
@@ -55,12 +55,12 @@ async def _play(teams: Teams, script: "_Script", *, has_failed: bool) -> ReplayR
             await teams.switch((script.turn or first).setting.context, state)
             continue
         await teams.switch(first.setting.context)
-        team, engine = teams.current, engine_of(teams.current)
-        task = engine.message_types.load(script.end["messages"]) if script.end["kind"] == "task" else []
+        team, actors = teams.current, actors_of(teams.current)
+        task = actors.message_types.load(script.end["messages"]) if script.end["kind"] == "task" else []
         run = _ReplayRun(task, script)
         try:
             with suppress(Suspended), in_context(*first.setting):
-                result.stop_reason = (await engine.result(run)).stop_reason
+                result.stop_reason = (await actors.result(run)).stop_reason
         except Exception:
             script.check()
             if not (script.turn and script.turn.is_open and has_failed):
@@ -86,7 +86,7 @@ async def read_record(
     """The record that `source` stands for, if it may be played on `team`."""
     if isinstance(source, Store) != (conversation is not None):
         raise TypeError("Give a conversation's id with a store, and only with a store")
-    if engine_of(team).around_load is not None:
+    if actors_of(team).around_load is not None:
         raise RuntimeError("The team is in an open conversation, which would record this. Use a new team.")
     if isinstance(source, Store):
         source = await source.read(conversation or "")

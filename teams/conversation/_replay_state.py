@@ -28,7 +28,7 @@ from .._errors import SpeakerError
 from .._policy import Floor, SpeakerPolicy
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
-from .._team import BaseGroupChat, engine_of
+from .._team import BaseGroupChat, actors_of
 from ._result import ReplayResult
 from ._saved_thread import ORCHESTRATOR, SavedThread, contexts, is_orchestrated, parse
 
@@ -76,7 +76,7 @@ async def _play(
     while not source.done:
         before = len(source.thread)
         try:
-            result = await engine_of(team).result(_DerivedRun(source))
+            result = await actors_of(team).result(_DerivedRun(source))
         except Exception as error:
             source.recorder.check()
             if isinstance(error, SpeakerError) and source.thread:
@@ -115,7 +115,7 @@ class _Source(Policy):
         unchecked: list[str],
     ) -> None:
         super().__init__("replay", StepIndex(StepLog(), frozenset(["memory writes"])))
-        self.saved = SavedThread(state, engine_of(team).message_types)
+        self.saved = SavedThread(state, actors_of(team).message_types)
         self.thread, self.owner = self.saved.messages, self.saved.owner
         self.turns, self.started = 0, False
         self.unchecked = unchecked
@@ -141,7 +141,7 @@ class _Source(Policy):
             )
 
     async def check_contexts(self, *, whole: bool = False) -> None:
-        for path, messages in contexts(await engine_of(self._team).snapshot()):
+        for path, messages in contexts(await actors_of(self._team).snapshot()):
             if path.partition("/")[0] in self.unchecked:
                 continue
             seen, matched = self._checked[path]

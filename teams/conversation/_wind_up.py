@@ -14,7 +14,7 @@ from greenroom.state.journal._internal import WindUp
 
 from .._run import Boundary, Choice, Run
 from .._stop import Stop
-from .._team import BaseGroupChat, engine_of
+from .._team import BaseGroupChat, actors_of
 from ._recorded_run import take_identity
 
 _PATIENCE = 10  # seconds: nothing is called, but an agent's own code may wait for anything
@@ -22,19 +22,19 @@ _PATIENCE = 10  # seconds: nothing is called, but an agent's own code may wait f
 
 async def wind_up(team: BaseGroupChat, journal: Journal) -> Snapshot | None:
     """From the last boundary: the team with what it keeps of the open turn, or None if that is nothing."""
-    record, engine = journal.head.turn_record, engine_of(team)
+    record, actors = journal.head.turn_record, actors_of(team)
     if not record.has_calls:
         return None
     turn = WindUp(journal.id, record)
     # Any error may come, since the code may have changed.
     with anyio.move_on_after(_PATIENCE), suppress(Suspended, Exception), in_context(*journal.head.setting):
-        await engine.result(_WindUpRun(turn))
+        await actors.result(_WindUpRun(turn))
     turn.recorder.closed = True
     missed = [entry for entry in turn.index.left_over() if _is_call(entry)]
     for name in record.speakers or ():
         with in_context(*journal.head.setting):
             notes = [_note(entry) for entry in missed if entry.actor.partition("/")[0] == name]
-        engine.remind(name, notes)
+        actors.remind(name, notes)
     return await snapshot_of(team)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import anyio.lowlevel
 
 from ._feed import Draft, Feed, Watch
-from ._inbox import Inbox
+from ._inbox import HostedInbox
 from ._readings import Reading, Readings
 from ._ticket import Ticket
 
@@ -46,7 +46,9 @@ class Reader:
         if self._sent > (count := reading.ticket.messages):
             raise ValueError(f"The cursor is past the conversation's {count} messages")
 
-    async def batches(self, is_over: Callable[[Ticket, Inbox], bool]) -> AsyncGenerator[list[Event], None]:
+    async def batches(
+        self, is_over: Callable[[Ticket, HostedInbox], bool]
+    ) -> AsyncGenerator[list[Event], None]:
         id = self._reading.recording.id
         told: Ticket | None = None
         with self._feed.watch(id, with_tokens=True) as watch:

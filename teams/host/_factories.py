@@ -10,7 +10,7 @@ from greenroom.state import current_context
 from greenroom.state._internal import in_context
 from greenroom.state.journal._internal import team_of
 
-from .._team import BaseGroupChat, engine_of
+from .._team import BaseGroupChat, actors_of
 from ._errors import UnknownTeamError
 
 Factory = Callable[..., BaseGroupChat | Awaitable[BaseGroupChat]]
@@ -66,5 +66,5 @@ async def call_factory(factory: Factory, context: Mapping[str, Any] | None) -> A
     with in_context(context):
         made, release = await make(partial(factory, current_context()) if needs_context(factory) else factory)
     if isinstance(made, BaseGroupChat):
-        engine_of(made).after_close = release
+        actors_of(made).after_close = release
     return made

@@ -15,7 +15,7 @@ from time import monotonic
 import anyio
 
 from greenroom.agents.messages import AnyMessage, ModelClientStreamingChunkEvent
-from greenroom.runtime.durable._internal import EVERYONE, Engine, News
+from greenroom.runtime.durable._internal import EVERYONE, Engine, HostHint
 
 _MOST_DRAFTS = 64  # a reader that is further behind gets whole messages only
 _INTEREST_SECONDS = 3
@@ -111,11 +111,11 @@ class Feed:
             self._send(worker, kind, id, *details)
 
     def _send(self, to: str, *data: object) -> None:
-        self._engine.hints.send(to, News(self._engine.worker.id, data))
+        self._engine.hints.send(to, HostHint(self._engine.worker.id, data))
 
     # From other workers, and at each poll
 
-    def listen(self, news: News | None) -> None:
+    def listen(self, news: HostHint | None) -> None:
         match news and news.data:
             case None:
                 self._make_round()

@@ -53,7 +53,7 @@ from ._errors import KeyReusedError, UnknownTeamError, deleted_meanwhile
 from ._events import Event, Reader
 from ._factories import Factories, Factory
 from ._feed import Feed
-from ._inbox import IfBusy, Inbox
+from ._inbox import HostedInbox, IfBusy
 from ._readings import Readings
 from ._runner import Runner, Services, StatusChanged, give_verdict, logger
 from ._steps import command, reading
@@ -203,14 +203,14 @@ class TeamHost:
 
         With a ticket's `as_of`, it raises `ConversationBusyError` if a run has ended or begun since.
         """
-        inbox, request = await Inbox.read(self.store, id), _command_id(id, "carry_on", idempotency_key)
+        inbox, request = await HostedInbox.read(self.store, id), _command_id(id, "carry_on", idempotency_key)
         await self._submit(inbox, Item(request, "carry_on", guard_of(as_of, inbox.overview)))
 
     @command
     async def withdraw(self, id: str, task: str) -> None:
         """Remove a queued task, by its id in `queued`. One that starts at that moment is cancelled."""
         item = Item(request_id(id, None), "withdraw", {"task": task})
-        await self._submit(await Inbox.read(self.store, id), item)
+        await self._submit(await HostedInbox.read(self.store, id), item)
 
     @command
     async def answer(
@@ -221,7 +221,7 @@ class TeamHost:
         A repeat of an `idempotency_key` does nothing, where a second answer would raise.
         """
         request, digest = request_id(id, idempotency_key), "" if idempotency_key is None else ask_id
-        inbox = await Inbox.read(self.store, id)
+        inbox = await HostedInbox.read(self.store, id)
         try:
             if not (asks := [ask for ask in inbox.overview.fields["asks"] if ask["id"] == ask_id]):
                 raise UnknownConversationError(f"{id!r} is not waiting on an ask {ask_id!r}")
@@ -244,7 +244,7 @@ class TeamHost:
         """Deliver a signal to a tool's `wait_for`. One that comes early is kept."""
         data = {"name": name, "value": checked_signal(name, value)}
         item = Item(_command_id(id, f"signal {name}", idempotency_key), "signal", data)
-        await self._submit(await Inbox.read(self.store, id), item)
+        await self._submit(await HostedInbox.read(self.store, id), item)
 
     @command
     async def cancel(self, id: str, *, as_of: str | None = None, idempotency_key: str | None = None) -> None:
@@ -252,7 +252,7 @@ class TeamHost:
 
         With a ticket's `as_of`, it raises `ConversationBusyError` if a run has ended or begun since.
         """
-        inbox, request = await Inbox.read(self.store, id), _command_id(id, "cancel", idempotency_key)
+        inbox, request = await HostedInbox.read(self.store, id), _command_id(id, "cancel", idempotency_key)
         if not await self._submit(inbox, Item(request, "cancel", guard_of(as_of, inbox.overview))):
             raise ConversationBusyError(
                 f"The run did not stop in {PATIENCE} seconds. It is open in a process that is stuck or is "
@@ -315,12 +315,12 @@ class TeamHost:
 
     @reading
     async def get(self, id: str) -> Ticket:
-        return Ticket.of(await Inbox.read(self.store, id))
+        return Ticket.of(await HostedInbox.read(self.store, id))
 
     @reading
     async def queued(self, id: str) -> dict[str, list[Mapping[str, Any]]]:
         """The tasks that wait behind the current run, in order: by id, the dumps of its messages."""
-        return {task.id: task.data["messages"] for task in (await Inbox.read(self.store, id)).queued}
+        return {task.id: task.data["messages"] for task in (await HostedInbox.read(self.store, id)).queued}
 
     @reading
     async def wait(self, id: str) -> Ticket:
@@ -333,7 +333,7 @@ class TeamHost:
             while True:
                 watch.stale = False
                 if not self._is_running(id):
-                    ticket = Ticket.of(inbox := await Inbox.read(self.store, id))
+                    ticket = Ticket.of(inbox := await HostedInbox.read(self.store, id))
                     if ticket.status != "retrying" and self._is_at_rest(ticket, inbox):
                         return ticket
                     if anyio.current_time() >= next_check and not await self.store.is_open(id):
@@ -350,12 +350,12 @@ class TeamHost:
                     yield event
 
     async def _batches(self, id: str, after: str, follow: bool) -> AsyncGenerator[list[Event], None]:
-        def is_over(ticket: Ticket, inbox: Inbox) -> bool:
+        def is_over(ticket: Ticket, inbox: HostedInbox) -> bool:
             return not follow and self._is_at_rest(ticket, inbox)
 
         return Reader(self._readings, self._feed, await self._readings.get(id), after).batches(is_over)
 
-    def _is_at_rest(self, ticket: Ticket, inbox: Inbox) -> bool:
+    def _is_at_rest(self, ticket: Ticket, inbox: HostedInbox) -> bool:
         has_work = self._factories.names and inbox.due <= self._engine.clock.now()
         # The two may have been read at different moments.
         is_same = (ticket.status, ticket.messages) == (inbox.overview.status, inbox.overview.messages)
@@ -366,22 +366,22 @@ class TeamHost:
         runner = self._engine.drivers.get(conversation_address(id))
         return runner is not None and runner.has_work
 
-    async def _find(self, id: str) -> Inbox | None:
+    async def _find(self, id: str) -> HostedInbox | None:
         with suppress(UnknownConversationError):
-            return await Inbox.read(self.store, id)
+            return await HostedInbox.read(self.store, id)
         return None
 
     # Passing a command on
 
     async def _create(
         self, id: str, team: str | None, about: Mapping[str, Any], labels: dict[str, str]
-    ) -> Inbox:
+    ) -> HostedInbox:
         names = self._factories.names
         name = names[0] if team is None and len(names) == 1 else team
         if name is None or name not in names:
             raise UnknownTeamError(f"team must be one of {names}")
 
-        async def create() -> Inbox:
+        async def create() -> HostedInbox:
             try:
                 async with self.store.journal(id, keep=True) as journal:
                     if not journal.head.born:
@@ -391,7 +391,7 @@ class TeamHost:
             except ConversationBusyError:
                 if await self._find(id) is None:
                     raise
-            return await Inbox.read(self.store, id)
+            return await HostedInbox.read(self.store, id)
 
         return await patiently(create)
 
@@ -399,7 +399,7 @@ class TeamHost:
         """A first task that is refused leaves no conversation behind."""
 
         async def drop() -> None:
-            inbox = await Inbox.read(self.store, id)
+            inbox = await HostedInbox.read(self.store, id)
             if not (inbox.overview.messages or inbox.items):  # or it would wait for another sender's run
                 await self.store._delete_if_unused(id)
                 self._feed.changed(id)
@@ -407,7 +407,7 @@ class TeamHost:
         with suppress(ConversationError):
             await patiently(drop)
 
-    async def _submit(self, inbox: Inbox, item: Item, if_busy: IfBusy = "queue") -> bool:
+    async def _submit(self, inbox: HostedInbox, item: Item, if_busy: IfBusy = "queue") -> bool:
         """Whether it has been acted on. If not, it is stored, and will be."""
         engine, id, label = self._engine, inbox.overview.id, inbox.overview.label
         if inbox.overview.fields.get("is_rerun"):  # its runner could never open it, and would try for ever
@@ -420,7 +420,7 @@ class TeamHost:
                 if (is_acted_on := await self._post(inbox, items)) is not None:
                     return is_acted_on
                 # Another sender was first. Or this post was stored after all, and the store's reply was lost.
-                inbox = await Inbox.read(self.store, id)
+                inbox = await HostedInbox.read(self.store, id)
             elif left := await self._after_its_copy(inbox, item):
                 inbox = left
             else:
@@ -430,7 +430,7 @@ class TeamHost:
             if (await self._readings.get(id)).recording._head.requests.get(item.id) == item.digest:
                 return True
 
-    async def _post(self, inbox: Inbox, items: list[Item]) -> bool | None:
+    async def _post(self, inbox: HostedInbox, items: list[Item]) -> bool | None:
         """Whether the last was acted on, or None if the inbox is no longer as it was read."""
         engine, id, item = self._engine, inbox.overview.id, items[-1]
         item.is_awaited &= item.verb != "task" or self._services.slots.value > 0
@@ -452,7 +452,7 @@ class TeamHost:
             self._feed.changed(id)
         return is_heard
 
-    async def _after_its_copy(self, inbox: Inbox, item: Item) -> Inbox | None:
+    async def _after_its_copy(self, inbox: HostedInbox, item: Item) -> HostedInbox | None:
         """The inbox once an equal item has left it. None if that has been accepted, and stays for now."""
         with self._feed.watch(inbox.overview.id) as watch, anyio.move_on_after(PATIENCE):
             while copy := next((each for each in inbox.items if each.id == item.id), None):
@@ -460,7 +460,7 @@ class TeamHost:
                     return None
                 while not watch.stale:
                     await watch.wait()
-                watch.stale, inbox = False, await Inbox.read(self.store, inbox.overview.id)
+                watch.stale, inbox = False, await HostedInbox.read(self.store, inbox.overview.id)
             return inbox
         return None
 
@@ -478,7 +478,7 @@ class TeamHost:
         async def erase(id: str) -> None:
             await self._services.chats.forget(id)
             with suppress(UnknownConversationError):
-                inbox = await Inbox.read(self.store, id)
+                inbox = await HostedInbox.read(self.store, id)
                 may_wait_for_room = inbox.queued and inbox.overview.status != "running"
                 if not (may_wait_for_room and await self.store._delete_from_host(id)):
                     await self.store.delete(id)

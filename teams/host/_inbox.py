@@ -22,7 +22,7 @@ _MOST_COMMANDS = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class Inbox:
+class HostedInbox:
     overview: Overview
     items: list[Item]
     due: float

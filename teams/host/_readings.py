@@ -8,7 +8,7 @@ import anyio.to_thread
 
 from greenroom.state import DamagedJournalError, Recording, Store, UnknownConversationError
 
-from ._inbox import Inbox
+from ._inbox import HostedInbox
 from ._ticket import Ticket
 
 _KEPT_FROM = 10  # turns. A shorter conversation is read in about the time that a request takes
@@ -19,7 +19,7 @@ class Reading:
     """A recording and its ticket, as of the last refresh."""
 
     ticket: Ticket
-    inbox: Inbox
+    inbox: HostedInbox
 
     def __init__(self, id: str) -> None:
         self.recording = Recording(id)
@@ -28,7 +28,7 @@ class Reading:
     async def refresh(self, store: Store) -> None:
         async with self._lock:
             # In this order, so that whatever has left the inbox is in the recording.
-            self.inbox = await Inbox.read(store, self.recording.id)
+            self.inbox = await HostedInbox.read(store, self.recording.id)
             await store.refresh(self.recording)
             self.ticket = Ticket.of(self.inbox, self.recording.overview())
 

@@ -59,7 +59,7 @@ from greenroom.state import (
 from greenroom.state._internal import Claim
 from greenroom.state.journal._internal import WAKE, Hosting, Item, inbox_type, wake_mail
 
-from .._team import engine_of
+from .._team import actors_of
 from ..conversation._handoff import as_reply
 from ._chats import Chats, HostedChat
 from ._errors import KeyReusedError, TaskRefusedError, deleted_meanwhile, moved_on
@@ -477,7 +477,7 @@ class Runner(Driver):
     async def _play(self, chat: HostedChat, item: Item | None) -> None:
         journal, head = chat.journal, chat.journal.head
         task = (
-            engine_of(chat.team).message_types.load(item.data["messages"], chat_only=True) if item else None
+            actors_of(chat.team).message_types.load(item.data["messages"], chat_only=True) if item else None
         )
         if task is not None and len(task) == 1:
             task = [await as_reply(task[0], chat.team)]

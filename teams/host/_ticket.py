@@ -8,7 +8,7 @@ from greenroom.state import Overview, Status
 from greenroom.state.journal._internal import Item
 
 from ._errors import moved_on
-from ._inbox import Inbox
+from ._inbox import HostedInbox
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ class Ticket(Overview):
     """Pass it to `cancel` or `carry_on`, which is then refused if a run has ended or begun since."""
 
     @classmethod
-    def of(cls, inbox: Inbox, overview: Overview | None = None) -> Self:
+    def of(cls, inbox: HostedInbox, overview: Overview | None = None) -> Self:
         overview = overview or inbox.overview
         facts = {field.name: getattr(overview, field.name) for field in fields(Overview)}
         if overview.status == "running":

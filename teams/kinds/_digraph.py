@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_serializer, model_valid
 
 from greenroom.agents.messages import BaseChatMessage
 
-from .._engine import Participant
+from .._actors import Participant
 
 Activation = Literal["all", "any"]
 Predicate = Callable[[BaseChatMessage], bool]

@@ -6,7 +6,7 @@ from typing import Unpack
 from greenroom.agents.messages import AnyMessage, BaseChatMessage
 from greenroom.state import GraphManagerState, StateError
 
-from .._engine import Participant
+from .._actors import Participant
 from .._policy import Floor, SpeakerPolicy
 from .._team import BaseGroupChat, TeamOptions
 from ._digraph import DiGraph, DiGraphEdge

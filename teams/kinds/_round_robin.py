@@ -4,7 +4,7 @@ from typing import Unpack
 from greenroom.agents.messages import AnyMessage
 from greenroom.state import RoundRobinManagerState, StateError
 
-from .._engine import Participant
+from .._actors import Participant
 from .._policy import Floor, SpeakerPolicy
 from .._team import BaseGroupChat, TeamOptions
 

@@ -23,7 +23,7 @@ from greenroom.agents.models import (
 )
 from greenroom.state import SelectorManagerState, StateError, thaw
 
-from .._engine import Participant
+from .._actors import Participant
 from .._errors import SpeakerError
 from .._policy import Floor, SpeakerPolicy
 from .._team import BaseGroupChat, TeamOptions

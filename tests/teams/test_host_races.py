@@ -17,7 +17,7 @@ from greenroom.runtime import (
 )
 from greenroom.state import ConversationBusyError, UnknownConversationError, open_store
 from greenroom.teams import STATUS_TOPIC, Conversation, RoundRobinGroupChat, StatusChanged, TeamHost
-from greenroom.teams.host._inbox import Inbox
+from greenroom.teams.host._inbox import HostedInbox
 from support.actors import until
 from support.chat import Model, calls
 from support.cluster import eventually
@@ -206,7 +206,7 @@ async def test_a_host_takes_up_as_many_runs_as_it_may(store, monkeypatch):
 
 async def test_of_two_calls_to_carry_on_one_is_refused(store):
     async def is_stored():
-        return (await Inbox.read(store, "t")).items
+        return (await HostedInbox.read(store, "t")).items
 
     async with LocalRuntime(store=store) as runtime:
         host = await (desk := Desk()).host(runtime)

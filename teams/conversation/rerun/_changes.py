@@ -13,7 +13,7 @@ from ..._message_types import MessageTypes
 from ..._stop import Stop
 from .._result import Change
 from ._past import Round, Turn, is_among
-from ._steps import Attempt
+from ._steps import NewRound
 
 Judge = Callable[[str, str], bool | Awaitable[bool]]
 
@@ -21,7 +21,7 @@ Judge = Callable[[str, str], bool | Awaitable[bool]]
 class Comparison:
     """`first` is the record's number for the round's first turn."""
 
-    def __init__(self, recorded: Round, today: Attempt, first: int, live_tools: Collection[str]) -> None:
+    def __init__(self, recorded: Round, today: NewRound, first: int, live_tools: Collection[str]) -> None:
         self._recorded, self._today, self._first, self._live_tools = recorded, today, first, live_tools
         pairs = list(zip(recorded.turns, today.turns, strict=False))
         parted = (at for at, (then, now) in enumerate(pairs) if sorted(then.speakers) != sorted(now.speakers))

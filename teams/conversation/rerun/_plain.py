@@ -16,7 +16,7 @@ from greenroom.state import ReplayError, TeamParts
 from greenroom.state._internal import Entry
 
 from ..._stop import Stop
-from ..._team import BaseGroupChat, engine_of
+from ..._team import BaseGroupChat, actors_of
 from .._replay_state import arguments_of, replay_state
 from .._saved_thread import SavedThread, is_orchestrated
 from ._past import Past, Round, Turn
@@ -28,7 +28,7 @@ async def past_of_state(
     team: BaseGroupChat, state: Mapping[str, Any], from_turn: int, *, in_same_run: bool = False
 ) -> Past:
     """A state holds no earlier one, so the turns before `from_turn` are replayed on `team`."""
-    manager, thread = TeamParts.split(state).read_manager(), SavedThread(state, engine_of(team).message_types)
+    manager, thread = TeamParts.split(state).read_manager(), SavedThread(state, actors_of(team).message_types)
     reader, start, settled = _Reader(thread, is_orchestrated(state)), None, []
     if from_turn > 1:
         await replay_state(team, state, from_turn - 1)

@@ -15,7 +15,7 @@ from greenroom.state.journal._internal import RerunJournal
 
 from ..._run import Boundary, Choice, Run
 from ..._stop import Stop
-from ..._team import BaseGroupChat, engine_of
+from ..._team import BaseGroupChat, actors_of
 from .._recast import ContextFactory, Teams
 from .._replay import Source, read_record
 from .._result import Change
@@ -23,7 +23,7 @@ from ._changes import Comparison, Judge
 from ._edited import edited_past
 from ._past import Past, Round, Turn
 from ._result import RerunResult, TurnPair
-from ._steps import Attempt, Bench, CostCap, RerunSteps
+from ._steps import Bench, CostCap, NewRound, RerunSteps
 
 _LEAST_EXTRA_TURNS = 5  # a run that no longer stops is followed for as many turns again as it had, or these
 
@@ -69,7 +69,7 @@ async def rerun(
 
 
 async def _play(teams: Teams, past: Past, bench: Bench, judge: Judge | None) -> RerunResult:
-    message_types, journal = engine_of(teams.current).message_types, bench.journal
+    message_types, journal = actors_of(teams.current).message_types, bench.journal
     changes, first = list[Change](), past.first_turn
     pairs, today, played = list[TurnPair](), None, 0
     for round in past.settled:
@@ -83,7 +83,7 @@ async def _play(teams: Teams, past: Past, bench: Bench, judge: Judge | None) -> 
             with in_context(*round.setting):
                 await teams.switch(round.setting.context, None if is_new else round.state)
                 if today is None and past.stop:
-                    today = Attempt(stop=past.stop)
+                    today = NewRound(stop=past.stop)
                     journal.boundary("stop", [], past.stop)
                 else:
                     today = await _attempt(teams.current, round, bench)
@@ -100,14 +100,14 @@ async def _play(teams: Teams, past: Past, bench: Bench, judge: Judge | None) -> 
     return RerunResult(changes, messages, pairs, reason, played, bench.usage, recording)
 
 
-async def _attempt(team: BaseGroupChat, recorded: Round, bench: Bench) -> Attempt:
-    engine, today = engine_of(team), Attempt()
-    task = engine.message_types.load(recorded.task)
+async def _attempt(team: BaseGroupChat, recorded: Round, bench: Bench) -> NewRound:
+    actors, today = actors_of(team), NewRound()
+    task = actors.message_types.load(recorded.task)
     try:
-        await engine.result(run := _Rerun(task, recorded, today, bench))
+        await actors.result(run := _Rerun(task, recorded, today, bench))
         while _was_carried_on(recorded, today):
             today.stop = None
-            await engine.result(run := _Rerun([], recorded, today, bench))
+            await actors.result(run := _Rerun([], recorded, today, bench))
     except Suspended:
         today.is_halted = True
     except Exception as error:
@@ -124,7 +124,7 @@ def _is_new(state: Mapping[str, object]) -> bool:
     return not TeamParts.split(state).manager["message_thread"]
 
 
-def _was_carried_on(recorded: Round, today: Attempt) -> bool:
+def _was_carried_on(recorded: Round, today: NewRound) -> bool:
     """Whether the run on record must have stopped here too. A plain state does not show such a stop."""
     at = len(today.turns)
     if not (recorded.is_plain and today.stop and 0 < at < len(recorded.turns)) or today.last_words:
@@ -136,7 +136,7 @@ def _was_carried_on(recorded: Round, today: Attempt) -> bool:
 class _Rerun(Run):
     resumes = True
 
-    def __init__(self, task: list[Any], recorded: Round, today: Attempt, bench: Bench) -> None:
+    def __init__(self, task: list[Any], recorded: Round, today: NewRound, bench: Bench) -> None:
         super().__init__(task, None, streaming=False, echo_task=True)
         self._recorded, self._today, self._bench = recorded, today, bench
         self.steps: RerunSteps | None = None
@@ -204,7 +204,7 @@ def _pairs(recorded: Round, today: Round, first: int) -> Iterator[TurnPair]:
     return (pair for pair in pairs if pair.before or pair.after)
 
 
-def _reason(today: Attempt) -> str:
+def _reason(today: NewRound) -> str:
     if today.refused:
         return f"The rerun ended at {today.refused[0].name}, for which the record has no result"
     return today.failure or (

@@ -49,7 +49,7 @@ class Bench:
 
 
 @dataclass(slots=True, eq=False)
-class Attempt(Round):
+class NewRound(Round):
     """A round as it went today. The `calls` of its turns are the recorded ones that they read back."""
 
     refused: list[Call] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Attempt(Round):
 class RerunSteps(Policy):
     is_real = False
 
-    def __init__(self, bench: Bench, recorded: Round, today: Attempt) -> None:
+    def __init__(self, bench: Bench, recorded: Round, today: NewRound) -> None:
         self._record = bench.journal.head.turn_record
         super().__init__(
             bench.journal.id, index_by_content(recorded.format, self._record.log), self._record.turn

@@ -30,13 +30,13 @@ Participant = ChatAgent | Team
 _within: ContextVar[tuple[CancellationToken, ...]] = ContextVar("within_runs", default=())
 
 
-class Engine:
+class TeamActors:
     """Runs one `Run` at a time on a manager and its containers."""
 
     def __init__(
         self,
         participants: Sequence[Participant],
-        inner: Sequence["Engine"],
+        inner: Sequence["TeamActors"],
         policy: SpeakerPolicy[Any],
         progress: Progress,
         message_types: MessageTypes,
@@ -215,8 +215,8 @@ class Engine:
             for name, id in self._ids.items():
                 await runtime.register_agent_instance(self._containers[name], id)
                 await runtime.add_subscription(TypeSubscription(self._topic.type, id.type))
-            for engine in self._inner:
-                await engine._attach()
+            for actors in self._inner:
+                await actors._attach()
             if is_private:
                 runtime.start()
         return self._runtime
