@@ -27,7 +27,7 @@ from greenroom.runtime.durable._internal import (
 from ..journal._answers import ask_of
 from ..steps._ask import Approval, Ask
 from ..steps._log import Entry, Record, StepLog
-from ._actor_search import ActorRow
+from ._actor_search import ActorRow, Found, Search, actor_rows
 from ._actor_views import (
     ActorStatus,
     ActorSummary,
@@ -42,6 +42,7 @@ from ._actor_views import (
 from ._database import Database
 from ._storage import MAIL_FIELDS
 
+_READS_AGAIN = 3  # at most, since a busy actor may always be on its next message by then
 _LATEST = """
     SELECT letter, part, data, written FROM greenroom_durable_records WHERE actor = $1 AND letter IN (
         SELECT letter FROM greenroom_durable_records WHERE actor = $1 AND part <> 'blob'
@@ -182,8 +183,22 @@ def asks_of(marker: Marker) -> list[Record]:
     return list(unpack_to_show(marker.pause.asks)) if marker.pause.asks else []
 
 
-async def summarize(database: Database, found: Sequence[tuple[ActorRow, ActorStatus]]) -> list[ActorSummary]:
-    """A page takes four queries at most, however many of its actors are stuck."""
+async def summarize(database: Database, found: Found, search: Search) -> list[ActorSummary]:
+    """One that has moved on since it was found is read again, and left out if it no longer matches."""
+    summaries = await _summaries(database, found)
+    for _ in range(_READS_AGAIN):
+        moved = [
+            address for address, each in summaries.items() if not (each.message or each.status == "idle")
+        ]
+        again = await _summaries(database, search.among(await actor_rows(database, moved)))
+        for address in set(moved) - again.keys():
+            del summaries[address]
+        summaries |= again
+    return list(summaries.values())
+
+
+async def _summaries(database: Database, found: Found) -> dict[str, ActorSummary]:
+    """A page takes four queries at most. A status whose cause has gone meanwhile gets no message."""
 
     async def fetch(columns: str, wanted: Sequence[Sequence[str]], query: str) -> Sequence[Sequence[Any]]:
         return await database.fetch(*database.with_rows(columns, wanted, query)) if wanted else []
@@ -198,8 +213,10 @@ async def summarize(database: Database, found: Sequence[tuple[ActorRow, ActorSta
         "greenroom_durable_mail", "found", "t.actor = wanted.actor AND t.name = wanted.name"
     )
     query = f"SELECT written, found.{MAIL_FIELDS.replace(' ', ' found.')} FROM wanted {mail}"
+    pauses = {each.address: each.pause for each, _ in found}
     for written, *row in await fetch("actor, name", heads, query):
-        summaries[row[0]] = _with_mail(summaries[row[0]], Mail._make(row), written)
+        if pauses[(head := Mail._make(row)).address] in (None, head.type):
+            summaries[head.address] = _with_mail(summaries[head.address], head, written)
     dead = [(each.address,) for each, status in found if status == "dead"]
     for address, id, data, written in await fetch("actor", dead, _LAST_DEAD):
         summaries[address] = _about(summaries[address], written, *load_dead(address, id, data))
@@ -222,7 +239,7 @@ async def summarize(database: Database, found: Sequence[tuple[ActorRow, ActorSta
     running = [(each.address,) for each, status in found if status == "running"]
     for address, limit, step in await fetch("actor", running, _HELD_BACK):
         summaries[address] = replace(summaries[address], limit=limit, step=step)
-    return list(summaries.values())
+    return summaries
 
 
 def _bare(row: ActorRow, status: ActorStatus) -> ActorSummary:

@@ -78,6 +78,15 @@ class Search:
         statuses = tuple(each for each in STATUSES if each in given or ("stuck" in given and each in STUCK))
         return cls(type, checked_labels(where), statuses)
 
+    def among(self, rows: Iterable["ActorRow"]) -> "Found":
+        """Those that match, each with the first of its statuses that was asked for."""
+        found: Found = []
+        for each in rows:
+            statuses = [status for status in each.statuses if status in (self.statuses or STATUSES)]
+            if statuses and self.labels.items() <= each.labels.items():
+                found.append((each, statuses[0]))
+        return found
+
 
 class ActorRow(NamedTuple):
     """An actor, as far as its rows tell without being decoded."""
@@ -108,6 +117,9 @@ class ActorRow(NamedTuple):
         return found or (["idle"] if is_actor else [])
 
 
+Found = list[tuple[ActorRow, ActorStatus]]
+
+
 class _Source(NamedTuple):
     """Rows that name actors. Each `{}` is one of the values."""
 
@@ -115,10 +127,8 @@ class _Source(NamedTuple):
     values: Sequence[Any] = ()
 
 
-async def matches(
-    database: Database, search: Search, after: str, limit: int | None
-) -> AsyncIterator[list[tuple[ActorRow, ActorStatus]]]:
-    """Pages of them in order of address, each with the first of its statuses that was asked for."""
+async def matches(database: Database, search: Search, after: str, limit: int | None) -> AsyncIterator[Found]:
+    """Pages of them in order of address."""
     first, last = addresses_of(search.type)
     after, conditions = max(first, after), await _conditions(database, search)
     size = min(limit or _LARGEST_PAGE, _LARGEST_PAGE)
@@ -129,11 +139,7 @@ async def matches(
             if any(len(each) < size for each in pages)
             else max(pages, key=lambda p: p[-1])
         )
-        found: list[tuple[ActorRow, ActorStatus]] = []
-        for each in await actor_rows(database, page):
-            statuses = [status for status in each.statuses if status in (search.statuses or STATUSES)]
-            if statuses and search.labels.items() <= each.labels.items() and len(found) != limit:
-                found.append((each, statuses[0]))
+        found = search.among(await actor_rows(database, page))[:limit]
         yield found
         if len(page) < size:
             return

@@ -112,11 +112,15 @@ class StoredActors:
         self, search: Search, after: AgentId | None, limit: int | None
     ) -> AsyncIterator[ActorSummary]:
         await self._require_current()
-        async for page in matches(
-            self._database, search, address_of(after) if after else "", _checked(limit)
-        ):
-            for each in await summarize(self._database, page):
-                yield each
+        last, wanted = address_of(after) if after else "", _checked(limit)
+        while wanted != 0:  # a page that is short would be taken for the last
+            gone = 0
+            async for page in matches(self._database, search, last, wanted):
+                summaries = await summarize(self._database, page, search)
+                gone, last = gone + len(page) - len(summaries), page[-1][0].address if page else last
+                for each in summaries:
+                    yield each
+            wanted = gone if wanted else 0
 
     async def count(
         self,
@@ -149,7 +153,8 @@ class StoredActors:
         mail = map(Stored.load, await self._storage.mail(address, limit, timers=False))
         timers = map(Stored.load, await self._storage.mail(address, limit, timers=True))
         messages, earlier = await timeline(database, address, limit)
-        found = [(each, each.statuses[0]) for each in await actor_rows(database, [address]) if each.statuses]
+        anyone = Search.of(None, None, None)
+        found = anyone.among(await actor_rows(database, [address]))
         return StoredActor(
             id,
             None if state is None else unpack_to_show(state),
@@ -158,7 +163,7 @@ class StoredActors:
             messages,
             await self.dead_letters(id, limit=limit),
             list(map(ask_of, asks_of(marker))) if marker else [],
-            next(iter(await summarize(database, found)), None),
+            next(iter(await summarize(database, found, anyone)), None),
             earlier,
         )
 

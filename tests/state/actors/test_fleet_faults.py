@@ -20,6 +20,7 @@ from greenroom import (
 )
 from greenroom.runtime import AgentId
 from greenroom.state import AlreadyAnsweredError, NotWaitingError, UnknownConversationError
+from greenroom.state.stores import _actor_search
 from greenroom.teams import Conversation, RoundRobinGroupChat
 from greenroom.testing import scripted
 from support.cluster import eventually
@@ -190,3 +191,22 @@ async def test_a_signal_that_no_worker_has_taken_is_not_counted_as_a_message(sto
     await runtime.stop()
     await store.actors.signal(claim.id, "document")
     assert await store.actors.counts() == await store.actors.summaries(status="queued") == []
+
+
+async def test_an_actor_that_moves_on_as_it_is_listed_leaves_its_place_to_the_next(
+    store, runtime, monkeypatch
+):
+    for key in "abc":
+        await Claim.ref(runtime, key).fail.send(True)
+    await runtime.advance_clock(2)
+
+    async def then_it_moves_on(*args):
+        monkeypatch.undo()
+        found = await _actor_search.actor_rows(*args)
+        await store.actors.give_up(AgentId("claim", "a"))
+        await runtime.advance_clock(0)
+        return found
+
+    monkeypatch.setattr(_actor_search, "actor_rows", then_it_moves_on)
+    found = await store.actors.summaries(status="stuck", limit=2)
+    assert [(each.id.key, str(each.error)) for each in found] == [(key, "The bank is down.") for key in "bc"]
