@@ -39,6 +39,7 @@ _PAUSES: dict[str, ActorStatus] = {
     ASKING: "waiting",
 }
 _LARGEST_PAGE = 500
+_LONG_BACKLOG = 5_000
 
 _MAIL, _RECORDS = "greenroom_durable_mail", "greenroom_durable_records"
 _DEAD = f"{_RECORDS} WHERE part = 'dead'"
@@ -47,6 +48,11 @@ _DUE = f"""(
     SELECT actor, due, written FROM {_MAIL} WHERE type = {{}} AND due <= {{}} AND name NOT LIKE '{OWN}%'
     LIMIT {2**62}
 ) AS due"""
+# These are as many as the workers have room for, however long the backlog is.
+_HELD_WITH_MAIL = f"""(
+    SELECT actor FROM greenroom_durable_actors AS held WHERE holder > ''
+    AND (SELECT true FROM {_MAIL} AS t WHERE t.actor = held.actor LIMIT 1) LIMIT {2**62}
+) AS held"""
 # One step down the index for each type, where DISTINCT would read all of it.
 _TYPES_WITH_MAIL = f"""
     WITH RECURSIVE types (type) AS (
@@ -155,11 +161,26 @@ async def _conditions(database: Database, search: Search) -> list[list[_Source]]
     if search.statuses and "idle" not in search.statuses:
         sources = [_Source(_paused(type)) for type, status in _PAUSES.items() if status in search.statuses]
         sources += [_Source(_DEAD)] * ("dead" in search.statuses)
-        if {"running", "queued"} & set(search.statuses):
-            types = await _types_with_mail(database, search.type)
-            sources += [_Source(f"{_DUE} WHERE true", (type, time.time())) for type in types]
+        if "queued" in search.statuses:
+            sources += [
+                await _with_due_mail(database, type) for type in await _types_with_mail(database, search.type)
+            ]
+        elif "running" in search.statuses and await database.version() == VERSION:
+            sources.append(_Source(f"{_HELD_WITH_MAIL} WHERE true"))
         conditions.append(sources)
     return conditions or [[_Source("greenroom_durable_actors WHERE true"), _Source(f"{_MAIL} WHERE true")]]
+
+
+async def _with_due_mail(database: Database, type: str) -> _Source:
+    """Due mail has no index in order of address, so each page sorts all of it. If there is much of it, a walk
+    through the mail is cheaper, and its pages together read that only once.
+    """
+    now = time.time()
+    probe = f"SELECT count(*) FROM (SELECT 1 FROM {_MAIL} WHERE type = $1 AND due <= $2 LIMIT $3) AS due"
+    if (await database.fetch(probe, type, now, _LONG_BACKLOG))[0][0] < _LONG_BACKLOG:
+        return _Source(f"{_DUE} WHERE true", (type, now))
+    # The sum keeps either database off the index of times.
+    return _Source(f"{_MAIL} WHERE due + 0 <= {{}} AND name NOT LIKE '{OWN}%'", (now,))
 
 
 def _paused(type: str) -> str:

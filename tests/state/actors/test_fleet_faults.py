@@ -210,3 +210,19 @@ async def test_an_actor_that_moves_on_as_it_is_listed_leaves_its_place_to_the_ne
     monkeypatch.setattr(_actor_search, "actor_rows", then_it_moves_on)
     found = await store.actors.summaries(status="stuck", limit=2)
     assert [(each.id.key, str(each.error)) for each in found] == [(key, "The bank is down.") for key in "bc"]
+
+
+@pytest.mark.parametrize("long_backlog", [2, 5_000])
+async def test_a_short_backlog_and_a_long_one_are_listed_alike(store, runtime, monkeypatch, long_backlog):
+    monkeypatch.setattr(_actor_search, "_LONG_BACKLOG", long_backlog)
+    await Claim.ref(runtime, "asks").ask.send()
+    await runtime.advance_clock(0)
+    await runtime.stop()
+    async with LocalRuntime(store=store) as client:
+        for key in "c", "asks", "a", "b":
+            await Claim.ref(client, key, type="claim").open.send("ann")
+        await Doctor.ref(client, "d", type="doctor").examine.send()
+    queued = await store.actors.summaries(status="queued")
+    assert [str(each.id) for each in queued] == ["claim/a", "claim/b", "claim/c", "doctor/d"]
+    assert await store.actors.summaries(type="claim", status="queued", after=queued[0].id) == queued[1:3]
+    assert await store.actors.summaries(status="running") == []
