@@ -49,6 +49,9 @@ class RemoteAgent(Snapshotted, BaseChatAgent):
 
     The state is kept here and sent with each turn, so a team saves, rolls back and forks it as any other.
     In a conversation its steps are recorded, here or on its worker. Tokens are not streamed.
+
+    If either process dies, the turn goes on from its recorded steps, within the retention time. Give any
+    `custom_message_types` to both sides.
     """
 
     def __init__(

@@ -48,7 +48,12 @@ class FunctionWithRequirementsStr:
 
 @dataclass
 class FunctionWithRequirements(Generic[T, P]):
-    """A function, with the packages and imports that it needs. It can still be called."""
+    """A function, with the packages and imports that it needs. It can still be called.
+
+    Code that an executor runs gets it with `from functions import NAME`. The executor's
+    `format_functions_for_prompt()` gives the signatures, for a system message. `from_str` makes one from
+    source text.
+    """
 
     func: Callable[P, T]
     python_packages: Sequence[str] = field(default_factory=list)

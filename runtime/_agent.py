@@ -126,7 +126,10 @@ class BaseAgent(ABC):
         cron: str | None = None,
         timezone: str | None = None,
     ) -> None:
-        """Have a message sent later, to this actor by default. The rules are those of the runtime's."""
+        """Have a message sent later, to this actor by default. The rules are those of the runtime's.
+
+        `cron` takes an expression, or a name such as `@daily`.
+        """
         await self.runtime.schedule(
             name,
             message,

@@ -77,7 +77,11 @@ class _Routes:
 
 
 class RoutedAgent(BaseAgent):
-    """Gives each message to the first handler that is annotated with exactly its type, and matches it."""
+    """Gives each message to the first handler that is annotated with exactly its type, and matches it.
+
+    To split one class between handlers, give each a `match=lambda message, ctx: ...`. They are tried in the
+    alphabetical order of their names.
+    """
 
     _class_routes: ClassVar[_Routes | None] = None
 

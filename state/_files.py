@@ -28,6 +28,9 @@ def read_file(path: str | PathLike[str]) -> dict[str, Any] | Recording:
     """The JSON object or the exported conversation in a file.
 
     A `StateError`, or for a damaged export a `DamagedJournalError`, names the cause and place of any fault.
+
+    The file may be in UTF-8 or UTF-16. A fault is reported with its line and column, or with the path of its
+    field. A repeated key, a file of over 256 MiB and nesting deeper than 200 are refused.
     """
     try:
         with Path(path).open("rb") as file:

@@ -54,6 +54,11 @@ class OpenAIAssistantAgent(AssistantAgent):
     `tools` are "code_interpreter", "file_search", other hosted tools, and functions that run here.
     `thread_id` is a conversation to carry on. Nothing on the server is deleted until you ask.
     After `max_tool_iterations` rounds of function calls, the model must answer.
+
+    Before each request the agent checks that the thread ends where its own history does, which costs two
+    small requests for each reply. If the two differ, as after a cancelled turn or a fork, it fills a new
+    thread from its history. So a deleted thread loses no messages, though a new thread lacks the earlier
+    output of hosted tools.
     """
 
     def __init__(

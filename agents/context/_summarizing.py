@@ -43,6 +43,11 @@ class SummarizingChatCompletionContext(TokenLimitedChatCompletionContext):
     """As the limit nears, `model_client` sums up the older messages, and the summary is shown in their place.
 
     The task and the recent messages stay as they are, and the saved state still has every message.
+
+    The limit is that of `TokenLimitedChatCompletionContext`. Once the history fills four fifths of its room,
+    the summary is written in at most a fifth, following `summary_prompt`. It is saved with the state, and its
+    calls are recorded like any other. A selector's context is not saved, so give a selector a
+    `TokenLimitedChatCompletionContext` instead.
     """
 
     append_only = True

@@ -35,6 +35,15 @@ class TokenLimitedChatCompletionContext(ChatCompletionContext):
 
     It leaves out messages from the middle, and shortens any that is too long, with a mark. The task and the
     newest message always stay.
+
+    The room for the reply is the client's `max_tokens`, or else an eighth of the window. The limit covers the
+    agent's system message and tools. The user's latest message and the last thing said to the agent stay too.
+    If what must stay is too long, it is shortened, tool results first. If even that is not enough, the run
+    raises `ContextOverflowError`.
+
+    The estimate of tokens is corrected by the usage that the server reported for the last few calls, and the
+    correction is saved with the state. So the first call, or one with much denser text, can pass the limit.
+    If the server then refuses the request, the agent asks again with less.
     """
 
     append_only = True

@@ -34,7 +34,11 @@ class _EitherConfig(BaseModel):
 
 
 class ChromaDBVectorMemory(Memory, Component[_EitherConfig]):
-    """Shows the model the memories that are nearest to the last message. It needs the `chromadb` extra."""
+    """Shows the model the memories that are nearest to the last message. It needs the `chromadb` extra.
+
+    Chroma's calls run in threads, so an `add` that you cancel may still be stored. In a conversation, a write
+    that runs again is stored once. A collection that AutoGen made opens as it is.
+    """
 
     component_config_schema = _EitherConfig
     component_risk = "opens a database at any path or address, and downloads models"

@@ -15,7 +15,26 @@ from ._types import CreateResult, JsonOutput, LLMMessage, RequestUsage, ToolChoi
 
 
 class ChatCompletionClient(ABC, ComponentBase[Any]):
-    """A model. Every subclass's calls are traced, and recorded in a conversation, with no code of its own."""
+    """A model. Every subclass's calls are traced, and recorded in a conversation, with no code of its own.
+
+    A built-in client knows a provider by the model's name, its `family` or the server's address, and follows
+    that provider's rules:
+
+    - For Claude, Mistral, Ollama and local models, it names the speaker in the text, and adds "Continue." to
+      a history that ends on the model's own message.
+    - For Claude and Mistral, it sends one system message, drops blank messages, and rewrites the ids of tool
+      calls that they would refuse.
+    - For Claude, it gives an alias to an argument whose name it would refuse, such as `$filter`. The tool
+      gets the real name.
+    - For Gemini, it sends one system message, and pads blank ones. From Gemini 3 on, another model's call
+      gets Google's stand-in for a thought signature.
+    - For DeepSeek, it sends its reasoning back with every earlier reply.
+
+    Servers refuse a whole request for one tool's schema, so every built-in client rewrites the forms that
+    they do not take. An `anyOf`, `oneOf`, `allOf`, `not`, `if` or `$ref` at the root becomes one object with
+    all the properties, and the rule goes into the tool's description. An array gets `items`, and the forms of
+    older drafts are brought up to date.
+    """
 
     component_type = "model"
 

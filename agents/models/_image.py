@@ -25,6 +25,9 @@ class Image:
     """An encoded PNG, JPEG, GIF or WebP picture, compared by value.
 
     Built from such bytes, or from a Pillow image. As a pydantic field it dumps as `{"data": base64}`.
+
+    `from_file`, `from_base64` and `from_uri` keep the bytes as they are. Only `from_pil` and `image` need
+    Pillow.
     """
 
     __slots__ = ("_data", "_media_type")

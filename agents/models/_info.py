@@ -77,7 +77,13 @@ class ModelCapabilities(TypedDict):
 
 
 class ModelInfo(ModelCapabilities):
-    """What a model can do. Agents read it to decide what to send."""
+    """What a model can do. Agents read it to decide what to send.
+
+    By default, these models are known not to see: older GPT models, `o1-mini`, `o3-mini`, `gpt-oss`,
+    Codestral, and DeepSeek's chat and reasoner models. Older GPT and Claude models, and DeepSeek's server,
+    are known to take no schema. A client remembers what its server has refused. If a server refuses a history
+    of tool calls with no tools defined, the request names those tools and forbids them.
+    """
 
     family: str
     structured_output: bool

@@ -97,6 +97,10 @@ class RequestUsage:
 
     `cached_tokens` and `cache_write_tokens` are a part of `prompt_tokens`, and `reasoning_tokens` of
     `completion_tokens`. `cost_usd` is None where the price is unknown, and so is a sum that includes it.
+
+    `model` is the model that answered. The price is that at the client's address or, if that is no known
+    provider's, at the model's maker. A local model costs 0, and a model on Ollama has no price until you give
+    it one.
     """
 
     prompt_tokens: int
@@ -156,6 +160,9 @@ class CreateResult(_Deferred):
     """A model's whole reply. `thought` is its reasoning, or the text it wrote beside tool calls.
 
     `provider_data` is what the server wants back with a reply of text. Tool calls carry their own.
+
+    A stream shows reasoning between `<think>` and `</think>`. An assistant's message that was cut short has
+    the `finish_reason` in its `metadata`.
     """
 
     finish_reason: FinishReasons

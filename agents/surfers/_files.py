@@ -37,6 +37,13 @@ class FileSurfer(AssistantAgent):
     In a workbook, a number is rounded as its format says, with English separators. A number with no format
     has every digit if it is whole, and otherwise 15. A date format that could be misread is named above its
     table, and a formula with no saved result is shown as written.
+
+    Documents become Markdown in a child process, which a timeout kills. A scanned PDF has no text. Any other
+    file is shown as it is written, and one that does not decode in `encoding` is refused.
+
+    A workbook's cells appear as the sheet shows them, so `01067` keeps its zero and a percentage keeps its
+    sign. A formula appears as its saved result, and hidden or merged cells are marked. Charts, pictures and
+    comments are left out.
     """
 
     component_risk = "reads this machine's files"

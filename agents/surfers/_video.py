@@ -31,6 +31,10 @@ class VideoSurfer(AssistantAgent):
 
     `tools` are by default all the video functions that the model can use. Any of those among them is kept
     within `base_path`, and is given the agent's model and `transcriber`.
+
+    As another agent's tools, the functions stay within the working directory. They never overwrite a file,
+    and never follow a URL or a playlist. `get_screenshot_at` gives up to 16 frames. Long sound reaches the
+    transcriber in pieces of about ten minutes, which are cut at a pause.
     """
 
     component_risk = "reads and writes this machine's files"

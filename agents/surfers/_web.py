@@ -62,6 +62,10 @@ class MultimodalWebSurfer(AssistantAgent):
     - `animate_actions` is slow motion, `to_resize_viewport` makes the page 1440 by 900, and
       `to_save_screenshots` keeps each screenshot in `debug_dir`.
     - AutoGen's `playwright`, `context` and `use_ocr` are refused.
+
+    Every connection goes through a proxy on loopback that applies the policy. The proxy resolves each name
+    itself, and connects to the address that it checked. QUIC and WebRTC's UDP are off. The saved state holds
+    the page's address and the 50 before it.
     """
 
     component_risk = "starts a browser"

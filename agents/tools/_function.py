@@ -27,6 +27,9 @@ class FunctionTool(BaseTool[BaseModel, Any]):
 
     The model reads a result whole: an array as a list, a data frame as CSV, and a generator's first 10,000
     items, with a mark if there are more.
+
+    A name that is not ASCII goes to the model's server under an ASCII alias. The model sees neither
+    `cancellation_token` nor the arguments that a `functools.partial` has bound.
     """
 
     def __init__(

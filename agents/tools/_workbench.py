@@ -68,7 +68,16 @@ class ToolOverride(_Deferred):
 
 
 class Workbench(ABC, ComponentBase[Any], Resource):
-    """In a conversation, every subclass's listings and calls are recorded, with no code of its own."""
+    """In a conversation, every subclass's listings and calls are recorded, with no code of its own.
+
+    A workbench counts as having state once its saved state is not empty, and its calls then run one at a
+    time. Until then they overlap, so the state that one call records may hold part of another's work. Give
+    your own workbench a state from the start if that matters.
+
+    An exception from the workbench itself fails the turn, and the call is tried again when the conversation
+    resumes. A workbench's `needs_approval` is a function of the tool's name and its arguments. Two tools of
+    an agent may not share a name, so the built-in workbenches take a `prefix`.
+    """
 
     component_type = "workbench"
     component_attributes: ClassVar[Sequence[str | tuple[str, str]]] = ("needs_approval", "approval_timeout")

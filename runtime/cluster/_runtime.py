@@ -28,6 +28,20 @@ from ..serialization._values import unpack
 class NatsRuntime(LocalRuntime):
     """One process of a cluster. It hosts the agent types that are registered on it, if any. Needs asyncio.
 
+    A `RoutedAgent` meets these differences from `LocalRuntime`:
+
+    - Every actor is durable. One with no `save_state` and `load_state` stays in its worker's memory once a
+      handler has changed its fields, and starts afresh when that worker stops.
+    - A process learns a message class from the actors that it registers. Otherwise, call
+      `add_message_serializer(try_get_known_serializers_for_type(cls))`, and do so before you register, since
+      stored messages are read at once.
+    - Subscriptions belong to the whole cluster until you remove them. Only `TypeSubscription` and
+      `TypePrefixSubscription` work.
+    - A supervisor's `Stop`, and the budget of `Restart`, last until the actor moves or goes idle.
+    - `stats()` and `dead_letters` are those of one process, while `save_state()` reads the whole cluster's.
+    - There are no intervention handlers. `register_instance`, `try_get_underlying_agent_instance`, a
+      `max_concurrency` other than 1 and an id of over 2,000 bytes are refused.
+
     Args:
         url: The NATS server, or several with commas between them.
         store: A PostgreSQL store, the same for the whole cluster.

@@ -164,7 +164,11 @@ class LocalRuntime(Messaging):
         await self._from_outside(lambda: self._shut_down(Phase.STOPPING, grace))
 
     async def close(self) -> None:
-        """Refuse new work, drain for up to `shutdown_timeout`, cancel the rest, and close every actor."""
+        """Refuse new work, drain for up to `shutdown_timeout`, cancel the rest, and close every actor.
+
+        Raises `TimeoutError` if a state could not be saved in time. Timers in memory are dropped, and a
+        durable actor's messages and schedules stay in the store.
+        """
         await self._from_outside(self._close)
 
     def _require_started(self) -> None:

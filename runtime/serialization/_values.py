@@ -62,7 +62,11 @@ class Unloaded(dict[str, Any]):
 
 
 def pack(value: Any) -> bytes:
-    """Encode a value, or raise `SerializationError` if it would not come back as it is."""
+    """Encode a value, or raise `SerializationError` if it would not come back as it is.
+
+    A large value is fastest in dicts, lists and sets, which are packed in C. Have `save_state` return a large
+    set itself and not a copy, so that its sorted order can be reused.
+    """
     if type(value) in _AS_THEY_ARE:
         return pack_plain(value)
     try:

@@ -64,6 +64,16 @@ class Actor(RoutedAgent, Generic[S]):
     """A durable actor. Its `state` is saved with each message, and so are the agents and teams it holds.
 
     Others call its `@handler` and `@query` methods through `ref`.
+
+    The fields of the state that `indexed` names are written in the same commit as the state, and
+    `store.actors` finds actors by them. A search on any other field raises an error. A durable `RoutedAgent`
+    can likewise index the keys of its `save_state`.
+
+    When you add a field to `indexed` or raise the class's `version`, `register` reads the type's stored
+    actors once to index them. During a rolling deploy, a worker with the old code does not keep the new field
+    up to date. The index is made again within a minute after the last such worker has stopped.
+
+    A message writes only a patch of the state, so its cost in the store follows what it changed.
     """
 
     durable = True

@@ -58,6 +58,9 @@ def step(name: Any = None, fn: Any = None, /, *args: Any, **keywords: Any) -> An
     `@step` and `@step(...)` make every call of a function a step, and `step(name, fn, ...)` makes one call.
     A function that is not async runs in a thread. The arguments identify the step, and are recorded too.
 
+    A step that your code cancelled is not run again. On a later run, it blocks until it is cancelled again.
+    When a handler ends, its running steps get 5 seconds to finish.
+
     Args:
         name: What the record calls it, in place of the function's name.
         retry: Which errors it is tried again after, and when. Every try has the same key.

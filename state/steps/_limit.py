@@ -39,6 +39,12 @@ class Limit:
 
     All calls under one `name` count together, in every process on the store. With `per`, a function of the
     call's arguments, each value that it gives has the whole allowance and a queue of its own.
+
+    `per` gives text, a whole number, a UUID or None. `per_minute` counts the starts in any 60 seconds by the
+    database's clock, which `advance_clock` does not move. While old and new workers run together, each call
+    is judged by the numbers in its own worker's code. Outside a durable handler or a conversation,
+    `concurrent` is counted within one event loop. A function that runs in a thread keeps its share until the
+    thread ends.
     """
 
     name: str

@@ -35,7 +35,15 @@ class StoredValue:
 
 @dataclass(frozen=True, slots=True)
 class ActorSummary:
-    """Where an actor stands, and why."""
+    """Where an actor stands, and why.
+
+    `fields` are the indexed fields, as text. The error has the name and text that it was raised with, even
+    where its class is not loaded.
+
+    A dead letter holds up no later message, so an actor can have one and be busy too. A search for `dead` or
+    `stuck` finds it all the same. A call whose caller waits in the same process is not stored until its first
+    step, and its actor shows as `idle` until then.
+    """
 
     id: AgentId
     mail: int

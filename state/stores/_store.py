@@ -196,6 +196,10 @@ class Store:
         """Start the conversation `to` from a turn of another, by default its last. It has its own copy.
 
         `edit` gives messages, by id, another text in every actor that holds them.
+
+        Whatever depended on the old text is decided again: which edges of a graph are followed, what a
+        `selector_func` chooses, and whether the run ends. Only the outermost team decides again, and a choice
+        that came from a model stands.
         """
         parent = await self.read(id)
         parent.require_real()
@@ -499,6 +503,23 @@ async def open_store(
     `:memory:` is a store that ends with the block. Unless `create`, a store that is missing is an error.
     While the store is away, a write is tried for `outage_timeout` seconds, then raises `StoreError`.
     `grace_period` is the seconds that holders get to renew their leases after an outage.
+
+    A server that is silent can add about 20 seconds to `outage_timeout`. Closing the store waits for only 2
+    seconds.
+
+    Writes that arrive together share a transaction, and a bad one fails alone with `UnstorableError`. That is
+    a write of over 900 MB or, on PostgreSQL, an actor's key that holds a NUL or is too long to index, at
+    about 2,700 bytes.
+
+    The PostgreSQL driver is asyncpg, which differs from `psql` in these settings:
+
+    - It lacks some safeguards, so these are refused: `channel_binding=require`, `gssencmode=require`,
+      `require_auth`, `requirepeer`, `sslcrldir`, an `sslcertmode` other than `allow`, and a
+      `min_protocol_version` above 3.0. Use `sslmode=verify-full` to be sure of the server.
+    - `keepalives*`, `tcp_user_timeout`, `client_encoding`, `sslsni`, `sslcompression`, `gssdelegation` and
+      `max_protocol_version` have no effect.
+    - `hostaddr` replaces `host`, so the certificate is checked against the address.
+    - `connect_timeout` is 10 seconds if it is left out or 0.
     """
     for name, seconds in {"outage_timeout": outage_timeout, "grace_period": grace_period}.items():
         if not (isinstance(seconds, int | float) and seconds >= 0):

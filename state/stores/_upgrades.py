@@ -4,6 +4,18 @@ Step N takes a store from version N - 1 to N. The first writer runs those that a
 To change the tables, add a step, and never edit one that is released. A release's steps must make the writes
 of older releases fail, also in processes that are running: each insert gives its `store_version` for that.
 Readers upgrade nothing, so their queries must suit every version.
+
+After the last step, the tables are these, each with the prefix `greenroom_`:
+
+- `store` holds the store's version.
+- `rows` and `journals` hold each conversation's commits, and its overview.
+- `durable_actors` says who holds each lease, and `durable_states` holds each actor's state.
+- `durable_mail` holds the inboxes, and `durable_records` each message's reply, steps and dead letter.
+- `actors` holds the state of idle actors that are not durable.
+- `workers`, `types` and `subscriptions` hold the live workers, the durable types and their subscriptions.
+- `labels` holds actors' indexed fields and conversations' labels.
+- `limits` and `shares` hold each shared limit, and who has a share of it.
+- `admissions` and `waits` keep senders in order, and find deadlocks between processes.
 """
 
 from collections.abc import Callable

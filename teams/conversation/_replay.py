@@ -34,6 +34,9 @@ async def replay(
     `source` is a store, with the id of a `conversation`; a recording; a saved `TeamState`; or a file of
     either. The team is left after turn `until`, or the last, ready to go on live. `factory(context)`
     builds the team for tasks that were sent with a context of their own, as their host did.
+
+    A saved state holds no prompts, so only speakers, messages and contexts are checked. It also lacks the
+    calls of custom and nested agents, whose saved messages stand in and are listed as `unchecked`.
     """
     source = await read_record(team, source, conversation)
     if not isinstance(source, Recording):

@@ -103,6 +103,10 @@ class GraphFlow(BaseGroupChat):
     """In each turn, all the nodes that are ready speak at once. The run ends when none is.
 
     The graph decides who speaks, not who hears: every participant gets every message.
+
+    A node with several edges into it waits for all of them. With `activation_condition="any"`, each edge
+    makes it ready. Edges with different values of `activation_group` are separate ways in, so give a group of
+    its own to the edge that loops back to such a node.
     """
 
     def __init__(

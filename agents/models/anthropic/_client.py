@@ -152,6 +152,30 @@ class AnthropicChatCompletionClient(BaseAnthropicChatCompletionClient):
     """Claude or, with `base_url`, any server with its API. It needs the `anthropic` extra.
 
     `api_key` and `base_url` default to ANTHROPIC_API_KEY and ANTHROPIC_BASE_URL.
+
+    ANTHROPIC_AUTH_TOKEN serves in place of a key. The connection's settings are as for
+    `OpenAIChatCompletionClient`. Bedrock and Vertex are not supported.
+
+    - `max_tokens` is 4,096 by default, thinking included. Above 21,000 even `create` streams, to keep the
+      connection alive.
+    - Prompt caching is off until you pass `cache_control={"type": "ephemeral"}`.
+    - `thinking`, `output_config`, `stop_sequences`, `metadata`, `service_tier`, `speed` and `inference_geo`
+      are the API's request settings.
+    - A request with `temperature`, `top_p` or `top_k` asks for version 2023-06-01 of the API, since the SDK's
+      own version refuses them. Opus 4.7 and the models from Claude 5 on take none of them, so their client
+      raises `ValueError`. `temperature=1` is the default, and is never sent.
+    - `tools` and `tool_choice` are in the API's own form, for tools that the server runs.
+
+    Thinking blocks are saved with the history, and go back unchanged. The server refuses a block whose
+    earlier history has changed, as when a context trims it. The client then sends the request again without
+    the old blocks.
+
+    When the server pauses a turn to run its own tools, the client asks for the rest, and the result has the
+    text and the usage of all the parts. After ten continuations, the reply counts as cut short.
+
+    When Claude calls a server's tool beside one of yours, the server runs its tool only once it has your
+    results. So give the agent `reflect_on_tool_use` or another tool iteration. If any other message comes
+    first, that call is left out of the history.
     """
 
     def __init__(self, model: str, **options: Unpack[AnthropicClientOptions]) -> None:

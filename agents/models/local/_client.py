@@ -32,6 +32,17 @@ class LocalChatCompletionClient(BaseOpenAIChatCompletionClient):
 
     `model` is a Hugging Face name, a GGUF file or a folder. The first request downloads, converts and loads
     it as needed. Clients with the same model, `context_window` and `threads` share one copy in memory.
+
+    Among GGUF files it prefers Q4_K_M, and then Q8_0. If there is none, it converts the safetensors of a
+    SmolLM2 or a dense Granite 4 once, into `greenroom/models` in your cache directory. The default model
+    takes 380 MB there. Delete that folder to get a newer revision.
+
+    llama.cpp serves the model on a loopback port, behind a random key, one request at a time. It unloads when
+    its last client is closed or dropped. `context_window` is 8,192 by default. `threads` defaults to half the
+    cores, up to 8, because llama.cpp slows severalfold with more threads than free cores.
+
+    The request settings are those of `OpenAIChatCompletionClient`, with `temperature=0` and `max_tokens=1024`
+    by default. It takes no pictures.
     """
 
     _greenroom_api = "local"

@@ -79,6 +79,15 @@ class OllamaChatCompletionClient(ServedClient):
     """A model on Ollama, at `host` or else OLLAMA_HOST.
 
     Each request sets the context size, and one that does not fit raises `ContextOverflowError`.
+
+    `host` and `api_key` default to `OLLAMA_HOST` and `OLLAMA_API_KEY`. The client also takes `headers`,
+    `timeout` (none by default), `max_retries`, `follow_redirects`, `keep_alive`, `think`, `format` and
+    `options`. Common options, such as `seed` and `num_predict`, may be given by name.
+
+    Left to itself, Ollama drops old messages that do not fit, and pictures that its model can't see. So each
+    request switches that trimming off and sets `num_ctx` to `context_window`, which is 8,192 by default. Keep
+    the window within what the model was trained for. Before the first picture, the client asks Ollama whether
+    the model can see.
     """
 
     _greenroom_provider = "ollama"

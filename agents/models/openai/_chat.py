@@ -126,6 +126,32 @@ class OpenAIChatCompletionClient(BaseOpenAIChatCompletionClient):
     """A model at OpenAI or, with `base_url`, on any compatible server.
 
     `api_key` and `base_url` default to OPENAI_API_KEY and OPENAI_BASE_URL.
+
+    A server of your own needs no key, and `api_key=""` sends none. With no URL, a `gemini-` or `claude-`
+    model goes to its maker, with GEMINI_API_KEY or ANTHROPIC_API_KEY.
+
+    `timeout`, `max_retries`, `organization`, `project`, `default_headers`, `default_query` and `http_client`
+    are as in the `openai` SDK. `temperature`, `max_tokens`, `seed`, `reasoning_effort` and so on are the
+    API's request settings. `include_name_in_message`, which is on by default, sends a user message's `source`
+    as its `name`, with a stand-in for a name that servers would refuse.
+
+    OpenAI's newer models take tools only through the Responses API. When the server says so, a chat client
+    sends that request there, and later ones like it too. It translates settings such as `max_tokens`. A
+    setting that the Responses API lacks, such as `seed` or `stop`, raises `ModelRequestError`.
+
+    - If a server sends null or empty chunks, many fields in one, or a blank `delta` beside a whole `message`,
+      the client reads them all.
+    - If a server omits or repeats the indexes or ids of tool calls, the client keeps the calls apart, each
+      with an id of its own.
+    - If a server sends empty arguments, or would fail on malformed ones in the history, the client makes them
+      `{}`.
+    - If a server wants thought signatures or reasoning back, the client keeps them in `provider_data`, which
+      is saved with the state.
+    - If a server takes only one system message, the client joins them, if you pass a `model_info` without
+      `multiple_system_messages=True`.
+    - If a server rejects `stream_options`, the client leaves it out if you pass `stream_options=None`.
+      Streams may then report no usage.
+    - If a server stops with neither a finish reason nor `[DONE]`, the client raises `ModelUnavailableError`.
     """
 
     def __init__(self, model: str, **options: Unpack[ChatClientOptions]) -> None:
@@ -138,6 +164,9 @@ class AzureOpenAIChatCompletionClient(BaseOpenAIChatCompletionClient):
     """A deployment on Azure OpenAI, by default the one named like the model.
 
     The endpoint, the API version and the credentials default to the SDK's environment variables.
+
+    Their settings are `azure_endpoint`, `azure_deployment`, `api_version`, `azure_ad_token` and
+    `azure_ad_token_provider`. The rest are those of `OpenAIChatCompletionClient`.
     """
 
     _greenroom_provider = "azure.ai.openai"

@@ -24,6 +24,9 @@ class OpenAIResponsesClient(ServedClient):
 
     Each request carries the whole history, and by default the server stores nothing. The API has no field
     for a speaker's name: `add_name_prefixes` puts it in the text.
+
+    It takes that API's settings, such as `reasoning` and `max_output_tokens`. A message in the `commentary`
+    phase becomes the result's `thought`.
     """
 
     _greenroom_history_key = "input"

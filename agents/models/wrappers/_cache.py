@@ -62,6 +62,8 @@ class ChatCompletionCache(DelegatingChatCompletionClient):
     """Answers a repeated call from `store`, with `cached=True`. Only finished replies are kept.
 
     The key covers every argument of the call, the model, and the settings of a built-in client.
+
+    The default store keeps the 1,000 replies that were used last. A cached reply costs nothing.
     """
 
     def __init__(

@@ -20,6 +20,9 @@ class FallbackChatCompletionClient(DelegatingChatCompletionClient):
     """Asks the next of `clients` when one meets a rate limit or an outage. Each call starts at the first.
 
     A stream that has begun does not move on, since its reader has seen a part of the reply.
+
+    Give the earlier clients a low `max_retries` to move on sooner. Its `model_info` is what all the clients
+    can do, and its window is the smallest of theirs.
     """
 
     def __init__(self, clients: Sequence[ChatCompletionClient]) -> None:

@@ -19,6 +19,8 @@ class RateLimitedChatCompletionClient(DelegatingChatCompletionClient):
 
     `max_concurrent` and `calls_per_minute` give it a limit of its own instead, which no store counts. Only
     the agents that use this object share that one.
+
+    A call and its client's retries count as one.
     """
 
     def __init__(

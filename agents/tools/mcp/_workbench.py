@@ -24,6 +24,9 @@ class McpWorkbench(Workbench):
 
     A call that fails, even by the server's death, gives a result with `is_error` set and is not sent again.
     With a `model_client`, the server may ask that model for replies. `prefix` goes before each name.
+
+    A name that models' servers refuse, such as `files.read`, is offered as `files_read`. Pictures reach the
+    model, while audio and binary resources are only described.
     """
 
     def __init__(

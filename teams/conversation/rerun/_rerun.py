@@ -47,6 +47,14 @@ async def rerun(
     unless it is among `live_tools`. `edit` first gives messages, by id, another text. `judge(before, after)`
     says whether two wordings agree. `source` and `factory` are as for `replay`. The team ends up as it was.
     `on_turn(turn, speakers)` is called as each live turn begins.
+
+    - Code that opens a `Conversation`, or a runtime with a store, ends the rerun.
+    - OpenAI's hosted tools run within a model call. If that call could write to an `mcp` tool or to a
+      `thread` that you gave, the rerun ends, unless `live_tools` has that word.
+    - A run that goes on past its recorded end is followed for as many turns again, and at least five.
+    - The team must have every participant that the record has. After one was renamed or removed, rerun from a
+      later turn.
+    - A rerun that you store can be read and compared, but it holds no state, so it can't be opened or forked.
     """
     if type(from_turn) is not int or from_turn < 1:
         raise ValueError(f"from_turn is a turn's number, from 1 up, not {from_turn!r}")

@@ -11,6 +11,8 @@ import { $, every, h, keepDraft, moment, pretty } from "./dom.js";
 import { approvalText } from "./fates.js";
 import { linkToActor } from "./standing.js";
 
+// A click must not land on a card that it was not aimed at. So a settled card keeps its place, a new one goes
+// last while the pointer is on the cards, and none takes a click for this long after any card has moved.
 const STILL_MS = 700;
 const LINGER_MS = 8000;
 const TITLES = {
