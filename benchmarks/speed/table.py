@@ -230,11 +230,11 @@ BENCHES = {
     ),
     "waiting": Bench(
         [
-            growth(f"{title} on {store}, with 100,000 and 1,000 waiting actors", f"{name}_{figure}", unit)
+            growth(f"{title} on {store}, with a million and 1,000 waiting actors", f"{name}_{figure}", unit)
             for name, store in STORES.items()
             for title, figure, unit in (("Idle CPU", "idle", "%"), ("Tasks", "tasks", ""))
         ],
-        sizes("on_typed.waiting", 1000, 100_000),
+        sizes("on_typed.waiting", 1000, 1_000_000),
         rounds=2,
         needs_postgres=True,
     ),
