@@ -134,7 +134,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GREENROOM_STORE", raising=False)
     monkeypatch.setattr(sys, "path", sys.path.copy())
+    known = set(sys.modules)
     yield tmp_path
-    for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+    for name in sys.modules.keys() - known:
+        if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]

@@ -87,6 +87,9 @@ class ModelServer:
         assert not self.problems, self.problems
 
     def client(self, kind=OpenAIChatCompletionClient, **options):
+        if kind.__name__.startswith("Anthropic"):
+            import anthropic  # noqa: F401 - here, and not in the client's thread, `--quick` can skip the test
+
         addresses = {"Anthr": {"base_url": self.origin}, "Ollam": {"host": self.origin}}
         address = addresses.get(kind.__name__[:5], {"base_url": self.url})
         return kind(**{"model": "scripted", **address, "api_key": "test-key", "max_retries": 0, **options})

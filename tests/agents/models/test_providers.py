@@ -44,7 +44,6 @@ def blocks(body):
     return [block for message in body["messages"] for block in message["content"]]
 
 
-@pytest.mark.slow
 async def test_sampling_goes_with_the_version_of_the_api_that_takes_it():
     with ModelServer(*"abcd", allow=["temperature", "top_k"]) as server:
         await claude(server, model="claude-haiku-4-5", temperature=0).create(ask())
