@@ -67,7 +67,7 @@ HELD = {
         "conversation, greenroom 0.2.0": at_least(2, CLOCK),
         "token, greenroom 0.2.0": at_least(1.9, CLOCK),
     },
-    "inbox": {"seconds, greenroom 0.2.0": at_least(2.5, CLOCK)},
+    "inbox": {"seconds, greenroom 0.2.0": at_least(5, CLOCK)},
     "prune": {"seconds, greenroom 0.2.0": at_least(8, CLOCK)},
     "hot-actor": on_both_stores(fifty=at_least(4, CLOCK)),
     "backlog": {
