@@ -128,7 +128,10 @@ class AgentRuntime(Protocol):
 
 
 class ActorStore(Protocol):
-    """Keeps the packed state of durable and passivated actors, under the key `type/key`."""
+    """Keeps the packed state of durable and passivated actors, under the key `type/key`.
+
+    With such a store, messages are not stored, and only one runtime may use an actor at a time.
+    """
 
     async def load_actor(self, key: str) -> bytes | None:
         """What was last saved under `key`, if anything."""

@@ -16,7 +16,20 @@ class ComponentToConfig(Configurable):
     """Something whose settings can be dumped as a config."""
 
     def dump_component(self) -> ComponentModel:
-        """Every setting as JSON data, with secrets masked, or a `ConfigError` that names what has none."""
+        """Every setting as JSON data, with secrets masked, or a `ConfigError` that names what has none.
+
+        Each argument of the constructor is written in one of these forms:
+
+        - Another component is its config, with a `shared` number if it is used in several places.
+        - Plain data, a path, a pydantic model or a dataclass is JSON.
+        - A function that needs nothing but imports is `{"source_code": "..."}`.
+        - Any other function at the top of a module is `{"function": "module.name"}`.
+        - A class is `{"class": "module.Name"}`. A load also takes `{"json_schema": {...}}`.
+
+        A secret is any `SecretStr`, every value of an `env`, and settings, headers and query parameters with
+        names such as `api_key`, `password` or `cookie`. A URL or an `args` list that holds a secret is
+        refused.
+        """
         from ._dump import dump
 
         return dump(self)
@@ -43,6 +56,17 @@ class ComponentLoader(Loadable):
 
         Only a `trusted` config may hold code, import a module, or build something that has a
         `component_risk`. A `ConfigError` names the field at fault.
+
+        It refuses an unknown field below the top level, a wrong type, a newer `version` or
+        `component_version`, and more than 100 levels or a million values.
+
+        A trusted load takes the values of an `env` from the environment. A model client gets the
+        environment's key for an address in the config in only two cases:
+
+        - The environment names the same address, in `OPENAI_BASE_URL`, `AZURE_OPENAI_ENDPOINT`,
+          `ANTHROPIC_BASE_URL` or `OLLAMA_HOST`. If that variable is not set, the provider's own address
+          counts.
+        - The load is trusted, and the client's config has no masked secret.
         """
         from ._load import load
 

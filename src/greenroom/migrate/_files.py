@@ -59,7 +59,12 @@ def find_sources(path: Path) -> Iterator[Path]:
 
 
 def migrate_file(path: Path) -> Migration:
-    """Raises `OSError`, or `ValueError` for a file that uses either library but cannot be read as code."""
+    """Raises `OSError`, or `ValueError` for a file that uses either library but cannot be read as code.
+
+    It rewrites every form of import, and lists what it can't move, such as a name with no counterpart, a
+    notebook's `!pip` line or an argument that a model client refuses. A file that it cannot parse, or that
+    has over a million characters of code, is left as it is, and `greenroom migrate` then exits with 2.
+    """
     data = path.read_bytes()
     if not _LIBRARY.search(data.replace(b"\0", b"")):  # so that UTF-16 is refused, not passed over
         return Migration(path, data, data, [])
