@@ -80,7 +80,7 @@ class Head:
         self.deaths = 0
         """How many runs in a row have died with no progress, counting one that is under way."""
         self._status: Status = "idle"
-        self._has_news = False  # a signal or a time has come since the last run, and may have won a race
+        self._has_news = False  # a wait has ended since the last run, and may have won a race
 
     @property
     def setting(self) -> Setting:
@@ -191,8 +191,8 @@ class Head:
         match record["kind"]:
             case "answer":
                 self.answered.add(record["id"])
-                is_signal = self.turn_record.log.asks[record["id"]]["ask"] == "signal"
-                self._has_news |= is_signal and self.turn_record.format > 2
+                log = self.turn_record.log
+                self._has_news |= log.may_race(log.asks[record["id"]]) and self.turn_record.format > 2
             case "step":
                 self.deaths, self.retries = 0, self.retries * ("value" not in record)
                 if record.get("step") == "model" and "value" in record:

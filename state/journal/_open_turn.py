@@ -69,9 +69,9 @@ class OpenTurn(TurnPolicy):
     def now(self) -> float:
         return self._journal.now()
 
-    def blocks_for(self, kind: AskKind) -> bool:
-        """A person is asked by the library's own code, which lets the calls beside it finish."""
-        return kind == "signal" and "order" not in self.index.lacks
+    def blocks_for(self, call: Call, kind: AskKind) -> bool:
+        """Any other ask comes from the library's own code, which lets the calls beside it finish."""
+        return call.may_race(kind) and "order" not in self.index.lacks
 
     def early_signal(self, name: str) -> Record | None:
         return next((each for each in self._journal.head.signals.values() if each["name"] == name), None)

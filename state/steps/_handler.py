@@ -1,5 +1,6 @@
 """The steps of a durable actor's handler, which are read back if the handler has to run again."""
 
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal
@@ -140,14 +141,14 @@ class HandlerSteps(Policy):
             letter = self._host.letter
             raise DeadlockError(f"{letter.recipient} can't wait in {letter.title}, since {why}: {prompt}")
 
-    def blocks_for(self, kind: AskKind) -> bool:
+    def blocks_for(self, call: Call, kind: AskKind) -> bool:
         return True
 
     async def fetch_news(self, asks: list[Record]) -> None:
         await self.news.fetch(asks)
 
-    def next_answer(self, asks: list[Record]) -> Record | None:
-        return self.news.next_answer(asks)
+    def next_answer(self, asks: list[Record], before: float = math.inf) -> Record | None:
+        return self.news.next_answer(asks, before)
 
     @property
     def has_yet_to_wait(self) -> bool:

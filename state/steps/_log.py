@@ -64,6 +64,10 @@ class Call:
         is_equal = (self.name, self.input) == (other.name, other.input)
         return is_same_kind and is_equal and self.has_fingerprint_of(other)
 
+    def may_race(self, ask: str) -> bool:
+        """Whether its ask of this kind is a wait of the user's code, which may go on without the others."""
+        return ask == "signal" or (ask, self.kind) == ("approval", "input")
+
     def difference(self, recorded: "Call", *, input_too: bool = True) -> str | None:
         """How it departs from the recorded call that stands in its place, if it does."""
         if self.title != recorded.title:
@@ -119,6 +123,8 @@ class StepLog:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
         self.asks: dict[str, Record] = {}
+        self.answered: dict[str, float] = {}
+        """When each ask got its answer, by id and in that order."""
         self.events: dict[Event, Record] = {}
         """In the order in which they happened."""
         self.failed: dict[str, Entry] = {}
@@ -164,6 +170,21 @@ class StepLog:
             case "answer":
                 details: Record = {name: record[name] for name in ("approval", "expired") if name in record}
                 self.asks[record["id"]].update(details, answer=record["value"])
+                self.answered[record["id"]] = record.get("at", 0.0)
+
+    def may_race(self, ask: Record) -> bool:
+        entry = self.entries.get(ask["key"])
+        return entry is not None and entry.may_race(ask["ask"])
+
+    def may_have_lost(self, ask: Record) -> bool:
+        """Whether another wait may have ended before this answer came, with no run there to see it.
+
+        A handler's signals are not on record until it takes them, so any of those may precede an approval.
+        """
+        others = (each for each in self.asks.values() if each is not ask and "answer" in each)
+        return ask["ask"] == "approval" or any(
+            self.may_race(each) and not self.entries[each["key"]].ending for each in others
+        )
 
     def around(self, key: str) -> Entry | None:
         """The effect that a step lies within."""

@@ -54,9 +54,9 @@ class News:
         if any("signal" in ask for ask in asks):
             self._signals = await self._host.signals()
 
-    def next_answer(self, asks: list[Record]) -> Record | None:
+    def next_answer(self, asks: list[Record], before: float) -> Record | None:
         """By the times at which they came, so that a worker which was down decides a race as a live one."""
-        if not (ends := self._ends(asks)):
+        if not (ends := [end for end in self._ends(asks) if end[0] < before]):
             return None
         _, ask, answer, signal = min(ends, key=lambda end: end[0])
         if signal:

@@ -5,6 +5,7 @@ There is one `Recorder`. A live turn, a handler, a replay and a rerun differ onl
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import takewhile
@@ -163,6 +164,9 @@ class Recorder:
         if entry := self.log.entries.get(call.key):
             self.policy.on_match(call, entry)
         asked = entry.asks.get(kind) if entry else None
+        may_race = call.may_race(kind) and self.policy.blocks_for(call, kind)
+        if may_race and asked and "answer" in asked and self.log.may_have_lost(asked):
+            return await self.wait(call, kind)  # until its turn
         if (
             answered := asked
             if asked and "answer" in asked
@@ -178,7 +182,7 @@ class Recorder:
 
     async def wait(self, step: Step, kind: AskKind) -> Any:
         """For the answer to an ask that is on record."""
-        if not self.policy.blocks_for(kind):
+        if not self.policy.blocks_for(step, kind):
             raise Suspended
         self.waits = self.waits or Waits(self)
         await self.waits.block(step, ask := self.log.entries[step.key].asks[kind])
@@ -400,15 +404,15 @@ class Policy(ABC):
     def now(self) -> float:
         return time()
 
-    def blocks_for(self, kind: AskKind) -> bool:
+    def blocks_for(self, call: Call, kind: AskKind) -> bool:
         """Whether a wait of this kind blocks. If not, it raises `Suspended` at once."""
         return False
 
     async def fetch_news(self, asks: list[Record]) -> None:  # noqa: B027
         """Read what `next_answer` will need for these asks."""
 
-    def next_answer(self, asks: list[Record]) -> Record | None:
-        """The first answer to have come for any of these asks. It is used up."""
+    def next_answer(self, asks: list[Record], before: float = math.inf) -> Record | None:
+        """The first answer to have come for any of these asks, if it came `before`. It is used up."""
         return None
 
     @property

@@ -81,6 +81,8 @@ class Waits:
             return math.inf
         if not waits or recorder.closed or not recorder.order.is_idle:
             await self._until(changed, 0.05 if waits else PATIENCE)
+        elif any("answer" in wait.ask for wait in waits.values()):
+            await self._end(waits, self._first_to_end([wait.ask for wait in waits.values()]))
         elif policy.take_cancel():
             for step in waits:
                 step.interrupt()
@@ -90,16 +92,32 @@ class Waits:
             # failure then parks the actor, would depend on which of the two came first.
             return await self._come_to_rest(changed, patience)
         elif answer := policy.next_answer([wait.ask for wait in waits.values()]):
-            policy.write({"kind": "answer", "at": policy.now(), **answer}, None)
-            step = next(step for step, wait in waits.items() if wait.ask["id"] == answer["id"])
-            waits[step].ended.end()
-            await self._until_heard(step)
+            await self._end(waits, self._record(answer))
         elif self._has_steps_running(waits):
             expiries = (wait.ask.get("expires", math.inf) - policy.now() for wait in waits.values())
             await self._until(changed, min((left for left in expiries if left > 0), default=math.inf))
         else:
             return await self._come_to_rest(changed, min(patience, anyio.current_time() + PATIENCE))
         return math.inf
+
+    def _first_to_end(self, asks: list[Record]) -> str:
+        """Some were answered between two runs. The code hears all in the order in which they came."""
+        by_id, answered = {ask["id"]: ask for ask in asks}, self._recorder.log.answered
+        first = next(by_id[id] for id in answered if id in by_id)
+        came = min(answered[first["id"]], first.get("expires", math.inf))
+        others = [ask for ask in asks if "answer" not in ask and first["ask"] == "approval"]
+        earlier = self._recorder.policy.next_answer(others, came)
+        return self._record(earlier) if earlier else str(first["id"])
+
+    def _record(self, answer: Record) -> str:
+        policy = self._recorder.policy
+        policy.write({"kind": "answer", "at": policy.now(), **answer}, None)
+        return str(answer["id"])
+
+    async def _end(self, waits: dict[Step, _Wait], ask_id: str) -> None:
+        step = next(step for step, wait in waits.items() if wait.ask["id"] == ask_id)
+        waits[step].ended.end()
+        await self._until_heard(step)
 
     async def _come_to_rest(self, changed: Future[None], patience: float) -> float:
         recorder = self._recorder

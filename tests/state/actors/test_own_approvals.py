@@ -16,6 +16,7 @@ from greenroom import (
     handler,
     open_store,
     sleep,
+    wait_for,
     wait_for_approval,
     workflow,
 )
@@ -128,3 +129,65 @@ async def test_a_crash_test_takes_a_state_that_keeps_the_id_of_a_call():
         await Desk.ref(runtime, "1").submit()
 
     assert await crash_test(scenario) > 2
+
+
+@workflow
+async def refund() -> str:
+    waits = [asyncio.ensure_future(each) for each in (wait_for_approval("Refund?"), wait_for("withdrawn"))]
+    done, losers = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for loser in losers:
+        loser.cancel()
+    return "refunded" if waits[0] in done and waits[0].result() else "withdrawn"
+
+
+RACES = [
+    (["signal"], "withdrawn"),
+    (["answer"], "refunded"),
+    (["signal", "answer"], "withdrawn"),
+    (["answer", "signal"], "refunded"),
+]
+
+
+@pytest.mark.parametrize(("events", "result"), RACES)
+async def test_in_a_conversation_the_first_of_an_approval_and_a_signal_wins(events, result):
+    def team():
+        clerk = AssistantAgent("clerk", scripted(tool_call("refund")), tools=[refund])
+        return RoundRobinGroupChat([clerk], max_turns=1)
+
+    async with open_store(":memory:") as store:
+        async with Conversation(team(), store, "c") as chat:
+            await chat.run(task="Refund me")
+            [ask] = [each for each in chat.waiting if each.kind == "approval"]
+            for event in events:
+                await (chat.signal("withdrawn") if event == "signal" else chat.answer(ask.id, True))
+            assert [each.to_text() for each in (await chat.resume()).messages[-1:]] == [result]
+            assert (chat.status, chat.waiting) == ("idle", [])
+        await replay(team(), await store.read("c"))
+
+
+class Refund(Actor):
+    @handler
+    async def decide(self) -> str:
+        outcome = await refund()
+        await sleep(1)  # so that the race is read back too
+        return outcome
+
+
+@pytest.mark.parametrize(("events", "result"), RACES)
+async def test_an_actor_whose_worker_was_down_decides_that_race_alike(events, result):
+    async with open_store(":memory:") as store:
+        async with LocalRuntime(store=store) as runtime:
+            await Refund.register(runtime, "refund")
+            await Refund.ref(runtime, "r").decide.send()
+            await runtime.advance_clock(0)
+        actors, [ask] = store.actors, await store.actors.asks()
+        for event in events:
+            await (
+                actors.signal(ask.actor, "withdrawn")
+                if event == "signal"
+                else actors.answer(ask.actor, ask.id, True)
+            )
+        async with LocalRuntime(store=store) as runtime:
+            await Refund.register(runtime, "refund")
+            await runtime.advance_clock(2)
+        assert [each.reply.data for each in (await actors.read(ask.actor)).messages if each.reply] == [result]
