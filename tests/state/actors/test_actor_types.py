@@ -65,7 +65,8 @@ async def main(runtime: LocalRuntime) -> None:
 
 def test_mypy_knows_the_arguments_and_results_of_references_and_steps(tmp_path):
     (program := tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", program]
+    # With any option of its own it could not use the cache of `make lint`, and would take a minute.
+    command = [sys.executable, "-m", "mypy", program]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     flagged = {int(number) for number in re.findall(r"program\.py:(\d+): error", report)}
     wrong = {number for number, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
