@@ -16,7 +16,7 @@ _BEFORE = "before"  # while it holds its actor up, the state from which each of 
 _SENT = "sent"  # it has waited, and this counts what its waits have committed
 _ASKED = "asked to cancel"  # which of its tries was, most recently
 _TOOK, _CANCELLED = "took/", "cancelled call/"
-_FINAL = "failed/*"  # a failure after which no try may follow, since the state has moved on
+FINAL = "failed/*"  # a failure after which no try may follow, since the state has moved on
 _FAILED, _CRASHES, _RETRIES, _STEP_END = "failed/", "deaths", "retries", ".end"
 
 
@@ -80,7 +80,7 @@ class MessageHistory:
         """How the letter has ended already, if it has."""
         if data := self.parts.get(failure_part(letter)):
             return Receipt.load(data)
-        receipt = Receipt.load(self.parts[_FINAL]) if _FINAL in self.parts else self.receipt
+        receipt = Receipt.load(self.parts[FINAL]) if FINAL in self.parts else self.receipt
         if receipt is None or (letter.attempt and receipt.is_failure and receipt.type_name is None):
             return None
         return receipt if receipt.is_for(letter) else None
@@ -98,7 +98,7 @@ class MessageHistory:
 
     def failure(self, letter: Letter, receipt: Receipt, *, is_dead: bool) -> Parts:
         dead = {DEAD: dump_dead(letter, receipt.outcome)} if is_dead else {}
-        final = {_FINAL: receipt.dump()} if self.has_waited or GIVEN_UP in self.parts else {}
+        final = {FINAL: receipt.dump()} if self.has_waited or GIVEN_UP in self.parts else {}
         return {failure_part(letter): receipt.dump(), **dead, **final}
 
     def cancelled_with(self, letter: Letter) -> bytes | None:

@@ -30,7 +30,7 @@ Labels = Mapping[str, str]
 NO_VALUE = "\x1f"
 """The label of None. No text has it, since it is not printable."""
 
-_LONGEST = 200
+_LONGEST = 200  # bytes. PostgreSQL has to fit a label and its address in one entry of an index
 
 
 class Index(NamedTuple):
@@ -60,10 +60,11 @@ def label_of(value: object, field: str) -> str:
             f"The indexed field {field!r} must hold text, a number, a date, an id, an enum or None, "
             f"not a {type(value).__name__}"
         )
-    if len(text) <= _LONGEST and text.isprintable():
+    if text.isprintable() and len(text.encode()) <= _LONGEST:
         return text
     # It is longer than any text that is kept whole, and so equals none of those.
-    start = "".join(each if each.isprintable() else " " for each in text[:_LONGEST]).ljust(_LONGEST)
+    start = "".join(each if each.isprintable() else " " for each in text[:_LONGEST])
+    start = start.encode().ljust(_LONGEST)[:_LONGEST].decode(errors="ignore")
     return f"{start}…{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:32]}"
 
 

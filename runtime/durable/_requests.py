@@ -30,7 +30,7 @@ from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value, payload_of
 from ..serialization._values import canonical
 from ._attempt import Delivery, Handler, Request, WayOut
-from ._history import RECEIPT, MessageHistory, failure_part, status_part
+from ._history import FINAL, RECEIPT, MessageHistory, failure_part, status_part
 from ._letters import CONVERSATION, Letter, Verb, address_of, derived_id, digest_of, id_at, new_id, text_of
 from ._mail import waiting
 from ._pauses import WAITS
@@ -362,7 +362,7 @@ class Requests:
 
     async def _look_for(self, replies: list[_Awaited]) -> None:
         def keys(letter: Letter) -> list[tuple[str, str, str]]:
-            parts = RECEIPT, failure_part(letter), status_part(letter)
+            parts = RECEIPT, FINAL, failure_part(letter), status_part(letter)
             return [(letter.to, letter.id, part) for part in parts]
 
         storage = self._engine.storage

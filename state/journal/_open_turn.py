@@ -47,7 +47,8 @@ class OpenTurn(TurnPolicy):
 
     @property
     def is_cut_off(self) -> bool:
-        return self._is_cancelled()
+        """Once the store has failed the run, a step that is cancelled keeps its open ask for the next."""
+        return self._is_cancelled() or self._journal.fault is not None
 
     def on_new(self, call: Call) -> Record | None:
         if call.kind not in EFFECTS or call.key in self.log.entries:

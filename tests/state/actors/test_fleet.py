@@ -1,6 +1,8 @@
 """Finding actors, seeing why they are stuck, mending them and clearing them away."""
 
 import asyncio
+import random
+import string
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
@@ -134,6 +136,14 @@ async def test_actors_are_found_by_equal_values_a_page_at_a_time(store, runtime)
         await keys(store, status="stuk")
     with pytest.raises(SerializationError, match="'owner' must hold text"):
         await keys(store, where={"owner": ["ann"]})
+
+
+async def test_a_long_key_with_a_long_value_fits_the_index(store, runtime):
+    source = random.Random(1)
+    key = "".join(source.choices(string.ascii_letters, k=1_990))
+    owner = "".join(chr(source.randrange(0x20000, 0x2A000)) for _ in range(200))
+    await Claim.ref(runtime, key).note(owner)
+    assert await keys(store, where={"owner": owner}) == [key]
 
 
 async def test_each_status_says_since_when_on_what_and_with_what_error(store, runtime):

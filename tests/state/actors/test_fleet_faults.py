@@ -10,9 +10,11 @@ from greenroom import (
     Actor,
     Approval,
     AssistantAgent,
+    Cancelled,
     Limit,
     LocalRuntime,
     handler,
+    open_store,
     sleep,
     step,
     wait_for,
@@ -226,3 +228,21 @@ async def test_a_short_backlog_and_a_long_one_are_listed_alike(store, runtime, m
     assert [str(each.id) for each in queued] == ["claim/a", "claim/b", "claim/c", "doctor/d"]
     assert await store.actors.summaries(type="claim", status="queued", after=queued[0].id) == queued[1:3]
     assert await store.actors.summaries(status="running") == []
+
+
+async def test_a_repeat_of_a_call_that_was_cancelled_in_a_wait_hears_so_with_no_hint(monkeypatch):
+    class Sleeper(Actor):
+        @handler
+        async def doze(self) -> None:
+            await wait_for("never")
+
+    async with open_store(":memory:") as store, LocalRuntime(store=store) as worker:
+        await Sleeper.register(worker, "sleeper")
+        call = await Sleeper.ref(worker, "1").doze.options(message_id="once").send()
+        await worker.advance_clock(0)
+        await call.cancel()
+        await worker.advance_clock(0)
+        monkeypatch.setattr("greenroom.runtime.durable._hints.Hints.send", lambda *_: None)
+        async with LocalRuntime(store=store) as client:
+            with pytest.raises(Cancelled):
+                await Sleeper.ref(client, "1").doze.options(message_id="once")()

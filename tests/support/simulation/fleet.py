@@ -47,13 +47,15 @@ class Worker:
 
     async def _serve(self, fleet, store):
         self.stop = asyncio.Event()
-        with suppress(StoreError):  # as a program that finds its store away as it starts, it exits
+        try:
             async with LocalRuntime(store=store, shutdown_timeout=0, idle_timeout=fleet.idle) as self.runtime:
                 self.host = await fleet.register(self.runtime)
                 await self.stop.wait()
                 # The host goes first, or a tool's request would fail, and that would be the tool's result.
                 host, self.host = self.host, None
                 await host.close()
+        except StoreError:  # as a program that finds its store away as it starts, it exits
+            fleet.note("exit", self.process.number)
 
     @property
     def is_serving(self):

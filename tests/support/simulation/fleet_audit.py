@@ -52,6 +52,8 @@ class FleetAudit:
                 case "fault", [fault, process] if fault in FATAL:
                     troubled.add(process)
                     frozen.update([process] * (fault == "freeze"))
+                case "exit", [process]:
+                    troubled.add(process)
                 case "cut off", [process] if self._fleet.size > 1:
                     troubled.add(process)
 
