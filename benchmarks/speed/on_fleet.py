@@ -1,5 +1,6 @@
 """What an operator asks of a store that holds many actors."""
 
+import logging
 import sqlite3
 import time
 from contextlib import closing
@@ -21,6 +22,7 @@ _COLUMNS = {
     "labels": "field, value, stamp",
 }
 _filled = set()
+logging.getLogger("greenroom").setLevel(logging.CRITICAL)  # some of its actors are meant to fail
 
 
 @dataclass

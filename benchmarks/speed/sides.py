@@ -17,7 +17,7 @@ from rows import US
 from table import AUTOGEN, PEERS, RELEASE, RELEASE_COMMIT
 
 HERE = Path(__file__).resolve().parent
-ROUND_SECONDS = 300  # after which a workload counts as stuck
+ROUND_SECONDS = 600  # after which a workload counts as stuck
 # Imports are timed with their bytecode cached, as they are once installed.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 # Restate's server asks GitHub for its latest release as it starts, and has no setting to stop that.

@@ -53,6 +53,11 @@ _HELD_WITH_MAIL = f"""(
     SELECT actor FROM greenroom_durable_actors AS held WHERE holder > ''
     AND (SELECT true FROM {_MAIL} AS t WHERE t.actor = held.actor LIMIT 1) LIMIT {2**62}
 ) AS held"""
+# Only the index of labels has this order. Asked for `field = ... ORDER BY actor`, PostgreSQL may walk through
+# the primary key instead, which reads every label to find a rare one.
+_BY_LABEL = """greenroom_labels WHERE value IS NOT NULL
+    AND (field, value, actor) > ({0}, {1}, $1) AND (field, value, actor) < ({0}, {1}, $2)"""
+_PAGE_BY_LABEL = "SELECT actor FROM {} ORDER BY field, value, actor LIMIT $3"
 # One step down the index for each type, where DISTINCT would read all of it.
 _TYPES_WITH_MAIL = f"""
     WITH RECURSIVE types (type) AS (
@@ -131,6 +136,7 @@ class _Source(NamedTuple):
 
     rows: str
     values: Sequence[Any] = ()
+    page: str = "SELECT DISTINCT actor FROM {} AND actor > $1 AND actor < $2 ORDER BY actor LIMIT $3"
 
 
 async def matches(database: Database, search: Search, after: str, limit: int | None) -> AsyncIterator[Found]:
@@ -156,8 +162,7 @@ async def matches(database: Database, search: Search, after: str, limit: int | N
 async def _conditions(database: Database, search: Search) -> list[list[_Source]]:
     """An actor that matches is in a source of each."""
     await _require_indexed(database, search)
-    by_label = "greenroom_labels WHERE field = {} AND value = {}"
-    conditions = [[_Source(by_label, label)] for label in search.labels.items()]
+    conditions = [[_Source(_BY_LABEL, label, _PAGE_BY_LABEL)] for label in search.labels.items()]
     if search.statuses and "idle" not in search.statuses:
         sources = [_Source(_paused(type)) for type, status in _PAUSES.items() if status in search.statuses]
         sources += [_Source(_DEAD)] * ("dead" in search.statuses)
@@ -211,10 +216,9 @@ async def _types_with_mail(database: Database, type: str | None) -> list[str]:
 
 async def _page(database: Database, sources: list[_Source], after: str, last: str, size: int) -> list[str]:
     parts, values = [], [after, last, size]
-    for rows, own in sources:
+    for rows, own, page in sources:
         rows = rows.format(*(f"${number}" for number, _ in enumerate(own, len(values) + 1)))
-        page = f"SELECT DISTINCT actor FROM {rows} AND actor > $1 AND actor < $2 ORDER BY actor LIMIT $3"
-        parts.append(f"SELECT actor FROM ({page}) AS page")
+        parts.append(f"SELECT actor FROM ({page.format(rows)}) AS page")
         values += own
     query = f"{' UNION '.join(parts)} ORDER BY actor LIMIT $3"
     return [row[0] for row in await database.fetch(query, *values)] if parts else []
