@@ -235,7 +235,7 @@ BENCHES = {
             for title, figure, unit in (("Idle CPU", "idle", "%"), ("Tasks", "tasks", ""))
         ],
         sizes("on_typed.waiting", 1000, 1_000_000),
-        rounds=2,
+        rounds=4,
         needs_postgres=True,
     ),
     "fleet": Bench(
