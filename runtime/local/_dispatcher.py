@@ -347,7 +347,13 @@ class Dispatcher:
         if not isinstance(cause, Exception):
             note_chain(cause, envelope)
         self.cancel(envelope)
-        await self.unwound(envelope)
+        if envelope.ctx.outlives_envelope:
+            # It may have an outage to wait out. A cancel scope around a `gather` cancels this task again on
+            # each pass of the event loop, so to hold out against that would spin for as long.
+            with anyio.CancelScope(shield=True):
+                await self.until_done(envelope)
+        else:
+            await self.unwound(envelope)
         is_resumed = envelope.ctx.outlives_envelope and isinstance(envelope.error, RuntimeStoppedError)
         if isinstance(envelope.error, Exception) and not is_resumed:
             self._dead_letter(envelope, envelope.error)
