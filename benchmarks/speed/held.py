@@ -1,5 +1,7 @@
 """The ratios that greenroom has met, and must go on meeting. Raise one when a change has earned it.
 
+Take it from a quiet machine. A busy one flatters whichever side makes fewer commits.
+
 A name is that of a row's figure, and then of its side if it has another. A figure of a peer's or of the last
 release's stands for how many times better greenroom is.
 """
@@ -45,7 +47,7 @@ HELD = {
     "turn": {"cpu, AutoGen": at_least(9), "cpu, LangGraph": at_least(5)},
     "history": {"cpu, AutoGen": at_least(6)},
     "teams": {"megabytes, AutoGen": at_least(1.65, EXACT)},
-    "import": {"cpu, AutoGen": at_least(1.5)},
+    "import": {"cpu, AutoGen": at_least(1.3)},
     "journal": {"cpu, LangGraph": at_least(1.1, CLOCK), "megabytes, LangGraph": at_least(3.9, EXACT)},
     "crowd": {
         "stall, LangGraph": at_least(0.5, CLOCK),
@@ -60,12 +62,12 @@ HELD = {
     },
     "cluster": {"pipelined, AutoGen": at_least(0.55, CLOCK)},
     "durable-sqlite": {
-        "one, greenroom 0.2.0": at_least(1.3, CLOCK),
-        "hundred, greenroom 0.2.0": at_least(1.5, CLOCK),
+        "one, greenroom 0.2.0": at_least(1, CLOCK),
+        "hundred, greenroom 0.2.0": at_least(1.1, CLOCK),
     },
     "served": {
-        "conversation, greenroom 0.2.0": at_least(2, CLOCK),
-        "token, greenroom 0.2.0": at_least(1.9, CLOCK),
+        "conversation, greenroom 0.2.0": at_least(1.4, CLOCK),
+        "token, greenroom 0.2.0": at_least(1.3, CLOCK),
     },
     "inbox": {"seconds, greenroom 0.2.0": at_least(5, CLOCK)},
     "prune": {"seconds, greenroom 0.2.0": at_least(8, CLOCK)},

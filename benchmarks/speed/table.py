@@ -63,12 +63,13 @@ BENCHES = {
     ),
     "journal": Bench(
         [
-            Versus("A saved turn", "cpu", "µs", ["LangGraph"]),
+            Versus("A saved turn", "cpu", "µs", ["LangGraph", RELEASE]),
             Versus("Disk for 1,000 turns", "megabytes", "MB", ["LangGraph"]),
             Ratio("A saved turn, and one bare synced commit", "cpu", "floor", "µs", US, "SQLite"),
         ],
         {
             US: "on_journal.saved_turns 1000",
+            RELEASE: "on_journal.saved_turns 1000",
             "LangGraph": "on_langgraph.saved_turns 1000",
             "SQLite": "on_journal.bare_commits 600",
         },

@@ -181,6 +181,7 @@ def test_a_filter_searches_the_whole_store_newest_first(page, client):
     button(visit(page, client, "c=seed"), "Labels").click()
     page.get_by_label("name=value").fill("plan=gold\nshop = Ann's, Leeds")
     button(page, "Save").click()
+    expect(page.get_by_role("dialog")).to_be_hidden()  # nothing behind it takes text until then
     page.get_by_label("Find an id").fill("shop=Ann's, Leeds, plan=gold")
     expect(ids).to_have_text(["seed"])
 

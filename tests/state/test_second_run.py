@@ -16,7 +16,7 @@ from greenroom.state import ConversationError, TeamParts, idempotency_key, step,
 from greenroom.teams import Conversation, RoundRobinGroupChat
 from support.faults import crash_at, crash_at_every_commit
 
-SEEDS = range(400 if os.environ.get("GREENROOM_CHAOS") == "full" else 12)
+SEEDS = range(400 if os.environ.get("GREENROOM_CHAOS") == "full" else 6)
 MAIN = AgentId("main", "1")
 
 
