@@ -194,6 +194,8 @@ class Container(Snapshotted, BaseAgent):
 
     async def _contribute_on_record(self, run: Run, scope: Scope, recorder: Recorder) -> Contribution:
         agent = unwrapped(self.participant)
+        if type(agent) is not AssistantAgent:  # it may act on what it hears without a step, which would wait
+            await run.until_stored()
         is_checked = recorder.policy.checks_fields and "saved fields" not in recorder.index.lacks
         fields = await unsaved_fields(agent) if is_checked else None
         async with scope.bounded(agent):

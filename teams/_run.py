@@ -105,6 +105,9 @@ class Run:
             for message in messages:
                 self.deliver(message)
 
+    async def until_stored(self) -> None:
+        """Wait until no crash can undo the turns so far."""
+
     def deliver(self, message: AnyMessage) -> None:
         if not isinstance(message, ModelClientStreamingChunkEvent):
             self._shown.append(message)

@@ -1,6 +1,6 @@
 """Records to rows and back. docs/reference/journal.md describes the format.
 
-A row is one commit. Long texts go into one pool the first time that they appear, and messages and paths
+A row is stored whole. Long texts go into one pool the first time that they appear, and messages and paths
 into another. From then on they are numbers.
 """
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from greenroom.runtime import SerializationError, pack
-from greenroom.runtime._internal import Future
+from greenroom.runtime._internal import Future, current_loop
 from greenroom.runtime.durable._internal import Append, Commit, Lease, LeaseLost, label_of
 
 from .._errors import (
@@ -96,6 +96,8 @@ class Journal:
         self._unstored = list(unstored)
         self._stored = (0, 0) if unstored else (decoder.rows, decoder.checksum)
         self._sent = self._stored[0]
+        self._held: Append | None = None  # the rows that are closed, and not yet sent
+        self._latest: Future[None] | None = None  # the last commit, while it is on its way
 
     @property
     def fault(self) -> ConversationError | None:
@@ -151,10 +153,13 @@ class Journal:
         snapshot: Snapshot,
         stop: tuple[str, str] | None,
         context: Mapping[str, Any] | None = None,
+        *,
+        wait: bool = True,
     ) -> None:
         """Commit a task, a turn or a stop. If the run ends here, `stop` is its kind and its reason.
 
-        `context` is the one that a task was sent with.
+        `context` is the one that a task was sent with. Without `wait`, a boundary at which the run goes on
+        is sent with the next flush or on the event loop's next pass, whichever is first.
         """
         record: Record = {"kind": boundary, "messages": History(messages), "stop": stop and stop[1]}
         record |= request_of(messages) if boundary == "task" else {}
@@ -162,7 +167,13 @@ class Journal:
             record["context"] = context
         self._note_state({**record, "stop_kind": stop[0]} if stop else record, snapshot)
         self._encoder.forget_messages()
-        await (self.flush() if stop is None else self.end_run("idle", stop[1], stop[0]))
+        if stop is not None:
+            await self.end_run("idle", stop[1], stop[0])
+        elif wait:
+            await self.flush()
+        else:
+            self._close_row()  # a fork cuts a journal between rows
+            current_loop().call_later(self._send_held)
 
     async def end_run(self, status: Status, reason: str | None, ending: str | None = None) -> None:
         self.note_end(status, reason, ending)
@@ -226,18 +237,30 @@ class Journal:
         self.head.absorb(self._streams.advance(record, log))
 
     async def flush(self) -> None:
+        self._close_row()
+        await self.until_stored()
+
+    async def until_stored(self) -> None:
+        """Wait for the commits that have been made, and raise if one has failed."""
+        self._send_held()
+        if (committing := self._latest) is not None:
+            await committing.settled()
+            if committing.error is not None:
+                self.check()
+
+    def _close_row(self) -> None:
         self.check()
         if self._encoder.has_records or self._sent == self._stored[0] + len(self._unstored):
             self._unstored.append(self._encoder.row())
-        commit, self.labels = (
-            Commit(append=(append := self._append_from(self._sent)), labels=self.labels),
-            None,
-        )
-        self._sent, then = append.length, self.attach and self.attach(commit)
-        (committing := self.lease.commit(commit)).then(partial(self._on_commit, append, committing, then))
-        await committing.settled()
-        if committing.error is not None:
-            self.check()
+        self._held = self._append_from(self._sent)
+
+    def _send_held(self) -> None:
+        if (append := self._held) is not None and self._fault is None:
+            commit = Commit(append=append, labels=self.labels)
+            self._held, self.labels, self._sent = None, None, append.length
+            then = self.attach and self.attach(commit)
+            committing = self._latest = self.lease.commit(commit)
+            committing.then(partial(self._on_commit, append, committing, then))
 
     def _on_commit(self, append: Append, committing: Future[None], then: Callable[[], None] | None) -> None:
         if committing.error is not None:
@@ -245,6 +268,8 @@ class Journal:
             return
         del self._unstored[: append.length - self._stored[0]]
         self._stored = append.length, append.checksum
+        if self._latest is committing:
+            self._latest = None
         if then:
             then()
 

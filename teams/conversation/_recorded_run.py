@@ -180,16 +180,23 @@ class RecordedRun(Run):
         self.deliver(message)
 
     async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:
+        after_commit = self._turn.recorder.after_commit if boundary != "stop" else ()
+        # The next turn need not wait for the disk unless someone is told of this one. A run's first commit
+        # is waited for too: it holds the task, or shows that a crash from here on is not the last one again.
+        wait = bool(self.streaming or after_commit or self.opening is not None)
         self.is_ahead = True
         with anyio.CancelScope(shield=True):
             snapshot = await snapshot_of(self._team)
-            await self._journal.commit(boundary, messages, snapshot, stop, self._options.context)
+            await self._journal.commit(boundary, messages, snapshot, stop, self._options.context, wait=wait)
         self.is_ahead, self.opening = False, None
-        for start in self._turn.recorder.after_commit if boundary != "stop" else ():
+        for start in after_commit:
             start()
         await super().commit(boundary, messages, stop)
-        if boundary == "turn":
+        if boundary == "turn" and wait:
             await self._alone.aclose()
+
+    async def until_stored(self) -> None:
+        await self._journal.until_stored()
 
 
 def take_identity(message: AnyMessage, recorded: Mapping[str, Any]) -> None:
