@@ -45,6 +45,8 @@ class Run:
         self.external_stop = CancellationToken()
         """Cancelled by an `ExternalTermination`."""
         self.streaming, self._echo_task = streaming, echo_task
+        self.on_message: Callable[[AnyMessage], None] | None = self.relay.put if streaming else None
+        """Given each message that is passed on. A host listens here, with no task between them."""
         self._shown: list[AnyMessage] = []
 
     async def play(self, turns: Callable[[], Awaitable[str | None]]) -> TaskResult:
@@ -111,5 +113,5 @@ class Run:
     def deliver(self, message: AnyMessage) -> None:
         if not isinstance(message, ModelClientStreamingChunkEvent):
             self._shown.append(message)
-        if self.streaming:
-            self.relay.put(message)
+        if self.on_message:
+            self.on_message(message)

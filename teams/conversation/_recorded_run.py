@@ -183,7 +183,7 @@ class RecordedRun(Run):
         after_commit = self._turn.recorder.after_commit if boundary != "stop" else ()
         # The next turn need not wait for the disk unless someone is told of this one. A run's first commit
         # is waited for too: it holds the task, or shows that a crash from here on is not the last one again.
-        wait = bool(self.streaming or after_commit or self.opening is not None)
+        wait = bool(self.on_message or after_commit or self.opening is not None)
         self.is_ahead = True
         with anyio.CancelScope(shield=True):
             snapshot = await snapshot_of(self._team)
