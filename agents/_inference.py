@@ -1,14 +1,13 @@
 """Asking a model on an agent's behalf."""
 
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from ._chat_agent import Emit
 from .messages import ModelClientStreamingChunkEvent
-from .models import ChatCompletionClient, CreateResult, LLMMessage, ModelUnavailableError, UserMessage
+from .models import ChatCompletionClient, CreateResult, LLMMessage, UserMessage
 from .models._cut_short import marked_if_cut
-from .models._recording import KeptPrompt, asking_as
+from .models._recording import KeptPrompt, asking_as, read_stream
 
 
 class Prompter:
@@ -44,23 +43,16 @@ async def ask_model(
     """
     if not client.model_info["vision"] and type(messages) is not KeptPrompt:
         messages = list(map(_without_images, messages))
-    if stream_to is None:
-        with asking_as(source):
-            return marked_if_cut(await client.create(messages, **options))
-    result = None
     with asking_as(source):
-        async with aclosing(client.create_stream(messages, **options)) as stream:
-            async for item in stream:
-                if isinstance(item, CreateResult):
-                    result = item
-                else:
-                    chunk = ModelClientStreamingChunkEvent(
-                        content=item, source=source, full_message_id=message_id
-                    )
-                    await stream_to(chunk)
-    if result is None:
-        raise ModelUnavailableError("The model's stream ended with no result")
-    return marked_if_cut(result)
+        if stream_to is None:
+            return marked_if_cut(await client.create(messages, **options))
+
+        def emit(text: str) -> Awaitable[None]:
+            return stream_to(
+                ModelClientStreamingChunkEvent(content=text, source=source, full_message_id=message_id)
+            )
+
+        return marked_if_cut(await read_stream(client, messages, options, emit))
 
 
 def _without_images(message: LLMMessage) -> LLMMessage:

@@ -7,6 +7,7 @@ from ._retries import jittered
 from ._signatures import enclosing_locals
 from ._state_edits import StateEdit, agents_aside
 from ._support._event_loop import (
+    Wakeup,
     callback_context,
     cancel_scope,
     cancellation,
@@ -15,6 +16,7 @@ from ._support._event_loop import (
     is_being_cancelled,
     is_cancellation,
     let_others_run,
+    new_wakeup,
     next_timer,
 )
 from ._support._future import Future
@@ -50,6 +52,7 @@ __all__ = [
     "StateEdit",
     "UnknownShapeError",
     "WaitingKey",
+    "Wakeup",
     "adapter_for",
     "agents_aside",
     "callback_context",
@@ -82,6 +85,7 @@ __all__ = [
     "logger",
     "mark_failed",
     "msgpack_serializers",
+    "new_wakeup",
     "next_timer",
     "outside_turn",
     "pack_plain",

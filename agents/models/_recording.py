@@ -1,21 +1,27 @@
 """Makes the outermost call to a model client a recorded step."""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from greenroom.runtime._internal import turn_local
+from greenroom.runtime import CancellationToken
+from greenroom.runtime._internal import current_task, turn_local
 from greenroom.state import History, Step, thaw
 from greenroom.state._internal import UNNAMED, digest, prompt_summary
 
 from .._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, log_event
+from ._errors import ModelUnavailableError
 from ._meter import count_call
 from ._telemetry import Stream, observed_create, observed_stream
 from ._types import CreateResult, LLMMessage, schema_of
 
+OnText = Callable[[str], Awaitable[object]]
+
+_read_under: ContextVar[object] = turn_local("greenroom.read_under", None)
 _in_call = turn_local("greenroom.in_model_call", False)
 _asker = turn_local("greenroom.asker", UNNAMED)
 
@@ -49,20 +55,71 @@ def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[
             log_event(lambda: LLMCallEvent(messages=list(_messages(args, options)), **_outcome(result)))
             return result
 
-        step = _begin(client, args, options)
-        with _calling():
-            result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
-        count_call(result.usage)
-        return result
+        return await _recorded(client, args, options, call)
 
     return wrapper
+
+
+async def _recorded(
+    client: Any,
+    args: tuple[Any, ...],
+    options: Mapping[str, Any],
+    call: Callable[[], Awaitable[CreateResult]],
+) -> CreateResult:
+    step = _begin(client, args, options)
+    with _calling():
+        result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
+    count_call(result.usage)
+    return result
+
+
+async def read_stream(
+    client: Any, messages: Sequence[LLMMessage], options: Mapping[str, Any], on_text: OnText
+) -> CreateResult:
+    """Read a streamed reply to its end. The scopes around the call are entered once, not for each token."""
+
+    async def read() -> CreateResult:
+        result, token = None, options.get("cancellation_token")
+        async with aclosing(client.create_stream(messages, **options)) as stream:
+            mark = _read_under.set((token, current_task()))
+            try:
+                with token.scope() if token else nullcontext():
+                    async for item in stream:
+                        if isinstance(item, str):
+                            await on_text(item)
+                        else:
+                            result = item
+            finally:
+                _read_under.reset(mark)
+        if result is None:
+            raise ModelUnavailableError("The model's stream ended with no result")
+        return result
+
+    async def call() -> CreateResult:
+        log_event(lambda: LLMStreamStartEvent(messages=list(messages)))
+        log_event(partial(_stream_end, result := await read()))
+        return result
+
+    # The chunks of a call with no name are recorded, and a stand-in for a client may record in its own way.
+    if _in_call.get() or _asker.get() == UNNAMED or not hasattr(type(client), "_greenroom_delegates"):
+        return await read()
+    return await _recorded(client, (messages,), options, call)
+
+
+def is_read_under(token: CancellationToken) -> bool:
+    """Whether a stream's reader stays in this token's scope, so that no read needs one of its own."""
+    return _read_under.get() == (token, current_task())
 
 
 def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
     @wraps(create_stream)
     async def wrapper(client: Any, *args: Any, **options: Any) -> Stream:
-        outermost = not _in_call.get()
-        step = _begin(client, args, options) if outermost else None
+        if _in_call.get():
+            async with aclosing(observed_stream(create_stream, client, args, options)) as stream:
+                async for part in stream:
+                    yield part
+            return
+        step = _begin(client, args, options)
         if step and (recorded := await step.recall()):
             result = CreateResult.model_validate(recorded[0])
             count_call(result.usage)
@@ -70,12 +127,11 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
                 yield chunk
             yield result
             return
-        if outermost:
-            log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
+        log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
         chunks: list[str] = []  # a user's code may build on them, but a built-in agent only shows them
         async with aclosing(observed_stream(create_stream, client, args, options)) as stream:
             while (item := await _next(stream, step)) is not None:
-                if outermost and isinstance(item, CreateResult):
+                if isinstance(item, CreateResult):
                     count_call(item.usage)
                     log_event(partial(_stream_end, item))
                     if step:

@@ -1,17 +1,21 @@
 """Builds a conversation's team for each run or, where loading it would be slow, keeps it for the next."""
 
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from datetime import timedelta
+from typing import Any
 
 import anyio
 
+from greenroom.agents import TaskResult
+from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import RetryPolicy
 from greenroom.state import Journal, Store
 from greenroom.state.journal._internal import Item
 
 from ..conversation._conversation import Conversation
+from ..conversation._recorded_run import RecordedRun
 from ..conversation._redeploy import Upgrade
 from ._factories import Factories
 
@@ -25,6 +29,14 @@ class HostedChat(Conversation):
     """When the conversation was born, since an id may be used again, and the context that the factory had."""
     journal: Journal
     """Its runner's, which has the lease."""
+
+    on_message: Callable[[AnyMessage], None] | None = None
+    """Told of each token, and of each message once it is committed."""
+
+    async def _prepare(self, *arguments: Any) -> RecordedRun | TaskResult:
+        if isinstance(run := await super()._prepare(*arguments), RecordedRun):
+            run.on_message = self.on_message
+        return run
 
     def _open_journal(self) -> AbstractAsyncContextManager[Journal]:
         return nullcontext(self.journal)
@@ -68,6 +80,7 @@ class Chats:
                 yield chat
                 is_worth_keeping = chat.turns >= KEPT_FROM and chat.status != "failed"
         finally:
+            chat.on_message = None
             with anyio.CancelScope(shield=True):
                 if is_worth_keeping:
                     self._kept[id] = chat

@@ -43,6 +43,7 @@ class Reader:
         sent, *drafts = cursor.split(",")
         self._sent = int(sent)
         self._tokens = {key: int(count) for key, count in (each.split(":") for each in drafts)}
+        self._recent: set[str | None] = set()  # the ids of the last messages that it has sent
         if self._sent > (count := reading.ticket.messages):
             raise ValueError(f"The cursor is past the conversation's {count} messages")
 
@@ -62,6 +63,8 @@ class Reader:
                     while self._sent < ticket.messages:
                         yield self._messages(watch, min(ticket.messages, self._sent + _BATCH))
                         await anyio.lowlevel.checkpoint()
+                    recent = self._reading.recording.transcript[max(0, self._sent - _RECENT) : self._sent]
+                    self._recent = {shown.message.get("id") for shown in recent}
                     if ticket != told:
                         yield [Event("status", told := ticket)]
                     if is_over(ticket, inbox):
@@ -83,9 +86,7 @@ class Reader:
         return events
 
     def _drafts(self, watch: Watch) -> list[Event]:
-        recent = self._reading.recording.transcript[max(0, self._sent - _RECENT) : self._sent]
-        sent = {shown.message.get("id") for shown in recent}
-        for draft in [each for each in watch.drafts if each.done or each.message in sent]:
+        for draft in [each for each in watch.drafts if each.done or each.message in self._recent]:
             watch.drafts.remove(draft)
         self._forget(watch)
         return [event for draft in watch.drafts for event in self._rest_of(draft)]
@@ -100,4 +101,7 @@ class Reader:
         self._tokens = {each.key: self._tokens[each.key] for each in watch.drafts if each.key in self._tokens}
 
     def _cursor(self) -> str:
-        return ",".join([str(self._sent), *(f"{key}:{count}" for key, count in self._tokens.items())])
+        cursor = str(self._sent)
+        for key, count in self._tokens.items():
+            cursor += f",{key}:{count}"
+        return cursor

@@ -15,6 +15,7 @@ from time import monotonic
 import anyio
 
 from greenroom.agents.messages import AnyMessage, ModelClientStreamingChunkEvent
+from greenroom.runtime._internal import Wakeup, new_wakeup
 from greenroom.runtime.durable._internal import EVERYONE, Engine, HostHint
 
 _MOST_DRAFTS = 64  # a reader that is further behind gets whole messages only
@@ -41,15 +42,21 @@ class Watch:
         self.drafts, self.with_tokens = deque(drafts, _MOST_DRAFTS), with_tokens
         self.stale = True
         """Whether the store may have more than the reader has seen."""
-        self._news = anyio.Event()
+        self._has_news = False
+        self._wakeup: Wakeup | None = None
 
     def wake(self, *, stale: bool) -> None:
         self.stale |= stale
-        self._news.set()
+        self._has_news = True
+        if self._wakeup is not None:
+            self._wakeup.set()
 
     async def wait(self) -> None:
-        await self._news.wait()
-        self._news = anyio.Event()
+        """Until it is woken, unless it has been since the last wait."""
+        if not self._has_news:
+            self._wakeup = new_wakeup()
+            await self._wakeup.wait()
+        self._has_news, self._wakeup = False, None
 
 
 class Feed:
@@ -76,10 +83,12 @@ class Feed:
             return self.changed(id)
         if draft is None or draft.message != message.full_message_id:
             draft = self._begin(id, Draft(message.source, message.full_message_id))
-        self._tell_watchers(
-            id, "tokens", draft.source, draft.message, draft.key, len(draft.tokens), [message.content]
-        )
-        return self._extend(id, draft, [message.content])
+        tokens = [message.content]
+        if id in self._watchers:
+            self._tell_watchers(
+                id, "tokens", draft.source, draft.message, draft.key, len(draft.tokens), tokens
+            )
+        return self._extend(id, draft, tokens)
 
     def end(self, id: str) -> None:
         """A run is over."""

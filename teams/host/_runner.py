@@ -10,16 +10,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, suppress
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import anyio
 
-from greenroom.agents import TaskResult
+from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import OperationCancelled, TopicId, detach
 from greenroom.runtime._internal import Future, encode_value, pack_plain, unpack_plain
 from greenroom.runtime.durable._internal import (
@@ -481,11 +481,11 @@ class Runner(Driver):
         )
         if task is not None and len(task) == 1:
             task = [await as_reply(task[0], chat.team)]
-        runs, reason = len(head.changes), None
+        runs, reason, chat.on_message = len(head.changes), None, self._hear
         try:
             with anyio.CancelScope() as self._run:
                 self._cancel_if_asked()
-                reason = await self._stream(chat, task)
+                reason = (await chat.run(task=task)).stop_reason
         except (asyncio.CancelledError, OperationCancelled):
             if anyio.current_effective_deadline() < 0 or _is_task_cancelled():
                 raise
@@ -504,17 +504,10 @@ class Runner(Driver):
                 journal.note_end("failed", str(refusal), type(refusal).__name__, **item.mark)
                 await journal.flush()
 
-    async def _stream(self, chat: HostedChat, task: Any) -> str | None:
-        reason = None
-        async with aclosing(chat.run_stream(task=task)) as stream:
-            async for message in stream:
-                if self._services.is_closing:
-                    chat.suspend()
-                if isinstance(message, TaskResult):
-                    reason = message.stop_reason
-                else:
-                    self._services.feed.hear(self.id, message)
-        return reason
+    def _hear(self, message: AnyMessage) -> None:
+        if self._services.is_closing and self.chat:
+            self.chat.suspend()
+        self._services.feed.hear(self.id, message)
 
     async def _cannot_start(self, journal: Journal, item: Item | None, error: Exception) -> None:
         """The team could not be built or loaded, or would not take the run. That must not read as running."""

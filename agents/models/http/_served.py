@@ -18,6 +18,7 @@ from .._errors import ModelRequestError
 from .._metered import MeteredClient
 from .._prices import list_price, own_price
 from .._profiles import Feature
+from .._recording import is_read_under
 from .._transcript import Transcript
 from .._types import CreateResult, JsonOutput, LLMMessage, RequestUsage, ToolChoice, Tools, schema_of
 from ._endpoint import Endpoint, Sdk
@@ -29,6 +30,7 @@ from ._workarounds import refused_feature, without
 
 _logger = logging.getLogger("greenroom.models")
 
+_NO_SCOPE = nullcontext()
 _MOST_CONTINUATIONS = 10  # of a reply that the server keeps pausing. After them it counts as cut short
 
 
@@ -111,9 +113,10 @@ class ServedClient(MeteredClient):
         request = self._greenroom_request(
             messages, tools, tool_choice, json_output, extra_create_args, stream=True
         )
+        token = None if cancellation_token and is_read_under(cancellation_token) else cancellation_token
         async with aclosing(self._greenroom_call(request)) as items:
             while True:
-                with cancellation_token.scope() if cancellation_token else nullcontext():
+                with token.scope() if token else _NO_SCOPE:
                     item = await anext(items, None)
                 if item is None:
                     return

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Response
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, Field
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 from typing_extensions import TypedDict
 
 from greenroom.state import Ask, Overview, Status
@@ -14,6 +14,8 @@ from greenroom.teams import Ticket
 from greenroom.teams._internal import IfBusy
 
 from ._errors import plain_cause
+
+_ANY_VALUE: dict[str, Any] = {"bytes_mode": "base64", "inf_nan_mode": "null", "fallback": repr}
 
 
 def _printable(text: str) -> str:
@@ -209,8 +211,10 @@ def summary_of(ticket: Ticket) -> Summary:
 
 def as_json(value: Any) -> str:
     """One line of ASCII. An agent's state may hold bytes, dates and sets."""
-    plain = to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="null", fallback=repr)
-    return json.dumps(plain, separators=(",", ":"))
+    try:
+        return to_json(value, ensure_ascii=True, **_ANY_VALUE).decode()
+    except PydanticSerializationError:  # it refuses half of a surrogate pair, which a model's text may hold
+        return json.dumps(to_jsonable_python(value, **_ANY_VALUE), separators=(",", ":"))
 
 
 class Reply(Response):
