@@ -1,6 +1,7 @@
 """The agent that answers with a model, and runs the tools that the model asks for."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import anyio
@@ -68,6 +69,7 @@ _DESCRIPTION = "An assistant that answers with a language model and can use tool
 _SYSTEM_MESSAGE = (
     "You are a capable assistant. Use your tools where they help. Once the task is done, say TERMINATE."
 )
+_NO_TOOLS = Toolbox(())
 
 
 class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
@@ -128,9 +130,9 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
         self._tools = [as_tool(tool) for tool in tools or ()]
         exits = [Handoff(target=each) if isinstance(each, str) else each for each in handoffs or ()]
         self._handoffs = {handoff.name: handoff for handoff in exits}
-        self.__workbenches = [workbench] if isinstance(workbench, Workbench) else list(workbench or ())
+        self.__workbenches = (workbench,) if isinstance(workbench, Workbench) else tuple(workbench or ())
         if self._tools:
-            self.__workbenches.append(StaticStreamWorkbench(self._tools))
+            self.__workbenches += (StaticStreamWorkbench(self._tools),)
         self.__toolbox = _toolbox(self._tools, self.__workbenches, exits)
         self._reflect_on_tool_use = (
             bool(output_content_type) if reflect_on_tool_use is None else reflect_on_tool_use
@@ -143,7 +145,7 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
         self.__output_type, self.__output_format = output_content_type, output_content_type_format
         self._memory, self._metadata = memory or (), metadata
         self.__unanswered: list[LLMMessage] | None = None
-        self.__prompter = Prompter()
+        self.__prompter: Prompter | None = None
 
     @property
     def model_context(self) -> ChatCompletionContext:
@@ -171,18 +173,13 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
 
     def get_workbenches(self) -> Sequence[Workbench]:
         """What was given as `workbench`, or else the one that holds the tools."""
-        return tuple(self.__workbenches)
+        return self.__workbenches
 
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> Response:
         inner: list[AnyMessage] = []
-
-        async def report(message: AnyMessage) -> None:
-            if not isinstance(message, ModelClientStreamingChunkEvent):
-                inner.append(message)
-            await emit(message)
-
+        report = partial(_report, inner, emit)
         with agent_scope(self.name):
             await self.__hear(messages)
             for memory in self._memory:
@@ -194,7 +191,7 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
         return Response(chat_message=reply, inner_messages=inner)
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
-        self.__unanswered, self.__prompter = None, Prompter()
+        self.__unanswered = self.__prompter = None
         await self._model_context.clear()
         await self.__toolbox.forget()
 
@@ -215,7 +212,7 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
         except Exception:
             await self.__load(thaw(before))
             raise
-        self.__prompter = Prompter()
+        self.__prompter = None
 
     async def _greenroom_adopt(self, snapshot: Snapshot) -> bool:
         """Load another assistant's snapshot with no copy of each message, if no user's code is to see it."""
@@ -319,24 +316,9 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
     ) -> tuple[CreateResult, str]:
         """The model's reply, and the id that its chunks gave the message to come."""
         message_id = new_id()
-        tools = [schema for _, schema in offer.values()]
-
-        corrections: list[LLMMessage] = []  # they stay out of the context
-
-        async def ask() -> CreateResult:
-            prompt = await self.__prompt()
-            return await ask_model(
-                self._model_client,
-                [*prompt, *corrections] if corrections else prompt,
-                stream_to=report if self._model_client_stream else None,
-                source=self.name,
-                message_id=message_id,
-                tools=tools,
-                json_output=self.__output_type,
-                cancellation_token=token,
-                **options,
-            )
-
+        options["tools"] = tools = [schema for _, schema in offer.values()]
+        corrections: tuple[LLMMessage, ...] = ()  # they stay out of the context
+        ask = partial(self.__ask, message_id, corrections, token, report, options)
         result = await ask_within(self._model_context, self._system_messages, tools, ask)
         for _ in range(self.__output_retries):
             if not (self.__output_type and isinstance(result.content, str)):
@@ -345,20 +327,40 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
                 read_output(self.__output_type, result.content)
                 break
             except ValidationError as error:
-                corrections.append(AssistantMessage(content=result.content, source=self.name))
-                corrections.append(UserMessage(content=correction(error), source="user"))
+                corrections += (
+                    AssistantMessage(content=result.content, source=self.name),
+                    UserMessage(content=correction(error), source="user"),
+                )
             spent, message_id = result.usage, new_id()
+            ask = partial(self.__ask, message_id, corrections, token, report, options)
             result = await ask_within(self._model_context, [*self._system_messages, *corrections], tools, ask)
             result = result.model_copy(update={"usage": spent + result.usage})
         if result.thought:
             await report(ThoughtEvent(content=result.thought, source=self.name))
         return result, message_id
 
-    async def __prompt(self) -> list[LLMMessage]:
-        messages = [*self._system_messages, *await self._model_context.get_messages()]
-        if not self._model_context.append_only:
-            return messages
-        return self.__prompter.ready(messages, self._model_client)
+    async def __ask(
+        self,
+        message_id: str,
+        corrections: Sequence[LLMMessage],
+        token: CancellationToken,
+        report: Emit,
+        options: Mapping[str, Any],
+    ) -> CreateResult:
+        prompt = [*self._system_messages, *await self._model_context.get_messages()]
+        if self._model_context.append_only:
+            self.__prompter = self.__prompter or Prompter()
+            prompt = self.__prompter.ready(prompt, self._model_client)
+        return await ask_model(
+            self._model_client,
+            [*prompt, *corrections] if corrections else prompt,
+            stream_to=report if self._model_client_stream else None,
+            source=self.name,
+            message_id=message_id,
+            json_output=self.__output_type,
+            cancellation_token=token,
+            **options,
+        )
 
     async def __answer(self, text: str, result: CreateResult, message_id: str) -> BaseChatMessage:
         fields: dict[str, Any] = {"id": message_id, "source": self.name, "models_usage": result.usage}
@@ -409,6 +411,12 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
         )
 
 
+def _report(inner: list[AnyMessage], emit: Emit, message: AnyMessage) -> Awaitable[None]:
+    if not isinstance(message, ModelClientStreamingChunkEvent):
+        inner.append(message)
+    return emit(message)
+
+
 def _result(call: FunctionCall, note: CallNote) -> FunctionExecutionResult:
     failed = note.failed or note.result is None
     return FunctionExecutionResult(content=note.fate(), name=call.name, call_id=call.id, is_error=failed)
@@ -419,9 +427,8 @@ def _toolbox(
     given: Sequence[Workbench],
     handoffs: Sequence[Handoff],
 ) -> Toolbox:
-    workbenches = list(given)
     if handoffs:
         if clash := {tool.name for tool in tools} & {handoff.name for handoff in handoffs}:
             raise ValueError(f"Handoff names must be unique from tool names: {sorted(clash)}")
-        workbenches.append(StaticWorkbench([handoff.handoff_tool for handoff in handoffs]))
-    return Toolbox(workbenches)
+        return Toolbox((*given, StaticWorkbench([handoff.handoff_tool for handoff in handoffs])))
+    return Toolbox(given) if given else _NO_TOOLS

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import anyio
 
 from greenroom.runtime import CancellationToken, detach
+from greenroom.runtime._internal import Future
 
 T = TypeVar("T")
 
@@ -22,14 +23,14 @@ class Relay(Generic[T]):
         self._caller = caller
         self._items: deque[T] = deque()
         self._error: BaseException | None = None
-        self._hungry: anyio.Event | None = None  # the reader waits for an item
-        self._sated: anyio.Event | None = None  # the work waits for the reader
-        self._ended = anyio.Event()
+        self._hungry: Future[None] | None = None  # the reader waits for an item
+        self._sated: Future[None] | None = None  # the work waits for the reader
+        self._ended: Future[None] = Future()
         self._stopped = False
 
     @property
     def ended(self) -> bool:
-        return self._ended.is_set()
+        return self._ended.is_done
 
     def put(self, item: T) -> None:
         self._items.append(item)
@@ -38,9 +39,8 @@ class Relay(Generic[T]):
     async def drained(self) -> None:
         """Wait until the reader has taken every item and is back for more."""
         while self._items or self._hungry is None:
-            if self._sated is None:
-                self._sated = anyio.Event()
-            await self._sated.wait()
+            self._sated = self._sated or Future()
+            await self._sated.settled()
 
     async def send(self, item: T) -> None:
         self.put(item)
@@ -56,16 +56,30 @@ class Relay(Generic[T]):
                 if self._items:
                     yield self._items.popleft()
                     continue
-                self._hungry = anyio.Event()
+                self._hungry = Future()
                 if self._sated is not None:
-                    self._sated.set()
+                    self._sated.end()
                     self._sated = None
-                await self._hungry.wait()
+                await self._hungry.settled()
             if self._error is not None:
                 raise self._error
         finally:
             await self.stop()
             self._error = None  # its traceback leads back here
+
+    async def result(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Like `stream`, for work that puts nothing."""
+        detach(self._work, work)
+        try:
+            await self._ended.settled()
+            if self._error is not None:
+                raise self._error
+            if self._caller is not None:
+                self._caller.raise_if_cancelled()
+            return self._items.pop()
+        finally:
+            await self.stop()
+            self._error = None
 
     async def stop(self) -> None:
         """Cancel the work, if it still runs, and wait until it has unwound."""
@@ -73,7 +87,7 @@ class Relay(Generic[T]):
             self._stopped = True
             self.token.cancel()
             with anyio.CancelScope(shield=True):
-                await self._ended.wait()
+                await self._ended.settled()
 
     async def _work(self, work: Callable[[], Awaitable[T]]) -> None:
         unlink = self._caller.add_callback(self.token.cancel) if self._caller else None
@@ -88,10 +102,10 @@ class Relay(Generic[T]):
                 self._error = RuntimeError("This run was stopped: its team closed, or its reader moved on.")
             if unlink:
                 unlink()
-            self._ended.set()
+            self._ended.end()
             self._wake_reader()
 
     def _wake_reader(self) -> None:
         if self._hungry is not None:
-            self._hungry.set()
+            self._hungry.end()
             self._hungry = None

@@ -7,9 +7,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
-import anyio
-
-from ._support._event_loop import cancellation, threadsafe
+from ._support._event_loop import cancel_scope, cancellation, threadsafe
 from ._support._logging import logger
 
 FutureT = TypeVar("FutureT", bound=asyncio.Future[Any])
@@ -75,7 +73,7 @@ class _TokenScope:
 
     def __enter__(self) -> None:
         self._token.raise_if_cancelled()
-        self._scope = anyio.CancelScope().__enter__()
+        self._scope = cancel_scope().__enter__()
         self._unlink = self._token.add_callback(threadsafe(self._scope.cancel))
 
     def __exit__(

@@ -180,6 +180,8 @@ def trace_invoke_agent_span(
     agent_description: str | None = None,
 ) -> AbstractContextManager[Span | None, None]:
     """An `invoke_agent` span around the block, or None while tracing is off."""
+    if (tracer := tracer or current_tracer()) is None:  # each turn asks
+        return _OFF
     attributes = _agent(agent_name, agent_id, agent_description)
     return _gen_ai_span("invoke_agent", agent_name, "INTERNAL", attributes, tracer, parent)
 

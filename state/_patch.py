@@ -1,8 +1,7 @@
 """The change from one snapshot to the next, at a cost that follows the change and not the history."""
 
 from collections.abc import Mapping, Sequence
-from itertools import compress, dropwhile
-from operator import is_not
+from itertools import dropwhile
 from typing import Any
 
 from ._snapshot import History, dump_item
@@ -29,17 +28,19 @@ class Patch(list[tuple[Any, ...]]):
         elif kind in _LISTS and type(old) in _LISTS:
             self._compare_lists(old, new, path)
         elif kind is not type(old) or old != new:
-            is_text = kind is str and type(old) is str
-            edits = _edits(old, new) if is_text else None
-            self += [(path, *edit) for edit in edits] if edits else [(path, new)]
+            if kind is str and type(old) is str and (edits := _edits(old, new)):
+                self += map((path,).__add__, edits)
+            else:
+                self.append((path, new))
 
     def _compare_mappings(self, old: dict[Any, Any], new: dict[Any, Any], path: Path) -> None:
-        if list(old) == list(new):  # the usual case, in which most values are the same objects
-            for key in compress(new, map(is_not, old.values(), new.values())):
-                self.compare(old[key], new[key], (*path, key))
-            return
         for key, value in new.items():
-            self.compare(old.get(key, ...), value, (*path, key))
+            if (was := old.get(key, ...)) is not value:  # most values are the same objects
+                self.compare(was, value, (*path, key))
+        if list(old) != list(new):
+            self._compare_keys(old, new, path)
+
+    def _compare_keys(self, old: dict[Any, Any], new: dict[Any, Any], path: Path) -> None:
         self += [((*path, key),) for key in old if key not in new]
         patched = iter(old | new)
         self += [((*path, key), None, None) for key in dropwhile(lambda key: key in patched, new)]
@@ -51,7 +52,7 @@ class Patch(list[tuple[Any, ...]]):
             and (old.items is new.items or 0 in (old.length, new.length))
         ):
             had, has = old.length, new.length
-            keep = min(had, has)
+            keep = had if had < has else has
         else:
             before, after = _members(old, like=new), _members(new, like=old)
             keep = self._compare_members(before, after, new, path)

@@ -62,8 +62,8 @@ class TeamParts:
         return f"{name}/{self.team_id}" if self.team_id else name
 
     def by_id(self) -> dict[str, Any]:
-        parts = {MANAGER: self.manager, _COLLECTOR: {}, **self.participants}
-        states = {self.key(name): part for name, part in parts.items()}
+        parts, suffix = {MANAGER: self.manager, _COLLECTOR: {}, **self.participants}, self.key("")
+        states = {name + suffix: part for name, part in parts.items()}
         return {"type": "TeamState", "version": VERSION, "team_id": self.team_id, "agent_states": states}
 
     def by_name(self) -> dict[str, Any]:

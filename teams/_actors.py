@@ -145,28 +145,36 @@ class TeamActors:
         return messages
 
     async def result(self, run: Run) -> TaskResult:
-        [result] = [item async for item in self.stream(run)]
-        assert isinstance(result, TaskResult)
-        return result
+        work = await self._begin(run)
+        try:
+            return cast(TaskResult, await run.relay.result(work))
+        finally:
+            self._forget(run)
 
     async def stream(self, run: Run) -> AsyncGenerator[AnyMessage | TaskResult, None]:
+        work = await self._begin(run)
+        try:
+            async with aclosing(run.relay.stream(work)) as stream:
+                async for item in stream:
+                    yield item
+        finally:
+            self._forget(run)
+
+    async def _begin(self, run: Run) -> Callable[[], Awaitable[TaskResult]]:
         runtime = await self._attach()
         if not await self.make_way():
             raise ValueError("The team is already running, it cannot run again until it is stopped.")
         self._run, self._reader = run, anyio.get_current_task().id if run.streaming else None
-        turns = partial(self._turns, runtime, run)
-        try:
-            async with aclosing(run.relay.stream(partial(run.play, turns))) as stream:
-                async for item in stream:
-                    yield item
-        finally:
-            if self._run is run and run.relay.ended:
-                self._run = None
+        return partial(run.play, partial(self._turns, runtime, run))
+
+    def _forget(self, run: Run) -> None:
+        if self._run is run and run.relay.ended:
+            self._run = None
 
     async def _turns(self, runtime: LocalRuntime, run: Run) -> str | None:
         _within.set((*_within.get(), run.token))  # this task is the run's own
         try:
-            return cast(str | None, await runtime.send_message(Start(run), self._manager.id))
+            return cast("str | None", await runtime.send_message(Start(run), self._manager.id))
         finally:
             with anyio.CancelScope(shield=True):
                 for container in self._containers.values():

@@ -1,7 +1,7 @@
 """The actor around one participant."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -23,7 +23,6 @@ from greenroom.runtime._internal import exit_as_error
 from greenroom.state import (
     ChatAgentContainerState,
     History,
-    Recorder,
     Scope,
     Snapshot,
     Snapshotted,
@@ -36,11 +35,9 @@ from ._errors import attribute_errors
 from ._fields import refuse_changed_fields, unsaved_fields
 from ._message_types import MessageTypes
 from ._messages import Committed, Contribution, Restart, Rollback, TakeTurn
-from ._progress import UNMETERED
 from ._run import Run
 
 _EXCERPT = 200  # characters of a result that its agent has in full
-_EXIT_AS_ERROR = exit_as_error()
 
 
 class Container(Snapshotted, BaseAgent):
@@ -61,7 +58,6 @@ class Container(Snapshotted, BaseAgent):
             isinstance(participant, Team),
             message_types,
         )
-        self._as_its_failure = attribute_errors(participant.name)
         self._buffer: list[BaseChatMessage] = []
         self._committed: Snapshot | None = None  # during a run: the participant at the last boundary
         self._proposed: Snapshot | None = None  # and after its turn, until that is committed
@@ -158,17 +154,16 @@ class Container(Snapshotted, BaseAgent):
         recorder = scope.recorder if scope else None
         self._touched, self._calls, self._resumes = True, turn.inner, run.resumes
         self._is_abandoned = recorder is not None and not recorder.policy.resumable
-        meter = metering() if request.is_metered else UNMETERED
         try:
-            with self._as_its_failure, turn.around(), meter as calls, _EXIT_AS_ERROR:
-                if scope is None or recorder is None:
-                    said = await self._contribute(run)
-                else:
-                    said = await self._contribute_on_record(run, scope, recorder)
-                self._proposed = await snapshot_of(self.participant)
-            if calls:
-                said.unreported = unreported(calls, (message.models_usage for message in said.thread))
-            return said
+            try:
+                with turn.around():
+                    speaking = self._contribute_on_record(run, scope) if scope else self._contribute(run)
+                    said = await (_metered(speaking) if request.is_metered else speaking)
+                    self._proposed = await snapshot_of(self.participant)
+                    return said
+            except BaseException:
+                with attribute_errors(self._name), exit_as_error():
+                    raise
         except BaseException as error:
             if not gives_turn_up(error):
                 self._calls = ()
@@ -192,8 +187,9 @@ class Container(Snapshotted, BaseAgent):
         self._message_types.check(contribution.thread)
         return contribution
 
-    async def _contribute_on_record(self, run: Run, scope: Scope, recorder: Recorder) -> Contribution:
-        agent = unwrapped(self.participant)
+    async def _contribute_on_record(self, run: Run, scope: Scope) -> Contribution:
+        agent, recorder = unwrapped(self.participant), scope.recorder
+        assert recorder is not None
         if type(agent) is not AssistantAgent:  # it may act on what it hears without a step, which would wait
             await run.until_stored()
         is_checked = recorder.policy.checks_fields and "saved fields" not in recorder.index.lacks
@@ -222,7 +218,7 @@ class Container(Snapshotted, BaseAgent):
 
     async def _restart(self, token: CancellationToken) -> None:
         self._touched = True
-        with self._as_its_failure:
+        with attribute_errors(self._name):
             await self._reset_participant(token)
             self._proposed = await snapshot_of(self.participant)
 
@@ -230,7 +226,7 @@ class Container(Snapshotted, BaseAgent):
         await (self.participant.reset() if self._is_team else self.participant.on_reset(token))
 
     async def _roll_back(self, running: bool) -> None:
-        with self._as_its_failure:
+        with attribute_errors(self._name):
             calls = self._calls if running or not self._resumes else []
             if calls and isinstance(unwrapped(self.participant), AssistantAgent | Team):
                 # It has heard the buffer, and holds its calls with their results.
@@ -255,3 +251,10 @@ class Container(Snapshotted, BaseAgent):
         if results and self._is_abandoned:  # the talk goes on, and the agent may think that it was heard
             text = f"Not yet reported to anyone: {json.dumps(results, ensure_ascii=False)}"
             self._buffer = [TextMessage(content=text, source="tool"), *self._buffer]
+
+
+async def _metered(speaking: Awaitable[Contribution]) -> Contribution:
+    with metering() as calls:
+        said = await speaking
+    said.unreported = unreported(calls, (message.models_usage for message in said.thread))
+    return said

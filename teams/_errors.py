@@ -17,7 +17,7 @@ class SpeakerError(ValueError, RuntimeError):
 
 
 class attribute_errors:
-    """Report the block's failure as `agent`'s. It can be entered any number of times."""
+    """Report the block's failure as `agent`'s. Hot code enters it only to raise what it has caught."""
 
     __slots__ = ("_agent",)
 

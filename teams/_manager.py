@@ -58,7 +58,6 @@ class Manager(Snapshotted, BaseAgent):
         super().__init__("The manager of a team")
         self._policy, self._progress, self._message_types = policy, progress, message_types
         self._members, self._topic, self._emits_events = members, topic, emits_events
-        self._as_its_failure = attribute_errors(policy.manager_name)
         self._thread: list[AnyMessage] = []
         self._committed: dict[str, Any] | None = None  # the policy and progress at the last boundary
         self._wake: anyio.Event | None = None
@@ -134,15 +133,18 @@ class Manager(Snapshotted, BaseAgent):
         if is_retry:
             await Run.commit(run, "task", self._thread[-len(run.task) :], None)
         elif run.task:
-            task = [Contribution(None, run.task, run.task, run.task)]
-            with run.scope():
-                stop = await self._commit(run, "task", task, await self.judge(task))
+            stop = await self._take_task(run)
         while stop is None and await run.proceed():
             if self._paused:
                 await self._wait_while_paused(run)
             with run.scope():
                 stop = await self._turn(run)
         return None if stop is None else stop.reason
+
+    async def _take_task(self, run: Run) -> Stop | None:
+        task = [Contribution(None, run.task, run.task, run.task)]
+        with run.scope():
+            return await self._commit(run, "task", task, await self.judge(task))
 
     def _is_retry(self, task: Sequence[BaseChatMessage]) -> bool:
         """Whether this is the task of a run that failed before its first turn. The thread has it already."""
@@ -164,12 +166,10 @@ class Manager(Snapshotted, BaseAgent):
         self._progress.begin(run.external_stop)  # the pause does not count toward a timeout
 
     async def _turn(self, run: Run) -> Stop | None:
-        choice = run.chosen()
-        if run.external_stop.is_cancelled() and not choice.earlier:  # a turn that has begun goes on
+        earlier, settle = run.chosen()
+        if not earlier and run.external_stop.is_cancelled():  # a turn that has begun goes on
             return await self._commit(run, "stop", [], EXTERNAL_STOP)
-        if choice.earlier and (gone := set(choice.earlier) - self._members.keys()):
-            raise SpeakerError(f"This turn is {min(gone)}'s, who is no longer in the team")
-        floor = Floor(self._thread, run.token, run.show, choice.earlier)
+        floor = Floor(self._thread, run.token, run.show, earlier)
         with metering() if self._progress.counts_usage else UNMETERED as calls:
             speakers = await self._select(run, floor)
         kept, restart = floor.said[floor.restarted_at :], floor.restarted_at is not None
@@ -184,21 +184,25 @@ class Manager(Snapshotted, BaseAgent):
         else:
             self._committed = {**(self._committed or {}), **self._policy._save()}
         try:
-            speakers = choice.settle(speakers)
+            speakers = settle(speakers)
+            del floor, kept, settle  # the wait may be long, and many teams may be waiting
             if self._emits_events:
                 await run.show(SelectSpeakerEvent(content=list(speakers), source=self._policy.manager_name))
             if len(speakers) == 1:
                 contributions = [await self._send(self._turn_of(run, speakers[0]), speakers[0])]
             else:
-                # Scopes are made first, so that none takes another's steps for ones that were passed by.
-                turns = [partial(self._send, self._turn_of(run, name), name) for name in speakers]
-                contributions = await run_parallel([(nullcontext(), turn) for turn in turns])
+                contributions = await self._hear_all(run, speakers)
         except Suspended:
             if not run.gives_up_waiting:
                 raise
             await self._tell_all(Rollback(running=True))
             return await self._commit(run, "stop", [], EXTERNAL_STOP)
         return await self._commit(run, "turn", contributions, await self.judge(contributions, calls))
+
+    async def _hear_all(self, run: Run, speakers: Sequence[str]) -> list[Contribution]:
+        # Scopes are made first, so that none takes another's steps for ones that were passed by.
+        turns = [partial(self._send, self._turn_of(run, name), name) for name in speakers]
+        return await run_parallel([(nullcontext(), turn) for turn in turns])
 
     def _turn_of(self, run: Run, name: str) -> TakeTurn:
         return TakeTurn(run, Scope.current() and Scope.child(name), self._progress.counts_usage)
@@ -207,12 +211,17 @@ class Manager(Snapshotted, BaseAgent):
         return self._runtime.send_message(message, self._members[name], sender=self._id)
 
     async def _select(self, run: Run, floor: Floor) -> Sequence[str] | StopMessage:
-        scope = Scope.current() and Scope.child(self._policy.manager_name)
-        with self._as_its_failure, scope or NO_SCOPE:
-            choice = await run.select(self._policy, floor)
-        if (
-            floor.chosen and scope and scope.recorder
-        ):  # the policy need not take the steps that led to it again
+        if floor.chosen and (gone := set(floor.chosen) - self._members.keys()):
+            raise SpeakerError(f"This turn is {min(gone)}'s, who is no longer in the team")
+        scope = Scope.current() and Scope.child(self.name)
+        try:
+            with scope or NO_SCOPE:
+                choice = await run.select(self._policy, floor)
+        except BaseException:
+            with attribute_errors(self.name):
+                raise
+        # The policy need not take the steps that led to an earlier choice again.
+        if floor.chosen and scope and scope.recorder:
             scope.recorder.index.claim_inside(scope.key)
         choice = floor.chosen or choice
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
@@ -229,7 +238,7 @@ class Manager(Snapshotted, BaseAgent):
         """Have the policy and the termination condition learn of a task or a turn. A stop ends the run."""
         is_task = contributions[0].speaker is None
         messages: list[AnyMessage] = []
-        with self._as_its_failure:
+        try:
             for contribution in contributions:
                 self._policy.observe(contribution.speaker, contribution.thread)
                 messages += contribution.thread
@@ -242,7 +251,10 @@ class Manager(Snapshotted, BaseAgent):
                     self._progress.spend(
                         [*own, *(call for each in contributions for call in each.unreported)]
                     )
-                stop = await self._progress.advance(messages, turns=0 if is_task else 1)
+                stop = await self._progress.advance(messages, 0 if is_task else 1)
+        except BaseException:
+            with attribute_errors(self.name):
+                raise
         return stop
 
     async def could_choose(self, speakers: Sequence[str], thread: Sequence[AnyMessage]) -> bool:
@@ -250,7 +262,7 @@ class Manager(Snapshotted, BaseAgent):
         if not speakers:
             await self.end_run()
             return True
-        with self._as_its_failure:
+        with attribute_errors(self.name):
             return await self._policy.could_choose(speakers, thread)
 
     async def end_run(self) -> None:

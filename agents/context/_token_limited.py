@@ -153,17 +153,17 @@ class TokenLimitedChatCompletionContext(ChatCompletionContext):
             budget.correction = round(max(seen, (seen + budget.correction) / 2), 3)
 
 
-async def ask_within(
+def ask_within(
     context: ChatCompletionContext,
     fixed: Sequence[LLMMessage],
     tools: Sequence[ToolSchema],
     ask: Callable[[], Awaitable[CreateResult]],
-) -> CreateResult:
+) -> Awaitable[CreateResult]:
     """Run `ask`, which reads `context` and calls a model with its messages, the `fixed` ones and `tools`.
 
     A context with a token limit leaves room for those, and learns from the usage that the server reports.
     If the server still finds the request too long, `ask` runs again with less.
     """
     if isinstance(context, TokenLimitedChatCompletionContext):
-        return await context._ask(fixed, tools, ask)
-    return await ask()
+        return context._ask(fixed, tools, ask)
+    return ask()

@@ -38,7 +38,9 @@ class Message(_Deferred):
 
     def dump(self) -> dict[str, Any]:
         """The message as JSON data."""
-        return self.model_dump(mode="json")
+        # What `model_dump` calls. A saved turn dumps four, and that wrapper would double the time of each.
+        data: dict[str, Any] = self.__pydantic_serializer__.to_python(self, mode="json")
+        return data
 
 
 class SystemMessage(Message):

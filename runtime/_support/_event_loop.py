@@ -7,7 +7,7 @@ import types
 from collections.abc import Awaitable, Callable, Container, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, cast
 
 import anyio
@@ -160,26 +160,27 @@ def in_context(context: Context, coroutine: Coroutine[Any, Any, T]) -> Generator
 def threadsafe(fn: Callable[[], object], loop: asyncio.AbstractEventLoop | None = None) -> Callable[[], None]:
     """Wrap `fn` so that a call from any thread, or a signal handler, runs it in this event loop."""
     if home := loop or asyncio._get_running_loop():
+        return partial(_call_in_asyncio, home, fn)
+    import trio
 
-        def call() -> None:
-            if asyncio._get_running_loop() is home and asyncio.current_task():
-                fn()
-            elif not home.is_closed():
-                home.call_soon_threadsafe(fn)
+    return partial(_call_in_trio, trio.lowlevel.current_trio_token(), fn)
 
+
+def _call_in_asyncio(home: asyncio.AbstractEventLoop, fn: Callable[[], object]) -> None:
+    if asyncio._get_running_loop() is home and asyncio.current_task():
+        fn()
+    elif not home.is_closed():
+        home.call_soon_threadsafe(fn)
+
+
+def _call_in_trio(token: Any, fn: Callable[[], object]) -> None:
+    import trio
+
+    if trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is token:
+        fn()
     else:
-        import trio
-
-        token = trio.lowlevel.current_trio_token()
-
-        def call() -> None:
-            if trio.lowlevel.in_trio_task() and trio.lowlevel.current_trio_token() is token:
-                fn()
-            else:
-                with suppress(trio.RunFinishedError):
-                    token.run_sync_soon(fn)
-
-    return call
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(fn)
 
 
 class Wakeup(Protocol):
@@ -239,9 +240,11 @@ def current_loop() -> Loop:
     raise anyio.NoEventLoopError("No event loop is running")
 
 
-def cancel_scope() -> anyio.CancelScope:
+def cancel_scope(*, shield: bool = False) -> anyio.CancelScope:
     """For the scopes of each message. `anyio.CancelScope()` looks its backend up, and is set up twice."""
-    return _asyncio_backend().create_cancel_scope() if asyncio._get_running_loop() else anyio.CancelScope()
+    if asyncio._get_running_loop():
+        return _asyncio_backend().create_cancel_scope(shield=shield)
+    return anyio.CancelScope(shield=shield)
 
 
 def new_wakeup() -> Wakeup:
@@ -386,7 +389,7 @@ class _AsyncioHandlerTask(HandlerTask, Coroutine[Any, Any, None]):
         self.started = True
         self._on_start(self)
         awaited = self._awaited
-        del self._awaited, self._task
+        del self._awaited, self._task, self._on_start
         if self._finished:
             raise StopIteration
         return awaited

@@ -7,7 +7,8 @@ into another. From then on they are numbers.
 import zlib
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from itertools import count, repeat
+from typing import Any, TypeVar
 
 import msgpack
 from msgpack import ExtType
@@ -21,10 +22,13 @@ from .._snapshot import History, dump_item
 from ..legacy._journal import upgrade
 from ..steps._log import FORMAT, Record
 
+T = TypeVar("T")
+
 MAX_RECORD = 256 * 2**20
 MAX_EXPANSION = 1000
 
 _TEXT, _PACKED, _VALUE = 1, 2, 3  # msgpack extension codes
+_FORMAT_BYTE = FORMAT.to_bytes()
 _SHORTEST_POOLED = 40  # ids and times are shorter, and are not repeated
 _NATIVE = frozenset({int, float, bool, bytes, type(None)})
 _unpackb = partial(msgpack.unpackb, strict_map_key=False, unicode_errors="surrogatepass")
@@ -36,107 +40,99 @@ class Encoder:
 
     def __init__(self, decoder: "Decoder") -> None:
         self.checksum = decoder.checksum
-        self._pack = msgpack.Packer(
-            default=_packed, strict_types=True, unicode_errors="surrogatepass", buf_size=1024
-        ).pack
-        self._texts = _Pool(_TEXT, decoder.texts)
-        self._values = _Pool(_VALUE, decoder.packed_values)
-        self._records: list[bytes] = []
-        self._paths: dict[Path, ExtType] = {}
+        self.records: list[bytes] = []
+        """Those that were added since the last row."""
+        # Each pool gives an entry's number as it is stored.
+        self._texts: dict[str, bytes] = _numbered(decoder.texts)
+        self._values: dict[bytes, bytes] = _numbered(decoder.packed_values)
+        self._new_texts: list[str] = []
+        self._new_values: list[bytes] = []
+        self._paths: dict[Path, bytes] = {}
         self._messages: dict[int, tuple[Any, ExtType]] = {}  # by id: one is in several actors' hands
+        self._packer = msgpack.Packer(
+            default=_packed, strict_types=True, unicode_errors="surrogatepass", buf_size=1024
+        )
 
     def add(self, record: Record) -> None:
         """Raise `SerializationError`, and add nothing, if it can't be stored."""
-        marks = self._texts.mark(), self._values.mark()
+        texts, values = len(self._new_texts), len(self._new_values)
         try:
-            packed = self._pack(self._flatten(record))
-            if (size := len(packed) + self._texts.size_since(marks[0])) > MAX_RECORD:
+            packed = self._packer.pack(self._flat_mapping(record))
+            if (size := sum(map(len, self._new_texts[texts:]), len(packed))) > MAX_RECORD:
                 raise ValueError(f"{size:,} bytes is over the limit of {MAX_RECORD:,}")
         except (SerializationError, RecursionError, ValueError) as error:
-            self._texts.roll_back(marks[0])
-            self._values.roll_back(marks[1])
+            while len(self._new_texts) > texts:
+                del self._texts[self._new_texts.pop()]
+            while len(self._new_values) > values:
+                del self._values[self._new_values.pop()]
             self._paths, self._messages = {}, {}
             raise SerializationError(str(error)) from error
-        self._records.append(packed)
-
-    @property
-    def has_records(self) -> bool:
-        return bool(self._records)
+        self.records.append(packed)
 
     def row(self) -> bytes:
         """The records added since the last row."""
-        body: bytes = self._pack([self._texts.take_new(), self._values.take_new(), self._records])
-        self._records = []
+        body: bytes = self._packer.pack([self._new_texts, self._new_values, self.records])
+        self._new_texts, self._new_values, self.records = [], [], []
         self.checksum = zlib.crc32(body, self.checksum)  # so it covers every row before it too
-        return FORMAT.to_bytes() + self.checksum.to_bytes(4) + body
+        return _FORMAT_BYTE + self.checksum.to_bytes(4) + body
 
     def forget_messages(self) -> None:
         self._messages.clear()
 
-    def _flatten(self, value: Any) -> Any:
+    def _flat(self, value: Any) -> Any:
         kind = type(value)
         if kind is dict:
-            flat = value.copy()
-            for key, item in value.items():  # most need nothing, and a call for each would dominate
-                if type(item) is str:
-                    if len(item) >= _SHORTEST_POOLED:
-                        flat[key] = self._texts[item]
-                elif type(item) not in _NATIVE:
-                    flat[key] = self._flatten(item)
-            return flat
+            return self._flat_mapping(value)
         if kind is History:
-            return list(map(self._message, value.since()))
+            return list(map(self._message, value.items[: value.length]))
         if kind is Patch:
-            return list(map(self._change, value))
+            return self._flat_patch(value)
         if kind is list:
-            return list(map(self._flatten, value))
-        return self._texts[value] if kind is str and len(value) >= _SHORTEST_POOLED else value
+            return list(map(self._flat, value))
+        return self._text(value) if kind is str and len(value) >= _SHORTEST_POOLED else value
 
-    def _change(self, change: tuple[Any, ...]) -> list[Any]:
-        flat = list(change)
-        path = flat[0]
-        if path not in self._paths:
-            self._paths[path] = self._value(list(path))
-        flat[0] = self._paths[path]
-        if len(flat) > 1 and type(flat[-1]) not in _NATIVE:
-            flat[-1] = self._flatten(flat[-1])
+    def _flat_mapping(self, mapping: dict[Any, Any]) -> dict[Any, Any]:
+        flat = mapping.copy()
+        for key, item in mapping.items():  # most need nothing, and a call for each would dominate
+            if (kind := type(item)) is str:
+                if len(item) >= _SHORTEST_POOLED:
+                    flat[key] = self._text(item)
+            elif kind not in _NATIVE:
+                flat[key] = self._flat(item)
         return flat
 
+    def _flat_patch(self, patch: Patch) -> list[list[Any]]:
+        changes = list(map(list, patch))
+        for change in changes:
+            if (number := self._paths.get(path := change[0])) is None:
+                number = self._paths[path] = self._value_number(list(path))
+            change[0] = _extension((_VALUE, number))
+            if len(change) > 1 and type(change[-1]) not in _NATIVE:
+                change[-1] = self._flat(change[-1])
+        return changes
+
     def _message(self, message: Any) -> ExtType:
-        known = self._messages.get(id(message))
-        if known is None:
-            known = self._messages[id(message)] = message, self._value(dump_item(message))
+        if (known := self._messages.get(id(message))) is None:
+            number = self._value_number(dump_item(message))
+            known = self._messages[id(message)] = message, _extension((_VALUE, number))
         return known[1]
 
-    def _value(self, value: Any) -> ExtType:
-        return self._values[self._pack(self._flatten(value))]
+    def _text(self, text: str) -> ExtType:
+        if (number := self._texts.get(text)) is None:
+            number = self._texts[text] = len(self._texts).to_bytes(4)
+            self._new_texts.append(text)
+        return _extension((_TEXT, number))
+
+    def _value_number(self, value: Any) -> bytes:
+        packed = self._packer.pack(self._flat(value))
+        if (number := self._values.get(packed)) is None:
+            number = self._values[packed] = len(self._values).to_bytes(4)
+            self._new_values.append(packed)
+        return number
 
 
-class _Pool:
-    def __init__(self, code: int, entries: Sequence[str | bytes]) -> None:
-        self._code, self._new = code, list[str | bytes]()
-        self._numbers = dict(zip(entries, range(len(entries)), strict=True))
-
-    def __getitem__(self, entry: str | bytes) -> ExtType:
-        size = len(self._numbers)
-        number = self._numbers.setdefault(entry, size)
-        if number == size:
-            self._new.append(entry)
-        return _extension((self._code, number.to_bytes(4)))
-
-    def mark(self) -> int:
-        return len(self._new)
-
-    def size_since(self, mark: int) -> int:
-        return sum(map(len, self._new[mark:]))
-
-    def roll_back(self, mark: int) -> None:
-        while len(self._new) > mark:
-            del self._numbers[self._new.pop()]
-
-    def take_new(self) -> list[str | bytes]:
-        new, self._new = self._new, []
-        return new
+def _numbered(entries: Sequence[T]) -> dict[T, bytes]:
+    return dict(zip(entries, map(int.to_bytes, count(), repeat(4)), strict=False))
 
 
 def _packed(value: Any) -> ExtType:

@@ -93,7 +93,8 @@ class Head:
 
     @property
     def open_asks(self) -> list[Record]:
-        return [ask for ask in self.turn_record.log.asks.values() if "answer" not in ask]
+        asks = self.turn_record.log.asks
+        return [ask for ask in asks.values() if "answer" not in ask] if asks else []
 
     @property
     def waiting(self) -> list[Ask]:
@@ -104,6 +105,8 @@ class Head:
         """When an ask expires, or the run is to be tried again."""
         if self._status == "retrying":
             return self._retry_at
+        if not self.turn_record.log.asks:
+            return None
         return min((ask["expires"] for ask in self.open_asks if "expires" in ask), default=None)
 
     @property

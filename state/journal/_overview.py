@@ -81,5 +81,5 @@ def dump_overview(head: Head) -> bytes:
         "born": head.born,
         "changes": len(head.changes),
     }
-    data: bytes = msgpack.packb(fields, default=str, unicode_errors="surrogatepass")
+    data: bytes = msgpack.packb(fields, default=str, unicode_errors="surrogatepass", buf_size=1024)
     return data

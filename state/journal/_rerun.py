@@ -22,9 +22,7 @@ class RerunJournal:
         )
 
     def note(self, record: Record) -> None:
-        log = self.head.turn_record.log
-        self._encoder.add(self._streams.compress(record, log))
-        self.head.absorb(self._streams.advance(record, log))
+        self.head.absorb(self._streams.write(record, self.head.turn_record.log, self._encoder))
 
     def boundary(
         self, kind: str, messages: Sequence[Mapping[str, Any]], stop: tuple[str, str] | None = None

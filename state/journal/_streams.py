@@ -5,6 +5,7 @@ from typing import Any
 from .._patch import apply, diff, outline
 from ..steps._log import Record, StepLog
 from ..steps._values import UNNAMED, prompt_summary
+from ._format import Encoder
 
 
 class Streams:
@@ -13,23 +14,21 @@ class Streams:
     def __init__(self) -> None:
         self._latest: dict[tuple[str, str, str], Any] = {}
 
-    def compress(self, record: Record, log: StepLog) -> Record:
-        """The record as it is stored. Call `advance` once it is."""
-        if found := _growing(record):
-            field, value = found
-            patch = diff(self._latest.get(_stream(field, record, log), {}), value)
-            if field == "prompt_patch":
-                return {**_without(record, "input"), field: patch}
-            return {**record, "value": _without(record["value"], "state"), field: patch}
-        return record
-
-    def advance(self, record: Record, log: StepLog) -> Record:
-        """Move on to a record that was written, and give it as a reader would have it."""
-        if found := _growing(record):
-            field, value = found
-            self._latest[_stream(field, record, log)] = value
-            if field == "prompt_patch":
-                return {**record, "input": _known_by(record, value)}
+    def write(self, record: Record, log: StepLog, encoder: Encoder) -> Record:
+        """Encode a record, and move on to it if that succeeds. Gives it as a reader would have it."""
+        if record["kind"] not in ("step", "cancel") or not (found := _growing(record)):
+            encoder.add(record)
+            return record
+        field, value = found
+        stream = _stream(field, record, log)
+        stored = {**record, field: diff(self._latest.get(stream, {}), value)}
+        if field == "prompt_patch":
+            del stored["input"]
+            record = {**record, "input": _known_by(record, value)}
+        else:
+            stored["value"] = {key: each for key, each in record["value"].items() if key != "state"}
+        encoder.add(stored)
+        self._latest[stream] = value
         return record
 
     def expand(self, record: Record, log: StepLog, *, whole: bool = False) -> Record:
@@ -44,8 +43,6 @@ class Streams:
 
 
 def _growing(record: Record) -> tuple[str, Any] | None:
-    if record["kind"] not in ("step", "cancel"):
-        return None
     if record.get("step") == "model":
         return "prompt_patch", record["input"]
     value = record.get("value")
@@ -63,7 +60,3 @@ def _stream(field: str, record: Record, log: StepLog) -> tuple[str, str, str]:
 
 def _known_by(record: Record, prompt: Any) -> Any:
     return prompt_summary(prompt) if record["name"] == UNNAMED else {"tools": prompt["tools"][:]}
-
-
-def _without(mapping: Record, field: str) -> Record:
-    return {key: value for key, value in mapping.items() if key != field}

@@ -66,7 +66,7 @@ def _in_its_words(error: BaseException, id: str) -> ConversationError:
 
 
 class Journal:
-    """Records are noted at once and in order; `flush` commits all that are noted, as one row.
+    """Records are noted at once and in order; `flush` commits all that are noted.
 
     A commit goes ahead even if the wait for it is cancelled. If the store is away, its rows are kept for
     the next time that this process has the lease.
@@ -96,7 +96,6 @@ class Journal:
         self._unstored = list(unstored)
         self._stored = (0, 0) if unstored else (decoder.rows, decoder.checksum)
         self._sent = self._stored[0]
-        self._held: Append | None = None  # the rows that are closed, and not yet sent
         self._latest: Future[None] | None = None  # the last commit, while it is on its way
 
     @property
@@ -162,10 +161,13 @@ class Journal:
         is sent with the next flush or on the event loop's next pass, whichever is first.
         """
         record: Record = {"kind": boundary, "messages": History(messages), "stop": stop and stop[1]}
-        record |= request_of(messages) if boundary == "task" else {}
-        if boundary == "task" and context not in (None, self.head.context):
-            record["context"] = context
-        self._note_state({**record, "stop_kind": stop[0]} if stop else record, snapshot)
+        if boundary == "task":
+            record |= request_of(messages)
+            if context not in (None, self.head.context):
+                record["context"] = context
+        if stop is not None:
+            record["stop_kind"] = stop[0]
+        self._note_state(record, snapshot)
         self._encoder.forget_messages()
         if stop is not None:
             await self.end_run("idle", stop[1], stop[0])
@@ -173,7 +175,7 @@ class Journal:
             await self.flush()
         else:
             self._close_row()  # a fork cuts a journal between rows
-            current_loop().call_later(self._send_held)
+            current_loop().call_later(self._send)
 
     async def end_run(self, status: Status, reason: str | None, ending: str | None = None) -> None:
         self.note_end(status, reason, ending)
@@ -230,11 +232,9 @@ class Journal:
 
     def note(self, record: Record) -> None:
         """Raise `SerializationError`, and note nothing, if it can't be stored."""
-        if not self.is_behind:  # a step that ends during an outage is kept too
+        if (self._fault or self.lease.fault) and not self.is_behind:  # what ends in an outage is kept too
             self.check()
-        log = self.head.turn_record.log
-        self._encoder.add(self._streams.compress(record, log))
-        self.head.absorb(self._streams.advance(record, log))
+        self.head.absorb(self._streams.write(record, self.head.turn_record.log, self._encoder))
 
     async def flush(self) -> None:
         self._close_row()
@@ -242,7 +242,7 @@ class Journal:
 
     async def until_stored(self) -> None:
         """Wait for the commits that have been made, and raise if one has failed."""
-        self._send_held()
+        self._send()
         if (committing := self._latest) is not None:
             await committing.settled()
             if committing.error is not None:
@@ -250,17 +250,20 @@ class Journal:
 
     def _close_row(self) -> None:
         self.check()
-        if self._encoder.has_records or self._sent == self._stored[0] + len(self._unstored):
+        if self._encoder.records or self._sent == self._stored[0] + len(self._unstored):
             self._unstored.append(self._encoder.row())
-        self._held = self._append_from(self._sent)
 
-    def _send_held(self) -> None:
-        if (append := self._held) is not None and self._fault is None:
-            commit = Commit(append=append, labels=self.labels)
-            self._held, self.labels, self._sent = None, None, append.length
-            then = self.attach and self.attach(commit)
-            committing = self._latest = self.lease.commit(commit)
-            committing.then(partial(self._on_commit, append, committing, then))
+    def _send(self) -> None:
+        """Commit the rows that are closed, and not yet on their way."""
+        if self._sent == self._stored[0] + len(self._unstored) or self._fault is not None:
+            return
+        if self._encoder.records and self.head.turn_record.log.asks:  # which the overview lists
+            self._unstored.append(self._encoder.row())
+        commit = Commit(append=(append := self._append_from(self._sent)), labels=self.labels)
+        self.labels, self._sent = None, append.length
+        then = self.attach and self.attach(commit)
+        committing = self._latest = self.lease.commit(commit)
+        committing.then(partial(self._on_commit, append, committing, then))
 
     def _on_commit(self, append: Append, committing: Future[None], then: Callable[[], None] | None) -> None:
         if committing.error is not None:
@@ -275,17 +278,17 @@ class Journal:
 
     @property
     def is_all_stored(self) -> bool:
-        return not (self.fault or self._unstored or self._encoder.has_records)
+        return not (self.fault or self._unstored or self._encoder.records)
 
     def unstored(self) -> Unstored:
-        if self._encoder.has_records:
+        if self._encoder.records:
             self._unstored.append(self._encoder.row())
         return Unstored(self._append_from(self._stored[0]), self._stored[1])
 
     def _append_from(self, position: int) -> Append:
         head, rows = self.head, self._unstored[position - self._stored[0] :]
         end = position + len(rows), self._encoder.checksum
-        now, parent = time.time(), head.parent[0] if head.parent else ""
+        now, parent, status = time.time(), head.parent[0] if head.parent else "", head.status
         if self._activity[:2] != (news := (len(head.changes), len(head.requests))):
             self._activity = (*news, now)
         return Append(
@@ -294,7 +297,7 @@ class Journal:
             *end,
             rows,
             head.label,
-            head.status,
+            status,
             head.turns,
             updated=now,
             overview=dump_overview(head),
@@ -302,11 +305,11 @@ class Journal:
             team=team_of(head.label),
             parent=parent,
             active=self._activity[2],
-            asking=head.status == "waiting" and any(ask["ask"] != "signal" for ask in head.open_asks),
+            asking=status == "waiting" and any(ask["ask"] != "signal" for ask in head.open_asks),
         )
 
     def check(self) -> None:
-        if self.fault is not None:
+        if (self._fault or self.lease.fault) and self.fault is not None:
             raise self.fault
 
     def _note_state(self, record: Record, snapshot: Snapshot) -> None:

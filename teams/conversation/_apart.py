@@ -9,6 +9,7 @@ from weakref import ref
 import anyio
 
 from greenroom.agents._internal import Notes, Part, SharedStateError, parts_of, title_of
+from greenroom.runtime import SerializationError, pack, unpack
 from greenroom.state import Journal, thaw
 
 from .._team import BaseGroupChat
@@ -21,8 +22,8 @@ class _Use:
     team: ref[BaseGroupChat]
     id: str
     owner: str | None
-    blank: Any
-    """The part's state before it had been in any conversation."""
+    blank: bytes | None
+    """The part's state before it had been in any conversation. Packed, it is one object and not a tree."""
     left: Any = None
     is_open: bool = True
 
@@ -38,14 +39,14 @@ async def kept_apart(team: BaseGroupChat, journal: Journal, owner: str | None) -
     """
     owner = owner or journal.head.owner
     parts = [part for part in parts_of(team) if await part._greenroom_is_private()]
-    taken: list[tuple[Part, _Use]] = []
+    uses: list[_Use] = []
     for part in parts:
         if (last := _uses.get(part)) and not last.is_open:
             is_resumed = bool(journal.state) and last.id == journal.id  # so the load replaces all it holds
             if last.owner != owner or not (is_resumed or last.team() is team):
                 await _require_cleared(part, last)
-        blank = last.blank if last else await _state_of(part)
-        taken.append((part, _Use(ref(team), journal.id, owner, blank)))
+        blank = last.blank if last else _packed(await _state_of(part))
+        uses.append(_Use(ref(team), journal.id, owner, blank))
     # Nothing is awaited from here on, so of two that open at once the second is refused.
     for part in parts:
         if (last := _uses.get(part)) and last.is_open:
@@ -53,22 +54,28 @@ async def kept_apart(team: BaseGroupChat, journal: Journal, owner: str | None) -
                 f"Another conversation, which is still open, has {title_of(part)}. "
                 "Give each conversation its own."
             )
-    for part, use in taken:
+    for part, use in zip(parts, uses, strict=True):
         _uses.set(part, use)
     try:
         yield
     finally:
         with anyio.CancelScope(shield=True):
-            for part, use in taken:
+            for part, use in zip(parts, uses, strict=True):
                 use.left, use.is_open = await _state_of(part), False
 
 
 async def _require_cleared(part: Part, last: _Use) -> None:
-    if thaw(await _state_of(part)) == thaw(last.left) != thaw(last.blank):
+    if thaw(await _state_of(part)) == thaw(last.left) != (last.blank and unpack(last.blank)):
         raise SharedStateError(
             f"What another conversation left in {title_of(part)} would reach this one. "
             "Give each conversation its own, or reset it first."
         )
+
+
+def _packed(state: Any) -> bytes | None:
+    with suppress(SerializationError):
+        return pack(thaw(state))
+    return None
 
 
 async def _state_of(part: Part) -> Any:

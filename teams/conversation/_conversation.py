@@ -29,12 +29,10 @@ from .._stop import Stop
 from .._team import BaseGroupChat, actors_of
 from ._apart import kept_apart
 from ._edits import boundaries_of, decide
-from ._nested import CommandSteps, Standing, begin_command
+from ._nested import CommandSteps, Stream, not_open
 from ._recorded_run import Options, RecordedRun
 from ._redeploy import Upgrade, load_into
 from ._wind_up import wind_up
-
-Stream = AsyncGenerator[AnyMessage | TaskResult, None]
 
 
 class Conversation:
@@ -85,7 +83,7 @@ class Conversation:
         self._stack: AsyncExitStack | None = None
         self._opened: Journal | None = None
         self._run: RecordedRun | None = None
-        self._commands = CommandSteps(id, self._actors.message_types, self._standing)
+        self._commands = CommandSteps(id, self._actors.message_types)
         self._ended_by_edit: Stop | None = None  # which the first run has yet to report
 
     @property
@@ -117,7 +115,7 @@ class Conversation:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        stack, self._stack = self._stack, None
+        stack, self._stack, self._commands.journal = self._stack, None, None
         try:
             if self._run is not None:
                 await self._run.relay.stop()
@@ -138,12 +136,12 @@ class Conversation:
         output_task_messages: bool = True,
     ) -> TaskResult:
         """Work on `task` or, with none, carry on. The run also ends when it has to wait for a person."""
-        play = partial(self._play, task, cancellation_token, False, output_task_messages)
-        return await _result(self._command("run", task, source=play))
+        play = partial(self._play, task, cancellation_token, output_task_messages)
+        return await self._commands.run(play, "run", task)
 
     async def resume(self, *, cancellation_token: CancellationToken | None = None) -> TaskResult:
         """Finish a run that is open: one that was cut off, failed or waits. Otherwise do nothing."""
-        return await _result(self._command("resume", source=partial(self._resume, cancellation_token)))
+        return await self._commands.run(partial(self._resume, cancellation_token), "resume")
 
     async def run_stream(
         self,
@@ -153,8 +151,8 @@ class Conversation:
         output_task_messages: bool = True,
     ) -> AsyncGenerator[AnyMessage | TaskResult, None]:
         """Like `run`, but yields each message once it is committed, and the result last."""
-        play = partial(self._play, task, cancellation_token, True, output_task_messages)
-        async with aclosing(self._command("run", task, source=play)) as stream:
+        play = partial(self._play_aloud, task, cancellation_token, output_task_messages)
+        async with aclosing(self._commands.stream(play, "run", task)) as stream:
             async for item in stream:
                 yield item
 
@@ -164,7 +162,7 @@ class Conversation:
         async def commit(journal: Journal, mark: Mapping[str, Any]) -> None:
             await journal.answer(ask_id, answer, **mark)
 
-        await _result(self._command("answer", ask_id, answer, source=partial(self._once, commit)))
+        await self._commands.run(partial(self._once, commit), "answer", ask_id, answer)
 
     async def signal(self, name: str, value: Any = None) -> None:
         """Commit a signal for `wait_for`. One that nothing waits for yet is kept."""
@@ -173,7 +171,7 @@ class Conversation:
             journal.catch_up(self._label, await snapshot_of(self.team))
             await journal.signal(name, checked_signal(name, value), **mark)
 
-        await _result(self._command("signal", name, value, source=partial(self._once, commit)))
+        await self._commands.run(partial(self._once, commit), "signal", name, value)
 
     async def abandon(self, reason: str | None = None) -> None:
         """Give up the open turn and its asks, so that a new task can be given.
@@ -192,7 +190,7 @@ class Conversation:
                         await self._load(journal, thaw(journal.state))
 
         await self._make_way()
-        await _result(self._command("abandon", source=partial(self._once, commit)))
+        await self._commands.run(partial(self._once, commit), "abandon")
 
     def suspend(self) -> None:
         """End the run at its next turn boundary, or when it is cancelled, with the status still `running`.
@@ -205,39 +203,48 @@ class Conversation:
     @property
     def _journal(self) -> Journal:
         if self._stack is None or self._opened is None:
-            raise RuntimeError("The conversation is not open: use `async with Conversation(...)`")
+            raise not_open()
         return self._opened
-
-    def _standing(self) -> Standing:
-        head = self._journal.head
-        return Standing(head.status, head.turns, head.waiting)
-
-    def _command(self, verb: str, *arguments: Any, source: Callable[[str | None], Stream]) -> Stream:
-        """`source` takes the idempotency key of the step that the command is, if it is one."""
-        step = begin_command(verb, self.id, *arguments)
-        return source(None) if step is None else self._commands.stream(step, source)
 
     async def _once(
         self, commit: Callable[[Journal, Mapping[str, Any]], Awaitable[None]], key: str | None
-    ) -> Stream:
+    ) -> TaskResult:
         journal = await self._ready()
         if key not in journal.head.requests:
             await commit(journal, {"request": [key, ""]} if key else {})
-        yield TaskResult.model_construct(messages=[], stop_reason=None)
+        return TaskResult.model_construct(messages=[], stop_reason=None)
 
-    async def _resume(self, token: CancellationToken | None, key: str | None) -> Stream:
+    async def _resume(self, token: CancellationToken | None, key: str | None) -> TaskResult:
         await self._make_way()
         head = (await self._ready()).head
         is_at_rest = head.status == "idle" and not head.turn_is_open and not self._journal.caught_up
         if is_at_rest and key not in head.requests:
-            yield TaskResult(messages=[], stop_reason=head.reason)
-        else:
-            yield await _result(self._play(None, token, False, True, key))
+            return TaskResult(messages=[], stop_reason=head.reason)
+        return await self._play(None, token, True, key)
 
     async def _play(
-        self, task: Task, token: CancellationToken | None, streaming: bool, echo: bool, key: str | None
+        self, task: Task, token: CancellationToken | None, echo: bool, key: str | None
+    ) -> TaskResult:
+        run = await self._take_up(task, token, False, echo, key)
+        return run if isinstance(run, TaskResult) else await self._actors.result(run)
+
+    async def _play_aloud(
+        self, task: Task, token: CancellationToken | None, echo: bool, key: str | None
     ) -> Stream:
-        """A run's messages, if it is `streaming`, and then its result."""
+        run = await self._take_up(task, token, True, echo, key)
+        for message in list((run if isinstance(run, TaskResult) else run.result(None)).messages):
+            yield message
+        if isinstance(run, TaskResult):
+            yield run
+            return
+        async with aclosing(self._actors.stream(run)) as stream:
+            async for item in stream:
+                yield item
+
+    async def _take_up(
+        self, task: Task, token: CancellationToken | None, streaming: bool, echo: bool, key: str | None
+    ) -> RecordedRun | TaskResult:
+        """The run, with what an earlier try at it has shown, or its result if nothing is left to do."""
         messages = self._actors.read_task(task)
         await self._make_way()
         head, earlier, ended = (await self._ready()).head, list[AnyMessage](), None
@@ -249,19 +256,9 @@ class Conversation:
                 ended = TaskResult(messages=[], stop_reason=head.reason)
         run = ended or await self._prepare(messages, token, streaming, echo, key)
         if isinstance(run, TaskResult):
-            earlier = earlier or list(run.messages)
-        for message in earlier if streaming else ():
-            yield message
-        if isinstance(run, TaskResult):
-            yield TaskResult.model_construct(messages=earlier, stop_reason=run.stop_reason)
-            return
+            return TaskResult.model_construct(messages=earlier or run.messages, stop_reason=run.stop_reason)
         run.follow(earlier)
-        if not streaming:
-            yield await self._actors.result(run)
-            return
-        async with aclosing(self._actors.stream(run)) as stream:
-            async for item in stream:
-                yield item
+        return run
 
     async def _shown_since(self, start: int) -> list[AnyMessage]:
         transcript = (await self._store.read(self.id)).transcript
@@ -282,7 +279,7 @@ class Conversation:
                     await self._fit(journal, thaw(journal.state) if self._keeps_journal else journal.state)
             if journal.head.is_edited and not journal.head.turn_record.has_begun:
                 await self._follow_edits(journal)
-            self._opened, self._stack = journal, stack.pop_all()
+            self._opened, self._commands.journal, self._stack = journal, journal, stack.pop_all()
         self._actors.around_load = self._recording_load
 
     def _open_journal(self) -> AbstractAsyncContextManager[Journal]:
@@ -380,15 +377,11 @@ class Conversation:
             stops = self._actors.is_told_to_stop
             await self._load(journal, thaw(journal.state))  # the turn starts again as in a new process
         self._actors.admit(messages)  # a run that is refused leaves no record
-
-        def begin(run: RecordedRun) -> None:
-            self._run = run
-
         options = Options(
             self._label,
             self._resumable,
             self._store.alone,
-            begin,
+            self._on_start,
             self._approval_timeout,
             self._retry,
             self._task_context,
@@ -400,14 +393,11 @@ class Conversation:
             run.external_stop.cancel()
         return run
 
+    def _on_start(self, run: RecordedRun) -> None:
+        self._run = run
+
     async def _late_result(self) -> TaskResult:
         """Of a run whose last commit had to wait for the store."""
         recording = await self._store.read(self.id)
         last = [shown.message for shown in recording.transcript if shown.turn == recording.turns]
         return TaskResult(messages=self._actors.message_types.load(last), stop_reason=recording.reason)
-
-
-async def _result(stream: Stream) -> TaskResult:
-    *_, result = [item async for item in stream]
-    assert isinstance(result, TaskResult)
-    return result

@@ -4,19 +4,20 @@ The step's idempotency key goes into the conversation's own journal, in the same
 step that was cut off finds out how far it got, and does not give its task twice.
 """
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakMethod
 
 from greenroom.agents import TaskResult
-from greenroom.agents.messages import BaseMessage
-from greenroom.state import Ask, Scope, Status, Step, dump_value, load_value
+from greenroom.agents.messages import AnyMessage, BaseMessage
+from greenroom.state import Ask, Journal, Scope, Status, Step, dump_value, load_value
 from greenroom.state._internal import begin_call, gist, lookup
 
 from .._message_types import MessageTypes
+
+Stream = AsyncGenerator[AnyMessage | TaskResult, None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,17 +43,22 @@ def _steady(value: Any) -> Any:
 
 
 class CommandSteps:
-    """Runs one conversation's commands as steps, and knows where it stood after the last."""
+    """Runs one conversation's commands as steps, and knows where it stood after the last.
 
-    def __init__(self, id: str, message_types: MessageTypes, standing: Callable[[], Standing]) -> None:
-        """`standing` is a method of the conversation, which owns this."""
-        self._id, self._message_types, self._standing = id, message_types, WeakMethod(standing)
+    A command takes the idempotency key of the step that it is, if it is one.
+    """
+
+    def __init__(self, id: str, message_types: MessageTypes) -> None:
+        self._id, self._message_types = id, message_types
+        self.journal: Journal | None = None
+        """While the conversation is open."""
         self._seen: tuple[object, Standing] | None = None
 
     def _live(self) -> Standing:
-        standing = self._standing()
-        assert standing is not None
-        return standing()
+        if self.journal is None:
+            raise not_open()
+        head = self.journal.head
+        return Standing(head.status, head.turns, head.waiting)
 
     @property
     def standing(self) -> Standing:
@@ -67,21 +73,47 @@ class CommandSteps:
         if is_nested() and (scope := Scope.current()):
             self._seen = scope.recorder, await lookup(f"open {self._id}", look)
 
-    async def stream(
-        self, step: Step, source: Callable[[str], AsyncGenerator[Any, None]]
-    ) -> AsyncGenerator[Any, None]:
-        """What `source` yields for the step's key, or the result that is on record, with its messages."""
-        if recorded := await step.recall():
-            dumps, reason, standing = load_value(recorded[0], tuple[Any, Any, Standing])
-            self._seen = step.recorder, standing
-            for message in (messages := self._message_types.load(dumps)):
+    def run(
+        self, command: Callable[[str | None], Awaitable[TaskResult]], verb: str, *arguments: Any
+    ) -> Awaitable[TaskResult]:
+        """What `command` gives, or the result that is on record."""
+        step = begin_command(verb, self._id, *arguments)
+        return command(None) if step is None else self._run(step, command)
+
+    def stream(self, command: Callable[[str | None], Stream], verb: str, *arguments: Any) -> Stream:
+        """Likewise for a command that yields its messages before its result."""
+        step = begin_command(verb, self._id, *arguments)
+        return command(None) if step is None else self._stream(step, command)
+
+    async def _run(self, step: Step, command: Callable[[str], Awaitable[TaskResult]]) -> TaskResult:
+        if (result := await self._recall(step)) is None:
+            await self._commit(step, result := await step.attempt(partial(command, await step.start() or "")))
+        return result
+
+    async def _stream(self, step: Step, command: Callable[[str], Stream]) -> Stream:
+        if result := await self._recall(step):
+            for message in result.messages:
                 yield message
-            yield TaskResult.model_construct(messages=messages, stop_reason=reason)
+            yield result
             return
-        async with aclosing(source(await step.start() or "")) as items:
+        async with aclosing(command(await step.start() or "")) as items:
             while not isinstance(item := await step.attempt(partial(anext, items)), TaskResult):
                 yield item
-        self._seen = step.recorder, self._live()
-        said = [dict(message.dump()) for message in item.messages]
-        await step.commit(dump_value((said, item.stop_reason, self._seen[1]), tuple[Any, Any, Standing]))
+        await self._commit(step, item)
         yield item
+
+    async def _recall(self, step: Step) -> TaskResult | None:
+        if not (recorded := await step.recall()):
+            return None
+        dumps, reason, standing = load_value(recorded[0], tuple[Any, Any, Standing])
+        self._seen = step.recorder, standing
+        return TaskResult.model_construct(messages=self._message_types.load(dumps), stop_reason=reason)
+
+    async def _commit(self, step: Step, result: TaskResult) -> None:
+        self._seen = step.recorder, self._live()
+        said = [dict(message.dump()) for message in result.messages]
+        await step.commit(dump_value((said, result.stop_reason, self._seen[1]), tuple[Any, Any, Standing]))
+
+
+def not_open() -> RuntimeError:
+    return RuntimeError("The conversation is not open: use `async with Conversation(...)`")

@@ -1,7 +1,7 @@
 """A run whose messages, steps and boundaries go into a journal."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -11,7 +11,7 @@ import anyio
 from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
 from greenroom.runtime import CancellationToken
-from greenroom.runtime._internal import watch_cancellation
+from greenroom.runtime._internal import cancel_scope, watch_cancellation
 from greenroom.runtime.durable._internal import Crashes
 from greenroom.state import ConversationError, Journal, Status, Suspended, snapshot_of
 from greenroom.state._internal import in_context
@@ -53,8 +53,9 @@ class RecordedRun(Run):
         super().__init__(task, token, streaming=streaming, echo_task=echo_task)
         self._team, self._journal, self._options = team, journal, options
         self._turn = OpenTurn(journal)
-        self._alone = AsyncExitStack()
+        self._alone: AbstractAsyncContextManager[None] | None = None  # while it is a suspect
         self._began_stopped = False  # of the open turn
+        self._is_unwinding: Callable[[], bool] = bool  # of the manager's handler
         self.opening: Mapping[str, Any] | None = None
         """The team as the run found it, until the first commit."""
         self.mark: Mapping[str, Any] = {}
@@ -72,17 +73,18 @@ class RecordedRun(Run):
         journal = self._journal
         self.opening = await snapshot_of(self._team)
         journal.catch_up(self._options.label, self.opening)
-        async with self._alone:
-            await self._stop_if_deadly()
+        await self._stop_if_deadly()
+        try:
             journal.begin_run(**self.mark)
             head = journal.head
             context = head.context_for(self._options.context) if self.task else head.setting.context
-            try:
-                with in_context(context, head.is_hosted):
-                    return self.result(await self._play(turns))
-            finally:
-                self._turn.recorder.closed = True
-                self._turn.let_go()
+            with in_context(context, head.is_hosted):
+                return self.result(await self._play(turns))
+        finally:
+            self._turn.recorder.closed = True
+            self._turn.let_go()
+            self._is_unwinding = bool  # it leads back here
+            await self._rejoin_others()
 
     async def _stop_if_deadly(self) -> None:
         journal = self._journal
@@ -91,7 +93,13 @@ class RecordedRun(Run):
             await journal.end_run("failed", problem, ConversationError.__name__)
             raise ConversationError(problem)
         if deaths >= Crashes.APART:
-            await self._alone.enter_async_context(self._options.alone())
+            await (alone := self._options.alone()).__aenter__()
+            self._alone = alone
+
+    async def _rejoin_others(self) -> None:
+        if (alone := self._alone) is not None:
+            self._alone = None
+            await alone.__aexit__(None, None, None)
 
     async def _play(self, turns: Callable[[], Awaitable[str | None]]) -> str | None:
         journal = self._journal
@@ -157,11 +165,14 @@ class RecordedRun(Run):
 
     def scope(self) -> AbstractContextManager[None]:
         self._began_stopped = self.external_stop.is_cancelled()
-        is_cancelled = watch_cancellation()
+        self._is_unwinding = watch_cancellation()
         self._turn.let_go()
-        self._turn = OpenTurn(self._journal, lambda: is_cancelled() or self.token.is_cancelled())
+        self._turn = OpenTurn(self._journal, self._is_cancelled)
         self._turn.approval_timeout = self._options.approval_timeout
         return self._turn.scope()
+
+    def _is_cancelled(self) -> bool:
+        return self._is_unwinding() or self.token.is_cancelled()
 
     def chosen(self) -> Choice:
         return Choice(self._turn.turn_record.speakers, self._turn.choose_speakers)
@@ -185,7 +196,7 @@ class RecordedRun(Run):
         # is waited for too: it holds the task, or shows that a crash from here on is not the last one again.
         wait = bool(self.on_message or after_commit or self.opening is not None)
         self.is_ahead = True
-        with anyio.CancelScope(shield=True):
+        with cancel_scope(shield=True):
             snapshot = await snapshot_of(self._team)
             await self._journal.commit(boundary, messages, snapshot, stop, self._options.context, wait=wait)
         self.is_ahead, self.opening = False, None
@@ -193,7 +204,7 @@ class RecordedRun(Run):
             start()
         await super().commit(boundary, messages, stop)
         if boundary == "turn" and wait:
-            await self._alone.aclose()
+            await self._rejoin_others()
 
     async def until_stored(self) -> None:
         await self._journal.until_stored()
