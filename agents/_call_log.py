@@ -49,7 +49,7 @@ class CallNote:
         return f"{CUT_OFF} It had made these calls: {_line(listed(self.inner))}" if self.inner else CUT_OFF
 
 
-_current: ContextVar[CallNote | None] = turn_local("greenroom.call_note", None)
+current_note: ContextVar[CallNote | None] = turn_local("greenroom.call_note", None)
 
 
 class _Around:
@@ -59,14 +59,14 @@ class _Around:
         self._note = note
 
     def __enter__(self) -> None:
-        self._token = _current.set(self._note)
+        self._token = current_note.set(self._note)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        _current.reset(self._token)
+        current_note.reset(self._token)
 
 
 def note_call(name: str, arguments: str) -> CallNote:
-    outer: CallNote | None = _current.get()
+    outer: CallNote | None = current_note.get()
     if outer is not None and outer.awaits_call:
         outer.awaits_call = False
         return outer
@@ -76,7 +76,7 @@ def note_call(name: str, arguments: str) -> CallNote:
 
 
 def pass_up(notes: Sequence[CallNote]) -> None:
-    if (outer := _current.get()) is not None:
+    if (outer := current_note.get()) is not None:
         outer.inner += notes
 
 

@@ -1,6 +1,6 @@
 """What other layers need of this one. None of it is promised to users."""
 
-from ._call_log import CallNote, is_reminder, listed, pass_up, reminder
+from ._call_log import CallNote, current_note, is_reminder, listed, pass_up, reminder
 from ._filter import unwrapped
 from ._parts import Notes, Part, SharedStateError, make, parts_of, title_of
 from ._waits import gives_turn_up, open_ended_wait, waits_end_with
@@ -12,6 +12,7 @@ __all__ = [
     "Notes",
     "Part",
     "SharedStateError",
+    "current_note",
     "gives_turn_up",
     "is_reminder",
     "listed",

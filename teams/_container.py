@@ -8,6 +8,7 @@ from typing import Any
 from greenroom.agents import AssistantAgent, ChatAgent, TaskResult, Team, take_turn
 from greenroom.agents._internal import (
     CallNote,
+    current_note,
     gives_turn_up,
     is_reminder,
     listed,
@@ -71,17 +72,14 @@ class Container(Snapshotted, BaseAgent):
         """Published, and not yet heard. A runtime that is stopping drops them, but lets requests through."""
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Contribution | None:
-        if self.commits:
+        if self.commits:  # a `Committed` is among them
             self._catch_up()
-        match message:
-            case Committed():
-                pass  # it was among `commits`
-            case TakeTurn():
-                return await self._speak(message)
-            case Rollback():
-                await self._roll_back(message.running)
-            case Restart():
-                await self._restart(message.run.token)
+        if (kind := type(message)) is TakeTurn:
+            return await self._speak(message)
+        if kind is Rollback:
+            await self._roll_back(message.running)
+        elif kind is Restart:
+            await self._restart(message.run.token)
         return None
 
     async def snapshot(self) -> Snapshot:
@@ -154,13 +152,13 @@ class Container(Snapshotted, BaseAgent):
         recorder = scope.recorder if scope else None
         self._touched, self._calls, self._resumes = True, turn.inner, run.resumes
         self._is_abandoned = recorder is not None and not recorder.policy.resumable
+        outer = current_note.set(turn)
         try:
             try:
-                with turn.around():
-                    speaking = self._contribute_on_record(run, scope) if scope else self._contribute(run)
-                    said = await (_metered(speaking) if request.is_metered else speaking)
-                    self._proposed = await snapshot_of(self.participant)
-                    return said
+                speaking = self._contribute_on_record(run, scope) if scope else self._contribute(run)
+                said = await (_metered(speaking) if request.is_metered else speaking)
+                self._proposed = await snapshot_of(self.participant)
+                return said
             except BaseException:
                 with attribute_errors(self._name), exit_as_error():
                     raise
@@ -169,6 +167,7 @@ class Container(Snapshotted, BaseAgent):
                 self._calls = ()
             raise
         finally:
+            current_note.reset(outer)
             if turn.inner:
                 pass_up(turn.inner)
 

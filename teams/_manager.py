@@ -181,8 +181,8 @@ class Manager(Snapshotted, BaseAgent):
             for message in floor.said:
                 await run.show(message)
             await self._publish([Contribution(None, kept, kept)], restart)
-        else:
-            self._committed = {**(self._committed or {}), **self._policy._save()}
+        elif self._committed is not None:
+            self._committed |= self._policy._save()
         try:
             speakers = settle(speakers)
             del floor, kept, settle  # the wait may be long, and many teams may be waiting

@@ -85,7 +85,11 @@ class SpeakerPolicy(ABC, Part, Generic[StateT]):
         """After a load, work out from the thread whatever `state` lacks."""
 
     def _save(self) -> dict[str, Any]:
-        return self.state.model_dump(mode="json", exclude=_MANAGERS_OWN)
+        state = self.state  # each turn does this twice, and `model_dump` would double the time
+        saved: dict[str, Any] = state.__pydantic_serializer__.to_python(
+            state, mode="json", exclude=_MANAGERS_OWN
+        )
+        return saved
 
     def _load(self, saved: Mapping[str, Any]) -> None:
         self.state = self.state.read({key: saved[key] for key in saved.keys() - _MANAGERS_OWN})
