@@ -54,7 +54,8 @@ class Transcript(ABC):
 
     def say(self, text: str) -> Iterator[str]:
         if text:
-            yield from self.stop_thinking()
+            if self._thinking:
+                yield from self.stop_thinking()
             self.text += text
             yield text
 

@@ -1,6 +1,7 @@
 """One reader's view of a conversation. Messages come from the journal, so none is lost or doubled."""
 
 import re
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from typing import Any, Literal, NamedTuple
 
@@ -43,6 +44,7 @@ class Reader:
         sent, *drafts = cursor.split(",")
         self._sent = int(sent)
         self._tokens = {key: int(count) for key, count in (each.split(":") for each in drafts)}
+        self._open: deque[Draft] | None = None  # the drafts, as of the last tokens that it sent
         self._recent: set[str | None] = set()  # the ids of the last messages that it has sent
         if self._sent > (count := reading.ticket.messages):
             raise ValueError(f"The cursor is past the conversation's {count} messages")
@@ -86,10 +88,16 @@ class Reader:
         return events
 
     def _drafts(self, watch: Watch) -> list[Event]:
-        for draft in [each for each in watch.drafts if each.done or each.message in self._recent]:
-            watch.drafts.remove(draft)
-        self._forget(watch)
-        return [event for draft in watch.drafts for event in self._rest_of(draft)]
+        events, drafts = [], watch.drafts
+        for draft in tuple(drafts):
+            if draft.done or draft.message in self._recent:
+                drafts.remove(draft)
+        if drafts != self._open:
+            self._open = drafts.copy()
+            self._forget(watch)
+        for draft in drafts:
+            events += self._rest_of(draft)
+        return events
 
     def _rest_of(self, draft: Draft) -> list[Event]:
         start, self._tokens[draft.key] = self._tokens.get(draft.key, 0), len(draft.tokens)

@@ -30,7 +30,6 @@ from ._workarounds import refused_feature, without
 
 _logger = logging.getLogger("greenroom.models")
 
-_NO_SCOPE = nullcontext()
 _MOST_CONTINUATIONS = 10  # of a reply that the server keeps pausing. After them it counts as cut short
 
 
@@ -115,11 +114,7 @@ class ServedClient(MeteredClient):
         )
         token = None if cancellation_token and is_read_under(cancellation_token) else cancellation_token
         async with aclosing(self._greenroom_call(request)) as items:
-            while True:
-                with token.scope() if token else _NO_SCOPE:
-                    item = await anext(items, None)
-                if item is None:
-                    return
+            while (item := await (_next(items, token) if token else anext(items, None))) is not None:
                 yield item
 
     def count_tokens(self, messages: Sequence[LLMMessage], *, tools: Tools = ()) -> int:
@@ -255,6 +250,13 @@ class ServedClient(MeteredClient):
         return list_price(
             reply.usage, model, self._greenroom_endpoint.address, reply.hour_writes, reply.price_context
         )
+
+
+async def _next(
+    items: AsyncGenerator[str | CreateResult, None], token: CancellationToken
+) -> str | CreateResult | None:
+    with token.scope():  # which may not span a yield
+        return await anext(items, None)
 
 
 def _unknown(names: set[str]) -> str:

@@ -96,10 +96,13 @@ class ChatReply(Transcript):
         stands_alone = "delta" not in choice or (_says(message or {}) and not _says(delta))
         if whole := bool(message and stands_alone and not (self.text or self._calls)):
             delta = choice["message"]
-        yield from self.think(delta.get("reasoning_content") or delta.get("reasoning") or "")
-        yield from self._add_content(delta.get("content"))
+        if reasoning := delta.get("reasoning_content") or delta.get("reasoning"):
+            yield from self.think(reasoning)
+        content = delta.get("content")
+        yield from self.say(content) if isinstance(content, str) else self._add_parts(content or [])
         self.refusal += delta.get("refusal") or ""
-        self.weigh((choice.get("logprobs") or {}).get("content"))
+        if logprobs := choice.get("logprobs"):
+            self.weigh(logprobs.get("content"))
         self._keep_opaque(delta)
         for call in filter(None, delta.get("tool_calls") or ()):
             self._add_call(call, whole)
@@ -109,11 +112,8 @@ class ChatReply(Transcript):
             self.complete = True
             yield from self.stop_thinking()
 
-    def _add_content(self, content: str | list[dict[str, Any]] | None) -> Iterator[str]:
-        if isinstance(content, str):
-            yield from self.say(content)
-            return
-        for part in content or ():
+    def _add_parts(self, parts: list[dict[str, Any]]) -> Iterator[str]:
+        for part in parts:
             yield from self.think("".join(piece.get("text", "") for piece in part.get("thinking") or ()))
             yield from self.say(part.get("text") or "")
 

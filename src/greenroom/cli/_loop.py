@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 from greenroom.runtime import needs_extra
 
@@ -15,6 +15,8 @@ with needs_extra("service"):
 
 class _Timer(partial[object]):
     """A timer's callback. The loop lets go of it once it has run or is cancelled."""
+
+    __slots__ = ("_context", "due")
 
     due: float
     _context: Context
@@ -35,7 +37,11 @@ class ServingLoop(uvloop.Loop):
 
     def __init__(self) -> None:
         super().__init__()
-        self._scheduled = WeakSet[_Timer]()
+        self._timers: set[ref[_Timer]] = set()
+
+    @property
+    def _scheduled(self) -> list[_Timer]:
+        return [timer for each in self._timers.copy() if (timer := each())]
 
     def call_later(
         self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
@@ -43,5 +49,5 @@ class ServingLoop(uvloop.Loop):
         """`call_at` comes here too."""
         timer = _Timer(callback, *args)
         timer.due, timer._context = self.time() + delay, copy_context() if context is None else context
-        self._scheduled.add(timer)
+        self._timers.add(ref(timer, self._timers.discard))
         return super().call_later(delay, timer, context=timer._context)
