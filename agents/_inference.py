@@ -1,13 +1,16 @@
 """Asking a model on an agent's behalf."""
 
 from collections.abc import Awaitable, Sequence
+from functools import partial
 from typing import Any
+
+from greenroom.state._internal import UNNAMED
 
 from ._chat_agent import Emit
 from .messages import ModelClientStreamingChunkEvent
 from .models import ChatCompletionClient, CreateResult, LLMMessage, UserMessage
 from .models._cut_short import marked_if_cut
-from .models._recording import KeptPrompt, asking_as, read_stream
+from .models._recording import KeptPrompt, asker, read_stream
 
 
 class Prompter:
@@ -43,16 +46,18 @@ async def ask_model(
     """
     if not client.model_info["vision"] and type(messages) is not KeptPrompt:
         messages = list(map(_without_images, messages))
-    with asking_as(source):
+    outer = asker.set(source or UNNAMED)
+    try:
         if stream_to is None:
             return marked_if_cut(await client.create(messages, **options))
-
-        def emit(text: str) -> Awaitable[None]:
-            return stream_to(
-                ModelClientStreamingChunkEvent(content=text, source=source, full_message_id=message_id)
-            )
-
+        emit = partial(_emit_chunk, stream_to, source, message_id)
         return marked_if_cut(await read_stream(client, messages, options, emit))
+    finally:
+        asker.reset(outer)
+
+
+def _emit_chunk(stream_to: Emit, source: str, message_id: str | None, text: str) -> Awaitable[None]:
+    return stream_to(ModelClientStreamingChunkEvent(content=text, source=source, full_message_id=message_id))
 
 
 def _without_images(message: LLMMessage) -> LLMMessage:

@@ -1,7 +1,7 @@
 """Makes the outermost call to a model client a recorded step."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, nullcontext
 from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any
@@ -23,21 +23,14 @@ OnText = Callable[[str], Awaitable[object]]
 
 _read_under: ContextVar[object] = turn_local("greenroom.read_under", None)
 _in_call = turn_local("greenroom.in_model_call", False)
-_asker = turn_local("greenroom.asker", UNNAMED)
-
-
-@contextmanager
-def asking_as(name: str) -> Iterator[None]:
-    """Calls in the block are known by this name and their order, so a reply stands whatever the prompt."""
-    token = _asker.set(name or UNNAMED)
-    try:
-        yield
-    finally:
-        _asker.reset(token)
+asker = turn_local("greenroom.asker", UNNAMED)
+"""Calls are known by this name and their order, so a reply stands whatever the prompt."""
 
 
 class KeptPrompt(list[LLMMessage]):
     """A copy of a list that only grows, of messages that nobody edits. A journal reads just the new ones."""
+
+    __slots__ = ("history",)
 
     def __init__(self, messages: Sequence[LLMMessage]) -> None:
         super().__init__(messages)
@@ -49,15 +42,17 @@ def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[
     async def wrapper(client: Any, *args: Any, **options: Any) -> CreateResult:
         if _in_call.get():
             return await observed_create(create, client, args, options)
-
-        async def call() -> CreateResult:
-            result = await observed_create(create, client, args, options)
-            log_event(lambda: LLMCallEvent(messages=list(_messages(args, options)), **_outcome(result)))
-            return result
-
-        return await _recorded(client, args, options, call)
+        return await _recorded(client, args, options, partial(_logged, create, client, args, options))
 
     return wrapper
+
+
+async def _logged(
+    create: Callable[..., Awaitable[CreateResult]], client: Any, args: Any, options: Mapping[str, Any]
+) -> CreateResult:
+    result = await observed_create(create, client, args, options)
+    log_event(partial(_call_end, args, options, result))
+    return result
 
 
 async def _recorded(
@@ -66,9 +61,11 @@ async def _recorded(
     options: Mapping[str, Any],
     call: Callable[[], Awaitable[CreateResult]],
 ) -> CreateResult:
-    step = _begin(client, args, options)
-    with _calling():
+    step, outer = _begin(client, args, options), _in_call.set(True)
+    try:
         result = await (step.run(call, _dump, CreateResult.model_validate) if step else call())
+    finally:
+        _in_call.reset(outer)
     count_call(result.usage)
     return result
 
@@ -101,7 +98,7 @@ async def read_stream(
         return result
 
     # The chunks of a call with no name are recorded, and a stand-in for a client may record in its own way.
-    if _in_call.get() or _asker.get() == UNNAMED or not hasattr(type(client), "_greenroom_delegates"):
+    if _in_call.get() or asker.get() == UNNAMED or not hasattr(type(client), "_greenroom_delegates"):
         return await read()
     return await _recorded(client, (messages,), options, call)
 
@@ -145,38 +142,37 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
 
 async def _next(stream: Stream, step: Step | None) -> str | CreateResult | None:
     """The stream runs in its reader's context, so it is inside the call only while it is being read."""
-    with _calling():
-        return await (step.attempt(lambda: anext(stream, None)) if step else anext(stream, None))
-
-
-@contextmanager
-def _calling() -> Iterator[None]:
-    token = _in_call.set(True)
+    outer = _in_call.set(True)
     try:
-        yield
+        return await (step.attempt(partial(anext, stream, None)) if step else anext(stream, None))
     finally:
-        _in_call.reset(token)
+        _in_call.reset(outer)
 
 
 def _begin(client: Any, args: tuple[Any, ...], options: Mapping[str, Any]) -> Step | None:
-    def request() -> dict[str, Any]:
-        choice, output = options.get("tool_choice", "auto"), options.get("json_output")
-        prompt = _messages(args, options)
-        fields = {
-            "messages": prompt.history if type(prompt) is KeptPrompt else History([m.dump() for m in prompt]),
-            "tools": [schema_of(tool) for tool in options.get("tools") or ()],
-            "tool_choice": choice if isinstance(choice, str) else choice.schema["name"],
-            "json_output": output if isinstance(output, bool | None) else output.model_json_schema(),
-            "model": to_jsonable_python(client.describe_model(), fallback=lambda x: type(x).__name__),
-        }
-        if extra := options.get("extra_create_args"):
-            # Headers may hold keys.
-            settings = {name: value for name, value in extra.items() if name != "extra_headers"}
-            fields["settings"] = to_jsonable_python(settings, fallback=lambda x: type(x).__name__)
-        return fields
-
-    name = _asker.get()
+    name, request = asker.get(), partial(_request, client, args, options)
     return Step.begin("model", name, request, known_by=_by_prompt if name == UNNAMED else _by_order)
+
+
+def _request(client: Any, args: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:
+    choice, output = options.get("tool_choice", "auto"), options.get("json_output")
+    prompt = _messages(args, options)
+    fields = {
+        "messages": prompt.history if type(prompt) is KeptPrompt else History([m.dump() for m in prompt]),
+        "tools": list(map(schema_of, options.get("tools") or ())),
+        "tool_choice": choice if isinstance(choice, str) else choice.schema["name"],
+        "json_output": output if output is None or isinstance(output, bool) else output.model_json_schema(),
+        "model": to_jsonable_python(client.describe_model(), fallback=_class_name),
+    }
+    if extra := options.get("extra_create_args"):
+        # Headers may hold keys.
+        settings = {name: value for name, value in extra.items() if name != "extra_headers"}
+        fields["settings"] = to_jsonable_python(settings, fallback=_class_name)
+    return fields
+
+
+def _class_name(value: object) -> str:
+    return type(value).__name__
 
 
 def _by_order(request: Mapping[str, Any]) -> tuple[Any, str]:
@@ -197,6 +193,10 @@ def _messages(args: tuple[Any, ...], options: Mapping[str, Any]) -> Sequence[LLM
 
 def _outcome(result: CreateResult) -> dict[str, Any]:
     return {"response": result, **vars(result.usage)}
+
+
+def _call_end(args: tuple[Any, ...], options: Mapping[str, Any], result: CreateResult) -> LLMCallEvent:
+    return LLMCallEvent(messages=list(_messages(args, options)), **_outcome(result))
 
 
 def _stream_end(result: CreateResult) -> LLMStreamEndEvent:

@@ -51,13 +51,18 @@ _current: ContextVar[_ModelCall | None] = turn_local("greenroom.observed_call", 
 def observed_create(
     create: Callable[..., Awaitable[CreateResult]], client: Any, args: Any, options: Mapping[str, Any]
 ) -> Awaitable[CreateResult]:
-    async def observe() -> CreateResult:
-        with _ModelCall(client, options, is_stream=False) as call, call.running():
-            result = await create(client, *args, **options)
-            call.end(result)
-        return result
+    if _is_observed(client):
+        return _observe(create, client, args, options)
+    return create(client, *args, **options)
 
-    return observe() if _is_observed(client) else create(client, *args, **options)
+
+async def _observe(
+    create: Callable[..., Awaitable[CreateResult]], client: Any, args: Any, options: Mapping[str, Any]
+) -> CreateResult:
+    with _ModelCall(client, options, is_stream=False) as call, call.running():
+        result = await create(client, *args, **options)
+        call.end(result)
+    return result
 
 
 def observed_stream(

@@ -10,7 +10,7 @@ from ._model import ComponentType
 from ._trust import is_trusted, need_trust
 
 
-class _Call(tuple[list[Any], dict[str, Any]]):
+class _Call(tuple[tuple[Any, ...], dict[str, Any]]):
     """A constructor's arguments. They may hold a key, so they do not print."""
 
     __slots__ = ()
@@ -46,7 +46,7 @@ class Configurable:
                         need_trust(f"{kind.__name__} {risk}")
             self = super().__new__(cls)
             if not writes_own_config(cls):
-                call = [_kept(each) for each in args], {name: _kept(each) for name, each in kwargs.items()}
+                call = tuple(map(_kept, args)), {name: _kept(each) for name, each in kwargs.items()}
                 object.__setattr__(self, "_component_call", _Call(call))
             return self
 
