@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import ref
 
@@ -22,9 +22,9 @@ class _Use:
     team: ref[BaseGroupChat]
     id: str
     owner: str | None
-    blank: bytes | None
-    """The part's state before it had been in any conversation. Packed, it is one object and not a tree."""
-    left: Any = None
+    blank: dict[int, bytes | None] = field(default_factory=dict)
+    """By the id of each part, its state before it had been in any conversation. Packed, that is no tree."""
+    left: dict[int, Any] = field(default_factory=dict)
     is_open: bool = True
 
 
@@ -39,14 +39,13 @@ async def kept_apart(team: BaseGroupChat, journal: Journal, owner: str | None) -
     """
     owner = owner or journal.head.owner
     parts = [part for part in parts_of(team) if await part._greenroom_is_private()]
-    uses: list[_Use] = []
+    use = _Use(ref(team), journal.id, owner)
     for part in parts:
         if (last := _uses.get(part)) and not last.is_open:
             is_resumed = bool(journal.state) and last.id == journal.id  # so the load replaces all it holds
             if last.owner != owner or not (is_resumed or last.team() is team):
                 await _require_cleared(part, last)
-        blank = last.blank if last else _packed(await _state_of(part))
-        uses.append(_Use(ref(team), journal.id, owner, blank))
+        use.blank[id(part)] = last.blank[id(part)] if last else _packed(await _state_of(part))
     # Nothing is awaited from here on, so of two that open at once the second is refused.
     for part in parts:
         if (last := _uses.get(part)) and last.is_open:
@@ -54,18 +53,22 @@ async def kept_apart(team: BaseGroupChat, journal: Journal, owner: str | None) -
                 f"Another conversation, which is still open, has {title_of(part)}. "
                 "Give each conversation its own."
             )
-    for part, use in zip(parts, uses, strict=True):
+    for part in parts:
         _uses.set(part, use)
     try:
         yield
     finally:
         with anyio.CancelScope(shield=True):
-            for part, use in zip(parts, uses, strict=True):
-                use.left, use.is_open = await _state_of(part), False
+            try:
+                for part in parts:
+                    use.left[id(part)] = await _state_of(part)
+            finally:
+                use.is_open = False
 
 
 async def _require_cleared(part: Part, last: _Use) -> None:
-    if thaw(await _state_of(part)) == thaw(last.left) != (last.blank and unpack(last.blank)):
+    blank = last.blank[id(part)]
+    if thaw(await _state_of(part)) == thaw(last.left.get(id(part))) != (blank and unpack(blank)):
         raise SharedStateError(
             f"What another conversation left in {title_of(part)} would reach this one. "
             "Give each conversation its own, or reset it first."
