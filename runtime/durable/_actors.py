@@ -482,7 +482,7 @@ class ActorDriver(Driver):
     ) -> Future[None]:
         engine, delivery.is_decided = self.engine, True
         commit = commit_for(delivery, outcome, engine.clock.horizon(), engine.worker.id)
-        is_empty = not (commit.parts or commit.mail) and commit.state is None
+        is_empty = not (commit.records or commit.mail) and commit.state is None
         committing = lease.flushed() if is_empty else lease.commit(commit)
         committing.then(partial(self._on_commit, delivery, outcome, commit, committing))
         return committing
@@ -505,11 +505,11 @@ class ActorDriver(Driver):
             return self._put_back(delivery)  # if the commit was stored after all, its receipt will say so
         if error is not None:
             return self._close(delivery, error=error)
-        for (id, part), (data, _) in commit.parts.items():
+        for id, (parts, _) in commit.records.items():
             history = (
                 delivery.history if id == letter.id else self._histories.setdefault(id, MessageHistory())
             )
-            history.parts[part] = data
+            history.parts |= parts
         is_parked = isinstance(outcome, Paused) and outcome.pause.error is not None
         if isinstance(outcome, Replied | Paused) and outcome.outbox:
             for action in outcome.outbox.actions:

@@ -20,7 +20,7 @@ def crash_at(runtime: Any, number: int | None, on_commit: Callable[[str], None])
 
     def commit(lease: Lease, store: Callable[[Commit], Future[None]], commit: Commit) -> Future[None]:
         nonlocal count
-        if not lease.fault and (commit.parts or commit.mail or commit.state):
+        if not lease.fault and (commit.records or commit.mail or commit.state):
             count += 1
             on_commit(f"{id_at(lease.address)}: {_in_words(commit, names)}")
             if count == number:
@@ -45,11 +45,12 @@ def crash_at(runtime: Any, number: int | None, on_commit: Callable[[str], None])
 def _in_words(commit: Commit, names: dict[str, str]) -> str:
     """`names` has that of each step so far, since only its first record gives it."""
     last = None
-    for (letter, part), (data, _) in commit.parts.items():
+    parts = [(letter, *part) for letter, (own, _) in commit.records.items() for part in own.items()]
+    for letter, part, data in parts:
         if part.startswith("step/") and "key" in (record := unpack_to_show(data)):
             name = names.setdefault(letter + record["key"], record.get("name", ""))
             last = f"the {'result' if record['kind'] == 'step' else record['kind']} of {name!r}"
-    if any(part == RECEIPT for _, part in commit.parts):
+    if any(part == RECEIPT for _, part, _ in parts):
         return "the end of a message"
     if any(change.name == MARKER for change in commit.mail.values()):
         return "the start or the end of a wait"

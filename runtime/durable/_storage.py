@@ -90,8 +90,8 @@ class Append(NamedTuple):
 class Commit:
     """What is stored all together, or not at all."""
 
-    parts: dict[tuple[str, str], tuple[bytes, str | None]] = field(default_factory=dict)
-    """By letter and part, the data and the letter's sender."""
+    records: dict[str, tuple[Parts, str | None]] = field(default_factory=dict)
+    """By letter, parts of its history, and its sender."""
     mail: dict[tuple[str, str], MailChange] = field(default_factory=dict)
     state: bytes | None = None
     append: Append | None = None
@@ -102,15 +102,19 @@ class Commit:
     """Whether a handler has done something. Its actor is listed from then on, and expires from then."""
 
     def record(self, letter: str, parts: Parts, sender: str | None = None) -> None:
-        for part, data in parts.items():
-            self.parts[letter, part] = data, sender
+        if letter in self.records:
+            earlier, known_sender = self.records[letter]
+            self.records[letter] = earlier | parts, sender or known_sender
+        elif parts:
+            self.records[letter] = parts, sender
 
     def change(self, change: MailChange) -> None:
         """Of several changes to one name, the last stands."""
         self.mail[change.address, change.name] = change
 
     def absorb(self, later: "Commit") -> None:
-        self.parts |= later.parts
+        for letter, record in later.records.items():
+            self.record(letter, *record)
         self.mail |= later.mail
         self.release |= later.release
         self.is_work |= later.is_work

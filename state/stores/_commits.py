@@ -5,44 +5,52 @@ replica that lagged may not, and nothing must land on that gap. One that was app
 reply was lost, is accepted and not applied again: its mail may have been handled since.
 """
 
+import re
 import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from itertools import islice
+from operator import attrgetter
+from typing import Any
 
 from greenroom.runtime.durable._internal import SIGNAL, Append, Commit, Labels
 
+from ._group_commit import Call
 from ._upgrades import VERSION
 
 Holders = dict[str, str]
 """For the addresses to which a commit has sent mail, the workers that hold them."""
 
 
-class Write(NamedTuple):
-    """With no `epoch`, it only changes mail, and is not fenced."""
+class Write(Call[Any]):
+    """A commit on its way. With no `epoch`, it only changes mail, and is not fenced."""
 
-    commit: Commit
-    address: str
-    worker: str
-    epoch: int | None
-    number: int
+    worker = ""
+    epoch: int | None = None
+    number = 0
     """Of the commit in its epoch. With no epoch, of the post among those that `address` has admitted."""
-    size: int
     state: tuple[int, bytes] | None = None
-    drops_patches: bool = False
+    drops_patches = False
     replaces: str | None = None
     """The key in `greenroom_actors` from which the state came."""
     labels: Labels | None = None
     """Unless the store has them already."""
 
+    def __init__(self, commit: Commit, address: str) -> None:
+        Call.__init__(self)
+        self.commit, self.address = commit, address
+
+
+_fence_of = attrgetter("address", "worker", "epoch", "number")
+
 
 def size_of(commit: Commit) -> int:
     """Less its state, of which only a patch may be written."""
     size = sum(map(len, commit.append.rows)) if commit.append else 0
-    for data, _ in commit.parts.values():
-        size += len(data)
+    for parts, _ in commit.records.values():
+        size += sum(map(len, parts.values()))
     for change in commit.mail.values():
         size += len(change.mail.data) if change.mail else 0
     return size
@@ -105,57 +113,60 @@ def _set_from(columns: str, source: str) -> str:
     return f"({columns}) = ({source}.{columns.replace(' ', f' {source}.')})"
 
 
-def _rows(write: Write, now: float) -> Iterator[tuple[str, Sequence[Any]]]:
-    """What a write does, as rows for each database's clauses of the same names."""
-    commit, address = write.commit, write.address
-    for (letter, part), (data, sender) in commit.parts.items():
-        yield "parts", (address, letter, part, data, sender, now)
-    if write.state:
-        yield "states", (address, *write.state)
-        if write.drops_patches:
-            yield "wholes", (address,)
-    for field, value in write.labels.items() if write.labels else ():
-        yield "labels", (address, field, value, time.time_ns())
-    if write.replaces is not None:
-        yield "replaced", (write.replaces,)
-    for to, name, mail, if_letter in commit.mail.values():
-        if mail is None:
-            yield "removed", (to, name, if_letter)
-        elif if_letter:
-            yield "moved", (to, name, if_letter, mail.letter, mail.due, mail.data)
-        else:
-            yield "added", (*mail, now)
-            if to != address or write.epoch is None:
-                yield "notified", (to,)
-    if append := commit.append:
-        yield "heads", _head_of(append)
-        for position, row in enumerate(append.rows, append.position):
-            yield "journal", (append.id, position, row)
+Tables = dict[str, list[tuple[Any, ...]]]
 
 
-def _without_clashes(writes: list[Write]) -> Iterator[list[tuple[int, Write]]]:
+def _rows(writes: Sequence[Write], now: float) -> Tables:
+    """What writes do, as rows for each database's clauses of the same names.
+
+    A row starts with the address of its write, and one that is stamped ends with the time.
+    """
+    rows: Tables = defaultdict(list)
+    for write in writes:
+        commit, address = write.commit, write.address
+        for letter, (parts, sender) in commit.records.items():
+            for part, data in parts.items():
+                rows["parts"].append((address, letter, part, data, sender, now))
+        if write.state:
+            rows["states"].append((address, *write.state))
+            if write.drops_patches:
+                rows["wholes"].append((address,))
+            if write.replaces is not None:
+                rows["replaced"].append((address, write.replaces))
+        if write.labels:
+            rows["labels"] += [(address, *label, time.time_ns()) for label in write.labels.items()]
+        for to, name, mail, if_letter in commit.mail.values():
+            if mail is None:
+                rows["removed"].append((address, to, name, if_letter))
+            elif if_letter:
+                rows["moved"].append((address, to, name, if_letter, mail.letter, mail.due, mail.data))
+            else:
+                rows["added"].append((address, *mail, now))
+                if to != address or write.epoch is None:
+                    rows["notified"].append((address, to))
+        if append := commit.append:
+            rows["heads"].append((address, *_head_of(append)))
+            rows["journal"] += [(address, append.id, *row) for row in enumerate(append.rows, append.position)]
+    return rows
+
+
+def _without_clashes(writes: list[Write]) -> Iterator[list[Write]]:
     """Each clause does its rows at once, so two writes that change one row can't share a statement."""
-    batch: list[tuple[int, Write]] = []
-    names: set[object] = set()
-    for id, write in enumerate(writes):
-        own = (
-            write.commit.mail.keys() | {write.address}
-            if write.number and write.epoch is None
-            else write.commit.mail
-        )
-        if not names.isdisjoint(own):
-            yield batch
-            batch, names = [], set()
-        batch.append((id, write))
-        names.update(own)
-    yield batch
+    start, names = 0, set[object]()
+    for index, write in enumerate(writes):
+        if write.address in names or not names.isdisjoint(write.commit.mail):
+            yield writes[start:index]
+            start, names = index, set()
+        names.update(write.commit.mail)
+        names.add(write.address or None)
+    yield writes[start:]
 
 
 # SQLite
 
 
-def _numbered(query: str) -> str:
-    return query.replace("$", "?")
+def _numbered(query: str, skipped: int = 0) -> str:
+    return re.sub(r"\$(\d+)", lambda number: f"?{int(number[1]) + skipped}", query)
 
 
 _SQLITE_FENCE = """
@@ -169,48 +180,52 @@ _SQLITE_CLAUSES = {
     "states": [f"INSERT INTO greenroom_durable_states VALUES (?, ?, ?, {VERSION}) {_ON_STATE_CONFLICT}"],
     "labels": [f"INSERT INTO greenroom_labels VALUES (?, ?, ?, ?) {ON_LABEL_CONFLICT}"],
     "wholes": ["DELETE FROM greenroom_durable_states WHERE actor = ? AND position > 0"],
-    "replaced": ["DELETE FROM greenroom_actors WHERE key = ?"],
+    "replaced": ["DELETE FROM greenroom_actors WHERE key = ?2"],
     "removed": [
-        "DELETE FROM greenroom_durable_mail WHERE actor = ? AND name = ? AND letter = coalesce(?, letter)"
+        "DELETE FROM greenroom_durable_mail WHERE actor = ?2 AND name = ?3 AND letter = coalesce(?4, letter)"
     ],
     "moved": [
-        """UPDATE greenroom_durable_mail SET letter = ?4, due = ?5, data = ?6
-        WHERE actor = ?1 AND name = ?2 AND letter = ?3"""
+        """UPDATE greenroom_durable_mail SET letter = ?5, due = ?6, data = ?7
+        WHERE actor = ?2 AND name = ?3 AND letter = ?4"""
     ],
-    "added": [_numbered(PUT_MAIL)],
+    "added": [_numbered(PUT_MAIL, 1)],
     # In two, since SQLite rewrites the index of a column that is set even to the same value.
     "heads": [
-        f"""INSERT INTO greenroom_journals (id, {_HEAD}, {_LISTING}) VALUES ({", ".join("?" * 13)})
+        f"""INSERT INTO greenroom_journals (id, {_HEAD}, {_LISTING}) VALUES (?2{", ?" * 12})
         ON CONFLICT (id) DO UPDATE SET {_set_from(_HEAD, "excluded")}""",
-        f"""UPDATE greenroom_journals SET ({_LISTING}) = (?8, ?9, ?10, ?11, ?12, ?13)
-        WHERE id = ?1 AND ({_LISTING}) IS NOT (?8, ?9, ?10, ?11, ?12, ?13)""",
+        f"""UPDATE greenroom_journals SET ({_LISTING}) = (?9, ?10, ?11, ?12, ?13, ?14)
+        WHERE id = ?2 AND ({_LISTING}) IS NOT (?9, ?10, ?11, ?12, ?13, ?14)""",
     ],
     "journal": [
-        f"INSERT INTO greenroom_rows (id, position, data, store_version) VALUES (?, ?, ?, {VERSION})"
+        f"INSERT INTO greenroom_rows (id, position, data, store_version) VALUES (?2, ?3, ?4, {VERSION})"
     ],
-    "released": ["UPDATE greenroom_durable_actors SET holder = NULL WHERE actor = ?"],
 }
+_SQLITE_RELEASE = "UPDATE greenroom_durable_actors SET holder = NULL WHERE actor = ?"
 
 
 def write_to_sqlite(connection: sqlite3.Connection, writes: list[Write]) -> list[Holders | None]:
     run, now = connection.execute, time.time()
     holders: Holders = {}
-    results: list[Holders | None] = [holders] * len(writes)
+    results: list[Holders | None] = []
     for batch in _without_clashes(writes):
-        rows: dict[str, list[Sequence[Any]]] = {}
-        for id, write in batch:
-            worked = now if write.commit.is_work else None
-            if write.epoch is not None and not run(_SQLITE_FENCE, (*write[1:5], worked)).rowcount:
-                results[id] = holders if run(_numbered(_APPLIED), write[1:5]).fetchone() else None
-            elif write.epoch is None and write.number and not _admit(connection, write):
-                results[id] = None
+        accepted = []
+        for write in batch:
+            if write.epoch is None:
+                is_stored = is_new = not write.number or _admit(connection, write)
             else:
-                for clause, row in _rows(write, now):
-                    rows.setdefault(clause, []).append(row)
+                is_new = (
+                    run(_SQLITE_FENCE, (*_fence_of(write), now if write.commit.is_work else None)).rowcount
+                    > 0
+                )
+                is_stored = is_new or bool(run(_numbered(_APPLIED), _fence_of(write)).fetchone())
+            results.append(holders if is_stored else None)
+            if is_new:
+                accepted.append(write)
                 if write.commit.release:
-                    rows.setdefault("released", []).append((write.address,))
-        for row in rows.pop("notified", ()):
-            holders.update(run(f"{_HOLDERS} AND actor = ?", row))
+                    run(_SQLITE_RELEASE, (write.address,))
+        rows = _rows(accepted, now)
+        for _, address in rows.pop("notified", ()):
+            holders.update(run(f"{_HOLDERS} AND actor = ?", (address,)))
         for clause, values in rows.items():
             for statement in _SQLITE_CLAUSES[clause]:
                 connection.executemany(statement, values)
@@ -223,7 +238,7 @@ def _admit(connection: sqlite3.Connection, write: Write) -> bool:
 
 
 # PostgreSQL takes a batch in one statement, which has only the clauses that the batch needs. Each clause
-# reads rows of these columns, after one that says which write a row belongs to.
+# reads rows of these columns, after the address of their write, which is `origin`. `$1` is the time.
 
 _MAIL_TYPES = (
     "actor text, name text, letter text, due float8, started bool, sender text, data bytea, type text"
@@ -235,23 +250,23 @@ _HEAD_TYPES = """id text, length bigint, checksum bigint, label text, turns bigi
 _IS_SAME_MAIL = "old.actor = ANY(ARRAY[new.actor]) AND old.name = new.name"
 _CLAUSES = {
     "parts": (
-        "actor text, letter text, part text, data bytea, sender text, written float8",
+        "letter text, part text, data bytea, sender text",
         f"""INSERT INTO greenroom_durable_records
-        SELECT actor, letter, part, data, sender, written, {VERSION} FROM parts {_ON_PART_CONFLICT}""",
+        SELECT origin, letter, part, data, sender, $1, {VERSION} FROM parts {_ON_PART_CONFLICT}""",
     ),
     "states": (
-        "actor text, position bigint, data bytea",
+        "position bigint, data bytea",
         f"""INSERT INTO greenroom_durable_states
-        SELECT actor, position, data, {VERSION} FROM states {_ON_STATE_CONFLICT}""",
+        SELECT origin, position, data, {VERSION} FROM states {_ON_STATE_CONFLICT}""",
     ),
     "labels": (
-        "actor text, field text, value text, stamp bigint",
-        f"INSERT INTO greenroom_labels SELECT actor, field, value, stamp FROM labels {ON_LABEL_CONFLICT}",
+        "field text, value text, stamp bigint",
+        f"INSERT INTO greenroom_labels SELECT origin, field, value, stamp FROM labels {ON_LABEL_CONFLICT}",
     ),
     "wholes": (
-        "actor text",
+        "",
         """DELETE FROM greenroom_durable_states
-        WHERE actor = ANY(ARRAY(SELECT actor FROM wholes)) AND position > 0""",
+        WHERE actor = ANY(ARRAY(SELECT origin FROM wholes)) AND position > 0""",
     ),
     "replaced": ("key text", "DELETE FROM greenroom_actors WHERE key = ANY(ARRAY(SELECT key FROM replaced))"),
     "removed": (
@@ -265,9 +280,9 @@ _CLAUSES = {
         FROM moved AS new WHERE {_IS_SAME_MAIL} AND old.letter = new.if_letter""",
     ),
     "added": (
-        f"{_MAIL_TYPES}, written float8",
+        _MAIL_TYPES,
         f"""INSERT INTO greenroom_durable_mail ({_MAIL_COLUMNS})
-        SELECT {_MAIL_COLUMNS.replace("store_version", str(VERSION))} FROM added ORDER BY ordinality
+        SELECT {_MAIL_COLUMNS.replace("written, store_version", f"$1, {VERSION}")} FROM added ORDER BY ordinality
         {_ON_MAIL_CONFLICT}""",
     ),
     "heads": (
@@ -285,73 +300,72 @@ _CLAUSES = {
 # `coalesce` keeps the planner off the index of holders. The update locks the address's row, so a takeover
 # comes wholly before this or wholly after.
 _FENCE = """
-    WITH writes AS (
-        SELECT * FROM unnest(
-            $1::int[], $2::text[], $3::text[], $4::bigint[], $5::bigint[], $6::bool[], $7::float8[]
-        ) AS new (write, actor, worker, epoch, number, releases, worked)
-    ), fenced AS (
+    WITH fenced AS (
         UPDATE greenroom_durable_actors AS old
-        SET commits = new.number, crashed = false, holder = CASE WHEN NOT releases THEN holder END,
-            worked = coalesce(new.worked, old.worked)
-        FROM writes AS new WHERE old.actor = ANY(ARRAY[new.actor])
+        SET commits = new.number, crashed = false,
+            holder = CASE WHEN new.actor <> ALL($6::text[]) THEN holder END,
+            worked = CASE WHEN new.actor <> ALL($7::text[]) THEN $1::float8 ELSE worked END
+        FROM unnest($2::text[], $3::text[], $4::bigint[], $5::bigint[]) AS new (actor, worker, epoch, number)
+        WHERE old.actor = ANY(ARRAY[new.actor])
         AND (coalesce(old.holder, ''), old.epoch, old.commits) = (new.worker, new.epoch, new.number - 1)
-        RETURNING new.write
-    ){admission}, accepted AS (
-        SELECT write FROM fenced UNION ALL SELECT write FROM writes WHERE epoch IS NULL AND ({is_admitted})
+        RETURNING old.actor
     )
 """
 _ADMISSION = f""", admitted AS (
-    INSERT INTO greenroom_admissions SELECT actor, number FROM writes WHERE epoch IS NULL AND number > 0
-    ORDER BY actor {_ON_ADMISSION_CONFLICT} RETURNING actor
+    INSERT INTO greenroom_admissions SELECT * FROM unnest($8::text[], $9::bigint[])
+    ORDER BY 1 {_ON_ADMISSION_CONFLICT} RETURNING actor
 )"""
+_WIDTHS = {clause: 1 + len(columns.split()) // 2 for clause, (columns, _) in _CLAUSES.items()}
 
 Fetch = Callable[..., Awaitable[Sequence[Sequence[Any]]]]
 
 
 async def write_to_postgres(fetch: Fetch, writes: list[Write]) -> list[Holders | None]:
-    now = time.time()
     holders: Holders = {}
-    results: list[Holders | None] = [None] * len(writes)
+    results: list[Holders | None] = []
     for batch in _without_clashes(writes):
-        rows: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
-        for id, write in batch:
-            for clause, row in _rows(write, now):
-                rows[clause].append((id, *row))
-        clauses = tuple(filter(rows.get, _CLAUSES))
-        heads = [
-            (id, *write[1:5], write.commit.release, now if write.commit.is_work else None)
-            for id, write in batch
-        ]
-        columns: list[Sequence[Any]] = []
-        for table in heads, *map(rows.__getitem__, clauses):
-            columns += zip(*table, strict=True)
-        admits = any(write.number and write.epoch is None for _, write in batch)
-        for id, address, holder in await fetch(_statement(clauses, admits), *columns):
-            if id is None:
-                holders[address] = holder
-            else:
-                results[id] = holders
-    for id, write in enumerate(writes):
-        if results[id] is None and write.epoch is not None and await fetch(_APPLIED, *write[1:5]):
-            results[id] = holders
+        found = await fetch(*_statement(batch))
+        accepted = {"", *found[0][0]}
+        holders.update(row[1:] for row in found[1:])
+        for write in batch:
+            is_stored = write.address in accepted or (
+                write.epoch is not None and await fetch(_APPLIED, *_fence_of(write))
+            )
+            results.append(holders if is_stored else None)
     return results
 
 
+def _statement(batch: list[Write]) -> list[Any]:
+    """The driver takes its time over each member of an array, so what most writes share is not repeated."""
+    rows = _rows(batch, now := time.time())
+    fenced = [write for write in batch if write.epoch is not None]
+    values: list[Any] = [now, *(zip(*map(_fence_of, fenced), strict=True) if fenced else [()] * 4)]
+    values.append([write.address for write in fenced if write.commit.release])
+    values.append([write.address for write in fenced if not write.commit.is_work])
+    posts = [each for each in batch if each.epoch is None] if len(fenced) < len(batch) else ()
+    admissions = [(write.address, write.number) for write in posts if write.number]
+    values += zip(*admissions, strict=True)
+    for clause in (clauses := tuple(filter(rows.__contains__, _CLAUSES))):
+        values += islice(zip(*rows[clause], strict=True), _WIDTHS[clause])
+    return [_query(clauses, bool(admissions)), *values]
+
+
 @cache
-def _statement(clauses: tuple[str, ...], admits: bool) -> str:
-    is_admitted = "number = 0 OR actor IN (SELECT actor FROM admitted)" if admits else "true"
-    text, used = _FENCE.format(admission=_ADMISSION * admits, is_admitted=is_admitted), 7
+def _query(clauses: tuple[str, ...], admits: bool) -> str:
+    """The first row of its answer has the addresses whose writes it took. Each other names a holder."""
+    accepted = f"ARRAY(SELECT actor FROM fenced{' UNION ALL SELECT actor FROM admitted' * admits})"
+    text, used = _FENCE + _ADMISSION * admits, 9 if admits else 7
     for clause in clauses:
         declared, action = _CLAUSES[clause]
-        columns = [column.split() for column in f"write int, {declared}".split(",")]
+        columns = [column.split() for column in f"origin text, {declared}".split(",") if column.strip()]
         arrays = ", ".join(f"${used + number}::{type}[]" for number, (_, type) in enumerate(columns, 1))
         used += len(columns)
         text += f""", {clause} AS (
             SELECT * FROM unnest({arrays}) WITH ORDINALITY AS new ({", ".join(name for name, _ in columns)})
-            WHERE write = ANY(ARRAY(SELECT write FROM accepted))
+            WHERE origin = '' OR origin = ANY({accepted})
         )"""
         text += f", write_{clause} AS ({action})" if action else ""
-    text += " SELECT write, NULL::text, NULL::text FROM accepted"
+    text += f" SELECT {accepted}, NULL::text, NULL::text"
     if "notified" in clauses:
         held = f"{_HOLDERS} AND actor = ANY(ARRAY(SELECT actor FROM notified))"
         text += f" UNION ALL SELECT NULL, * FROM ({held}) AS held"

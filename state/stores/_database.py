@@ -9,14 +9,17 @@ from greenroom.runtime._internal import Future
 from greenroom.runtime.durable._internal import Channel
 
 from .._errors import StoreError
-from ._commits import Holders, Write
-from ._group_commit import GroupCommit, Retry
+from ._commits import Write
+from ._group_commit import Call, GroupCommit, Query, Retry
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Call[Any])
 
 Rows = Sequence[Sequence[Any]]
 Statement = tuple[Any, ...]
 """A query, and then its values."""
+Save = Query[tuple[str, bytes], None]
+"""The key and the state of an actor that is not durable."""
 
 READ_JOURNAL = """
     SELECT position, checksum, data FROM (
@@ -42,9 +45,9 @@ class Database(ABC):
     retry: Retry
     channel: Channel
     is_closed = has_given_up = False
-    commits: GroupCommit[Write, Holders | None]
+    commits: GroupCommit[Write]
     """A commit that is refused gives None."""
-    _saves: GroupCommit[tuple[str, bytes], None]
+    _saves: GroupCommit[Save]
 
     @abstractmethod
     async def fetch(self, query: str, *values: Any) -> Rows:
@@ -52,8 +55,8 @@ class Database(ABC):
 
     @abstractmethod
     def reader(
-        self, statement: Callable[[list[T]], Statement], results: Callable[[list[T], Rows], list[Any]]
-    ) -> GroupCommit[T, Any]:
+        self, statement: Callable[[list[C]], Statement], results: Callable[[list[C], Rows], list[Any]]
+    ) -> GroupCommit[C]:
         """A queue of reads that share one query, and wait out an outage."""
 
     @abstractmethod
@@ -68,7 +71,7 @@ class Database(ABC):
         async def alone(_: object) -> list[T]:
             return [await call()]
 
-        return GroupCommit[None, T](alone, self.retry).add(None)
+        return GroupCommit[Call[T]](alone, self.retry).add(Call())
 
     @abstractmethod
     async def version(self) -> int:
@@ -89,7 +92,9 @@ class Database(ABC):
         """
 
     async def save_actor(self, key: str, data: bytes) -> None:
-        await self._saves.add((key, data), len(key) + len(data), key).get()
+        save: Save = Query((key, data))
+        save.size, save.key = len(key) + len(data), key
+        await self._saves.add(save).get()
 
     def give_up(self) -> None:
         """As it closes. From now on, a call that the database does not answer fails at once."""

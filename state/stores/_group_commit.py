@@ -1,9 +1,12 @@
 """The queue for calls to a database. It shares round trips, and is the one place that retries."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from functools import partial
+from itertools import accumulate, islice
+from operator import attrgetter
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -17,6 +20,7 @@ from ._errors import UnstorableError
 
 T = TypeVar("T")
 R = TypeVar("R")
+C = TypeVar("C", bound="Call[Any]")
 
 Outcome = Sequence[Any] | BaseException
 """A result for each call of a batch, or why the batch failed."""
@@ -27,6 +31,7 @@ MAX_WRITE_BYTES = 900_000_000  # both databases stop at about a gigabyte
 _LARGEST_BATCH, _BYTES_A_BATCH = 256, 8_000_000
 _WAKES_A_PASS = 32  # each caller then runs on, so to wake them all at once would stall the event loop
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+_LARGEST, _SIZE = attrgetter("largest_batch"), attrgetter("size")
 
 
 class Retry(NamedTuple):
@@ -36,13 +41,25 @@ class Retry(NamedTuple):
     is_outage: Callable[[StoreError], bool]
 
 
-class _Call(Future[Any], Generic[T]):
-    __slots__ = ("key", "largest_batch", "made", "size", "value")
+class Call(Future[R]):
+    """One call to the database. A subclass holds what is asked, and may act on the answer before it ends."""
 
-    def __init__(self, value: T, size: int, key: str | None) -> None:
+    size = 0
+    key: str | None = None
+    """Calls under one key keep their order, even through an outage."""
+    largest_batch = _LARGEST_BATCH
+    made: float
+
+    def conclude(self, result: Any, error: BaseException | None) -> None:
+        self.end(result, error)
+
+
+class Query(Call[R], Generic[T, R]):
+    """A call that asks about one value."""
+
+    def __init__(self, value: T) -> None:
         Future.__init__(self)
-        self.value, self.size, self.key = value, size, key
-        self.made, self.largest_batch = monotonic(), _LARGEST_BATCH
+        self.value = value
 
 
 def run_in_task(batch: Callable[[], Awaitable[Sequence[Any]]], report: Callable[[Outcome], None]) -> None:
@@ -57,7 +74,7 @@ def run_in_task(batch: Callable[[], Awaitable[Sequence[Any]]], report: Callable[
     Context().run(detach, run)
 
 
-class GroupCommit(Generic[T, R]):
+class GroupCommit(Generic[C]):
     """Calls that arrive during a batch share the next one.
 
     `commit` does all of a batch or raises `StoreError`. It must be safe to repeat even if it only seemed to
@@ -66,28 +83,28 @@ class GroupCommit(Generic[T, R]):
     Callbacks drive it, since a task would add three passes of the event loop to each SQLite commit.
     """
 
-    def __init__(self, commit: Callable[[list[T]], Any], retry: Retry, run: Runner = run_in_task) -> None:
+    def __init__(self, commit: Callable[[list[C]], Any], retry: Retry, run: Runner = run_in_task) -> None:
         self._commit, self._retry, self._run = commit, retry, run
         self.labels: dict[str, str] | None = None
         """With these, the time of each call is a metric."""
-        self._by_key: dict[str, deque[_Call[T]]] = {}
-        self._ready: deque[_Call[T]] = deque()  # but for those that wait behind another of their key
-        self._batch: list[_Call[T]] = []
-        self._to_wake: deque[tuple[Future[R], Any, BaseException | None]] = deque()
+        self._by_key: dict[str | None, deque[C]] = {}
+        self._ready: deque[C] = deque()  # but for those that wait behind another of their key
+        self._batch: list[C] = []
+        self._to_wake: deque[tuple[C, Any, BaseException | None]] = deque()
         self._is_busy = False  # in a batch, or in the pause after one that failed
         self._is_closed = False
         self._drained: Future[None] | None = None
         self._pause = _SHORTEST_PAUSE
 
-    def add(self, value: T, size: int = 0, key: str | None = None) -> Future[R]:
-        """Calls under one `key` keep their order, even through an outage. Nothing withdraws a call."""
-        call = _Call(value, size, key)
+    def add(self, call: C) -> C:
+        """Nothing withdraws a call."""
+        call.made = monotonic()
         if self._is_closed:
-            call.end(error=StoreError("The store is closed"))
-        elif size > MAX_WRITE_BYTES:
-            problem = f"A write of {size:,} bytes is over the limit of {MAX_WRITE_BYTES:,}"
-            call.end(error=UnstorableError(problem))
-        elif key is not None and key in self._by_key:
+            call.conclude(None, StoreError("The store is closed"))
+        elif call.size > MAX_WRITE_BYTES:
+            problem = f"A write of {call.size:,} bytes is over the limit of {MAX_WRITE_BYTES:,}"
+            call.conclude(None, UnstorableError(problem))
+        elif (key := call.key) in self._by_key:
             self._by_key[key].append(call)
         else:
             if key is not None:
@@ -115,15 +132,12 @@ class GroupCommit(Generic[T, R]):
     def _commit_batch(self) -> Any:
         """This may run in a thread. Until it has ended, the event loop only appends to `_ready`."""
         ready = self._ready
-        batch = self._batch = [call := ready.popleft()]
-        most, size = call.largest_batch, call.size
-        while ready:
-            if (call := ready[0]).largest_batch < most:
-                most = call.largest_batch
-            if len(batch) >= most or (size := size + call.size) > _BYTES_A_BATCH:
-                break
-            batch.append(ready.popleft())
-        return self._commit([call.value for call in batch])
+        batch = self._batch = [ready.popleft() for _ in range(min(len(ready), _LARGEST_BATCH))]
+        most = min(len(batch), *map(_LARGEST, batch))
+        fitting = bisect_right(list(accumulate(map(_SIZE, batch[:most]))), _BYTES_A_BATCH) or 1
+        ready.extendleft(reversed(batch[fitting:]))
+        del batch[fitting:]
+        return self._commit(batch)
 
     def _conclude(self, outcome: Outcome) -> None:
         batch, self._batch = self._batch, []
@@ -157,11 +171,11 @@ class GroupCommit(Generic[T, R]):
             self._ready = deque(call for call in self._ready if call.made > limit)
             self._fail(overdue, error)
 
-    def _fail(self, calls: Sequence[_Call[T]], error: BaseException) -> None:
+    def _fail(self, calls: Sequence[C], error: BaseException) -> None:
         self._finish(calls, [None] * len(calls), partial(_copy, error))
 
     def _finish(
-        self, calls: Sequence[_Call[T]], results: Sequence[Any], error: Callable[[], StoreError] | None = None
+        self, calls: Sequence[C], results: Sequence[Any], error: Callable[[], StoreError] | None = None
     ) -> None:
         if self.labels and (metrics := find_metrics()):
             labels = self.labels | {"error.type": type(error()).__qualname__} if error else self.labels
@@ -169,20 +183,20 @@ class GroupCommit(Generic[T, R]):
             for call in calls:
                 duration.record(now - call.made, labels)
         is_waking = bool(self._to_wake)
-        for call, result in zip(calls, results, strict=True):
-            self._to_wake.append((call, result, error and error()))
-            if call.key is not None:
-                if queue := self._by_key[call.key]:
-                    self._ready.append(queue.popleft())
-                else:
-                    del self._by_key[call.key]
+        errors = [error() for _ in calls] if error else [None] * len(calls)
+        self._to_wake += zip(calls, results, errors, strict=True)
+        for key in (call.key for call in calls if call.key is not None) if self._by_key else ():
+            if queue := self._by_key[key]:
+                self._ready.append(queue.popleft())
+            else:
+                del self._by_key[key]
         if not is_waking:
             self._wake_some()
 
     def _wake_some(self) -> None:
-        for _ in range(min(_WAKES_A_PASS, len(self._to_wake))):
-            future, result, error = self._to_wake[0]
-            future.end(result, error)
+        # They stay in the queue meanwhile, so that a close waits for the calls that their callbacks add.
+        for call, result, error in list(islice(self._to_wake, _WAKES_A_PASS)):
+            call.conclude(result, error)
             self._to_wake.popleft()
         if self._to_wake:
             current_loop().call_later(self._wake_some)
@@ -199,7 +213,7 @@ def _copy(error: BaseException) -> StoreError:
     return copy
 
 
-def _halved(batch: list[_Call[T]]) -> list[_Call[T]]:
+def _halved(batch: list[C]) -> list[C]:
     for call in batch:
         call.largest_batch = (len(batch) + 1) // 2
     return batch

@@ -42,9 +42,9 @@ from ._commits import Holders, Write, size_of
 from ._database import Database
 from ._erasing import erase
 from ._errors import UnstorableError
-from ._group_commit import GroupCommit
+from ._group_commit import GroupCommit, Query
 from ._limits import END_SHARES, StoredShares
-from ._looks import Found, Wanted
+from ._looks import Reading, state_in
 from ._upgrades import VERSION
 
 T = TypeVar("T")
@@ -74,8 +74,21 @@ _RELEASE = """
 """
 
 
+_NOTHING_PENDING = Future[None]()
+_NOTHING_PENDING.end()
+
+
 class StoredLease:
     """`Lease` gives the contract."""
+
+    fault: Exception | None = None
+    on_fault: Callable[[], None] | None = None
+    confirmed = 0
+    """How many of its commits the store has."""
+    is_released = False
+    _labels: Labels | None = None  # as it last stored them
+    _writing: "_Fenced | None" = None
+    _waiting: "_Fenced | None" = None  # all that were made since the one that is on its way
 
     def __init__(
         self,
@@ -87,58 +100,38 @@ class StoredLease:
         key: str | None,
     ) -> None:
         self.address, self.epoch, self.follows_a_crash, self.state = address, epoch, crashed, state.data
-        self.fault: Exception | None = None
-        self.on_fault: Callable[[], None] | None = None
-        self._worker, self._stored, self.shares = worker, state, worker.shares
+        self.worker, self._stored, self.shares = worker, state, worker.shares
         self._saved_as = key  # in `greenroom_actors`, until a commit moves it
         self._needs_whole = key is not None  # since the stored rows are not those that a patch would follow
-        self._labels: Labels | None = None  # as it last stored them
-        self._confirmed = 0  # commits
-        self._is_released = False
-        self._latest: Future[None] = Future()
-        self._latest.end()
-        self._is_writing = False
-        self._waiting: Commit | None = None  # all that were made since the one that is on its way
 
     def look(self, look: Look) -> Future[Inbox]:
-        def on_found() -> None:
-            if reading.error is not None:
-                return inbox.end(error=reading.error)
-            found = reading.result
-            if (found.holder, found.epoch) != (self._worker.id, self.epoch) or found.commits < confirmed:
-                if not self._is_released:
-                    self.lose()
-                return inbox.end(error=self.fault or LeaseLost())
-            return inbox.end(found.inbox())
-
-        inbox: Future[Inbox] = Future()
-        confirmed = self._confirmed
-        (reading := self._worker.looks.add(Wanted(self.address, look))).then(on_found)
-        return inbox
+        reading = _HoldersReading(self.address, look)
+        reading.lease, reading.confirmed = self, self.confirmed
+        return self.worker.looks.add(reading)
 
     def commit(self, commit: Commit) -> Future[None]:
         if commit.state is not None:
             self.state = commit.state
         if self._waiting is not None:
-            self._waiting = _merged(self._waiting, commit)
-            return self._latest
-        future = self._latest = Future()
-        if self._is_writing:
-            self._waiting = commit
+            self._waiting.absorb(commit)
+            return self._waiting
+        write = _Fenced(commit, self.address)
+        if self._writing is None:
+            self._send(write)
         else:
-            self._write(commit, future)
-        return future
+            self._waiting = write
+        return write
 
     def flushed(self) -> Future[None]:
-        return self.commit(Commit()) if self.fault else self._latest
+        return self.commit(Commit()) if self.fault else self._waiting or self._writing or _NOTHING_PENDING
 
     def release(self, last: Commit | None = None) -> Future[None]:
-        if self._is_released:
-            return self._latest
-        last, self._is_released = last or Commit(), True
+        if self.is_released:
+            return self.flushed()
+        last, self.is_released = last or Commit(), True
         last.release = True
         released = self.commit(last)
-        self._worker.on_release(self, released)
+        self.worker.on_release(self, released)
         return released
 
     def lose(self) -> None:
@@ -151,77 +144,91 @@ class StoredLease:
             if self.on_fault:
                 self.on_fault()
 
-    def _write(self, commit: Commit, future: Future[None]) -> None:
+    def _send(self, write: "_Fenced") -> None:
         if self.fault:
-            return future.end(error=self.fault)
-        before, head = (
-            self._stored.data,
-            (commit, self.address, self._worker.id, self.epoch, self._confirmed + 1),
-        )
-        labels = None if commit.labels == self._labels else commit.labels
-        if commit.state is None:
-            write = Write(*head, size_of(commit), labels=labels)
-        else:
+            return write.end(error=self.fault)
+        commit, self._writing = write.commit, write
+        write.lease, write.worker, write.epoch = self, self.worker.id, self.epoch
+        write.number, write.size, write.state_before = self.confirmed + 1, size_of(commit), self._stored.data
+        if commit.labels and commit.labels != self._labels:
+            write.labels = commit.labels
+        if commit.state is not None:
             may_have_patches = self._needs_whole or self._stored.has_patches
-            position, data = row = self._stored.change(commit.state, whole=self._needs_whole)
-            drops_patches = may_have_patches and not position
-            write = Write(*head, size_of(commit) + len(data), row, drops_patches, self._saved_as, labels)
-        self._is_writing, writing = True, self._worker.database.commits.add(write, write.size)
-        return writing.then(partial(self._on_written, write, writing, future, before))
-
-    def _on_written(
-        self, write: Write, writing: Future[Holders | None], future: Future[None], before: bytes | None
-    ) -> None:
-        waiting, next_future, error = self._waiting, self._latest, writing.error
-        self._is_writing, self._waiting = False, None
-        if isinstance(error, UnstorableError) and waiting is None:
-            self._stored.data = self.state = before
-            self._needs_whole = True
-            (refusal := SerializationError(str(error))).__cause__ = error
-            (latest := Future[None]()).end()
-            self._latest = latest
-            return future.end(error=refusal)
-        if isinstance(error, Exception):
-            self._fail(error)
-        elif writing.result is None:
-            self.lose()
-        else:
-            self._confirmed += 1
-            self._labels = write.labels or self._labels
-            if write.state:
-                self._saved_as, self._needs_whole = None, False
-        is_stored = error is None and writing.result is not None
-        if waiting is not None and is_stored and not self.fault:
-            self._write(waiting, next_future)
-        future.end(error=None if is_stored else self.fault)
-        if waiting is not None and not self._is_writing and self.fault:
-            next_future.end(error=self.fault)
-        if is_stored and write.commit.mail:
-            self._worker.notice(
-                write.commit, writing.result or {}, None if self._is_released else self.address
-            )
+            position, data = write.state = self._stored.change(commit.state, whole=self._needs_whole)
+            write.drops_patches, write.replaces = may_have_patches and not position, self._saved_as
+            write.size += len(data)
+        self.worker.database.commits.add(write)
         return None
 
+    def on_written(self, write: "_Fenced", holders: Holders | None, error: BaseException | None) -> None:
+        waiting, self._writing, self._waiting = self._waiting, None, None
+        if holders is None:
+            write.end(error=self._refusal(write, error, is_alone=waiting is None))
+        else:
+            self.confirmed += 1
+            if write.labels:
+                self._labels = write.labels
+            if write.state:
+                self._saved_as, self._needs_whole = None, False
+            if waiting is not None and not self.fault:
+                self._send(waiting)
+                waiting = None
+            write.end()
+        if waiting is not None:
+            waiting.end(error=self.fault)
+        if holders is not None and write.commit.mail:
+            self.worker.notice(write.commit, holders, None if self.is_released else self.address)
 
-def _merged(waiting: Commit, later: Commit) -> Commit:
-    """The first to wait is its caller's own, and stays as it is."""
-    if not isinstance(waiting, _Merged):
-        first, waiting = waiting, _Merged()
-        waiting.absorb(first)
-    waiting.absorb(later)
-    return waiting
+    def _refusal(self, write: "_Fenced", error: BaseException | None, *, is_alone: bool) -> Exception | None:
+        if isinstance(error, UnstorableError) and is_alone:
+            self._stored.data = self.state = write.state_before
+            self._needs_whole = True
+            (refusal := SerializationError(str(error))).__cause__ = error
+            return refusal
+        self._fail(error) if isinstance(error, Exception) else self.lose()
+        return self.fault
 
 
-class _Merged(Commit):
-    __slots__ = ()
+class _Fenced(Write):
+    """A holder's commit."""
+
+    lease: StoredLease
+    state_before: bytes | None
+    _is_merged = False
+
+    def absorb(self, later: Commit) -> None:
+        """The first commit is its caller's own, and stays as it is."""
+        if not self._is_merged:
+            first, self.commit, self._is_merged = self.commit, Commit(), True
+            self.commit.absorb(first)
+        self.commit.absorb(later)
+
+    def conclude(self, result: Holders | None, error: BaseException | None) -> None:
+        self.lease.on_written(self, result, error)
+
+
+class _HoldersReading(Reading):
+    """It gives the inbox only if the store agrees on who holds the address, and has all of its commits."""
+
+    lease: StoredLease
+    confirmed: int
+
+    def conclude(self, result: None, error: BaseException | None) -> None:
+        lease = self.lease
+        if error is not None:
+            self.end(error=error)
+        elif self.holder == lease.worker.id and self.epoch == lease.epoch and self.commits >= self.confirmed:
+            self.end(self.inbox())
+        else:
+            if not lease.is_released:
+                lease.lose()
+            self.end(error=lease.fault or LeaseLost())
 
 
 class StoredWorker:
     """`Worker` gives the contract."""
 
-    def __init__(
-        self, database: Database, looks: GroupCommit[Wanted, Found], seconds: float, grace: float
-    ) -> None:
+    def __init__(self, database: Database, looks: GroupCommit[Reading], seconds: float, grace: float) -> None:
         self.id, self.database, self.looks = new_id(), database, looks
         self.on_mail: Callable[[Mail, str | None], None] | None = None
         self.shares = StoredShares(database, self.id)
@@ -229,7 +236,7 @@ class StoredWorker:
         self._held: dict[str, StoredLease] = {}
         self._acquiring: set[str] = set()
         self._releasing: dict[str, Future[None]] = {}
-        self._acquires = GroupCommit[tuple[str, Look], Acquired](self._acquire_all, database.retry)
+        self._acquires = GroupCommit(self._acquire_all, database.retry)
         self._types, self._peers, self._peers_types = "", set[str](), set[tuple[str, str]]()
         self._renewed_at = self._back_at = -math.inf
         self._doubts: int | None = None
@@ -243,7 +250,7 @@ class StoredWorker:
 
     def acquire(self, address: str, look: Look, again: Lease | None = None) -> Future[Acquired]:
         def start() -> None:
-            acquiring = self._acquires.add((address, look))
+            acquiring = self._acquires.add(Query((address, look)))
             acquiring.then(partial(conclude, acquiring))
 
         def conclude(acquiring: Future[Acquired]) -> None:
@@ -266,7 +273,8 @@ class StoredWorker:
         self._releasing[address].then(start) if address in self._releasing else start()
         return acquired
 
-    async def _acquire_all(self, batch: list[tuple[str, Look]]) -> list[Acquired]:
+    async def _acquire_all(self, calls: list[Query[tuple[str, Look], Acquired]]) -> list[Acquired]:
+        batch = [call.value for call in calls]
         is_fresh = monotonic() > self._renewed_at + self._seconds / 2
         if is_fresh:
             await self._beat()
@@ -285,19 +293,17 @@ class StoredWorker:
         query, addresses = database.with_rows("actor", [[address] for address, _ in batch], _ACQUIRE)
         rows = await database.write_once((query, addresses, self.id, time.time_ns() // 1_000))
         won = {address: (epoch, bool(crashed)) for address, epoch, crashed in rows}
-        wanted = [
-            Wanted(address, look if address in won else None, address in won) for address, look in batch
+        readings = [
+            Reading(address, look if address in won else None, address in won) for address, look in batch
         ]
+        _looks.results(readings, await database.fetch(*_looks.statement(database, readings)))
         acquired = []
-        for (address, _), found in zip(
-            batch,
-            _looks.results(wanted, await database.fetch(*_looks.statement(database, wanted))),
-            strict=True,
-        ):
-            lease = (
-                StoredLease(self, address, *won[address], *found.state(address)) if address in won else None
-            )
-            acquired.append(Acquired(lease, found.inbox(), None if lease else found.holder))
+        for found in readings:
+            if (address := found.address) in won:
+                lease = StoredLease(self, address, *won[address], *state_in(found.states, address))
+                acquired.append(Acquired(lease, found.inbox(), None))
+            else:
+                acquired.append(Acquired(None, found.inbox(), found.holder))
         return acquired
 
     def on_release(self, lease: StoredLease, released: Future[None]) -> None:
@@ -324,9 +330,9 @@ class StoredWorker:
 
         commit = Commit(mail={change[:2]: change for change in changes})
         posted: Future[bool] = Future()
-        address, number = (admitted[0], admitted[1] + 1) if admitted else ("", 0)
-        write = Write(commit, address, "", None, number, size_of(commit))
-        (writing := self.database.commits.add(write, write.size)).then(conclude)
+        writing = Write(commit, admitted[0] if admitted else "")
+        writing.number, writing.size = admitted[1] + 1 if admitted else 0, size_of(commit)
+        self.database.commits.add(writing).then(conclude)
         return posted
 
     def notice(self, commit: Commit, holders: Holders, held: str | None = None) -> None:

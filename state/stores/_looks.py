@@ -1,37 +1,34 @@
 """What a holder reads of its addresses: lease, inbox, histories and state, for many in one query."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from heapq import merge
 from itertools import islice
-from operator import itemgetter
-from typing import Any, NamedTuple
+from operator import attrgetter, itemgetter
+from typing import Any
 
 from greenroom.runtime.durable._internal import AT_ONCE, CONVERSATION, PAGE, Inbox, Look, Mail, Parts, id_at
 
 from ._actor_states import StoredState
 from ._database import Database, Rows, Statement
+from ._group_commit import Call
 
 _LEASE, _MAIL, _PART, _STATE = range(4)  # what a row of the answer is
-_NO_MAIL = "-10"
+_NO_MAIL = Look(-10)
 
 
-class Wanted(NamedTuple):
-    address: str
-    look: Look | None
-    """With none, only the lease is read."""
-    with_state: bool = False
+class Reading(Call[Any]):
+    """One look at an address, and what it has found. With no `look`, only the lease is read."""
 
+    holder: str | None = None
+    epoch = commits = -1
+    mail: tuple[Sequence[Any], ...] = ()
+    states: Sequence[tuple[int, bytes, int]] = ()
 
-class Found:
-    __slots__ = ("commits", "epoch", "histories", "holder", "mail", "states")
-
-    def __init__(self) -> None:
-        self.holder: str | None = None
-        self.epoch = self.commits = -1
-        self.mail: list[Sequence[Any]] = []
+    def __init__(self, address: str, look: Look | None, with_state: bool = False) -> None:
+        Call.__init__(self)
+        self.address, self.look, self.with_state = address, look, with_state
         self.histories: dict[str, Parts] = {}
-        self.states: list[tuple[int, bytes, int]] = []
 
     def inbox(self) -> Inbox:
         """Mail is in the order of its numbers, whatever its senders' clocks say. Timers go in by time."""
@@ -43,18 +40,19 @@ class Found:
         page = islice(merge(ready, timed, key=itemgetter(0)), PAGE)
         return Inbox([Mail(*row[11:], *row[2:9]) for _, row in page], self.histories, len(rows) >= PAGE)
 
-    def state(self, address: str) -> tuple[StoredState, str | None]:
-        """With its key in `greenroom_actors`, if it is from there.
 
-        That is so for what release 0.1.0 saved locally, unless a cluster had a state of its own, and for
-        what was saved later while the class was not durable.
-        """
-        rows = sorted(self.states)
-        if rows and rows[0][0] < 0:
-            _, data, version = rows.pop(0)
-            if version > 1 or not rows:
-                return StoredState([data]), saved_key(address)
-        return StoredState([data for _, data, _ in rows]), None
+def state_in(rows: Iterable[Sequence[Any]], address: str) -> tuple[StoredState, str | None]:
+    """From each row's position, data and version. With its key in `greenroom_actors`, if it is from there.
+
+    That is so for what release 0.1.0 saved locally, unless a cluster had a state of its own, and for
+    what was saved later while the class was not durable.
+    """
+    rows = sorted(rows, key=itemgetter(0))
+    if rows and rows[0][0] < 0:
+        _, data, version = rows.pop(0)
+        if version > 1 or not rows:
+            return StoredState([data]), saved_key(address)
+    return StoredState([data for _, data, _ in rows]), None
 
 
 def saved_key(address: str) -> str | None:
@@ -63,32 +61,34 @@ def saved_key(address: str) -> str | None:
     return None if "\0" in key else key
 
 
-def statement(database: Database, batch: list[Wanted]) -> Statement:
+def statement(database: Database, batch: list[Reading]) -> Statement:
     """A letter whose history is asked for has a row of its own, which has only that."""
     rows: list[tuple[str | None, ...]] = []
-    for number, (address, look, with_state) in enumerate(batch):
-        known = "\n".join(["", *look.known, ""]) if look else ""
-        until, key = repr(look.until) if look else _NO_MAIL, saved_key(address) or "" if with_state else None
-        rows.append((str(number), address, until, known, key, None))
-        if look and look.letters:
-            rows += [(str(number), address, None, None, None, letter) for letter in look.letters]
-    query = _query(database.lookup.__func__, database.FIND, any(each.with_state for each in batch))  # type: ignore[attr-defined]
+    for number, reading in enumerate(batch):
+        until, known, letters = reading.look or _NO_MAIL
+        key = saved_key(reading.address) or "" if reading.with_state else None
+        rows.append((str(number), reading.address, repr(until), "\n".join(["", *known, ""]), key, None))
+        if letters:
+            rows += [(str(number), reading.address, None, None, None, letter) for letter in letters]
+    query = _query(database.lookup.__func__, database.FIND, any(map(attrgetter("with_state"), batch)))  # type: ignore[attr-defined]
     return database.with_rows("id, actor, until, known, key, letter", rows, query)
 
 
-def results(batch: list[Wanted], rows: Rows) -> list[Found]:
-    found = [Found() for _ in batch]
+def results(batch: list[Reading], rows: Rows) -> list[None]:
+    """Each reading is given what was found for it."""
+    states: dict[Reading, list[tuple[int, bytes, int]]] = {}
     for row in rows:
-        each, kind = found[number := int(row[1])], row[0]
+        reading, kind = batch[int(row[1])], row[0]
         if kind == _LEASE:
-            each.holder, each.epoch, each.commits = row[2], row[9], int(row[10])
+            reading.holder, reading.epoch, reading.commits = row[2], row[9], int(row[10])
         elif kind == _MAIL:
-            each.mail.append((*row, batch[number].address))
+            reading.mail += ((*row, reading.address),)
         elif kind == _PART:
-            each.histories.setdefault(row[3], {})[row[2]] = row[7]
+            reading.histories.setdefault(row[3], {})[row[2]] = row[7]
         else:
-            each.states.append((row[9], row[7], row[10]))
-    return found
+            (found := states.setdefault(reading, [])).append((row[9], row[7], row[10]))
+            reading.states = found
+    return [None] * len(batch)
 
 
 @cache

@@ -5,13 +5,14 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any, Self, TypeVar
 
 from .._errors import StoreError
 from . import _file_locks
 from ._channels import private_folder
 from ._commits import Holders, Write, write_to_postgres
-from ._database import Database, Rows, Statement, lock_number
+from ._database import C, Database, Rows, Save, Statement, lock_number
 from ._gauges import unwatch, watch
 from ._group_commit import GroupCommit, Retry
 from ._postgres_channel import NotifyChannel
@@ -88,9 +89,9 @@ class PostgresDatabase(Database):
         return await self._server.fetch(query, *values)
 
     def reader(
-        self, statement: Callable[[list[T]], Statement], results: Callable[[list[T], Rows], list[Any]]
-    ) -> GroupCommit[T, Any]:
-        async def read(batch: list[T]) -> list[Any]:
+        self, statement: Callable[[list[C]], Statement], results: Callable[[list[C], Rows], list[Any]]
+    ) -> GroupCommit[C]:
+        async def read(batch: list[C]) -> list[Any]:
             return results(batch, await self._server.fetch(*statement(batch), timeout=_SECONDS_A_TRY * 3))
 
         return GroupCommit(read, self.retry)
@@ -168,10 +169,11 @@ class PostgresDatabase(Database):
     async def _commit_all(self, writes: list[Write]) -> list[Holders | None]:
         if self._version < VERSION:
             await self.upgrade()
-        timeout = _SECONDS_A_TRY + sum(write.size for write in writes) / _BYTES_A_SECOND
+        timeout = _SECONDS_A_TRY + sum(map(attrgetter("size"), writes)) / _BYTES_A_SECOND
         return await write_to_postgres(partial(self._server.fetch, timeout=timeout), writes)
 
-    async def _save_all(self, states: list[tuple[str, bytes]]) -> list[None]:
+    async def _save_all(self, saves: list[Save]) -> list[None]:
+        states = [save.value for save in saves]
         await self.upgrade()
         timeout = _SECONDS_A_TRY + sum(len(data) for _, data in states) / _BYTES_A_SECOND
         await self._server.fetch(_SAVE, *zip(*states, strict=True), timeout=timeout)

@@ -19,7 +19,7 @@ from .._errors import DamagedJournalError, StoreError
 from . import _file_locks
 from ._channels import DatagramChannel
 from ._commits import write_to_sqlite
-from ._database import Database, Rows, Statement
+from ._database import C, Database, Rows, Save, Statement
 from ._errors import UnstorableError
 from ._gauges import unwatch, watch
 from ._group_commit import GroupCommit, Retry
@@ -95,8 +95,8 @@ class SqliteDatabase(Database):
         return await self._in_thread(self._reader, partial(self._read, query, *values))
 
     def reader(
-        self, statement: Callable[[list[T]], Statement], results: Callable[[list[T], Rows], list[Any]]
-    ) -> GroupCommit[T, Any]:
+        self, statement: Callable[[list[C]], Statement], results: Callable[[list[C], Rows], list[Any]]
+    ) -> GroupCommit[C]:
         return GroupCommit(
             lambda batch: results(batch, self._read(*statement(batch))),
             self.retry,
@@ -279,9 +279,9 @@ def _transact(connection: sqlite3.Connection, statements: Sequence[Statement]) -
     return [connection.execute(query, _numbered(*values)).fetchall() for query, *values in statements][-1]
 
 
-def _save(connection: sqlite3.Connection, states: list[tuple[str, bytes]]) -> list[None]:
-    connection.executemany(_SAVE, states)
-    return [None] * len(states)
+def _save(connection: sqlite3.Connection, saves: list[Save]) -> list[None]:
+    connection.executemany(_SAVE, [save.value for save in saves])
+    return [None] * len(saves)
 
 
 def _read_version(connection: sqlite3.Connection) -> int:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
+from typing import Any
 from weakref import WeakSet
 
 from greenroom.runtime._internal import Future
@@ -36,9 +37,10 @@ from ._actor_commands import ActorCommands
 from ._actor_states import StoredState
 from ._commits import PUT_NEW_MAIL
 from ._database import Database, Rows, Statement
+from ._group_commit import Query
 from ._leases import StoredWorker
 from ._limits import clear_ended_shares
-from ._looks import Wanted
+from ._looks import Reading
 from ._upgrades import VERSION
 
 _PRUNE_LETTERS = 2_000
@@ -72,7 +74,9 @@ class DatabaseStorage:
     def __init__(self, database: Database, grace_period: float) -> None:
         self._database, self._grace_period, self.channel = database, grace_period, database.channel
         self._looks = database.reader(partial(_looks.statement, database), _looks.results)
-        self._mail_checks = database.reader(self._find_mail, _are_among)
+        self._mail_checks = database.reader(
+            lambda checks: self._find_mail([each.value for each in checks]), _are_among
+        )
         self._subscriber_reads = database.reader(self._find_subscribers, _subscribers_of)
         self._subscribers: dict[str, tuple[float, list[tuple[str, str]]]] = {}
         self._pruned: dict[str, tuple[float, float]] = {}
@@ -102,9 +106,7 @@ class DatabaseStorage:
                 SELECT -1, data, store_version FROM greenroom_actors WHERE key = $1
                 UNION ALL SELECT position, data, store_version FROM greenroom_durable_states WHERE actor = $2
             """
-        found = _looks.Found()
-        found.states = [(row[0], row[1], row[2]) for row in await database.fetch(query, key, address)]
-        return found.state(address)[0].data
+        return _looks.state_in(await database.fetch(query, key, address), address)[0].data
 
     async def states(self) -> dict[str, bytes]:
         rows: dict[str, list[bytes]] = {}
@@ -146,7 +148,7 @@ class DatabaseStorage:
         """The first page of an inbox, for one who does not hold the address."""
         if await self._database.version() < VERSION:
             await self._database.write(("SELECT 1",))  # which upgrades it
-        found: _looks.Found = await self._looks.add(Wanted(address, Look(until))).get()
+        await self._looks.add(found := Reading(address, Look(until))).get()
         return found.inbox()
 
     async def mail_where(self, where: str, *values: object) -> list[Mail]:
@@ -203,7 +205,7 @@ class DatabaseStorage:
         return {(row[0], row[1]) for row in await self._database.fetch(*statement)} if names else set()
 
     def has_mail(self, address: str, name: str, letter: str) -> Future[bool]:
-        return self._mail_checks.add((address, name, letter))
+        return self._mail_checks.add(Query((address, name, letter)))
 
     def _find_mail(self, wanted: list[tuple[str, str, str]]) -> Statement:
         mail = self._database.lookup(
@@ -314,15 +316,17 @@ class DatabaseStorage:
             return known[1]
         is_current = await self._database.version() == VERSION
         found: list[tuple[str, str]] = (
-            await self._subscriber_reads.add(topic_type).get() if is_current else []
+            await self._subscriber_reads.add(Query(topic_type)).get() if is_current else []
         )
         if len(self._subscribers) >= _MOST_TOPICS:
             self._subscribers.clear()
         self._subscribers[topic_type] = now, found
         return found
 
-    def _find_subscribers(self, topic_types: list[str]) -> Statement:
-        patterns = [[pattern] for pattern in {each for type in topic_types for each in _patterns_of(type)}]
+    def _find_subscribers(self, topic_types: list[Query[str, Any]]) -> Statement:
+        patterns = [
+            [pattern] for pattern in {each for type in topic_types for each in _patterns_of(type.value)}
+        ]
         subscriptions = self._database.lookup(
             "greenroom_subscriptions", "found", "t.pattern = wanted.pattern"
         )
@@ -341,7 +345,7 @@ class DatabaseStorage:
         await self._database.write(("UPDATE greenroom_store SET may_have_old_mail = false",))
 
     async def is_half_handled(self, letter: Letter) -> bool:
-        found = await self._looks.add(Wanted(letter.to, Look(URGENT, letters=[letter.id]))).get()
+        await self._looks.add(found := Reading(letter.to, Look(URGENT, letters=[letter.id]))).get()
         parts = found.histories.get(letter.id)
         return bool(parts) and not MessageHistory(parts).settled(letter)
 
@@ -349,16 +353,17 @@ class DatabaseStorage:
         return await self._database.fetch(*self._database.with_rows(columns, rows, query)) if rows else []
 
 
-def _are_among(wanted: list[tuple[str, str, str]], rows: Rows) -> list[bool]:
+def _are_among(wanted: list[Query[tuple[str, str, str], bool]], rows: Rows) -> list[bool]:
     found = set(map(tuple, rows))
-    return [each in found for each in wanted]
+    return [each.value in found for each in wanted]
 
 
 def _patterns_of(topic_type: str) -> list[str]:
     return [topic_type, *(f"{topic_type[:length]}*" for length in range(len(topic_type) + 1))]
 
 
-def _subscribers_of(topic_types: list[str], rows: Rows) -> list[list[tuple[str, str]]]:
+def _subscribers_of(calls: list[Query[str, Any]], rows: Rows) -> list[list[tuple[str, str]]]:
+    topic_types = [call.value for call in calls]
     found = sorted((pattern, type) for pattern, type in rows)
     matches = {type: set(_patterns_of(type)) for type in set(topic_types)}
     return [[each for each in found if each[0] in matches[type]] for type in topic_types]

@@ -263,7 +263,7 @@ async def test_commits_find_their_rows_by_key_whatever_the_statistics_say(setup,
             yield from scans(inner)
 
     async def fetch(query, *values, **options):
-        if "WITH writes" in query:
+        if "WITH fenced" in query:
             [[plans]] = await real(f"EXPLAIN (FORMAT JSON) {query}", *values)
             found.extend(scans(json.loads(plans)[0]["Plan"]))
         return await real(query, *values, **options)
