@@ -1,12 +1,13 @@
 """What other layers need of this one. None of it is promised to users."""
 
 from ._context import watch_cancellation
-from ._errors import OtherCodeError, exit_as_error
+from ._errors import OtherCodeError, error_of_exit, exit_as_error
 from ._metrics import Reading, find_metrics, gauge_sources
 from ._retries import jittered
 from ._signatures import enclosing_locals
 from ._state_edits import StateEdit, agents_aside
 from ._support._event_loop import (
+    NO_WAIT,
     Wakeup,
     callback_context,
     cancel_scope,
@@ -19,7 +20,7 @@ from ._support._event_loop import (
     new_wakeup,
     next_timer,
 )
-from ._support._future import Future
+from ._support._future import DONE, Future
 from ._support._logging import logger
 from ._support._members import implementer
 from ._tracing import current_tracer, gen_ai_attributes, mark_failed
@@ -41,7 +42,9 @@ from .serialization._values import (
 )
 
 __all__ = [
+    "DONE",
     "LEAVES",
+    "NO_WAIT",
     "TAG",
     "CalleeWaits",
     "EffectKey",
@@ -67,6 +70,7 @@ __all__ = [
     "dump_error",
     "enclosing_locals",
     "encode_value",
+    "error_of_exit",
     "exit_as_error",
     "find_metrics",
     "from_data",

@@ -82,7 +82,7 @@ def after_commit(async_fn: Callable[[*Args], Awaitable[object]], *args: *Args) -
     if handler and handler.holds_sends:
         handler.after_commit(start)
     elif scope and scope.recorder and not (scope.in_step or scope.is_over):  # a step does not run again
-        scope.recorder.after_commit.append(start)
+        scope.recorder.after_commit += (start,)
     else:
         start()
 

@@ -186,7 +186,7 @@ class _Refusal(Call):
         if step and Scope.lacks("refusals") and step.entry is None:
             self._step = None  # refusals went unrecorded
         elif step and step.entry and step.entry.effect_key:
-            step.recorder.orphans.append(step.entry)
+            step.recorder.orphans += (step.entry,)
         try:
             result: ToolResult = await self.run(self._save_state, refuse)
         except Exception as error:

@@ -242,9 +242,7 @@ def current_loop() -> Loop:
 
 def cancel_scope(*, shield: bool = False) -> anyio.CancelScope:
     """For the scopes of each message. `anyio.CancelScope()` looks its backend up, and is set up twice."""
-    if asyncio._get_running_loop():
-        return _asyncio_backend().create_cancel_scope(shield=shield)
-    return anyio.CancelScope(shield=shield)
+    return (_asyncio_scope() if asyncio._get_running_loop() else anyio.CancelScope)(shield=shield)
 
 
 def new_wakeup() -> Wakeup:
@@ -288,7 +286,7 @@ class _AsyncioLoop:
         # anyio takes a sixth of a request to find that a task has never been in one of its cancel scopes.
         if self._known_to_anyio is None or asyncio.current_task(self._loop) in self._known_to_anyio:
             return self._backend.checkpoint_if_cancelled()
-        return _NO_WAIT
+        return NO_WAIT
 
     def signal(self) -> Wakeup:
         return _AsyncioWakeup(self._loop)
@@ -310,6 +308,11 @@ def _asyncio_backend() -> type["AsyncBackend"]:
 
 
 @cache
+def _asyncio_scope() -> type[anyio.CancelScope]:
+    return type(anyio.CancelScope())
+
+
+@cache
 def _tasks_known_to_anyio() -> Container[object] | None:
     """Only a short cut, since the table is private. None if this anyio has none."""
     return getattr(sys.modules[_asyncio_backend().__module__], "_task_states", None)
@@ -319,7 +322,8 @@ class _NoWait:
     __await__: Any = ().__iter__
 
 
-_NO_WAIT = _NoWait()
+NO_WAIT: Awaitable[None] = _NoWait()
+"""For a function that has nothing to wait for this time. It costs less than a coroutine."""
 
 
 class _AsyncioWakeup:

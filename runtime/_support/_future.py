@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
-from ._event_loop import detach, new_wakeup
+from ._event_loop import NO_WAIT, detach, new_wakeup
 from ._logging import logger
 
 T = TypeVar("T")
@@ -55,17 +55,18 @@ class Future(Generic[T]):
                 logger.exception("A callback failed")
         self._callbacks.clear()
 
-    async def settled(self) -> None:
-        if not self.is_done:
-            await self._waiter()
+    def settled(self) -> Awaitable[None]:
+        if self.is_done:
+            return NO_WAIT
+        self._callbacks.append((signal := new_wakeup()).set)
+        return signal.wait()
 
     async def get(self) -> T:
-        if not self.is_done:
-            await self._waiter()
+        await self.settled()
         if self.error is not None:
             raise self.error
         return self.result
 
-    def _waiter(self) -> Awaitable[None]:
-        self._callbacks.append((signal := new_wakeup()).set)
-        return signal.wait()
+
+DONE = Future[None]()
+DONE.end()

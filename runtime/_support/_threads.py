@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.lowlevel
 
-from .._errors import exit_as_error
+from .._errors import error_of_exit
 
 T = TypeVar("T")
 
@@ -21,9 +21,11 @@ T = TypeVar("T")
 async def call_function(function: Callable[[], Any]) -> Any:
     """Await an async function; run any other in a thread, which a cancellation leaves behind."""
     is_async = inspect.iscoroutinefunction(function)
-    with exit_as_error():
+    try:
         result = function() if is_async else (await future_done(start_daemon(function))).result()
-        return await result if inspect.isawaitable(result) else result
+        return await result if is_async or inspect.isawaitable(result) else result
+    except SystemExit as exit:
+        raise error_of_exit(exit) from exit
 
 
 def start_daemon(function: Callable[[], T]) -> Future[T]:

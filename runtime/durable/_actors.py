@@ -49,20 +49,21 @@ from ._outcomes import (
     Settled,
     Unreadable,
     commit_for,
-    progress_of,
     reply_for,
 )
 from ._paused import note_news, tend
 from ._pauses import MARKER, WAITS, Signal
 from ._records import Receipt, dead_letter, encode_error
 from ._storage import PAGE, URGENT, Commit, Inbox, Lease, LeaseLost, Look
-from ._tries import after_failure, outcome_of, packed_state
+from ._tries import LeasedAttempt, after_failure, commit_progress, outcome_of
 
 if TYPE_CHECKING:
     from ._engine import Engine
 
 _MOST_KEPT = 10_000
 _NUMBER = attrgetter("number")
+_STOPPED = Directive.STOPPED  # looking up a member is slow on Python 3.11
+_WITH_OUTBOX, _WITH_ERROR = (Replied, Paused), (Failed, Paused)
 
 
 class ActorDriver(Driver):
@@ -93,8 +94,8 @@ class ActorDriver(Driver):
     def is_stopped(self) -> bool:
         """By its supervision. Its mail then waits, but on a cluster, where that would stop it everywhere."""
         kind = self.engine.actors.types.get(self.id.type)
-        actor = kind.actors.get(self.id.key) if kind and not self.engine.options.is_cluster else None
-        return actor is not None and actor.directive is Directive.STOPPED
+        actor = kind and kind.actors.get(self.id.key)
+        return bool(actor and actor.directive is _STOPPED and not self.engine.options.is_cluster)
 
     @property
     def is_hosted(self) -> bool:
@@ -184,7 +185,8 @@ class ActorDriver(Driver):
                     self._enqueue(delivery)
         if len(self._histories) > len(self._open):
             self._histories = {each.letter.id: self._histories[each.letter.id] for each in self._open}
-        self.let_calls_in()
+        if self._early_calls:
+            self.let_calls_in()
         if self._has_more and self._stored <= PAGE // 2 and self.is_hosted:
             self._has_news = True
         return None
@@ -227,20 +229,19 @@ class ActorDriver(Driver):
         envelope = delivery.envelope = context.run(
             Envelope, delivery.stored or delivery.message, request, actor, caller or delivery.caller
         )
-        envelope.waiters = (_OnDone(partial(self._on_done, delivery, envelope)),)
+        envelope.waiters = (_OnDone(self, delivery, envelope),)
         dispatcher.post(envelope)
         if envelope.caller and envelope not in actor.running and (deadlock := find_deadlock(envelope)):
             dispatcher.cancel(envelope, deadlock)
         dispatcher.scheduler.wake()
         return None
 
-    def _on_done(self, delivery: Delivery, envelope: Envelope[ActorCell]) -> None:
-        """An envelope that ends with its fate undecided was cancelled or refused in the queue."""
-        if delivery.envelope is envelope and not delivery.is_decided:
-            if delivery.stored or not self.engine.hosts(self.type) or isinstance(envelope.error, LeaseLost):
-                self._put_back(delivery)
-            else:
-                self._close(delivery, error=envelope.error)
+    def on_refused(self, delivery: Delivery, error: BaseException | None) -> None:
+        """It was cancelled or refused in the queue."""
+        if delivery.stored or not self.engine.hosts(self.type) or isinstance(error, LeaseLost):
+            self._put_back(delivery)
+        else:
+            self._close(delivery, error=error)
 
     def _put_back(self, delivery: Delivery) -> None:
         """It has done nothing. Stored mail will be read again, and a request goes round once more."""
@@ -393,7 +394,17 @@ class ActorDriver(Driver):
             return self._put_back(delivery)
         if delivery.letter.verb == "delete":
             return await self._delete(lease, actor, delivery)
-        outcome = await self._run(lease, envelope, delivery)
+        attempt = self.attempt = LeasedAttempt(self, lease, envelope, delivery)
+        try:
+            outcome = await outcome_of(attempt)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            attempt.interrupt(error)
+            outcome = Interrupted(attempt.interruption or error)
+        finally:
+            self.attempt = None
+            attempt.close()
         if outcome is None:
             self._has_news = True
             return self._put_back(delivery)
@@ -413,27 +424,7 @@ class ActorDriver(Driver):
                 raise outcome.error
         return None
 
-    async def _run(self, lease: Lease, envelope: Envelope[ActorCell], delivery: Delivery) -> Outcome | None:
-        attempt = self.attempt = Attempt(
-            self.engine,
-            delivery,
-            partial(self._flush, lease, delivery),
-            self.let_calls_in,
-            partial(packed_state, envelope.actor),
-            self._stop_looking,
-        )
-        try:
-            return await outcome_of(lease, envelope, attempt)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            attempt.interrupt(error)
-            return Interrupted(attempt.interruption or error)
-        finally:
-            self.attempt = None
-            attempt.close()
-
-    def _stop_looking(self) -> None:
+    def stop_looking(self) -> None:
         """News that is read from now on would not reach the run, and must be there for the pause to see."""
         self._is_stale = self._has_news = True
 
@@ -441,14 +432,6 @@ class ActorDriver(Driver):
         return self.attempt.history.start_from(lease.state) if self.attempt else lease.state
 
     # Commits
-
-    def _flush(self, lease: Lease, delivery: Delivery) -> Future[None]:
-        if not (delivery.history.unsaved or delivery.along):
-            return lease.flushed()
-        was_started = delivery.is_started
-        committing = lease.commit(progress_of(delivery, self.engine.clock.horizon()))
-        delivery.start = delivery.start if was_started else committing
-        return committing
 
     async def _conclude(
         self, lease: Lease, envelope: Envelope[ActorCell], delivery: Delivery, outcome: Outcome
@@ -459,7 +442,7 @@ class ActorDriver(Driver):
             with anyio.CancelScope(shield=True):
                 await self._leave_unfinished(lease, delivery, envelope.cancelled_with or outcome.error)
         elif isinstance(outcome, Unreadable):
-            self.engine.keep_until(self.hand_over(commit_for(delivery, outcome, 0)))
+            self.engine.keep_until(self.hand_over(commit_for(delivery, outcome, self.engine.clock)))
             self.start_over(LeaseLost())
             self._put_back(delivery)
         else:
@@ -481,7 +464,7 @@ class ActorDriver(Driver):
         self, lease: Lease, delivery: Delivery, outcome: Replied | Failed | Paused | Settled
     ) -> Future[None]:
         engine, delivery.is_decided = self.engine, True
-        commit = commit_for(delivery, outcome, engine.clock.horizon(), engine.worker.id)
+        commit = commit_for(delivery, outcome, engine.clock, engine.worker.id)
         is_empty = not (commit.records or commit.mail) and commit.state is None
         committing = lease.flushed() if is_empty else lease.commit(commit)
         committing.then(partial(self._on_commit, delivery, outcome, commit, committing))
@@ -495,44 +478,43 @@ class ActorDriver(Driver):
         committing: Future[None],
     ) -> None:
         engine, letter = self.engine, delivery.letter
-        if (
-            isinstance(error := committing.error, SerializationError)
-            and isinstance(outcome, Replied)
-            and outcome.outbox
-        ):
-            return None
-        if isinstance(error, LeaseLost) and delivery.needs_receipt and not delivery.is_in_inbox:
-            return self._put_back(delivery)  # if the commit was stored after all, its receipt will say so
-        if error is not None:
+        if (error := committing.error) is not None:
+            if isinstance(error, SerializationError) and isinstance(outcome, Replied) and outcome.outbox:
+                return None
+            if isinstance(error, LeaseLost) and delivery.needs_receipt and not delivery.is_in_inbox:
+                return self._put_back(delivery)  # if the commit was stored after all, its receipt will say so
             return self._close(delivery, error=error)
         for id, (parts, _) in commit.records.items():
             history = (
                 delivery.history if id == letter.id else self._histories.setdefault(id, MessageHistory())
             )
             history.parts |= parts
-        is_parked = isinstance(outcome, Paused) and outcome.pause.error is not None
-        if isinstance(outcome, Replied | Paused) and outcome.outbox:
+        if isinstance(outcome, _WITH_OUTBOX) and outcome.outbox:
             for action in outcome.outbox.actions:
                 action()
-        elif isinstance(outcome, Failed | Paused) and (
-            is_parked or (isinstance(outcome, Failed) and outcome.is_fault and not delivery.has_caller)
-        ):
-            dead = dead_letter(engine.codec, letter, outcome.reply)
-            engine.dispatcher.on_dead_letter(replace(dead, error=outcome.error or dead.error))
         reply = reply_for(letter, outcome)
         if letter.reply_to:
             engine.requests.reply(letter, reply)
+        if isinstance(outcome, _WITH_ERROR):
+            self._report_failure(delivery, outcome)
+            delivery.failure = None if reply == WAITS else outcome.error
+        return self._close(delivery, reply)
+
+    def _report_failure(self, delivery: Delivery, outcome: Failed | Paused) -> None:
+        engine, letter = self.engine, delivery.letter
+        is_parked = isinstance(outcome, Paused) and outcome.pause.error is not None
+        if is_parked or (isinstance(outcome, Failed) and outcome.is_fault and not delivery.has_caller):
+            dead = dead_letter(engine.codec, letter, outcome.reply)
+            engine.dispatcher.on_dead_letter(replace(dead, error=outcome.error or dead.error))
         for each in delivery.held_up if is_parked else ():
             if each.letter.id == letter.id and not each.letter.waiter:  # a retry that set it going
                 engine.requests.reply(each.letter, outcome.reply)
-        delivery.failure = outcome.error if isinstance(outcome, Failed | Paused) and reply != WAITS else None
-        return self._close(delivery, reply)
 
     async def _leave_unfinished(self, lease: Lease, delivery: Delivery, error: BaseException) -> None:
         self.start_over(LeaseLost())  # so that nothing passes it
         if self.engine.phase >= Phase.STOPPING and delivery.is_started and not lease.fault:
             delivery.history.set_crashes(int(Crashes.FORGIVEN))
-            await self._flush(lease, delivery).settled()
+            await commit_progress(self.engine, lease, delivery).settled()
         elif isinstance(error, Exception) and not isinstance(error, LeaseLost | RuntimeStoppedError):
             logger.warning("A message to %s was cut off: %s", self.id, error)
         if isinstance(error, LeaseLost) and not delivery.is_in_inbox:
@@ -630,11 +612,15 @@ class ActorDriver(Driver):
 
 
 class _OnDone:
-    """A `Wakeup` that nobody waits for."""
+    """A `Wakeup` that nobody waits for. It looks out for an envelope that ends with its fate undecided."""
 
-    __slots__ = ("set",)
+    __slots__ = ("_delivery", "_driver", "_envelope")
 
-    def __init__(self, callback: Any) -> None:
-        self.set = callback
+    def __init__(self, driver: ActorDriver, delivery: Delivery, envelope: Envelope[ActorCell]) -> None:
+        self._driver, self._delivery, self._envelope = driver, delivery, envelope
+
+    def set(self) -> None:
+        if not self._delivery.is_decided and self._delivery.envelope is self._envelope:
+            self._driver.on_refused(self._delivery, self._envelope.error)
 
     wait: Any

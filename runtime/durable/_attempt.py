@@ -21,14 +21,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import anyio
 
-from .._context import MessageContext, handling, local_envelope, watch_cancellation
-from .._errors import UndeliverableException, exit_as_error
+from .._context import MessageContext, handling, local_envelope
+from .._errors import UndeliverableException
 from .._ids import AgentId, TopicId
 from .._protocols import Agent
 from .._schedules import SCHEDULE, When
 from .._state_edits import undone_on_failure
 from .._support._event_loop import cancel_scope, cancellation, detach, in_context, is_cancellation
-from .._support._future import Future
+from .._support._future import DONE, Future
 from .._tracing import context_for_tracing
 from .._turns import current_handler
 from ..local._actor import ActorCell
@@ -37,7 +37,7 @@ from ..serialization._codec import decode_value, encode_value
 from ._crashes import Crashes
 from ._history import MessageHistory
 from ._labels import Labels
-from ._letters import SIGNAL, Letter, derived_id, dump_letters, load_letters, new_id, text_of
+from ._letters import SIGNAL, Letter, Verb, derived_id, dump_letters, load_letters, new_id, text_of
 from ._mail import Stored, timer_change
 from ._pauses import Pause, Signal
 from ._records import CANCELLED, Receipt, encode_error
@@ -54,19 +54,18 @@ _numbers = count()
 class Outbox:
     """What leaves with a commit."""
 
-    __slots__ = ("actions", "calls", "labels", "letters", "timers", "unscheduled")
+    unscheduled: tuple[tuple[str, str], ...] = ()
+    """The schedules that were removed on the way, and so start afresh if they are set again."""
+    labels: Labels | None = None
+    """Those of the state, as of when that was last saved."""
 
     def __init__(self) -> None:
         self.letters: dict[str, Letter] = {}
         self.timers: dict[tuple[str, str], MailChange] = {}
-        self.unscheduled: tuple[tuple[str, str], ...] = ()
-        """The schedules that were removed on the way, and so start afresh if they are set again."""
         self.calls: dict[str, Receipt] = {}
         """By letter, of the calls that came back. A worker that was taken for dead may send one again."""
         self.actions: list[Callable[[], object]] = []
         """What happens in this process only, just after the commit."""
-        self.labels: Labels | None = None
-        """Those of the state, as of when that was last saved."""
 
     def __bool__(self) -> bool:
         return bool(self.letters or self.timers or self.calls or self.actions)
@@ -82,9 +81,11 @@ class Outbox:
 class Request(MessageContext):
     """The context of a message that a durable actor gets, or of a request that one makes."""
 
-    __slots__ = ("by_position", "calls", "delivery", "given_id", "is_step", "letter", "letter_id", "running")
-
     outlives_envelope = True
+    delivery: Delivery | None = None
+    letter: Letter | None = None  # once it has been sent
+    running: Handler | None = None
+    calls: Counter[bytes] | None = None  # the messages that have re-entered by way of it
 
     def __init__(
         self,
@@ -97,11 +98,9 @@ class Request(MessageContext):
         basis = position or given_id
         self.letter_id = new_id() if basis is None else derived_id(text_of(basis) or "", address)
         self.given_id, self.is_step, self.by_position = given_id, is_step or bool(position), bool(position)
-        self.delivery: Delivery | None = None
-        self.letter: Letter | None = None  # once it has been sent
-        self.running: Handler | None = None
-        self.calls: Counter[bytes] | None = None  # the messages that have re-entered by way of it
-        super().__init__(sender, None, True, None, self.letter_id if given_id is None else given_id)
+        MessageContext.__init__(
+            self, sender, None, True, None, self.letter_id if given_id is None else given_id
+        )
 
     @classmethod
     def of(cls, letter: Letter) -> Self:
@@ -125,10 +124,9 @@ class Delivery:
 
     history: MessageHistory
     stored: Stored | None = None
-    method: str | None = None
-    """The one that its message calls, for those who read the record."""
-    # A request from this process comes with these.
     message: Any = None
+    """Once it has been decoded."""
+    # A request from this process comes with these.
     context: Context | None = None
     caller: Envelope[ActorCell] | None = None
     request: Request | None = None
@@ -181,47 +179,51 @@ class Delivery:
 
 
 class Attempt:
-    agent: Agent
+    """On its own it stores nothing, as in a rehearsal. A driver makes a `LeasedAttempt`."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        delivery: Delivery,
-        flush: Callable[[], Future[None]],
-        let_calls_in: Callable[[], None],
-        state: Callable[[Outbox], Awaitable[bytes | None]],
-        on_seal: Callable[[], None],
-    ) -> None:
-        self.engine, self.delivery, self.history = engine, delivery, delivery.history
-        self.let_calls_in, self.state, self.on_seal = let_calls_in, state, on_seal
-        self.steps: Callable[[StepHost], Steps] = engine.storage.steps
-        """Makes the policy of each of its handlers. A rehearsal has its own."""
-        self.sealed: tuple[Pause, bytes | None] | None = None
-        """What its handler waits for, and the state that it had then."""
+    agent: Agent
+    sealed: tuple[Pause, bytes | None] | None = None
+    """What its handler waits for, and the state that it had then."""
+    is_open = True
+    """Whether a call may still re-enter, and commit with it."""
+    interruption: BaseException | None = None
+    """Why it will commit nothing, and is left for another try."""
+    _signals: dict[str, Signal] | None = None
+    _is_alone = False
+    _calls_ended: anyio.Event | None = None
+
+    def __init__(self, engine: Engine, delivery: Delivery) -> None:
+        self.engine, self.delivery, self.history, self.outbox = engine, delivery, delivery.history, Outbox()
         self.sends: dict[str, int] = {}
         """How many of each kind it has made: publishes, timers and tasks for after the commit."""
         self._sent = self.history.sent
-        self._signals: dict[str, Signal] | None = None
-        self.outbox = Outbox()
         if earlier := self.history.parts.get(_OLD_OUTBOX):
             self.outbox.letters = {letter.id: letter for letter in load_letters(earlier)}
         self.running: dict[str, Handler] = {}
         self.requests: dict[str, WayOut] = {}
         """Those that wait for their replies, by letter."""
         self.answered: dict[str, bytes] = {}  # the outcomes of the calls that re-entered
-        self.is_open = True
-        """Whether a call may still re-enter, and commit with it."""
-        self.interruption: BaseException | None = None
-        """Why it will commit nothing, and is left for another try."""
-        self._is_alone = False
-        self._flush = flush
-        self._calls_ended: anyio.Event | None = None
+
+    def steps(self, host: StepHost) -> Steps:
+        """The policy for one of its handlers."""
+        return self.engine.storage.steps(host)
+
+    def commit_progress(self) -> Future[None]:
+        return DONE
+
+    def let_calls_in(self) -> None:
+        """It has sent a request, by way of which calls may come back."""
+
+    async def state(self) -> bytes | None:
+        return None
+
+    def seal(self, pause: Pause, state: bytes | None) -> None:
+        self.sealed, self.is_open = (pause, state), False
 
     async def flush(self) -> None:
+        if self.is_open and self.interruption is None:
+            await self.commit_progress().get()
         self.check()
-        if self.is_open:
-            await self._flush().get()
-            self.check()
 
     def close(self) -> None:
         self.is_open = False
@@ -249,6 +251,7 @@ class Attempt:
         return self.delivery.along
 
     async def signals(self) -> list[Signal]:
+        """Those that the actor keeps, in the order in which they came."""
         if self._signals is None:
             late = self._signals = {}  # those that are parked while the others are being read
             await self.flush()
@@ -261,6 +264,7 @@ class Attempt:
         return list(self._signals.values())
 
     def take_signal(self, signal: Signal) -> None:
+        """It leaves the inbox with the next commit."""
         assert self._signals is not None and signal.mail is not None
         del self._signals[signal.mail.name]
         self.history.note_signal(signal.mail.name)
@@ -335,17 +339,20 @@ class Attempt:
 class Handler:
     """One call of an actor's handler."""
 
+    is_open = True
+    cancelled_with = CANCELLED
+    _one_call: anyio.Lock | None = None
+
     def __init__(self, attempt: Attempt, letter: Letter, context: Request | None = None) -> None:
-        self.attempt, self.letter, self.history = attempt, letter, attempt.history
-        self.is_open = True
-        self.outbox = attempt.outbox
-        self.cancelled_with = CANCELLED
+        self.attempt, self.letter, self.history, self.outbox = (
+            attempt,
+            letter,
+            attempt.history,
+            attempt.outbox,
+        )
         self.context = context or Request.of(letter)
-        self._engine = attempt.engine
-        self._scope = cancel_scope()
-        self._one_call: anyio.Lock | None = None
-        self._is_cancelled = watch_cancellation()
         self.may_wait = letter is attempt.delivery.letter
+        self._engine, self._envelope, self._scope = attempt.engine, local_envelope.get(), cancel_scope()
         self._steps = attempt.steps(self)
 
     async def run(self, message: Any) -> Any:
@@ -353,7 +360,7 @@ class Handler:
         attempt.running[self.letter.id] = self.context.running = self
         try:
             with self._scope:
-                return await in_context(self._own_context(), self._act(attempt.agent, message))
+                return await in_context(self._own_context(), self._steps.run(attempt.agent, message))
             raise cancellation()
         finally:
             self.is_open, self.context.running = False, None
@@ -372,14 +379,15 @@ class Handler:
     def _own_context(self) -> Context:
         """Nothing of the sender's but its trace, since another process would have no more."""
         context = context_for_tracing()
-        context.run(local_envelope.set, local_envelope.get())
+        context.run(local_envelope.set, self._envelope)
         context.run(handling.set, self.attempt.agent.id)
         context.run(current_handler.set, self)
         return context
 
     @property
     def is_cut_off(self) -> bool:
-        return self._scope.cancel_called or self.attempt.interruption is not None or self._is_cancelled()
+        is_cancelled = self._envelope is not None and self._envelope.cancelled_with is not None
+        return self._scope.cancel_called or self.attempt.interruption is not None or is_cancelled
 
     @property
     def is_taken_over(self) -> bool:
@@ -397,31 +405,19 @@ class Handler:
         self.context.cancellation_token.cancel()
         return self.cancelled_with
 
-    async def _act(self, agent: Agent, message: Any) -> Any:
-        async with self._steps.recording(agent):
-            with exit_as_error():
-                match self.letter.verb:
-                    case "metadata":
-                        return dict(agent.metadata)
-                    case "save_state":
-                        return dict(await agent.save_state())
-                    case "load_state":
-                        return await agent.load_state(message)
-                if watcher := self._engine.dispatcher.traffic.on_message:
-                    watcher(message, agent.id, self.context)
-                return await agent.on_message(message, self.context)
+    def act(self, message: Any) -> Awaitable[Any]:
+        agent = self.attempt.agent
+        if self.letter.verb != "handle":
+            return _obey(agent, self.letter.verb, message)
+        if watcher := self._engine.dispatcher.traffic.on_message:
+            watcher(message, agent.id, self.context)
+        return agent.on_message(message, self.context)
 
     # Its steps
 
     def keep_publishes(self) -> None:
         if letters := self.attempt.outbox.letters:
             self.history.note(_OLD_OUTBOX, dump_letters(list(letters.values())))
-
-    def flush(self) -> Awaitable[None]:
-        return self.attempt.flush()
-
-    def check(self) -> None:
-        self.attempt.check()
 
     async def redo(self, item: Any) -> None:
         codec = self._engine.codec
@@ -455,21 +451,8 @@ class Handler:
                 engine.keep_until(engine.worker.post(cancels))
         self._steps.hear()
 
-    def pass_cancel_on(self, address: str, request: str) -> None:
-        self.attempt.pass_cancel_on(address, request)
-
-    async def signals(self) -> list[Signal]:
-        return await self.attempt.signals()
-
-    def take_signal(self, signal: Signal) -> None:
-        self.attempt.take_signal(signal)
-
-    async def state(self) -> bytes | None:
-        return await self.attempt.state(self.attempt.outbox)
-
     def seal(self, pause: Pause, state: bytes | None) -> None:
-        self.attempt.sealed, self.attempt.is_open = (pause, state), False
-        self.attempt.on_seal()
+        self.attempt.seal(pause, state)
         self._scope.cancel()
 
     def fate_of(self, error: BaseException) -> str:
@@ -579,6 +562,12 @@ def holding_handler(engine: Engine) -> Handler | None:
     """The handler with whose commit the running code's publishes and timers leave."""
     handler: Handler | None = current_handler.get()
     return handler if handler and handler.attempt.engine is engine and handler.holds_sends else None
+
+
+async def _obey(agent: Agent, verb: Verb, value: Any) -> Any:
+    if verb == "load_state":
+        return await agent.load_state(value)
+    return dict(agent.metadata if verb == "metadata" else await agent.save_state())
 
 
 def _id(text: str | None) -> AgentId | None:

@@ -15,7 +15,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from .._support._future import Future
+from .._support._future import DONE, Future
 from ._storage import AT_ONCE, EVERYONE, Acquired, Commit, Inbox, Lease, Look, NewMail
 
 if TYPE_CHECKING:
@@ -132,8 +132,7 @@ class Driver(ABC):
     def release(self, last: Commit | None = None) -> Future[None]:
         lease, self.lease = self.lease, None
         if lease is None:
-            (released := Future[None]()).end()
-            return released
+            return DONE
         lease.on_fault = None
         return lease.release(last)
 

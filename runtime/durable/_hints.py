@@ -32,7 +32,9 @@ class Hints:
         """It leaves with the others of this turn of the event loop."""
         if not self._unsent:
             current_loop().call_later(self._flush)
-        packed = msgpack.packb([_KINDS.index(type(hint)), *hint], unicode_errors="surrogatepass")
+        packed = msgpack.packb(
+            [_KINDS.index(type(hint)), *hint], buf_size=256, unicode_errors="surrogatepass"
+        )
         self._unsent.setdefault(to, []).append(packed)
 
     def _flush(self) -> None:

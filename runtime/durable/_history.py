@@ -88,10 +88,10 @@ class MessageHistory:
     def has_other_message(self, letter: Letter) -> bool:
         return letter.digest is not None and not all(each.is_for(letter) for each in self.receipts)
 
-    def open(self, letter: Letter, method: str | None) -> None:
+    def open(self, letter: Letter, message: object) -> None:
         """Note what has to go with its first commit, so that another message can't take its id."""
         if _OPENED not in self.parts:
-            self.note(_OPENED, Receipt.of(letter, b"", method).dump())
+            self.note(_OPENED, Receipt.of(letter, b"", message).dump())
 
     def success(self, receipt: Receipt) -> Parts:
         return {RECEIPT: receipt.dump()}
@@ -147,7 +147,7 @@ class MessageHistory:
 
     @property
     def sent(self) -> dict[str, int]:
-        return unpack_plain(self.parts[_SENT]) if self.has_waited else {}
+        return unpack_plain(self.parts[_SENT]) if _SENT in self.parts else {}
 
     def note_wait(self, sent: dict[str, int]) -> None:
         self.note(_SENT, pack_plain(sent))

@@ -80,14 +80,14 @@ class Letter(NamedTuple):
     @property
     def reenters(self) -> str | None:
         """The recipient's own request that led to this letter, if one did."""
-        return next((request for caller, request in reversed(self.chain) if caller == self.to), None)
+        return dict(self.chain).get(self.to)
 
 
 _LETTERS = TypeAdapter(list[Letter])
 
 
 def dump_letters(letters: Sequence[Letter]) -> bytes:
-    data: bytes = msgpack.packb(letters)
+    data: bytes = msgpack.packb(letters, buf_size=1024)
     return data
 
 
@@ -104,7 +104,7 @@ def new_id() -> str:
 
 
 def derived_id(*parts: str) -> str:
-    return hashlib.sha256(msgpack.packb(parts)).hexdigest()[:32]
+    return hashlib.sha256(msgpack.packb(parts, buf_size=256)).hexdigest()[:32]
 
 
 def digest_of(message_id: str | None, body: bytes) -> str | None:

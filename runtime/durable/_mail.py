@@ -71,6 +71,9 @@ def timer_change(
 
 
 def _put(name: str, letter: Letter, due: float, when: When | None, type: str | None) -> MailChange:
-    data, type = msgpack.packb([dump_letters([letter]), when]), type or letter.to.partition(".")[0]
+    data, type = (
+        msgpack.packb([dump_letters([letter]), when], buf_size=1024),
+        type or letter.to.partition(".")[0],
+    )
     mail = Mail(letter.to, name, letter.id, due, due == STARTED, sender_address(letter), data, type)
     return MailChange(letter.to, name, mail)

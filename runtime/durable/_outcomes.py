@@ -9,6 +9,7 @@
 import time
 from typing import NamedTuple
 
+from .._schedules import Clock
 from ._attempt import Delivery, Outbox
 from ._history import MessageHistory, status_part
 from ._letters import Letter, sender_address
@@ -71,12 +72,12 @@ class Unreadable:
 Outcome = Replied | Failed | Paused | Settled | Interrupted | Unreadable
 
 
-def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | None = None) -> Commit:
+def commit_for(delivery: Delivery, outcome: Outcome, clock: Clock, worker: str | None = None) -> Commit:
     letter, history, commit = delivery.letter, delivery.history, Commit()
     parts = history.take_unsaved()
-    if isinstance(outcome, Replied | Failed | Paused):
+    if delivery.along and isinstance(outcome, Replied | Failed | Paused):
         _take_along(commit, delivery)
-    if isinstance(outcome, Replied | Failed) and delivery.is_started and history.holds_actor:
+    if history.holds_actor and delivery.is_started and isinstance(outcome, Replied | Failed):
         parts |= history.release_actor()
         for stored in delivery.held_up:
             commit.change(unparked(stored))
@@ -84,15 +85,15 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | N
         case Replied(reply, state, outbox):
             commit.state = state
             if delivery.needs_receipt:
-                parts |= history.success(Receipt.of(letter, reply, delivery.method))
+                parts |= history.success(Receipt.of(letter, reply, delivery.message))
             for id, call in outbox.calls.items():
                 commit.record(id, history.success(call))
-            _remove(commit, delivery, now)
+            _remove(commit, delivery, clock)
             _send(commit, outbox)
         case Paused(pause, state, outbox):
             commit.state, parts[status_part(letter)] = state, reply_for(letter, outcome)
             if delivery.stored and delivery.stored.when and not delivery.is_started:
-                commit.change(delivery.stored.taken(now))
+                commit.change(delivery.stored.taken(clock.horizon()))
             kept = letter._replace(reply_to=letter.reply_to or worker, is_detached=True)
             for change in Marker(pause, kept, delivery.name, time.time()).changes():
                 commit.change(change)
@@ -102,18 +103,18 @@ def commit_for(delivery: Delivery, outcome: Outcome, now: float, worker: str | N
         case Failed(reply):
             if delivery.needs_receipt:
                 is_dead = not delivery.has_caller and outcome.is_fault and not history.has_waited
-                parts |= history.failure(letter, Receipt.of(letter, reply, delivery.method), is_dead=is_dead)
+                parts |= history.failure(letter, Receipt.of(letter, reply, delivery.message), is_dead=is_dead)
                 commit.is_work |= is_dead
-            _remove(commit, delivery, now)
+            _remove(commit, delivery, clock)
         case Settled(reply, None) if letter.reply_to and letter.verb != "result":
             parts |= MessageHistory().failure(letter, Receipt(reply, type_name=""), is_dead=False)
-            _remove(commit, delivery, now)
+            _remove(commit, delivery, clock)
         case Settled(_, receipt):
-            _remove(commit, delivery, now)
+            _remove(commit, delivery, clock)
             for each in receipt.publishes if receipt and delivery.stored else ():
                 commit.change(waiting(each))
     if letter.is_detached and letter.waiter and isinstance(outcome, Replied | Failed | Settled):
-        commit.change(reply_news(letter, now, outcome.reply))
+        commit.change(reply_news(letter, clock.horizon(), outcome.reply))
     if parts:
         commit.record(letter.id, parts, sender_address(letter))
     return commit
@@ -124,15 +125,15 @@ def reply_for(letter: Letter, outcome: Replied | Failed | Paused | Settled) -> b
     return WAITS if letter.waiter and isinstance(outcome, Paused) else outcome.reply
 
 
-def progress_of(delivery: Delivery, now: float) -> Commit:
+def progress_of(delivery: Delivery, clock: Clock) -> Commit:
     """What a handler has recorded so far. The first such commit puts its letter at the head of the inbox."""
     letter, stored, commit = delivery.letter, delivery.stored, Commit(is_work=True)
     if not delivery.is_started:
         delivery.is_started = delivery.needs_receipt = True
-        delivery.history.open(letter, delivery.method)
+        delivery.history.open(letter, delivery.message)
         commit.change(started(delivery.name, letter))
         if stored and stored.when:
-            commit.change(stored.taken(now))
+            commit.change(stored.taken(clock.horizon()))
     commit.record(letter.id, delivery.history.take_unsaved(), sender_address(letter))
     _take_along(commit, delivery)
     return commit
@@ -146,12 +147,13 @@ def _take_along(commit: Commit, delivery: Delivery) -> None:
 
 def _send(commit: Commit, outbox: Outbox) -> None:
     commit.labels, commit.is_work = outbox.labels, True
-    for change in *outbox.timers.values(), *map(waiting, outbox.letters.values()):
-        commit.change(change)
+    if outbox.timers or outbox.letters:
+        for change in *outbox.timers.values(), *map(waiting, outbox.letters.values()):
+            commit.change(change)
 
 
-def _remove(commit: Commit, delivery: Delivery, now: float) -> None:
+def _remove(commit: Commit, delivery: Delivery, clock: Clock) -> None:
     if delivery.is_started:
         commit.change(MailChange(delivery.letter.to, delivery.name, None))
     elif delivery.stored:
-        commit.change(delivery.stored.taken(now))
+        commit.change(delivery.stored.taken(clock.horizon()))

@@ -58,7 +58,7 @@ async def tend(engine: Engine, lease: Lease, inbox: Inbox) -> None:
                 commit.record(letter.id, {status_part(letter): WAITS})
                 replies.append((letter, WAITS))
         else:
-            commit.absorb(commit_for(delivery, outcome, engine.clock.horizon()))
+            commit.absorb(commit_for(delivery, outcome, engine.clock))
             replies.append((letter, outcome.reply))
     if goes_on:
         commit.change(MailChange(address, MARKER, None))

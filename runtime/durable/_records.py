@@ -33,8 +33,13 @@ class Receipt(NamedTuple):
     method: str | None = None  # if the message is a call of one
 
     @classmethod
-    def of(cls, letter: Letter, outcome: bytes, method: str | None = None) -> Self:
-        name = type_name_of(letter.body) if letter.verb == "handle" else letter.verb
+    def of(cls, letter: Letter, outcome: bytes, message: Any = None) -> Self:
+        """`message` is the letter's, if that has been decoded."""
+        if letter.verb != "handle":
+            name: str = letter.verb
+        else:
+            name = type_name_of(letter.body) if message is None else type(message).__name__
+        method = getattr(message, "_method_name", None)
         return cls(outcome, (), letter.digest, letter.message_id, letter.sender, name, method)
 
     @classmethod

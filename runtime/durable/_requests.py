@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
@@ -64,7 +63,7 @@ class Requests:
         """By the letter's name."""
         self._has_shared_waits = False
 
-    async def ask(
+    def ask(
         self,
         message: Any,
         recipient: AgentId,
@@ -72,21 +71,25 @@ class Requests:
         token: CancellationToken | None,
         key: str | None,
         verb: Verb = "handle",
-    ) -> Any:
+    ) -> Awaitable[Any]:
         """`key` is that of the step which the request is."""
-        caller = current.get()
-        if caller is None or (way_out := _way_out(caller, request)) is None:
-            return await self._send(message, recipient, request, token, verb, None)
-        attempt = way_out.handler.attempt
-        if way_out.request is not request:
-            return await self._send(message, recipient, request, token, verb, way_out)
+        way_out = _way_out(caller, request) if (caller := current.get()) else None
+        if way_out is None or way_out.request is not request:
+            return self._send(message, recipient, request, token, verb, way_out)
+        may_wait = isinstance(key, WaitingKey) and way_out.handler.may_wait
+        send = partial(self._send, message, recipient, request, token, verb, way_out, may_wait)
+        return self._ask_for_handler(way_out, key, send)
+
+    async def _ask_for_handler(
+        self, way_out: WayOut, key: str | None, send: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        attempt, request = way_out.handler.attempt, way_out.request
         if request.is_step:
             await way_out.handler.prepare(request.letter_id, key)
         attempt.requests[request.letter_id] = way_out
         try:
             attempt.let_calls_in()
-            may_wait = isinstance(key, WaitingKey) and way_out.handler.may_wait
-            return await self._send(message, recipient, request, token, verb, way_out, may_wait)
+            return await send()
         finally:
             attempt.requests.pop(request.letter_id, None)
 
@@ -128,8 +131,7 @@ class Requests:
                 )
             else:
                 engine.actor_driver(recipient, delivery.letter.to).send(delivery)
-            with token.scope() if token else nullcontext():
-                await delivery.ended.settled()
+            await (_unless_cancelled(delivery.ended, token) if token else delivery.ended.settled())
             if (envelope := delivery.envelope) and not envelope.done:
                 await engine.dispatcher.unwound(envelope)
         except GeneratorExit:
@@ -156,8 +158,7 @@ class Requests:
         awaited.is_posted = awaited.knows_it_waits = True
         self._engine.in_background(partial(self._look_for, [awaited]))  # its hint may have come already
         try:
-            with token.scope() if token else nullcontext():
-                await delivery.ended.settled()
+            await (_unless_cancelled(delivery.ended, token) if token else delivery.ended.settled())
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -412,6 +413,11 @@ class Requests:
                 names = " -> ".join(str(id_at(each)) for each in [earlier[-1], *earlier])
                 self._cancel(awaited.letter)
                 awaited.reply.end(error=DeadlockError(f"These actors wait on each other: {names}"))
+
+
+async def _unless_cancelled(ended: Future[bytes], token: CancellationToken) -> None:
+    with token.scope():
+        await ended.settled()
 
 
 def _waiting_for(envelope: Envelope[ActorCell] | None) -> Iterator[Envelope[ActorCell]]:

@@ -19,8 +19,9 @@ from ._history import MessageHistory, Parts
 from ._letters import Letter
 
 if TYPE_CHECKING:
+    from ._attempt import Attempt
     from ._labels import Index, Labels
-    from ._pauses import Pause, Signal
+    from ._pauses import Pause
 
 FIRST, URGENT, STARTED, AT_ONCE, PARKED = -3.0, -2.0, -1.0, 0.0, 1e300
 """An inbox is sorted by when its mail is due. These are the times of mail that waits for no clock.
@@ -282,12 +283,10 @@ class StepHost(Protocol):
 
     letter: Letter
     history: MessageHistory
-    attempt: Any
+    attempt: "Attempt"
 
-    def flush(self) -> Awaitable[None]: ...
-
-    def check(self) -> None:
-        """Raise if the handler may not go on."""
+    def act(self, message: Any) -> Awaitable[Any]:
+        """Give the message to the agent."""
 
     @property
     def is_cut_off(self) -> bool:
@@ -311,16 +310,6 @@ class StepHost(Protocol):
 
     def now(self) -> float: ...
 
-    async def signals(self) -> list["Signal"]:
-        """Those that the actor keeps, in the order in which they came."""
-
-    def take_signal(self, signal: "Signal") -> None:
-        """It leaves the inbox with the next commit."""
-
-    def pass_cancel_on(self, address: str, request: str) -> None: ...
-
-    async def state(self) -> bytes | None: ...
-
     def seal(self, pause: "Pause", state: bytes | None) -> None:
         """Cancel the handler, and commit the pause with this state."""
 
@@ -330,8 +319,8 @@ class Steps(Protocol):
 
     recorder: Any
 
-    def recording(self, agent: object) -> AbstractAsyncContextManager[None]:
-        """The block of the handler. Its steps have all ended by the time that this exits."""
+    async def run(self, agent: object, message: Any) -> Any:
+        """Have the host act. Its steps have all ended by the time that this does."""
 
     def callback(self, request: str, number: int) -> AbstractAsyncContextManager[None]:
         """The block of a call that has come back by way of a request. No step returns while it runs."""

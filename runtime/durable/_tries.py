@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .._agent import has_state, require_state
 from .._errors import (
@@ -18,6 +18,7 @@ from .._errors import (
 )
 from .._protocols import Agent
 from .._support._event_loop import is_being_cancelled, is_cancellation
+from .._support._future import Future
 from .._support._logging import logger
 from .._tracing import message_span, span_of
 from ..local._actor import ActorCell, Directive
@@ -25,7 +26,7 @@ from ..local._mailbox import Envelope
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
 from ..serialization._values import UnknownShapeError, pack
-from ._attempt import Attempt, Delivery, Handler, Outbox
+from ._attempt import Attempt, Delivery, Handler
 from ._crashes import Crashes
 from ._labels import indexed_fields, labels_of
 from ._letters import subject_token
@@ -37,6 +38,7 @@ from ._outcomes import (
     Replied,
     Settled,
     Unreadable,
+    progress_of,
 )
 from ._pauses import Pause
 from ._records import CANCELLED, GONE, encode_error
@@ -47,9 +49,62 @@ if TYPE_CHECKING:
     from ._engine import Engine
 
 
-async def outcome_of(lease: Lease, envelope: Envelope[ActorCell], attempt: Attempt) -> Outcome | None:
+class Holder(Protocol):
+    """The driver, as its running attempt knows it."""
+
+    engine: Engine
+
+    def let_calls_in(self) -> None: ...
+
+    def stop_looking(self) -> None: ...
+
+
+class LeasedAttempt(Attempt):
+    def __init__(
+        self, holder: Holder, lease: Lease, envelope: Envelope[ActorCell], delivery: Delivery
+    ) -> None:
+        Attempt.__init__(self, holder.engine, delivery)
+        self._holder, self.lease, self.envelope = holder, lease, envelope
+
+    def commit_progress(self) -> Future[None]:
+        return commit_progress(self.engine, self.lease, self.delivery)
+
+    def let_calls_in(self) -> None:
+        self._holder.let_calls_in()
+
+    async def state(self) -> bytes | None:
+        """Its labels go in the outbox."""
+        actor = self.envelope.actor
+        agent: Any = actor.agent
+        if agent is None or not has_state(agent):
+            return None
+        if pack_state := getattr(agent, "_pack_state", None):
+            packed: bytes = await pack_state(actor.carried)
+            values: Callable[[str], object] = partial(getattr, agent.state)
+        else:
+            saved = {**actor.carried, **await agent.save_state()}
+            packed, values = pack(saved), saved.get
+        if hasattr(agent, "indexed") and (fields := indexed_fields(type(agent))):
+            self.outbox.labels = labels_of(fields, values)
+        return packed
+
+    def seal(self, pause: Pause, state: bytes | None) -> None:
+        super().seal(pause, state)
+        self._holder.stop_looking()
+
+
+def commit_progress(engine: Engine, lease: Lease, delivery: Delivery) -> Future[None]:
+    if not (delivery.history.unsaved or delivery.along):
+        return lease.flushed()
+    if delivery.is_started:
+        return lease.commit(progress_of(delivery, engine.clock))
+    delivery.start = lease.commit(progress_of(delivery, engine.clock))
+    return delivery.start
+
+
+async def outcome_of(attempt: LeasedAttempt) -> Outcome | None:
     """None if it is a timer that has been replaced or called off since it was read."""
-    engine, delivery, history = attempt.engine, attempt.delivery, attempt.history
+    engine, lease, delivery, history = attempt.engine, attempt.lease, attempt.delivery, attempt.history
     letter = delivery.letter
     if delivery.is_repeat:
         await lease.flushed().get()
@@ -67,8 +122,7 @@ async def outcome_of(lease: Lease, envelope: Envelope[ActorCell], attempt: Attem
         return Settled(GONE)
     if engine.kept and (kept := engine.kept.pop((lease.address, letter.id), None)):
         attempt.take_over(kept)
-    with _span(engine, envelope.actor, delivery):
-        outcome = await _try(lease, envelope, attempt)
+    outcome = await (_try if engine.dispatcher.tracer is None else _try_in_span)(attempt)
     if isinstance(outcome, Failed):
         outcome = after_failure(engine, lease, delivery, outcome)
     elif attempt.outbox.timers:
@@ -79,18 +133,18 @@ async def outcome_of(lease: Lease, envelope: Envelope[ActorCell], attempt: Attem
     return outcome
 
 
-async def _try(lease: Lease, envelope: Envelope[ActorCell], attempt: Attempt) -> Outcome:
-    engine, delivery, handler = attempt.engine, attempt.delivery, None
-    letter, history, actor = delivery.letter, delivery.history, envelope.actor
+async def _try(attempt: LeasedAttempt) -> Outcome:
+    engine, lease, delivery, handler = attempt.engine, attempt.lease, attempt.delivery, None
+    letter, history, actor = delivery.letter, delivery.history, attempt.envelope.actor
     if history.parts and (reply := history.cancelled_with(letter)):
         return Failed(reply, is_cancelled=True)
     try:
-        message = decode_value(engine.codec, letter.body, whole=True) if delivery.stored else delivery.message
+        if delivery.stored:
+            delivery.message = decode_value(engine.codec, letter.body, whole=True)
     except UnknownShapeError as error:
         return _left_to_others(engine, delivery, error) or _failed(SerializationError(str(error)))
     except SerializationError as error:
         return _failed(error)
-    delivery.method = getattr(message, "_method_name", None)
     try:
         if delivery.is_suspect:
             await attempt.count_crash()
@@ -114,24 +168,24 @@ async def _try(lease: Lease, envelope: Envelope[ActorCell], attempt: Attempt) ->
         if history.parts and (reply := history.cancelled_with(letter)):
             return Failed(reply, is_cancelled=True)
         attempt.agent, handler = agent, Handler(attempt, letter, delivery.request)
-        reply = await handler.run(message)
+        reply = await handler.run(delivery.message)
         if attempt.sealed:  # it has caught the cancellation
             return _waiting(lease, attempt)
         if attempt.running:
             await attempt.finish_calls()
         attempt.is_open = False
         encoded = encode_value(engine.codec, reply)
-        if getattr(agent, "durable", False):
-            require_state(agent, unless_bare=True)  # the handler may have given it a field
         if letter.verb == "load_state":
             actor.carried = {}
-        state = await packed_state(actor, attempt.outbox)
+        state = await attempt.state()
+        if state is None and getattr(agent, "durable", False):
+            require_state(agent, unless_bare=True)  # the handler may have given it a field
     except (KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
         if attempt.sealed and not (attempt.interruption or lease.fault):
             return _waiting(lease, attempt)
-        if attempt.interruption or lease.fault or _is_cut_off(engine, envelope, error):
+        if attempt.interruption or lease.fault or _is_cut_off(engine, attempt.envelope, error):
             raise
         if handler is None:
             return _failed(error)
@@ -174,7 +228,7 @@ def after_failure(engine: Engine, lease: Lease, delivery: Delivery, failed: Fail
 
 def _paused(lease: Lease, delivery: Delivery, pause: Pause, error: BaseException | None = None) -> Paused:
     history = delivery.history
-    history.open(delivery.letter, delivery.method)
+    history.open(delivery.letter, delivery.message)
     history.hold_actor(lease.state)
     if history.unreadable_since(delivery.letter) is not None and not pause.error:
         history.set_unreadable(delivery.letter, None)  # others have their time anew for its next run
@@ -206,31 +260,16 @@ def _is_cut_off(engine: Engine, envelope: Envelope[ActorCell], error: BaseExcept
     return is_cancellation(error) and envelope.cancelled_with is None and is_being_cancelled()
 
 
-def _span(engine: Engine, actor: ActorCell, delivery: Delivery) -> AbstractContextManager[None]:
-    if (tracer := engine.dispatcher.tracer) is None or delivery.request is None:
-        return nullcontext()
-    message, parent = delivery.message, None
+async def _try_in_span(attempt: LeasedAttempt) -> Outcome:
+    engine, delivery = attempt.engine, attempt.delivery
+    tracer, message, parent = engine.dispatcher.tracer, delivery.message, None
+    assert tracer is not None and delivery.request is not None
     if delivery.stored:
         parent = span_of(delivery.letter.trace) if delivery.letter.trace else None
         with suppress(SerializationError):
             message = decode_value(engine.codec, delivery.letter.body)
-    return message_span(tracer, "process", actor.id, message, delivery.request, parent)
-
-
-async def packed_state(actor: ActorCell, outbox: Outbox) -> bytes | None:
-    """Its labels go in the outbox."""
-    agent: Any = actor.agent
-    if agent is None or not has_state(agent):
-        return None
-    if pack_state := getattr(agent, "_pack_state", None):
-        packed: bytes = await pack_state(actor.carried)
-        values: Callable[[str], object] = partial(getattr, agent.state)
-    else:
-        saved = actor.carried | dict(await agent.save_state())
-        packed, values = pack(saved), saved.get
-    if fields := indexed_fields(type(agent)):
-        outbox.labels = labels_of(fields, values)
-    return packed
+    with message_span(tracer, "process", attempt.envelope.actor.id, message, delivery.request, parent):
+        return await _try(attempt)
 
 
 def _failed(error: BaseException) -> Failed:

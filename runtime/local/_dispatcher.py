@@ -115,7 +115,10 @@ class Dispatcher:
                 token.raise_if_cancelled()
             unusual = actor.directive or actor.durable or self.tracer or (token and not envelope.ctx.is_rpc)
             if agent is None or unusual or self.traffic.on_message:
-                envelope.result = await self._handle_slowly(envelope)
+                is_stored = (
+                    actor.id.type in self._actors.durable_types and type(envelope.message) is not _Pause
+                )
+                envelope.result = await (self.handle_durably if is_stored else self._handle_slowly)(envelope)
             else:
                 if actor.queue and actor.limit > 1:  # it may have been built since these were queued
                     self._start_next(actor)
@@ -140,8 +143,6 @@ class Dispatcher:
         actor = envelope.actor
         if type(envelope.message) is _Pause:
             return await self._pause(envelope, envelope.message)
-        if actor.id.type in self._actors.durable_types:
-            return await self.handle_durably(envelope)
         with ExitStack() as stack:
             if envelope.token and not envelope.ctx.is_rpc:  # a caller watches its token itself
                 stack.callback(envelope.token.add_callback(threadsafe(partial(self.cancel, envelope))))

@@ -52,6 +52,8 @@ class Layout(NamedTuple):
     optional: tuple[tuple[str, Field], ...]
     """The fields that have a default."""
     is_dataclass: bool
+    hints: Mapping[str, Hints]
+    """For each field."""
 
 
 def is_model(cls: type) -> bool:
@@ -94,9 +96,9 @@ def layout_of(cls: Any) -> Layout:
     caches = frozenset(name for name, member in members.items() if isinstance(member, cached_property))
     shape = hashlib.blake2b(text.encode(), digest_size=4).hexdigest()
     optional = tuple((name, each) for name, each in fields.items() if not each.is_required)
-    return Layout(
-        fields, shape, slots_of(cls), caches, optional, not (is_model(cls) or issubclass(cls, tuple))
-    )
+    is_dataclass = not (is_model(cls) or issubclass(cls, tuple))
+    hints = {name: each.hints for name, each in fields.items()}
+    return Layout(fields, shape, slots_of(cls), caches, optional, is_dataclass, hints)
 
 
 def _model_field(info: Any) -> Field:
@@ -128,7 +130,7 @@ def slots_of(cls: type) -> dict[str, Any]:
 
 
 def attributes_of(value: Any, slots: Mapping[str, Any]) -> dict[str, Any]:
-    found = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    found = {name: getattr(value, name) for name in slots if hasattr(value, name)} if slots else {}
     return found | getattr(value, "__dict__", {})
 
 

@@ -12,7 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from .._errors import SerializationError
 from ._classes import is_record, name_of, short_name
-from ._packing import LEAVES, pack_plain, unpack_plain
+from ._packing import PLAIN, pack_plain, unpack_plain
 from ._values import (
     TAG,
     UnknownShapeError,
@@ -195,8 +195,7 @@ def _framed(message: Any, serializer: MessageSerializer[Any]) -> bytes:
 
 def encode_value(codec: Codec, value: Any) -> bytes:
     """A message or a reply. One of a registered type goes under that name, by its serializer."""
-    is_plain = type(value) in LEAVES or type(value) in (dict, list, tuple, set, frozenset)
-    if not is_plain:
+    if type(value) not in PLAIN:
         if isinstance(value, UnknownPayload):
             return _TYPED + codec.encode(value)
         if serializer := codec._serializer_of(value):

@@ -8,7 +8,7 @@ import gc
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from itertools import compress
 from typing import Any
 from uuid import UUID
@@ -57,19 +57,25 @@ _CODES = {kind: code for code, (kind, *_) in _SCALARS.items()} | {v: k for k, v 
 
 LEAVES = frozenset({str, bytes, float, bool, type(None), *(kind for kind, *_ in _SCALARS.values())})
 _CONTAINERS = frozenset({dict, list, *_COLLECTIONS.values()})
-_PLAIN = LEAVES | _CONTAINERS
+PLAIN = LEAVES | _CONTAINERS
 _LISTABLE = _CONTAINERS | {str, bytes, int, float, bool, type(None)}
 """For these the garbage collector lists what they hold, less keys that are text, and nothing else."""
 _SHALLOW, _WIDE = 8, 2**22  # levels, and objects in a level
 
 
-def pack_plain(data: Any) -> bytes:
-    return _pack(data, _extend)
+def pack_plain(data: Any, *, sorts_sets: bool = False) -> bytes:
+    extend = _extend_in_order if sorts_sets else _extend
+    try:
+        packed: bytes = _msgpack().Packer(default=extend, strict_types=True, buf_size=500).pack(data)
+    except (ValueError, TypeError) as error:
+        raise SerializationError(f"Cannot encode the value: {error}") from error
+    if len(packed) > MAX_BYTES:
+        raise _too_large(packed)
+    return packed
 
 
-def pack_in_order(data: Any) -> bytes:
-    """As `pack_plain`, but equal sets give the same bytes."""
-    return _pack(data, _extend_in_order)
+pack_in_order = partial(pack_plain, sorts_sets=True)
+"""Equal sets give the same bytes."""
 
 
 def list_header(length: int) -> bytes:
@@ -85,24 +91,22 @@ def join_packed(parts: Iterable[bytes | bytearray]) -> bytes:
 
 
 def is_plain(value: Any, depth: int) -> bool:
-    """Whether it has only plain data's types. Raises `RecursionError` if they go `depth` deep.
+    """Whether a container holds only plain data's types. Raises `RecursionError` if they go `depth` deep.
 
     msgpack can't tell: it takes a bytearray for bytes, and writes a cycle out hundreds of times before it
     gives up. So the garbage collector lists the value a level at a time, which takes no loop in Python.
     """
     level = [value]
-    for number in range(depth + 1):
-        kinds = set(map(type, level))
-        if kinds <= LEAVES:
+    for number in range(depth):
+        if (kinds := set(map(type, level := gc.get_referents(*level)))) <= LEAVES:
             return True
-        if not kinds <= _PLAIN:
-            return False
         if not kinds <= _LISTABLE:
+            if not kinds <= PLAIN:
+                return False
             level = list(compress(level, map(_CONTAINERS.__contains__, map(type, level))))
         # A cycle would multiply at each level. Dropping repeats is slow, so most values are spared it.
-        if number > _SHALLOW or sum(map(len, filter(gc.is_tracked, level))) > _WIDE:
+        if number >= _SHALLOW or sum(map(len, filter(gc.is_tracked, level))) > _WIDE:
             level = list(dict(zip(map(id, level), level, strict=True)).values())
-        level = gc.get_referents(*level)
     raise RecursionError
 
 
@@ -126,16 +130,6 @@ def _msgpack() -> Any:
     import msgpack
 
     return msgpack
-
-
-def _pack(data: Any, extend: Callable[[Any], Any]) -> bytes:
-    try:
-        packed: bytes = _msgpack().Packer(default=extend, strict_types=True, buf_size=1024).pack(data)
-    except (ValueError, TypeError) as error:
-        raise SerializationError(f"Cannot encode the value: {error}") from error
-    if len(packed) > MAX_BYTES:
-        raise _too_large(packed)
-    return packed
 
 
 def _too_large(packed: bytes) -> SerializationError:

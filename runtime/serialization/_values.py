@@ -9,7 +9,7 @@ of the reader's own names that class. So stored data can't choose which validato
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime, time, timezone
 from decimal import Decimal
@@ -207,8 +207,8 @@ class _Writer:
             raise _Refusal(f"it is nested more than {MAX_DEPTH} deep", is_final=True)
         depth -= 1
         if kind is dict:
-            if TAG not in value and all(type(key) in _AS_THEY_ARE for key in value):
-                return self._members(value, lambda key: hints, "[{!r}]", depth)
+            if TAG not in value and _AS_THEY_ARE.issuperset(map(type, value)):
+                return self._members(value, {}, hints, "[{!r}]", depth)
             pairs = self._pairs(value, hints, depth)
             with suppress(TypeError):  # a key has become a node
                 if TAG not in value:
@@ -235,12 +235,14 @@ class _Writer:
             raise
         return items
 
-    def _members(self, values: Any, hints: Callable[[Any], Hints], step: str, depth: int) -> dict[Any, Any]:
+    def _members(
+        self, values: Any, own_hints: Mapping[Any, Hints], hints: Hints, step: str, depth: int
+    ) -> dict[Any, Any]:
         members: dict[Any, Any] = values.copy()
         for key, value in values.items():
             if type(value) not in _AS_THEY_ARE:
                 try:
-                    members[key] = self.write(value, hints(key), depth)
+                    members[key] = self.write(value, own_hints.get(key, hints), depth)
                 except _Refusal as refusal:
                     refusal.path.append(step.format(key))
                     raise
@@ -248,7 +250,7 @@ class _Writer:
 
     def _pairs(self, mapping: Any, hints: Hints, depth: int) -> list[Any]:
         keys = self._items(mapping, hints, depth)
-        values = self._members(dict(mapping), lambda key: hints, "[{!r}]", depth).values()
+        values = self._members(dict(mapping), {}, hints, "[{!r}]", depth).values()
         return list(map(list, zip(keys, values, strict=True)))
 
     def _object(self, value: Any, kind: type, hints: Hints, depth: int) -> Any:
@@ -302,7 +304,7 @@ class _Writer:
         if defaults := [name for name, each in layout.optional if each.is_default(attributes.get(name, ...))]:
             node["defaults"] = defaults
         node["shape"] = layout.shape
-        node["value"] = self._members(attributes, _field_hints(kind, hints), ".{}", depth)
+        node["value"] = self._members(attributes, layout.hints if kind in hints else {}, (), ".{}", depth)
         return node
 
     def _node(self, kind: type, hints: Hints) -> dict[str, Any]:
@@ -327,9 +329,10 @@ class _PackingWriter(_Writer):
 
 
 class _Reader:
+    _missing = frozenset[str]()  # so that all classes are searched once for each name
+
     def __init__(self, drop_fields: bool, to_show: bool) -> None:
         self._drop_fields, self._to_show = drop_fields, to_show
-        self._missing: set[str] = set()  # so that all classes are searched once for each name
 
     def read(self, data: Any, hints: Hints, depth: int) -> Any:
         kind = type(data)
@@ -392,16 +395,17 @@ class _Reader:
         if len(namesakes) == 1 and not (cls and issubclass(cls, hints)):
             return namesakes[0]
         if cls is None:
-            self._missing.add(name)
+            self._missing |= {name}
             raise UnknownShapeError(f"The class {name} is not loaded here")
         return cls
 
     def _record(self, node: dict[str, Any], cls: Any, hints: Hints, depth: int) -> Any:
-        layout, hints_for = layout_of(cls), _field_hints(cls, hints)
-        values = {
-            name: item if type(item) in LEAVES else self.read(item, hints_for(name), depth)
-            for name, item in node["value"].items()
-        }
+        layout, values = layout_of(cls), node["value"].copy()
+        # A class that was found by its stored name lends no trust to those that its own fields name.
+        trusted = layout.hints if cls in hints else {}
+        for name, item in values.items():
+            if type(item) not in LEAVES:
+                values[name] = self.read(item, trusted.get(name, ()), depth)
         if layout.is_dataclass and node["shape"] == layout.shape:
             set_attributes(record := object.__new__(cls), values, layout.slots)
             return record
@@ -435,12 +439,6 @@ class _Reader:
             if not (self._drop_fields or name.startswith("_")):
                 raise UnknownShapeError(f"The type {cls.__name__} has no field {name!r} where it arrived")
         return {name: value for name, value in values.items() if name in fields}
-
-
-def _field_hints(cls: type, hints: Hints) -> Callable[[str], Hints]:
-    """A class that was found by its stored name lends no trust to those that its own fields name."""
-    fields = layout_of(cls).fields if cls in hints else {}
-    return lambda name: fields[name].hints if name in fields else ()
 
 
 def _validated_record(cls: Any, values: dict[str, Any]) -> Any:

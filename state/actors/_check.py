@@ -13,7 +13,6 @@ from greenroom.runtime.durable._internal import (
     Attempt,
     Delivery,
     Engine,
-    Future,
     Handler,
     MessageHistory,
     Stored,
@@ -131,12 +130,8 @@ async def _built(engine: Engine, id: AgentId, state: bytes | None) -> Agent:
 
 async def _follow(engine: Engine, agent: Agent, delivery: Delivery) -> str | None:
     """Raises what would park the actor or fail the message, and gives any doubt that is left."""
-    flushed, rehearsal = Future[None](), Rehearsal(handler_steps)
-    flushed.end()
+    rehearsal = Rehearsal(handler_steps)
     failures: list[Exception] = []
-
-    async def no_state(_: object) -> None:
-        """Only a wait that commits asks for it."""
 
     async def run(message: Any) -> None:
         try:
@@ -153,8 +148,8 @@ async def _follow(engine: Engine, agent: Agent, delivery: Delivery) -> str | Non
         finally:
             rehearsal.is_over = True
 
-    attempt = Attempt(engine, delivery, lambda: flushed, lambda: None, no_state, lambda: None)
-    attempt.agent, attempt.steps = agent, rehearsal.policy_for
+    attempt = Attempt(engine, delivery)
+    attempt.agent, attempt.steps = agent, rehearsal.policy_for  # type: ignore[method-assign]
     handler = Handler(attempt, delivery.letter)
     message = decode_value(engine.codec, delivery.letter.body, whole=True)
     async with anyio.create_task_group() as group:

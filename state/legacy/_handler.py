@@ -9,6 +9,7 @@ from greenroom.runtime._internal import pack_plain, to_data
 from .._errors import ReplayError
 from .._snapshot import thaw
 from ..steps._handler import HandlerSteps, read_steps
+from ..steps._index import StepIndex
 from ..steps._log import FORMAT, Call, Record, StepLog
 from ..steps._scope import Scope
 from ._steps import PositionalIndex, index_for, upgrade_error
@@ -23,6 +24,8 @@ def is_positional(letter: "Letter", history: "MessageHistory") -> bool:
 
 def handler_steps(host: "StepHost") -> HandlerSteps:
     letter = host.letter
+    if letter.format != 1 and not host.history.parts:
+        return HandlerSteps(StepIndex(StepLog()), host, 0)
     if is_positional(letter, host.history):
         return _PositionalSteps(host)
     log, records = read_steps(letter.id, host.history)

@@ -16,7 +16,7 @@ from ._limit import Limit
 from ._options import StepOptions, Try, limited, timed, with_retries
 from ._scope import Scope
 from ._step import Step
-from ._values import Arguments, dump_value, load_value, return_type, told_value
+from ._values import Arguments, result_codec
 from ._workflow import is_workflow, workflow
 
 T = TypeVar("T")
@@ -120,8 +120,9 @@ def _begin(
 ) -> tuple[S | None, partial[Any]]:
     """The step for a call, and the call with the copies of its arguments that the step is to get."""
     given = (*args, dict(sorted(keywords.items()))) if keywords else args
-    tokens = [each for each in (*args, *keywords.values()) if type(each) is CancellationToken]
-    if tokens:  # a tool is given one, which is no part of what it is asked to do
+    values, tokens = (*args, *keywords.values()), []
+    if CancellationToken in map(type, values):  # a tool is given one, which is no part of what it is asked
+        tokens = [each for each in values if type(each) is CancellationToken]
         named = {name: each for name, each in sorted(keywords.items()) if each not in tokens}
         given = (*(each for each in args if each not in tokens), named)
     step = _begin_call(kind, name, fn, given)
@@ -143,7 +144,8 @@ def _begin_call(kind: type[S], name: str, fn: Any, args: Sequence[Any]) -> S | N
     arguments = Arguments(args, scope)
     step = kind.begin("step", name, arguments.describe, known_by=arguments.identify)
     if step is not None:
-        step.refusal = step.refusal or arguments.refusal(step.title)
+        if arguments.problem and not step.refusal:
+            step.refusal = arguments.refusal(step.title)
         step.calls(fn, *args)
     return step
 
@@ -157,32 +159,33 @@ def begin_lookup(name: str) -> Step | None:
     return Step.begin("step" if Scope.lacks("lookup") else "lookup", name, list)
 
 
-async def _run(
+def _run(
     step: Step | None,
     function: partial[Any],
     call: Callable[[partial[Any]], Awaitable[Any]] = call_function,
     key_outside: str | None = None,
     takes_any_text: bool = False,
-) -> Any:
-    if step is None and key_outside:
-        with Scope(None, effect_key=key_outside):
-            return await call(function)
-    declared = return_type(function) if step else None
-    dump, load = partial(dump_value, declared=declared), partial(load_value, declared=declared)
-    told = str if takes_any_text else partial(told_value, declared=declared)
-    return await record(step, partial(call, function), dump, load, told)
+) -> Coroutine[Any, Any, Any]:
+    if step is None:
+        return _unrecorded(partial(call, function), key_outside)
+    dump, load, told = result_codec(function)
+    return step.run(partial(call, function), dump, load, str if takes_any_text else told)
 
 
-async def record(
+def record(
     step: Step | None,
     call: Callable[[], Awaitable[T]],
     dump: Callable[[T], Any],
     load: Callable[[Any], T],
     told: Callable[[str], Any] = str,
-) -> T:
+) -> Coroutine[Any, Any, T]:
     """Run an effect as `step` or, outside a conversation, just run it."""
-    with as_effect(step):
-        return await (step.run(call, dump, load, told) if step else call())
+    return step.run(call, dump, load, told) if step else _unrecorded(call)
+
+
+async def _unrecorded(call: Callable[[], Awaitable[T]], key: str | None = None) -> T:
+    with Scope(None, effect_key=key or uuid4().hex):
+        return await call()
 
 
 def as_effect(step: Step | None) -> AbstractContextManager[None]:

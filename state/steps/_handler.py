@@ -1,12 +1,12 @@
 """The steps of a durable actor's handler, which are read back if the handler has to run again."""
 
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 from greenroom.runtime import DeadlockError, pack
-from greenroom.runtime._internal import unpack_to_show
+from greenroom.runtime._internal import NO_WAIT, error_of_exit, unpack_to_show
 
 from .._errors import Cancelled, DivergenceError
 from .._snapshot import thaw
@@ -20,7 +20,10 @@ from ._scope import Scope
 from ._values import prompt_summary
 
 if TYPE_CHECKING:
-    from greenroom.runtime.durable._internal import Engine, MessageHistory, StepHost
+    from greenroom.runtime.durable._internal import MessageHistory, StepHost
+
+
+_FROM_THE_CALLER = frozenset({"input", "value"})  # which may hold snapshots, or be changed later
 
 
 class _Ended(Policy):
@@ -46,13 +49,15 @@ class HandlerSteps(Policy):
         self.takes_replies = host.may_wait and "order" not in index.lacks
         self._senders: dict[str, str] = {}  # the key of the step that makes each request
 
-    @asynccontextmanager
-    async def recording(self, agent: object) -> AsyncIterator[None]:
+    async def run(self, agent: object, message: Any) -> Any:
         try:
             if self.log.asks:
                 self.news.take_peoples_answers()
             async with Scope(self.recorder).bounded(agent):
-                yield
+                try:
+                    reply = await self._host.act(message)
+                except SystemExit as exit:
+                    raise error_of_exit(exit) from exit
             self.recorder.finish(whole=True)
         except BaseException as error:
             self.recorder.give_up(error)
@@ -62,6 +67,7 @@ class HandlerSteps(Policy):
             if self._is_first_try:  # so nothing is being read back, and the cycles can be cut
                 self.recorder.policy = _ENDED
                 del self._host
+        return reply
 
     def is_running(self) -> bool:
         scope = Scope.current()
@@ -82,31 +88,31 @@ class HandlerSteps(Policy):
         if record.get("step") == "model":  # the whole request would cost as much as the history
             summary = prompt_summary(record["input"])
             record["input"] = summary | {"tools": [{"name": tool["name"]} for tool in summary["tools"]]}
-        if record["kind"] in ("step", "cancel"):
+        if self._attached and record["kind"] in ("step", "cancel"):
             inside = f"{record['key']}/"
             if items := [item for key, item in self._attached if key.startswith(inside)]:
                 record["did"] = items
         if not self._written:
             record["format"] = FORMAT
-        data = pack(copy := thaw(record))
-        self.log.absorb(copy)
+        for field in record.keys() & _FROM_THE_CALLER:
+            record[field] = thaw(record[field])
+        data = pack(record)
+        self.log.absorb(record)
         self._host.history.add_step(self.conversation, self._written, data, is_end=record["kind"] == "step")
         self._written += 1
 
-    async def flush(self) -> None:
-        if not self.recorder.closed:
-            await self._host.flush()
+    def flush(self) -> Awaitable[None]:
+        return NO_WAIT if self.recorder.closed else self._host.attempt.flush()
 
     def check(self) -> None:
-        self._host.check()
+        self._host.attempt.check()
 
     @property
     def is_cut_off(self) -> bool:
         return self._host.is_cut_off
 
     async def take_share(self, claim: Claim) -> GiveBack:
-        engine: Engine = self._host.attempt.engine
-        return await engine.worker.shares.take(claim, self._host.letter.to)
+        return await self._host.attempt.engine.worker.shares.take(claim, self._host.letter.to)
 
     @property
     def is_taken_over(self) -> bool:
@@ -155,7 +161,7 @@ class HandlerSteps(Policy):
         return not self._host.history.has_waited
 
     async def seal(self, asks: list[Record], has_changed: Callable[[], bool]) -> bool:
-        host, state = self._host, await self._host.state()
+        host, state = self._host, await self._host.attempt.state()
         if not (has_changed() or self.recorder.closed):
             self.recorder.closed = self.recorder.is_sealed = True
             host.seal(self.news.pause(asks), state)

@@ -7,10 +7,10 @@ order, and each is known by the key of its first step.
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
 from itertools import dropwhile
 from typing import Any, Literal, Protocol
-from uuid import uuid4
 
 from ._log import EFFECTS, Call, Entry, StepLog, ancestors
 
@@ -56,8 +56,8 @@ class StepIndex:
         for entry in log.entries.values():
             self._equals.setdefault(_call_hash(entry.key), {})[entry.key] = entry
         self._counts: dict[str, int] = {}
-        self._whole: set[str] = set()  # steps whose result is known, so that what is inside them is claimed
-        self._open: set[str] = set()
+        self._whole: dict[str, None] = {}  # steps whose result is known, so that all inside them is claimed
+        self._open: dict[str, None] = {}
 
     # Keys
 
@@ -70,17 +70,17 @@ class StepIndex:
             call.key = f"{scope.key}/{THE_CALL}"
         else:
             call.key, call.task = f"{scope.key}/{digest(known_by)}", scope.task
-        equals = self.equals(call)
-        found = next((entry for entry in equals if entry.task == call.task), None)
-        if found is None and call.kind not in EFFECTS:
-            found = next(self.equals(call), None)
-        if found is not None:
+        if self.unclaimed and (found := self._repeated_by(call)):
             call.key = self.claim(found.key)
         else:
             call_hash = call.key
             while (key := self._numbered(call_hash)) in self.log.entries:
                 pass
             call.key = key
+
+    def _repeated_by(self, call: Call) -> Entry | None:
+        own = next((entry for entry in self.equals(call) if entry.task == call.task), None)
+        return own if own or call.kind in EFFECTS else next(self.equals(call), None)
 
     def scope_key(self, parent: Place, of: Any) -> str:
         return self._numbered(f"{parent.key}/{digest(of, '' if parent.task == NEW_TASK else parent.task)}")
@@ -93,7 +93,7 @@ class StepIndex:
         if call.key.count("/") > 1 and (outer := self.log.around(call.key)):
             place = f"{outer.effect_key}{call.key.removeprefix(outer.key)}"
             return hashlib.blake2b(place.encode(), digest_size=16).hexdigest()
-        return uuid4().hex
+        return os.urandom(16).hex()
 
     def request_id(self, call: Call) -> str | None:
         """The id of a request for input, unless that is the step's idempotency key."""
@@ -130,11 +130,11 @@ class StepIndex:
 
     def claim_inside(self, key: str) -> None:
         if self.unclaimed:
-            self._whole.add(key)
+            self._whole[key] = None
 
     def left_over(self) -> list[Entry]:
         if self._whole:
-            for key in [key for key in self.unclaimed if not self._whole.isdisjoint(ancestors(key))]:
+            for key in [key for key in self.unclaimed if not self._whole.keys().isdisjoint(ancestors(key))]:
                 self.claim(key)
             self._whole.clear()
         return list(self.unclaimed.values())
@@ -143,10 +143,10 @@ class StepIndex:
 
     def open(self, scope_key: str) -> None:
         if self.unclaimed:
-            self._open.add(scope_key)
+            self._open[scope_key] = None
 
     def close(self, scope_key: str) -> None:
-        self._open.discard(scope_key)
+        self._open.pop(scope_key, None)
 
     def runs_beside(self, other: str, key: str) -> bool:
         """Whether `other` lies in a scope that still runs beside the step `key`, and so may yet come."""

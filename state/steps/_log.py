@@ -206,8 +206,9 @@ class StepLog:
 
     def _drop_open_asks(self, entry: Entry) -> None:
         """No answer could change anything now."""
-        for kind in [kind for kind, ask in entry.asks.items() if "answer" not in ask]:
-            del self.asks[entry.asks.pop(kind)["id"]]
+        for kind, ask in list(entry.asks.items()):
+            if "answer" not in ask:
+                del self.asks[entry.asks.pop(kind)["id"]]
 
     def _reopen(self, entry: Entry, *, is_uncaught: bool) -> None:
         """Take back a failure or a cancellation. A step that had got its result all the same keeps that."""

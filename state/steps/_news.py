@@ -52,7 +52,7 @@ class News:
     async def fetch(self, asks: list[Record]) -> None:
         self._pass_cancel_on(asks)  # a request that was running then may have come to wait since
         if any("signal" in ask for ask in asks):
-            self._signals = await self._host.signals()
+            self._signals = await self._host.attempt.signals()
 
     def next_answer(self, asks: list[Record], before: float) -> Record | None:
         """By the times at which they came, so that a worker which was down decides a race as a live one."""
@@ -60,7 +60,7 @@ class News:
             return None
         _, ask, answer, signal = min(ends, key=lambda end: end[0])
         if signal:
-            self._host.take_signal(signal)
+            self._host.attempt.take_signal(signal)
         return {"id": ask["id"], **answer}
 
     def _ends(self, asks: list[Record]) -> list[tuple[float, Record, Record, Signal | None]]:
@@ -113,7 +113,7 @@ class News:
         for ask in asks:
             if ask["ask"] == "reply" and "answer" not in ask and ask["key"] in self._before_cancel:
                 self._before_cancel.remove(ask["key"])
-                self._host.pass_cancel_on(ask["from"], ask["request"])
+                self._host.attempt.pass_cancel_on(ask["from"], ask["request"])
 
     def hear(self) -> None:
         self._policy.recorder.wake()

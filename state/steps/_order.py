@@ -31,20 +31,22 @@ PATIENCE = 5.0
 
 
 class Order:
+    _on_missing: Callable[[Call, Entry], None] | None = None
+    _moved_at = -math.inf
+    _last_task: object = None
+    _new_ends = _recorded = 0
+    _overtakers = frozenset[str]()
+    _overtaken: Event | None = None  # it has been waited for in vain, and need not be again
+
     def __init__(self, log: StepLog, index: StepIndex, on_missing: Callable[[Call, Entry], None]) -> None:
         """`on_missing` is told when a step that is read back has waited in vain for an effect."""
         self._log, self._index = log, index
-        self._on_missing = on_missing if log.events else None  # it closes a cycle, and a first run needs none
         self._queue: OrderedDict[Event, bool] = OrderedDict()  # each with whether it is from the record
         self._inside: dict[str, list[Event]] = {}  # the recorded events within each step
-        self._on_their_way: set[Event] = set()
+        self._expected: dict[Event, None] = {}
         self._waiters: dict[Event, list[anyio.Event]] = {}
-        self._moved_at = -math.inf
-        self._last_task: object = None
-        self._new_ends = self._recorded = 0
-        self._overtakers: set[str] = set()
-        self._overtaken: Event | None = None  # it has been waited for in vain, and need not be again
-        if "order" not in index.lacks:
+        if log.events and "order" not in index.lacks:
+            self._on_missing = on_missing  # it closes a cycle, and a first run needs none
             for event, record in log.events.items():
                 if event.kind != "end" or not log.entries[event.key].cancel:
                     self._load(event, has_to_be_played=event.kind == "callback" or "changes" in record)
@@ -78,25 +80,26 @@ class Order:
 
     def place_for(self, call: Call) -> Event | None:
         """The recorded event that a new call's end goes before, if it is not to be the last."""
-        events = self._queue if call.key in self._overtakers else ()
-        return next((event for event in events if event.key in self._index.unclaimed), None)
+        if call.key not in self._overtakers:
+            return None
+        return next((event for event in self._queue if event.key in self._index.unclaimed), None)
 
     def add(self, event: Event, before: Event | None = None) -> None:
         if event not in self._queue:
             put(self._queue, event, False, before)
-            self._on_their_way.add(event)
             self._new_ends += event.kind != "run"
 
     def expect(self, event: Event) -> None:
         """A recorded event is sure to come, however long that takes."""
-        self._on_their_way.add(event)
+        self._expected[event] = None
 
     def done(self, event: Event) -> None:
         if (is_recorded := self._queue.pop(event, None)) is None:
             return
-        self._on_their_way.discard(event)
-        self._recorded -= is_recorded
-        self._new_ends -= not is_recorded and event.kind != "run"
+        if is_recorded:
+            self._recorded -= 1
+        else:
+            self._new_ends -= event.kind != "run"
         if self._waiters:
             self._moved_at = anyio.current_time()
             self._wake(event)
@@ -117,19 +120,20 @@ class Order:
 
     async def wait_for(self, event: Event, call: Call) -> None:
         """Wait until it is this event's turn. It stays at the head until it is `done`."""
-        since, may_overtake = None, event.kind == "run" and call.kind not in EFFECTS
+        since = None
         while event in self._queue and (head := next(iter(self._queue))) != event:
+            may_overtake = event.kind == "run" and call.kind not in EFFECTS
             entry = self._index.unclaimed.get(head.key)
             is_passed = entry is not None and self._was_passed(entry, call)
             since = anyio.current_time() if since is None else since
             left = PATIENCE - (anyio.current_time() - max(since, self._moved_at))
             if entry and may_overtake and (is_passed or left <= 0 or head == self._overtaken):
-                self._overtakers.add(call.key)
+                self._overtakers |= {call.key}
                 self._overtaken = head
                 self._queue.move_to_end(event, last=False)
             elif is_passed:
                 self.done(head)
-            elif head in self._on_their_way:
+            elif head in self._expected or not self._queue[head]:  # it is on its way
                 await self._sleep(event, PATIENCE)
             elif left > 0:
                 await self._sleep(event, left)

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from itertools import takewhile
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, NoReturn
 from uuid import uuid4
 
 import anyio
+
+from greenroom.runtime._internal import NO_WAIT
 
 from .._errors import ConversationError, DivergenceError
 from ._ask import AskKind, Suspended
@@ -31,36 +33,37 @@ if TYPE_CHECKING:
 class Recorder:
     """One try at a turn or a handler."""
 
+    closed = False
+    is_sealed = False
+    """It was closed while it waited, and its tasks are being cancelled."""
+    waits: Waits | None = None
+    is_cancelling = False
+    """A step has taken the run's cancel, and the code has yet to hear of it."""
+    fault: ConversationError | None = None
+    """Raised again and again, since the code in between may have caught it."""
+    raised: tuple[BaseException, ...] = ()
+    """What steps have raised, as opposed to the code around them."""
+    failed_in: tuple[tuple[BaseException, str], ...] = ()
+    orphans: tuple[Entry, ...] = ()
+    """Calls that were read back though their tools are gone."""
+    after_commit: tuple[Callable[[], object], ...] = ()
+    read_back = 0
+    _news: anyio.Event | None = None
+
     def __init__(self, policy: Policy, index: StepIndex) -> None:
         self.policy, self.index, self.log = policy, index, index.log
-        self.order = Order(index.log, index, policy.on_missing)
-        self.began = monotonic()
-        self.closed = False
-        self.is_sealed = False
-        """It was closed while it waited, and its tasks are being cancelled."""
+        self.order, self.began = Order(index.log, index, policy.on_missing), monotonic()
         self.busy = 0
         """The sum of its steps' counts."""
-        self.waits: Waits | None = None
         self.running: dict[Step, None] = {}
         """The effects whose code is running or waiting, and can be stopped."""
         self.queued: dict[Step, None] = {}
         """The steps that wait for a share of a limit."""
         self.retrying: dict[str, Exception] = {}
         """By the key of a sleep between two tries of a step, the error of the first."""
-        self.is_cancelling = False
-        """A step has taken the run's cancel, and the code has yet to hear of it."""
-        self.fault: ConversationError | None = None
-        """Raised again and again, since the code in between may have caught it."""
         self.held: dict[str, Call] = {}
         """The steps that failed or were cancelled, and that the code has not yet gone past."""
         self.tool_errors: dict[str, Exception] = {}
-        self.raised: list[BaseException] = []
-        """What steps have raised, as opposed to the code around them."""
-        self.failed_in: list[tuple[BaseException, str]] = []
-        self.orphans: list[Entry] = []
-        """Calls that were read back though their tools are gone."""
-        self.after_commit: list[Callable[[], object]] = []
-        self.read_back = 0
         self.replies_inside: dict[str, list[Any]] = {}
         """For each step, what models replied within it."""
         for entry in self.log.entries.values():
@@ -68,7 +71,6 @@ class Recorder:
                 for outer in filter(self.log.entries.__contains__, ancestors(entry.key)):
                     self.replies_inside.setdefault(outer, []).append(entry.outcome["value"])
         self._queues: dict[int, tuple[object, CallQueue]] = {}
-        self._news: anyio.Event | None = None
 
     def check(self) -> None:
         self.policy.check()
@@ -81,6 +83,14 @@ class Recorder:
     def fail(self, fault: ConversationError) -> NoReturn:
         self.fault = fault
         raise fault
+
+    def take_cancel(self) -> bool:
+        """Whether a new call is to end as cancelled.
+
+        The calls of one `gather` all do, since none was made by code that knew of the cancel.
+        """
+        self.is_cancelling = self.is_cancelling or self.policy.take_cancel()
+        return self.is_cancelling
 
     def queue_of(self, owner: object) -> CallQueue:
         """In which the calls that change one object take turns."""
@@ -130,7 +140,8 @@ class Recorder:
     async def start(self, call: Call) -> str:
         """Commit that an effect is about to start, and give its idempotency key."""
         await self.policy.prepare_effect()
-        await self._let_others_claim(call)
+        if self.index.unclaimed:
+            await self._let_others_claim(call)
         key = self.note_start(call)
         await self.policy.flush()
         return key
@@ -153,9 +164,13 @@ class Recorder:
     def note(self, call: Call, record: Record) -> None:
         record["key"] = call.key
         if call.key not in self.log.entries:
-            record |= {"actor": call.actor, "step": call.kind, "name": call.name, "input": call.input}
-            details = {"fingerprint": call.fingerprint, "lane": call.task, "in_task": call.in_task}
-            record |= {name: value for name, value in details.items() if value}
+            record.update(actor=call.actor, step=call.kind, name=call.name, input=call.input)
+            if call.fingerprint:
+                record["fingerprint"] = call.fingerprint
+            if call.task:
+                record["lane"] = call.task
+            if call.in_task:
+                record["in_task"] = True
         self.policy.write(record, call)
 
     async def answer(self, call: Step, kind: AskKind, prompt: str, ask: Callable[[], Record]) -> Any:
@@ -243,7 +258,7 @@ class Recorder:
     def finish(self, *, whole: bool) -> None:
         """The code has ended. If it ran `whole`, it may not have skipped an effect or a person's yes."""
         self.check()
-        for entry in self.index.left_over() if whole else ():
+        for entry in self.index.left_over() if whole and self.index.unclaimed else ():
             if entry.is_binding and (entry.has_happened or entry.approved is not False):
                 self.diverge(entry.actor, f"{entry.title} is no longer called")
         self.held, self.closed = {}, True
@@ -336,8 +351,9 @@ class Policy(ABC):
     def write(self, record: Record, call: Call | None) -> None:
         """Add a record to the log, for the next flush."""
 
-    async def flush(self) -> None:  # noqa: B027
+    def flush(self) -> Awaitable[None]:
         """Commit what has been written."""
+        return NO_WAIT
 
     def check(self) -> None:  # noqa: B027
         """Raise if the run may not go on."""
@@ -384,8 +400,9 @@ class Policy(ABC):
         """The call's ask has no answer on record. Give an ask that has one, or None to wait, or raise."""
         return None
 
-    async def prepare_effect(self) -> None:  # noqa: B027
+    def prepare_effect(self) -> Awaitable[None]:
         """Wait until an effect may start."""
+        return NO_WAIT
 
     async def take_share(self, claim: Claim) -> GiveBack:
         """Wait for a share of a limit. A run that has a store counts there."""

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Awaitable, Iterator, Mapping
 from contextvars import ContextVar, Token
 from types import MappingProxyType
 from typing import Any, ClassVar
 
 import anyio
 
-from greenroom.runtime._internal import current_scope, let_others_run
+from greenroom.runtime._internal import NO_WAIT, current_scope, let_others_run
 
 from .._errors import ConversationError
 from ._ask import Suspended
@@ -25,18 +24,65 @@ _probe: ContextVar[None] = ContextVar("probe")
 class Edge:
     """The end of a handler, or of one participant's turn. No effect of its code outlasts it."""
 
-    __slots__ = ("busy", "has_ended", "is_over", "is_unwound", "outer", "stops")
+    has_ended = False
+    """Its own code has returned or raised, and only the steps that are under way go on."""
+    is_over = False
+    is_unwound = False
+    """A wait of its own code has raised `Suspended`, which a task may have kept to itself."""
 
-    def __init__(self, outer: Edge | None) -> None:
-        self.outer = outer
-        self.has_ended = False
-        """Its own code has returned or raised, and only the steps that are under way go on."""
-        self.is_over = False
-        self.is_unwound = False
-        """A wait of its own code has raised `Suspended`, which a task may have kept to itself."""
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self.outer = scope, scope.edge
         self.busy = 0
         """How many of its effects are running, or are on their way to or from the store."""
-        self.stops: set[anyio.CancelScope] = set()
+
+    def __aenter__(self) -> Awaitable[None]:
+        self._scope.__enter__()
+        return NO_WAIT
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        scope, recorder = self._scope, self._scope.recorder
+        assert recorder is not None
+        del self._scope  # which refers to this
+        try:
+            if not isinstance(error, GeneratorExit):
+                self.has_ended = True
+                if self.busy or recorder.running or recorder.index.unclaimed:
+                    await self._stop_steps(recorder, scope.key, error)
+                self.is_over = True
+            if error is None:
+                if self.is_unwound:
+                    raise Suspended
+                scope.confirm_failures()
+        except BaseException as raised:
+            scope.__exit__(None, raised, None)
+            raise
+        scope.__exit__(kind, error, traceback)
+
+    async def _stop_steps(self, recorder: Recorder, key: str, error: BaseException | None) -> None:
+        """Let the running effects finish, since one that is cut off is made again. Then cancel them."""
+
+        def is_settled() -> bool:
+            """A task that the code does not wait for may have got further the first time."""
+            entries = () if error or self.busy else recorder.index.left_over()
+            is_behind = any(e.in_task and e.is_binding and e.key.startswith(f"{key}/") for e in entries)
+            return not (self.busy or is_behind)
+
+        def stops() -> Iterator[anyio.CancelScope]:
+            return (step.stop for step in recorder.running if step.stop and step.scope.edge is self)
+
+        is_interrupted = isinstance(error, anyio.get_cancelled_exc_class() | KeyboardInterrupt)
+        try:
+            if not (is_interrupted or recorder.fault or is_settled()):
+                with anyio.move_on_after(PATIENCE):
+                    while not is_settled():
+                        await recorder.wait_until(is_settled)
+                        await let_others_run()  # such as a step that waited for another's turn to end
+        finally:
+            self.is_over = True
+            for stop in stops():
+                stop.cancel()
+            with anyio.CancelScope(shield=True):
+                await recorder.wait_until(lambda: not any(stops()))
 
 
 class Scope:
@@ -45,42 +91,24 @@ class Scope:
     With no recorder it only marks the code as part of a turn, and may carry an idempotency key.
     """
 
-    __slots__ = (
-        "_awaits_call",
-        "_failures",
-        "_is_member",
-        "_mark",
-        "_origin",
-        "_parent",
-        "_restore",
-        "actor",
-        "edge",
-        "effect_key",
-        "in_step",
-        "in_task",
-        "key",
-        "owners",
-        "recorder",
-        "task",
-    )
-
     outbox: ClassVar[Any]
     """Makes steps of the messages that leave the turn."""
+
+    task, in_task = "", False
+    edge: Edge | None = None
+    in_step: tuple[Any, ...] = ()
+    """The steps that this lies within, the outermost first."""
+    owners: Mapping[str, Any] = MappingProxyType({})
+    """The actor and the participants whose code this is, by name."""
+    _origin: Scope | None = None  # for a task's copy, the scope whose code started the task
+    _parent: Scope | None = None
+    _failures: tuple[Call, ...] = ()
+    _awaits_call = _is_member = False
 
     def __init__(
         self, recorder: Recorder | None, key: str = "", actor: str = "", effect_key: str | None = None
     ) -> None:
         self.recorder, self.key, self.actor, self.effect_key = recorder, key, actor, effect_key
-        self.task, self.in_task = "", False
-        self.edge: Edge | None = None
-        self.in_step: tuple[Any, ...] = ()
-        """The steps that this lies within, the outermost first."""
-        self.owners: Mapping[str, Any] = _NOBODY
-        """The actor and the participants whose code this is, by name."""
-        self._origin: Scope | None = None  # for a task's copy, the scope whose code started the task
-        self._parent: Scope | None = None
-        self._failures: list[Call] = []
-        self._awaits_call = self._is_member = False
 
     def __enter__(self) -> None:
         if self.recorder is not None:
@@ -91,25 +119,22 @@ class Scope:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         current_scope.reset(self._restore)
         if self.recorder is not None:
-            if self._is_member and isinstance(error, Exception):
-                self.recorder.failed_in.append((error, self.key))
+            if isinstance(error, Exception) and self._is_member:
+                self.recorder.failed_in += ((error, self.key),)
             self.close()
 
-    @contextmanager
-    def part(self) -> Iterator[None]:
-        """Enter for one part of a streamed call. `close` ends the scope."""
-        self.__enter__()
-        try:
-            yield
-        finally:
-            current_scope.reset(self._restore)
+    def leave(self) -> None:
+        """After one part of a streamed call. The scope may be entered again, until `close` ends it."""
+        current_scope.reset(self._restore)
 
     def close(self) -> None:
         if self.recorder is not None:
             self.recorder.index.close(self.key)
             self.recorder.wake()
-        while self._parent is not None and self._failures:
-            self._parent.hold(self._failures.pop(0))
+        if self._failures and self._parent is not None:
+            failures, self._failures = self._failures, ()
+            for failure in failures:
+                self._parent.hold(failure)
 
     @staticmethod
     def current() -> Scope | None:
@@ -178,13 +203,19 @@ class Scope:
     def carry_on(self) -> Scope:
         """This task's own view of the scope. Its code is going on, so the failures that it has met stand."""
         scope = self._in_this_task()
-        while scope._failures and scope.recorder and not scope.is_stray:
-            scope.recorder.confirm(scope._failures.pop(0))
+        if scope._failures and not scope.is_stray:
+            scope.confirm_failures()
         return scope
+
+    def confirm_failures(self) -> None:
+        failures, self._failures = self._failures, ()
+        if self.recorder is not None:
+            for failure in failures:
+                self.recorder.confirm(failure)
 
     def hold(self, failure: Call) -> None:
         """Keep a step's failure until this task goes on, or the one that started it."""
-        self._failures.append(failure)
+        self._failures += (failure,)
         if self._origin is not None:
             self._origin.hold(failure)
 
@@ -206,50 +237,10 @@ class Scope:
 
     # The edge
 
-    @asynccontextmanager
-    async def bounded(self, owner: object) -> AsyncIterator[None]:
-        """Enter as the handler or the turn of `owner`. Its steps have all ended when this exits."""
-        edge = self.edge = Edge(self.edge)
-        self.owners = {**self.owners, self.actor: owner}
-        with self:
-            try:
-                yield
-            except BaseException as error:
-                if not isinstance(error, GeneratorExit):
-                    await self._end(edge, lambda: True, may_finish=not _is_interruption(error))
-                raise
-            await self._end(edge, self._has_reached_its_record, may_finish=True)
-            if edge.is_unwound:
-                raise Suspended
-            while self._failures and self.recorder:
-                self.recorder.confirm(self._failures.pop(0))
-
-    async def _end(self, edge: Edge, is_whole: Callable[[], bool], *, may_finish: bool) -> None:
-        """Let the running effects finish, since one that is cut off is made again. Then cancel them."""
-
-        def is_settled() -> bool:
-            return not edge.busy and is_whole()
-
-        assert self.recorder is not None
-        edge.has_ended = True
-        try:
-            if may_finish and not self.recorder.fault and not is_settled():
-                with anyio.move_on_after(PATIENCE):
-                    while not is_settled():
-                        await self.recorder.wait_until(is_settled)
-                        await let_others_run()  # such as a step that waited for another's turn to end
-        finally:
-            edge.is_over = True
-            for stop in edge.stops:
-                stop.cancel()
-            if edge.stops or edge.busy:
-                with anyio.CancelScope(shield=True):
-                    await self.recorder.wait_until(lambda: not edge.stops)
-
-    def _has_reached_its_record(self) -> bool:
-        """A task that the code does not wait for may have got further the first time."""
-        entries = self.recorder.index.left_over() if self.recorder else ()
-        return not any(e.in_task and e.is_binding and e.key.startswith(f"{self.key}/") for e in entries)
+    def bounded(self, owner: object) -> Edge:
+        """To enter as the handler or the turn of `owner`. Its steps have all ended when that exits."""
+        self.edge, self.owners = Edge(self), {**self.owners, self.actor: owner}
+        return self.edge
 
     @property
     def is_over(self) -> bool:
@@ -279,15 +270,8 @@ class Scope:
             raise stray_error(what)
 
 
-_NOBODY: Mapping[str, Any] = MappingProxyType({})
-
-
 def stray_error(what: str) -> ConversationError:
     return ConversationError(
         f"This task has outlived its handler or its turn, so {what} is refused. "
         "Await the task there, or start it with after_commit."
     )
-
-
-def _is_interruption(error: BaseException) -> bool:
-    return isinstance(error, anyio.get_cancelled_exc_class() | KeyboardInterrupt)

@@ -82,7 +82,8 @@ async def _wait(step: Step, name: str | None, patience: float | None, prompt: st
     if name and not is_asked and (early := policy.early_signal(name)):
         outcome = {"value": early["value"], "signal": early["id"]}
     else:
-        step.details |= {"signal": name, "expires": None if patience is None else policy.now() + patience}
+        expires = None if patience is None else policy.now() + patience
+        step.details = {**step.details, "signal": name, "expires": expires}
         prompt = prompt or (f"Waiting for the signal {name!r}" if name else f"Sleeping for {patience:g} s")
         value = await step.ask("signal", prompt)
         assert step.entry is not None

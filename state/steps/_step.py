@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
+from types import MappingProxyType
 from typing import Any, NoReturn, Self, TypeVar
 
 import anyio
@@ -18,7 +19,7 @@ from greenroom.runtime._internal import (
     cancellation,
     current_task,
     dump_error,
-    exit_as_error,
+    error_of_exit,
     is_being_cancelled,
     is_cancellation,
     load_error,
@@ -52,49 +53,31 @@ class Step(Call):
     A caller that streams takes the parts of `run` one by one: `recall`, then `attempt`, and then `commit`.
     """
 
-    __slots__ = (
-        "_asker",
-        "_edit",
-        "_has_ended",
-        "_inside",
-        "_is_interrupted",
-        "_may_run",
-        "_owner",
-        "_stop",
-        "busy",
-        "can_wait",
-        "details",
-        "is_optional",
-        "is_running",
-        "is_unwound",
-        "queued_for",
-        "recorder",
-        "refusal",
-        "scope",
-    )
+    can_wait = False
+    """Whether its code is a workflow, which may wait and then run again from its start."""
+    is_optional = False
+    """Whether a turn that is being given up may go on without it, as if it had given None."""
+    refusal: Exception | None = None
+    """Raised in place of a first start. A step that an earlier try has started still goes on."""
+    details: Mapping[str, Any] = MappingProxyType({})
+    """More fields for the record of its next ask."""
+    is_unwound = False
+    """A wait within it has raised `Suspended`, so it has no result, whatever its code makes of that."""
+    queued_for: object = None
+    stop: anyio.CancelScope | None = None
+    """Around its code, or its wait."""
+    is_running = _has_ended = _may_run = _is_interrupted = False
+    _inside: Scope | None = None
+    _owner: str | None = None
+    _edit: StateEdit | None = None
 
     def __init__(self, scope: Scope, recorder: Recorder, kind: str, name: str, input: Any) -> None:
-        super().__init__("", scope.actor, kind, name, input, in_task=scope.in_task)
-        self.scope, self.recorder = scope, recorder
-        self.can_wait = False
-        """Whether its code is a workflow, which may wait and then run again from its start."""
-        self.is_optional = False
-        """Whether a turn that is being given up may go on without it, as if it had given None."""
-        self.refusal: Exception | None = stray_error(self.title) if scope.is_stray else None
-        """Raised in place of a first start. A step that an earlier try has started still goes on."""
-        self.details: Record = {}
-        """More fields for the record of its next ask."""
-        self.is_running = self._has_ended = self._may_run = self._is_interrupted = False
-        self.is_unwound = False
-        """A wait within it has raised `Suspended`, so it has no result, whatever its code makes of that."""
+        Call.__init__(self, "", scope.actor, kind, name, input, in_task=scope.in_task)
+        self.scope, self.recorder, self._asker = scope, recorder, current_task()
         self.busy = 0
         """How many of its parts are being awaited."""
-        self._stop: anyio.CancelScope | None = None
-        self.queued_for: object = None
-        self._inside: Scope | None = None
-        self._asker = current_task()
-        self._owner: str | None = None
-        self._edit: StateEdit | None = None
+        if scope.is_stray:
+            self.refusal = stray_error(self.title)
 
     @classmethod
     def begin(
@@ -136,9 +119,9 @@ class Step(Call):
         self.can_wait |= is_workflow(function)
         if isinstance(function, partial):
             function, args = function.func, (*function.args, *args)
-        objects = [getattr(function, "__self__", None), *args]
+        objects = (id(getattr(function, "__self__", None)), *map(id, args))
         for name, owner in self.scope.owners.items():
-            if any(each is owner for each in objects) and StateEdit.applies_to(owner):
+            if id(owner) in objects and StateEdit.applies_to(owner):
                 self._owner = name
 
     @property
@@ -217,7 +200,10 @@ class Step(Call):
         self._inside = None  # which refers back to this step
         return value
 
-    async def value_of(self, call: Callable[[], Awaitable[T]], told: Callable[[str], Any]) -> T:
+    def value_of(self, call: Callable[[], Awaitable[T]], told: Callable[[str], Any]) -> Awaitable[T]:
+        return self._value_of_later_try(call, told) if self.entry else self.attempt(call)
+
+    async def _value_of_later_try(self, call: Callable[[], Awaitable[T]], told: Callable[[str], Any]) -> T:
         word = await self.ask_outcome(self.title.capitalize())
         value: T = await (self.attempt(call) if word is None else self.result_from(word, told))
         return value
@@ -241,7 +227,7 @@ class Step(Call):
             for listen in reply_listeners.get():
                 listen(reply)
         if "error" in outcome:
-            self.recorder.raised.append(error := load_error(outcome["error"]))
+            self.recorder.raised += (error := load_error(outcome["error"]),)
             if not isinstance(error, Cancelled):
                 self._hold(error)
             raise error
@@ -253,16 +239,18 @@ class Step(Call):
 
     async def _recall(self) -> Record | None:
         recorder, order = self.recorder, self.recorder.order
-        entry = await recorder.find(self)
+        entry = await recorder.find(self) if recorder.log.entries else None
         if entry is None or (ending := entry.ending) is None:
-            await self._wait_to_run()
+            if not order.is_idle:
+                await self._wait_to_run()
+            self._may_run = True
             recorder.check()
             # One that was waiting goes back to that first, so that a cancel finds all such together.
             is_waiting = entry and any("answer" not in ask for ask in entry.asks.values())
             # So does a request that was cut off, since the cancel has to reach its recipient.
             is_sent = self.kind == "message" and entry and entry.in_doubt
-            if not (is_waiting or is_sent or self.can_wait):
-                await self._heed_cancel()
+            if not (is_waiting or is_sent or self.can_wait) and recorder.take_cancel():
+                await self.end_as_cancelled()
             if (outcome := recorder.policy.on_new(self)) is not None:
                 await self._apply(outcome)
             return outcome
@@ -277,13 +265,6 @@ class Step(Call):
         await self._play(Event(self.key, "end"), entry, ending)
         recorder.check()
         return ending
-
-    async def _heed_cancel(self) -> None:
-        """The calls of one `gather` all end so, since none was made by code that knew of the cancel."""
-        recorder = self.recorder
-        if recorder.is_cancelling or recorder.policy.take_cancel():
-            recorder.is_cancelling = True
-            await self.end_as_cancelled()
 
     async def _wait_to_run(self) -> None:
         if not self._may_run:
@@ -351,12 +332,12 @@ class Step(Call):
     async def take_share(self, claim: Claim) -> GiveBack:
         """Wait for a share of a limit. Nothing has happened yet, so a cancel ends that at once."""
         refuse_second_share(claim)
-        await self._heed_cancel()
-        recorder = self.recorder
+        if (recorder := self.recorder).take_cancel():
+            await self.end_as_cancelled()
         recorder.queued[self] = None
         recorder.wake()
         try:
-            give_back = await self._guarded(self._stoppable(recorder.policy.take_share(claim)))
+            give_back = await self._stoppable(recorder.policy.take_share(claim))
         finally:
             recorder.queued.pop(self, None)
         if self._is_interrupted or recorder.policy.take_cancel():  # just as the share came
@@ -366,21 +347,19 @@ class Step(Call):
 
     async def start(self) -> str | None:
         """Get leave to make the call. An effect is on record from here on, and this gives its key."""
-        if self._inside is None:
-            key = await self._guarded(self._start()) if self.kind in EFFECTS else None
-            self._inside = self.scope.inside(self.key, key or self.within)
-            self._inside.in_step = (*self.scope.in_step, self)
-            self.is_running = True
+        if (inside := self._inside) is None:
+            scope, key = self.scope, None
+            if self.kind in EFFECTS:
+                if scope.is_over:
+                    raise stray_error(self.title)
+                if self.refusal is not None and not (self.entry and self.entry.effect_key):
+                    raise self.refusal
+                key = await self._guarded(self.recorder.start(self))
+            inside = self._inside = scope.inside(self.key, key or scope.effect_key)
+            inside.in_step, self.is_running = (*scope.in_step, self), True
             if self.kind == "model":  # a client's calls to other clients are not steps
-                self._inside.recorder = None
-        return self._inside.effect_key
-
-    async def _start(self) -> str:
-        if self.scope.is_over:
-            raise stray_error(self.title)
-        if self.refusal is not None and not (self.entry and self.entry.effect_key):
-            raise self.refusal
-        return await self.recorder.start(self)
+                inside.recorder = None
+        return inside.effect_key
 
     async def attempt(
         self, call: Callable[[], Awaitable[T]], left: Callable[[], Awaitable[Any]] | None = None
@@ -389,11 +368,18 @@ class Step(Call):
 
         If it is a tool's and fails, what it has `left` is recorded beside the error.
         """
-        await self.start()
-        assert self._inside is not None
+        if self._inside is None:
+            await self.start()
+        inside = self._inside
+        assert inside is not None
         try:
-            with self._inside.part(), exit_as_error():
-                return await self._guarded(self._stoppable(call()) if self.kind in EFFECTS else call())
+            inside.__enter__()
+            try:
+                return await (self._stoppable if self.kind in EFFECTS else self._guarded)(call())
+            except SystemExit as exit:
+                raise error_of_exit(exit) from exit
+            finally:
+                inside.leave()
         except ConversationError as error:
             if isinstance(error, Cancelled) and self.kind == "message" and not self._is_interrupted:
                 await self.fail(error)
@@ -406,19 +392,17 @@ class Step(Call):
             raise
 
     async def _stoppable(self, work: Awaitable[T]) -> T:
-        """Let the edge of the handler or the turn cancel it, or `interrupt`."""
+        """As `_guarded`, and the edge of the handler or the turn can cancel it, as can `interrupt`."""
         if (edge := self.scope.edge) is None:
-            return await work
-        with cancel_scope() as stop:
-            edge.stops.add(stop)
-            self._stop, self.recorder.running[self] = stop, None
+            return await self._guarded(work)
+        with cancel_scope() as self.stop:
+            self.recorder.running[self] = None
             try:
                 if edge.is_over:
-                    stop.cancel()
+                    self.stop.cancel()
                 return await self._guarded(work)
             finally:
-                edge.stops.remove(stop)
-                self._stop = self.recorder.running.pop(self, None)
+                self.stop = self.recorder.running.pop(self, None)
                 self.recorder.wake()
         if self._is_interrupted:
             await self.end_as_cancelled()
@@ -426,9 +410,9 @@ class Step(Call):
 
     def interrupt(self) -> None:
         """Have it raise `Cancelled`."""
-        if self._stop is not None:
+        if self.stop is not None:
             self._is_interrupted = True
-            self._stop.cancel()
+            self.stop.cancel()
 
     async def end_as_cancelled(self) -> NoReturn:
         """Unlike a failure, this is never taken back."""
@@ -437,7 +421,7 @@ class Step(Call):
             f"The message was cancelled{f' during {self.title}, of unknown outcome' * is_unknown}"
         )
         self._is_interrupted = True
-        self.recorder.raised.append(error)
+        self.recorder.raised += (error,)
         try:
             await self._end({"error": dump_error(error), "cancelled": True})
         finally:
@@ -449,7 +433,7 @@ class Step(Call):
         if edge := self.scope.edge:
             edge.busy -= 1
         try:
-            await (self._stoppable(wait) if edge else self._guarded(wait))
+            await self._stoppable(wait)
         except Suspended:
             if holder := self.scope.in_step[-1] if self.scope.in_step else edge:
                 holder.is_unwound = True
@@ -503,7 +487,7 @@ class Step(Call):
         """
         if isinstance(error, Cancelled) and self.recorder.policy.take_cancel():
             await self.end_as_cancelled()  # the callee has heard of this run's own cancel first
-        self.recorder.raised.append(error)
+        self.recorder.raised += (error,)
         outcome: Record = {"error": dump_error(error)}
         if isinstance(error, TimeoutError) and self.kind in EFFECTS and not is_settled:
             outcome["timed_out"] = True
@@ -547,7 +531,8 @@ class Step(Call):
         while self._edit and recorder.order.has_new_ends:
             # Reading back sets what this step left. So that must include what the code makes of those.
             await recorder.order.wait_in_line(self)
-        outcome |= await self._changes()
+        if self._edit:
+            outcome |= await self._changes()
         before = recorder.order.place_for(self)
         recorder.note_outcome(self, outcome | {"before": list(before)} if before else outcome)
         recorder.order.add(event, before)
@@ -613,7 +598,7 @@ class Step(Call):
             )
 
     async def ask_again(self, kind: AskKind, prompt: str) -> NoReturn:
-        self.recorder.note_ask(self, kind, prompt, self.details)
+        self.recorder.note_ask(self, kind, prompt, dict(self.details))
         await self.recorder.wait(self, kind)
         raise AssertionError("a person's answer is taken as a run begins")
 

@@ -4,9 +4,10 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from operator import is_
 from types import FunctionType
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 from weakref import WeakKeyDictionary
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
@@ -34,7 +35,7 @@ _OF_A_MESSAGE = _STAMPS | {"source", "models_usage"}
 
 UNNAMED = "model"  # a model call that no agent has put its name to
 
-_return_types: WeakKeyDictionary[FunctionType, Any] = WeakKeyDictionary()
+_codecs: WeakKeyDictionary[Callable[..., Any], "ResultCodec"] = WeakKeyDictionary()
 
 
 class Arguments:
@@ -47,7 +48,7 @@ class Arguments:
     def __init__(self, values: Sequence[Any], scope: Scope, *, given_only: bool = False) -> None:
         self._is_current = not Scope.lacks("whole values")
         self._described: list[Any] = []
-        self._problem: SerializationError | None = None
+        self.problem: SerializationError | None = None
         self._digest = hashlib.blake2b(digest_size=8)
         for value in values:
             if _is_simple(value):
@@ -63,7 +64,7 @@ class Arguments:
         try:
             data = to_data(value, hints_of(type(value)), hide_secrets=True)
         except SerializationError as error:
-            self._problem = self._problem or error
+            self.problem = self.problem or error
         else:
             steady = _steady(data, given_only) if self._is_current else data
             self._digest.update(canonical(identity(steady, given_only=given_only)))
@@ -79,11 +80,9 @@ class Arguments:
     def identify(self, input: Any) -> tuple[Any, str]:
         return input, self._digest.hexdigest()
 
-    def refusal(self, title: str) -> SerializationError | None:
-        if self._problem is None:
-            return None
+    def refusal(self, title: str) -> SerializationError:
         advice = "Pass an id in place of a record, and close over a client in place of passing it."
-        return SerializationError(f"The arguments of {title} can't identify it. {self._problem} {advice}")
+        return SerializationError(f"The arguments of {title} can't identify it. {self.problem} {advice}")
 
 
 def _is_simple(value: Any) -> bool:
@@ -171,17 +170,27 @@ def prompt_summary(request: dict[str, Any]) -> dict[str, Any]:
     return {"shape": shape, "ends": ends, "tools": request.get("tools", [])[:]}
 
 
-def return_type(function: Callable[..., Any]) -> Any:
+class ResultCodec(NamedTuple):
+    """For the results of one function."""
+
+    dump: Callable[[Any], Any]
+    load: Callable[[Any], Any]
+    told: Callable[[str], Any]
+
+
+def result_codec(function: Callable[..., Any]) -> ResultCodec:
     function = getattr(function, "func", function)
     function = getattr(function, "__func__", function)
+    if (may_keep := type(function) is FunctionType) and (codec := _codecs.get(function)):
+        return codec
     try:
-        if type(function) is not FunctionType:
-            return get_type_hints(function).get("return", Any)
-        if function not in _return_types:
-            _return_types[function] = get_type_hints(function).get("return", Any)
-        return _return_types[function]
-    except (NameError, TypeError):
-        return Any
+        declared = get_type_hints(function).get("return", Any)
+    except (NameError, TypeError):  # a name may be defined by the next call
+        declared, may_keep = Any, False
+    codec = ResultCodec(*(partial(each, declared=declared) for each in (dump_value, load_value, told_value)))
+    if may_keep:
+        _codecs[function] = codec
+    return codec
 
 
 def dump_value(value: Any, declared: Any) -> dict[str, Any]:

@@ -20,4 +20,4 @@ def workflow(function: F) -> F:
 
 def is_workflow(function: object) -> bool:
     function = function.func if isinstance(function, partial) else function
-    return any(getattr(each, _WORKFLOW, False) for each in (function, type(function).__call__))
+    return bool(getattr(function, _WORKFLOW, False) or getattr(type(function).__call__, _WORKFLOW, False))

@@ -282,8 +282,8 @@ _CLAUSES = {
     "added": (
         _MAIL_TYPES,
         f"""INSERT INTO greenroom_durable_mail ({_MAIL_COLUMNS})
-        SELECT {_MAIL_COLUMNS.replace("written, store_version", f"$1, {VERSION}")} FROM added ORDER BY ordinality
-        {_ON_MAIL_CONFLICT}""",
+        SELECT {_MAIL_COLUMNS.replace("written, store_version", f"$1, {VERSION}")} FROM added
+        ORDER BY ordinality {_ON_MAIL_CONFLICT}""",
     ),
     "heads": (
         _HEAD_TYPES,
@@ -326,7 +326,7 @@ async def write_to_postgres(fetch: Fetch, writes: list[Write]) -> list[Holders |
     for batch in _without_clashes(writes):
         found = await fetch(*_statement(batch))
         accepted = {"", *found[0][0]}
-        holders.update(row[1:] for row in found[1:])
+        holders.update((address, holder) for _, address, holder in found[1:])
         for write in batch:
             is_stored = write.address in accepted or (
                 write.epoch is not None and await fetch(_APPLIED, *_fence_of(write))

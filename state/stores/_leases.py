@@ -19,7 +19,7 @@ from typing import TypeVar
 import anyio
 
 from greenroom.runtime import SerializationError, detach
-from greenroom.runtime._internal import Future
+from greenroom.runtime._internal import DONE, Future
 from greenroom.runtime.durable._internal import (
     CONVERSATION,
     Acquired,
@@ -74,10 +74,6 @@ _RELEASE = """
 """
 
 
-_NOTHING_PENDING = Future[None]()
-_NOTHING_PENDING.end()
-
-
 class StoredLease:
     """`Lease` gives the contract."""
 
@@ -123,7 +119,7 @@ class StoredLease:
         return write
 
     def flushed(self) -> Future[None]:
-        return self.commit(Commit()) if self.fault else self._waiting or self._writing or _NOTHING_PENDING
+        return self.commit(Commit()) if self.fault else self._waiting or self._writing or DONE
 
     def release(self, last: Commit | None = None) -> Future[None]:
         if self.is_released:

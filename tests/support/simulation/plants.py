@@ -265,7 +265,7 @@ def raise_a_cancel_at_every_step(patch):
 
 @in_office("stuck: ", first=0)
 def keep_a_cancel_from_the_children(patch):
-    patch.setattr(_attempt.Handler, "pass_cancel_on", lambda self, address, request: None)
+    patch.setattr(_attempt.Attempt, "pass_cancel_on", lambda self, address, request: None)
 
 
 @in_office("order: ", first=3)
