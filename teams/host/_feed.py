@@ -80,7 +80,7 @@ class Feed:
             if draft is not None:
                 self._finish(id, message.source, message.id)
                 self._tell_watchers(id, "finish", message.source, message.id)
-            return self.changed(id)
+            return
         if draft is None or draft.message != message.full_message_id:
             draft = self._begin(id, Draft(message.source, message.full_message_id))
         tokens = [message.content]
@@ -88,13 +88,12 @@ class Feed:
             self._tell_watchers(
                 id, "tokens", draft.source, draft.message, draft.key, len(draft.tokens), tokens
             )
-        return self._extend(id, draft, tokens)
+        self._extend(id, draft, tokens)
 
     def end(self, id: str) -> None:
         """A run is over."""
         if self._forget(id):
             self._tell_watchers(id, "end")
-        self.changed(id)
 
     def changed(self, id: str) -> None:
         """The conversation has changed in the store."""

@@ -476,6 +476,9 @@ class TeamHost:
 
     async def _erase(self, ids: list[str]) -> list[str]:
         async def erase(id: str) -> None:
+            runner = self._engine.drivers.get(conversation_address(id))
+            if isinstance(runner, Runner) and runner.is_letting_go:  # it may yet keep the team
+                raise ConversationBusyError(f"The conversation {id!r} is open elsewhere")
             await self._services.chats.forget(id)
             with suppress(UnknownConversationError):
                 inbox = await HostedInbox.read(self.store, id)

@@ -2,8 +2,9 @@
 
 Each commit of the journal carries the rest with it: the removal of the items that have entered it, the
 changes of status for subscribers, and a piece of mail that stays due while there is work. If this process
-dies, the poll of another finds that mail. When nothing more can start, one last commit parks the tasks that
-have to wait, sets that mail to the next expiry or retry, and releases the lease.
+dies, the poll of another finds that mail. When nothing more can start, the last commit parks the tasks that
+have to wait, sets that mail to the next expiry or retry, and releases the lease. Mostly that is the commit
+that ends the run.
 """
 
 import asyncio
@@ -130,7 +131,10 @@ class Runner(Driver):
         self._known: set[str] = set()  # the names of both kinds, until their removal is stored
         self._hosting, self._subscribers = Hosting(0), list[Subscriber]()
         self._parked: set[str] = set()
-        self._has_wake = self._is_stalled = self._is_left = False
+        self._messages = 0  # that the journal had at its last commit
+        self._has_wake = self._is_stalled = self._is_left = self._is_playing = False
+        self.is_letting_go = False
+        """Whether the commit that ended its run has the release with it, and it has only to clear up."""
 
     # As a driver
 
@@ -147,7 +151,7 @@ class Runner(Driver):
         if self._life is None:
             may_start = self.may_look and self.engine.phase is Phase.RUNNING
             return Look(PARKED) if may_start else None
-        if self.lease is None:  # it is being released, and is acquired again after that
+        if self.lease is None or self.is_letting_go:  # it is being released, and is acquired again after that
             self._has_news = True
             return None
         return Look(PARKED, [WAKE, *self._known])
@@ -220,7 +224,7 @@ class Runner(Driver):
                 async with self._services.store._journal_under(lease, keep=True) as journal:
                     try:
                         await self._work(lease, journal)
-                        last, then = self._at_rest(journal)
+                        last, then = (Commit(), None) if self.is_letting_go else self._at_rest(journal)
                     finally:
                         journal.attach = None
         except Exception as error:
@@ -239,21 +243,22 @@ class Runner(Driver):
                 released.then(partial(self._end, released, then))
 
     def _end(self, released: Future[None] | None, then: Callable[[], None] | None) -> None:
-        self._life = None
+        self._life, self.is_letting_go = None, False
         if then and released and released.error is None:
             then()
         self._services.feed.end(self.id)
+        self._services.feed.changed(self.id)
         self.proceed()
 
     # With no team
 
     async def _work(self, lease: Lease, journal: Journal) -> None:
         """Until nothing is left that could start."""
-        head, self._is_stalled = journal.head, False
+        head, self._is_stalled, self._messages = journal.head, False, journal.head.messages
         self._is_left = bool(head.born) and inbox_type(head.label) != self.type
         self._hosting = Hosting(*unpack_plain(lease.state)) if lease.state else Hosting(len(head.changes))
         journal.attach, journal.now = partial(self._attach, journal), self.engine.clock.now
-        while not (self._services.is_closing or self._is_left):
+        while not (self._services.is_closing or self._is_left or self.is_letting_go):
             self._subscribers = await self.engine.topics.subscribers(self._topic, None, lazily=True)
             await self.until_looked()  # a long inbox comes in pages
             for name in (seen := list(self._entries)):
@@ -361,7 +366,10 @@ class Runner(Driver):
         dropped, self._dropped, published = self._dropped, [], self._hosting.published
         for stored, _ in dropped:
             commit.change(stored.taken(0))
-        if not (self._has_wake or commit.release):
+        if self._is_playing and self._has_nothing_left(journal):
+            self.is_letting_go = commit.release = True
+            self._set_wake(commit, journal)
+        elif not (self._has_wake or commit.release):
             self._has_wake = True
             commit.change(wake_mail(self.id, self._team, AT_ONCE))
         for number, change in enumerate(head.changes[published:], published):
@@ -375,7 +383,13 @@ class Runner(Driver):
         self._hosting = self._hosting._replace(published=len(head.changes))
         if head.born and (state := pack_plain(list(self._hosting))) != journal.lease.state:
             commit.state = state
-        return partial(self._on_commit, dropped, outbox) if dropped or outbox else None
+        has_news, self._messages = dropped or outbox or head.messages != self._messages, head.messages
+        return partial(self._on_commit, dropped, outbox) if has_news else None
+
+    def _has_nothing_left(self, journal: Journal) -> bool:
+        """Whether the run has ended, and nothing is known that could start another."""
+        is_expecting = self._entries or self._has_news or self.is_looking
+        return journal.head.status in ("idle", "waiting") and not (is_expecting or self._services.is_closing)
 
     def _on_commit(self, dropped: list[tuple[Stored, bytes | None]], outbox: Outbox) -> None:
         for stored, refusal in dropped:
@@ -389,7 +403,7 @@ class Runner(Driver):
         self.engine.requests.reply(stored.letter, refusal or encode_value(self.engine.codec, None))
 
     def _at_rest(self, journal: Journal) -> tuple[Commit, Callable[[], None] | None]:
-        last, head = Commit(release=True), journal.head
+        last = Commit(release=True)
         then = self._attach(journal, last)
         self._parked = set(self._entries)
         if self._services.is_closing or self._is_left:
@@ -397,11 +411,14 @@ class Runner(Driver):
         for _, stored in self._entries.values():
             if stored.mail.due != PARKED:
                 last.change(self._parking(stored))
-        if head.due is None or self._is_stalled:
+        self._set_wake(last, journal)
+        return last, then
+
+    def _set_wake(self, last: Commit, journal: Journal) -> None:
+        if (due := journal.head.due) is None or self._is_stalled:
             last.change(MailChange(self.address, WAKE, None))
         else:
-            last.change(wake_mail(self.id, self._team, head.due))
-        return last, then
+            last.change(wake_mail(self.id, self._team, due))
 
     def _parking(self, stored: Stored) -> MailChange:
         mail = stored.mail
@@ -456,7 +473,10 @@ class Runner(Driver):
                     self.chat = None
         except Exception as error:
             journal.check()
-            await self._cannot_start(journal, item, error)
+            if self.is_letting_go:
+                logger.error("The team of %r could not be closed", self.id, exc_info=error)
+            else:
+                await self._cannot_start(journal, item, error)
         finally:
             self._services.feed.end(self.id)
 
@@ -465,11 +485,11 @@ class Runner(Driver):
         if self._next_work(chat.journal) != (verb, item) or self._services.is_closing:
             return
         if verb != "cancel":
-            self._task = item.id if item else None
+            self._task, self._is_playing = item.id if item else None, True
             try:
                 await self._play(chat, item)
             finally:
-                self._task = None
+                self._task, self._is_playing = None, False
         elif item is not None:
             chat.journal.note({"kind": "request", **item.mark})
             await (chat.abandon(CANCELLED) if chat.journal.head.turn_is_open else chat.journal.flush())
