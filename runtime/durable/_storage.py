@@ -97,6 +97,7 @@ class Commit:
     state: bytes | None = None
     append: Append | None = None
     release: bool = False
+    """The lease ends with it."""
     labels: "Labels | None" = None
     """By which the address is found. Those of other names stay."""
     is_work: bool = False
@@ -259,10 +260,17 @@ class Worker(Protocol):
     def acquire(self, address: str, look: Look, again: Lease | None = None) -> Future[Acquired]:
         """`again` is a lease of its own that has met a fault, and that this is to replace."""
 
-    def post(self, changes: Sequence[MailChange], admitted: tuple[str, int] | None = None) -> Future[bool]:
+    def post(
+        self,
+        changes: Sequence[MailChange],
+        admitted: tuple[str, int] | None = None,
+        after: Lease | None = None,
+    ) -> Future[bool]:
         """Change mail, whoever holds the addresses.
 
         With `admitted`, only if that address has admitted just so many posts, of which this is one more.
+        If that address has no other mail, `after` may give its last lease. Unless another has followed
+        that, the same commit then takes the next, for the driver that the mail wakes.
         """
 
     async def erase(self, leases: Sequence[Lease], *, sent: bool = False) -> list[str]:

@@ -31,6 +31,9 @@ class Write(Call[Any]):
     epoch: int | None = None
     number = 0
     """Of the commit in its epoch. With no epoch, of the post among those that `address` has admitted."""
+    claims: int | None = None
+    """An admitted post gives `worker` the lease in this epoch, if it is the next and the address is free."""
+    has_claimed = False
     state: tuple[int, bytes] | None = None
     drops_patches = False
     replaces: str | None = None
@@ -200,6 +203,10 @@ _SQLITE_CLAUSES = {
         f"INSERT INTO greenroom_rows (id, position, data, store_version) VALUES (?2, ?3, ?4, {VERSION})"
     ],
 }
+_SQLITE_CLAIM = """
+    UPDATE greenroom_durable_actors SET holder = ?2, epoch = ?3, commits = 0
+    WHERE actor = ?1 AND holder IS NULL AND epoch = ?3 - 1 AND NOT crashed
+"""
 _SQLITE_RELEASE = "UPDATE greenroom_durable_actors SET holder = NULL WHERE actor = ?"
 
 
@@ -212,6 +219,9 @@ def write_to_sqlite(connection: sqlite3.Connection, writes: list[Write]) -> list
         for write in batch:
             if write.epoch is None:
                 is_stored = is_new = not write.number or _admit(connection, write)
+                if write.claims:
+                    claim = write.address, write.worker, write.claims
+                    write.has_claimed = is_new and run(_SQLITE_CLAIM, claim).rowcount > 0
             else:
                 is_new = (
                     run(_SQLITE_FENCE, (*_fence_of(write), now if write.commit.is_work else None)).rowcount
@@ -314,6 +324,12 @@ _FENCE = """
 _ADMISSION = f""", admitted AS (
     INSERT INTO greenroom_admissions SELECT * FROM unnest($8::text[], $9::bigint[])
     ORDER BY 1 {_ON_ADMISSION_CONFLICT} RETURNING actor
+), claimed AS (
+    UPDATE greenroom_durable_actors AS old SET holder = new.worker, epoch = new.epoch, commits = 0
+    FROM unnest($8::text[], $10::text[], $11::bigint[]) AS new (actor, worker, epoch)
+    WHERE old.actor = ANY(ARRAY[new.actor]) AND new.actor IN (SELECT actor FROM admitted)
+    AND (coalesce(old.holder, ''), old.epoch, old.crashed) = ('', new.epoch - 1, false)
+    RETURNING old.actor
 )"""
 _WIDTHS = {clause: 1 + len(columns.split()) // 2 for clause, (columns, _) in _CLAUSES.items()}
 
@@ -326,8 +342,9 @@ async def write_to_postgres(fetch: Fetch, writes: list[Write]) -> list[Holders |
     for batch in _without_clashes(writes):
         found = await fetch(*_statement(batch))
         accepted = {"", *found[0][0]}
-        holders.update((address, holder) for _, address, holder in found[1:])
+        holders.update((address, holder) for _, _, address, holder in found[1:])
         for write in batch:
+            write.has_claimed = write.address in found[0][1]
             is_stored = write.address in accepted or (
                 write.epoch is not None and await fetch(_APPLIED, *_fence_of(write))
             )
@@ -343,7 +360,7 @@ def _statement(batch: list[Write]) -> list[Any]:
     values.append([write.address for write in fenced if write.commit.release])
     values.append([write.address for write in fenced if not write.commit.is_work])
     posts = [each for each in batch if each.epoch is None] if len(fenced) < len(batch) else ()
-    admissions = [(write.address, write.number) for write in posts if write.number]
+    admissions = [(each.address, each.number, each.worker, each.claims) for each in posts if each.number]
     values += zip(*admissions, strict=True)
     for clause in (clauses := tuple(filter(rows.__contains__, _CLAUSES))):
         values += islice(zip(*rows[clause], strict=True), _WIDTHS[clause])
@@ -352,9 +369,9 @@ def _statement(batch: list[Write]) -> list[Any]:
 
 @cache
 def _query(clauses: tuple[str, ...], admits: bool) -> str:
-    """The first row of its answer has the addresses whose writes it took. Each other names a holder."""
+    """The first row of its answer has the addresses that it wrote and claimed. Each other names a holder."""
     accepted = f"ARRAY(SELECT actor FROM fenced{' UNION ALL SELECT actor FROM admitted' * admits})"
-    text, used = _FENCE + _ADMISSION * admits, 9 if admits else 7
+    text, used = _FENCE + _ADMISSION * admits, 11 if admits else 7
     for clause in clauses:
         declared, action = _CLAUSES[clause]
         columns = [column.split() for column in f"origin text, {declared}".split(",") if column.strip()]
@@ -365,8 +382,9 @@ def _query(clauses: tuple[str, ...], admits: bool) -> str:
             WHERE origin = '' OR origin = ANY({accepted})
         )"""
         text += f", write_{clause} AS ({action})" if action else ""
-    text += f" SELECT {accepted}, NULL::text, NULL::text"
+    claimed = "ARRAY(SELECT actor FROM claimed)" if admits else "ARRAY[]::text[]"
+    text += f" SELECT {accepted}, {claimed}, NULL::text, NULL::text"
     if "notified" in clauses:
         held = f"{_HOLDERS} AND actor = ANY(ARRAY(SELECT actor FROM notified))"
-        text += f" UNION ALL SELECT NULL, * FROM ({held}) AS held"
+        text += f" UNION ALL SELECT NULL, NULL, * FROM ({held}) AS held"
     return text

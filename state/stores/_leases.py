@@ -130,6 +130,10 @@ class StoredLease:
         self.worker.on_release(self, released)
         return released
 
+    def successor(self, worker: "StoredWorker") -> "StoredLease":
+        """The lease of the next epoch. Nobody has held the address in between, so its state is the same."""
+        return StoredLease(worker, self.address, self.epoch + 1, False, self._stored, self._saved_as)
+
     def lose(self) -> None:
         name = self.address[1:] if self.address.startswith(CONVERSATION) else id_at(self.address)
         self._fail(LeaseLost(f"{name} was taken over or deleted meanwhile"))
@@ -166,6 +170,9 @@ class StoredLease:
                 self._labels = write.labels
             if write.state:
                 self._saved_as, self._needs_whole = None, False
+            if write.commit.release and not self.is_released:  # it was kept until now, in case this failed
+                self.is_released = True
+                self.worker.on_release(self, write)
             if waiting is not None and not self.fault:
                 self._send(waiting)
                 waiting = None
@@ -231,6 +238,7 @@ class StoredWorker:
         self._seconds, self._grace = seconds, grace
         self._held: dict[str, StoredLease] = {}
         self._acquiring: set[str] = set()
+        self._claimed: dict[str, Acquired] = {}  # by a post, while it tells the address's driver
         self._releasing: dict[str, Future[None]] = {}
         self._acquires = GroupCommit(self._acquire_all, database.retry)
         self._types, self._peers, self._peers_types = "", set[str](), set[tuple[str, str]]()
@@ -246,7 +254,11 @@ class StoredWorker:
 
     def acquire(self, address: str, look: Look, again: Lease | None = None) -> Future[Acquired]:
         def start() -> None:
-            acquiring = self._acquires.add(Query((address, look)))
+            acquiring: Query[tuple[str, Look], Acquired] = Query((address, look))
+            if claimed := self._claimed.pop(address, None):
+                acquiring.end(claimed)
+            else:
+                self._acquires.add(acquiring)
             acquiring.then(partial(conclude, acquiring))
 
         def conclude(acquiring: Future[Acquired]) -> None:
@@ -314,22 +326,45 @@ class StoredWorker:
             self._releasing[lease.address] = released
             released.then(conclude)
 
-    def post(self, changes: Sequence[MailChange], admitted: tuple[str, int] | None = None) -> Future[bool]:
+    def post(
+        self,
+        changes: Sequence[MailChange],
+        admitted: tuple[str, int] | None = None,
+        after: Lease | None = None,
+    ) -> Future[bool]:
         def conclude() -> None:
             holders = None if writing.error else writing.result
             error = writing.error
             if isinstance(error, UnstorableError) and admitted is None:
                 (error := SerializationError(str(error))).__cause__ = writing.error
-            if holders is not None:
+            if holders is not None and writing.has_claimed:
+                assert isinstance(after, StoredLease)
+                self._hand_to_driver(after.successor(self), commit)
+            elif holders is not None:
                 self.notice(commit, holders)
+            elif error is not None and writing.claims:
+                self._doubt()
             posted.end(holders is not None, error)
 
         commit = Commit(mail={change[:2]: change for change in changes})
         posted: Future[bool] = Future()
         writing = Write(commit, admitted[0] if admitted else "")
         writing.number, writing.size = admitted[1] + 1 if admitted else 0, size_of(commit)
+        if after is not None and after.fault is None and monotonic() < self._renewed_at + self._seconds / 2:
+            writing.worker, writing.claims = self.id, after.epoch + 1
         self.database.commits.add(writing).then(conclude)
         return posted
+
+    def _hand_to_driver(self, lease: StoredLease, posted: Commit) -> None:
+        """The mail wakes it, and its `acquire` needs no round trip."""
+        address = lease.address
+        if not (address in self._acquiring or address in self._held):  # or that has a later epoch
+            mail = [change.mail for change in posted.mail.values() if change.mail]
+            self._claimed[address] = Acquired(lease, Inbox(mail, {}, False), None)
+        self.notice(posted, {}, address)
+        if self._claimed.pop(address, None):  # it did not ask
+            self._held[address] = lease
+            lease.release()
 
     def notice(self, commit: Commit, holders: Holders, held: str | None = None) -> None:
         for address, _, mail, _ in commit.mail.values():

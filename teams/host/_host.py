@@ -18,6 +18,7 @@ from greenroom.runtime.durable._internal import (
     GONE,
     NO_VALUE,
     Engine,
+    Lease,
     LeaseLost,
     Letter,
     result_of,
@@ -387,7 +388,11 @@ class TeamHost:
                     if not journal.head.born:
                         journal.describe(name, about.get("owner"), about.get("context"))
                         journal.labels = {name: text for name, text in labels.items() if text != NO_VALUE}
-                        await journal.flush()
+                        journal.attach = lambda commit: setattr(commit, "release", True)
+                        try:
+                            await journal.flush()
+                        finally:
+                            journal.attach = None
             except ConversationBusyError:
                 if await self._find(id) is None:
                     raise
@@ -436,7 +441,9 @@ class TeamHost:
         item.is_awaited &= item.verb != "task" or self._services.slots.value > 0
         letters = [each.as_letter(id, engine.worker.id if each.is_awaited else None) for each in items]
         mail = [waiting(letter, AT_ONCE, inbox_type(inbox.overview.label)) for letter in letters]
-        posting = engine.worker.post(mail, (conversation_address(id), inbox.admitted))
+        posting = engine.worker.post(
+            mail, (conversation_address(id), inbox.admitted), self._last_lease(inbox)
+        )
         reply = engine.requests.await_reply(letters[-1], posting)
         try:
             if not await posting.get():
@@ -451,6 +458,14 @@ class TeamHost:
                 raise deleted_meanwhile(id)
             self._feed.changed(id)
         return is_heard
+
+    def _last_lease(self, inbox: HostedInbox) -> Lease | None:
+        """If the next run is this host's to start. In a cluster it is that of whoever hears first."""
+        engine, journal = self._engine, self.store._recent.get(inbox.overview.id)
+        is_free = inbox.is_empty and not (engine.options.is_cluster or self._is_running(inbox.overview.id))
+        return (
+            journal.lease if journal and is_free and engine.hosts(inbox_type(inbox.overview.label)) else None
+        )
 
     async def _after_its_copy(self, inbox: HostedInbox, item: Item) -> HostedInbox | None:
         """The inbox once an equal item has left it. None if that has been accepted, and stays for now."""

@@ -29,6 +29,8 @@ class HostedInbox:
     """When a host is next to look at it."""
     admitted: int
     """A post is stored only if this count still stands, so no two senders judge by the same inbox."""
+    is_empty: bool
+    """Whether it has no mail at all, not even that which wakes a host."""
 
     @classmethod
     async def read(cls, store: Store, id: str) -> Self:
@@ -38,7 +40,7 @@ class HostedInbox:
             with suppress(ValueError):  # its holder removes what is damaged
                 items.append(Item.load(Stored.load(each)))
         own = [item for item in items if item.born == overview.fields["born"]]
-        return cls(overview, own, min((each.due for each in mail), default=PARKED), admitted)
+        return cls(overview, own, min((each.due for each in mail), default=PARKED), admitted, not mail)
 
     @property
     def tasks(self) -> list[Item]:

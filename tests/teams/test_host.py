@@ -386,8 +386,8 @@ async def test_a_hosted_turn_with_an_approval_takes_few_round_trips(hosting):
             await host.send("t", "refund")
             await host.answer("t", (await host.wait("t")).waiting[0].id, True)
             assert (await host.wait("t")).turns == 2
-    assert counted.commits <= 14
-    assert counted.others <= 10 + counted.allowance
+    assert counted.commits <= 12
+    assert counted.others <= 6 + counted.allowance
 
 
 async def test_a_host_needs_a_store(anyio_backend):
