@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, nullcontext
 from contextvars import ContextVar
 from functools import partial, wraps
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
@@ -19,8 +19,10 @@ from ._meter import count_call
 from ._telemetry import Stream, observed_create, observed_stream
 from ._types import CreateResult, LLMMessage, schema_of
 
+F = TypeVar("F", bound=Callable[..., Stream])
 OnText = Callable[[str], Awaitable[object]]
 
+_ENDS_WITH_RESULT = "_greenroom_ends_with_result"
 _read_under: ContextVar[object] = turn_local("greenroom.read_under", None)
 _in_call = turn_local("greenroom.in_model_call", False)
 asker = turn_local("greenroom.asker", UNNAMED)
@@ -97,10 +99,16 @@ async def read_stream(
         log_event(partial(_stream_end, result := await read()))
         return result
 
-    # The chunks of a call with no name are recorded, and a stand-in for a client may record in its own way.
-    if _in_call.get() or asker.get() == UNNAMED or not hasattr(type(client), "_greenroom_delegates"):
+    # Any other stream is recorded as it is read. Its chunks may be kept, or it may act after its result.
+    if _in_call.get() or asker.get() == UNNAMED or not hasattr(client.create_stream, _ENDS_WITH_RESULT):
         return await read()
     return await _recorded(client, (messages,), options, call)
+
+
+def ends_with_result(create_stream: F) -> F:
+    """Marks a stream that does nothing after its result, so that can be committed once it has ended."""
+    setattr(create_stream, _ENDS_WITH_RESULT, True)
+    return create_stream
 
 
 def is_read_under(token: CancellationToken) -> bool:

@@ -18,7 +18,7 @@ from .._errors import ModelRequestError
 from .._metered import MeteredClient
 from .._prices import list_price, own_price
 from .._profiles import Feature
-from .._recording import is_read_under
+from .._recording import ends_with_result, is_read_under
 from .._transcript import Transcript
 from .._types import CreateResult, JsonOutput, LLMMessage, RequestUsage, ToolChoice, Tools, schema_of
 from ._endpoint import Endpoint, Sdk
@@ -91,6 +91,7 @@ class ServedClient(MeteredClient):
             ]
         return result
 
+    @ends_with_result
     async def create_stream(
         self,
         messages: Sequence[LLMMessage],
