@@ -116,6 +116,7 @@ class ActorDriver(Driver):
 
     def send(self, delivery: Delivery) -> None:
         self._arrivals.append(delivery)
+        self.is_passing = False
         self.wake()
 
     def next_look(self) -> Look | None:
@@ -143,6 +144,7 @@ class ActorDriver(Driver):
             engine.clock.now() if self._asks_for_all else URGENT,
             [name for each in self._open for name in each.names],
             [each.letter.id for each in self._admitting if each.needs_receipt],
+            bool(self._admitting) and not (self._stored or self._has_more),
         )
 
     def take(self, lease: Lease, inbox: Inbox, *, is_new: bool) -> None:
@@ -231,6 +233,7 @@ class ActorDriver(Driver):
         )
         envelope.waiters = (_OnDone(self, delivery, envelope),)
         dispatcher.post(envelope)
+        delivery.has_queued = len(self._open) > 1 or not dispatcher.starts_at_once(envelope)
         if envelope.caller and envelope not in actor.running and (deadlock := find_deadlock(envelope)):
             dispatcher.cancel(envelope, deadlock)
         dispatcher.scheduler.wake()
@@ -466,9 +469,17 @@ class ActorDriver(Driver):
         engine, delivery.is_decided = self.engine, True
         commit = commit_for(delivery, outcome, engine.clock, engine.worker.id)
         is_empty = not (commit.records or commit.mail) and commit.state is None
-        committing = lease.flushed() if is_empty else lease.commit(commit)
+        if self.is_passing and lease is self.lease and self._is_last(outcome):
+            committing = self.release(commit)
+        else:
+            committing = lease.flushed() if is_empty else lease.commit(commit)
         committing.then(partial(self._on_commit, delivery, outcome, commit, committing))
         return committing
+
+    def _is_last(self, outcome: Outcome) -> bool:
+        """Whether nothing is known to follow its commit, so that the lease can go with that."""
+        is_alone = len(self._open) == 1 and not (self._has_more or self._has_news or self.is_looking)
+        return is_alone and isinstance(outcome, Replied) and not outcome.outbox and self.may_retire
 
     def _on_commit(
         self,

@@ -25,17 +25,20 @@ _AWAY_SECONDS = 0.9  # for which an address is left to others. It is less than a
 
 
 class Driver(ABC):
+    lease: Lease | None = None
+    is_looking = is_busy = False
+    is_elsewhere = False
+    """Whether another worker held the address at the last attempt to acquire it."""
+    is_passing = False
+    """Whether it was made for a part of a backlog. It then leaves once idle, and displaces no other."""
+    _has_news = _was_sent_for = False
+    _is_stale = False  # what it has read is to be dropped, and read again once nothing is under way
+    _left_until = 0.0
+    _looking: Future[Any] | None = None
+    _idle: Future[None] | None = None
+
     def __init__(self, engine: Engine, type: str, address: str) -> None:
         self.engine, self.type, self.address = engine, type, address
-        self.lease: Lease | None = None
-        self.is_looking = self.is_busy = False
-        self.is_elsewhere = False
-        """Whether another worker held the address at the last attempt to acquire it."""
-        self._has_news = self._was_sent_for = False
-        self._is_stale = False  # what it has read is to be dropped, and read again once nothing is under way
-        self._left_until = 0.0
-        self._looking: Future[Any] | None = None
-        self._idle: Future[None] | None = None
 
     def wake(self, *, sent_for: bool = False) -> None:
         """The inbox may have something new. If `sent_for`, the sender took this worker for the holder."""

@@ -189,7 +189,7 @@ class Engine:
         driver.is_elsewhere = False
         driver.wake(sent_for=sent_for)
 
-    async def wake_for(self, type: str, address: str, name: str, due: float) -> bool:
+    async def wake_for(self, type: str, address: str, name: str, due: float, is_backlog: bool) -> bool:
         """For the poll. Says whether this mail was news."""
         if type in self._tokens and not self.hosts(type):
             await self.learn_class(id_at(address))
@@ -199,7 +199,9 @@ class Engine:
         if driver and (driver.is_looking or driver.is_left_to_others or driver.has_mail(name)):
             return False
         self.wake(type, address)
-        return address in self.drivers and self.drivers[address].is_hosted
+        if (woken := self.drivers.get(address)) and driver is None and isinstance(woken, ActorDriver):
+            woken.is_passing = is_backlog
+        return woken is not None and woken.is_hosted
 
     def _room(self, type: str) -> int:
         return max(_MOST_WOKEN, self.most_runs.get(type, 0)) + self._excused[type]
@@ -235,6 +237,8 @@ class Engine:
 
     def rest(self, driver: Driver) -> None:
         """An idle driver keeps its lease for a while, since more mail often follows."""
+        if driver.is_passing and not driver.lease and not driver.is_left_to_others:
+            return self.forget(driver)
         if driver.lease and not driver.is_hosted:
             self.keep_until(driver.hand_over())
         if not self._idle:
@@ -243,6 +247,7 @@ class Engine:
         self._idle.move_to_end(driver)
         if len(self._idle) > _MOST_IDLE:
             self._retire(next(iter(self._idle)))
+        return None
 
     def sweep(self) -> float:
         """Retire the drivers that have been idle for long. Gives the time at which the next is due."""
@@ -264,7 +269,8 @@ class Engine:
         self._idle.pop(driver, None)
         if self.drivers.get(driver.address) is driver:
             del self.drivers[driver.address]
-        self.keep_until(driver.release())
+        if driver.lease:
+            self.keep_until(driver.release())
         driver.retire()
 
     def _handle(self, envelope: Envelope[ActorCell]) -> Awaitable[Any]:

@@ -158,9 +158,10 @@ def address_of(id: AgentId) -> str:
     return f"{subject_token(id.type)}.{subject_token(id.key)}"
 
 
+@lru_cache(4096)
 def id_at(address: str) -> AgentId:
-    type, key = ("" if token == "%" else unquote(token) for token in address.split("."))
-    return AgentId(type, key)
+    type, key = address.split(".")
+    return AgentId(unquote(type), "" if key == "%" else unquote(key))
 
 
 def sender_address(letter: Letter) -> str | None:

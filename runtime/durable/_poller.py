@@ -86,5 +86,5 @@ class Poller:
                 self.look_soon(due - now)
                 return None, has_woken
             if holder in (None, engine.worker.id):
-                has_woken |= await engine.wake_for(type, address, name, due)
+                has_woken |= await engine.wake_for(type, address, name, due, len(page) == _PAGE)
         return (page[-1][2:4] if len(page) == _PAGE else None), has_woken

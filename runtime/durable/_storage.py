@@ -137,6 +137,8 @@ class Look(NamedTuple):
     known: Collection[str] = ()
     """The names of mail that it has already."""
     letters: Collection[str] = ()
+    expects_nothing: bool = False
+    """Then a shorter query goes first, which only says whether there is any mail."""
 
 
 class Inbox(NamedTuple):

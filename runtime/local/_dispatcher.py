@@ -73,6 +73,9 @@ class Dispatcher:
         if envelope.actor.put(envelope):
             self.scheduler.ready.append(envelope)
 
+    def starts_at_once(self, envelope: Envelope[ActorCell]) -> bool:
+        return envelope in envelope.actor.running and self.scheduler.is_unlimited
+
     def post_to_all(
         self, actors: list[ActorCell], message: Any, publish: MessageContext, token: CancellationToken | None
     ) -> None:

@@ -47,6 +47,10 @@ class Scheduler:
         with suppress(anyio.NoEventLoopError):  # then the next sender or waiter wakes it
             self.wake()
 
+    @property
+    def is_unlimited(self) -> bool:
+        return self._allowance == math.inf
+
     def wake(self) -> None:
         """See to it that what is ready will run."""
         if self.ready and self._allowance:

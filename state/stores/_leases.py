@@ -220,6 +220,9 @@ class _HoldersReading(Reading):
         lease = self.lease
         if error is not None:
             self.end(error=error)
+        elif self.has_unread_mail and self.look:
+            self.look = self.look._replace(expects_nothing=False)
+            lease.worker.looks.add(self)
         elif self.holder == lease.worker.id and self.epoch == lease.epoch and self.commits >= self.confirmed:
             self.end(self.inbox())
         else:

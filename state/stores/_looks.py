@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from functools import cache
 from heapq import merge
-from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -15,6 +14,8 @@ from ._group_commit import Call
 
 _LEASE, _MAIL, _PART, _STATE = range(4)  # what a row of the answer is
 _NO_MAIL = Look(-10)
+_UNTIL, _OWN = "CAST(wanted.until AS DOUBLE PRECISION)", "t.actor = wanted.actor"
+_IS_NEW = "{}(wanted.known, '\n' || t.name || '\n') = 0"
 
 
 class Reading(Call[Any]):
@@ -22,6 +23,8 @@ class Reading(Call[Any]):
 
     holder: str | None = None
     epoch = commits = -1
+    has_unread_mail = False
+    """Only the short query was run, and there is mail after all."""
     mail: tuple[Sequence[Any], ...] = ()
     states: Sequence[tuple[int, bytes, int]] = ()
 
@@ -34,11 +37,12 @@ class Reading(Call[Any]):
         """Mail is in the order of its numbers, whatever its senders' clocks say. Timers go in by time."""
         if not self.mail:
             return Inbox([], self.histories, False)
-        rows = sorted(self.mail, key=itemgetter(4, 9))
-        ready = [(row[10] if row[4] == AT_ONCE else row[4], row) for row in rows if row[4] <= AT_ONCE]
-        timed = [(row[4], row) for row in rows if row[4] > AT_ONCE]
-        page = islice(merge(ready, timed, key=itemgetter(0)), PAGE)
-        return Inbox([Mail(*row[11:], *row[2:9]) for _, row in page], self.histories, len(rows) >= PAGE)
+        rows = page = sorted(self.mail, key=itemgetter(4, 9))
+        if rows[0][4] <= AT_ONCE < rows[-1][4]:
+            ready = [(row[10] if row[4] == AT_ONCE else row[4], row) for row in rows if row[4] <= AT_ONCE]
+            timed = [(row[4], row) for row in rows[len(ready) :]]
+            page = [row for _, row in merge(ready, timed, key=itemgetter(0))]
+        return Inbox([Mail(*row[11:], *row[2:9]) for row in page[:PAGE]], self.histories, len(rows) >= PAGE)
 
 
 def state_in(rows: Iterable[Sequence[Any]], address: str) -> tuple[StoredState, str | None]:
@@ -64,13 +68,19 @@ def saved_key(address: str) -> str | None:
 def statement(database: Database, batch: list[Reading]) -> Statement:
     """A letter whose history is asked for has a row of its own, which has only that."""
     rows: list[tuple[str | None, ...]] = []
+    is_short, dialect = True, (database.lookup.__func__, database.FIND)  # type: ignore[attr-defined]
     for number, reading in enumerate(batch):
-        until, known, letters = reading.look or _NO_MAIL
+        until, known, letters, expects_nothing = reading.look or _NO_MAIL
         key = saved_key(reading.address) or "" if reading.with_state else None
         rows.append((str(number), reading.address, repr(until), "\n".join(["", *known, ""]), key, None))
         if letters:
             rows += [(str(number), reading.address, None, None, None, letter) for letter in letters]
-    query = _query(database.lookup.__func__, database.FIND, any(map(attrgetter("with_state"), batch)))  # type: ignore[attr-defined]
+        is_short = is_short and expects_nothing and not (letters or reading.with_state)
+    if is_short:
+        return database.with_rows(
+            "id, actor, until, known", [row[:4] for row in rows], _short_query(*dialect)
+        )
+    query = _query(*dialect, any(map(attrgetter("with_state"), batch)))
     return database.with_rows("id, actor, until, known, key, letter", rows, query)
 
 
@@ -81,6 +91,7 @@ def results(batch: list[Reading], rows: Rows) -> list[None]:
         reading, kind = batch[int(row[1])], row[0]
         if kind == _LEASE:
             reading.holder, reading.epoch, reading.commits = row[2], row[9], int(row[10])
+            reading.has_unread_mail = row[3] is not None
         elif kind == _MAIL:
             reading.mail += ((*row, reading.address),)
         elif kind == _PART:
@@ -92,25 +103,32 @@ def results(batch: list[Reading], rows: Rows) -> list[None]:
 
 
 @cache
+def _short_query(join: Any, find: str) -> str:
+    """It gives the rows of leases, each with the letter of any mail."""
+    first = f"""SELECT letter FROM greenroom_durable_mail AS t
+        WHERE {_OWN} AND t.due <= {_UNTIL} AND {_IS_NEW.format(find)} ORDER BY t.due, t.number LIMIT 1"""
+    return f"""SELECT {_LEASE}, wanted.id, holder, ({first}), NULL, NULL, NULL, NULL, NULL, epoch, commits
+        FROM wanted {join(None, "greenroom_durable_actors", "found", _OWN)}"""
+
+
+@cache
 def _query(join: Any, find: str, with_state: bool) -> str:
     def lookup(table: str, where: str, order: str = "") -> str:
         return str(join(None, table, "found", where, order))
 
-    until, own = "CAST(wanted.until AS DOUBLE PRECISION)", "t.actor = wanted.actor"
-    is_new = f"{find}(wanted.known, '\n' || t.name || '\n') = 0"
     fields = "found.name, found.letter, found.due, found.started, found.sender, found.data, found.type"
     # Timers have a page of their own, or a long queue would hide them.
     page = f"ORDER BY t.due, t.number LIMIT {PAGE}"
     mail = " UNION ALL ".join(
         f"""SELECT wanted.id, wanted.actor, {fields}, found.number, found.written FROM wanted
-        {lookup("greenroom_durable_mail", f"{own} AND {due} AND {is_new}", page)}"""
-        for due in (f"t.due <= 0 AND t.due <= {until}", f"t.due > 0 AND t.due <= {until}")
+        {lookup("greenroom_durable_mail", f"{_OWN} AND {due} AND {_IS_NEW.format(find)}", page)}"""
+        for due in (f"t.due <= 0 AND t.due <= {_UNTIL}", f"t.due > 0 AND t.due <= {_UNTIL}")
     )
     parts = lookup("greenroom_durable_records", "t.actor = asked.actor AND t.letter = asked.letter")
     query = f""", mail AS MATERIALIZED ({mail})
         SELECT {_MAIL}, id, name, letter, due, started, sender, data, type, number, written FROM mail
         UNION ALL SELECT {_LEASE}, wanted.id, holder, NULL, NULL, NULL, NULL, NULL, NULL, epoch, commits
-        FROM wanted {lookup("greenroom_durable_actors", own)} WHERE wanted.letter IS NULL
+        FROM wanted {lookup("greenroom_durable_actors", _OWN)} WHERE wanted.letter IS NULL
         UNION ALL SELECT {_PART}, asked.id, part, found.letter, NULL, NULL, NULL, data, NULL, NULL, NULL
         FROM (
             SELECT id, actor, letter FROM mail
@@ -119,7 +137,7 @@ def _query(join: Any, find: str, with_state: bool) -> str:
     """
     # A row of `greenroom_actors` has the position -1.
     for table, position, where in [
-        ("durable_states", "position", own),
+        ("durable_states", "position", _OWN),
         ("actors", "-1", "t.key = wanted.key"),
     ] * with_state:
         query += f"""
