@@ -206,7 +206,8 @@ class Store:
         rows = parent._rows[: parent._settled_rows if turn is None else parent._end_of(turn)[0]]
         edits = [await anyio.to_thread.run_sync(edit_record, id, rows, edit)] if edit else []
         mark = {"kind": "fork", "at": time.time(), "parent": id}
-        await self._create(to, rows, mark, *edits, labels=await self.labels(id))
+        copy = parent if len(rows) == len(parent._rows) else None  # nobody else has it
+        await self._create(to, rows, mark, *edits, labels=await self.labels(id), copy=copy)
 
     async def add(self, recording: Recording, *, to: str | None = None) -> None:
         """Store a copy of a recording, such as an exported one, under its own id or as `to`."""
@@ -382,11 +383,7 @@ class Store:
         ):
             journal, journal.lease = recent, lease
         else:
-            recording = LatestState(id)
-            with suppress(UnknownConversationError):
-                await self.refresh(recording)
-            recording.require_real()
-            journal = Journal(lease, recording)
+            journal = Journal(lease, await self._latest(id))
         journal.caught_up = caught_up
         try:
             yield journal
@@ -399,6 +396,13 @@ class Store:
                 self._recent[id] = journal
                 if len(self._recent) > _RECENT:
                     del self._recent[next(iter(self._recent))]
+
+    async def _latest(self, id: str) -> Recording:
+        recording = LatestState(id)
+        with suppress(UnknownConversationError):
+            await self.refresh(recording)
+        recording.require_real()
+        return recording
 
     async def _catch_up(self, lease: Lease, unstored: Unstored) -> bool:
         """Store what an outage kept back, unless someone else has written since and gone on without it."""
@@ -458,13 +462,20 @@ class Store:
         return bool(await self._database.fetch("SELECT 1 FROM greenroom_journals WHERE id = $1", id))
 
     async def _create(
-        self, id: str, rows: list[bytes], *records: dict[str, Any], labels: Labels | None = None
+        self,
+        id: str,
+        rows: list[bytes],
+        *records: dict[str, Any],
+        labels: Labels | None = None,
+        copy: Recording | None = None,
     ) -> None:
+        """`copy` has read just these rows, and is used up."""
         async with self._leased(id) as lease:
             if await self._exists(id):
                 raise ConversationExistsError(f"There is a conversation {id!r} already")
-            copy = Recording(id)
-            await anyio.to_thread.run_sync(copy._extend, rows)
+            if copy is None:
+                await anyio.to_thread.run_sync((copy := LatestState(id))._extend, rows)
+            copy.id = id
             journal = Journal(lease, copy, unstored=rows)
             journal.labels = labels
             for record in records:
