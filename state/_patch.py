@@ -24,21 +24,19 @@ class Patch(list[tuple[Any, ...]]):
     def compare(self, old: Any, new: Any, path: Path) -> None:
         kind = type(new)
         if kind is dict and type(old) is dict:
-            self._compare_mappings(old, new, path)
+            for key, value in new.items():
+                if (was := old.get(key, ...)) is not value:  # most values are the same objects
+                    self.compare(was, value, (*path, key))
+            if list(old) != list(new):
+                self._compare_keys(old, new, path)
         elif kind in _LISTS and type(old) in _LISTS:
-            self._compare_lists(old, new, path)
+            if old or new:
+                self._compare_lists(old, new, path)
         elif kind is not type(old) or old != new:
             if kind is str and type(old) is str and (edits := _edits(old, new)):
                 self += map((path,).__add__, edits)
             else:
                 self.append((path, new))
-
-    def _compare_mappings(self, old: dict[Any, Any], new: dict[Any, Any], path: Path) -> None:
-        for key, value in new.items():
-            if (was := old.get(key, ...)) is not value:  # most values are the same objects
-                self.compare(was, value, (*path, key))
-        if list(old) != list(new):
-            self._compare_keys(old, new, path)
 
     def _compare_keys(self, old: dict[Any, Any], new: dict[Any, Any], path: Path) -> None:
         self += [((*path, key),) for key in old if key not in new]

@@ -18,7 +18,7 @@ from greenroom.state._internal import in_context
 from greenroom.state.journal._internal import OpenTurn
 
 from .._errors import AgentError
-from .._run import Boundary, Choice, Run
+from .._run import NO_SCOPE, Boundary, Choice, Run
 from .._stop import Stop
 from .._team import BaseGroupChat
 
@@ -194,9 +194,9 @@ class RecordedRun(Run):
         after_commit = self._turn.recorder.after_commit if boundary != "stop" else ()
         # The next turn need not wait for the disk unless someone is told of this one. A run's first commit
         # is waited for too: it holds the task, or shows that a crash from here on is not the last one again.
-        wait = bool(self.on_message or after_commit or self.opening is not None)
+        wait = bool(stop or self.on_message or after_commit or self.opening is not None)
         self.is_ahead = True
-        with cancel_scope(shield=True):
+        with cancel_scope(shield=True) if wait else NO_SCOPE:
             snapshot = await snapshot_of(self._team)
             await self._journal.commit(boundary, messages, snapshot, stop, self._options.context, wait=wait)
         self.is_ahead, self.opening = False, None
