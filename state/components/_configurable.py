@@ -10,8 +10,8 @@ from ._model import ComponentType
 from ._trust import is_trusted, need_trust
 
 
-class _Call(tuple[tuple[Any, ...], dict[str, Any]]):
-    """A constructor's arguments. They may hold a key, so they do not print."""
+class _Call(tuple[Any, ...]):
+    """A constructor's arguments, with the keywords last. They may hold a key, so they do not print."""
 
     __slots__ = ()
     __repr__ = object.__repr__
@@ -46,7 +46,7 @@ class Configurable:
                         need_trust(f"{kind.__name__} {risk}")
             self = super().__new__(cls)
             if not writes_own_config(cls):
-                call = tuple(map(_kept, args)), {name: _kept(each) for name, each in kwargs.items()}
+                call = *map(_kept, args), {name: _kept(each) for name, each in kwargs.items()}
                 object.__setattr__(self, "_component_call", _Call(call))
             return self
 

@@ -64,7 +64,7 @@ class Constructor:
 
     def settings(self, component: Configurable) -> dict[str, Any]:
         """What the component was given. Defaults are left out."""
-        args, kwargs = component._component_call
+        *args, kwargs = component._component_call
         settings = self._signature.bind(*args, **kwargs).arguments
         settings |= settings.pop(self._named(Parameter.VAR_KEYWORD), {})
         for name, attribute in self._attributes.items():
