@@ -37,7 +37,6 @@ from ._support._logging import EVENT_LOGGER_NAME, ROOT_LOGGER_NAME, TRACE_LOGGER
 from ._support._threads import call_function, future_done, start_daemon
 from ._tracing import trace_create_agent_span, trace_invoke_agent_span, trace_model_span, trace_tool_span
 from ._turns import after_commit
-from .local._runtime import LocalRuntime
 from .serialization._codec import (
     JSON_DATA_CONTENT_TYPE,
     Codec,
@@ -50,9 +49,12 @@ from .serialization._values import pack, unpack
 if TYPE_CHECKING:
     from ._closure import ClosureAgent, ClosureContext
     from ._routed import RoutedAgent, event, message_handler, rpc
+    from .local._runtime import LocalRuntime
     from .local._single_threaded import SingleThreadedAgentRuntime
 else:
-    __getattr__, __dir__ = load_on_use(__name__, "._routed", "._closure", ".local._single_threaded")
+    __getattr__, __dir__ = load_on_use(
+        __name__, ".local._runtime", "._routed", "._closure", ".local._single_threaded"
+    )
 
 __all__ = [
     "EVENT_LOGGER_NAME",

@@ -92,18 +92,18 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
-        ".actors._calls",
-        ".actors._actor",
-        ".stores._errors",
-        ".stores._actor_views",
-        ".stores._limits",
-        ".stores._store",
-        "._files",
+        ".actors._calls",  # first, since the steps have a `Call` of their own
         "._compare",
         ".journal._head",
         ".journal._playback",
         ".journal._recording",
         ".journal._writer",
+        "._files",
+        ".stores._errors",
+        ".stores._store",
+        ".stores._actor_views",
+        ".actors._actor",
+        ".stores._limits",
         ".actors._check",
     )
 

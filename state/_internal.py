@@ -1,14 +1,13 @@
 """What other layers need of this one. None of it is promised to users."""
 
+from typing import TYPE_CHECKING
+
+from greenroom.runtime import load_on_use
+
 from ._compare import gist
 from ._context import Setting, in_context, is_hosted
-from ._edit import edit_message, edit_state
 from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
-from .components._code import read_function, write_function
-from .components._names import find, name_of
-from .components._secrets import without_secrets
-from .components._signature import Constructor
 from .components._trust import may_borrow_secrets, need_trust
 from .steps._ask import seconds
 from .steps._functions import as_effect, as_step, begin_call, begin_lookup, lookup, record
@@ -20,6 +19,22 @@ from .steps._queue import CallQueue
 from .steps._recorder import Policy
 from .steps._step import reply_listeners
 from .steps._values import UNNAMED, describe, prompt_summary
+
+if TYPE_CHECKING:
+    from ._edit import edit_message, edit_state
+    from .components._code import read_function, write_function
+    from .components._names import find, name_of
+    from .components._secrets import without_secrets
+    from .components._signature import Constructor
+else:
+    __getattr__, __dir__ = load_on_use(
+        __name__,
+        "._edit",
+        ".components._secrets",
+        ".components._names",
+        ".components._code",
+        ".components._signature",
+    )
 
 __all__ = [
     "EFFECTS",

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import greenroom
+
 ROOT = Path(__file__).parents[1]
 FOLDERS = {"greenroom": "src/greenroom"} | {
     f"greenroom.{layer}": layer for layer in ("runtime", "state", "agents", "teams")
@@ -106,3 +108,21 @@ def test_what_a_plain_team_does_not_use_loads_when_it_is_named():
     unused = ("msgpack", "sqlite3", "greenroom.state.stores", "greenroom.runtime._routed")
     assert "greenroom.agents._assistant" in loaded
     assert [name for name in loaded if name.startswith(unused)] == []
+
+
+def test_a_name_that_loads_on_use_is_the_one_that_its_package_declares():
+    """It is taken from the first module in a list that has the name, and two modules may use one name."""
+    root, checked = Path(greenroom.__file__).parent, 0
+    for layer in "runtime", "state", "agents", "teams":
+        for path in (root / layer).glob("**/_[_i]*.py"):
+            if "= load_on_use(" not in (text := path.read_text()):
+                continue
+            parts = path.relative_to(root.parent).with_suffix("").parts
+            package = importlib.import_module(".".join(parts).removesuffix(".__init__"))
+            for line in ast.walk(ast.parse(text)):
+                if isinstance(line, ast.ImportFrom) and line.level:
+                    home = importlib.import_module("." * line.level + line.module, package.__package__)
+                    for name in {each.name for each in line.names} & set(package.__all__):
+                        assert getattr(package, name) is getattr(home, name), f"{path}: {name}"
+                        checked += 1
+    assert checked > 300

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from greenroom.runtime import load_on_use
 
 from ._base import Memory, MemoryContent, MemoryMimeType, MemoryQueryResult, UpdateContextResult
-from ._list import ListMemory
 
 if TYPE_CHECKING:
     from ._chroma import ChromaDBVectorMemory
@@ -18,8 +17,9 @@ if TYPE_CHECKING:
         PersistentChromaDBVectorMemoryConfig,
         SentenceTransformerEmbeddingFunctionConfig,
     )
+    from ._list import ListMemory
 else:
-    __getattr__, __dir__ = load_on_use(__name__, "._chroma_configs", "._chroma")
+    __getattr__, __dir__ = load_on_use(__name__, "._list", "._chroma_configs", "._chroma")
 
 __all__ = [
     "ChromaDBVectorMemory",

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from greenroom.runtime import load_on_use
 
-from ._client import ChatCompletionClient
 from ._errors import (
     ContextOverflowError,
     ModelAuthenticationError,
@@ -16,7 +15,6 @@ from ._errors import (
 )
 from ._image import Image
 from ._info import ModelCapabilities, ModelFamily, ModelInfo, validate_model_info
-from ._prices import TokenPrices
 from ._types import (
     AssistantMessage,
     ChatCompletionTokenLogprob,
@@ -35,6 +33,8 @@ from ._types import (
 )
 
 if TYPE_CHECKING:
+    from ._client import ChatCompletionClient
+    from ._prices import TokenPrices
     from ._replay import ReplayChatCompletionClient
     from .anthropic._client import AnthropicChatCompletionClient, BaseAnthropicChatCompletionClient
     from .local._client import LocalChatCompletionClient
@@ -52,6 +52,8 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
+        "._client",
+        "._prices",
         ".openai._chat",
         "._replay",
         ".openai._responses",

@@ -1,11 +1,12 @@
 """What a model can do."""
 
 import re
-from typing import NotRequired, TypeAlias
+from typing import TYPE_CHECKING, NotRequired, TypeAlias
 
 from typing_extensions import TypedDict
 
-from ._profiles import Profile
+if TYPE_CHECKING:
+    from ._profiles import Profile
 
 
 class ModelFamily:
@@ -103,7 +104,7 @@ def checked(model_info: ModelInfo) -> ModelInfo:
     return {**model_info, "structured_output": model_info.get("structured_output", False)}
 
 
-def assumed_info(model: str, profile: Profile) -> ModelInfo:
+def assumed_info(model: str, profile: "Profile") -> ModelInfo:
     """The info for a model known only by name: it can do whatever its profile does not rule out."""
     name = model.lower()
     # The leftmost family in the name wins, as R1 does in "deepseek-r1-distill-llama-3.3-70b".

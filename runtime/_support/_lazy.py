@@ -16,7 +16,7 @@ def load_on_use(package: str, *modules: str) -> tuple[Callable[[str], Any], Call
     def find(name: str) -> Any:
         if name in names.get("__all__", ()):
             for module in modules:
-                if name in (found := vars(import_module(module, package))):
+                if name in (found := vars(import_module(module, names["__package__"]))):
                     return names.setdefault(name, found[name])
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 

@@ -1,16 +1,12 @@
 """What a store and a host need of the engine. None of it is promised to users."""
 
+from typing import TYPE_CHECKING
+
 from .._schedules import SCHEDULE
 from .._support._future import Future
-from ..local._parts import RuntimeParts
-from ..local._sender import Phase
+from .._support._lazy import load_on_use
 from ..serialization._codec import decode_value, payload_of, type_name_of
-from ._attempt import Attempt, Delivery, Handler, Outbox
-from ._calls import Calls
-from ._crash_test import crash_at
 from ._crashes import Crashes
-from ._driver import Driver
-from ._engine import Engine
 from ._history import DEAD, GIVEN_UP, MessageHistory, Parts, failure_part, soft_cancel_part, status_part
 from ._labels import NO_VALUE, Index, Labels, label_of, labels_of
 from ._letters import CONVERSATION, OWN, SIGNAL, Letter, address_of, derived_id, id_at, new_id, subject_token
@@ -64,7 +60,28 @@ from ._storage import (
     StepHost,
     Wait,
 )
-from ._topics import Subscriber
+
+if TYPE_CHECKING:
+    from ..local._parts import RuntimeParts
+    from ..local._sender import Phase
+    from ._attempt import Attempt, Delivery, Handler, Outbox
+    from ._calls import Calls
+    from ._crash_test import crash_at
+    from ._driver import Driver
+    from ._engine import Engine
+    from ._topics import Subscriber
+else:
+    __getattr__, __dir__ = load_on_use(
+        __name__,
+        "..local._sender",
+        "..local._parts",
+        "._attempt",
+        "._topics",
+        "._driver",
+        "._calls",
+        "._engine",
+        "._crash_test",
+    )
 
 __all__ = [
     "ASKING",

@@ -83,7 +83,7 @@ class Letter(NamedTuple):
         return dict(self.chain).get(self.to)
 
 
-_LETTERS = TypeAdapter(list[Letter])
+_LETTERS = TypeAdapter(list[Letter], config={"defer_build": True})
 
 
 def dump_letters(letters: Sequence[Letter]) -> bytes:

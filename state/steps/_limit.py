@@ -183,8 +183,8 @@ def refuse_second_share(claim: Claim) -> None:
 
 class _Lines(NamedTuple):
     loop: object
-    running: anyio.Semaphore
-    starting: anyio.Lock
+    running: "anyio.Semaphore"
+    starting: "anyio.Lock"
 
 
 class _Queue:
@@ -207,7 +207,7 @@ class _Queue:
             raise
         return give_back
 
-    def _give_back(self, held: list[anyio.Semaphore]) -> None:
+    def _give_back(self, held: "list[anyio.Semaphore]") -> None:
         """A method, so that a share keeps its queue alive."""
         if held:
             held.pop().release()

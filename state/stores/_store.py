@@ -4,12 +4,12 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import anyio.to_thread
@@ -21,12 +21,10 @@ from greenroom.runtime.durable._internal import (
     PARKED,
     Acquired,
     Commit,
-    Engine,
     Labels,
     Lease,
     Look,
     Mail,
-    RuntimeParts,
     address_of,
 )
 
@@ -46,7 +44,6 @@ from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal, Unstored, checked_about, checked_labels, stored
 from ..steps._ask import Ask, moment
 from ..steps._scope import Scope
-from ._actors import StoredActors
 from ._database import READ_JOURNAL, Database
 from ._erasing import erase, seizure
 from ._labels import conversation_labels, read_labels
@@ -56,6 +53,11 @@ from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
 from ._storage import MAIL_FIELDS, DatabaseStorage
 from ._upgrades import VERSION
+
+if TYPE_CHECKING:
+    from greenroom.runtime.durable._internal import Engine, RuntimeParts
+
+    from ._actors import StoredActors
 
 MAX_ID_LENGTH = 200
 _SUSPECTS = "\tsuspects"  # an id that no conversation can have
@@ -71,9 +73,15 @@ class Store:
     def __init__(self, database: Database, grace_period: float) -> None:
         self._database, self._storage = database, DatabaseStorage(database, grace_period)
         self._worker = self._storage.worker(LEASE_SECONDS)  # for conversations that are opened directly
-        self.actors = StoredActors(database, self._storage)
         self._kept: dict[str, Unstored] = {}  # what an outage kept back, by conversation
         self._recent: dict[str, Journal] = {}
+
+    @cached_property
+    def actors(self) -> "StoredActors":
+        """The durable actors in this store."""
+        from ._actors import StoredActors  # a command that only reads a conversation starts sooner without
+
+        return StoredActors(self._database, self._storage)
 
     async def conversations(
         self,
@@ -344,7 +352,9 @@ class Store:
     async def save_actor(self, key: str, data: bytes) -> None:
         await self._database.save_actor(key, data)
 
-    def _engine_for(self, parts: RuntimeParts) -> Engine:
+    def _engine_for(self, parts: "RuntimeParts") -> "Engine":
+        from greenroom.runtime.durable._internal import Engine
+
         return Engine(parts, self._storage)
 
     # Writing to a journal

@@ -1,20 +1,28 @@
 """When a run ends. Combine conditions with `|` and `&`."""
 
+from typing import TYPE_CHECKING
+
+from greenroom.runtime import load_on_use
+
 from ._base import AndTerminationCondition, OrTerminationCondition, TerminatedException, TerminationCondition
-from ._built_in import (
-    CostTermination,
-    ExternalTermination,
-    FunctionalTermination,
-    FunctionCallTermination,
-    HandoffTermination,
-    MaxMessageTermination,
-    SourceMatchTermination,
-    StopMessageTermination,
-    TextMentionTermination,
-    TextMessageTermination,
-    TimeoutTermination,
-    TokenUsageTermination,
-)
+
+if TYPE_CHECKING:
+    from ._built_in import (
+        CostTermination,
+        ExternalTermination,
+        FunctionalTermination,
+        FunctionCallTermination,
+        HandoffTermination,
+        MaxMessageTermination,
+        SourceMatchTermination,
+        StopMessageTermination,
+        TextMentionTermination,
+        TextMessageTermination,
+        TimeoutTermination,
+        TokenUsageTermination,
+    )
+else:
+    __getattr__, __dir__ = load_on_use(__name__, "._built_in")
 
 __all__ = [
     "AndTerminationCondition",

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from ..ui._view import printable
+from .._printable import printable
 
 
 def say(text: str) -> None:

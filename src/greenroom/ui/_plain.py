@@ -3,7 +3,8 @@
 from greenroom.agents import Response, TaskResult
 from greenroom.agents.messages import AnyMessage
 
-from ._view import Totals, View, printable
+from .._printable import printable
+from ._view import Totals, View
 
 
 class PlainView(View):

@@ -17,7 +17,8 @@ from greenroom.agents.messages import (
     ToolCallRequestEvent,
 )
 
-from ._view import Totals, View, printable
+from .._printable import printable
+from ._view import Totals, View
 
 # Mid tones of the 256-colour palette, which can be read on dark and on light backgrounds.
 _COLOURS = (33, 166, 35, 200, 136, 69, 203, 37, 133, 70, 172, 99, 168)
