@@ -145,7 +145,7 @@ async def fill(location, actors):
         f"SELECT 'counter.' || n, {columns}, store_version "
         f"FROM numbers, (SELECT * FROM {table} LIMIT 1) AS first;"
         for table, columns in (
-            ("greenroom_durable_actors", "epoch, commits"),
+            ("greenroom_durable_actors", "epoch, last_commit"),
             ("greenroom_durable_states", "position, data"),
         )
     )

@@ -15,7 +15,7 @@ from greenroom.testing import scripted, tool_call
 
 PAGE, REPEATS = 50, 10
 _COLUMNS = {
-    "durable_actors": "epoch, commits, worked, store_version",
+    "durable_actors": "epoch, last_commit, worked, store_version",
     "durable_states": "position, data, store_version",
     "durable_records": "letter, part, data, sender, written, store_version",
     "durable_mail": "name, letter, due, started, sender, type, written, data, store_version",

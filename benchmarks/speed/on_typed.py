@@ -118,7 +118,7 @@ async def fill(location, actors):
         f"SELECT 'typed.' || n, {columns}, store_version "
         f"FROM numbers CROSS JOIN (SELECT * FROM greenroom_durable_{table} WHERE actor = 'typed.0') AS first;"
         for table, columns in (
-            ("actors", "epoch, commits, worked"),
+            ("actors", "epoch, last_commit, worked"),
             ("states", "position, data"),
             ("records", "letter, part, data, sender, written"),
             ("mail", "name, letter, due, started, sender, type, written, data"),

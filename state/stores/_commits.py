@@ -93,7 +93,7 @@ _HOLDERS = """
 """
 _APPLIED = """
     SELECT 1 FROM greenroom_durable_actors
-    WHERE actor = $1 AND coalesce(holder, $2) = $2 AND epoch = $3 AND commits >= $4
+    WHERE actor = $1 AND coalesce(holder, $2) = $2 AND epoch = $3 AND last_commit >= $4
 """
 _HEAD = "length, checksum, label, turns, updated, overview"
 _LISTING = "status, owner, team, parent, active, asking"
@@ -173,8 +173,8 @@ def _numbered(query: str, skipped: int = 0) -> str:
 
 
 _SQLITE_FENCE = """
-    UPDATE greenroom_durable_actors SET commits = ?4, crashed = false, worked = coalesce(?5, worked)
-    WHERE actor = ?1 AND holder = ?2 AND epoch = ?3 AND commits = ?4 - 1
+    UPDATE greenroom_durable_actors SET last_commit = ?4, crashed = false, worked = coalesce(?5, worked)
+    WHERE actor = ?1 AND holder = ?2 AND epoch = ?3 AND last_commit = ?4 - 1
 """
 _SQLITE_CLAUSES = {
     "parts": [
@@ -204,7 +204,7 @@ _SQLITE_CLAUSES = {
     ],
 }
 _SQLITE_CLAIM = """
-    UPDATE greenroom_durable_actors SET holder = ?2, epoch = ?3, commits = 0
+    UPDATE greenroom_durable_actors SET holder = ?2, epoch = ?3, last_commit = 0
     WHERE actor = ?1 AND holder IS NULL AND epoch = ?3 - 1 AND NOT crashed
 """
 _SQLITE_RELEASE = "UPDATE greenroom_durable_actors SET holder = NULL WHERE actor = ?"
@@ -312,12 +312,12 @@ _CLAUSES = {
 _FENCE = """
     WITH fenced AS (
         UPDATE greenroom_durable_actors AS old
-        SET commits = new.number, crashed = false,
+        SET last_commit = new.number, crashed = false,
             holder = CASE WHEN new.actor <> ALL($6::text[]) THEN holder END,
             worked = CASE WHEN new.actor <> ALL($7::text[]) THEN $1::float8 ELSE worked END
         FROM unnest($2::text[], $3::text[], $4::bigint[], $5::bigint[]) AS new (actor, worker, epoch, number)
         WHERE old.actor = ANY(ARRAY[new.actor])
-        AND (coalesce(old.holder, ''), old.epoch, old.commits) = (new.worker, new.epoch, new.number - 1)
+        AND (coalesce(old.holder, ''), old.epoch, old.last_commit) = (new.worker, new.epoch, new.number - 1)
         RETURNING old.actor
     )
 """
@@ -325,7 +325,7 @@ _ADMISSION = f""", admitted AS (
     INSERT INTO greenroom_admissions SELECT * FROM unnest($8::text[], $9::bigint[])
     ORDER BY 1 {_ON_ADMISSION_CONFLICT} RETURNING actor
 ), claimed AS (
-    UPDATE greenroom_durable_actors AS old SET holder = new.worker, epoch = new.epoch, commits = 0
+    UPDATE greenroom_durable_actors AS old SET holder = new.worker, epoch = new.epoch, last_commit = 0
     FROM unnest($8::text[], $10::text[], $11::bigint[]) AS new (actor, worker, epoch)
     WHERE old.actor = ANY(ARRAY[new.actor]) AND new.actor IN (SELECT actor FROM admitted)
     AND (coalesce(old.holder, ''), old.epoch, old.crashed) = ('', new.epoch - 1, false)

@@ -141,7 +141,7 @@ def seizure(address: str, holder: str | None) -> list[Statement]:
         WHERE id = (SELECT holder FROM greenroom_durable_actors WHERE actor = $1)
     """
     take = f"""
-        INSERT INTO greenroom_durable_actors (actor, epoch, commits, store_version, holder)
+        INSERT INTO greenroom_durable_actors (actor, epoch, last_commit, store_version, holder)
         VALUES ($1, 0, 0, {VERSION}, $2)
         ON CONFLICT (actor) DO UPDATE
         SET epoch = greenroom_durable_actors.epoch + 1, holder = $2, crashed = true

@@ -56,11 +56,12 @@ _RENEWALS = 5  # in each lease, so that several may fail
 # A new address's epochs start at the time, so that they are not those of one that was deleted. A row that
 # has a holder is not even tried: that would lock it, and might deadlock with the holder's own batch.
 _ACQUIRE = f"""
-    INSERT INTO greenroom_durable_actors (actor, epoch, commits, store_version, holder)
+    INSERT INTO greenroom_durable_actors (actor, epoch, last_commit, store_version, holder)
     SELECT actor, $3, 0, {VERSION}, $2 FROM wanted
     WHERE coalesce((SELECT holder FROM greenroom_durable_actors AS t WHERE t.actor = wanted.actor), $2) = $2
     ORDER BY actor
-    ON CONFLICT (actor) DO UPDATE SET epoch = greenroom_durable_actors.epoch + 1, commits = 0, holder = $2
+    ON CONFLICT (actor) DO UPDATE SET epoch = greenroom_durable_actors.epoch + 1, last_commit = 0,
+        holder = $2
     WHERE coalesce(greenroom_durable_actors.holder, $2) = $2
     RETURNING actor, epoch, crashed
 """

@@ -107,7 +107,7 @@ def _short_query(join: Any, find: str) -> str:
     """It gives the rows of leases, each with the letter of any mail."""
     first = f"""SELECT letter FROM greenroom_durable_mail AS t
         WHERE {_OWN} AND t.due <= {_UNTIL} AND {_IS_NEW.format(find)} ORDER BY t.due, t.number LIMIT 1"""
-    return f"""SELECT {_LEASE}, wanted.id, holder, ({first}), NULL, NULL, NULL, NULL, NULL, epoch, commits
+    return f"""SELECT {_LEASE}, wanted.id, holder, ({first}), NULL, NULL, NULL, NULL, NULL, epoch, last_commit
         FROM wanted {join(None, "greenroom_durable_actors", "found", _OWN)}"""
 
 
@@ -127,7 +127,7 @@ def _query(join: Any, find: str, with_state: bool) -> str:
     parts = lookup("greenroom_durable_records", "t.actor = asked.actor AND t.letter = asked.letter")
     query = f""", mail AS MATERIALIZED ({mail})
         SELECT {_MAIL}, id, name, letter, due, started, sender, data, type, number, written FROM mail
-        UNION ALL SELECT {_LEASE}, wanted.id, holder, NULL, NULL, NULL, NULL, NULL, NULL, epoch, commits
+        UNION ALL SELECT {_LEASE}, wanted.id, holder, NULL, NULL, NULL, NULL, NULL, NULL, epoch, last_commit
         FROM wanted {lookup("greenroom_durable_actors", _OWN)} WHERE wanted.letter IS NULL
         UNION ALL SELECT {_PART}, asked.id, part, found.letter, NULL, NULL, NULL, data, NULL, NULL, NULL
         FROM (

@@ -24,7 +24,7 @@ from ._errors import UnstorableError
 from ._gauges import unwatch, watch
 from ._group_commit import GroupCommit, Retry
 from ._sqlite_thread import SqliteThread
-from ._upgrades import READ_VERSION, VERSION, checked_version, statements_from
+from ._upgrades import READ_VERSION, THIS_RELEASE, VERSION, checked_version, statements_from
 
 T = TypeVar("T")
 
@@ -201,6 +201,7 @@ class SqliteDatabase(Database):
         )
         try:
             self._version = _read_version(self._writing)
+            self._writing.create_function(THIS_RELEASE, 0, bool)
             self._writing.execute("PRAGMA synchronous = FULL")
             self._writing.execute("PRAGMA fullfsync = ON")  # or macOS leaves a commit in the drive's cache
             self._writing.execute("PRAGMA secure_delete = ON")  # what is deleted is overwritten

@@ -30,6 +30,8 @@ Dialect = Literal["sqlite", "postgres"]
 
 IS_ASKING = "status = 'waiting' AND asking"
 """A query finds the conversations that wait for a person by index only if it has these very words."""
+THIS_RELEASE = "a_newer_greenroom_has_upgraded_this_store"
+"""A function that a SQLite connection must have to remove mail. Its name is for the error of one without."""
 
 
 def _create_tables(dialect: Dialect) -> list[str]:
@@ -246,20 +248,29 @@ def _tables_of_limits(name: str, is_sqlite: bool) -> list[str]:
 
 
 def _shut_out_version_2(dialect: Dialect) -> list[str]:
-    """Its inserts fail by their version. It can't delete a journal, for it takes no lease."""
+    """Its inserts fail by their version. It can't delete a journal, for it takes no lease.
+
+    Its other writes to an actor name the column `commits`, but for a removal of mail on SQLite. That fails
+    as it is compiled, since its connection lacks a function.
+    """
     refusal = "'A newer greenroom has upgraded this store'"
     tables = ["rows", "actors", "durable_actors", "durable_states", "durable_records", "durable_mail"]
+    rename = "ALTER TABLE greenroom_durable_actors RENAME commits TO last_commit"
     trigger = "CREATE TRIGGER greenroom_{0}_version BEFORE INSERT ON greenroom_{0} FOR EACH ROW {1}"
     if dialect == "sqlite":
         action = f"BEGIN SELECT RAISE(ABORT, {refusal}); END"
         return [
+            rename,
             *(trigger.format(table, f"WHEN new.store_version < 3 {action}") for table in tables),
             f"""CREATE TRIGGER greenroom_journals_leased BEFORE DELETE ON greenroom_journals WHEN NOT EXISTS (
                 SELECT 1 FROM greenroom_durable_actors WHERE actor = '#' || old.id AND holder IS NOT NULL
             ) {action}""",
+            f"""CREATE TRIGGER greenroom_mail_removal BEFORE DELETE ON greenroom_durable_mail
+                WHEN old.number < 0 BEGIN SELECT {THIS_RELEASE}(); END""",
         ]
     action = "WHEN (new.store_version < 3) EXECUTE FUNCTION greenroom_refuse_older()"
     return [
+        rename,
         f"""CREATE OR REPLACE FUNCTION greenroom_refuse_older() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
             RAISE {refusal};
         END $$""",

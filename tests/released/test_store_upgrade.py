@@ -1,11 +1,9 @@
 """A store that 0.1.0 wrote is upgraded by its first writer, and by nothing else."""
 
 import asyncio
-import sqlite3
 import sys
 from contextlib import AsyncExitStack
 
-import asyncpg
 import httpx2
 import pytest
 
@@ -14,7 +12,7 @@ from greenroom.service import create_app
 from greenroom.state import StoreError, open_store
 from support.cli import cli
 from support.nats import Nats
-from support.stores import execute
+from support.stores import execute, would_work
 
 # As 0.1.0 makes them. On PostgreSQL it appends and deletes in one statement each.
 OLD_WRITES = {
@@ -51,27 +49,8 @@ async def tables(location):
 
 
 async def old_writes_that_work(location):
-    """Each is rolled back."""
-    worked = 0
-    if location.startswith("postgresql://"):
-        for statement in OLD_WRITES["postgres"]:
-            connection = await asyncpg.connect(location)
-            try:
-                await connection.execute(f"BEGIN; {statement}")
-                worked += 1
-            except asyncpg.PostgresError:
-                pass
-            await connection.close()
-    else:
-        for statement in OLD_WRITES["sqlite"]:
-            connection = sqlite3.connect(location)
-            try:
-                connection.executescript(f"BEGIN; {statement}")
-                worked += 1
-            except sqlite3.Error:
-                pass
-            connection.close()
-    return worked
+    kind = "postgres" if location.startswith("postgresql://") else "sqlite"
+    return len(await would_work(location, OLD_WRITES[kind]))
 
 
 async def everything_in(store):

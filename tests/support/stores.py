@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from inspect import iscoroutinefunction
 from types import SimpleNamespace
 
@@ -85,6 +85,24 @@ def round_trips(store):
         delattr(holder, name)
     counted.others = counted.all - counted.commits * bool(server)
     counted.allowance = 8 * (2 + int(time.monotonic() - began))
+
+
+async def would_work(location, statements):
+    """Those that the database accepts, each on a connection of its own. All are rolled back."""
+    accepted = []
+    for statement in statements:
+        with suppress(asyncpg.PostgresError, sqlite3.Error):
+            if location.startswith("postgresql://"):
+                connection = await asyncpg.connect(location)
+                try:
+                    await connection.execute(f"BEGIN; {statement}")
+                finally:
+                    await connection.close()
+            else:
+                with closing(sqlite3.connect(location)) as connection:
+                    connection.executescript(f"BEGIN; {statement}")
+            accepted.append(statement)
+    return accepted
 
 
 async def stored_rows(location, id="t"):

@@ -243,8 +243,8 @@ async def test_a_commit_does_not_land_on_a_gap(setup):
     async def fall_back(self, ctx):
         if not self.worker:
             self.worker = "has fallen back"
-            rows = "UPDATE greenroom_durable_actors SET commits = commits - 1"
-            await execute(setup.location, f"{rows} WHERE actor = 'a.1' AND commits > 0")
+            rows = "UPDATE greenroom_durable_actors SET last_commit = last_commit - 1"
+            await execute(setup.location, f"{rows} WHERE actor = 'a.1' AND last_commit > 0")
         self.entries.append("on the gap")
 
     runtime = await setup.join("a")

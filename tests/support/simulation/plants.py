@@ -181,7 +181,7 @@ def keep_an_actor_that_another_worker_has_changed(patch):
 def let_a_worker_that_was_frozen_commit(patch):
     """Only a freeze that outlasts the lease shows this."""
     fence, _ = _commits._SQLITE_FENCE.split("AND holder")
-    patch.setattr(_commits, "_SQLITE_FENCE", fence.replace("commits = ?4", "commits = commits"))
+    patch.setattr(_commits, "_SQLITE_FENCE", fence.replace("last_commit = ?4", "last_commit = last_commit"))
     patch.setattr(_leases.StoredLease, "lose", lambda self: None)
 
 
