@@ -71,6 +71,29 @@ async def test_a_backlog_of_slow_actors_is_taken_in_part_and_holds_up_no_other_t
 
 
 @local
+async def test_the_actors_of_a_backlog_leave_with_their_one_commit(setup, monkeypatch):
+    monkeypatch.setattr("greenroom.runtime.durable._poller._PAGE", 5)
+    client, ids = await setup.join(""), [AgentId("a", str(number)) for number in range(10)]
+    await asyncio.gather(*(client.schedule("now", write(id.key), id, after=0) for id in ids))
+    runtime = await setup.join("a")
+    for id in ids:
+        await setup.comes_to_hold(id, [id.key])
+    leases = "SELECT holder, last_commit FROM greenroom_durable_actors WHERE actor LIKE 'a.%'"
+    assert (await execute(setup.location, leases)).count((None, 1)) >= 5
+    for id in ids:
+        assert await runtime.send_message(write("later"), id) == [id.key, "later"]
+
+
+@local
+async def test_a_request_comes_behind_mail_whose_hint_was_lost(setup, monkeypatch):
+    client, runtime = await setup.join(""), await setup.join("a")
+    await runtime.send_message(write(0), A)
+    monkeypatch.setattr("greenroom.runtime.durable._hints.Hints.send", lambda *_: None)
+    await client.schedule("now", write(1), A, after=0)
+    assert await runtime.send_message(write(2), A) == [0, 1, 2]
+
+
+@local
 async def test_retention_touches_only_a_runtimes_own_types(setup):
     patient, hasty = await setup.join("a"), await setup.join("b", retention=0)
     await patient.send_message(write(1), A, message_id="7")

@@ -6,8 +6,10 @@ import traceback
 from collections import Counter
 from contextlib import suppress
 from itertools import chain
+from unittest.mock import patch
 
 from greenroom.runtime import AgentId, DeadlockError, LocalRuntime, RuntimeStoppedError
+from greenroom.runtime.durable import _poller
 from greenroom.state import (
     Approval,
     ConversationBusyError,
@@ -78,6 +80,7 @@ class Fleet:
         self._chance = self.rng("chance")
         self.idle = self.rng("idle").choice([None, 0.01, 0.2])  # after which an actor may move
         self.machine.lost_hints = self.rng("hints").choice([0, 0, 0.3, 1])
+        self.page = self.rng("page").choice([_poller._PAGE] * 3 + [1])  # with 1, all mail is a backlog
         self.size = rng.choice([2, 3] if fault else [1, 2, 2, 3])
         self.tasks = [f"t{number}" for number in range(rng.randint(1, 3))]
         self.has_fork = rng.random() < 0.3
@@ -95,7 +98,7 @@ class Fleet:
 
     def run(self):
         try:
-            with self.machine:
+            with self.machine, patch.object(_poller, "_PAGE", self.page):
                 self.machine.run(self._direct)
         except Exception:
             self.ledger.add("problem", f"error: {traceback.format_exc()}")
