@@ -74,7 +74,8 @@ async def test_a_backlog_of_slow_actors_is_taken_in_part_and_holds_up_no_other_t
 async def test_the_actors_of_a_backlog_leave_with_their_one_commit(setup, monkeypatch):
     monkeypatch.setattr("greenroom.runtime.durable._poller._PAGE", 5)
     client, ids = await setup.join(""), [AgentId("a", str(number)) for number in range(10)]
-    await asyncio.gather(*(client.schedule("now", write(id.key), id, after=0) for id in ids))
+    for id in ids:
+        await client.schedule("now", write(id.key), id, after=0)
     runtime = await setup.join("a")
     for id in ids:
         await setup.comes_to_hold(id, [id.key])
