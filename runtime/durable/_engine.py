@@ -358,24 +358,27 @@ class Engine:
 
     async def announce(self) -> None:
         """Tell other workers which types run here, if that has changed."""
-        if (hosted := set(filter(self.hosts, [*self._tokens, *self.kinds]))) != self._hosted:
+        if (hosted := self._hosted_now()) != self._hosted:
             for driver in [each for each in self.drivers.values() if each.lease and each.type not in hosted]:
                 driver.proceed()
             await self.declare()
             await self._show_types()
             added, self._hosted = hosted - self._hosted, hosted
-            for type in added - self.kinds.keys():
-                await self._retry_diverged(type)
+            if actor_types := added - self.kinds.keys():
+                await self._retry_diverged(actor_types)
+
+    def _hosted_now(self) -> set[str]:
+        return set(filter(self.hosts, [*self._tokens, *self.kinds]))
 
     async def _show_types(self) -> None:
-        hosted = filter(self.hosts, [*self._tokens, *self.kinds])
+        hosted = sorted(self._hosted_now())
         await self.worker.host({type: signature_of(self, self._tokens.get(type, "")) for type in hosted})
 
-    async def _retry_diverged(self, type: str) -> None:
+    async def _retry_diverged(self, types: set[str]) -> None:
         """This worker may have the code that their records need. If not, they do nothing and park again."""
         after = (-math.inf, 0)
         while page := await self.storage.due(DIVERGED, FIRST, after, _MOST_WOKEN):
-            own = [each.address for each in page if each.address.startswith(f"{type}.")]
+            own = [each.address for each in page if each.address.partition(".")[0] in types]
             markers = [await self.storage.named(address, MARKER) for address in own]
             if retries := [retry_news(each.address, each.letter) for each in markers if each]:
                 await self.worker.post(retries).get()

@@ -44,7 +44,7 @@ class HandlerSteps(Policy):
 
     def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:
         super().__init__(host.letter.id, index)
-        self._host, self._written, self._is_first_try = host, written, not written
+        self._host, self._written = host, written
         self._attached: list[tuple[str, Any]] = []  # each with the key of the step that it was made in
         self.takes_replies = host.may_wait and "order" not in index.lacks
         self._senders: dict[str, str] = {}  # the key of the step that makes each request
@@ -64,10 +64,15 @@ class HandlerSteps(Policy):
             raise
         finally:
             self.recorder.closed = True
-            if self._is_first_try:  # so nothing is being read back, and the cycles can be cut
-                self.recorder.policy = _ENDED
-                del self._host
+            self._let_go()
         return reply
+
+    def _let_go(self) -> None:
+        """Cut the reference cycles, unless a task that the handler has left is still in a step."""
+        if not self.recorder.busy:
+            self.recorder.policy, self.recorder.waits = _ENDED, None
+            self.recorder.order.on_missing = self._news = None
+            del self._host
 
     def is_running(self) -> bool:
         scope = Scope.current()

@@ -31,7 +31,7 @@ PATIENCE = 5.0
 
 
 class Order:
-    _on_missing: Callable[[Call, Entry], None] | None = None
+    on_missing: Callable[[Call, Entry], None] | None = None
     _moved_at = -math.inf
     _last_task: object = None
     _new_ends = _recorded = 0
@@ -46,7 +46,7 @@ class Order:
         self._expected: dict[Event, None] = {}
         self._waiters: dict[Event, list[anyio.Event]] = {}
         if log.events and "order" not in index.lacks:
-            self._on_missing = on_missing  # it closes a cycle, and a first run needs none
+            self.on_missing = on_missing  # it closes a cycle, and a first run needs none
             for event, record in log.events.items():
                 if event.kind != "end" or not log.entries[event.key].cancel:
                     self._load(event, has_to_be_played=event.kind == "callback" or "changes" in record)
@@ -169,8 +169,8 @@ class Order:
         """Go on without an event that nobody has come for. An effect makes its own check as it starts."""
         moved_at, entry = self._moved_at, self._log.entries.get(head.key)
         if reader and entry and entry.is_binding and not self._index.runs_beside(entry.key, reader.key):
-            assert self._on_missing is not None
-            self._on_missing(reader, entry)
+            assert self.on_missing is not None
+            self.on_missing(reader, entry)
         self.done(head)
         self._moved_at = moved_at  # so that the next one that is missing costs no further wait
 

@@ -69,8 +69,10 @@ class _Following(HandlerSteps):
 
     def __init__(self, real: HandlerSteps, host: "StepHost", rehearsal: Rehearsal) -> None:
         super().__init__(real.index, host, real._written)
-        self._is_first_try = self._is_starting = False
-        self._rehearsal = rehearsal
+        self._rehearsal, self._is_starting = rehearsal, False
+
+    def _let_go(self) -> None:
+        """The rehearsal goes on asking it."""
 
     def write(self, record: Record, call: Call | None) -> None:
         if record["kind"] == "start":

@@ -13,7 +13,7 @@ import pytest
 
 from greenroom.runtime import AgentId, LocalRuntime, TopicId, TypeSubscription, UnknownRecipientError
 from greenroom.runtime._internal import Future
-from greenroom.state import open_store, step
+from greenroom.state import open_store, sleep, step
 from greenroom.state.stores._leases import StoredLease
 from support.actors import NEWS, start, until
 from support.cluster import A, B, Diary, action, eventually, where, write
@@ -228,8 +228,14 @@ async def test_a_message_with_a_step_takes_one_read_and_three_commits(setup):
     assert counted.others <= 20 + counted.allowance
 
 
+@action
+async def nap(self, ctx):
+    await sleep(0.001)
+
+
 @local
-async def test_a_message_leaves_nothing_of_its_own_to_the_garbage_collector(setup):
+@pytest.mark.parametrize("make", [pay, nap], ids=["step", "wait"])
+async def test_a_message_leaves_nothing_of_its_own_to_the_garbage_collector(setup, make):
     def parts():
         kinds = {"Delivery", "Handler", "Recorder", "Step"}
         return sum(type(each).__name__ in kinds for each in gc.get_objects())
@@ -239,7 +245,7 @@ async def test_a_message_leaves_nothing_of_its_own_to_the_garbage_collector(setu
     try:
         before = parts()
         for _ in range(20):
-            await runtime.send_message(pay(), A)
+            await runtime.send_message(make(), A)
         assert parts() - before < 20
     finally:
         gc.enable()
