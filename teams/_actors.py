@@ -1,6 +1,5 @@
 """A team's actors on their runtime. The team, its conversation and a replay all drive them from here."""
 
-import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from contextvars import ContextVar
@@ -32,6 +31,8 @@ _within: ContextVar[tuple[CancellationToken, ...]] = ContextVar("within_runs", d
 
 class TeamActors:
     """Runs one `Run` at a time on a manager and its containers."""
+
+    _is_registered = False
 
     def __init__(
         self,
@@ -127,8 +128,7 @@ class TeamActors:
     async def _close(self) -> None:
         if self._run is not None:
             await self._run.relay.stop()
-        if self._runtime is not None:
-            self._release()
+        self._release()
         try:
             for each in self._participants:
                 await each.close()
@@ -215,30 +215,31 @@ class TeamActors:
         if self._runtime is None:
             runtime = self._runtime = self._given_runtime or LocalRuntime()
             key = self._topic.source
-            manager = AgentId(f"manager.{key}", key)
-            types = [manager.type, *(id.type for id in self._ids.values())]
-            is_private = self._given_runtime is None
-            self._release = weakref.finalize(self, _unregister, weakref.ref(runtime), types, is_private)
-            await runtime.register_agent_instance(self._manager, manager)
+            self._is_registered = True
+            await runtime.register_agent_instance(self._manager, AgentId(f"manager.{key}", key))
             for name, id in self._ids.items():
                 await runtime.register_agent_instance(self._containers[name], id)
                 await runtime.add_subscription(TypeSubscription(self._topic.type, id.type))
             for actors in self._inner:
                 await actors._attach()
-            if is_private:
+            if self._given_runtime is None:
                 runtime.start()
         return self._runtime
+
+    def _release(self) -> None:
+        """Take the actors off the runtime. This is safe at any moment, and on any thread."""
+        if self._is_registered and (runtime := self._runtime) is not None:
+            self._is_registered = False
+            runtime.unregister(f"manager.{self._topic.source}")
+            for id in self._ids.values():
+                runtime.unregister(id.type)
+            if self._given_runtime is None:
+                runtime._dissolve()
+
+    __del__ = _release
 
 
 def _check_same(ours: Set[str], saved: Set[str]) -> None:
     sides = {"team": ours - saved, "state": saved - ours}
     if problems := [f"only the {side} has {sorted(names)}" for side, names in sides.items() if names]:
         raise StateError(f"participants differ: {'; '.join(problems)}")
-
-
-def _unregister(runtime: weakref.ref[LocalRuntime], types: Sequence[str], is_private: bool) -> None:
-    if (alive := runtime()) is not None:
-        for type in types:
-            alive.unregister(type)
-        if is_private:
-            alive._dissolve()

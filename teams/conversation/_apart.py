@@ -7,10 +7,10 @@ from typing import Any
 from weakref import ref
 
 import anyio
+import msgpack
 
 from greenroom.agents._internal import Notes, Part, SharedStateError, parts_of, title_of
-from greenroom.runtime import SerializationError, pack, unpack
-from greenroom.state import Journal, thaw
+from greenroom.state import History, Journal, thaw
 
 from .._team import BaseGroupChat
 
@@ -22,8 +22,8 @@ class _Use:
     team: ref[BaseGroupChat]
     id: str
     owner: str | None
-    blank: dict[int, bytes | None] = field(default_factory=dict)
-    """By the id of each part, its state before it had been in any conversation. Packed, that is no tree."""
+    blank: dict[int, Any] = field(default_factory=dict)
+    """By the id of each part, its state before it had been in any conversation, as `_packed` gives it."""
     left: dict[int, Any] = field(default_factory=dict)
     is_open: bool = True
 
@@ -68,17 +68,26 @@ async def kept_apart(team: BaseGroupChat, journal: Journal, owner: str | None) -
 
 async def _require_cleared(part: Part, last: _Use) -> None:
     blank = last.blank[id(part)]
-    if thaw(await _state_of(part)) == thaw(last.left.get(id(part))) != (blank and unpack(blank)):
+    blank = msgpack.unpackb(blank, strict_map_key=False) if type(blank) is bytes else thaw(blank)
+    if thaw(await _state_of(part)) == thaw(last.left.get(id(part))) != blank:
         raise SharedStateError(
             f"What another conversation left in {title_of(part)} would reach this one. "
             "Give each conversation its own, or reset it first."
         )
 
 
-def _packed(state: Any) -> bytes | None:
-    with suppress(SerializationError):
-        return pack(thaw(state))
-    return None
+def _packed(state: Any) -> Any:
+    """A state with no talk in it as bytes, since each open conversation keeps many. Any other as it is."""
+    try:
+        return msgpack.packb(state, default=_as_empty, strict_types=True, buf_size=1024)
+    except (TypeError, ValueError, OverflowError):
+        return state
+
+
+def _as_empty(value: object) -> list[Any]:
+    if type(value) is not History or value.length:
+        raise TypeError("This is no empty history")
+    return []
 
 
 async def _state_of(part: Part) -> Any:
