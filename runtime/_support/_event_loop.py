@@ -202,9 +202,11 @@ class HandlerTask:
         """Outside its own cancel scopes: whether something has cancelled this task."""
         return anyio.current_effective_deadline() == -math.inf
 
+    def start_again(self, on_start: Callable[["HandlerTask"], None]) -> None:
+        """Count as not started from its next bare yield, so that it can be run early. Not on trio."""
+
     def end(self) -> None:
         """Let go of its task, which refers back to it."""
-        vars(self).pop("cancelling", None)
 
 
 TaskBody = Callable[[HandlerTask], Coroutine[Any, Any, None]]
@@ -350,13 +352,18 @@ class _AsyncioHandlerTask(HandlerTask, Coroutine[Any, Any, None]):
     def __init__(
         self, loop: asyncio.AbstractEventLoop, work: TaskBody, on_start: Callable[[HandlerTask], None]
     ):
-        self._loop = loop
-        self._on_start = on_start
-        self._awaited: asyncio.Future[Any] | None = None
-        self._finished = False
+        self._loop, self._finished = loop, False
+        self.start_again(on_start)
         self._coroutine = work(self)
         self._task = _spawn(self, loop, Context())
         self.cancelling = self._task.cancelling  # type: ignore[method-assign]
+
+    def start_again(self, on_start: Callable[[HandlerTask], None]) -> None:
+        self.started, self._on_start = False, on_start
+        self._awaited: asyncio.Future[Any] | None = None
+
+    def end(self) -> None:
+        del self._task, self.cancelling
 
     def run_early(self) -> bool:
         loop, task = self._loop, self._task
@@ -393,7 +400,7 @@ class _AsyncioHandlerTask(HandlerTask, Coroutine[Any, Any, None]):
         self.started = True
         self._on_start(self)
         awaited = self._awaited
-        del self._awaited, self._task, self._on_start
+        del self._awaited, self._on_start
         if self._finished:
             raise StopIteration
         return awaited

@@ -116,6 +116,7 @@ class Scheduler:
             # One scope serves many messages. To cancel one is to cancel the scope, and retire the worker.
             with cancel_scope() as scope:
                 while True:
+                    has_replied = False
                     while ready and self._allowance:
                         envelope = ready.popleft()
                         if envelope.done:
@@ -127,12 +128,17 @@ class Scheduler:
                         signal = context.run(next, handler.__await__(), _RETURNED)
                         if signal is not _RETURNED:
                             await self._drive(handler, context, signal)
+                            has_replied = envelope.ctx.is_rpc and not envelope.ctx.outlives_envelope
                         if envelope.cancelled_with is not None or is_cancelled():
                             return
                         if monotonic() > self.slice_end:
                             break
                     if worker.started:
-                        return
+                        # A caller that wakes on the loop's next turn often sends again, so one worker stays.
+                        is_wanted = has_replied or (ready and self._allowance)
+                        if not (is_wanted and worker.run_early) or self._free_workers:
+                            return
+                        worker.start_again(partial(self._on_start, self.slice_end))
                     envelope = context = handler = None  # type: ignore[assignment]
                     self._free_workers.append(worker)
                     await _PARK

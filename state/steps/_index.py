@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import dropwhile
 from typing import Any, Literal, Protocol
 
@@ -69,7 +70,8 @@ class StepIndex:
         if is_call and scope.take_call():
             call.key = f"{scope.key}/{THE_CALL}"
         else:
-            call.key, call.task = f"{scope.key}/{digest(known_by)}", scope.task
+            hashed = _digest_of_names(known_by) if known_by[2] is None else digest(known_by)
+            call.key, call.task = f"{scope.key}/{hashed}", scope.task
         if self.unclaimed and (found := self._repeated_by(call)):
             call.key = self.claim(found.key)
         else:
@@ -83,7 +85,10 @@ class StepIndex:
         return own if own or call.kind in EFFECTS else next(self.equals(call), None)
 
     def scope_key(self, parent: Place, of: Any) -> str:
-        return self._numbered(f"{parent.key}/{digest(of, '' if parent.task == NEW_TASK else parent.task)}")
+        hashed = (_digest_of_names if type(of) is str else digest)(
+            of, "" if parent.task == NEW_TASK else parent.task
+        )
+        return self._numbered(f"{parent.key}/{hashed}")
 
     def task_key(self, parent: Place) -> str:
         return NEW_TASK
@@ -176,6 +181,9 @@ class StepIndex:
 
 def digest(*parts: Any) -> str:
     return hashlib.blake2b(_to_json(parts).encode(), digest_size=6).hexdigest()
+
+
+_digest_of_names = lru_cache(1024)(digest)  # each turn asks for those of its agent and its model call
 
 
 def _call_hash(key: str) -> str:

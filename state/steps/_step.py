@@ -109,7 +109,7 @@ class Step(Call):
         scope = outer.carry_on()
         step = cls(scope, recorder, kind, name, input())
         identity, step.fingerprint = known_by(step.input) if known_by else (step.input, "")
-        recorder.index.place(step, scope, [kind, name, identity, tag], is_call=is_call)
+        recorder.index.place(step, scope, (kind, name, identity, tag), is_call=is_call)
         recorder.placed(step)
         scope.name_task(step.key)
         return step
