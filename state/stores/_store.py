@@ -42,7 +42,7 @@ from ..journal._head import Status
 from ..journal._overview import Overview, why_in
 from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal, Unstored, checked_about, checked_labels, stored
-from ..steps._ask import Ask, moment
+from ..steps._ask import moment
 from ..steps._scope import Scope
 from ._database import READ_JOURNAL, Database
 from ._erasing import erase, seizure
@@ -108,21 +108,25 @@ class Store:
         query, values = listing_query(filters, wanted, asking, newest, after, limit, version)
         rows, found = await self._database.fetch(query, *values), []
         labels = await read_labels(self._database, [conversation_address(row[0]) for row in rows])
-        for id, label, now, turns, at, whose, origin, active, overview in rows:
-            cursor = f"{active!r} {id}" if newest else id
+        for row, marks in zip(rows, labels.values(), strict=True):
+            id, label, now, turns, at, whose, origin, active, overview = row
             origin = await self._parent_of_old(id) if origin is None else origin
-            about = whose or None, origin or None, labels[conversation_address(id)]
-            why = await self._why(id, overview) if now in ("waiting", "retrying", "failed") else ([], None)
-            found.append(ConversationSummary(id, label, now, turns, moment(at), *about, *why, cursor))
+            try:
+                if overview is not None:
+                    asks, why = why_in(overview)
+                elif now in ("waiting", "retrying", "failed"):  # release 0.1.0 wrote it last
+                    asks, why = (old := await self.overview(id)).waiting, old.reason
+                else:
+                    asks, why = [], None
+            except (UnknownConversationError, DamagedJournalError, ValueError):  # the others are still listed
+                asks, why = [], None
+            cursor = f"{active!r} {id}" if newest else id
+            found.append(
+                ConversationSummary(
+                    id, label, now, turns, moment(at), whose or None, origin or None, marks, asks, why, cursor
+                )
+            )
         return found
-
-    async def _why(self, id: str, stored: bytes | None) -> tuple[list[Ask], str | None]:
-        """Its asks and its reason. One that is damaged has none, so that the others are still listed."""
-        with suppress(UnknownConversationError, DamagedJournalError, ValueError):
-            if stored is not None:
-                return why_in(stored)
-            return (overview := await self.overview(id)).waiting, overview.reason
-        return [], None
 
     async def label(self, id: str, labels: Mapping[str, object]) -> None:
         """Give a conversation labels, for `conversations(where=...)`. None removes one. Others stay."""

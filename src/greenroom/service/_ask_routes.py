@@ -1,20 +1,16 @@
 """What waits for a person, and what became of it."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import cache
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
 
-from greenroom.state import (
-    Answered,
-    Approval,
-    ConversationSummary,
-    Recording,
-)
+from greenroom.state import Answered, Approval, Recording
 
 from . import _shapes as shapes
-from ._routes import _ONE, After, Here, Id, PathName, first
+from ._access import Action
+from ._routes import _ONE, After, Here, Id, PathName
 from ._shapes import Reply
 
 _REFUSAL = "The tool refused the edited arguments: "
@@ -30,32 +26,36 @@ async def asks(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Reply:
     """The open asks of `limit` conversations that have any, newest first. Pass `next` as `after`."""
-    found, has_more = await first(_asking(here, after, limit + 1, signals), limit)
-    entries = [entry for _, entries in found for entry in entries]
-    return Reply({"asks": entries, "next": found[-1][0] if has_more else None})
-
-
-async def _asking(
-    here: Here, after: str, size: int, signals: bool
-) -> AsyncGenerator[tuple[str, list[dict[str, Any]]], None]:
-    """Each conversation's cursor, with its asks."""
-    async with aclosing(
-        here.conversations(
-            after, size, status="waiting" if signals else None, asking=not signals, newest=True
-        )
-    ) as waiting:
+    entries, cursors, access = [], list[str](), here.access
+    is_served = cache(lambda label: here.backend.parts.factories.find(label) is not None)
+    filters: dict[str, Any] = {
+        "status": "waiting" if signals else None,
+        "asking": not signals,
+        "newest": True,
+    }
+    async with aclosing(here.conversations(after, limit + 1, **filters)) as waiting:
         async for each in waiting:
-            if entries := [entry async for entry in _entries(here, each, signals)]:
-                yield each.cursor, entries
-
-
-async def _entries(here: Here, listed: ConversationSummary, signals: bool) -> AsyncIterator[dict[str, Any]]:
-    about = {"conversation": listed.id, "team": listed.label, "owner": listed.owner, "since": listed.updated}
-    is_served = here.backend.parts.factories.find(listed.label) is not None
-    for ask in listed.waiting:
-        if signals or ask.kind != "signal":
-            may = await here.access.is_authorized(listed.id, "answer" if ask.kind == "input" else "approve")
-            yield {**about, "ask": ask, "may_answer": is_served and may}
+            if not (
+                asks := each.waiting if signals else [ask for ask in each.waiting if ask.kind != "signal"]
+            ):
+                continue
+            if len(cursors) == limit:
+                return Reply({"asks": entries, "next": cursors[-1]})
+            cursors.append(each.cursor)
+            for ask in asks:
+                action: Action = "answer" if ask.kind == "input" else "approve"
+                may = not access.asks_about_each or await access.is_authorized(each.id, action)
+                entries.append(
+                    {
+                        "conversation": each.id,
+                        "team": each.label,
+                        "owner": each.owner,
+                        "since": each.updated,
+                        "ask": ask,
+                        "may_answer": may and is_served(each.label),
+                    }
+                )
+    return Reply({"asks": entries, "next": None})
 
 
 @router.get(f"{_ONE}/answers/{{ask}}", response_model=dict[str, Any])

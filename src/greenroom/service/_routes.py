@@ -21,7 +21,7 @@ from greenroom.teams import AgentError, SpeakerError, replay
 from greenroom.teams._internal import CURSOR, request_id
 
 from . import _shapes as shapes
-from ._access import Access, Action
+from ._access import ANY_OWNER, Access, Action
 from ._backend import Backend
 from ._errors import logger, redact_error
 from ._events import EventStream, encoded
@@ -49,15 +49,16 @@ class Visit:
     ) -> AsyncGenerator[ConversationSummary, None]:
         """Those that it may read. `size` is how many its caller expects to need."""
         filters["owner"] = filters.get("owner") or self.access.named_owner
+        sees_all = self.access.owner is ANY_OWNER and not self.access.asks_about_each
         while True:
             try:
                 page = await self.backend.store.conversations(**filters, after=after, limit=size)
             except ValueError as error:
                 raise HTTPException(422, str(error)) from None
             for each in page:
-                if contains.casefold() in each.id.casefold() and await self.access.may_list(
-                    each.id, each.owner
-                ):
+                if contains and contains.casefold() not in each.id.casefold():
+                    continue
+                if sees_all or await self.access.may_list(each.id, each.owner):
                     yield each
             if len(page) < size:
                 return
