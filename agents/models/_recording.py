@@ -78,7 +78,8 @@ async def read_stream(
     """Read a streamed reply to its end. The scopes around the call are entered once, not for each token."""
 
     async def read() -> CreateResult:
-        result, token = None, options.get("cancellation_token")
+        result: CreateResult | None = None
+        token = options.get("cancellation_token")
         async with aclosing(client.create_stream(messages, **options)) as stream:
             mark = _read_under.set((token, current_task()))
             try:
