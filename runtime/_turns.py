@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, copy_context
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from ._cancellation import CancellationToken
@@ -14,7 +14,7 @@ from .serialization._codec import Codec
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_defaults: list[tuple[ContextVar[Any], Any]] = []
+_defaults: dict[ContextVar[Any], Any] = {}
 
 
 class EffectKey(str):
@@ -57,7 +57,7 @@ class Outgoing(NamedTuple):
 def turn_local(name: str, default: T) -> ContextVar[T]:
     """A context variable that is back at its default in any actor outside the team."""
     variable = ContextVar(name, default=default)
-    _defaults.append((variable, default))
+    _defaults[variable] = default
     return variable
 
 
@@ -116,7 +116,7 @@ class outside_turn:
     __slots__ = ("_tokens",)
 
     def __enter__(self) -> None:
-        self._tokens = [each.set(default) for each, default in _defaults if each.get() is not default]
+        self._tokens = [each.set(_defaults[each]) for each in copy_context() if each in _defaults]
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         for token in self._tokens:

@@ -82,6 +82,8 @@ class Container(Snapshotted, BaseAgent):
             await self._restart(message.run.token)
         return None
 
+    on_message = on_message_impl  # a turn brings four messages, and this saves a call for each
+
     async def snapshot(self) -> Snapshot:
         self._catch_up()
         state = await snapshot_of(self.participant) if self._committed is None else self._committed

@@ -34,7 +34,7 @@ from ._errors import SpeakerError, attribute_errors
 from ._message_types import MessageTypes
 from ._messages import Committed, Contribution, Restart, Rollback, Start, TakeTurn
 from ._policy import Floor, SpeakerPolicy
-from ._progress import UNMETERED, Progress
+from ._progress import Progress
 from ._run import NO_SCOPE, Boundary, Run
 from ._stop import EXTERNAL_STOP, Stop
 
@@ -170,7 +170,11 @@ class Manager(Snapshotted, BaseAgent):
         if not earlier and run.external_stop.is_cancelled():  # a turn that has begun goes on
             return await self._commit(run, "stop", [], EXTERNAL_STOP)
         floor = Floor(self._thread, run.token, run.show, earlier)
-        with metering() if self._progress.counts_usage else UNMETERED as calls:
+        calls: Sequence[RequestUsage] = ()
+        if self._progress.counts_usage:
+            with metering() as calls:
+                speakers = await self._select(run, floor)
+        else:
             speakers = await self._select(run, floor)
         kept, restart = floor.said[floor.restarted_at :], floor.restarted_at is not None
         if isinstance(speakers, StopMessage):

@@ -1,7 +1,6 @@
 """How far a run has come toward its end."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +13,6 @@ from ._message_types import MessageTypes
 from ._stop import Stop
 from .conditions import TerminationCondition
 from .conditions._base import load_alike, signature
-
-UNMETERED: AbstractContextManager[Sequence[RequestUsage], None] = nullcontext(())
-"""Stands in for `metering` where no condition counts what the model calls use."""
 
 RUNAWAY_TURNS = 100
 """Where a run stops if nothing else would ever end it, and its turns call a model."""
