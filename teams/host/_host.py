@@ -396,7 +396,10 @@ class TeamHost:
             except ConversationBusyError:
                 if await self._find(id) is None:
                     raise
-            return await HostedInbox.read(self.store, id)
+            inbox = await HostedInbox.read(self.store, id)
+            if inbox.items:  # of a sender that was first, whose runner may have found the lease taken here
+                self._engine.wake(inbox_type(inbox.overview.label), conversation_address(id))
+            return inbox
 
         return await patiently(create)
 
