@@ -112,6 +112,10 @@ class StepIndex:
         """Whether these calls may be reached in any order."""
         return any(call.in_task for call in calls)
 
+    def has_later_equal(self, key: str) -> bool:
+        call_hash = _call_hash(key)
+        return f"{call_hash}.{int(key.removeprefix(call_hash)[1:] or 0) + 1}" in self.log.entries
+
     def _numbered(self, call_hash: str) -> str:
         number = self._counts.get(call_hash, 0)
         self._counts[call_hash] = number + 1

@@ -159,7 +159,9 @@ class StepLog:
             case "callback":
                 self.events[Event(record["key"], "callback")] = record
             case "retry":
-                self._reopen(self.entries[record["key"]], is_uncaught="uncaught" in record)
+                self._reopen(
+                    self.entries[record["key"]], is_uncaught="uncaught" in record, stays="stays" in record
+                )
             case "reject":
                 for key in record["keys"]:
                     self._forget(self.entries[key])
@@ -210,14 +212,14 @@ class StepLog:
             if "answer" not in ask:
                 del self.asks[entry.asks.pop(kind)["id"]]
 
-    def _reopen(self, entry: Entry, *, is_uncaught: bool) -> None:
+    def _reopen(self, entry: Entry, *, is_uncaught: bool, stays: bool) -> None:
         """Take back a failure or a cancellation. A step that had got its result all the same keeps that."""
         was_cancelled, entry.cancel = entry.cancel is not None, None
         self.events.pop(Event(entry.key, "cancel"), None)
         self.failed.pop(entry.effect_key or "", None)
         if entry.outcome and ("error" not in entry.outcome or (entry.kind == "tool" and not is_uncaught)):
             return
-        if entry.kind not in EFFECTS or not (entry.effect_key or entry.asks):
+        if not (stays or (entry.kind in EFFECTS and (entry.effect_key or entry.asks))):
             self._forget(entry)
         else:
             is_unknown = entry.in_doubt if was_cancelled else "timed_out" in (entry.outcome or ())

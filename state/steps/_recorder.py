@@ -233,7 +233,9 @@ class Recorder:
                     if entry.effect_key and self.tool_errors.get(entry.key) in _causes(error):
                         self.policy.write({"kind": "retry", "key": entry.key, "uncaught": True}, None)
                 elif entry.cancel or (entry.outcome and not isinstance(error, Suspended)):
-                    self.policy.write({"kind": "retry", "key": entry.key}, None)
+                    # If it left the record, its call would take the result of the next equal one.
+                    stays = {"stays": True} if self.index.has_later_equal(entry.key) else {}
+                    self.policy.write({"kind": "retry", "key": entry.key, **stays}, None)
             if isinstance(error, Exception):
                 self._reject_replies(error)
 

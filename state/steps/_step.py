@@ -528,6 +528,8 @@ class Step(Call):
 
     async def _deliver(self, outcome: Record, *, flush: bool) -> None:
         recorder, event = self.recorder, Event(self.key, "end")
+        if recorder.waits:
+            await recorder.waits.answer_heard.settled()
         while self._edit and recorder.order.has_new_ends:
             # Reading back sets what this step left. So that must include what the code makes of those.
             await recorder.order.wait_in_line(self)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import anyio
 
 from greenroom.runtime import detach
-from greenroom.runtime._internal import Future, current_scope, let_others_run, next_timer
+from greenroom.runtime._internal import DONE, Future, current_scope, let_others_run, next_timer
 
 from ._ask import Suspended
 from ._log import Record
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 class _Wait(NamedTuple):
     ask: Record
     ended: Future[None]
+    heard: Future[None]
 
 
 class Waits:
@@ -36,10 +37,14 @@ class Waits:
         self._blocked: dict[Step, _Wait] = {}
         self._changed: Future[None] = Future()
         self._is_watched = False
+        self.answer_heard = DONE
+        """No step may end between a wait's taking its answer and its own end. That step could win a race
+        against the wait, whose signal would be gone.
+        """
 
     async def block(self, step: Step, ask: Record) -> None:
         """Until the ask has its answer."""
-        wait = self._blocked[step] = _Wait(ask, Future())
+        wait = self._blocked[step] = _Wait(ask, Future(), Future())
         if not self._is_watched:
             self._is_watched = True
             detach(self._watch)
@@ -48,6 +53,7 @@ class Waits:
             await step.stand_by(wait.ended.get())
         finally:
             del self._blocked[step]
+            wait.heard.end()
             self.look_again()
 
     def look_again(self) -> None:
@@ -116,6 +122,7 @@ class Waits:
 
     async def _end(self, waits: dict[Step, _Wait], ask_id: str) -> None:
         step = next(step for step, wait in waits.items() if wait.ask["id"] == ask_id)
+        self.answer_heard = waits[step].heard
         waits[step].ended.end()
         await self._until_heard(step)
 

@@ -398,3 +398,66 @@ def test_a_signal_that_is_sent_again_after_a_crash_keeps_its_time():
 
     assert run(program, choose_fault) == "in time"
     assert crashes
+
+
+def test_a_wait_that_loses_a_race_against_a_step_has_taken_no_signal():
+    class Racer(Base):
+        @handler
+        async def race(self, passes: int) -> str:
+            async def spin():
+                has_begun.set()
+                for _ in range(passes):
+                    await asyncio.sleep(0)
+
+            async def listen():
+                await has_begun.wait()
+                return await wait_for("news")
+
+            await wait_for("go")
+            has_begun = asyncio.Event()
+            tasks = [asyncio.ensure_future(each) for each in (listen(), step("spin", spin))]
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            winner = "wait" if tasks[0].done() else "step"
+            tasks[0].cancel()
+            await asyncio.wait(tasks)
+            assert (await wait_for("news", timeout=1) if tasks[0].cancelled() else tasks[0].result()) == 7
+            return winner
+
+    async def program(store):
+        winners = set()
+        async with running(store, Racer) as runtime:
+            for passes in range(30):  # so that the step ends in each pass of the event loop in turn
+                racer = Racer.ref(runtime, str(passes))
+                call = await racer.race.send(passes)
+                await runtime.signal(racer.id, "news", 7)
+                await runtime.signal(racer.id, "go")
+                winners.add(await call.result())
+        return winners
+
+    assert run(program) == {"wait", "step"}
+
+
+def test_the_loser_of_one_race_does_not_take_the_signal_of_the_next_after_a_restart():
+    class Racer(Base):
+        @handler
+        async def race_twice(self) -> list[str]:
+            winners = []
+            for seconds in 0.1, 60:
+                tasks = [asyncio.ensure_future(each) for each in (wait_for("news"), take(seconds))]
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                winners.append(tasks[0].result() if tasks[0].done() else "step")
+                if seconds == 0.1:
+                    tasks[0].cancel()
+                await asyncio.wait(tasks)
+            return winners
+
+    async def program(store):
+        async with running(store, Racer, shutdown_timeout=0) as runtime:
+            call = await Racer.ref(runtime, "1").race_twice.send()
+            await asyncio.sleep(1)
+            await runtime.signal(AgentId("racer", "1"), "news", "signal")
+            await asyncio.sleep(1)
+        async with running(store, Racer) as runtime:
+            return await Racer.ref(runtime, "1").race_twice.attach(call.id).result()
+
+    assert run(program) == ["step", "signal"]
