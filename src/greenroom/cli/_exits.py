@@ -56,13 +56,10 @@ _EXITS: list[tuple[Any, Exit]] = [
 
 
 def as_command(function: Callable[..., Coroutine[Any, Any, Exit | None]]) -> Callable[..., None]:
-    """It runs on asyncio's own event loop, unless the function names another as its `loop_factory`."""
-
     @wraps(function)
     def command(**arguments: Any) -> None:
         try:
-            with asyncio.Runner(loop_factory=getattr(function, "loop_factory", None)) as runner:
-                code = runner.run(function(**arguments))
+            code = asyncio.run(function(**arguments))
             sys.stdout.flush()
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit

@@ -28,7 +28,6 @@ from ..service import create_app
 from ..service._app import TOKEN_VARIABLE
 from ..service._guard import is_loopback
 from ._cluster import NATS, Lease, check_cluster
-from ._loop import ServingLoop
 from ._options import DEFAULT_STORE, Location
 from ._output import note
 from ._saved import Turns, is_team_state
@@ -99,9 +98,6 @@ async def serve(
                     signal.signal(stop, server.handle_exit)
                 note(ready)
                 await server.serve([listener])
-
-
-vars(serve)["loop_factory"] = ServingLoop
 
 
 @asynccontextmanager

@@ -26,7 +26,7 @@ async def asks(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Reply:
     """The open asks of `limit` conversations that have any, newest first. Pass `next` as `after`."""
-    entries, cursors, access = [], list[str](), here.access
+    entries, cursors, access = list[dict[str, Any]](), list[str](), here.access
     is_served = cache(lambda label: here.backend.parts.factories.find(label) is not None)
     filters: dict[str, Any] = {
         "status": "waiting" if signals else None,
