@@ -19,7 +19,7 @@ quick: .venv/.dev
 	$(MAKE) --jobs 2 --output-sync --keep-going --no-print-directory lint quick-tests
 
 quick-tests: .venv/.dev
-	$(BIN)/pytest -n 3 --dist worksteal --quick -q -rfE
+	$(BIN)/pytest -n 4 --dist worksteal --quick -q -rfE
 
 newest: | $(BIN)/python
 	sh tests/newest_python.sh $(BIN)/python

@@ -9,6 +9,8 @@ from support import programs
 from support.postgres import Postgres
 from support.selection import Quick, without_trio_repeats
 
+LONGEST = {"test_simulation.py", "test_money.py"}
+
 
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
@@ -71,7 +73,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = without_trio_repeats(items)
+    # The longest go first, or one would end the run with the other workers idle.
+    items[:] = sorted(without_trio_repeats(items), key=lambda item: item.path.name not in LONGEST)
 
 
 @pytest.hookimpl(wrapper=True)

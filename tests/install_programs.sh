@@ -33,6 +33,10 @@ for pair in initdb:postgresql bwrap:bubblewrap chromium:chromium espeak-ng:espea
 done
 # shellcheck disable=SC2086
 [ -z "$missing" ] || install_packages $missing
+# Apart from the others, since not every distribution has it. It only makes the page's tests quicker.
+if ! command -v chromium-headless-shell >/dev/null && apt-cache show chromium-headless-shell >/dev/null 2>&1; then
+    install_packages chromium-headless-shell
+fi
 
 # AG-UI's official client is written in JavaScript.
 client=1.0.5

@@ -22,9 +22,11 @@ def client():
 
 @pytest.fixture(scope="module")
 def browser():
+    """Chromium's headless shell has the same engine, and opens a page for a fifth of the CPU time."""
+    program = need(shutil.which("chromium-headless-shell") or shutil.which("chromium"), "chromium")
     with sync_playwright() as playwright:
         expect.set_options(timeout=PATIENCE * 1000)
-        yield playwright.chromium.launch(executable_path=need(shutil.which("chromium"), "chromium"))
+        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture

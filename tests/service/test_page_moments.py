@@ -125,7 +125,7 @@ def test_a_task_whose_reply_is_lost_or_late_runs_once_and_apart_from_the_next(pa
         button(form, "Start").click()
         expect(form).to_have_count(0)
 
-        box = page.get_by_label("Task")
+        box = page.get_by_role("textbox", name="Task")  # the form's may be there still, though hidden
         lose_next_reply(page)
         box.fill("Two")
         box.press("Enter")

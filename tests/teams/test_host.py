@@ -198,7 +198,7 @@ async def test_a_repeated_key_neither_answers_nor_cancels_nor_carries_on_again(h
         await desk.gate.reached.wait()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(partial(host.cancel, "t", idempotency_key="k"))
-            await anyio.sleep(1)  # nothing happens, so there is no event to wait for
+            await anyio.sleep(0.3)  # nothing happens, so there is no event to wait for
             assert not desk.gate.unwound
             desk.gate.open()
         await host.wait("t")
