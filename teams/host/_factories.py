@@ -22,6 +22,7 @@ class Factories:
             if not callable(factory):
                 raise TypeError(f"{name!r} needs a function that makes a team, not {type(factory).__name__}")
         self._factories = dict(factories)
+        self._need_context = {name for name, factory in factories.items() if needs_context(factory)}
         self.names = list(factories)
 
     def find(self, label: str) -> str | None:
@@ -39,7 +40,7 @@ class Factories:
         return inspect.getdoc(factory) if inspect.isroutine(factory) else None
 
     async def build(self, name: str, context: Mapping[str, Any] | None) -> BaseGroupChat:
-        team = await call_factory(self._factories[name], context)
+        team = await _call(self._factories[name], context, name in self._need_context)
         if not isinstance(team, BaseGroupChat):
             raise TypeError(
                 f"The factory of {name!r} returned {type(team).__name__}, not a team. "
@@ -63,8 +64,12 @@ async def call_factory(factory: Factory, context: Mapping[str, Any] | None) -> A
 
     Closing the team also stops the workbenches and executors that the factory has made.
     """
+    return await _call(factory, context, needs_context(factory))
+
+
+async def _call(factory: Factory, context: Mapping[str, Any] | None, takes_it: bool) -> Any:
     with in_context(context):
-        made, release = await make(partial(factory, current_context()) if needs_context(factory) else factory)
+        made, release = await make(partial(factory, current_context()) if takes_it else factory)
     if isinstance(made, BaseGroupChat):
         actors_of(made).after_close = release
     return made

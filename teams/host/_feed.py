@@ -1,13 +1,14 @@
 """Tells event streams that there is something new, in this process and, by hints, in the others.
 
-It queues nothing, so a slow reader costs nothing. Tokens travel only to the workers that have said, within
-the last few polls, that they watch the conversation.
+It queues nothing, so a slow reader costs nothing. No hint is sent about a conversation unless another worker
+has said, within the last few polls, that it watches it.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from secrets import token_hex
 from time import monotonic
@@ -38,7 +39,8 @@ class Draft:
 
 
 class Watch:
-    def __init__(self, drafts: list[Draft], with_tokens: bool) -> None:
+    def __init__(self, drafts: list[Draft], with_tokens: bool, ask_others: Callable[["Watch"], None]) -> None:
+        self.has_asked, self._ask_others = False, ask_others
         self.drafts, self.with_tokens = deque(drafts, _MOST_DRAFTS), with_tokens
         self.stale = True
         """Whether the store may have more than the reader has seen."""
@@ -54,6 +56,7 @@ class Watch:
     async def wait(self) -> None:
         """Until it is woken, unless it has been since the last wait."""
         if not self._has_news:
+            self._ask_others(self)
             self._wakeup = new_wakeup()
             await self._wakeup.wait()
         self._has_news, self._wakeup = False, None
@@ -67,6 +70,9 @@ class Feed:
         self._watches: dict[str, set[Watch]] = {}
         self._drafts: dict[str, dict[str, Draft]] = {}  # by conversation and speaker
         self._watchers: dict[str, dict[str, float]] = {}  # by conversation, until when other workers watch it
+        self._wanted: dict[str, float] = {}  # the same for its changes, with or without tokens
+        # Those that changed unwatched, in this poll and the last. A watcher's word may be on its way.
+        self._untold = deque([set[str]()], 2)
         self._polls = count()
         self._changed: set[str] = set()  # the conversations of which other workers have yet to hear
         self._is_telling = False
@@ -98,6 +104,12 @@ class Feed:
     def changed(self, id: str) -> None:
         """The conversation has changed in the store."""
         self._poke(id)
+        if id in self._wanted:
+            self._tell_change(id)
+        else:
+            self._untold[-1].add(id)
+
+    def _tell_change(self, id: str) -> None:
         self._changed.add(id)
         if not self._is_telling:
             self._is_telling = True
@@ -129,8 +141,12 @@ class Feed:
                 self._make_round()
             case ["changed", id]:
                 self._poke(id)
-            case ["watch" | "still" as kind, id] if news:
-                self._add_watcher(id, news.sender, is_new=kind == "watch")
+            case ["watch" | "still" as kind, id, with_tokens] if news:
+                if id not in self._wanted and any(id in each for each in self._untold):
+                    self._tell_change(id)
+                self._wanted[id] = monotonic() + _INTEREST_SECONDS
+                if with_tokens:
+                    self._add_watcher(id, news.sender, is_new=kind == "watch")
             case ["tokens", id, source, message, key, start, tokens] if id in self._watches:
                 draft = self._drafts.get(id, {}).get(source)
                 if start == 0 and (draft is None or draft.key != key):
@@ -159,10 +175,11 @@ class Feed:
             self._watchers[id] = {worker: until for worker, until in watchers.items() if until > monotonic()}
             if not self._watchers[id]:
                 del self._watchers[id]
+        self._wanted = {id: until for id, until in self._wanted.items() if until > monotonic()}
+        self._untold.append(set())
         elsewhere = [id for id in self._watches if not self._is_running(id)]
         for id in elsewhere:
-            if any(watch.with_tokens for watch in self._watches[id]):
-                self._send(EVERYONE, "still", id)
+            self._send(EVERYONE, "still", id, any(watch.with_tokens for watch in self._watches[id]))
         stride = 1 + len(elsewhere) // _READS_A_POLL
         for id in elsewhere[next(self._polls) % stride :: stride]:
             self._poke(id)
@@ -197,12 +214,19 @@ class Feed:
         for watch in self._watches.get(id, ()):
             watch.wake(stale=True)
 
+    def _ask_others(self, id: str, watch: Watch) -> None:
+        """Once for each spell in which the conversation does not run here."""
+        is_elsewhere = not self._is_running(id)
+        if is_elsewhere and not watch.has_asked:
+            self._send(EVERYONE, "watch", id, watch.with_tokens)
+        watch.has_asked = is_elsewhere
+
     @contextmanager
     def watch(self, id: str, *, with_tokens: bool = False) -> Iterator[Watch]:
-        watch = Watch(list(self._drafts.get(id, {}).values()), with_tokens)
+        watch = Watch(list(self._drafts.get(id, {}).values()), with_tokens, partial(self._ask_others, id))
         self._watches.setdefault(id, set()).add(watch)
-        if with_tokens and not self._is_running(id):
-            self._send(EVERYONE, "watch", id)
+        if with_tokens:  # at once, so that the drafts so far are here once it has read the history
+            self._ask_others(id, watch)
         self._engine.watches += 1
         try:
             self._engine.keep_polling()

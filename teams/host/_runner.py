@@ -180,9 +180,10 @@ class Runner(Driver):
             return self._dropped.append((stored, verdict.outcome))
         self._entries[stored.mail.name], self._is_stalled = _Entry(item, stored), False
         # Parked mail is read last, though it came first.
-        self._entries = dict(
-            sorted(self._entries.items(), key=lambda each: each[1].stored.mail.due != PARKED)
-        )
+        if stored.mail.due == PARKED:
+            self._entries = dict(
+                sorted(self._entries.items(), key=lambda each: each[1].stored.mail.due != PARKED)
+            )
         return None
 
     def _cancel_if_asked(self) -> None:

@@ -10,6 +10,8 @@ from greenroom.state.journal._internal import Item
 from ._errors import moved_on
 from ._inbox import HostedInbox
 
+_FACTS = [field.name for field in fields(Overview)]
+
 
 @dataclass(frozen=True, slots=True)
 class Ticket(Overview):
@@ -21,7 +23,7 @@ class Ticket(Overview):
     @classmethod
     def of(cls, inbox: HostedInbox, overview: Overview | None = None) -> Self:
         overview = overview or inbox.overview
-        facts = {field.name: getattr(overview, field.name) for field in fields(Overview)}
+        facts = {name: getattr(overview, name) for name in _FACTS}
         if overview.status == "running":
             facts["waiting"] = []  # an ask can be answered only once the steps beside it have ended
         as_of = f"{overview.fields['born']!r}:{overview.fields['changes']}"
