@@ -171,6 +171,5 @@ def rebase(saved: Any, loaded: Any) -> Any:
     """`saved`, with the histories of the snapshot taken after loading it, so that the next diff is cheap."""
     if type(saved) is dict and type(loaded) is dict:
         return {key: rebase(value, loaded.get(key)) for key, value in saved.items()}
-    return (
-        loaded if type(loaded) is History and type(saved) is list and len(saved) == loaded.length else saved
-    )
+    length = saved.length if type(saved) is History else len(saved) if type(saved) is list else None
+    return loaded if type(loaded) is History and length == loaded.length else saved

@@ -16,7 +16,7 @@ class Limits:
     readers: int = 2000
     """Event streams at once. One more gets 429."""
     stall_seconds: float = 30
-    """A reader that takes nothing for so long is cut off."""
+    """A reader that takes nothing for so long is cut off, at most 15 seconds later."""
     shutdown_seconds: float = 20
     """How long a shutdown waits for open turns and running handlers to end, before it cuts them off."""
 
