@@ -81,6 +81,7 @@ class ActorDriver(Driver):
         self._kind: ActorType | None = None  # under which the open deliveries were queued
         self._one_command: anyio.Lock | None = None
         self._has_more = self._is_posting = self._is_tending = self._asks_for_all = self._is_wary = False
+        self._looked_at_rest = False  # so that no commit of its own can have changed what it has read
 
     @property
     def has_work(self) -> bool:
@@ -138,7 +139,7 @@ class ActorDriver(Driver):
                 return None
         elif engine.stores_requests:
             self._post(self._take_arrivals())
-        self._admitting = self._take_arrivals()
+        self._admitting, self._looked_at_rest = self._take_arrivals(), not self._open
         self._asks_for_all = self._stored <= PAGE // 2 and engine.hosts(self.type)
         return Look(
             engine.clock.now() if self._asks_for_all else URGENT,
@@ -233,7 +234,8 @@ class ActorDriver(Driver):
         )
         envelope.waiters = (_OnDone(self, delivery, envelope),)
         dispatcher.post(envelope)
-        delivery.has_queued = len(self._open) > 1 or not dispatcher.starts_at_once(envelope)
+        is_alone = self._looked_at_rest and len(self._open) == 1
+        delivery.may_be_stale = not (is_alone and dispatcher.starts_at_once(envelope))
         if envelope.caller and envelope not in actor.running and (deadlock := find_deadlock(envelope)):
             dispatcher.cancel(envelope, deadlock)
         dispatcher.scheduler.wake()

@@ -140,8 +140,8 @@ class Delivery:
     """Whether the actor's last holder may have died of it."""
     is_repeat = False
     """Whether another delivery of its letter may have a commit on its way."""
-    has_queued = True
-    """Whether it has had to wait since it was read."""
+    may_be_stale = True
+    """Whether it has had to wait since it was read, or another's commit was on its way then."""
     is_call = False
     """Whether it has come back to a running handler."""
     along: Commit | None = None

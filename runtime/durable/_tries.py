@@ -108,7 +108,7 @@ async def outcome_of(attempt: LeasedAttempt) -> Outcome | None:
     letter = delivery.letter
     if delivery.is_repeat:
         await lease.flushed().get()
-    if (stored := delivery.stored) and stored.when and delivery.has_queued:
+    if (stored := delivery.stored) and stored.when and delivery.may_be_stale:
         await lease.flushed().get()
         if not await engine.storage.has_mail(lease.address, stored.mail.name, letter.id).get():
             return None

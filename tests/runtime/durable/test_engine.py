@@ -167,8 +167,9 @@ async def test_a_state_that_old_code_cannot_load_is_left_to_new_code(setup):
         await old.send_message(where(), A)
 
 
-@local
-async def test_repeats_whose_look_was_made_before_the_commit_and_came_after_it_do_not_run(setup, monkeypatch):
+def hold_next_look_back(monkeypatch, has_looked, held_back):
+    """It reads the store at once. Its driver hears of that when the function in `held_back` is called."""
+
     def late_look(lease, look):
         def on_found():
             has_looked.set()
@@ -179,6 +180,31 @@ async def test_repeats_whose_look_was_made_before_the_commit_and_came_after_it_d
         monkeypatch.undo()
         return late
 
+    real_look = StoredLease.look
+    monkeypatch.setattr(StoredLease, "look", late_look)
+
+
+@local
+async def test_a_timer_that_was_read_just_before_a_handler_removed_it_does_not_fire(setup, monkeypatch):
+    @action
+    async def call_off(self, ctx):
+        has_begun.set()
+        await has_looked.wait()
+        await self.unschedule("soon")
+
+    runtime, held_back = await setup.join("a"), []
+    has_begun, has_looked = anyio.Event(), anyio.Event()
+    async with anyio.create_task_group() as group:
+        start(group, runtime.send_message(call_off(), A))
+        await has_begun.wait()
+        hold_next_look_back(monkeypatch, has_looked, held_back)
+        await runtime.schedule("soon", write("timer"), A, after=0)
+    held_back.pop()()
+    assert await runtime.send_message(write("request"), A) == ["request"]
+
+
+@local
+async def test_repeats_whose_look_was_made_before_the_commit_and_came_after_it_do_not_run(setup, monkeypatch):
     @action
     async def write_once_looked(self, ctx):
         has_begun.set()
@@ -193,7 +219,7 @@ async def test_repeats_whose_look_was_made_before_the_commit_and_came_after_it_d
         await send()
         held_back.pop()()
 
-    runtime, real_look, held_back = await setup.join("a"), StoredLease.look, []
+    runtime, held_back = await setup.join("a"), []
     has_begun, has_looked = anyio.Event(), anyio.Event()
     async with anyio.create_task_group() as group:
         group.start_soon(first)
@@ -203,7 +229,7 @@ async def test_repeats_whose_look_was_made_before_the_commit_and_came_after_it_d
         driver.is_looking = True  # so that both share one look
         replies = [start(group, send()) for _ in range(2)]
         await until(lambda: len(driver._arrivals) == 2)
-        monkeypatch.setattr(StoredLease, "look", late_look)
+        hold_next_look_back(monkeypatch, has_looked, held_back)
         driver.is_looking = False
         driver.wake()
     assert replies == [[["once"]]] * 2
