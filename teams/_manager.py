@@ -226,7 +226,7 @@ class Manager(Snapshotted, BaseAgent):
                 raise
         # The policy need not take the steps that led to an earlier choice again.
         if floor.chosen and scope and scope.recorder:
-            scope.recorder.index.claim_inside(scope.key)
+            scope.recorder.pass_by(scope.key)
         choice = floor.chosen or choice
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")

@@ -174,6 +174,7 @@ class Lease(Protocol):
     fault: Exception | None
     """Why it commits no more. What is stored may then differ from what its holder knows."""
     on_fault: Callable[[], None] | None
+    is_released: bool
 
     @property
     def shares(self) -> Shares: ...

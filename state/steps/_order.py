@@ -17,7 +17,9 @@ overtakes them and leaves them their order. Its record says where it went in, fo
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
 
 import anyio
 
@@ -35,7 +37,7 @@ class Order:
     _moved_at = -math.inf
     _last_task: object = None
     _new_ends = _recorded = 0
-    _overtakers = frozenset[str]()
+    _overtakers: Mapping[str, Any] = MappingProxyType({})  # the steps, by key
     _overtaken: Event | None = None  # it has been waited for in vain, and need not be again
 
     def __init__(self, log: StepLog, index: StepIndex, on_missing: Callable[[Call, Entry], None]) -> None:
@@ -63,6 +65,10 @@ class Order:
     def inside(self, key: str) -> list[Event]:
         """The recorded events within a step that have yet to happen again."""
         return [event for event in self._inside.get(key, ()) if event in self._queue]
+
+    def drop_inside(self, scope_key: str) -> None:
+        for event in [event for event in self._queue if event.key.startswith(f"{scope_key}/")]:
+            self.done(event)
 
     @property
     def has_new_ends(self) -> bool:
@@ -126,9 +132,12 @@ class Order:
             entry = self._index.unclaimed.get(head.key)
             is_passed = entry is not None and self._was_passed(entry, call)
             since = anyio.current_time() if since is None else since
-            left = PATIENCE - (anyio.current_time() - max(since, self._moved_at))
+            # The head may be the next step of a call that is about to overtake it, or has done so and still
+            # runs. So such a call loses patience first, and no other does until it has ended.
+            patience = PATIENCE / 2 if may_overtake else PATIENCE
+            left = patience - (anyio.current_time() - max(since, self._moved_at))
             if entry and may_overtake and (is_passed or left <= 0 or head == self._overtaken):
-                self._overtakers |= {call.key}
+                self._overtakers = {**self._overtakers, call.key: call}
                 self._overtaken = head
                 self._queue.move_to_end(event, last=False)
             elif is_passed:
@@ -137,6 +146,8 @@ class Order:
                 await self._sleep(event, PATIENCE)
             elif left > 0:
                 await self._sleep(event, left)
+            elif any(step.busy for step in self._overtakers.values() if step.is_running):
+                since = None
             else:
                 self._give_up(head, call if self._queue[event] and event.key == call.key else None)
         if event in self._queue:

@@ -130,6 +130,11 @@ class Recorder:
         self.note_outcome(call, {"value": choice})
         return choice
 
+    def pass_by(self, scope_key: str) -> None:
+        """The code has no need to make a scope's steps again, so no other step is to wait for them."""
+        self.index.claim_inside(scope_key)
+        self.order.drop_inside(scope_key)
+
     def _arrived(self, call: Call) -> None:
         if self.log.entries:
             self.order.done(Event(call.key, "start"))

@@ -267,7 +267,10 @@ class Step(Call):
         return ending
 
     async def _wait_to_run(self) -> None:
-        if not self._may_run:
+        """A call that is not going to run does not wait, since the recorded events may be waiting for it."""
+        is_declined = self.kind != "input" and (entry := self.entry) is not None and entry.approved is False
+        is_left_out = self.is_optional and not self.recorder.policy.resumable
+        if not (self._may_run or is_declined or is_left_out):
             await self.recorder.order.wait_to_run(self)
             self._may_run = True
 

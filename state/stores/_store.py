@@ -427,7 +427,8 @@ class Store:
 
     async def _try_again(self, journal: Journal) -> None:
         """If the store was away, give it what it lacks, and let go of the address at no point in between."""
-        if journal.is_behind:
+        # One that has let go already left its rows here, and would not release another lease.
+        if journal.is_behind and not journal.lease.is_released:
             unstored, old = journal.unstored(), journal.lease
             if lease := (await self._worker.acquire(old.address, Look(PARKED), old).get()).lease:
                 journal.lease = lease

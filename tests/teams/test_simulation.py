@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.simulation import Fleet, cases, cast, fleet, office, world
+from support.simulation import Fleet, cases, cast, conversation_problems, fleet, office, world
 from support.simulation.plants import PLANTS
 
 IS_FULL = os.environ.get("GREENROOM_CHAOS") == "full"
@@ -33,6 +33,22 @@ def test_no_conversation_breaks_a_rule():
     check_seeds(
         CONVERSATIONS, must_meet=[*world.FAULTS, *cast.CHANGES, "sigkills", "abandons", "divergences"]
     )
+
+
+RARE = {
+    1117: "The store fails again as the conversation is opened after an outage",
+    1394: "A deploy puts a model call in, for one of two speakers",
+    2308: "A deploy puts a memory in, for two speakers",
+    2444: "A turn with a new memory is given up",
+    474: "A turn with two declined calls is given up",
+    1682: "A remote agent's turn with a declined call is given up",
+    2026: "A turn is given up in which an inner team's model chose two speakers",
+}
+
+
+@pytest.mark.parametrize("seed", RARE)
+def test_no_rare_conversation_breaks_a_rule(seed):
+    assert conversation_problems(seed) == [], RARE[seed]
 
 
 @pytest.mark.timeout(max(300, 2 * FLEETS))

@@ -5,6 +5,7 @@ import math
 import os
 import random
 import signal
+import time
 from contextlib import suppress
 
 from greenroom.runtime import CancellationToken, LocalRuntime
@@ -24,6 +25,8 @@ FAULTS = {  # what each is timed by, and about how many of those a conversation 
     "stop": ("pause", 25),
 }
 ROUNDS = 80
+SAME_STEPS = None, "prompt", "tool added", "no longer gated"
+STALL = 2  # virtual seconds. Nothing here takes so long, unless it waits for a step that never comes
 
 
 def planned_change(seed):
@@ -167,7 +170,11 @@ class World:
             self.note("round")
             rng, self._token = self.rng("user", len(self.ledger.events)), CancellationToken()
             try:
-                if await self._act(rng):
+                began, is_done = time.monotonic(), await self._act(rng)
+                has_same_steps = all(change in SAME_STEPS for [change] in self.ledger.of("deploy"))
+                if has_same_steps and time.monotonic() > began + STALL:
+                    self.note("problem", "stalled: a step waited in vain for another")
+                if is_done:
                     return self.note("done")
             except StoreError:
                 current_process().cut_off(0)
