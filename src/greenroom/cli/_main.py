@@ -9,6 +9,8 @@ from typing import Annotated
 
 import typer
 
+_OBJECTS_A_PASS = 20_000
+
 # Name, `module:function` and summary. The function is async, and may return an `Exit`.
 COMMANDS = [
     ("run", "_run:run", "Run a team durably, or carry a conversation on."),
@@ -43,12 +45,17 @@ def main(args: Sequence[str] | None = None) -> None:
 
 @contextmanager
 def _without_collector() -> Iterator[None]:
-    """What is imported stays until the process ends, so no pass of the collector need look at it."""
+    """What is imported stays until the process ends, so no pass of the collector need look at it.
+
+    The process is the command's own. A server holds about a thousand objects for each run, so by default
+    the collector would start a pass with each new run, and go over everything several times a second.
+    """
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(_OBJECTS_A_PASS)
         gc.enable()
 
 
