@@ -79,6 +79,8 @@ class Engine:
         """For each of the `kinds`, how many may run at once."""
         self.listeners: list[Callable[[HostHint | None], None]] = []
         """Each is told of the news from other hosts, and with None of each poll."""
+        self.chores: list[Callable[[], Awaitable[None]]] = []
+        """More for each poll to do, while the runtime runs."""
         self.watches = 0
         """How many readers wait for what the poll tells the listeners. They may outlast the runtime."""
         self.kept: dict[tuple[str, str], MessageHistory] = {}
@@ -390,6 +392,8 @@ class Engine:
         """Once a poll."""
         if self.phase is Phase.RUNNING:
             await self.announce()
+            for chore in self.chores:
+                await chore()
         for listen in self.listeners:
             listen(None)
         await self.requests.chase()

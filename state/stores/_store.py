@@ -18,6 +18,7 @@ from greenroom.runtime import AgentId, detach
 from greenroom.runtime._internal import Future
 from greenroom.runtime.durable._internal import (
     AT_ONCE,
+    CONVERSATION,
     PARKED,
     Acquired,
     Commit,
@@ -36,7 +37,7 @@ from .._errors import (
     StoreError,
     UnknownConversationError,
 )
-from .._inbox import conversation_address, team_of, wake_mail
+from .._inbox import WAKE, conversation_address, team_of, wake_mail
 from ..journal._edit import edit_record
 from ..journal._head import Status
 from ..journal._overview import Overview, why_in
@@ -44,7 +45,7 @@ from ..journal._recording import LatestState, Recording
 from ..journal._writer import Journal, Unstored, checked_about, checked_labels, stored
 from ..steps._ask import moment
 from ..steps._scope import Scope
-from ._database import READ_JOURNAL, Database
+from ._database import READ_JOURNAL, Database, Rows
 from ._erasing import erase, seizure
 from ._labels import conversation_labels, read_labels
 from ._leases import LEASE_SECONDS
@@ -232,6 +233,16 @@ class Store:
     async def is_unattended(self, id: str) -> bool:
         """Whether a run may be resumed unasked: nobody has it open, or may be coming back from an outage."""
         return not await self._is_held(id, with_grace=True)
+
+    async def _running_unhosted(self) -> Rows:
+        """The id and label of each run that no host will find by its mail. A host's own all have some."""
+        query = f"""
+            SELECT id, label FROM greenroom_journals WHERE status = 'running' AND (
+                SELECT true FROM greenroom_durable_mail
+                WHERE actor = '{CONVERSATION}' || id AND name = '{WAKE}' AND due + 0 <= $1) IS NULL
+        """
+        is_current = await self._database.version() == VERSION
+        return await self._database.fetch(query, time.time()) if is_current else []
 
     async def _is_held(self, id: str, *, with_grace: bool) -> bool:
         if await self._database.version() < VERSION:

@@ -275,10 +275,9 @@ class TeamHost:
 
     async def adopt(self) -> None:
         """Take up the runs that `greenroom run` or an older release has left `running`."""
-        for each in await self.store.conversations(status="running"):
-            is_ours = self._factories.find(each.label) and not self._is_running(each.id)
-            if is_ours and await self.store.is_unattended(each.id):
-                await self._engine.worker.post([wake_mail(each.id, each.label, AT_ONCE)]).get()
+        for id, label in await self.store._running_unhosted():
+            if self._factories.find(label) and await self.store.is_unattended(id):
+                await self._engine.worker.post([wake_mail(id, label, AT_ONCE)]).get()
 
     async def close(self) -> None:
         """End the runs here at their next turn boundary. They stay `running`, for the next host."""

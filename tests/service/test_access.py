@@ -9,6 +9,7 @@ from fastapi import FastAPI, HTTPException
 
 from greenroom.service import Limits, create_app
 from greenroom.state import open_store
+from greenroom.teams import Conversation
 from support.served import TEAMS, Client, hosting, read, until
 
 
@@ -111,6 +112,18 @@ def test_a_mount_with_no_lifespan_runs_and_resumes():
     Path("refund").touch()
     with host() as root, Client(f"{root.base_url}/agents") as client:
         assert client.settled("t")["reason"] == "Text 'CLOSED' mentioned"
+
+
+async def test_a_run_that_a_program_leaves_while_the_service_is_up_is_carried_on():
+    app = create_app({"plain": TEAMS["plain"]}, store="runs.db")
+    client = httpx2.AsyncClient(transport=httpx2.ASGITransport(app), base_url="http://localhost")
+    async with app.lifespan(), client, open_store("runs.db") as store:
+        async with Conversation(TEAMS["plain"](), store, "t", label="desk.py:plain") as chat:
+            async for _ in chat.run_stream(task="Go"):
+                chat.suspend()
+            assert chat.status == "running"
+        assert "CLOSED" in (await client.get("/conversations/t/events?follow=false")).text
+        assert (await store.overview("t")).status == "idle"
 
 
 async def test_it_runs_on_either_event_loop():

@@ -6,23 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import anyio
 from fastapi import HTTPException
 
 from greenroom.runtime import AgentRuntime, LocalRuntime
-from greenroom.state import Recording, Store, StoreError
+from greenroom.state import Recording, Store
 from greenroom.teams import BaseGroupChat, TeamHost
 from greenroom.teams._internal import Factory, HostParts
 
-from ._errors import logger, too_many
+from ._errors import too_many
 from ._limits import Limits
 
 if TYPE_CHECKING:
     from greenroom.runtime.cluster import NatsRuntime
 
 Cluster = Callable[[Store], "NatsRuntime"]
-
-_ADOPT_SECONDS = 2
 
 
 @dataclass(slots=True)
@@ -99,22 +96,7 @@ async def open_backend(
             "shutdown_timeout": limits.shutdown_seconds,
         }
         host = await TeamHost.register(runtime, teams, **sizes, **options)  # type: ignore[arg-type]
-        async with anyio.create_task_group() as tasks:
-            if teams:
-                tasks.start_soon(_keep_adopting, host)
-            yield Backend(host, HostParts.of(host), limits, is_writable)
-            tasks.cancel_scope.cancel()
-
-
-async def _keep_adopting(host: TeamHost) -> None:
-    """A host's own runs leave mail that is due. One that `greenroom run` leaves has only its status."""
-    is_failing = False
-    while True:
-        await anyio.sleep(_ADOPT_SECONDS)
-        try:
-            await host.adopt()
-            is_failing = False
-        except StoreError as error:
-            if not is_failing:
-                logger.error("Cannot reach the store, and will keep trying: %s", error)
-            is_failing = True
+        parts = HostParts.of(host)
+        if teams:
+            parts.services.engine.chores.append(host.adopt)
+        yield Backend(host, parts, limits, is_writable)

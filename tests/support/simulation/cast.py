@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from math import factorial
 
 from pydantic import BaseModel
 
@@ -204,7 +205,8 @@ class Coded(BaseChatAgent):
     async def on_messages(self, messages, cancellation_token):
         world, change = self._world, self._world.change
         for text in (message.to_text() for message in messages if message.source != "tool"):
-            self._heard += 1 + 100 * sum(map(int, re.findall(r"Job (\d+)", text)))
+            # Jobs 1 and 2 must not add up to job 3, which it may hear after their turn was given up.
+            self._heard += 1 + 100 * sum(factorial(int(job)) for job in re.findall(r"Job (\d+)", text))
         self._heard += 1
         first, *others, wire, early, late = (f"<{self.name}.{self._heard}.{n}>" for n in range(6))
         rng = world.rng(first)
