@@ -296,8 +296,11 @@ class Attempt:
         if handler := self.running.get(self.delivery.letter.id):
             handler.hear()
 
-    async def count_crash(self) -> None:
-        crashes = self.history.crashes + 1
+    async def count_crash(self, *, is_certain: bool) -> None:
+        """`is_certain` if the actor's last holder is known to have died."""
+        if self.history.crashes == Crashes.FORGIVEN and not is_certain:
+            return
+        crashes = max(self.history.crashes, 0) + 1
         if crashes >= Crashes.FATAL:
             self.history.set_crashes(0)  # for whoever retries it
             id = self.delivery.letter.recipient

@@ -10,6 +10,6 @@ from enum import IntEnum
 
 class Crashes(IntEnum):
     FORGIVEN = -1
-    """For work that was cut off on purpose. Its next holder can't know that, and counts one."""
+    """For a message that was cut off on purpose, as by a wait. Going on with it counts as no crash."""
     APART = 2
     FATAL = 5

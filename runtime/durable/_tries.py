@@ -147,7 +147,7 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
         return _failed(error)
     try:
         if delivery.is_suspect:
-            await attempt.count_crash()
+            await attempt.count_crash(is_certain=lease.follows_a_crash)
         agent = actor.agent
         if agent is None or actor.directive or history.holds_actor or actor.loaded != lease.state:
             try:
@@ -162,7 +162,7 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
                 )
                 if may_wait and (left := _left_to_others(engine, delivery, error)):
                     if delivery.is_suspect:  # its next holder counts this again, and nothing has died
-                        history.set_crashes(history.crashes - 1)
+                        history.set_crashes(max(history.crashes - 1, int(Crashes.FORGIVEN)))
                     return left
                 raise
         if history.parts and (reply := history.cancelled_with(letter)):

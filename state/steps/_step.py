@@ -507,9 +507,9 @@ class Step(Call):
         elif self.recorder.policy.is_live:
             await self._end(outcome, flush=False)  # with the next commit is soon enough
 
-    async def commit(self, value: Any) -> None:
+    async def commit(self, value: Any, *, flush: bool = True) -> None:
         try:
-            await self._end({"value": value})
+            await self._end({"value": value}, flush=flush)
         except SerializationError as error:
             await self.lose(error)
 
@@ -532,7 +532,7 @@ class Step(Call):
     async def _deliver(self, outcome: Record, *, flush: bool) -> None:
         recorder, event = self.recorder, Event(self.key, "end")
         if recorder.waits:
-            await recorder.waits.answer_heard.settled()
+            await recorder.waits.let_step_end()
         while self._edit and recorder.order.has_new_ends:
             # Reading back sets what this step left. So that must include what the code makes of those.
             await recorder.order.wait_in_line(self)

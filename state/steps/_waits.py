@@ -37,10 +37,16 @@ class Waits:
         self._blocked: dict[Step, _Wait] = {}
         self._changed: Future[None] = Future()
         self._is_watched = False
-        self.answer_heard = DONE
-        """No step may end between a wait's taking its answer and its own end. That step could win a race
-        against the wait, whose signal would be gone.
+        self._gate = DONE
+
+    async def let_step_end(self) -> None:
+        """No step may end while the code catches up with those that have, or a busy loop would hide a winner.
+
+        Nor may one end between a wait's taking its answer and its own end. That step could win a race against
+        the wait, whose signal would be gone.
         """
+        while not self._gate.is_done:
+            await self._gate.settled()
 
     async def block(self, step: Step, ask: Record) -> None:
         """Until the ask has its answer."""
@@ -78,12 +84,13 @@ class Waits:
     async def _take_turn(self, patience: float) -> float:
         """`patience` is the time until which other tasks may hold the run open. Gives the next."""
         recorder, policy = self._recorder, self._recorder.policy
-        await let_others_run()
+        was_idle = recorder.order.is_idle
+        await self._let_code_catch_up()
         self._changed = changed = Future[None]()
         await policy.fetch_news([wait.ask for wait in self._open.values()])
         recorder.check()
         waits = self._open
-        if changed.is_done:
+        if changed.is_done or (recorder.order.is_idle and not was_idle):
             return math.inf
         if not waits or recorder.closed or not recorder.order.is_idle:
             await self._until(changed, 0.05 if waits else PATIENCE)
@@ -106,6 +113,13 @@ class Waits:
             return await self._come_to_rest(changed, min(patience, anyio.current_time() + PATIENCE))
         return math.inf
 
+    async def _let_code_catch_up(self) -> None:
+        self._gate = gate = Future[None]()
+        try:
+            await let_others_run()
+        finally:
+            gate.end()
+
     def _first_to_end(self, asks: list[Record]) -> str:
         """Some were answered between two runs. The code hears all in the order in which they came."""
         by_id, answered = {ask["id"]: ask for ask in asks}, self._recorder.log.answered
@@ -122,7 +136,7 @@ class Waits:
 
     async def _end(self, waits: dict[Step, _Wait], ask_id: str) -> None:
         step = next(step for step, wait in waits.items() if wait.ask["id"] == ask_id)
-        self.answer_heard = waits[step].heard
+        self._gate = waits[step].heard
         waits[step].ended.end()
         await self._until_heard(step)
 

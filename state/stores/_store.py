@@ -146,9 +146,10 @@ class Store:
         """Where a conversation stands, without reading its journal."""
         if await self._database.version() > 1:
             query = "SELECT overview FROM greenroom_journals WHERE id = $1"
-            for [data] in await self._database.fetch(query, _checked(id)):
-                if data is not None:
-                    return Overview.load(id, data)
+            if not (rows := await self._database.fetch(query, _checked(id))):
+                raise UnknownConversationError(f"There is no conversation {id!r}")
+            if (data := rows[0][0]) is not None:
+                return Overview.load(id, data)
         await self.refresh(recording := LatestState(_checked(id)))  # release 0.1.0 wrote it last
         return recording.overview()
 

@@ -13,7 +13,7 @@ import pytest
 
 from greenroom.runtime import AgentId, LocalRuntime, TopicId, TypeSubscription, UnknownRecipientError
 from greenroom.runtime._internal import Future
-from greenroom.state import open_store, sleep, step
+from greenroom.state import open_store, sleep, step, wait_for
 from greenroom.state.stores._leases import StoredLease
 from support.actors import NEWS, start, until
 from support.cluster import A, B, Diary, action, eventually, where, write
@@ -252,6 +252,26 @@ async def test_a_message_with_a_step_takes_one_read_and_three_commits(setup):
             await runtime.send_message(pay(), A)
     assert counted.commits == 3 * 20
     assert counted.others <= 20 + counted.allowance
+
+
+@action
+async def listen(self, ctx):
+    for _ in range(21):
+        await wait_for("word")
+
+
+@local
+async def test_a_signal_and_the_next_wait_take_three_commits(setup):
+    runtime = await setup.join("a")
+    async with anyio.create_task_group() as group:
+        start(group, runtime.send_message(listen(), A))
+        await eventually(lambda: setup.store.actors.count(status="waiting"))
+        with round_trips(setup.store) as counted:
+            for _ in range(20):
+                await runtime.signal(A, "word")
+                await runtime.advance_clock(0)
+        await runtime.signal(A, "word")
+    assert counted.commits == 3 * 20
 
 
 @action

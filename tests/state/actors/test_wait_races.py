@@ -18,6 +18,7 @@ from greenroom import (
     MessageContext,
     handler,
     message_handler,
+    open_store,
     query,
     sleep,
     step,
@@ -461,3 +462,80 @@ def test_the_loser_of_one_race_does_not_take_the_signal_of_the_next_after_a_rest
             return await Racer.ref(runtime, "1").race_twice.attach(call.id).result()
 
     assert run(program) == ["step", "signal"]
+
+
+@pytest.mark.parametrize("deaths", [1, 4, 5])
+def test_a_handler_that_kills_its_process_after_a_wait_keeps_its_signal_and_is_parked_in_the_end(deaths):
+    heard, calls = [], []
+
+    class Deadly(Base):
+        @handler
+        async def work(self) -> list[str]:
+            heard.append(first := await wait_for("word"))
+            if len(heard) <= deaths:
+                current_process().crash()
+                await asyncio.sleep(1)
+            return [first, await wait_for("word")]
+
+    async def program(store):
+        async with running(store, Deadly) as runtime:
+            actor = Deadly.ref(runtime, "1")
+            if not calls:
+                calls.append((await actor.work.send()).id)
+                async with running(store) as sender:
+                    await runtime.advance_clock(0)
+                    await asyncio.gather(*(sender.signal(actor.id, "word", word) for word in "ab"))
+            await asyncio.sleep(30)
+            if parked := await store.actors.dead_letters():
+                return str(parked[0].error)
+            return await actor.work.attach(calls[0]).result()
+
+    outcome = run(program)
+    assert set(heard) == {"a"}
+    assert outcome == ["a", "b"] if deaths < 5 else "5 processes died" in outcome
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("has_signal", [False, True])
+async def test_on_a_busy_loop_a_step_that_ends_first_wins_its_race_with_a_wait(anyio_backend, has_signal):
+    async def fail_after(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        raise ValueError
+
+    class Racer(Base):
+        @handler
+        async def race(self, turns: int) -> tuple[bool, bool]:
+            await sleep(0.001)
+            waiting = asyncio.ensure_future(wait_for("word"))
+            working = asyncio.ensure_future(step("work", fail_after, turns))
+            await asyncio.wait([waiting, working], return_when=asyncio.FIRST_COMPLETED)
+            is_heard = not waiting.cancel()
+            await asyncio.wait([waiting, working])
+            return is_heard, bool(working.exception())
+
+        @handler
+        async def listen(self) -> None:
+            await wait_for("word")
+
+    async def keep_busy():
+        while True:
+            await anyio.lowlevel.checkpoint()
+
+    async with (
+        open_store(":memory:") as store,
+        running(store, Racer) as runtime,
+        anyio.create_task_group() as group,
+    ):
+        group.start_soon(keep_busy)
+        for turns in range(40):
+            racer = Racer.ref(runtime, str(turns))
+            call = await racer.race.send(turns)
+            if has_signal:
+                await runtime.signal(racer.id, "word")
+            with anyio.fail_after(5):
+                is_heard, has_failed = await call.result()
+                if has_signal and not is_heard:
+                    await racer.listen()
+            assert has_failed and (has_signal or not is_heard)
+        group.cancel_scope.cancel()
