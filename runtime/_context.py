@@ -27,6 +27,8 @@ class MessageContext:
 
     outlives_envelope = False
     """Whether the durable engine has the message, so that the end of its envelope makes no dead letter."""
+    only_commits = False
+    """Whether that engine's handler has ended, and only its commit is left."""
 
     def __init__(
         self,

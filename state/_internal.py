@@ -8,6 +8,7 @@ from ._compare import gist
 from ._context import Setting, in_context, is_hosted
 from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
+from ._patience import patient_reads
 from .components._trust import may_borrow_secrets, need_trust
 from .steps._ask import seconds
 from .steps._functions import as_effect, as_step, begin_call, begin_lookup, lookup, record
@@ -72,6 +73,7 @@ __all__ = [
     "name_of",
     "need_trust",
     "note_outcome",
+    "patient_reads",
     "prompt_summary",
     "read_function",
     "record",

@@ -108,6 +108,12 @@ def current_task() -> object:
     return trio.lowlevel.current_task() if trio and trio.lowlevel.in_trio_task() else None
 
 
+def excuse_task() -> None:
+    """Keep asyncio from logging the current task's error, should nobody ask for it."""
+    if asyncio._get_running_loop() and (task := asyncio.current_task()):
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+
 async def let_others_run() -> None:
     """Let other tasks act on what has just happened, until none is ready to run.
 

@@ -102,6 +102,10 @@ class Request(MessageContext):
             self, sender, None, True, None, self.letter_id if given_id is None else given_id
         )
 
+    @property
+    def only_commits(self) -> bool:  # type: ignore[override]
+        return self.delivery is not None and self.delivery.is_decided
+
     @classmethod
     def of(cls, letter: Letter) -> Self:
         request = cls(_id(letter.sender), letter.to, None)
@@ -265,12 +269,12 @@ class Attempt:
             self._signals = {mail.name: Signal.load(Stored.load(mail)) for mail in kept} | late
         return list(self._signals.values())
 
-    def take_signal(self, signal: Signal) -> None:
-        """It leaves the inbox with the next commit."""
-        assert self._signals is not None and signal.mail is not None
-        del self._signals[signal.mail.name]
-        self.history.note_signal(signal.mail.name)
-        self._remove_signal(signal.mail.name)
+    def take_signal(self, name: str) -> None:
+        """The one that has this name in the inbox leaves it with the next commit."""
+        assert self._signals is not None
+        del self._signals[name]
+        self.history.note_signal(name)
+        self._remove_signal(name)
 
     def take_over(self, earlier: MessageHistory) -> None:
         """What those records say was done to any inbox must be done as they are stored."""

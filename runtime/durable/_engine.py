@@ -350,13 +350,16 @@ class Engine:
             with scope:
                 await self.hints.listen()
                 await self.poller.run()
-                # For any callers and readers whose store was closed under them.
-                self.requests.fail_all(self.stopped())
-                for listen in self.listeners:
-                    listen(None)
+                self.end_waits(self.stopped())  # the store may have been closed under them
         finally:
             if self._polling is scope:
                 self._polling = None
+
+    def end_waits(self, error: Exception) -> None:
+        """The poll can't serve the callers and readers that depend on it. A reader finds that out itself."""
+        self.requests.fail_all(error)
+        for listen in self.listeners:
+            listen(None)
 
     async def announce(self) -> None:
         """Tell other workers which types run here, if that has changed."""

@@ -26,17 +26,19 @@ class Poller:
         self._next_look = 0.0
 
     async def run(self) -> None:
-        engine, failures, next_round = self._engine, 0, 0.0
+        engine, failures, next_round, failing_since = self._engine, 0, 0.0, math.inf
         while engine.needs_polling:
-            self._next_look = monotonic() + POLL_SECONDS
+            self._next_look = (began := monotonic()) + POLL_SECONDS
             try:
                 await self._find_mail()
                 if monotonic() >= next_round:
                     next_round = monotonic() + POLL_SECONDS
                     await engine.make_round()
-                failures = 0
+                failures, failing_since = 0, math.inf
             except Exception as error:
-                failures += 1
+                failures, failing_since = failures + 1, min(failing_since, began)
+                if monotonic() > failing_since + engine.storage.outage_timeout:
+                    engine.end_waits(error)
                 if failures % 30 == 3:
                     logger.warning("Cannot look for stored mail, and will keep trying: %s", error)
             self._next_look = min(self._next_look, next_round if not failures else math.inf, engine.sweep())

@@ -24,6 +24,7 @@ from .._support._future import Future
 from .._tracing import current_trace
 from .._turns import CalleeWaits, WaitingKey
 from ..local._actor import ActorCell, current
+from ..local._dispatcher import COMMIT_PATIENCE
 from ..local._mailbox import Envelope, Mailbox
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value, payload_of
@@ -222,7 +223,7 @@ class Requests:
         elif delivery.envelope:
             await engine.dispatcher.abandon(delivery.envelope, error)
             if delivery.is_decided and not delivery.is_elsewhere:
-                with anyio.CancelScope(shield=True):
+                with anyio.move_on_after(COMMIT_PATIENCE, shield=True):
                     await delivery.ended.settled()
         delivery.ended.end(CANCELLED)
 

@@ -391,6 +391,7 @@ class Storage(Protocol):
     channel: Channel
     """The store's own way to carry hints."""
     commands: Commands
+    outage_timeout: float
 
     @property
     def is_closed(self) -> bool: ...

@@ -36,6 +36,9 @@ from ._waits import note_chain
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
+COMMIT_PATIENCE = 0.5
+"""Seconds for which a caller that has given up waits for the commit of a handler that has ended."""
+
 
 class Passivation:
     """What an actor counts as handling while it is saved and closed."""
@@ -354,8 +357,11 @@ class Dispatcher:
         if envelope.ctx.outlives_envelope:
             # It may have an outage to wait out. A cancel scope around a `gather` cancels this task again on
             # each pass of the event loop, so to hold out against that would spin for as long.
-            with anyio.CancelScope(shield=True):
-                await self.until_done(envelope)
+            while not envelope.done:
+                with anyio.move_on_after(COMMIT_PATIENCE, shield=True):
+                    await self.until_done(envelope)
+                if envelope.ctx.only_commits:
+                    break
         else:
             await self.unwound(envelope)
         is_resumed = envelope.ctx.outlives_envelope and isinstance(envelope.error, RuntimeStoppedError)

@@ -1,5 +1,6 @@
 """Where a conversation stands, as its records tell it. Readers and the writer share this reckoning."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -59,7 +60,7 @@ class Head:
         """When it was opened, forked or first stored, which tells it from an earlier one of the same id."""
         self.messages, self.usage = 0, Usage()
         self.signals: dict[str, Record] = {}
-        """Those that came early, by id."""
+        """Those that no wait has taken yet, by id."""
         self.requests: dict[str, str] = {}
         """The id of each task and command that a host has passed on, with a digest of it."""
         self.changes: list[tuple[Status, str | None, int]] = []
@@ -80,7 +81,7 @@ class Head:
         self.deaths = 0
         """How many runs in a row have died with no progress, counting one that is under way."""
         self._status: Status = "idle"
-        self._has_news = False  # a wait has ended since the last run, and may have won a race
+        self._news: tuple[str, ...] = ()  # the signals and answered asks that may yet win a race, by id
 
     @property
     def setting(self) -> Setting:
@@ -93,8 +94,15 @@ class Head:
 
     @property
     def open_asks(self) -> list[Record]:
-        asks = self.turn_record.log.asks
-        return [ask for ask in asks.values() if "answer" not in ask] if asks else []
+        """Those that have no answer, nor a signal that came in time and will give them one."""
+        if not self.turn_record.log.asks:
+            return []
+        asks = [ask for ask in self.turn_record.log.asks.values() if "answer" not in ask]
+        for signal in self.signals.values() if asks else ():
+            ask = next((ask for ask in asks if ask.get("signal") == signal["name"]), None)
+            if ask and signal.get("at", 0.0) < ask.get("expires", math.inf):
+                asks.remove(ask)
+        return asks
 
     @property
     def waiting(self) -> list[Ask]:
@@ -111,7 +119,7 @@ class Head:
 
     @property
     def status(self) -> Status:
-        goes_on = self._status == "waiting" and (self._has_news or not self.open_asks)
+        goes_on = self._status == "waiting" and (self._news or not self.open_asks)
         return "running" if goes_on else self._status
 
     @property
@@ -160,7 +168,7 @@ class Head:
                     self._task_context = record.get("context")
             case "run":
                 self._status, self.reason, self.ending = "running", None, None
-                self.deaths, self._has_news = self.deaths + 1, False
+                self.deaths, self._news = self.deaths + 1, ()
             case "end":
                 self._status, self.reason, self.deaths = record["status"], record["reason"], 0
                 self.ending, self._retry_at = record.get("ending"), record.get("retry_at")
@@ -180,7 +188,9 @@ class Head:
                     record.get("context", self.context),
                 )
             case "signal":
-                self.signals[record["id"]] = record
+                waiting, self.signals[record["id"]] = len(self.open_asks), record
+                if len(self.open_asks) < waiting and turn_record.format > 2:
+                    self._news += (record["id"],)
             case "upgrade" | "request":
                 pass
             case "fork":
@@ -194,17 +204,26 @@ class Head:
         match record["kind"]:
             case "answer":
                 self.answered.add(record["id"])
+                self._use_up(record.get("signal", ""))
                 log = self.turn_record.log
-                self._has_news |= log.may_race(log.asks[record["id"]]) and self.turn_record.format > 2
+                if log.may_race(log.asks[record["id"]]) and self.turn_record.format > 2:
+                    self._news += (record["id"],)
             case "step":
                 self.deaths, self.retries = 0, self.retries * ("value" not in record)
                 if record.get("step") == "model" and "value" in record:
                     self.usage.add_call(record)
-                elif self.signals and self.turn_record.log.entries[record["key"]].kind == "input":
+                elif (entry := self.turn_record.log.entries[record["key"]]).kind == "input":
                     value = record.get("value")
-                    self.signals.pop(value.get("signal", "") if isinstance(value, dict) else "", None)
+                    self._use_up(value.get("signal", "") if isinstance(value, dict) else "")
+                    self._use_up(*(ask["id"] for ask in entry.asks.values()))
             case "start" if self.given_up:
                 self.given_up = [each for each in self.given_up if each[1].effect_key != record["effect_key"]]
+
+    def _use_up(self, *ids: str) -> None:
+        """The code has heard of these signals or answers."""
+        self._news = tuple(id for id in self._news if id not in ids)
+        for id in ids:
+            self.signals.pop(id, None)
 
     def _give_up(self, record: Record, again: bool) -> None:
         turn_record, log = self.turn_record, self.turn_record.log

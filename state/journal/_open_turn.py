@@ -24,7 +24,7 @@ class OpenTurn(TurnPolicy):
 
     def let_go(self) -> None:
         """The turn is over. From now on only a task that has outlived it keeps it, and no cycle does."""
-        self.recorder = proxy(self.recorder)
+        self.recorder, self._journal.on_news = proxy(self.recorder), None
         self._is_cancelled = partial(bool, self._is_cancelled())
 
     @property
@@ -74,8 +74,17 @@ class OpenTurn(TurnPolicy):
         """Any other ask comes from the library's own code, which lets the calls beside it finish."""
         return call.may_race(kind) and "order" not in self.index.lacks
 
-    def early_signal(self, name: str) -> Record | None:
+    def kept_signal(self, name: str) -> Record | None:
         return next((each for each in self._journal.head.signals.values() if each["name"] == name), None)
+
+    async def fetch_news(self, asks: list[Record]) -> None:
+        if self._is_current:
+            self._journal.on_news = self.recorder.wake
+
+    def news_for(self, ask: Record) -> Record | None:
+        if (kept := self.kept_signal(ask.get("signal", ""))) is None:
+            return None
+        return {"id": ask["id"], "at": kept.get("at", 0.0), "value": kept["value"], "signal": kept["id"]}
 
     def choose_speakers(self, speakers: Sequence[str]) -> Sequence[str]:
         if self.turn_record.speakers is None:

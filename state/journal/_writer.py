@@ -25,6 +25,7 @@ from .._snapshot import History, Snapshot, thaw
 from ..steps._log import Record
 from ..steps._signals import MAX_SIGNALS
 from ..steps._values import is_plain
+from ..steps._waits import expiry_of
 from ._answers import answer_fields
 from ._format import Encoder
 from ._head import Head, Status
@@ -85,6 +86,8 @@ class Journal:
         """The clock by which asks expire and runs are tried again. A host gives it that of its runtime."""
         self.attach: Callable[[Commit], Callable[[], None] | None] | None = None
         """A host adds what goes with each commit, and may give something to call once that is stored."""
+        self.on_news: Callable[[], None] | None = None
+        """Wakes the waits of a running turn, when an answer or a signal has been noted."""
         self._fault: ConversationError | None = None
         self.caught_up = False
         """Whether rows that an outage had kept back were stored just now."""
@@ -186,8 +189,9 @@ class Journal:
             {"kind": "end", "at": time.time(), "status": status, "reason": reason, "ending": ending, **fields}
         )
 
-    async def answer(self, ask_id: str, value: object, **fields: Any) -> None:
-        if self.expire():
+    async def answer(self, ask_id: str, value: object, at: float | None = None, **fields: Any) -> None:
+        """`at` is when the answer was given, if it has had to wait in an inbox."""
+        if self.expire(at := at or self.now()):
             await self.flush()
         asks = self.head.turn_record.log.asks
         if ask_id in self.head.answered:
@@ -195,29 +199,33 @@ class Journal:
             raise AlreadyAnsweredError(f"The ask {ask_id!r} of {self.id!r} {fate}")
         if ask_id not in asks:
             raise UnknownConversationError(f"{self.id!r} is not waiting on an ask {ask_id!r}")
-        self._note_answer(ask_id, **answer_fields(asks[ask_id], value), **fields)
+        self._note_news(
+            {"kind": "answer", "at": at, "id": ask_id, **answer_fields(asks[ask_id], value), **fields}
+        )
         await self.flush()
 
-    async def signal(self, name: str, value: Any, **fields: Any) -> None:
-        """End the first wait for this signal or, if there is none, keep it for the next."""
-        self.expire()
-        if ask := next((ask for ask in self.head.open_asks if ask.get("signal") == name), None):
-            self._note_answer(ask["id"], value=thaw(value), **fields)
-        elif len(self.head.signals) >= MAX_SIGNALS:
+    async def signal(self, name: str, value: Any, at: float | None = None, **fields: Any) -> None:
+        """Keep a signal until a wait takes it. Only a run can tell which of several waits is to end."""
+        self.expire(at := at or self.now())
+        is_awaited = any(ask.get("signal") == name for ask in self.head.open_asks)
+        if len(self.head.signals) >= MAX_SIGNALS and not is_awaited:
             raise ConversationError(f"{self.id!r} keeps {MAX_SIGNALS:,} signals already, which is the limit")
-        else:
-            self.note({"kind": "signal", "id": uuid4().hex, "name": name, "value": thaw(value), **fields})
+        self._note_news(
+            {"kind": "signal", "at": at, "id": uuid4().hex, "name": name, "value": thaw(value), **fields}
+        )
         await self.flush()
 
-    def expire(self) -> bool:
-        """Note the asks whose time is up, which declines them. Whether there were any."""
-        late = [ask for ask in self.head.open_asks if ask.get("expires", math.inf) <= self.now()]
+    def expire(self, at: float | None = None) -> bool:
+        """Decline the asks whose time is up, or was up `at` a time. Says whether there were any."""
+        late = [ask for ask in self.head.open_asks if ask.get("expires", math.inf) <= (at or self.now())]
         for ask in late:
-            self._note_answer(ask["id"], value=False, expired=True)
+            self._note_news({"kind": "answer", **expiry_of(ask)})
         return bool(late)
 
-    def _note_answer(self, ask_id: str, **fields: Any) -> None:
-        self.note({"kind": "answer", "at": time.time(), "id": ask_id, **fields})
+    def _note_news(self, record: Record) -> None:
+        self.note(record)
+        if self.on_news:
+            self.on_news()
 
     async def abandon(self, snapshot: Snapshot | None = None, reason: str | None = None) -> None:
         """`snapshot` is the team with what its agents keep of the turn, if that is anything."""

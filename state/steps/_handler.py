@@ -1,6 +1,5 @@
 """The steps of a durable actor's handler, which are read back if the handler has to run again."""
 
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal
@@ -71,7 +70,7 @@ class HandlerSteps(Policy):
         """Cut the reference cycles, unless a task that the handler has left is still in a step."""
         if not self.recorder.busy:
             self.recorder.policy, self.recorder.waits = _ENDED, None
-            self.recorder.order.on_missing = self._news = None
+            self.recorder.order.on_waited_out = self._news = None
             del self._host
 
     def is_running(self) -> bool:
@@ -97,6 +96,8 @@ class HandlerSteps(Policy):
             inside = f"{record['key']}/"
             if items := [item for key, item in self._attached if key.startswith(inside)]:
                 record["did"] = items
+        if record["kind"] == "answer" and "signal" in record:
+            self._host.attempt.take_signal(record.pop("signal"))
         if not self._written:
             record["format"] = FORMAT
         for field in record.keys() & _FROM_THE_CALLER:
@@ -158,8 +159,8 @@ class HandlerSteps(Policy):
     async def fetch_news(self, asks: list[Record]) -> None:
         await self.news.fetch(asks)
 
-    def next_answer(self, asks: list[Record], before: float = math.inf) -> Record | None:
-        return self.news.next_answer(asks, before)
+    def news_for(self, ask: Record) -> Record | None:
+        return self.news.answer_to(ask)
 
     @property
     def has_yet_to_wait(self) -> bool:

@@ -2,7 +2,7 @@
 
 A key is a path of scopes, then a hash of the call, then which of the equal calls it is. So a call that is
 added or dropped moves no other call's key. Where several tasks make equal calls, they need not arrive in one
-order, and each is known by the key of its first step.
+order, and each is known by the key of its first effect.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from typing import Any, Literal, Protocol
 
 from ._log import EFFECTS, Call, Entry, StepLog, ancestors
 
-NEW_TASK = "*"  # a task until its first step, whose key names it from then on
+NEW_TASK = "*"  # a task until its first effect, whose key names it from then on
 THE_CALL = "call"  # the key of the one step that a model asked for, in its scope
 
 _to_json = json.JSONEncoder(sort_keys=True, default=repr).encode  # `dumps` would make one for each call
@@ -33,6 +33,7 @@ Feature = Literal[
     "refusals",
     "saved fields",
     "starts",
+    "tasks by effect",
     "tool messages by call",
     "whole values",
     "workflows",

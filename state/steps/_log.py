@@ -16,7 +16,9 @@ FORMAT = 3
 EFFECTS = frozenset({"tool", "step", "message", "input"})
 """The kinds of step that must not happen twice. A person's input counts as one."""
 
-STEP_RECORDS = frozenset({"start", "step", "cancel", "retry", "reject", "ask", "answer", "callback"})
+STEP_RECORDS = frozenset(
+    {"start", "step", "cancel", "retry", "reject", "ask", "answer", "callback", "passed"}
+)
 
 
 class Event(NamedTuple):
@@ -46,6 +48,8 @@ class Call:
     """An equal call that had failed before this one was asked for. This is its second try."""
     own_key: str | None = None
     """The idempotency key that its user gives it."""
+    length: float | None = None
+    """Of a sleep. It may differ from run to run, so it only tells another task's sleep from this one."""
 
     @property
     def title(self) -> str:
@@ -144,8 +148,7 @@ class StepLog:
             case "step":
                 entry = self._entry(record)
                 entry.outcome, entry.in_doubt, entry.lost = record, False, False
-                before = Event(*record["before"]) if "before" in record else None
-                put(self.events, Event(entry.key, "end"), record, before)
+                put(self.events, Event(entry.key, "end"), record, _before(record))
                 self._drop_open_asks(entry)
                 value = record.get("value")  # a workbench gives its failure as a result
                 if "error" in record or (type(value) is dict and value.get("is_error")):
@@ -153,11 +156,13 @@ class StepLog:
             case "cancel":
                 entry = self._entry(record)
                 entry.cancel = record  # any end keeps its place, since this may be taken back
-                self.events[Event(entry.key, "cancel")] = record
+                put(self.events, Event(entry.key, "cancel"), record, _before(record))
                 self._drop_open_asks(entry)
                 self._note_failure(entry)
             case "callback":
                 self.events[Event(record["key"], "callback")] = record
+            case "passed":
+                self.events.pop(Event(record["key"], "end"), None)
             case "retry":
                 self._reopen(
                     self.entries[record["key"]], is_uncaught="uncaught" in record, stays="stays" in record
@@ -178,16 +183,6 @@ class StepLog:
         entry = self.entries.get(ask["key"])
         return entry is not None and entry.may_race(ask["ask"])
 
-    def may_have_lost(self, ask: Record) -> bool:
-        """Whether another wait may have ended before this answer came, with no run there to see it.
-
-        A handler's signals are not on record until it takes them, so any of those may precede an approval.
-        """
-        others = (each for each in self.asks.values() if each is not ask and "answer" in each)
-        return ask["ask"] == "approval" or any(
-            self.may_race(each) and not self.entries[each["key"]].ending for each in others
-        )
-
     def around(self, key: str) -> Entry | None:
         """The effect that a step lies within."""
         entries = (self.entries.get(outer) for outer in ancestors(key))
@@ -200,6 +195,7 @@ class StepLog:
             what = record["actor"], record["step"], record["name"], record.get("input")
             known_by = record.get("fingerprint", ""), record.get("lane", ""), "in_task" in record
             entry = self.entries[key] = Entry(key, *what, *known_by, effect_key=record.get("effect_key"))
+            entry.length = record.get("length")
         return entry
 
     def _note_failure(self, entry: Entry) -> None:
@@ -231,6 +227,10 @@ class StepLog:
         del self.entries[entry.key]
         self.events.pop(Event(entry.key, "end"), None)
         self.events.pop(Event(entry.key, "cancel"), None)
+
+
+def _before(record: Record) -> Event | None:
+    return Event(*record["before"]) if "before" in record else None
 
 
 def put(events: dict[Event, T], event: Event, value: T, before: Event | None) -> None:

@@ -14,15 +14,13 @@ from typing import TYPE_CHECKING
 from greenroom.runtime import detach, pack, unpack
 
 from ._log import Record
+from ._waits import OF_PEOPLE, expiry_of, first_answer
 
 if TYPE_CHECKING:
     from greenroom.runtime.durable._internal import Pause, Signal, StepHost
 
     from ._recorder import Policy
     from ._step import Step
-
-OF_PEOPLE = "approval", "input", "outcome"
-_EXPIRED: Record = {"value": False, "expired": True}
 
 
 def answer_part(ask: Record) -> str:
@@ -32,7 +30,7 @@ def answer_part(ask: Record) -> str:
 class News:
     def __init__(self, policy: Policy, host: StepHost) -> None:
         self._policy, self._host = policy, host
-        self._signals: list[Signal] = []
+        self._signals: dict[str, Signal] = {}  # the first of each name
         self.has_cancelled = any("cancelled" in (each.outcome or ()) for each in policy.log.entries.values())
         self._has_heard_cancel = False
         self._before_cancel: set[str] = set()  # the steps that had begun, and have yet to pass it on
@@ -46,37 +44,21 @@ class News:
             if ask["ask"] in OF_PEOPLE and "answer" not in ask:
                 data = self._host.history.parts.get(answer_part(ask))
                 if data or ask.get("expires", math.inf) <= self._host.now():
-                    answer = {"at": self._host.now(), **_EXPIRED} if data is None else unpack(data)
+                    answer = expiry_of(ask) if data is None else unpack(data)
                     self._policy.write({"kind": "answer", "id": ask["id"], **answer}, None)
 
     async def fetch(self, asks: list[Record]) -> None:
         self._pass_cancel_on(asks)  # a request that was running then may have come to wait since
         if any("signal" in ask for ask in asks):
-            self._signals = await self._host.attempt.signals()
+            self._signals = {each.name: each for each in reversed(await self._host.attempt.signals())}
 
-    def next_answer(self, asks: list[Record], before: float) -> Record | None:
-        """By the times at which they came, so that a worker which was down decides a race as a live one."""
-        if not (ends := [end for end in self._ends(asks) if end[0] < before]):
-            return None
-        _, ask, answer, signal = min(ends, key=lambda end: end[0])
-        if signal:
-            self._host.attempt.take_signal(signal)
-        return {"id": ask["id"], **answer}
-
-    def _ends(self, asks: list[Record]) -> list[tuple[float, Record, Record, Signal | None]]:
-        """For each that can end now, the time, the ask, its answer and any signal that this would use."""
-        host, signals = self._host, {each.name: each for each in reversed(self._signals)}
-        ends: list[tuple[float, Record, Record, Signal | None]] = []
-        for ask in asks:
-            if signal := signals.get(ask.get("signal", "")):
-                ends.append((signal.at, ask, {"value": signal.value}, signal))
-            elif ask["ask"] == "reply" and (reply := host.history.reply(ask["request"])):
-                ends.append((reply[0], ask, {"value": reply[1]}, None))
-            if ask["ask"] not in OF_PEOPLE and ask.get("expires", math.inf) <= host.now():
-                ends.append((ask["expires"], ask, _EXPIRED, None))
-            elif self._is_hurried(ask):
-                ends.append((host.now(), ask, _EXPIRED, None))
-        return ends
+    def answer_to(self, ask: Record) -> Record | None:
+        host, signal = self._host, self._signals.get(ask.get("signal", ""))
+        if signal and signal.mail:
+            return {"id": ask["id"], "at": signal.at, "value": signal.value, "signal": signal.mail.name}
+        if ask["ask"] == "reply" and (reply := host.history.reply(ask["request"])):
+            return {"id": ask["id"], "at": reply[0], "value": reply[1]}
+        return expiry_of(ask, host.now()) if self._is_hurried(ask) else None
 
     def _is_hurried(self, ask: Record) -> bool:
         """Whether it is the sleep before a step's next try, and an operator has since asked for that try."""
@@ -86,7 +68,9 @@ class News:
         from greenroom.runtime.durable._internal import Pause, encode_error
 
         errors = self._policy.recorder.retrying
-        is_answered = self._ends(asks) or any(answer_part(ask) in self._host.history.parts for ask in asks)
+        is_answered = first_answer(self._policy, asks) or any(
+            answer_part(ask) in self._host.history.parts for ask in asks
+        )
         expiry = min((ask["expires"] for ask in asks if "expires" in ask), default=None)
         return Pause(
             until=1.0 if is_answered else expiry,

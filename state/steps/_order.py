@@ -31,24 +31,25 @@ from ._log import EFFECTS, Call, Entry, Event, StepLog, ancestors, put
 PATIENCE = 5.0
 """Seconds for which a step waits for other tasks to reach their recorded steps."""
 
+_Listener = Callable[[Call | None, Entry], None]
+
 
 class Order:
-    on_missing: Callable[[Call, Entry], None] | None = None
+    on_waited_out: _Listener | None = None
     _moved_at = -math.inf
     _last_task: object = None
     _new_ends = _recorded = 0
     _overtakers: Mapping[str, Any] = MappingProxyType({})  # the steps, by key
     _overtaken: Event | None = None  # it has been waited for in vain, and need not be again
 
-    def __init__(self, log: StepLog, index: StepIndex, on_missing: Callable[[Call, Entry], None]) -> None:
-        """`on_missing` is told when a step that is read back has waited in vain for an effect."""
+    def __init__(self, log: StepLog, index: StepIndex, on_waited_out: _Listener) -> None:
         self._log, self._index = log, index
         self._queue: OrderedDict[Event, bool] = OrderedDict()  # each with whether it is from the record
         self._inside: dict[str, list[Event]] = {}  # the recorded events within each step
         self._expected: dict[Event, None] = {}
         self._waiters: dict[Event, list[anyio.Event]] = {}
         if log.events and "order" not in index.lacks:
-            self.on_missing = on_missing  # it closes a cycle, and a first run needs none
+            self.on_waited_out = on_waited_out  # it closes a cycle, and a first run needs none
             for event, record in log.events.items():
                 if event.kind != "end" or not log.entries[event.key].cancel:
                     self._load(event, has_to_be_played=event.kind == "callback" or "changes" in record)
@@ -90,6 +91,13 @@ class Order:
             return None
         return next((event for event in self._queue if event.key in self._index.unclaimed), None)
 
+    def place_for_cancel(self) -> Event | None:
+        """A cancel does not wait for its turn. So it goes before the new ends that are yet to be heard."""
+        self._last_task = current_task()
+        return next(
+            (event for event, is_old in self._queue.items() if not is_old and event.kind == "end"), None
+        )
+
     def add(self, event: Event, before: Event | None = None) -> None:
         if event not in self._queue:
             put(self._queue, event, False, before)
@@ -127,6 +135,8 @@ class Order:
     async def wait_for(self, event: Event, call: Call) -> None:
         """Wait until it is this event's turn. It stays at the head until it is `done`."""
         since = None
+        if self._recorded and event.key == call.key:  # or a step that has lost patience might pass it
+            self.expect(event)
         while event in self._queue and (head := next(iter(self._queue))) != event:
             may_overtake = event.kind == "run" and call.kind not in EFFECTS
             entry = self._index.unclaimed.get(head.key)
@@ -179,9 +189,8 @@ class Order:
     def _give_up(self, head: Event, reader: Call | None) -> None:
         """Go on without an event that nobody has come for. An effect makes its own check as it starts."""
         moved_at, entry = self._moved_at, self._log.entries.get(head.key)
-        if reader and entry and entry.is_binding and not self._index.runs_beside(entry.key, reader.key):
-            assert self.on_missing is not None
-            self.on_missing(reader, entry)
+        if entry and self.on_waited_out:
+            self.on_waited_out(reader, entry)
         self.done(head)
         self._moved_at = moved_at  # so that the next one that is missing costs no further wait
 

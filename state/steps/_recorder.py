@@ -5,7 +5,6 @@ There is one `Recorder`. A live turn, a handler, a replay and a rerun differ onl
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from itertools import takewhile
@@ -52,7 +51,7 @@ class Recorder:
 
     def __init__(self, policy: Policy, index: StepIndex) -> None:
         self.policy, self.index, self.log = policy, index, index.log
-        self.order, self.began = Order(index.log, index, policy.on_missing), monotonic()
+        self.order, self.began = Order(index.log, index, policy.on_waited_out), monotonic()
         self.busy = 0
         """The sum of its steps' counts."""
         self.running: dict[Step, None] = {}
@@ -110,11 +109,15 @@ class Recorder:
 
     async def find(self, call: Call) -> Entry | None:
         """What is on record of the call."""
+
+        def twin() -> Entry | None:
+            return next((each for each in self.index.equals(call) if each.length == call.length), None)
+
         self.check()
-        if call.key not in self.log.entries and call.kind in EFFECTS and next(self.index.equals(call), None):
+        if call.key not in self.log.entries and call.kind in EFFECTS and twin():
             # An equal call is on record for another task. If none comes for it, the tasks have changed.
-            await self.wait_until(lambda: not next(self.index.equals(call), None))
-            if equal := next(self.index.equals(call), None):
+            await self.wait_until(lambda: not twin())
+            if equal := twin():
                 call.key, call.task = self.index.claim(equal.key), equal.task
                 self._arrived(call)
         if entry := self.log.entries.get(call.key):
@@ -176,6 +179,8 @@ class Recorder:
                 record["lane"] = call.task
             if call.in_task:
                 record["in_task"] = True
+            if call.length is not None:
+                record["length"] = call.length
         self.policy.write(record, call)
 
     async def answer(self, call: Step, kind: AskKind, prompt: str, ask: Callable[[], Record]) -> Any:
@@ -185,7 +190,7 @@ class Recorder:
             self.policy.on_match(call, entry)
         asked = entry.asks.get(kind) if entry else None
         may_race = call.may_race(kind) and self.policy.blocks_for(call, kind)
-        if may_race and asked and "answer" in asked and self.log.may_have_lost(asked):
+        if may_race and asked and "answer" in asked:
             return await self.wait(call, kind)  # until its turn
         if (
             answered := asked
@@ -388,6 +393,14 @@ class Policy(ABC):
         if problem := self.index.difference(call, entry):
             self.recorder.diverge(call.actor, problem)
 
+    def on_waited_out(self, reader: Call | None, entry: Entry) -> None:
+        """No code has come for a recorded step in time. `reader` waited for it, and is being read back."""
+        if not entry.is_binding:
+            if self.is_live and entry.outcome:  # or each later run would wait for it again
+                self.write({"kind": "passed", "key": entry.key}, None)
+        elif reader and not self.index.runs_beside(entry.key, reader.key):
+            self.on_missing(reader, entry)
+
     def on_missing(self, call: Call, entry: Entry) -> None:
         """The call is being read back, and has waited in vain for an effect that came before its end."""
         problem = f"{entry.title} came before the end of {call.title}, and does not today"
@@ -433,10 +446,13 @@ class Policy(ABC):
         return False
 
     async def fetch_news(self, asks: list[Record]) -> None:  # noqa: B027
-        """Read what `next_answer` will need for these asks."""
+        """Read what `news_for` will need for these asks."""
 
-    def next_answer(self, asks: list[Record], before: float = math.inf) -> Record | None:
-        """The first answer to have come for any of these asks, if it came `before`. It is used up."""
+    def news_for(self, ask: Record) -> Record | None:
+        """The answer that a signal or a reply would give an ask, with the time at which that came.
+
+        A signal is used up only once its answer is written.
+        """
         return None
 
     @property
@@ -463,8 +479,8 @@ class Policy(ABC):
         """Whether a person said no to an equal call in a turn that was given up."""
         return False
 
-    def early_signal(self, name: str) -> Record | None:
-        """The first signal of this name that came before anything waited for it."""
+    def kept_signal(self, name: str) -> Record | None:
+        """The first signal of this name that no wait has taken."""
         return None
 
 

@@ -75,11 +75,14 @@ async def sleep_before_retry(length: float, title: str, error: Exception) -> Non
 
 
 async def _wait(step: Step, name: str | None, patience: float | None, prompt: str = "") -> Any:
+    step.length = None if name else patience
     if recorded := await step.recall():
         return recorded[0]
     step.refuse_wait_in_step()  # also if the signal has come, so that the first test shows it
-    policy, is_asked = step.recorder.policy, step.entry and "signal" in step.entry.asks
-    if name and not is_asked and (early := policy.early_signal(name)):
+    policy, ask = step.recorder.policy, step.entry.asks.get("signal", {}) if step.entry else {}
+    # A wait of an earlier format does not block, and so has no turn at which to take its signal.
+    takes_it_now = name and "answer" not in ask and not policy.blocks_for(step, "signal")
+    if takes_it_now and name and (early := policy.kept_signal(name)):
         outcome = {"value": early["value"], "signal": early["id"]}
     else:
         expires = None if patience is None else policy.now() + patience

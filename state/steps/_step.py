@@ -20,6 +20,7 @@ from greenroom.runtime._internal import (
     current_task,
     dump_error,
     error_of_exit,
+    excuse_task,
     is_being_cancelled,
     is_cancellation,
     load_error,
@@ -105,13 +106,17 @@ class Step(Call):
                 raise stray_error(f"the {kind} {name!r}")
             return None
         if outer.is_unwound:
+            excuse_task()
             raise Suspended
         scope = outer.carry_on()
         step = cls(scope, recorder, kind, name, input())
         identity, step.fingerprint = known_by(step.input) if known_by else (step.input, "")
         recorder.index.place(step, scope, (kind, name, identity, tag), is_call=is_call)
         recorder.placed(step)
-        scope.name_task(step.key)
+        if (
+            kind in EFFECTS or "tasks by effect" in recorder.index.lacks
+        ):  # a deploy may add or drop the others
+            scope.name_task(step.key)
         return step
 
     def calls(self, function: Any, *args: Any) -> None:
@@ -440,6 +445,7 @@ class Step(Call):
         except Suspended:
             if holder := self.scope.in_step[-1] if self.scope.in_step else edge:
                 holder.is_unwound = True
+            excuse_task()  # code that races its waits will never ask each for this error
             raise
         finally:
             if edge:
@@ -560,6 +566,8 @@ class Step(Call):
             record = {"kind": "cancel", "after": round(monotonic() - recorder.began, 3)}
             if not is_being_cancelled():
                 record["by_token"] = True
+            if before := recorder.order.place_for_cancel():
+                record["before"] = list(before)
             with anyio.CancelScope(shield=True), suppress(ConversationError, SerializationError):
                 recorder.note(self, record | await self._changes())
                 recorder.index.claim_inside(self.key)

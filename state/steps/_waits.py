@@ -9,6 +9,8 @@ is over for now: a handler is sealed, and a turn is unwound. Either starts again
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
@@ -21,8 +23,26 @@ from ._log import Record
 from ._order import PATIENCE
 
 if TYPE_CHECKING:
-    from ._recorder import Recorder
+    from ._recorder import Policy, Recorder
     from ._step import Step
+
+OF_PEOPLE = "approval", "input", "outcome"
+
+
+def expiry_of(ask: Record, at: float | None = None) -> Record:
+    """The answer of an ask whose time is up."""
+    return {"id": ask["id"], "at": ask["expires"] if at is None else at, "value": False, "expired": True}
+
+
+def first_answer(policy: Policy, asks: Iterable[Record]) -> Record | None:
+    """By the times at which they came, so that a race has the same winner whether or not a run was there."""
+    answers = []
+    for ask in asks:
+        if news := policy.news_for(ask):
+            answers.append(news)
+        if ask["ask"] not in OF_PEOPLE and ask.get("expires", math.inf) <= policy.now():
+            answers.append(expiry_of(ask))
+    return min(answers, key=itemgetter("at"), default=None)
 
 
 class _Wait(NamedTuple):
@@ -104,7 +124,7 @@ class Waits:
             # Even if its answer is there already. Or whether the state so far is committed, and whether a
             # failure then parks the actor, would depend on which of the two came first.
             return await self._come_to_rest(changed, patience)
-        elif answer := policy.next_answer([wait.ask for wait in waits.values()]):
+        elif answer := first_answer(policy, (wait.ask for wait in waits.values())):
             await self._end(waits, self._record(answer))
         elif self._has_steps_running(waits):
             expiries = (wait.ask.get("expires", math.inf) - policy.now() for wait in waits.values())
@@ -122,16 +142,18 @@ class Waits:
 
     def _first_to_end(self, asks: list[Record]) -> str:
         """Some were answered between two runs. The code hears all in the order in which they came."""
-        by_id, answered = {ask["id"]: ask for ask in asks}, self._recorder.log.answered
-        first = next(by_id[id] for id in answered if id in by_id)
-        came = min(answered[first["id"]], first.get("expires", math.inf))
-        others = [ask for ask in asks if "answer" not in ask and first["ask"] == "approval"]
-        earlier = self._recorder.policy.next_answer(others, came)
-        return self._record(earlier) if earlier else str(first["id"])
+        policy, answered = self._recorder.policy, self._recorder.log.answered
+
+        def came(ask: Record) -> float:
+            """One that has taken a signal must not lose."""
+            return -math.inf if "signal" in ask and "expired" not in ask else answered[ask["id"]]
+
+        first = min((ask for ask in asks if "answer" in ask), key=came)
+        other = first_answer(policy, (ask for ask in asks if "answer" not in ask))
+        return self._record(other) if other and other["at"] < came(first) else str(first["id"])
 
     def _record(self, answer: Record) -> str:
-        policy = self._recorder.policy
-        policy.write({"kind": "answer", "at": policy.now(), **answer}, None)
+        self._recorder.policy.write({"kind": "answer", **answer}, None)
         return str(answer["id"])
 
     async def _end(self, waits: dict[Step, _Wait], ask_id: str) -> None:

@@ -36,7 +36,8 @@ from greenroom.runtime.durable._internal import (
 
 from .._errors import Cancelled, NotWaitingError, StoreError
 from ..journal._answers import ask_of
-from ..steps._news import OF_PEOPLE, answer_part
+from ..steps._news import answer_part
+from ..steps._waits import OF_PEOPLE
 from . import _actor_search
 from ._actor_commands import current_letter
 from ._actor_records import asks_of, marker_to_show, summarize, timeline

@@ -9,6 +9,7 @@ from greenroom.runtime._internal import Future
 from greenroom.runtime.durable._internal import Channel
 
 from .._errors import StoreError
+from .._patience import reads_wait
 from ._commits import Write
 from ._group_commit import Call, GroupCommit, Query, Retry
 
@@ -50,8 +51,17 @@ class Database(ABC):
     _saves: GroupCommit[Save]
 
     @abstractmethod
+    async def fetch_once(self, query: str, *values: Any) -> Rows:
+        """Run a query. Its parameters are `$1`, `$2` and so on."""
+
     async def fetch(self, query: str, *values: Any) -> Rows:
-        """Run a query once. Its parameters are `$1`, `$2` and so on."""
+        """The same. It waits out an outage if its error would fail a handler, a turn or a write."""
+        try:
+            return await self.fetch_once(query, *values)
+        except StoreError as error:
+            if not (self.retry.is_outage(error) and reads_wait()):
+                raise
+        return await self.patiently(lambda: self.fetch_once(query, *values)).get()
 
     @abstractmethod
     def reader(

@@ -85,7 +85,7 @@ class PostgresDatabase(Database):
 
     # Reads
 
-    async def fetch(self, query: str, *values: Any) -> Rows:
+    async def fetch_once(self, query: str, *values: Any) -> Rows:
         return await self._server.fetch(query, *values)
 
     def reader(

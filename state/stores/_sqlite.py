@@ -91,7 +91,7 @@ class SqliteDatabase(Database):
 
     # Reads
 
-    async def fetch(self, query: str, *values: Any) -> Rows:
+    async def fetch_once(self, query: str, *values: Any) -> Rows:
         return await self._in_thread(self._reader, partial(self._read, query, *values))
 
     def reader(

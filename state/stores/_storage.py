@@ -73,6 +73,7 @@ MAIL_FIELDS = "actor, name, letter, due, started, sender, data, type"
 class DatabaseStorage:
     def __init__(self, database: Database, grace_period: float) -> None:
         self._database, self._grace_period, self.channel = database, grace_period, database.channel
+        self.outage_timeout = database.retry.timeout
         self._looks = database.reader(partial(_looks.statement, database), _looks.results)
         self._mail_checks = database.reader(
             lambda checks: self._find_mail([each.value for each in checks]), _are_among

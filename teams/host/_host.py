@@ -1,6 +1,7 @@
 """Runs many conversations apart from their callers, with no HTTP."""
 
 import hashlib
+import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from datetime import timedelta
@@ -226,7 +227,10 @@ class TeamHost:
         try:
             if not (asks := [ask for ask in inbox.overview.fields["asks"] if ask["id"] == ask_id]):
                 raise UnknownConversationError(f"{id!r} is not waiting on an ask {ask_id!r}")
-            data = {"ask": ask_id, **answer_fields(asks[0], answer)}
+            data = {"ask": ask_id, "at": self._engine.clock.now(), **answer_fields(asks[0], answer)}
+            is_repeat = any(each.id == request for each in inbox.items)
+            if data["at"] >= asks[0].get("expires", math.inf) and not is_repeat:
+                raise AlreadyAnsweredError(f"The ask {ask_id!r} of {id!r} has expired")
             await self._submit(inbox, Item(request, "answer", data, digest))
         except UnknownConversationError:
             recording = (await self._readings.get(id)).recording
@@ -243,7 +247,7 @@ class TeamHost:
         self, id: str, name: str, value: Any = None, *, idempotency_key: str | None = None
     ) -> None:
         """Deliver a signal to a tool's `wait_for`. One that comes early is kept."""
-        data = {"name": name, "value": checked_signal(name, value)}
+        data = {"name": name, "value": checked_signal(name, value), "at": self._engine.clock.now()}
         item = Item(_command_id(id, f"signal {name}", idempotency_key), "signal", data)
         await self._submit(await HostedInbox.read(self.store, id), item)
 

@@ -168,6 +168,18 @@ class Runner(Driver):
                 self._add(Stored.load(mail), MessageHistory(inbox.histories.get(mail.letter)))
         self._has_news |= inbox.has_more
         self._cancel_if_asked()
+        if self._is_playing and self._signals():
+            self.engine.in_background(self._pass_signals_on)
+
+    def _signals(self) -> list[_Entry]:
+        return [each for each in self._entries.values() if each.item.verb == "signal"]
+
+    async def _pass_signals_on(self) -> None:
+        """A wait of the running turn may be racing a step, and must not have to outlast that."""
+        with suppress(ConversationError):  # the run hears of a fault itself
+            for entry in self._signals():
+                if self.chat and self._is_playing and entry in self._signals() and not self.is_letting_go:
+                    await self._record(self.chat.journal, entry)
 
     def _add(self, stored: Stored, history: MessageHistory) -> None:
         self._known.add(stored.mail.name)
@@ -295,9 +307,9 @@ class Runner(Driver):
                 await journal.flush()
             elif item.verb == "answer":
                 value = Approval(data["value"], **data["approval"]) if "approval" in data else data["value"]
-                await journal.answer(data["ask"], value, **item.mark)
+                await journal.answer(data["ask"], value, data.get("at"), **item.mark)
             elif item.verb == "signal":
-                await journal.signal(data["name"], data["value"], **item.mark)
+                await journal.signal(data["name"], data["value"], data.get("at"), **item.mark)
             elif item.verb == "carry_on":
                 has_task = any(each.item.verb == "task" for each in self._entries.values())
                 if has_task and not head.turn_is_open:  # it was that task which could not start
@@ -506,6 +518,7 @@ class Runner(Driver):
         try:
             with anyio.CancelScope() as self._run:
                 self._cancel_if_asked()
+                await self._pass_signals_on()
                 reason = (await chat.run(task=task)).stop_reason
         except (asyncio.CancelledError, OperationCancelled):
             if anyio.current_effective_deadline() < 0 or _is_task_cancelled():

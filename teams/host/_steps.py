@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from greenroom.runtime._internal import outside_turn
 from greenroom.state import dump_value, idempotency_key, load_value
-from greenroom.state._internal import lookup
+from greenroom.state._internal import lookup, patient_reads
 
 from ..conversation._nested import begin_command, is_nested
 
@@ -21,7 +21,8 @@ def command(method: M) -> M:
     @wraps(method)
     async def as_step(*args: Any, **options: Any) -> Any:
         if not is_nested():
-            return await method(*args, **options)
+            with patient_reads():
+                return await method(*args, **options)
         _, id, *given = parameters.bind(*args, **options).arguments.values()
         step = begin_command(method.__name__, id, *given)
         assert step is not None
@@ -29,7 +30,7 @@ def command(method: M) -> M:
         async def call() -> Any:
             if "idempotency_key" in parameters.parameters and options.get("idempotency_key") is None:
                 options["idempotency_key"] = idempotency_key()
-            with outside_turn():
+            with outside_turn(), patient_reads():
                 return await method(*args, **options)
 
         return await step.run(call, partial(dump_value, declared=Any), partial(load_value, declared=Any))
@@ -43,7 +44,7 @@ def reading(method: M) -> M:
     @wraps(method)
     async def as_lookup(host: Any, id: str) -> Any:
         async def call() -> Any:
-            with outside_turn():
+            with outside_turn(), patient_reads():
                 return await method(host, id)
 
         return await (lookup(f"{method.__name__} {id}", call) if is_nested() else method(host, id))

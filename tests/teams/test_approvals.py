@@ -187,8 +187,7 @@ async def test_a_tool_waits_for_signals_with_no_process_and_gets_an_early_one_on
 
 async def test_a_wait_for_a_signal_times_out(store):
     async with Conversation(shipping([], timeout=0), store, "c") as chat:
-        await chat.run(task="go")
-        assert (await chat.resume()).messages[-1].content == "No word"
+        assert (await chat.run(task="go")).messages[-1].content == "No word"
 
 
 async def test_an_owner_and_a_context_are_stored_for_good(store):

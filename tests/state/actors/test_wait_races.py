@@ -4,7 +4,7 @@ Those on a `Machine` have a virtual clock, so their sleeps take no time and each
 """
 
 import asyncio
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import anyio
@@ -14,7 +14,6 @@ from greenroom import (
     Actor,
     Cancelled,
     DeadlockError,
-    LocalRuntime,
     MessageContext,
     handler,
     message_handler,
@@ -25,7 +24,8 @@ from greenroom import (
     wait_for,
 )
 from greenroom.runtime import AgentId, RuntimeStoppedError, UndeliverableException
-from support.faults import CRASH_AFTER, OUTAGE, Died, Machine, current_process
+from support.faults import CRASH_AFTER, OUTAGE, current_process
+from support.virtual import run, running
 
 # A crash cancels tasks that have yet to begin.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
@@ -40,23 +40,6 @@ class Base(Actor[Log]):
     @query
     async def lines(self) -> list[str]:
         return self.state.lines
-
-
-@asynccontextmanager
-async def running(store, *classes, **options):
-    with anyio.fail_after(600):
-        async with LocalRuntime(store=store, **options) as runtime:
-            for cls in classes:
-                await cls.register(runtime, cls.__name__.lower())
-            yield runtime
-
-
-def run(program, choose_fault=None, **store_options):
-    """Again after each crash."""
-    with Machine(0, choose_fault) as machine:
-        while True:
-            with suppress(Died):
-                return machine.run(program, **store_options)
 
 
 @step
@@ -539,3 +522,33 @@ async def test_on_a_busy_loop_a_step_that_ends_first_wins_its_race_with_a_wait(a
                     await racer.listen()
             assert has_failed and (has_signal or not is_heard)
         group.cancel_scope.cancel()
+
+
+def test_a_timeout_that_comes_as_another_steps_result_is_committed_comes_first_on_every_run():
+    runs = []
+
+    @step
+    async def quote(seconds: float) -> str:
+        await asyncio.sleep(seconds)
+        current_process().cut_off(3)
+        return "quoted"
+
+    async def in_time():
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(quote(30), 2)
+        return "timed out"
+
+    class Buyer(Base):
+        @handler
+        async def work(self) -> None:
+            tasks = list(map(asyncio.ensure_future, [in_time(), quote(1)]))
+            runs.append(news := [await each for each in asyncio.as_completed(tasks)])
+            await step("tell", len, news)
+            await sleep(1)
+
+    async def program(store):
+        async with running(store, Buyer) as runtime:
+            await Buyer.ref(runtime, "1").work()
+
+    run(program)
+    assert runs == [["timed out", "quoted"]] * 2

@@ -226,12 +226,12 @@ def publish_each_status_twice(patch):
 
 @in_fleet("signal: ", first=0)
 def let_an_early_signal_end_every_wait(patch):
-    early_signal = _open_turn.OpenTurn.early_signal
+    kept_signal = _open_turn.OpenTurn.kept_signal
 
     def unspent(self, name):
-        return (signal := early_signal(self, name)) and {**signal, "id": "another"}
+        return (signal := kept_signal(self, name)) and {**signal, "id": "another"}
 
-    patch.setattr(_open_turn.OpenTurn, "early_signal", unspent)
+    patch.setattr(_open_turn.OpenTurn, "kept_signal", unspent)
 
 
 @in_fleet("answer: ", first=1)
