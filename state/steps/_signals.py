@@ -1,6 +1,5 @@
 """Waiting in a handler or a turn, with no process held, and what such code may ask about its own run."""
 
-from collections.abc import Awaitable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -50,7 +49,7 @@ async def wait_for_approval(prompt: str, *, timeout: float | timedelta | None = 
         assert step.entry is not None
         ask = step.entry.asks["approval"]
         outcome = {name: ask[name] for name in ("answer", "approval", "expired") if name in ask}
-        await _end(step, outcome)
+        await step.commit(outcome)
     if "expired" in outcome:
         raise note_outcome(TimeoutError(f"Nobody answered in time: {prompt}"), is_unknown=False)
     return Approval.from_record(outcome)
@@ -91,13 +90,8 @@ async def _wait(step: Step, name: str | None, patience: float | None, prompt: st
         value = await step.ask("signal", prompt)
         assert step.entry is not None
         outcome = {"value": value, "expired": "expired" in step.entry.asks["signal"]}
-    await _end(step, outcome)
+    await step.commit(outcome)
     return outcome
-
-
-def _end(wait: Step, outcome: Any) -> Awaitable[None]:
-    """The next commit is soon enough. What ended the wait is stored, and would end it again after a crash."""
-    return wait.commit(outcome, flush=False)
 
 
 def checked_signal(name: str, value: Any) -> Any:

@@ -513,9 +513,9 @@ class Step(Call):
         elif self.recorder.policy.is_live:
             await self._end(outcome, flush=False)  # with the next commit is soon enough
 
-    async def commit(self, value: Any, *, flush: bool = True) -> None:
+    async def commit(self, value: Any) -> None:
         try:
-            await self._end({"value": value}, flush=flush)
+            await self._end({"value": value})
         except SerializationError as error:
             await self.lose(error)
 

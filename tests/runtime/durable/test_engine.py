@@ -261,7 +261,7 @@ async def listen(self, ctx):
 
 
 @local
-async def test_a_signal_and_the_next_wait_take_three_commits(setup):
+async def test_a_signal_and_the_next_wait_take_four_commits(setup):
     runtime = await setup.join("a")
     async with anyio.create_task_group() as group:
         start(group, runtime.send_message(listen(), A))
@@ -271,7 +271,7 @@ async def test_a_signal_and_the_next_wait_take_three_commits(setup):
                 await runtime.signal(A, "word")
                 await runtime.advance_clock(0)
         await runtime.signal(A, "word")
-    assert counted.commits == 3 * 20
+    assert counted.commits == 4 * 20
 
 
 @action
