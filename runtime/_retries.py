@@ -28,12 +28,15 @@ class RetryPolicy:
 
     def __call__(self, error: BaseException, retries: int) -> float | None:
         """For a run or a message, the seconds until its next try, if it gets one."""
+        return jittered(self.delay_before(retries)) if retries < self.times and self._covers(error) else None
+
+    def _covers(self, error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup) and all(map(self._covers, error.exceptions)):
+            return True
         causes = error, error.__cause__  # a team reports the error as its agent's
         if self.errors:
-            is_named = any(isinstance(each, self.errors) for each in causes)
-        else:
-            is_named = any(getattr(each, "_is_outage", False) for each in causes)
-        return jittered(self.delay_before(retries)) if is_named and retries < self.times else None
+            return any(isinstance(each, self.errors) for each in causes)
+        return any(getattr(each, "_is_outage", False) for each in causes)
 
     def delay_before(self, retry: int) -> float:
         return min(self.delay * float(self.factor) ** min(retry, 100), 1e9)

@@ -6,6 +6,7 @@ call that came back and failed is undone the same way. Both happen in the middle
 and not replaced.
 """
 
+import hashlib
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -25,6 +26,8 @@ Change = list[Any]
 
 None is relative to what is there, so it does no harm if the handler's own code has made it already.
 """
+
+_APPENDED = "+"  # in place of a digest: all that was there has stayed
 
 
 class StateEdit:
@@ -47,6 +50,31 @@ class StateEdit:
     async def changes(self) -> list[Change]:
         with _own_state_only():
             return list(_compare(self._before, await _state_of(self._owner), []))
+
+    def replaced(self, changes: list[Change]) -> list[str]:
+        """For each change, a digest of what was in its place."""
+        return [
+            _APPENDED if _appends(self._before, change) else _digest_at(self._before, change[0])
+            for change in changes
+        ]
+
+    @staticmethod
+    async def rebase(owner: Any, changes: list[Change], replaced: list[str]) -> list[Change]:
+        """The changes for a state that is not the one they were made to.
+
+        A record says that a number became 10, and not whether it was set or added to. So only an append can
+        be made on top of another value. For any other, this raises a `LookupError` with the field's name.
+        """
+        with _own_state_only():
+            state, rebased = await _state_of(owner), []
+        for (path, *change), digest in zip(changes, replaced, strict=True):
+            match _at(state, path):
+                case [list() as items] if digest == _APPENDED:
+                    change = [len(items), change[1]]
+                case _ if digest != _digest_at(state, path):
+                    raise LookupError(path[0] if path else "state")
+            rebased.append([path, *change])
+        return rebased
 
     @staticmethod
     async def redo(owner: Any, changes: list[Change]) -> None:
@@ -109,6 +137,24 @@ def _compare(old: Any, new: Any, path: list[Any]) -> Iterator[Change]:
         yield [path, start, new[start:]]
     else:
         yield [path, new]
+
+
+def _at(state: Any, path: list[Any]) -> list[Any] | None:
+    """The value in a list, which is empty if it is not set. None if its mapping is gone too."""
+    found = [state]
+    for key in path:
+        if not (found and type(found[0]) is dict):
+            return None
+        found = [found[0][key]] if key in found[0] else []
+    return found
+
+
+def _digest_at(state: Any, path: list[Any]) -> str:
+    return hashlib.blake2b(pack_plain(_at(state, path)), digest_size=8).hexdigest()
+
+
+def _appends(state: Any, change: Change) -> bool:
+    return len(change) == 3 and change[1] == len((_at(state, change[0]) or [()])[0])
 
 
 def _apply(holder: Any, path: list[Any], change: list[Any]) -> None:

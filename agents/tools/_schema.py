@@ -19,7 +19,8 @@ _TAKEN = frozenset(dir(BaseModel))
 def unwrap(function: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(function, partial):
         function = function.func
-    return function
+    unwrapped: Callable[..., Any] = inspect.unwrap(function, stop=inspect.isroutine)  # as an actor's handler
+    return unwrapped
 
 
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:

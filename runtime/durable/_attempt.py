@@ -188,6 +188,8 @@ class Attempt:
     """On its own it stores nothing, as in a rehearsal. A driver makes a `LeasedAttempt`."""
 
     agent: Agent
+    starts_from: bytes | None = None
+    """The stored state that its agent was loaded from."""
     sealed: tuple[Pause, bytes | None] | None = None
     """What its handler waits for, and the state that it had then."""
     is_open = True

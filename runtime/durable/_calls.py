@@ -15,10 +15,12 @@ from .._tracing import current_trace
 from .._turns import CalleeWaits, Outgoing, WaitingKey, current_handler, send_from_turn
 from ..serialization._codec import encode_value
 from ._actors import ActorDriver
-from ._attempt import Delivery
+from ._attempt import Delivery, Handler
+from ._history import DEAD
 from ._letters import Letter, derived_id, digest_of, new_id, text_of
-from ._mail import waiting
-from ._storage import AT_ONCE, PARKED, MailChange
+from ._mail import Stored, waiting
+from ._records import Receipt, load_dead
+from ._storage import AT_ONCE, PARKED, Mail, MailChange
 
 if TYPE_CHECKING:
     from ._engine import Engine
@@ -49,45 +51,73 @@ class Calls:
             letter = letter._replace(
                 format=2, attempt=digest or "", digest=digest, is_detached=True, trace=current_trace()
             )
+            if message_id is not None and (dead := await self._dead_letter_of(letter)):
+                await self._post(waiting(dead.retried()))
             # Mail that is due later would replace its first copy, which may have begun.
-            if not (after and given and await engine.storage.has_mail(address, letter.name, id).get()):
+            elif not (after and given and await engine.storage.has_mail(address, letter.name, id).get()):
                 await self._post(waiting(letter, engine.clock.now() + after if after else AT_ONCE))
             return letter.name
 
         name: str = await self._as_step("post", to, message, send)
         return name
 
+    async def _dead_letter_of(self, letter: Letter) -> Letter | None:
+        key = letter.to, letter.id, DEAD
+        data = (await self._engine.storage.read([key])).get(key)
+        dead = load_dead(letter.to, letter.id, data)[0] if data else None
+        return dead if dead and dead.digest == letter.digest else None
+
+    async def open_try(self, call: Letter) -> Stored | None:
+        """The call as it is in its inbox. After a retry, that is under another name than its id."""
+        found = map(Stored.load, await self._engine.storage.mail_of(call))
+        return next((e for e in found if e.letter.verb == "handle" and e.letter.digest == call.digest), None)
+
     async def result(self, to: AgentId, call: str) -> Any:
         engine, letter = self._engine, self.letter_of(to, call)
 
         async def result(key: str | None) -> Any:
             if isinstance(key, WaitingKey) and (handler := current_handler.get()):
-                # A question that comes behind the call, and is answered from its receipt.
-                waiter = handler.letter.to, handler.letter.id
-                question = letter._replace(verb="result", waiter=waiter, chain=handler.chain(letter.id))
-                mail = await engine.storage.named(letter.to, letter.name)
-                is_delayed = mail is not None and engine.clock.now() < mail.due < PARKED
-                await self._post(waiting(question, mail.due if mail and is_delayed else AT_ONCE))
-                raise CalleeWaits(letter.to, letter.name)
+                await self._ask_for_result(handler, letter)
             delivery = Delivery(letter, has_caller=True, needs_receipt=True)
             await engine.requests.await_end(delivery)
             return engine.requests.reply_of(delivery, None)
 
         return await self._as_step("result", to, call, result)
 
+    async def _ask_for_result(self, handler: Handler, call: Letter) -> None:
+        """Send a question that comes behind the call and is answered from its receipt, and wait for that."""
+        if stored := await self.open_try(call):
+            call = call._replace(attempt=stored.letter.attempt)
+        elif (heard := handler.history.reply(call.name)) and Receipt(heard[1]).is_failure:
+            return  # it would hear that again, though a retry may have succeeded since
+        waiter = handler.letter.to, handler.letter.id
+        question = call._replace(verb="result", waiter=waiter, chain=handler.chain(call.id))
+        due = stored.mail.due if stored and self._is_delayed(stored.mail) else AT_ONCE
+        await self._post(waiting(question, due))
+        if due != AT_ONCE and not ((stored := await self.open_try(call)) and self._is_delayed(stored.mail)):
+            await self._end_delays(call)  # a cancel has come in between
+        raise CalleeWaits(call.to, call.name)
+
     async def cancel_call(self, to: AgentId, call: str) -> None:
         engine, letter = self._engine, self.letter_of(to, call)
 
         async def cancel(_: str | None) -> None:
-            if mail := await engine.storage.named(letter.to, letter.name):
-                changes = [engine.storage.commands.cancel_of(letter.to, letter.name)]
-                if engine.clock.now() < mail.due < PARKED:  # so that its caller hears at once
-                    changes.append(
-                        MailChange(mail.address, mail.name, mail._replace(due=AT_ONCE), mail.letter)
-                    )
-                await self._post(*changes)
+            if stored := await self.open_try(letter):
+                changes = [engine.storage.commands.cancel_of(letter.to, stored.letter.name)]
+                if not self._is_delayed(stored.mail):
+                    return await self._post(*changes)
+                await self._post(*changes, _due_at_once(stored.mail))
+            return await self._end_delays(letter)
 
         await self._as_step("cancel", to, call, cancel)
+
+    async def _end_delays(self, call: Letter) -> None:
+        """So that those who wait for a delayed call hear of its cancel at once."""
+        if delayed := list(filter(self._is_delayed, await self._engine.storage.mail_of(call))):
+            await self._post(*map(_due_at_once, delayed))
+
+    def _is_delayed(self, mail: Mail) -> bool:
+        return self._engine.clock.now() < mail.due < PARKED
 
     def letter_of(self, to: AgentId, call: str) -> Letter:
         """As much of a call's letter as its id tells."""
@@ -134,3 +164,7 @@ class Calls:
     async def _post(self, *changes: MailChange) -> None:
         with self._engine.dispatcher.busy():
             await self._engine.worker.post(changes).get()
+
+
+def _due_at_once(mail: Mail) -> MailChange:
+    return MailChange(mail.address, mail.name, mail._replace(due=AT_ONCE), mail.letter)

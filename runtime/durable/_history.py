@@ -78,12 +78,20 @@ class MessageHistory:
 
     def settled(self, letter: Letter) -> Receipt | None:
         """How the letter has ended already, if it has."""
-        if data := self.parts.get(failure_part(letter)):
-            return Receipt.load(data)
+        failure, last = self.parts.get(failure_part(letter)), self._last_word(letter)
+        # Whoever asks for the result of a call wants that of its last try.
+        return Receipt.load(failure) if failure and not (last and letter.verb == "result") else last
+
+    def _last_word(self, letter: Letter) -> Receipt | None:
         receipt = Receipt.load(self.parts[FINAL]) if FINAL in self.parts else self.receipt
         if receipt is None or (letter.attempt and receipt.is_failure and receipt.type_name is None):
             return None
         return receipt if receipt.is_for(letter) else None
+
+    @property
+    def was_passed(self) -> bool:
+        """Whether a try has failed, and let its actor go on to other messages."""
+        return any(name.startswith(_FAILED) for name in self.parts) and not self.has_waited
 
     def has_other_message(self, letter: Letter) -> bool:
         return letter.digest is not None and not all(each.is_for(letter) for each in self.receipts)

@@ -72,6 +72,11 @@ class Letter(NamedTuple):
     def detached(self) -> "Letter":
         return self._replace(is_detached=True)
 
+    def retried(self) -> "Letter":
+        """The next try at a dead letter. Two who retry the same failure send the same try."""
+        attempt = derived_id(self.id, self.attempt, "retry")
+        return self._replace(attempt=attempt, reply_to=None, chain=(), waiter=None)
+
     @property
     def title(self) -> str:
         """In an error's words."""

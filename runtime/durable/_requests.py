@@ -34,7 +34,7 @@ from ._history import FINAL, RECEIPT, MessageHistory, failure_part, status_part
 from ._letters import CONVERSATION, Letter, Verb, address_of, derived_id, digest_of, id_at, new_id, text_of
 from ._mail import waiting
 from ._pauses import WAITS
-from ._records import CANCELLED, GONE, Receipt, result_of
+from ._records import CANCELLED, GONE, result_of
 from ._storage import AT_ONCE, URGENT, MailChange, Reply, Wait
 
 if TYPE_CHECKING:
@@ -380,11 +380,11 @@ class Requests:
             receipt = history.settled(letter)
             if letter.is_detached and receipt and receipt.is_failure:
                 # A dead letter may have been retried since, and whoever attaches to it wants to know.
-                if await storage.has_try(letter):
-                    continue
-                key = letter.to, letter.id, RECEIPT
-                success = Receipt.load(data) if (data := (await storage.read([key])).get(key)) else None
-                receipt = success if success and success.is_for(letter) else receipt
+                retry = await self._engine.calls.open_try(letter)
+                question = (retry.letter if retry else letter)._replace(verb="result")
+                parts = {key[2]: data for key, data in (await storage.read(keys(question))).items()}
+                receipt = MessageHistory(parts).settled(question)
+                status, is_there = parts.get(status_part(question)), retry is not None
             if receipt:
                 awaited.reply.end(receipt.outcome)
             elif status and not (status == WAITS and awaited.knows_it_waits):

@@ -415,8 +415,11 @@ class Storage(Protocol):
 
     def has_mail(self, address: str, name: str, letter: str) -> Future[bool]: ...
 
-    async def has_try(self, letter: Letter) -> bool:
-        """Whether it is in its inbox, under whatever attempt."""
+    async def mail_of(self, letter: Letter) -> list[Mail]:
+        """Each try at it that is in its inbox, and each question about its result."""
+
+    async def discard_dead(self, address: str, letter: str, data: bytes) -> None:
+        """Unless a later failure has replaced that dead letter."""
 
     async def named(self, address: str, name: str) -> Mail | None: ...
 

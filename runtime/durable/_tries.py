@@ -28,6 +28,7 @@ from ..serialization._codec import decode_value, encode_value
 from ..serialization._values import UnknownShapeError, pack
 from ._attempt import Attempt, Delivery, Handler
 from ._crashes import Crashes
+from ._history import DEAD
 from ._labels import indexed_fields, labels_of
 from ._letters import subject_token
 from ._mail import Stored
@@ -118,6 +119,9 @@ async def outcome_of(attempt: LeasedAttempt) -> Outcome | None:
         if history.has_other_message(letter):
             problem = f"{letter.recipient} has had another message with the id {letter.message_id!r}"
             return Settled(encode_error(DuplicateMessageError(problem)))
+        if dead := history.parts.get(DEAD):  # its sender is trying again
+            discard = partial(engine.storage.discard_dead, lease.address, letter.id, dead)
+            attempt.outbox.actions.append(partial(engine.in_background, discard))
     if letter.verb == "result":  # it came behind its message, which would have left a record
         return Settled(GONE)
     if engine.kept and (kept := engine.kept.pop((lease.address, letter.id), None)):
@@ -167,7 +171,8 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
                 raise
         if history.parts and (reply := history.cancelled_with(letter)):
             return Failed(reply, is_cancelled=True)
-        attempt.agent, handler = agent, Handler(attempt, letter, delivery.request)
+        attempt.agent, attempt.starts_from = agent, actor.loaded
+        handler = Handler(attempt, letter, delivery.request)
         reply = await handler.run(delivery.message)
         if attempt.sealed:  # it has caught the cancellation
             return _waiting(lease, attempt)
@@ -198,7 +203,7 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
             actor.directive = actor.directive or Directive.RESTART
             return _left_to_others(engine, delivery, error) or _failed(error)
         fate = handler.fate_of(error)
-        if fate == "diverged":
+        if fate == "diverged" and not history.was_passed:
             return _paused(lease, delivery, Pause(error=encode_error(error), has_diverged=True), error)
         return Failed(handler.outcome_of(error), error, True, fate == "cancelled")
     attempt.check()

@@ -340,12 +340,20 @@ class Actor(RoutedAgent, Generic[S]):
 
     def _refuse_rename(self, data: bytes) -> None:
         """For a rehearsal. A running worker can't tell this from a state that newer code has written."""
-        stored, known = self._unpack_state(data).keys(), _fields_of(self.state).keys()
-        if (gone := stored - known - {_VERSION, _HELD}) and (new := known - stored):
-            raise StateError(
-                f"It has {', '.join(sorted(gone))} and lacks {', '.join(sorted(new))}, which would start "
-                f"empty. For a rename, raise {type(self).__name__}.version and write upgrade."
-            )
+        state, upgrade = self._unpack_state(data), f"raise {type(self).__name__}.version and write upgrade"
+        for stored, known, advice in (
+            (state.keys() - {_VERSION, _HELD}, _fields_of(self.state).keys(), f"For a rename, {upgrade}"),
+            (
+                set(state.get(_HELD, ())),
+                dict(self._held()).keys(),
+                "An agent is saved under its attribute",
+            ),
+        ):
+            if (gone := stored - known) and (new := known - stored):
+                raise StateError(
+                    f"It has {', '.join(sorted(gone))} and lacks {', '.join(sorted(new))}, which would start "
+                    f"empty. {advice}."
+                )
 
     @classmethod
     def _stored_fields(cls, data: bytes) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from greenroom.runtime import AgentId
@@ -153,8 +153,8 @@ class query(Method, Generic[P, R]):
         if not actor._is_ref:
             return self.function.__get__(actor)
 
+        @wraps(self.function.__get__(actor))
         async def ask(*args: Any, **keywords: Any) -> Any:
             return await actor._query(self, self.parameters.checked(args, keywords))
 
-        ask.__wrapped__ = self.function.__get__(actor)  # type: ignore[attr-defined]
         return ask

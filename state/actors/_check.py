@@ -97,7 +97,7 @@ async def _check(engine: Engine, storage: DatabaseStorage, id: AgentId, result: 
             doing = "The state from before its open message does not load"
             agent = await _built(engine, id, before)
             doing = "Its open handler would not carry on"
-            if doubt := await _follow(engine, agent, head):
+            if doubt := await _follow(engine, agent, before, head):
                 result.unsure[id] = doubt
     except Exception as error:
         result.problems[id] = f"{doing}. {type(error).__name__}: {error}"
@@ -128,7 +128,7 @@ async def _built(engine: Engine, id: AgentId, state: bytes | None) -> Agent:
     return await actors.activate(actor)
 
 
-async def _follow(engine: Engine, agent: Agent, delivery: Delivery) -> str | None:
+async def _follow(engine: Engine, agent: Agent, state: bytes | None, delivery: Delivery) -> str | None:
     """Raises what would park the actor or fail the message, and gives any doubt that is left."""
     rehearsal = Rehearsal(handler_steps)
     failures: list[Exception] = []
@@ -150,7 +150,7 @@ async def _follow(engine: Engine, agent: Agent, delivery: Delivery) -> str | Non
 
     attempt = Attempt(engine, delivery)
     attempt.agent, attempt.steps = agent, rehearsal.policy_for  # type: ignore[method-assign]
-    handler = Handler(attempt, delivery.letter)
+    attempt.starts_from, handler = state, Handler(attempt, delivery.letter)
     message = decode_value(engine.codec, delivery.letter.body, whole=True)
     async with anyio.create_task_group() as group:
         group.start_soon(run, message)

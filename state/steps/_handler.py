@@ -1,5 +1,6 @@
 """The steps of a durable actor's handler, which are read back if the handler has to run again."""
 
+import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal
@@ -57,9 +58,13 @@ class HandlerSteps(Policy):
                     reply = await self._host.act(message)
                 except SystemExit as exit:
                     raise error_of_exit(exit) from exit
-            self.recorder.finish(whole=True)
+            # Other messages have had the actor since it failed, so it may find that its work is not wanted.
+            self.recorder.finish(whole=not (self.index.unclaimed and self._host.history.was_passed))
         except BaseException as error:
             self.recorder.give_up(error)
+            # The failure of a call that came back is a part of its caller's run, and must happen again.
+            if self._host.may_wait and self.is_live and self.fate_of(error) == "failed":
+                self.recorder.forget_last_readings()
             raise
         finally:
             self.recorder.closed = True
@@ -123,6 +128,11 @@ class HandlerSteps(Policy):
     @property
     def is_taken_over(self) -> bool:
         return self._host.is_taken_over
+
+    def basis(self) -> str:
+        attempt = self._host.attempt
+        digest = hashlib.blake2b(attempt.starts_from or b"", digest_size=8).hexdigest()
+        return f"{digest} {getattr(attempt.agent, 'version', '')}"
 
     def divergence(self, actor: str, problem: str) -> DivergenceError:
         letter = self._host.letter

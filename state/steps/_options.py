@@ -68,6 +68,8 @@ class Try(Step):
     async def value_of(self, call: Callable[[], Awaitable[T]], told: Callable[[str], Any]) -> T:
         options, is_asked = self.options, self.entry and "outcome" in self.entry.asks
         is_unknown = self.is_in_doubt or bool(self.entry and self.entry.lost)
+        # If it has settled the last try before, and that failed the run, then this run is a retry.
+        is_retry = not is_unknown and bool(self.entry and self.entry.effect_key)
         if is_unknown and options.reconcile and not is_asked:
             found, is_unknown = await self.attempt(partial(self._reconcile, options.reconcile))
             if found is not None:
@@ -76,7 +78,7 @@ class Try(Step):
             word = await self.ask_outcome(self.title.capitalize(), if_cut_off=options.at_most_once)
             if word is not None:
                 return cast(T, await self.result_from(word, told))
-        elif self.in_place_of:
+        elif self.in_place_of and not is_retry:
             error = TimeoutError(f"{self.title.capitalize()} timed out, and had no effect")
             await self.fail(note_outcome(error, is_unknown=False), is_settled=True)
             raise error from self.in_place_of

@@ -265,6 +265,15 @@ class Recorder:
         if keys:
             self.policy.write({"kind": "reject", "keys": keys}, None)
 
+    def forget_last_readings(self) -> None:
+        """No effect came of the last times and queries that the code read. Its next try reads them afresh."""
+        latest = takewhile(
+            lambda entry: entry.kind == "lookup" or (entry.kind, entry.name) == ("choice", "now"),
+            reversed(self.log.entries.values()),
+        )
+        if keys := [entry.key for entry in latest]:
+            self.policy.write({"kind": "reject", "keys": keys}, None)
+
     # The end
 
     def finish(self, *, whole: bool) -> None:
@@ -379,6 +388,10 @@ class Policy(ABC):
     def is_cut_off(self) -> bool:
         """Whether the run is being cancelled from outside, rather than by its own code."""
         return False
+
+    def basis(self) -> str | None:
+        """Names the state that the run started from, if a later run can start from another."""
+        return None
 
     def divergence(self, actor: str, problem: str) -> DivergenceError:
         return DivergenceError(self.turn, actor or "the team", problem)

@@ -34,6 +34,7 @@ from ._limit import Claim, GiveBack, refuse_second_share
 from ._log import EFFECTS, Call, Entry, Event, Record, StepKind
 from ._recorder import Recorder
 from ._scope import Scope, stray_error
+from ._values import TOOK_EFFECT
 from ._workflow import is_workflow
 
 T = TypeVar("T")
@@ -292,8 +293,15 @@ class Step(Call):
 
     async def _apply(self, record: Record) -> None:
         for name, changes in record.get("changes", {}).items():
-            if name in self.scope.owners:
-                await StateEdit.redo(self.scope.owners[name], changes)
+            if (owner := self.scope.owners.get(name)) is None:
+                continue
+            if "basis" in record and record["basis"] != self.recorder.policy.basis():
+                try:
+                    changes = await StateEdit.rebase(owner, changes, record["replaced"])
+                except LookupError as field:
+                    problem = f"{self.title} changed {field}, which another message or an upgrade has changed"
+                    self.recorder.diverge(self.actor, f"{problem} since")
+            await StateEdit.redo(owner, changes)
 
     async def _be_cancelled(self, record: Record) -> NoReturn:
         """The code never saw this step end. So it blocks, and whatever cancelled it then does so again."""
@@ -574,8 +582,11 @@ class Step(Call):
                 self._hold()
 
     async def _changes(self) -> Record:
-        changes = self._edit and await self._edit.changes()
-        return {"changes": {self._owner: changes}} if changes else {}
+        if not (self._edit and (changes := await self._edit.changes())):
+            return {}
+        basis = self.recorder.policy.basis()
+        guard = {"basis": basis, "replaced": self._edit.replaced(changes)} if basis else {}
+        return {"changes": {self._owner: changes}, **guard}
 
     def _hold(self, error: Exception | None = None) -> None:
         if error is not None and self.kind == "tool":
@@ -631,7 +642,7 @@ class Step(Call):
             return None
         if self.follows:
             self.recorder.note_start(self)  # so that no later call takes itself for the second try
-        return "The call took effect; its result was lost." if told is True else str(told)
+        return TOOK_EFFECT if told is True else str(told)
 
     async def request_id(self) -> str:
         """For an input, an id that stays the same while it is awaited, and is never used again."""

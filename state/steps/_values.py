@@ -34,6 +34,7 @@ _STAMPS = frozenset({"id", "created_at"})
 _OF_A_MESSAGE = _STAMPS | {"source", "models_usage"}
 
 UNNAMED = "model"  # a model call that no agent has put its name to
+TOOK_EFFECT = "The call took effect; its result was lost."  # a person's yes, as a model gets it
 
 _codecs: WeakKeyDictionary[Callable[..., Any], "ResultCodec"] = WeakKeyDictionary()
 
@@ -55,7 +56,7 @@ class Arguments:
                 self._digest.update(pack_plain(value))
                 self._described.append(value)
             elif any(value is owner for owner in scope.owners.values()):
-                self._described.append(_by_type(value))
+                self._described.append("<self>" if self._is_current else _by_type(value))
             else:
                 self._add(value, given_only)
 
@@ -205,6 +206,8 @@ def told_value(text: str, declared: Any) -> Any:
     """A step's result from a person's words. Raises ValueError unless they fit the type that it returns."""
     if declared is type(None):
         return None
+    if text is TOOK_EFFECT and declared is not Any:
+        raise ValueError("A yes is no result")
     try:
         adapter = TypeAdapter(declared)
     except PydanticUserError:  # nobody could write one down

@@ -24,7 +24,6 @@ from greenroom.runtime.durable._internal import (
     Marker,
     Stored,
     address_of,
-    derived_id,
     encode_error,
     id_at,
     load_dead,
@@ -59,7 +58,7 @@ from ._commits import PUT_MAIL, put_mail_if
 from ._database import Database, Rows, Statement
 from ._erasing import erase, erase_if_finished
 from ._labels import addresses_of, indexes
-from ._storage import MAIL_FIELDS, DatabaseStorage
+from ._storage import DISCARD_DEAD, MAIL_FIELDS, DatabaseStorage
 from ._upgrades import VERSION
 
 Where = Mapping[str, object] | None
@@ -268,14 +267,11 @@ class StoredActors:
             return False
         statements: list[Statement] = []
         for key, data in dead.items():
-            letter = load_dead(*key[:2], data)[0]
-            # Two who retry the same failure send the same try, and neither removes a later dead letter.
-            attempt = derived_id(letter.id, letter.attempt, "retry")
-            again = waiting(letter._replace(attempt=attempt, reply_to=None, chain=(), waiter=None))
+            again = waiting(load_dead(*key[:2], data)[0].retried())
             statements += (
                 (_LOCK, *key),
                 (_PUT_IF_STILL_DEAD, *_put(again)[1:], *key, data),
-                (f"{_REMOVE} AND data = $4", *key, data),
+                (DISCARD_DEAD, *key[:2], data),
             )
         if statements:
             await self._database.write(*statements)
@@ -292,9 +288,7 @@ class StoredActors:
             outcome = marker.pause.error or encode_error(Cancelled("The message was given up"))
             await self._tell(marker, news(marker.letter.to, marker.letter.id, GIVEN_UP, outcome))
         elif dead:
-            await self._database.write(
-                *((f"{_REMOVE} AND data = $4", *key, data) for key, data in dead.items())
-            )
+            await self._database.write(*((DISCARD_DEAD, *key[:2], data) for key, data in dead.items()))
         else:
             raise _moved_on(id) if message else NotWaitingError(f"{id} is neither parked nor waiting")
 

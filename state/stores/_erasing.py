@@ -53,6 +53,12 @@ _SENT = [
     f"""greenroom_durable_records WHERE (actor, letter) IN (
         SELECT actor, letter FROM greenroom_durable_records WHERE part = 'dead' AND sender IN ({_DOOMED}))""",
 ]
+# A dead letter's retry sends its unfinished requests again, whose handlers must find their finished steps.
+# No record says which message led to it. But a failure passes up through its callers at once, so time does.
+SERVES_A_RETRY = """({0}.sender IS NOT NULL AND EXISTS (
+    SELECT 1 FROM greenroom_durable_records AS dead
+    WHERE dead.part = 'dead' AND dead.written BETWEEN {0}.written - 600 AND {0}.written + 600
+    AND (dead.actor = {0}.sender OR {0}.part LIKE 'failed/%')))"""
 
 
 async def erase(
@@ -108,7 +114,8 @@ async def erase_if_finished(database: Database, addresses: list[str], cutoff: fl
         AND NOT EXISTS (
             SELECT 1 FROM greenroom_durable_records AS t WHERE {own} AND (part = 'dead' OR EXISTS (
                 SELECT 1 FROM greenroom_durable_mail AS caller
-                WHERE caller.actor = t.sender AND (caller.name = '{MARKER}' OR caller.started))))
+                WHERE caller.actor = t.sender AND (caller.name = '{MARKER}' OR caller.started))
+            OR {SERVES_A_RETRY.format("t")}))
     """
     if not addresses:
         return []

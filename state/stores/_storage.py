@@ -37,6 +37,7 @@ from ._actor_commands import ActorCommands
 from ._actor_states import StoredState
 from ._commits import PUT_NEW_MAIL
 from ._database import Database, Rows, Statement
+from ._erasing import SERVES_A_RETRY
 from ._group_commit import Query
 from ._leases import StoredWorker
 from ._limits import clear_ended_shares
@@ -60,12 +61,16 @@ _PRUNE = f"""
                     ON paused.actor = marker.actor
                     AND paused.name >= marker.letter AND paused.name < marker.letter || '~'
                 WHERE marker.actor = new.sender AND marker.name = '{MARKER}'
-                    AND paused.written <= new.written)))
+                    AND paused.written <= new.written)
+                OR {SERVES_A_RETRY.format("new")}))
         AND NOT EXISTS (
             SELECT 1 FROM greenroom_durable_mail AS mail
             WHERE mail.actor = old.actor AND mail.name >= old.letter AND mail.name < old.letter || '~')
         LIMIT {_PRUNE_LETTERS}
     ) RETURNING 1
+"""
+DISCARD_DEAD = """
+    DELETE FROM greenroom_durable_records WHERE actor = $1 AND letter = $2 AND part = 'dead' AND data = $3
 """
 MAIL_FIELDS = "actor, name, letter, due, started, sender, data, type"
 
@@ -133,9 +138,9 @@ class DatabaseStorage:
     async def named(self, address: str, name: str) -> Mail | None:
         return next(iter(await self.mail_where("actor = $1 AND name = $2", address, name)), None)
 
-    async def has_try(self, letter: Letter) -> bool:
-        tries = await self.mail_where("actor = $1 AND name >= $2 AND name < $2 || 'g'", letter.to, letter.id)
-        return any(Stored.load(each).letter.verb == "handle" for each in tries)
+    async def mail_of(self, letter: Letter) -> list[Mail]:
+        where = "actor = $1 AND name >= $2 AND name < $2 || 'g' ORDER BY due, number"
+        return await self.mail_where(where, letter.to, letter.id)
 
     async def parked(self, address: str, *, signals: bool) -> list[Mail]:
         where = f"actor = $1 AND due = $2 AND name {'' if signals else 'NOT'} LIKE '{OWN}%' ORDER BY number"
@@ -230,6 +235,9 @@ class DatabaseStorage:
             ON CONFLICT (actor, letter, part) DO UPDATE SET written = excluded.written RETURNING data
         """
         return bytes((await self._database.write((query, address, letter, part, data, time.time())))[0][0])
+
+    async def discard_dead(self, address: str, letter: str, data: bytes) -> None:
+        await self._database.write((DISCARD_DEAD, address, letter, data))
 
     async def dead_letters(
         self, limit: int, first: str = "", last: str = ""

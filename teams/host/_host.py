@@ -258,6 +258,12 @@ class TeamHost:
         With a ticket's `as_of`, it raises `ConversationBusyError` if a run has ended or begun since.
         """
         inbox, request = await HostedInbox.read(self.store, id), _command_id(id, "cancel", idempotency_key)
+        is_unhosted = self._is_client and not inbox.admitted
+        # Such a cancel would stay in an inbox that nobody reads, while the conversation's opener goes on.
+        if is_unhosted and not await self._engine.worker.has_peer(inbox_type(inbox.overview.label)):
+            raise ValueError(
+                f"No host has run {id!r}, and none of its team is running. Open it and call abandon()."
+            )
         if not await self._submit(inbox, Item(request, "cancel", guard_of(as_of, inbox.overview))):
             raise ConversationBusyError(
                 f"The run did not stop in {PATIENCE} seconds. It is open in a process that is stuck or is "

@@ -7,6 +7,7 @@ import pytest
 from greenroom import (
     Actor,
     AssistantAgent,
+    Conversation,
     Limit,
     LocalRuntime,
     RoundRobinGroupChat,
@@ -76,6 +77,13 @@ async def test_failed_conversations_are_listed_with_why_and_are_retried_signalle
     assert await statuses() == ["idle", "failed", "idle"]
     assert (await runtime.store.read("a")).transcript[-1].message["content"] == "Got 7"
     assert "'a' is idle" in (await command("tell", "a", "--retry")).failed(2)
+
+
+async def test_a_cancel_that_no_host_would_ever_read_is_refused(runtime):
+    team = RoundRobinGroupChat([AssistantAgent("clerk", scripted("Hello"))], max_turns=1)
+    async with Conversation(team, runtime.store, "own") as chat:
+        await chat.run(task="Hello")
+    assert "No host has run 'own'" in (await command("tell", "own", "--cancel")).failed(2)
 
 
 async def test_an_actor_that_waits_for_a_limit_says_so(runtime):

@@ -157,3 +157,72 @@ async def test_a_schedule_whose_message_is_unknown_is_a_problem(store):
         await runtime.schedule("tidy", Tick(), AgentId("job", "one"), every=3600)
     assert await problems(store, job=Job) == {}
     assert "Tick" in (await problems(store, job=Deaf))["one"]
+
+
+@pytest.mark.parametrize("changed", ["euros", "visits"])
+async def test_an_upgrade_may_not_move_a_field_that_a_recorded_step_has_changed(store, changed):
+    @dataclass
+    class Before:
+        euros: int = 1
+        visits: int = 0
+
+    @dataclass
+    class After:
+        cents: int = 0
+        visits: int = 0
+
+    class Old(Actor[Before]):
+        @step
+        async def add(self) -> None:
+            setattr(self.state, changed, 5)
+
+        @handler
+        async def go(self) -> None:
+            await self.add()
+            await wait_for("go")
+
+    class New(Old, Actor[After]):
+        version = 2
+
+        @classmethod
+        def upgrade(cls, state, version):
+            return {"cents": state.pop("euros") * 100, **state}
+
+    await leave_waiting(store, Old)
+    problems = (await check_actors(store, registering(desk=New))).problems.values()
+    assert ["'add' changed euros" in each for each in problems] == [True] * (changed == "euros")
+
+
+async def test_a_held_agent_under_another_name_is_found(store):
+    def desk(attribute):
+        class Desk(Actor):
+            def __init__(self):
+                setattr(self, attribute, AssistantAgent("clerk", scripted("Hello")))
+
+            @handler
+            async def go(self) -> None:
+                await wait_for("go")
+
+        return Desk
+
+    await leave_waiting(store, desk("clerk"))
+    [problem] = (await check_actors(store, registering(desk=desk("advisor")))).problems.values()
+    assert "has clerk and lacks advisor" in problem
+
+
+async def test_a_class_may_change_its_name_under_a_step_that_is_its_method(store):
+    class Old(Actor):
+        @step
+        async def prepare(self) -> None:
+            effects.append("prepare")
+
+        @handler
+        async def go(self) -> None:
+            await self.prepare()
+            await wait_for("go")
+
+    class New(Old):
+        pass
+
+    await leave_waiting(store, Old)
+    assert not (await check_actors(store, registering(desk=New))).problems

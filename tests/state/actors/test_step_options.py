@@ -214,6 +214,16 @@ async def test_a_person_settles_what_may_happen_at_most_once(runtime, answer, re
     assert (await call.result(), len(bank.keys), len(set(bank.keys))) == (result, requests, 1)
 
 
+async def test_a_yes_is_not_taken_for_a_steps_text(runtime):
+    pay = step(timeout=0.01, at_most_once=True)(Bank("lost").pay)
+    call = await start(runtime, lambda: pay(5))
+    for answer in True, "by phone":
+        await runtime.advance_clock(0)
+        [asked] = await runtime.store.actors.asks()
+        await runtime.answer(asked.actor, asked.id, answer)
+    assert "Answer with the result itself" in asked.ask.prompt and await call.result() == "by phone"
+
+
 def team_with(tool, name):
     return RoundRobinGroupChat([AssistantAgent("clerk", scripted(name), tools=[tool])], max_turns=1)
 

@@ -1,13 +1,14 @@
-"""A tool that a handler calls itself is retried like a step."""
+"""Tools that a handler calls itself, and handlers as tools."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
 
-from greenroom import Actor, LocalRuntime, handler, idempotency_key, open_store
+from greenroom import Actor, AssistantAgent, LocalRuntime, handler, idempotency_key, open_store, query
 from greenroom.agents.tools import FunctionTool
 from greenroom.runtime import CancellationToken
+from greenroom.testing import scripted, tool_call
 
 
 @dataclass
@@ -43,3 +44,24 @@ async def test_a_tool_whose_error_failed_the_handler_runs_again_under_its_key_an
         await runtime.advance_clock(0)
         assert (stuck.step, (await store.actors.read(stuck.id)).state) == ("pay", {"to": "ann"})
     assert [to for to, _ in calls] == ["caught", "ann", "ann"] and calls[1] == calls[2]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_references_handler_and_query_are_tools():
+    class Notes(Actor[Paid]):
+        @handler
+        async def note(self, to: str) -> str:
+            """Note who was paid."""
+            self.state.to = to
+            return "noted"
+
+        @query
+        async def last(self) -> str:
+            """Who was paid last."""
+            return self.state.to
+
+    async with open_store(":memory:") as store, LocalRuntime(store=store) as runtime:
+        await Notes.register(runtime, "notes")
+        notes, model = Notes.ref(runtime, "1"), scripted(tool_call("note", to="ann"), tool_call("last"))
+        agent = AssistantAgent("clerk", model, tools=[notes.note, notes.last])
+        assert [(await agent.run(task="Go")).messages[-1].to_text() for _ in "12"] == ["noted", "ann"]
