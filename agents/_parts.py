@@ -5,7 +5,7 @@ two conversations share puts one person's words in the other's prompt, and in th
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from inspect import isawaitable
@@ -14,11 +14,14 @@ from weakref import ref
 
 import anyio
 
+from greenroom.runtime._internal import LEAVES
 from greenroom.state import ConversationError
 
 T = TypeVar("T")
 
 logger = logging.getLogger("greenroom.agents")
+
+_COLLECTIONS = (list, tuple, dict)
 
 
 class SharedStateError(ConversationError):
@@ -96,21 +99,20 @@ def parts_of(root: object) -> list[Part]:
     """
     parts = [root] if isinstance(root, Part) else []
     seen = {id(root)}
+    members: Iterable[object]
     for part in parts:
-        for each in _held_by(part):
-            if id(each) not in seen:
-                seen.add(id(each))
-                parts.append(each)
+        for name, value in vars(part).items():
+            if type(value) in LEAVES or name == "_messages":  # a history is long
+                continue
+            if isinstance(value, _COLLECTIONS) and not isinstance(value, Part):
+                members = value.values() if isinstance(value, dict) else value
+            else:
+                members = (value,)
+            for each in members:
+                if isinstance(each, Part) and id(each) not in seen:
+                    seen.add(id(each))
+                    parts.append(each)
     return parts
-
-
-def _held_by(part: Part) -> Iterator[Part]:
-    for name, value in vars(part).items():
-        if isinstance(value, Part):
-            yield value
-        elif isinstance(value, list | tuple | dict) and name != "_messages":  # a history is long
-            members = value.values() if isinstance(value, dict) else value
-            yield from (each for each in members if isinstance(each, Part))
 
 
 def title_of(part: Part) -> str:
@@ -134,19 +136,17 @@ async def make(factory: Callable[[], T | Awaitable[T]]) -> tuple[T, Callable[[],
     finally:
         _new_resources.reset(token)
 
-    def is_new(part: Part) -> bool:
-        """A workbench around one from outside would stop that one too."""
-        return all(id(each) in new for each in parts_of(part) if isinstance(each, Resource))
-
-    parts = parts_of(product)
-    old = [part for part in parts if _given.get(part)]
-    own = [
-        part for part in parts if not _given.get(part) and (not isinstance(part, Resource) or is_new(part))
-    ]
+    parts, old, own = parts_of(product), [], []
+    outside = {id(part) for part in parts if isinstance(part, Resource)} - new
     for part in parts:
-        _given.set(part, _given.get(part) or "shared")
-    for part in own:
-        _given.set(part, "owned")
+        if _given.get(part):
+            old.append(part)
+        # A workbench around one from outside would stop that one too.
+        elif outside and isinstance(part, Resource) and not outside.isdisjoint(map(id, parts_of(part))):
+            _given.set(part, "shared")
+        else:
+            _given.set(part, "owned")
+            own.append(part)
     try:
         for part in old:
             await _share(part)

@@ -19,8 +19,9 @@ _TAKEN = frozenset(dir(BaseModel))
 def unwrap(function: Callable[..., Any]) -> Callable[..., Any]:
     while isinstance(function, partial):
         function = function.func
-    unwrapped: Callable[..., Any] = inspect.unwrap(function, stop=inspect.isroutine)  # as an actor's handler
-    return unwrapped
+    if hasattr(function, "__wrapped__"):  # as an actor's handler has
+        function = inspect.unwrap(function, stop=inspect.isroutine)
+    return function
 
 
 def type_hints(function: Callable[..., Any]) -> dict[str, Any]:

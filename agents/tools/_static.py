@@ -77,7 +77,9 @@ class StaticWorkbench(Snapshotted, Workbench):
         """The state of each tool that has one; empty if none has."""
         states = {}
         for tool in self._tools:
-            if _is_stateless(tool):
+            # Most have none, and a snapshot is taken several times in each turn.
+            saves = getattr(tool.save_state_json, "__func__", None)
+            if saves is BaseTool.save_state_json and not hasattr(tool, "snapshot"):
                 continue
             state = (
                 await snapshot_of(tool)
@@ -136,13 +138,6 @@ class StaticStreamWorkbench(StaticWorkbench):
         except Exception as error:
             result = _failure(name, error, tool)
         yield result
-
-
-def _is_stateless(tool: BaseTool[Any, Any]) -> bool:
-    """Most are, and a snapshot is taken several times in each turn."""
-    return getattr(tool.save_state_json, "__func__", None) is BaseTool.save_state_json and not hasattr(
-        tool, "snapshot"
-    )
 
 
 def _success(name: str, tool: BaseTool[Any, Any], value: Any) -> ToolResult:
