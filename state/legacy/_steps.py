@@ -12,7 +12,16 @@ from ..steps._log import FORMAT, Call, Entry, Record, StepLog
 from ..steps._values import UNNAMED
 
 _NOT_IN_2 = frozenset[Feature](
-    ["memory writes", "nested runs", "order", "saved fields", "tasks by effect", "whole values", "workflows"]
+    [
+        "mcp reads",
+        "memory writes",
+        "nested runs",
+        "order",
+        "saved fields",
+        "tasks by effect",
+        "whole values",
+        "workflows",
+    ]
 )
 _NOT_IN_1 = _NOT_IN_2 | frozenset[Feature](
     [

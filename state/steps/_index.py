@@ -25,6 +25,7 @@ Feature = Literal[
     "choice",
     "hidden usage",
     "lookup",
+    "mcp reads",
     "memory writes",
     "message",
     "nested runs",

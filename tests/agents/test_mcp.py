@@ -17,6 +17,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+from greenroom import Actor, handler, wait_for
 from greenroom.agents.models import Image
 from greenroom.agents.tools import ToolOverride
 from greenroom.agents.tools.mcp import (
@@ -275,6 +276,36 @@ async def test_a_conversation_resumes_and_then_replays_with_the_server_gone(http
         gone = McpWorkbench(StdioServerParams(command=str(tmp_path / "gone")))
         assert said(await replay(team(gone), store, "c")) == ["Go", "Done."]
     assert notes.read_text() == "x"
+
+
+async def test_a_handler_reads_the_same_prompts_and_resources_after_its_server_has_gone(http, tmp_path):
+    benches, runs = [McpWorkbench(http)], []
+
+    class Cook(Actor):
+        @handler
+        async def plan(self) -> None:
+            bench = benches[-1]
+            lists = (
+                await bench.list_prompts(),
+                await bench.list_resources(),
+                await bench.list_resource_templates(),
+            )
+            greetings = [await bench.get_prompt("greet", {"name": name}) for name in ("Ada", "Bo")]
+            runs.append([*lists, *greetings, await bench.read_resource("menu://today")])
+            await bench.stop()
+            benches.append(McpWorkbench(StdioServerParams(command=str(tmp_path / "gone"))))
+            await wait_for("go")
+
+    async with open_store(tmp_path / "runs.db") as store, LocalRuntime(store=store) as runtime:
+        await Cook.register(runtime, "cook")
+        call = await (cook := Cook.ref(runtime, "1")).plan.send()
+        await until(lambda: len(benches) > 1)
+        await runtime.signal(cook.id, "go")
+        await call.result()
+    first, second = runs
+    assert first == second
+    assert [each.messages[0].content.text for each in second[3:5]] == ["Greet Ada.", "Greet Bo."]
+    assert second[5].contents[0].text == "soup"
 
 
 def test_the_example_uses_its_own_server(tmp_path):

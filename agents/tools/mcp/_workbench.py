@@ -1,11 +1,14 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic import BaseModel
 
 from greenroom.runtime import CancellationToken, trace_tool_span
 from greenroom.runtime._internal import mark_failed
+from greenroom.state import Scope, Step
 
 from ...models import ChatCompletionClient, ToolSchema
 from .._approval import NeedsApproval
@@ -17,6 +20,8 @@ from ._params import McpServerParams
 
 if TYPE_CHECKING:
     from mcp import types
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class McpWorkbench(Workbench):
@@ -103,19 +108,32 @@ class McpWorkbench(Workbench):
             return result
 
     async def list_prompts(self) -> types.ListPromptsResult:
-        return cast("types.ListPromptsResult", await self._connection.listing("prompts"))
+        from mcp.types import ListPromptsResult
+
+        return await _recorded(ListPromptsResult, partial(self._connection.listing, "prompts"))
 
     async def get_prompt(self, name: str, arguments: dict[str, str] | None = None) -> types.GetPromptResult:
-        return await self._connection.read(lambda client: client.get_prompt(name, arguments))
+        from mcp.types import GetPromptResult
+
+        read = partial(self._connection.read, lambda client: client.get_prompt(name, arguments))
+        return await _recorded(GetPromptResult, read, name, dict(sorted((arguments or {}).items())))
 
     async def list_resources(self) -> types.ListResourcesResult:
-        return cast("types.ListResourcesResult", await self._connection.listing("resources"))
+        from mcp.types import ListResourcesResult
+
+        return await _recorded(ListResourcesResult, partial(self._connection.listing, "resources"))
 
     async def list_resource_templates(self) -> types.ListResourceTemplatesResult:
-        return cast("types.ListResourceTemplatesResult", await self._connection.listing("resource_templates"))
+        from mcp.types import ListResourceTemplatesResult
+
+        read = partial(self._connection.listing, "resource_templates")
+        return await _recorded(ListResourceTemplatesResult, read)
 
     async def read_resource(self, uri: str) -> types.ReadResourceResult:
-        return await self._connection.read(lambda client: client.read_resource(str(uri)))
+        from mcp.types import ReadResourceResult
+
+        read = partial(self._connection.read, lambda client: client.read_resource(str(uri)))
+        return await _recorded(ReadResourceResult, read, str(uri))
 
     async def start(self) -> None:
         """Connect now. Raise `ConnectionError` if the server does not answer."""
@@ -137,3 +155,11 @@ class McpWorkbench(Workbench):
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """The workbench has no state of its own."""
+
+
+async def _recorded(result: type[M], read: Callable[[], Awaitable[M]], *asked: object) -> M:
+    """Code that runs again reads what it read the first time, and a replay needs no server."""
+    name = f"mcp {result.__name__.removesuffix('Result')}"
+    step = None if Scope.lacks("mcp reads") else Step.begin("lookup", name, lambda: list(asked))
+    dump = partial(result.model_dump, mode="json", by_alias=True, exclude_unset=True)
+    return await (step.run(read, dump, result.model_validate) if step else read())
