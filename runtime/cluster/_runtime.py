@@ -130,7 +130,7 @@ class NatsRuntime(LocalRuntime):
     async def _until_idle(self) -> None:
         """Until no actor of the types here has mail that is due, on whichever worker."""
         await super()._until_idle()
-        while await self._durable.has_due_mail():
+        while await self._durable.hosted.has_due_mail():
             await asyncio.sleep(0.02)
             await super()._until_idle()
 

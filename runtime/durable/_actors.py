@@ -100,7 +100,7 @@ class ActorDriver(Driver):
 
     @property
     def is_hosted(self) -> bool:
-        return self.engine.hosts(self.type) and not self.is_stopped
+        return self.type in self.engine.hosted and not self.is_stopped
 
     def _refusal(self) -> ActorStoppedError:
         return ActorStoppedError(f"{self.id} was stopped after a failure")
@@ -140,7 +140,7 @@ class ActorDriver(Driver):
         elif engine.stores_requests:
             self._post(self._take_arrivals())
         self._admitting, self._looked_at_rest = self._take_arrivals(), not self._open
-        self._asks_for_all = self._stored <= PAGE // 2 and engine.hosts(self.type)
+        self._asks_for_all = self._stored <= PAGE // 2 and self.type in engine.hosted
         return Look(
             engine.clock.now() if self._asks_for_all else URGENT,
             [name for each in self._open for name in each.names],
@@ -243,7 +243,7 @@ class ActorDriver(Driver):
 
     def on_refused(self, delivery: Delivery, error: BaseException | None) -> None:
         """It was cancelled or refused in the queue."""
-        if delivery.stored or not self.engine.hosts(self.type) or isinstance(error, LeaseLost):
+        if delivery.stored or self.type not in self.engine.hosted or isinstance(error, LeaseLost):
             self._put_back(delivery)
         else:
             self._close(delivery, error=error)

@@ -48,7 +48,7 @@ class Driver(ABC):
 
     @property
     def is_hosted(self) -> bool:
-        return self.engine.hosts(self.type)
+        return self.type in self.engine.hosted
 
     @property
     def is_left_to_others(self) -> bool:
@@ -69,12 +69,12 @@ class Driver(ABC):
         if self.is_looking or self.has_work:
             if not self.is_busy:
                 self.is_busy = True
-                self.engine.on_busy(self)
+                self.engine.drivers.on_busy(self)
             return
         was_busy, self.is_busy = self.is_busy, False
-        self.engine.rest(self)
+        self.engine.drivers.rest(self)
         if was_busy:
-            self.engine.on_idle(self)
+            self.engine.drivers.on_idle(self)
         if idle := self._idle:
             self._idle = None
             idle.end()

@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from ._crash_test import crash_at
     from ._driver import Driver
     from ._engine import Engine
+    from ._hosted import HostedTeam
     from ._topics import Subscriber
 else:
     __getattr__, __dir__ = load_on_use(
@@ -78,6 +79,7 @@ else:
         "._attempt",
         "._topics",
         "._driver",
+        "._hosted",
         "._calls",
         "._engine",
         "._crash_test",
@@ -123,6 +125,7 @@ __all__ = [
     "Future",
     "Handler",
     "HostHint",
+    "HostedTeam",
     "Inbox",
     "Index",
     "Labels",

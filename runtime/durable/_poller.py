@@ -41,7 +41,9 @@ class Poller:
                     engine.end_waits(error)
                 if failures % 30 == 3:
                     logger.warning("Cannot look for stored mail, and will keep trying: %s", error)
-            self._next_look = min(self._next_look, next_round if not failures else math.inf, engine.sweep())
+            self._next_look = min(
+                self._next_look, next_round if not failures else math.inf, engine.drivers.sweep()
+            )
             with anyio.move_on_after(max(self._next_look - monotonic(), 0.001)) as self._sleep:
                 await anyio.sleep_forever()
 
@@ -56,7 +58,7 @@ class Poller:
         has_woken = False
         for type in await self._due_types():
             after: tuple[float, int] | None = _START
-            while after and self._engine.has_room(type):
+            while after and self._engine.drivers.has_room(type):
                 after, woken = await self._wake_page(type, after)
                 has_woken |= woken
             has_woken |= bool(after)
@@ -64,7 +66,7 @@ class Poller:
 
     async def _find_mail(self) -> None:
         for type in await self._due_types():
-            if self._engine.has_room(type) and not self._engine.topics.declaring:
+            if self._engine.drivers.has_room(type) and not self._engine.topics.declaring:
                 after, has_woken = await self._wake_page(type, self._cursors.pop(type, _START))
                 if after:
                     self._cursors[type] = after
@@ -72,7 +74,7 @@ class Poller:
 
     async def _due_types(self) -> list[str]:
         engine = self._engine
-        types = engine.polled_types()
+        types = engine.hosted.polled()
         firsts = await engine.storage.next_due(types) if types else {}
         now = engine.clock.now()
         self.look_soon(min((first - now for first in firsts.values() if first > now), default=math.inf))
@@ -88,5 +90,5 @@ class Poller:
                 self.look_soon(due - now)
                 return None, has_woken
             if holder in (None, engine.worker.id):
-                has_woken |= await engine.wake_for(type, address, name, due, len(page) == _PAGE)
+                has_woken |= await engine.drivers.on_polled(type, address, name, due, len(page) == _PAGE)
         return (page[-1][2:4] if len(page) == _PAGE else None), has_woken

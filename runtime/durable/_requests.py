@@ -131,7 +131,7 @@ class Requests:
                     lambda: self.on_posted(delivery, posting.error)
                 )
             else:
-                engine.actor_driver(recipient, delivery.letter.to).send(delivery)
+                engine.drivers.of_actor(recipient, delivery.letter.to).send(delivery)
             await (_unless_cancelled(delivery.ended, token) if token else delivery.ended.settled())
             if (envelope := delivery.envelope) and not envelope.done:
                 await engine.dispatcher.unwound(envelope)

@@ -45,7 +45,7 @@ class Topics:
             self.declaring += 1
             try:
                 await engine.storage.declare(list(types), list(set(filter(None, map(stored_form, new)))))
-                await engine.keep_indexes(types)
+                await engine.hosted.keep_indexes(types)
             finally:
                 self.declaring -= 1
                 engine.poller.look_soon()

@@ -19,6 +19,7 @@ from greenroom.runtime.durable._internal import (
     GONE,
     NO_VALUE,
     Engine,
+    HostedTeam,
     Lease,
     LeaseLost,
     Letter,
@@ -124,15 +125,17 @@ class TeamHost:
         limits = inbox_limit, max_runs, checked_limit(run_limit, "run_limit"), shutdown_timeout
         host = cls(runtime, chats, factories, limits)
         engine = host._engine
-        if taken := [name for name in factories.names if inbox_type(name) in engine.kinds]:
+        if taken := [name for name in factories.names if inbox_type(name) in engine.hosted.teams]:
             raise ValueError(f"The runtime hosts the team {taken[0]!r} already")
         runtime.add_message_serializer(try_get_known_serializers_for_type(StatusChanged))
-        engine.kinds |= {inbox_type(name): partial(Runner, host._services, name) for name in factories.names}
-        engine.most_runs |= dict.fromkeys(map(inbox_type, factories.names), max_runs)
+        for name in factories.names:
+            engine.hosted.teams[inbox_type(name)] = HostedTeam(
+                partial(Runner, host._services, name), max_runs
+            )
         engine.listeners.append(host._feed.listen)
         engine.closers.append(host.close)
         await engine.hints.listen()
-        await engine.announce()
+        await engine.hosted.announce()
         engine.start()
         await host.adopt()
         return host
@@ -295,7 +298,8 @@ class TeamHost:
         if self.close not in engine.closers:
             return
         types = set(map(inbox_type, self._factories.names))
-        engine.kinds = {type: kind for type, kind in engine.kinds.items() if type not in types}
+        for type in types:
+            engine.hosted.teams.pop(type, None)
         runners = [
             each for each in engine.drivers.values() if isinstance(each, Runner) and each.type in types
         ]
@@ -318,7 +322,7 @@ class TeamHost:
     async def _let_go(self, runners: list[Runner]) -> None:
         for runner in runners:
             await runner.until_idle()
-            self._engine.forget(runner)
+            self._engine.drivers.forget(runner)
         await self._services.chats.close()
 
     # Looking
@@ -407,7 +411,7 @@ class TeamHost:
                     raise
             inbox = await HostedInbox.read(self.store, id)
             if inbox.items:  # of a sender that was first, whose runner may have found the lease taken here
-                self._engine.wake(inbox_type(inbox.overview.label), conversation_address(id))
+                self._engine.drivers.wake(inbox_type(inbox.overview.label), conversation_address(id))
             return inbox
 
         return await patiently(create)
@@ -476,7 +480,9 @@ class TeamHost:
         engine, journal = self._engine, self.store._recent.get(inbox.overview.id)
         is_free = inbox.is_empty and not (engine.options.is_cluster or self._is_running(inbox.overview.id))
         return (
-            journal.lease if journal and is_free and engine.hosts(inbox_type(inbox.overview.label)) else None
+            journal.lease
+            if journal and is_free and inbox_type(inbox.overview.label) in engine.hosted
+            else None
         )
 
     async def _after_its_copy(self, inbox: HostedInbox, item: Item) -> HostedInbox | None:

@@ -31,7 +31,6 @@ from greenroom import (
 )
 from greenroom.agents.models import DelegatingChatCompletionClient, RateLimitedChatCompletionClient
 from greenroom.agents.tools import FunctionTool
-from greenroom.runtime.durable import _engine
 from greenroom.state import StoreError, current_context
 from greenroom.teams import TeamHost, replay
 from greenroom.testing import scripted, tool_call
@@ -117,7 +116,7 @@ async def test_calls_start_in_the_order_of_asking_on_any_worker(location, store,
 
 
 async def test_one_tenants_backlog_keeps_no_other_out(monkeypatch):
-    monkeypatch.setattr(_engine, "_MOST_WOKEN", 4)
+    monkeypatch.setattr("greenroom.runtime.durable._drivers._MOST_WOKEN", 4)
     monkeypatch.setattr("greenroom.runtime.durable._poller._PAGE", 4)
     crm = Crm()
     async with open_store(":memory:") as store, LocalRuntime(store=store) as client:

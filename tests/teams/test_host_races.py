@@ -192,7 +192,7 @@ async def test_a_host_takes_up_as_many_runs_as_it_may(store, monkeypatch):
     async def all_are_running():
         return len(await store.conversations(status="running")) == 4
 
-    monkeypatch.setattr("greenroom.runtime.durable._engine._MOST_WOKEN", 2)
+    monkeypatch.setattr("greenroom.runtime.durable._drivers._MOST_WOKEN", 2)
     monkeypatch.setattr("greenroom.runtime.durable._poller._PAGE", 1)
     desk = Desk(is_open=False)
     async with LocalRuntime(store=store) as runtime:
