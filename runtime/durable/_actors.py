@@ -35,8 +35,9 @@ from ..local._actor import ActorCell, ActorType, Directive
 from ..local._mailbox import Envelope, find_deadlock
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
-from ._attempt import Attempt, Delivery, Request, WayOut
+from ._attempt import Attempt, WayOut
 from ._crashes import Crashes
+from ._delivery import Delivery, Request
 from ._driver import Driver
 from ._history import RECEIPT, MessageHistory
 from ._mail import Stored

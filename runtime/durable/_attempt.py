@@ -12,16 +12,14 @@ A try that fails or is cut off may be made again, from the state before it. So t
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
-from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
-from .._context import MessageContext, handling, local_envelope
+from .._context import handling, local_envelope
 from .._errors import UndeliverableException
 from .._ids import AgentId, TopicId
 from .._protocols import Agent
@@ -35,6 +33,7 @@ from ..local._actor import ActorCell
 from ..local._mailbox import Envelope
 from ..serialization._codec import decode_value, encode_value
 from ._crashes import Crashes
+from ._delivery import Delivery, Request, id_or_none
 from ._history import MessageHistory
 from ._labels import Labels
 from ._letters import SIGNAL, Letter, Verb, derived_id, dump_letters, load_letters, new_id, text_of
@@ -48,7 +47,6 @@ if TYPE_CHECKING:
 
 _OLD_OUTBOX = "outbox"  # of a handler whose steps are known by position: all its publishes so far
 _APART_SECONDS = 0.5
-_numbers = count()
 
 
 class Outbox:
@@ -78,110 +76,12 @@ class Outbox:
         self.actions += other.actions
 
 
-class Request(MessageContext):
-    """The context of a message that a durable actor gets, or of a request that one makes."""
-
-    outlives_envelope = True
-    delivery: Delivery | None = None
-    letter: Letter | None = None  # once it has been sent
-    running: Handler | None = None
-    calls: Counter[bytes] | None = None  # the messages that have re-entered by way of it
-
-    def __init__(
-        self,
-        sender: AgentId | None,
-        address: str,
-        given_id: str | None,
-        is_step: bool = False,
-        position: str | None = None,
-    ) -> None:
-        basis = position or given_id
-        self.letter_id = new_id() if basis is None else derived_id(text_of(basis) or "", address)
-        self.given_id, self.is_step, self.by_position = given_id, is_step or bool(position), bool(position)
-        MessageContext.__init__(
-            self, sender, None, True, None, self.letter_id if given_id is None else given_id
-        )
-
-    @property
-    def only_commits(self) -> bool:  # type: ignore[override]
-        return self.delivery is not None and self.delivery.is_decided
-
-    @classmethod
-    def of(cls, letter: Letter) -> Self:
-        request = cls(_id(letter.sender), letter.to, None)
-        request.letter_id, request._id = letter.id, letter.message_id or letter.id
-        if letter.topic:
-            request.topic_id, request.is_rpc = TopicId.from_str(letter.topic), False
-        return request
-
-
 class WayOut(NamedTuple):
     """A running handler, with a request of its own by way of which calls may come back to it."""
 
     handler: Handler
     request: Request
     envelope: Envelope[ActorCell]
-
-
-class Delivery:
-    """A letter on its way through its actor's driver."""
-
-    history: MessageHistory
-    stored: Stored | None = None
-    message: Any = None
-    """Once it has been decoded."""
-    # A request from this process comes with these.
-    context: Context | None = None
-    caller: Envelope[ActorCell] | None = None
-    request: Request | None = None
-    envelope: Envelope[ActorCell] | None = None
-    failure: BaseException | None = None
-    is_started = False
-    """Whether it is in the inbox as half handled."""
-    start: Future[None] | None = None
-    """The commit that put it there, if this worker made it."""
-    is_suspect = False
-    """Whether the actor's last holder may have died of it."""
-    is_repeat = False
-    """Whether another delivery of its letter may have a commit on its way."""
-    may_be_stale = True
-    """Whether it has had to wait since it was read, or another's commit was on its way then."""
-    is_call = False
-    """Whether it has come back to a running handler."""
-    along: Commit | None = None
-    """What must be stored with its next records."""
-    held_up: Sequence[Stored] = ()
-    """The mail that is parked behind it, as it ends."""
-    is_decided = False
-    is_elsewhere = False
-    """Whether it has become mail, for whichever worker holds the actor."""
-
-    def __init__(self, letter: Letter, *, has_caller: bool, needs_receipt: bool) -> None:
-        self.letter, self.number = letter, next(_numbers)
-        self.has_caller = has_caller
-        """Whether someone is told of its failure."""
-        self.needs_receipt = needs_receipt
-        """Whether it could come again."""
-        self.name = letter.name
-        """Under which it is in the inbox once it has started."""
-        self.names: tuple[str, ...] = (self.name,)
-        self.ended: Future[bytes] = Future()
-
-    @property
-    def is_in_inbox(self) -> bool:
-        """For certain, as half handled. If not, none of its effects has begun."""
-        return self.is_started and (self.start is None or (self.start.is_done and not self.start.error))
-
-    @classmethod
-    def of(cls, stored: Stored) -> Self:
-        letter, mail = stored.letter, stored.mail
-        # A durable handler whose request this is will ask again, and be told.
-        has_caller = bool(letter.waiter or (not letter.is_detached and (letter.reply_to or letter.chain)))
-        delivery = cls(letter, has_caller=has_caller, needs_receipt=True)
-        delivery.stored, delivery.is_started = stored, bool(mail.started)
-        delivery.name = delivery.name if stored.when else mail.name
-        delivery.names = delivery.name, mail.name
-        return delivery
 
 
 class Attempt:
@@ -439,10 +339,12 @@ class Handler:
                 await self.answer(request, self.history.callbacks(request)[number])
             case ["publish", body, topic, sender, message_id]:
                 message = decode_value(codec, body)
-                await self.publish(message, TopicId.from_str(topic), _id(sender), message_id)
+                await self.publish(message, TopicId.from_str(topic), id_or_none(sender), message_id)
             case ["timer", body, name, recipient, sender, when]:
                 message = decode_value(codec, body)
-                self.set_timer(name, AgentId.from_str(recipient), message, _id(sender), when and When(*when))
+                self.set_timer(
+                    name, AgentId.from_str(recipient), message, id_or_none(sender), when and When(*when)
+                )
 
     # Its waits
 
@@ -579,7 +481,3 @@ async def _obey(agent: Agent, verb: Verb, value: Any) -> Any:
     if verb == "load_state":
         return await agent.load_state(value)
     return dict(agent.metadata if verb == "metadata" else await agent.save_state())
-
-
-def _id(text: str | None) -> AgentId | None:
-    return AgentId.from_str(text) if text else None

@@ -15,7 +15,8 @@ from .._tracing import current_trace
 from .._turns import CalleeWaits, Outgoing, WaitingKey, current_handler, send_from_turn
 from ..serialization._codec import encode_value
 from ._actors import ActorDriver
-from ._attempt import Delivery, Handler
+from ._attempt import Handler
+from ._delivery import Delivery
 from ._history import DEAD
 from ._letters import Letter, derived_id, digest_of, new_id, text_of
 from ._mail import Stored, waiting

@@ -25,8 +25,9 @@ from ..local._mailbox import Envelope
 from ..local._parts import RuntimeParts
 from ..local._sender import Phase
 from ._actors import ActorDriver
-from ._attempt import Handler, Request, holding_handler
+from ._attempt import Handler, holding_handler
 from ._calls import Calls
+from ._delivery import Request
 from ._drivers import Drivers
 from ._hints import Hints
 from ._history import MessageHistory

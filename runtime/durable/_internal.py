@@ -64,9 +64,10 @@ from ._storage import (
 if TYPE_CHECKING:
     from ..local._parts import RuntimeParts
     from ..local._sender import Phase
-    from ._attempt import Attempt, Delivery, Handler, Outbox
+    from ._attempt import Attempt, Handler, Outbox
     from ._calls import Calls
     from ._crash_test import crash_at
+    from ._delivery import Delivery
     from ._driver import Driver
     from ._engine import Engine
     from ._hosted import HostedTeam
@@ -76,6 +77,7 @@ else:
         __name__,
         "..local._sender",
         "..local._parts",
+        "._delivery",
         "._attempt",
         "._topics",
         "._driver",

@@ -10,7 +10,8 @@ import time
 from typing import NamedTuple
 
 from .._schedules import Clock
-from ._attempt import Delivery, Outbox
+from ._attempt import Outbox
+from ._delivery import Delivery
 from ._history import MessageHistory, status_part
 from ._letters import Letter, sender_address
 from ._mail import started, waiting

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .._errors import DeadlockError
-from ._attempt import Delivery
+from ._delivery import Delivery
 from ._history import MessageHistory, cancel_part, reply_part, soft_cancel_part, status_part
 from ._letters import Letter, id_at
 from ._mail import Stored, started

@@ -29,7 +29,8 @@ from ..local._mailbox import Envelope, Mailbox
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value, payload_of
 from ..serialization._values import canonical
-from ._attempt import Delivery, Handler, Request, WayOut
+from ._attempt import Handler, WayOut
+from ._delivery import Delivery, Request
 from ._history import FINAL, RECEIPT, MessageHistory, failure_part, status_part
 from ._letters import CONVERSATION, Letter, Verb, address_of, derived_id, digest_of, id_at, new_id, text_of
 from ._mail import waiting

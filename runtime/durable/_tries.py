@@ -26,8 +26,9 @@ from ..local._mailbox import Envelope
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
 from ..serialization._values import UnknownShapeError, pack
-from ._attempt import Attempt, Delivery, Handler
+from ._attempt import Attempt, Handler
 from ._crashes import Crashes
+from ._delivery import Delivery
 from ._history import DEAD
 from ._labels import indexed_fields, labels_of
 from ._letters import subject_token

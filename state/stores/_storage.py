@@ -39,10 +39,10 @@ from ._commits import PUT_NEW_MAIL
 from ._database import Database, Rows, Statement
 from ._erasing import SERVES_A_RETRY
 from ._group_commit import Query
-from ._leases import StoredWorker
 from ._limits import clear_ended_shares
 from ._looks import Reading
 from ._upgrades import VERSION
+from ._workers import StoredWorker
 
 _PRUNE_LETTERS = 2_000
 _MOST_TOPICS = 10_000  # whose subscribers are remembered

@@ -48,12 +48,12 @@ from ..steps._scope import Scope
 from ._database import READ_JOURNAL, Database, Rows
 from ._erasing import erase, seizure
 from ._labels import conversation_labels, read_labels
-from ._leases import LEASE_SECONDS
 from ._limits import LimitUse, erase_shares, limits_in_use
 from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
 from ._storage import MAIL_FIELDS, DatabaseStorage
 from ._upgrades import VERSION
+from ._workers import LEASE_SECONDS
 
 if TYPE_CHECKING:
     from greenroom.runtime.durable._internal import Engine, RuntimeParts
@@ -279,16 +279,20 @@ class Store:
 
     async def family(self, id: str) -> list[str]:
         """A conversation and all that descend from it, parents first."""
-        ids = [id]
         old = await self._database.fetch(
             "SELECT id FROM greenroom_journals"
             + (" WHERE parent IS NULL" * (await self._database.version() > 1))
         )
-        parents = {id: await self._parent_of_old(id) for [id] in old}
+        old_children: dict[str, list[str]] = {}
+        for [child] in old:
+            old_children.setdefault(await self._parent_of_old(child), []).append(child)
+        ids, seen = [id], {id}
         for id in ids:
             children = [each.id for each in await self.conversations(parent=id)]
-            children += [child for child, parent in parents.items() if parent == id]
-            ids += [child for child in dict.fromkeys(children) if child not in ids]
+            for child in *children, *old_children.get(id, ()):
+                if child not in seen:
+                    seen.add(child)
+                    ids.append(child)
         return ids
 
     async def _delete_all(self, ids: list[str]) -> list[str]:

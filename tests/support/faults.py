@@ -28,7 +28,7 @@ import anyio.to_thread
 
 from greenroom.runtime._internal import callback_context
 from greenroom.state import open_store
-from greenroom.state.stores import _channels, _leases, _sqlite
+from greenroom.state.stores import _channels, _sqlite, _workers
 from support.programs import skip_if_quick
 
 CRASH_BEFORE, CRASH_AFTER, OUTAGE, LOST_ACK = COMMIT_FAULTS = (
@@ -126,7 +126,7 @@ class Machine:
                 (sqlite3, "connect", _connect),
                 (_sqlite, "SqliteThread", _InlineThread),
                 (_sqlite, "DatagramChannel", _Channel),
-                (_leases, "StandIn", _NoThread),
+                (_workers, "StandIn", _NoThread),
                 (anyio.to_thread, "run_sync", _run_inline),
                 (time, "time", _time),
                 (time, "time_ns", lambda: int(_time() * 1e9)),
