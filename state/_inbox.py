@@ -1,5 +1,7 @@
 """A conversation as an address: what waits in its inbox to enter its journal."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
@@ -83,3 +85,12 @@ class Item:
     def load(cls, stored: Stored) -> Self:
         id, verb, data, digest, born = unpack(stored.letter.body)
         return cls(id, verb, data, digest, bool(stored.letter.reply_to) and stored.mail.due != PARKED, born)
+
+
+def items_in(mail: Iterable[Mail]) -> list[Item]:
+    items = []
+    for each in mail:
+        if each.name != WAKE:
+            with suppress(ValueError):  # its holder removes what is damaged
+                items.append(Item.load(Stored.load(each)))
+    return items

@@ -10,13 +10,14 @@ from .conversation._saved_thread import members
 from .host._events import CURSOR, Event, Token
 from .host._exchanges import Exchange, Exchanges
 from .host._factories import Factories, Factory, call_factory, needs_context
-from .host._host import TeamHost, request_id
+from .host._host import NOBODY, TeamHost, request_id
 from .host._inbox import IfBusy
 from .host._readings import Readings
 from .host._runner import Services
 
 __all__ = [
     "CURSOR",
+    "NOBODY",
     "Chart",
     "Exchange",
     "Exchanges",

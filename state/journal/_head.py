@@ -80,6 +80,8 @@ class Head:
         idempotency key of the effect that it lay within."""
         self.deaths = 0
         """How many runs in a row have died with no progress, counting one that is under way."""
+        self.is_building = False
+        """Whether the last of those has yet to get further than building its team."""
         self._status: Status = "idle"
         self._news: tuple[str, ...] = ()  # the signals and answered asks that may yet win a race, by id
 
@@ -121,6 +123,11 @@ class Head:
     def status(self) -> Status:
         goes_on = self._status == "waiting" and (self._news or not self.open_asks)
         return "running" if goes_on else self._status
+
+    @property
+    def earlier_deaths(self) -> int:
+        """For a run that is about to begin."""
+        return max(self.deaths - self.is_building, 0)
 
     @property
     def turn_is_open(self) -> bool:
@@ -168,7 +175,9 @@ class Head:
                     self._task_context = record.get("context")
             case "run":
                 self._status, self.reason, self.ending = "running", None, None
-                self.deaths, self._news = self.deaths + 1, ()
+                self.deaths, self.is_building, self._news = self.earlier_deaths + 1, False, ()
+            case "build":
+                self.deaths, self.is_building = self.deaths + 1, True
             case "end":
                 self._status, self.reason, self.deaths = record["status"], record["reason"], 0
                 self.ending, self._retry_at = record.get("ending"), record.get("retry_at")

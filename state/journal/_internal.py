@@ -1,6 +1,6 @@
 """What other layers need of the journal. None of it is promised to users."""
 
-from .._inbox import WAKE, Hosting, Item, conversation_address, inbox_type, team_of, wake_mail
+from .._inbox import WAKE, Hosting, Item, conversation_address, inbox_type, items_in, team_of, wake_mail
 from .._requests import REQUEST, request_of
 from ..legacy._steps import index_by_content
 from ..steps._signals import checked_signal
@@ -33,6 +33,7 @@ __all__ = [
     "failures_of",
     "inbox_type",
     "index_by_content",
+    "items_in",
     "prompt_of",
     "request_of",
     "team_of",

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -18,13 +19,14 @@ from .._errors import (
     StoreError,
     UnknownConversationError,
 )
-from .._inbox import team_of
+from .._inbox import Item, team_of
 from .._patch import diff, rebase
 from .._requests import request_of
 from .._snapshot import History, Snapshot, thaw
+from ..steps._ask import Approval
 from ..steps._log import Record
 from ..steps._signals import MAX_SIGNALS
-from ..steps._values import is_plain
+from ..steps._values import is_plain_input
 from ..steps._waits import expiry_of
 from ._answers import answer_fields
 from ._format import Encoder
@@ -88,6 +90,8 @@ class Journal:
         """A host adds what goes with each commit, and may give something to call once that is stored."""
         self.on_news: Callable[[], None] | None = None
         """Wakes the waits of a running turn, when an answer or a signal has been noted."""
+        self.read_inbox: Callable[[], Awaitable[list[Item]]] | None = None
+        """For a writer that is no host, and so does not take the commands that wait for one."""
         self._fault: ConversationError | None = None
         self.caught_up = False
         """Whether rows that an outage had kept back were stored just now."""
@@ -184,14 +188,35 @@ class Journal:
         self.note_end(status, reason, ending)
         await self.flush()
 
+    async def end_as_deadly(self, deaths: int) -> ConversationError:
+        problem = f"The process died {deaths} times in turn {self.head.turns + 1}, with no progress"
+        await self.end_run("failed", problem, ConversationError.__name__)
+        return ConversationError(problem)
+
     def note_end(self, status: Status, reason: str | None, ending: str | None = None, **fields: Any) -> None:
         self.note(
             {"kind": "end", "at": time.time(), "status": status, "reason": reason, "ending": ending, **fields}
         )
 
-    async def answer(self, ask_id: str, value: object, at: float | None = None, **fields: Any) -> None:
-        """`at` is when the answer was given, if it has had to wait in an inbox."""
-        if self.expire(at := at or self.now()):
+    async def answer(self, ask_id: str, value: object, **fields: Any) -> None:
+        await self.take_earlier_answers()
+        await self._answer(ask_id, value, self.now(), fields)
+
+    async def take_answer(self, item: Item) -> None:
+        """It counts as of when it was given, however long it has waited in the inbox."""
+        data = item.data
+        value = Approval(data["value"], **data["approval"]) if "approval" in data else data["value"]
+        await self._answer(data["ask"], value, data.get("at") or self.now(), item.mark)
+
+    async def take_earlier_answers(self) -> None:
+        """The first answer stands, though no host has come for it yet."""
+        for item in await self.read_inbox() if self.read_inbox and self.head.open_asks else ():
+            if item.verb == "answer" and item.born == self.head.born:
+                with suppress(AlreadyAnsweredError, UnknownConversationError):
+                    await self.take_answer(item)
+
+    async def _answer(self, ask_id: str, value: object, at: float, fields: Mapping[str, Any]) -> None:
+        if self.expire(at):
             await self.flush()
         asks = self.head.turn_record.log.asks
         if ask_id in self.head.answered:
@@ -347,7 +372,7 @@ def checked_about(owner: str | None, context: Mapping[str, Any] | None) -> Recor
     if owner is not None and not (isinstance(owner, str) and 0 < len(owner) <= 200 and owner.isprintable()):
         raise ValueError(f"An owner is 1 to 200 printable characters, not {owner!r:.80}")
     if context is not None:
-        if not (isinstance(context, Mapping) and is_plain(context := dict(context))):
+        if not (isinstance(context, Mapping) and is_plain_input(context := dict(context), "The context")):
             raise ValueError("A context is a mapping of plain data")
         if (size := len(pack(context))) > _MAX_CONTEXT:
             raise ValueError(f"The context takes {size:,} bytes, over the limit of {_MAX_CONTEXT:,}")

@@ -153,7 +153,7 @@ class Order:
             elif is_passed:
                 self.done(head)
             elif head in self._expected or not self._queue[head]:  # it is on its way
-                await self._sleep(event, PATIENCE)
+                await self._sleep(event, patience)
             elif left > 0:
                 await self._sleep(event, left)
             elif any(step.busy for step in self._overtakers.values() if step.is_running):

@@ -8,7 +8,7 @@ import anyio
 from .._errors import ConversationError, note_outcome
 from ._ask import Approval, moment, seconds
 from ._step import Step
-from ._values import is_plain
+from ._values import is_plain_input
 
 MAX_SIGNALS = 1000
 """That are kept for an actor or a conversation which does not wait for them yet."""
@@ -98,7 +98,7 @@ def checked_signal(name: str, value: Any) -> Any:
     """A signal's value, if it may be sent."""
     if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
         raise ValueError(f"A signal's name is 1 to 200 printable characters, not {name!r:.80}")
-    if not is_plain(value):
+    if not is_plain_input(value, "A signal's value"):
         raise ValueError(f"A signal's value is plain data, not {type(value).__name__}")
     return value
 

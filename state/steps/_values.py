@@ -120,6 +120,13 @@ def is_plain(value: Any) -> bool:
     return kind in LEAVES
 
 
+def is_plain_input(value: Any, what: str) -> bool:
+    try:
+        return is_plain(value)
+    except RecursionError:
+        raise ValueError(f"{what} holds itself, or is nested too deeply") from None
+
+
 def _with_its_sets(value: Any, data: Any) -> Any:
     """As JSON, pydantic would list a set within an object in this process's own order."""
     if not _holds_set(data):

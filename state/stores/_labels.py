@@ -7,14 +7,16 @@ from itertools import groupby
 from operator import itemgetter
 
 from greenroom.runtime._internal import logger
-from greenroom.runtime.durable._internal import NO_VALUE, Index, Labels, id_at, subject_token
+from greenroom.runtime.durable._internal import NO_VALUE, Index, Labels, derived_id, id_at, subject_token
 
+from .._inbox import conversation_address
 from ._actor_states import StoredState
 from ._commits import ON_LABEL_CONFLICT
 from ._database import Database, Statement
 from ._upgrades import VERSION
 
 _PAGE = 500
+_ANCESTOR = "\x1e"  # no name of a user's starts so, since it is not printable
 
 # A holder may commit between our read of a state and this write. It stamps the label if that has changed, so
 # the label is replaced only if it has the stamp that it had before the state was read.
@@ -33,7 +35,8 @@ def addresses_of(type: str | None) -> tuple[str, str]:
 async def read_labels(database: Database, addresses: list[str]) -> dict[str, dict[str, str]]:
     found: dict[str, dict[str, str]] = {address: {} for address in addresses}
     for address, field, value, _ in await _stamped(database, addresses):
-        found[address][field] = value
+        if not field.startswith(_ANCESTOR):
+            found[address][field] = value
     return found
 
 
@@ -61,6 +64,28 @@ def conversation_labels(address: str, labels: Labels) -> list[Statement]:
         else (put, address, field, value, time.time_ns(), address[1:])
         for field, value in sorted(labels.items())
     ]
+
+
+async def labels_for_fork(database: Database, parent: str, born: float) -> Labels:
+    """Its parent's, and a hidden one for each ancestor, which finds it though the forks between have gone."""
+    rows = await _stamped(database, [conversation_address(parent)])
+    labels = {field: value for _, field, value, _ in rows}
+    ancestors = [*(field for field in labels if field.startswith(_ANCESTOR)), _ancestor_field(parent, born)]
+    return labels | dict.fromkeys(ancestors, str(len(ancestors)))
+
+
+async def descendants_of(database: Database, id: str, born: float) -> list[str]:
+    """Their ids, parents first."""
+    if await database.version() < VERSION:
+        return []
+    query = "SELECT value, actor FROM greenroom_labels WHERE field = $1 AND value IS NOT NULL"
+    rows = await database.fetch(query, _ancestor_field(id, born))
+    return [address[1:] for _, address in sorted((int(depth), address) for depth, address in rows)]
+
+
+def _ancestor_field(id: str, born: float) -> str:
+    """An id may be deleted, and used again by a stranger."""
+    return _ANCESTOR + derived_id(id, repr(born))
 
 
 async def indexes(database: Database) -> dict[str, Index]:

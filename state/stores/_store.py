@@ -37,7 +37,7 @@ from .._errors import (
     StoreError,
     UnknownConversationError,
 )
-from .._inbox import WAKE, conversation_address, team_of, wake_mail
+from .._inbox import WAKE, Item, conversation_address, items_in, team_of, wake_mail
 from ..journal._edit import edit_record
 from ..journal._head import Status
 from ..journal._overview import Overview, why_in
@@ -47,7 +47,7 @@ from ..steps._ask import moment
 from ..steps._scope import Scope
 from ._database import READ_JOURNAL, Database, Rows
 from ._erasing import erase, seizure
-from ._labels import conversation_labels, read_labels
+from ._labels import conversation_labels, descendants_of, labels_for_fork, read_labels
 from ._limits import LimitUse, erase_shares, limits_in_use
 from ._listing import ConversationSummary, listing_query
 from ._postgres_url import is_postgres
@@ -170,6 +170,9 @@ class Store:
         mail = sorted((row for row in rows if row is not head), key=itemgetter(0))
         return overview, [Mail(*row[1:]) for row in mail], head[0] or 0
 
+    async def _items(self, id: str) -> list[Item]:
+        return items_in((await self._overview_and_inbox(id))[1])
+
     async def _parent_of_old(self, id: str) -> str:
         """A fork is marked in a row of its own, and a row of format 1 can be read alone this far."""
         query = "SELECT data FROM greenroom_rows WHERE id = $1 AND length(data) < 1000 ORDER BY position"
@@ -221,7 +224,8 @@ class Store:
         edits = [await anyio.to_thread.run_sync(edit_record, id, rows, edit)] if edit else []
         mark = {"kind": "fork", "at": time.time(), "parent": id}
         copy = parent if len(rows) == len(parent._rows) else None  # nobody else has it
-        await self._create(to, rows, mark, *edits, labels=await self.labels(id), copy=copy)
+        labels = await labels_for_fork(self._database, id, parent._head.born)
+        await self._create(to, rows, mark, *edits, labels=labels, copy=copy)
 
     async def add(self, recording: Recording, *, to: str | None = None) -> None:
         """Store a copy of a recording, such as an exported one, under its own id or as `to`."""
@@ -278,22 +282,33 @@ class Store:
         return list(map(str, actors))
 
     async def family(self, id: str) -> list[str]:
-        """A conversation and all that descend from it, parents first."""
+        """A conversation and all that descend from it, parents first. Some in between may be deleted."""
+        ids = [id]
+        with suppress(UnknownConversationError, DamagedJournalError):
+            ids += await descendants_of(self._database, id, (await self.overview(id)).fields["born"])
+        # A fork that was imported, or that an earlier release made, is found only by the id of its parent.
         old = await self._database.fetch(
             "SELECT id FROM greenroom_journals"
             + (" WHERE parent IS NULL" * (await self._database.version() > 1))
         )
-        old_children: dict[str, list[str]] = {}
+        seen, old_children = set(ids), dict[str, list[str]]()
         for [child] in old:
             old_children.setdefault(await self._parent_of_old(child), []).append(child)
-        ids, seen = [id], {id}
-        for id in ids:
-            children = [each.id for each in await self.conversations(parent=id)]
-            for child in *children, *old_children.get(id, ()):
-                if child not in seen:
+        for parent in ids:
+            children = [each.id for each in await self.conversations(parent=parent)]
+            for child in *children, *old_children.get(parent, ()):
+                if child not in seen and await self._may_be_fork(child, parent):
                     seen.add(child)
                     ids.append(child)
         return ids
+
+    async def _may_be_fork(self, id: str, of: str) -> bool:
+        """Its parent may have been deleted, and that id used again by a stranger."""
+        with suppress(UnknownConversationError, DamagedJournalError):
+            fork, parent = await self.overview(id), await self.overview(of)
+            is_same_owner = None in (fork.owner, parent.owner) or fork.owner == parent.owner
+            return is_same_owner and fork.fields["born"] >= parent.fields["born"]
+        return True
 
     async def _delete_all(self, ids: list[str]) -> list[str]:
         """Descendants go first, so that a second try after a failure finds the rest."""
@@ -386,10 +401,12 @@ class Store:
         With `keep`, it stays in a bounded cache, and is given again unless someone else has held it.
         """
         async with self._leased(id) as lease, self._journal_under(lease, keep=keep) as journal:
-            changes = len(journal.head.changes)
+            changes, journal.read_inbox = len(journal.head.changes), partial(self._items, id)
             try:
+                await journal.take_earlier_answers()  # before anything can find their asks expired
                 yield journal
             finally:
+                journal.read_inbox = None
                 # Only a host gives the address a state. It has changes to publish, and maybe a new expiry.
                 if lease.state is not None and len(journal.head.changes) > changes:
                     (wake := Commit()).change(wake_mail(id, journal.head.label, AT_ONCE))
@@ -508,9 +525,11 @@ class Store:
                 await anyio.to_thread.run_sync((copy := LatestState(id))._extend, rows)
             copy.id = id
             journal = Journal(lease, copy, unstored=rows)
-            journal.labels = labels
             for record in records:
                 journal.note(record)
+            head, journal.labels = journal.head, labels
+            if head.is_hosted and (due := head.due) is not None:
+                journal.attach = lambda commit: commit.change(wake_mail(id, head.label, due))
             await journal.flush()
 
     async def _close(self) -> None:

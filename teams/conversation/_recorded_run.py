@@ -88,10 +88,8 @@ class RecordedRun(Run):
 
     async def _stop_if_deadly(self) -> None:
         journal = self._journal
-        if (deaths := journal.head.deaths) >= Crashes.FATAL:
-            problem = f"The process died {deaths} times in turn {journal.head.turns + 1}, with no progress"
-            await journal.end_run("failed", problem, ConversationError.__name__)
-            raise ConversationError(problem)
+        if (deaths := journal.head.earlier_deaths) >= Crashes.FATAL:
+            raise await journal.end_as_deadly(deaths)
         if deaths >= Crashes.APART:
             await (alone := self._options.alone()).__aenter__()
             self._alone = alone

@@ -3,11 +3,12 @@
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import anyio.lowlevel
 
-from ._feed import Draft, Feed, Watch
+from ._feed import MOST_DRAFTS, Draft, Feed, Watch
 from ._inbox import HostedInbox
 from ._readings import Reading, Readings
 from ._ticket import Ticket
@@ -44,6 +45,9 @@ class Reader:
         sent, *drafts = cursor.split(",")
         self._sent = int(sent)
         self._tokens = {key: int(count) for key, count in (each.split(":") for each in drafts)}
+        self._unseen = set(
+            self._tokens
+        )  # the cursor's drafts, which another worker may have yet to send here
         self._open: deque[Draft] | None = None  # the drafts, as of the last tokens that it sent
         self._recent: set[str | None] = set()  # the ids of the last messages that it has sent
         if self._sent > (count := reading.ticket.messages):
@@ -67,6 +71,8 @@ class Reader:
                         await anyio.lowlevel.checkpoint()
                     recent = self._reading.recording.transcript[max(0, self._sent - _RECENT) : self._sent]
                     self._recent = {shown.message.get("id") for shown in recent}
+                    if ticket.status != "running" or (told and ticket.turns != told.turns):
+                        self._unseen.clear()
                     if ticket != told:
                         yield [Event("status", told := ticket)]
                     if is_over(ticket, inbox):
@@ -100,16 +106,19 @@ class Reader:
         return events
 
     def _rest_of(self, draft: Draft) -> list[Event]:
-        start, self._tokens[draft.key] = self._tokens.get(draft.key, 0), len(draft.tokens)
+        start = self._tokens.get(draft.key, 0)
+        self._tokens[draft.key] = max(start, len(draft.tokens))  # another worker's comes in pieces
+        self._unseen.discard(draft.key)
         text = "".join(draft.tokens[start:])
         token = Token(draft.key, draft.source, text, draft.message)
         return [Event("token", token, self._cursor())] if text else []
 
     def _forget(self, watch: Watch) -> None:
-        self._tokens = {each.key: self._tokens[each.key] for each in watch.drafts if each.key in self._tokens}
+        keys = self._unseen.union(each.key for each in watch.drafts)
+        self._tokens = {key: count for key, count in self._tokens.items() if key in keys}
 
     def _cursor(self) -> str:
         cursor = str(self._sent)
-        for key, count in self._tokens.items():
+        for key, count in islice(self._tokens.items(), MOST_DRAFTS):
             cursor += f",{key}:{count}"
         return cursor

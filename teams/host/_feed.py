@@ -19,7 +19,7 @@ from greenroom.agents.messages import AnyMessage, ModelClientStreamingChunkEvent
 from greenroom.runtime._internal import Wakeup, new_wakeup
 from greenroom.runtime.durable._internal import EVERYONE, Engine, HostHint
 
-_MOST_DRAFTS = 64  # a reader that is further behind gets whole messages only
+MOST_DRAFTS = 64  # a reader that is further behind gets whole messages only
 _INTEREST_SECONDS = 3
 _READS_A_POLL = 200  # more conversations take turns
 _TOKENS_A_HINT = 20
@@ -41,7 +41,7 @@ class Draft:
 class Watch:
     def __init__(self, drafts: list[Draft], with_tokens: bool, ask_others: Callable[["Watch"], None]) -> None:
         self.has_asked, self._ask_others = False, ask_others
-        self.drafts, self.with_tokens = deque(drafts, _MOST_DRAFTS), with_tokens
+        self.drafts, self.with_tokens = deque(drafts, MOST_DRAFTS), with_tokens
         self.stale = True
         """Whether the store may have more than the reader has seen."""
         self._has_news = False

@@ -66,6 +66,7 @@ T = TypeVar("T")
 
 PATIENCE = 10  # seconds for which a call waits for a lease, or to hear that it has been acted on
 _CHECK_SECONDS = 0.5  # after which `wait` reads the journal of a conversation that nobody runs
+NOBODY: Any = object()  # as the owner for `send`, which then refuses a conversation that has one
 _UNWIND_SECONDS = 2  # for which `close` waits for the runs that it has cut off
 
 
@@ -175,21 +176,16 @@ class TeamHost:
         """
         if if_busy not in ("queue", "interrupt", "reject"):
             raise ValueError(f'if_busy is "queue", "interrupt" or "reject", not {if_busy!r}')
-        about, marks = checked_about(owner, context), checked_labels(labels)
+        about, marks = checked_about(None if owner is NOBODY else owner, context), checked_labels(labels)
         item = _task_item(id, task, about.get("context"), idempotency_key)
         inbox = (known := await self._find(id)) or await self._create(id, team, about, marks)
         overview = inbox.overview
         if team is not None and self._factories.find(overview.label) != team:
             raise UnknownTeamError(f"The conversation belongs to the team {overview.label!r}")
-        if owner is not None and overview.owner != owner:
+        if owner is not None and overview.owner != about.get("owner"):
             raise ConversationExistsError(f"The conversation {id!r} is not this owner's")
-        if idempotency_key is not None and (overview.status != "idle" or overview.turn_is_open):
-            # Its runner would see the repeat only later, when it might have interrupted its own run.
-            earlier = (await self._readings.get(id)).recording._head.requests.get(item.id)
-            if earlier == item.digest:
-                return
-            if earlier is not None:
-                raise KeyReusedError("This idempotency key was used for a different task")
+        if await self._is_repeat(inbox, item, idempotency_key):
+            return
         try:
             await self._submit(inbox, item, if_busy)
         except Exception:
@@ -209,7 +205,9 @@ class TeamHost:
         With a ticket's `as_of`, it raises `ConversationBusyError` if a run has ended or begun since.
         """
         inbox, request = await HostedInbox.read(self.store, id), _command_id(id, "carry_on", idempotency_key)
-        await self._submit(inbox, Item(request, "carry_on", guard_of(as_of, inbox.overview)))
+        item = Item(request, "carry_on", guard_of(as_of, inbox.overview))
+        if not await self._is_repeat(inbox, item, idempotency_key):
+            await self._submit(inbox, item)
 
     @command
     async def withdraw(self, id: str, task: str) -> None:
@@ -234,7 +232,11 @@ class TeamHost:
             is_repeat = any(each.id == request for each in inbox.items)
             if data["at"] >= asks[0].get("expires", math.inf) and not is_repeat:
                 raise AlreadyAnsweredError(f"The ask {ask_id!r} of {id!r} has expired")
-            await self._submit(inbox, Item(request, "answer", data, digest))
+            if not await self._submit(inbox, Item(request, "answer", data, digest)):
+                # One who has it open by hand may have answered just as this was posted.
+                head = (await self._readings.get(id)).recording._head
+                if ask_id in head.answered and request not in head.requests:
+                    raise AlreadyAnsweredError(f"The ask {ask_id!r} of {id!r} is answered already")
         except UnknownConversationError:
             recording = (await self._readings.get(id)).recording
             if recording._head.requests.get(request) == ask_id:
@@ -267,7 +269,8 @@ class TeamHost:
             raise ValueError(
                 f"No host has run {id!r}, and none of its team is running. Open it and call abandon()."
             )
-        if not await self._submit(inbox, Item(request, "cancel", guard_of(as_of, inbox.overview))):
+        item = Item(request, "cancel", guard_of(as_of, inbox.overview))
+        if not (await self._is_repeat(inbox, item, idempotency_key) or await self._submit(inbox, item)):
             raise ConversationBusyError(
                 f"The run did not stop in {PATIENCE} seconds. It is open in a process that is stuck or is "
                 "not a host, or its agent resists cancellation. The cancel is stored, and stands."
@@ -370,7 +373,9 @@ class TeamHost:
         return Reader(self._readings, self._feed, await self._readings.get(id), after).batches(is_over)
 
     def _is_at_rest(self, ticket: Ticket, inbox: HostedInbox) -> bool:
-        has_work = self._factories.names and inbox.due <= self._engine.clock.now()
+        # A viewer has no host to wait for. A client has one, if a command is there.
+        is_served = self._factories.names or (self._is_client and inbox.items)
+        has_work = is_served and inbox.due <= self._engine.clock.now()
         # The two may have been read at different moments.
         is_same = (ticket.status, ticket.messages) == (inbox.overview.status, inbox.overview.messages)
         return ticket.status != "running" and is_same and not has_work
@@ -427,6 +432,16 @@ class TeamHost:
 
         with suppress(ConversationError):
             await patiently(drop)
+
+    async def _is_repeat(self, inbox: HostedInbox, item: Item, key: str | None) -> bool:
+        """A busy runner would see that only later, when the repeat might have interrupted its run."""
+        overview = inbox.overview
+        if key is None or (overview.status == "idle" and not (overview.turn_is_open or inbox.items)):
+            return False
+        earlier = (await self._readings.get(overview.id)).recording._head.requests.get(item.id)
+        if earlier not in (None, item.digest):
+            raise KeyReusedError("This idempotency key was used for a different task")
+        return earlier is not None
 
     async def _submit(self, inbox: HostedInbox, item: Item, if_busy: IfBusy = "queue") -> bool:
         """Whether it has been acted on. If not, it is stored, and will be."""

@@ -1,10 +1,9 @@
 """A conversation with what waits in its inbox, as a sender sees it, and which commands it admits."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from greenroom.runtime.durable._internal import PARKED, Stored
+from greenroom.runtime.durable._internal import PARKED
 from greenroom.state import (
     AlreadyAnsweredError,
     ConversationBusyError,
@@ -12,7 +11,7 @@ from greenroom.state import (
     Store,
     UnknownConversationError,
 )
-from greenroom.state.journal._internal import WAKE, Item
+from greenroom.state.journal._internal import Item, items_in
 
 from ._errors import InboxFullError, KeyReusedError
 
@@ -35,11 +34,7 @@ class HostedInbox:
     @classmethod
     async def read(cls, store: Store, id: str) -> Self:
         overview, mail, admitted = await store._overview_and_inbox(id)
-        items = []
-        for each in (each for each in mail if each.name != WAKE):
-            with suppress(ValueError):  # its holder removes what is damaged
-                items.append(Item.load(Stored.load(each)))
-        own = [item for item in items if item.born == overview.fields["born"]]
+        own = [item for item in items_in(mail) if item.born == overview.fields["born"]]
         return cls(overview, own, min((each.due for each in mail), default=PARKED), admitted, not mail)
 
     @property
@@ -50,6 +45,11 @@ class HostedInbox:
     def queued(self) -> list[Item]:
         """The tasks that wait behind a run."""
         return [task for task in self.tasks if not task.is_awaited]
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether its next task could not start, and waits for `carry_on`."""
+        return self.overview.status == "failed" and self.due == PARKED and bool(self.tasks)
 
     def admit(self, item: Item, if_busy: IfBusy, limit: int) -> list[Item]:
         """What to post for a command, which is nothing if it is here already. Or raise why it is refused."""

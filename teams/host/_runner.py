@@ -10,8 +10,8 @@ that ends the run.
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, nullcontext, suppress
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,7 @@ from greenroom.runtime.durable._internal import (
     AT_ONCE,
     PARKED,
     Commit,
+    Crashes,
     Driver,
     Engine,
     Inbox,
@@ -41,13 +42,12 @@ from greenroom.runtime.durable._internal import (
     Receipt,
     Stored,
     Subscriber,
-    derived_id,
     encode_error,
     failure_part,
+    new_id,
     waiting,
 )
 from greenroom.state import (
-    Approval,
     ConversationBusyError,
     ConversationError,
     DamagedJournalError,
@@ -75,7 +75,8 @@ STATUS_TOPIC = "greenroom.status"
 
 CANCELLED = "Cancelled"
 
-Work = tuple[Literal["cancel", "resume", "task"], Item | None]
+Work = tuple[Literal["cancel", "resume", "task", "enter"], Item | None]
+"""A task that has a cancel behind it only enters. It is then on record, as if the cancel had come later."""
 
 
 @dataclass(frozen=True)
@@ -131,8 +132,9 @@ class Runner(Driver):
         self._known: set[str] = set()  # the names of both kinds, until their removal is stored
         self._hosting, self._subscribers = Hosting(0), list[Subscriber]()
         self._parked: set[str] = set()
+        self._cancels_behind: set[str] = set()  # by id, those that wait for the task to enter
         self._messages = 0  # that the journal had at its last commit
-        self._has_wake = self._is_stalled = self._is_left = self._is_playing = False
+        self._has_wake = self._is_stalled = self._is_left = self._is_playing = self._is_suspect = False
         self.is_letting_go = False
         """Whether the commit that ended its run has the release with it, and it has only to clear up."""
 
@@ -159,7 +161,7 @@ class Runner(Driver):
     def take(self, lease: Lease, inbox: Inbox, *, is_new: bool) -> None:
         if self._life is None:
             self._entries, self._dropped, self._known, self._has_wake = {}, [], set(), False
-            self._life = anyio.CancelScope()
+            self._life, self._is_suspect = anyio.CancelScope(), lease.follows_a_crash
             Context().run(detach, self._serve, lease, self._life)
         for mail in inbox.mail:
             if mail.name == WAKE:
@@ -206,7 +208,11 @@ class Runner(Driver):
                 item.verb = "cancel"
             elif item.verb == "withdraw" and item.data["task"] == self._next_task:
                 self._run.cancel()
-            if item.verb != "cancel" or (head and item.id in head.requests):
+            if (
+                item.verb != "cancel"
+                or item.id in self._cancels_behind
+                or (head and item.id in head.requests)
+            ):
                 continue
             if head and is_outdated(item, head.changes):
                 # It stays outdated, so its sender need not wait for this run's next commit to hear that.
@@ -306,21 +312,23 @@ class Runner(Driver):
                 journal.note({"kind": "request", **item.mark})
                 await journal.flush()
             elif item.verb == "answer":
-                value = Approval(data["value"], **data["approval"]) if "approval" in data else data["value"]
-                await journal.answer(data["ask"], value, data.get("at"), **item.mark)
+                await journal.take_answer(item)
             elif item.verb == "signal":
                 await journal.signal(data["name"], data["value"], data.get("at"), **item.mark)
             elif item.verb == "carry_on":
                 has_task = any(each.item.verb == "task" for each in self._entries.values())
                 if has_task and not head.turn_is_open:  # it was that task which could not start
                     journal.note({"kind": "request", **item.mark})
+                elif _has_only_refused(head.changes):
+                    journal.note_end("idle", "The last task was refused", **item.mark)
                 else:
                     journal.note_end("running", None, **item.mark)
                 await journal.flush()
-            elif item.verb == "cancel" and not head.turn_record.has_calls:  # so no agent has anything to keep
+            # With no calls, no agent has anything to keep.
+            elif item.verb == "cancel" and not (
+                head.turn_record.has_calls or self._task_before(item, journal)
+            ):
                 journal.note({"kind": "request", **item.mark})
-                if task := self._waits_for_room(journal, before=item):
-                    journal.note_end("idle", CANCELLED, "cancelled", **task.mark)
                 await (journal.abandon(reason=CANCELLED) if head.turn_is_open else journal.flush())
         except (ConversationError, ValueError) as error:
             journal.check()
@@ -328,17 +336,17 @@ class Runner(Driver):
                 logger.error("A %s for %r was refused: %s", item.verb, self.id, error)
                 self._drop(entry)
 
-    def _waits_for_room(self, journal: Journal, *, before: Item) -> Item | None:
-        """The task that would be running if the host had room, and so is the one that a cancel is for."""
+    def _task_before(self, cancel: Item, journal: Journal) -> Item | None:
+        """The task that is about to start, or would have if there were room, and that a cancel is so for."""
         if journal.head.turn_is_open or journal.head.status != "idle":
             return None
-        earlier = takewhile(lambda each: each is not before, (item for item, _ in self._entries.values()))
-        return next((each for each in earlier if each.verb == "task"), None)
+        earlier = takewhile(lambda each: each is not cancel, (item for item, _ in self._entries.values()))
+        return next(iter(tasks_among(list(earlier))), None)
 
     def _next_work(self, journal: Journal) -> Work | None:
         head, items = journal.head, [item for item, _ in self._entries.values()]
         if cancel := next((item for item in items if item.verb == "cancel"), None):
-            return "cancel", cancel
+            return ("enter", task) if (task := self._task_before(cancel, journal)) else ("cancel", cancel)
         if head.status == "running" or (head.status == "retrying" and (head.due or 0) <= journal.now()):
             return "resume", None
         task = next(iter(tasks_among(items)), None)
@@ -385,12 +393,9 @@ class Runner(Driver):
         elif not (self._has_wake or commit.release):
             self._has_wake = True
             commit.change(wake_mail(self.id, self._team, AT_ONCE))
-        for number, change in enumerate(head.changes[published:], published):
-            message, id = (
-                StatusChanged(self.id, self._team, head.owner, *change),
-                derived_id(repr(head.born), str(number)),
-            )
-            engine.topics.add(outbox, message, self._topic, self._subscribers, None, None, id)
+        for change in head.changes[published:]:
+            message = StatusChanged(self.id, self._team, head.owner, *change)
+            engine.topics.add(outbox, message, self._topic, self._subscribers, None, None, new_id())
         for letter in outbox.letters.values():
             commit.change(waiting(letter))
         self._hosting = self._hosting._replace(published=len(head.changes))
@@ -440,7 +445,7 @@ class Runner(Driver):
     # With the team
 
     async def _do(self, journal: Journal, verb: str, item: Item | None) -> None:
-        if verb == "cancel":
+        if verb in ("cancel", "enter"):
             await self._with_team(journal, verb, item)
             return
         limit, slots = self._services.run_limit, self._services.slots
@@ -475,10 +480,18 @@ class Runner(Driver):
         return await lease.shares.take(claim, self.address, accept)
 
     async def _with_team(self, journal: Journal, verb: str, item: Item | None) -> None:
+        if self._is_suspect and (deaths := journal.head.deaths) >= Crashes.FATAL:
+            self._is_suspect = False
+            logger.error("The run of %r failed: %s", self.id, error := await journal.end_as_deadly(deaths))
+            await self._hold_back(item, error)
+            return
         try:
-            async with self._services.chats.open(
-                journal, self._team, item if verb == "task" else None
-            ) as chat:
+            async with AsyncExitStack() as stack:
+                async with self._counted_if_suspect(journal):
+                    task = item if item and item.verb == "task" else None
+                    chat = await stack.enter_async_context(
+                        self._services.chats.open(journal, self._team, task)
+                    )
                 self.chat, self._hosting = chat, self._hosting._replace(left_since=None)
                 try:
                     await self._work_in(chat, verb, item)
@@ -493,16 +506,31 @@ class Runner(Driver):
         finally:
             self._services.feed.end(self.id)
 
+    @asynccontextmanager
+    async def _counted_if_suspect(self, journal: Journal) -> AsyncIterator[None]:
+        """A run counts itself with its first commit. The last holder may have died before that."""
+        is_suspect, self._is_suspect = self._is_suspect, False
+        is_apart = is_suspect and journal.head.deaths >= Crashes.APART
+        async with self._services.store.alone() if is_apart else nullcontext():
+            if is_suspect:
+                journal.note({"kind": "build"})
+                await journal.flush()
+            yield
+
     async def _work_in(self, chat: HostedChat, verb: str, item: Item | None) -> None:
         # Judged again, since a cancel may have come while the team was built.
         if self._next_work(chat.journal) != (verb, item) or self._services.is_closing:
             return
         if verb != "cancel":
             self._task, self._is_playing = item.id if item else None, True
+            for each, _ in self._entries.values() if verb == "enter" else ():
+                if each.verb == "cancel":
+                    self._cancels_behind.add(each.id)
+                    each.data.pop("seen", None)  # it was judged already, and this run is none that it missed
             try:
                 await self._play(chat, item)
             finally:
-                self._task, self._is_playing = None, False
+                self._task, self._is_playing, self._cancels_behind = None, False, set()
         elif item is not None:
             chat.journal.note({"kind": "request", **item.mark})
             await (chat.abandon(CANCELLED) if chat.journal.head.turn_is_open else chat.journal.flush())
@@ -515,6 +543,7 @@ class Runner(Driver):
         if task is not None and len(task) == 1:
             task = [await as_reply(task[0], chat.team)]
         runs, reason, chat.on_message = len(head.changes), None, self._hear
+        before = head.status, head.reason, head.ending
         try:
             with anyio.CancelScope() as self._run:
                 self._cancel_if_asked()
@@ -533,13 +562,23 @@ class Runner(Driver):
             and item.id not in head.requests
             and not (self._run.cancel_called or self._services.is_closing)
         ):
-            refusal = TaskRefusedError(f"The team took no task: {reason or head.reason}")
-            if not await self._refuse(item, refusal):
-                journal.note_end("failed", str(refusal), type(refusal).__name__, **item.mark)
-                await journal.flush()
+            await self._on_not_taken(journal, item, reason or head.reason, before)
+
+    async def _on_not_taken(
+        self, journal: Journal, task: Item, reason: str | None, before: tuple[Status, str | None, str | None]
+    ) -> None:
+        """The run has ended before the task's commit, as when a condition raises on reading it."""
+        head, refusal = journal.head, TaskRefusedError(f"The team took no task: {reason}")
+        ending = head.ending if head.status in ("failed", "retrying") else type(refusal).__name__
+        if head.turn_record.has_begun:  # or to carry on would be a round with no task
+            await journal.abandon()
+        if await self._hold_back(task, refusal):
+            await journal.end_run(*before)
+        else:
+            await journal.end_run("failed", str(refusal), ending)
 
     def _hear(self, message: AnyMessage) -> None:
-        if self._services.is_closing and self.chat:
+        if (self._services.is_closing or self._cancels_behind) and self.chat:
             self.chat.suspend()
         self._services.feed.hear(self.id, message)
 
@@ -555,12 +594,23 @@ class Runner(Driver):
             return
         logger.error("The team of %r could not start", self.id, exc_info=error)
         self._hosting = self._hosting._replace(left_since=None)
-        is_waiting = item is not None and any(each.item is item for each in self._entries.values())
-        if not (item and is_waiting and await self._refuse(item, error)):
-            if item and is_waiting and item.verb == "cancel":
-                self._drop(self._entry_of(item))
-            self._is_stalled = True  # a queued task stays, for a later deploy
+        await self._hold_back(item, error)
         await journal.end_run("failed", f"The team could not start. {error}", type(error).__name__)
+
+    async def _hold_back(self, item: Item | None, error: Exception) -> bool:
+        """Says whether its sender has been refused. A task that was accepted stays, for `carry_on`."""
+        if item and any(each.item is item for each in self._entries.values()):
+            if await self._refuse(item, error):
+                return True
+            if item.verb == "cancel":
+                self._drop(self._entry_of(item))
+        self._is_stalled = True
+        return False
+
+
+def _has_only_refused(changes: list[tuple[Status, str | None, int]]) -> bool:
+    """Whether it failed with no run begun, so that to carry on would be a round that nobody asked for."""
+    return [status for status, _, _ in changes[-2:]] == ["idle", "failed"]
 
 
 def _is_task_cancelled() -> bool:

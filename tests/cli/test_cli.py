@@ -141,10 +141,11 @@ def test_a_new_task_needs_the_open_turn_abandoned():
     assert calls()["refund"] == 1
 
 
-def test_abandon_alone_runs_nothing_again():
+def test_abandon_alone_runs_nothing_again_nor_does_carrying_on_after_it():
     record(team="crew:careful").failed(3)
     before = calls().copy()
     cli("run", "crew:careful", "--id", "t", "--abandon", typed="y\nThanks\n").ok()
+    cli("run", "crew:careful", "--id", "t", typed="y\nThanks\n").ok()
     assert (statuses(), calls()) == ({"t": "idle"}, before)
 
 
@@ -152,6 +153,11 @@ def test_the_advice_says_what_each_ask_is_about():
     lines = record(team="crew:twice").failed(3).splitlines()[-5:-1]
     for order, (ask, command) in enumerate([lines[:2], lines[2:]]):
         assert f'"order": {order}' in ask and f"answer t {ask.split()[1]} " in command
+
+
+def test_nobody_is_asked_to_answer_a_wait_for_a_signal():
+    told = record(team="crew:shipping").failed(3)
+    assert "signal('carrier', value)" in told and "To answer" not in told and "> " not in told
 
 
 def test_a_replay_says_that_it_checked_an_open_turn():

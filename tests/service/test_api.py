@@ -262,6 +262,13 @@ def test_a_bad_body_is_named(client, body, code, cause):
     assert cause in reply.json()["detail"]
 
 
+def test_a_signal_that_is_nested_too_deeply_is_refused(client):
+    client.finish("t", "echo")
+    body, headers = '{"value": %s}' % ("[" * 900 + "]" * 900), {"content-type": "application/json"}
+    code, detail = refusal(client.post("/conversations/t/signals/go", content=body, headers=headers))
+    assert code == 422 and "nested too deeply" in detail
+
+
 def test_a_conversation_keeps_its_team(client):
     client.finish("t", "echo")
     assert refusal(client.start("t", "plain")) == (409, "The conversation belongs to the team 'echo'")

@@ -1,7 +1,10 @@
 """Owners, contexts, pictures and awkward ids, over HTTP."""
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 from urllib.parse import quote
 
+import anyio
 import pytest
 
 from greenroom.agents import AssistantAgent
@@ -57,6 +60,45 @@ def test_a_request_reaches_only_its_owners_conversations(client):
         assert stranger.delete("/conversations?owner=acme").status_code == 403
     assert acme.delete("/conversations/a2?forks=true").status_code == 204
     assert listed(operator) == ["a1", "g1", "n1"]
+
+
+@pytest.mark.parametrize("stranger", ["globex", None])
+@pytest.mark.parametrize(
+    ("method", "path", "body", "slow"),
+    [
+        ("GET", "/events?follow=false", None, "authorize"),
+        ("DELETE", "", None, "authorize"),
+        ("POST", "/runs", {}, "authorize"),
+        ("POST", "/runs", {"task": "Hi", "team": "echo"}, "context"),
+    ],
+)
+def test_a_conversation_that_is_made_during_a_strangers_request_is_out_of_its_reach(
+    stranger, method, path, body, slow
+):
+    has_asked, is_made = Event(), Event()
+
+    def pausing(name, result):
+        async def call(request, *_):
+            if name == slow and owner(request) != "acme":
+                has_asked.set()
+                await anyio.to_thread.run_sync(is_made.wait)
+            return result
+
+        return call
+
+    options = {"authorize": pausing("authorize", True), "context": pausing("context", {})}
+    with (
+        hosting(create_app(TEAMS, store="runs.db", owner=owner, **options)) as root,
+        Client(root.base_url, headers={"x-tenant": "acme"}) as acme,
+        ThreadPoolExecutor() as pool,
+    ):
+        headers = {"x-tenant": stranger} if stranger else {}
+        late = pool.submit(root.request, method, f"/conversations/t{path}", json=body, headers=headers)
+        has_asked.wait()
+        acme.finish("t", "echo")
+        is_made.set()
+        assert late.result().status_code == (409 if slow == "context" else 404)
+        assert acme.settled("t")["turns"] == 1
 
 
 async def test_the_first_request_gives_the_context_and_the_app_says_who_approved(client, anyio_backend):

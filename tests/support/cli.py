@@ -25,6 +25,7 @@ import anyio
 
 from greenroom.agents import AssistantAgent
 from greenroom.agents.tools import AgentTool, FunctionTool
+from greenroom.state import wait_for, workflow
 from greenroom.teams import RoundRobinGroupChat
 from support.desk import Desk, RuleModel, concierge
 
@@ -62,6 +63,13 @@ def twice():
     def refund(order: int): ...
 
     return using(FunctionTool(refund, "Pay back.", needs_approval=True), dict(order=0), dict(order=1))
+
+def shipping():
+    @workflow
+    async def ship():
+        return await wait_for("carrier")
+
+    return using(FunctionTool(ship, "Ship it."), dict())
 
 def delegating():
     return using(AgentTool(agent()), dict(task="Help"))

@@ -43,6 +43,7 @@ RARE = {
     474: "A turn with two declined calls is given up",
     1682: "A remote agent's turn with a declined call is given up",
     2026: "A turn is given up in which an inner team's model chose two speakers",
+    21915: "A model call that a deploy has put in first waits behind another speaker's recorded starts",
 }
 
 

@@ -74,7 +74,10 @@ def advise(id: str, label: str, location: str, waiting: list[Ask], trusted: bool
         store = ["--store", "URL" if is_address(location) else location]
     for ask in waiting:
         note(describe_ask(ask))
-        note("To answer: " + one_line(shlex.join(["greenroom", "answer", id, ask.id, "ANSWER", *store])))
+        if ask.kind != "signal":
+            note("To answer: " + one_line(shlex.join(["greenroom", "answer", id, ask.id, "ANSWER", *store])))
+        elif ask.signal:
+            note(one_line(f"To send it: `signal({ask.signal!r}, value)` on the Conversation, or on a host"))
     team = [label if ":" in label or is_config(label) else "TEAM", *["--trusted"] * trusted]
     note("To carry on: " + one_line(shlex.join(["greenroom", "run", *team, "--id", id, *store])))
 

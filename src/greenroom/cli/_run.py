@@ -97,9 +97,10 @@ async def _context_of(location: str, id: str, *, has_task: bool) -> dict[str, An
 
 
 async def _has_finished(chat: Conversation, store: Store) -> bool:
-    """Carrying on after a crash must not start another round if the run had in fact ended."""
-    end = await store.read(chat.id)
-    return chat.status == "idle" and end.reason is not None and end.ending != "cancelled"
+    """Carrying on must not start another round if the run had in fact ended, or was given up."""
+    head = (await store.read(chat.id))._head
+    has_ended = head.reason is not None or head.turn_record.attempt > 0  # a fork from mid-run has neither
+    return head.status == "idle" and has_ended and not head.turn_is_open
 
 
 async def _play(chat: Conversation, text: str | None, *, quiet: bool) -> TaskResult:
@@ -116,6 +117,8 @@ async def _play(chat: Conversation, text: str | None, *, quiet: bool) -> TaskRes
 
 
 async def _answer_all(store: Store, id: str, waiting: list[Ask]) -> bool:
+    """Says whether any was answered."""
+    waiting = [ask for ask in waiting if ask.kind != "signal"]
     for ask in waiting:
         if (value := prompt(ask)) is None:
             return False
@@ -123,4 +126,4 @@ async def _answer_all(store: Store, id: str, waiting: list[Ask]) -> bool:
             await commit_answer(store, id, ask.id, value)
         except AlreadyAnsweredError:
             note("Someone else answered first, and their answer stands.")
-    return True
+    return bool(waiting)

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from fastapi import HTTPException, Request
 
 from greenroom.state import Store, UnknownConversationError
+from greenroom.teams._internal import NOBODY
 
 Action = Literal[
     "read",
@@ -118,16 +119,25 @@ class Access:
     async def may_use_actor(self, id: str, action: ActorAction) -> bool:
         return self.reaches_actors and await self.is_authorized(id, action)
 
-    async def require(self, id: str, action: Action) -> None:
-        if await self._is_owners(id):
-            if await self.is_authorized(id, action):
-                if action == "inspect" and self._policy.authorize and not self._takes_action:
-                    # Its users may be customers, and a system message is the app's own.
-                    raise HTTPException(403, "Prompts are shown only if `authorize` takes the action")
-                return
-            if action != "read" and self._takes_action and await self.is_authorized(id, "read"):
-                raise HTTPException(403, f"You may read this conversation, but not {action} in it")
-        raise UnknownConversationError(f"There is no conversation {id!r}")  # as if it did not exist
+    @property
+    def sender(self) -> Any:
+        """The owner for `TeamHost.send`, which checks it against the conversation that it then finds."""
+        return NOBODY if self.owner is None else self.named_owner
+
+    async def require(self, id: str, action: Action, *, may_be_new: bool = False) -> None:
+        """Whoever passes `may_be_new` must check the owner of any conversation that it goes on to find."""
+        is_authorized = await self.is_authorized(id, action)
+        may_read = is_authorized or (
+            action != "read" and self._takes_action and await self.is_authorized(id, "read")
+        )
+        # The owner last, since the id may change hands while `authorize` is awaited.
+        if not (may_read and await self._is_owners(id, may_be_new)):
+            raise UnknownConversationError(f"There is no conversation {id!r}")  # as if it did not exist
+        if not is_authorized:
+            raise HTTPException(403, f"You may read this conversation, but not {action} in it")
+        if action == "inspect" and self._policy.authorize and not self._takes_action:
+            # Its users may be customers, and a system message is the app's own.
+            raise HTTPException(403, "Prompts are shown only if `authorize` takes the action")
 
     async def allowed(self, id: str) -> list[Action]:
         """What it may do in a conversation that it may read."""
@@ -147,11 +157,11 @@ class Access:
             return True
         return bool(await _called(authorize, self._request, id, *[action] * self._takes_action))
 
-    async def _is_owners(self, id: str) -> bool:
+    async def _is_owners(self, id: str, may_be_new: bool) -> bool:
         try:
             return self.owner is ANY_OWNER or (await self._store.overview(id)).owner == self.owner
         except UnknownConversationError:
-            return True
+            return may_be_new
 
 
 async def _called(function: Callable[..., Any], *args: Any) -> Any:

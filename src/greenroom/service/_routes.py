@@ -102,9 +102,9 @@ def _decoded(name: str, what: str) -> str:
     return name
 
 
-def _id_for(action: Action) -> Callable[..., Awaitable[str]]:
+def _id_for(action: Action, *, may_be_new: bool = False) -> Callable[..., Awaitable[str]]:
     async def permitted(id: PathName, here: Here) -> str:
-        await here.access.require(id := _decoded(id, "id"), action)
+        await here.access.require(id := _decoded(id, "id"), action, may_be_new=may_be_new)
         return id
 
     return permitted
@@ -176,7 +176,7 @@ async def _entry(here: Visit, listed: ConversationSummary) -> dict[str, Any]:
 
 @router.post(f"{_ONE}/runs", status_code=202)
 async def start_run(
-    id: Annotated[str, Depends(_id_for("send"))],
+    id: Annotated[str, Depends(_id_for("send", may_be_new=True))],
     here: Here,
     body: shapes.RunBody,
     idempotency_key: Annotated[Name | None, Header()] = None,
@@ -192,17 +192,15 @@ async def start_run(
     if body.labels:
         if body.task is None:
             raise HTTPException(422, "labels are set with a task, so they need one")
-        await access.require(id, "label")
+        await access.require(id, "label", may_be_new=True)
     if body.task is not None and body.as_of is not None:
         raise HTTPException(422, "as_of is for carrying on, so it takes no task")
     if body.task is None and idempotency_key is not None:
         raise HTTPException(422, "An Idempotency-Key is stored with a task, so it needs one")
     if body.if_busy == "interrupt":
-        await access.require(id, "cancel")
+        await access.require(id, "cancel", may_be_new=True)
     try:
-        label = (await host.store.overview(id)).label
-        if body.new and not await _has_taken(here, id, idempotency_key):
-            raise HTTPException(409, f"There is a conversation {id!r} already")
+        overview = await host.store.overview(id)
     except UnknownConversationError:
         _require_addressable(id)
         if body.team is None and len(host.teams) > 1:
@@ -212,6 +210,12 @@ async def start_run(
                 404, "There is no such conversation to carry on. A new one needs a task."
             ) from None
         label = body.team or host.teams[0]
+    else:
+        label = overview.label
+        if access.owner not in (ANY_OWNER, overview.owner):
+            raise UnknownConversationError(f"There is no conversation {id!r}")
+        if body.new and not await _has_taken(here, id, idempotency_key):
+            raise HTTPException(409, f"There is a conversation {id!r} already")
     if body.team not in (None, here.backend.parts.factories.find(label)):
         raise HTTPException(409, f"The conversation belongs to the team {label!r}")
     if not here.backend.parts.is_running(id):
@@ -221,7 +225,7 @@ async def start_run(
     else:
         about: dict[str, Any] = {
             "team": body.team,
-            "owner": access.named_owner,
+            "owner": access.sender,
             "labels": body.labels,
             "context": await access.context(),
         }
@@ -302,6 +306,7 @@ async def fork(id: Annotated[str, Depends(_id_for("fork"))], here: Here, body: s
     if not await here.access.is_authorized(body.to, "fork"):
         raise HTTPException(403, f"You may not create the conversation {body.to!r}")
     _require_addressable(body.to)
+    await here.access.require(id, "fork")  # again, as the last thing before the fork
     await _require_unchanged(here, id, body.as_of)
     await here.backend.store.fork(id, body.turn, to=body.to)
     return await here.summary(body.to, 201)
@@ -406,6 +411,6 @@ async def delete(
 ) -> None:
     """Erase a conversation that is not running and, with `forks`, all that descend from it."""
     await _require_unchanged(here, id, as_of)
-    for each in await here.backend.store.family(id) if forks else ():
+    for each in reversed(await here.backend.store.family(id)) if forks else ():
         await here.access.require(each, "delete")
     await here.backend.host.delete(id, forks=forks)

@@ -12,7 +12,8 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from greenroom.service import create_app
-from support.served import Server, hosting, read, until
+from greenroom.state import Limit
+from support.served import Server, hosting, read, teller, until
 from support.till import mcp_client, paid, parrot, serving
 
 
@@ -195,3 +196,19 @@ def test_a_wrong_choice_of_protocols_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "ag_ui", None)
     with pytest.raises(ImportError, match="'ag-ui' extra"):
         create_app({"parrot": parrot}, store="runs.db", protocols=["ag-ui"])
+
+
+@pytest.mark.parametrize("protocol", ["openai", "a2a", "ag-ui"])
+def test_a_request_waits_for_its_owners_share_of_the_run_limit(protocol):
+    limit = Limit("runs", concurrent=1)
+    with serving(protocol, teams=[teller], run_limit=limit) as (client, _), ThreadPoolExecutor() as pool:
+        client.start("busy", "teller").raise_for_status()
+        replies = {id: pool.submit(client.post, **call(protocol, "parrot", id, "Crackers")) for id in "ab"}
+        for id in replies:
+            until(lambda id=id: client.get(f"/conversations/{id}").json().get("queued"))
+        [task] = client.get("/conversations/b/timeline").json()["queued"]
+        client.post(f"/conversations/b/queue/{task['id']}/remove").raise_for_status()
+        assert "removed before it started" in replies["b"].result().text
+        client.post("/conversations/busy/cancel").raise_for_status()
+        assert "Crackers" in replies["a"].result().raise_for_status().text
+        assert client.settled("a")["turns"] == 1

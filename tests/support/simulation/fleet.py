@@ -309,8 +309,8 @@ class Fleet:
 
     async def _mend_until_all_is_done(self, clients):
         """Retry the dead letters that can succeed, as an operator would, until no mail or timer is left."""
-        actors = self._store.actors
-        while True:
+        actors, quiet_looks = self._store.actors, 0
+        while quiet_looks < 2:  # a listing takes several reads, between which mail may move on
             await asyncio.sleep(0.3)
             were_done = all(client.done() for client in clients)
             is_idle = not any(each.mail or each.schedules for each in await actors.summaries())
@@ -322,8 +322,7 @@ class Fleet:
                     self._require_long_outage(isinstance(letter.error, StoreError), letter)
                 self.note("dead letter")
                 await actors.retry(letter)
-            if were_done and is_idle and not letters:
-                return
+            quiet_looks = quiet_looks + 1 if were_done and is_idle and not letters else 0
 
     def _require_long_outage(self, blames_store, failure):
         """A request that outlasts the store's timeout fails its caller, which then needs an operator."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 from typing import NamedTuple
-from uuid import uuid4
 
 from greenroom.agents.tools._approval import Gate
 from greenroom.runtime.durable import _actors, _attempt, _history, _mail, _outcomes, _pauses, _tries
@@ -221,7 +220,6 @@ def publish_each_status_twice(patch):
         return attach(self, journal, commit)
 
     patch.setattr(_runner.Runner, "_attach", forgetful)
-    patch.setattr(_runner, "derived_id", lambda *parts: uuid4().hex)
 
 
 @in_fleet("signal: ", first=0)

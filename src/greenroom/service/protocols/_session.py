@@ -8,6 +8,7 @@ import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, Self
 
 from fastapi import HTTPException
@@ -29,6 +30,7 @@ from greenroom.teams._internal import Exchange, Exchanges, Token, request_id
 from .._access import ANY_OWNER
 from .._errors import explain, logger, plain_cause
 from .._routes import Visit
+from ._requests import STOPPING, first_of, shutdown
 
 Message = Mapping[str, Any]
 
@@ -99,7 +101,7 @@ class ProtocolSession:
             await act()
 
     async def _read(self) -> None:
-        await self._access.require(self.id, "read")
+        await self._access.require(self.id, "read", may_be_new=True)
         await self._refresh()
 
     # Looking
@@ -209,7 +211,7 @@ class ProtocolSession:
         """Start an exchange, unless `key` has started one. With `interrupt`, it cancels one that is open."""
 
         async def start() -> None:
-            await self._access.require(self.id, "send")
+            await self._access.require(self.id, "send", may_be_new=True)
             if not self.find(key):
                 try:
                     await self._start(task, key, interrupt)
@@ -220,11 +222,27 @@ class ProtocolSession:
                 await self._refresh()
 
         await self._under_free_id(start)
-        if not (found := self.find(key)):
-            raise HTTPException(503, "The task is stored, but has not started", {"Retry-After": "5"})
+        found = self.find(key) or await first_of(
+            partial(self._until_started, key), partial(shutdown, STOPPING)
+        )
         if self.task_of(found[0])[-1]["content"] != task[-1].dump()["content"]:
             raise KeyReusedError("This id was used for a different message")
         return found[0]
+
+    async def _until_started(self, key: str) -> tuple[Exchange, int]:
+        """A task may wait for a share of `run_limit`. An error would have its client send it again."""
+        after = str(self._ticket.messages if self._ticket else 0)
+        async with aclosing(self._host.events(self.id, after=after)) as events:
+            async for event in events:
+                if event.kind == "status":
+                    await self._refresh()
+                    if found := self.find(key):
+                        return found
+                    if all(task.id != request_id(self.id, key) for task in self._reading.inbox.tasks):
+                        raise HTTPException(409, "The task was removed before it started")
+                    if self._reading.inbox.is_stalled:
+                        raise HTTPException(500, "The task is stored, but its team could not start")
+        raise UnknownConversationError(f"The conversation {self.id!r} was deleted")
 
     async def _start(self, task: Sequence[BaseChatMessage], key: str, interrupt: bool) -> None:
         ticket = self._ticket
@@ -241,7 +259,7 @@ class ProtocolSession:
             self.id,
             task,
             team=self._team,
-            owner=self._access.named_owner,
+            owner=self._access.sender,
             context=await self._access.context(),
             if_busy="reject",
             idempotency_key=key,
@@ -250,8 +268,8 @@ class ProtocolSession:
     async def fork(self, after: Exchange | None, to: str) -> Self:
         """The conversation `to`, which knows what this one did when `after` ended. With None, nothing."""
         if after is not None:
+            await self._access.require(to, "fork", may_be_new=True)
             await self._access.require(self.id, "fork")
-            await self._access.require(to, "fork")
             # Either way, a copy of this request has made the fork or is making it.
             with suppress(ConversationExistsError, ConversationBusyError):
                 await self._backend.store.fork(self.id, after.last_turn, to=to)

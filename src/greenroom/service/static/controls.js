@@ -54,11 +54,12 @@ export class Controls {
   async #cancel() {
     const view = this.#view;
     const { as_of } = view.summary;
-    const run = view.thread.latestTask;
+    let run = view.thread.latestTask;
     const body = h("div", { class: "stack" });
 
     async function describe() {
       await view.catchUp();
+      if (run < 0) run = view.thread.latestTask; // the timeline had yet to load
       const hasEnded = view.summary.status === "idle" || view.thread.latestTask !== run;
       const done = view.thread.effectsSince(run).filter(hasStarted);
       const text = [

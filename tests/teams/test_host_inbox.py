@@ -1,0 +1,349 @@
+"""What a host has accepted is acted on once, and what it has refused never is."""
+
+import subprocess
+import sys
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+
+import anyio
+import pytest
+
+from greenroom import Actor
+from greenroom.agents import AssistantAgent
+from greenroom.agents.models import ModelUnavailableError
+from greenroom.agents.tools import FunctionTool
+from greenroom.runtime import LocalRuntime, MessageContext, message_handler, type_subscription
+from greenroom.state import AlreadyAnsweredError, Limit, open_store
+from greenroom.teams import (
+    STATUS_TOPIC,
+    Conversation,
+    RoundRobinGroupChat,
+    StatusChanged,
+    TaskRefusedError,
+    TeamHost,
+)
+from greenroom.teams.conditions import FunctionalTermination
+from support.acting import until
+from support.chat import Gate, Model, assistant, calls, reply
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+async def store(request):
+    is_sqlite = request.param == "sqlite"
+    location = ":memory:" if is_sqlite else request.getfixturevalue("postgres").new_database()
+    async with open_store(location) as store:
+        yield store
+
+
+@asynccontextmanager
+async def hosting(store, team, **options):
+    async with LocalRuntime(store=store, shutdown_timeout=0) as runtime:
+        yield await TeamHost.register(runtime, {"desk": team}, shutdown_timeout=0, **options)
+
+
+@asynccontextmanager
+async def as_client(store):
+    async with LocalRuntime(store=store) as runtime:
+        yield await TeamHost.client(runtime)
+
+
+async def said(store, id="t"):
+    contents = (shown.message["content"] for shown in (await store.read(id)).transcript)
+    return [each for each in contents if isinstance(each, str)]
+
+
+def solo(agent, **options):
+    return RoundRobinGroupChat([agent], max_turns=1, **options)
+
+
+def echo(gate=None, **options):
+    """It answers a task in lower case, and one that is in lower case only once the gate is open."""
+
+    class Echo(Model):
+        async def create(self, messages, **_):
+            if (task := messages[-1].content).islower():
+                await gate()
+            return reply(task.lower())
+
+    return lambda: solo(AssistantAgent("clerk", Echo()), **{name: make() for name, make in options.items()})
+
+
+def payer(paid):
+    def pay() -> str:
+        paid.append(1)
+        return "Paid"
+
+    tool = FunctionTool(pay, "", needs_approval=True)
+    return lambda: solo(assistant("clerk", calls(("pay", {})), tools=[tool]))
+
+
+# Cancels
+
+
+async def test_each_of_several_interrupts_is_in_the_transcript(store):
+    async with hosting(store, echo(gate := Gate())) as host:
+        await host.send("t", "a")
+        await gate.reached.wait()
+    async with as_client(store) as client:  # so that all wait in the inbox together
+        for task in "b", "c", "D":
+            await client.send("t", task, if_busy="interrupt")
+    async with hosting(store, echo(gate)) as host:
+        await host.wait("t")
+    assert await said(store) == ["a", "b", "c", "D", "d"]
+
+
+async def test_a_task_that_is_cancelled_as_it_waits_for_room_is_in_the_transcript(store):
+    async with hosting(store, echo(gate := Gate()), run_limit=Limit("runs", concurrent=1)) as host:
+        await host.send("busy", "a")
+        await host.send("t", "B")
+        await host.cancel("t", as_of=(await host.get("t")).as_of)
+        ticket = await host.wait("t")
+        assert (ticket.status, ticket.ending, await said(store)) == ("idle", "cancelled", ["B"])
+        assert (await host.get("busy")).status == "running"
+        gate.open()
+
+
+async def test_a_cancel_or_a_carry_on_that_is_repeated_during_a_later_run_does_nothing(store):
+    async with hosting(store, echo(gate := Gate())) as host:
+        await host.send("t", "a")
+        for _ in range(2):
+            await host.cancel("t", idempotency_key="k")
+            await host.carry_on("t", idempotency_key="k")
+        assert (await host.get("t")).status == "running"
+        gate.open()
+        assert (await host.wait("t")).turns == 1
+
+
+# Tasks that can't start
+
+
+def moderated(gate, faults):
+    def check(messages):
+        if messages[0].content == "B" and faults:
+            raise faults.pop()
+        return False
+
+    return echo(gate, termination_condition=lambda: FunctionalTermination(check))
+
+
+@pytest.mark.parametrize("fault", [ConnectionError("away"), ModelUnavailableError("away")])
+async def test_a_queued_task_outlasts_an_error_before_its_commit(store, fault):
+    async with hosting(store, moderated(gate := Gate(), [fault])) as host:
+        await host.send("t", "a")
+        await host.send("t", "B")
+        gate.open()
+        ticket = await host.wait("t")
+        assert (ticket.status, ticket.queued) == ("failed", 1)
+        await host.carry_on("t")
+        await host.wait("t")
+    assert await said(store) == ["a", "a", "B", "b"]
+
+
+async def test_a_task_that_its_run_refuses_leaves_the_conversation_as_it_was(store):
+    async with hosting(store, moderated(None, [ConnectionError("away")])) as host:
+        await host.send("t", "A")
+        before = await host.wait("t")
+        with pytest.raises(TaskRefusedError, match="away"):
+            await host.send("t", "B")
+        after = await host.wait("t")
+        assert (after.status, after.reason, after.queued) == ("idle", before.reason, 0)
+
+
+async def test_to_carry_on_after_a_factory_has_refused_a_task_starts_no_round(store):
+    async with hosting(store, lambda context: context["user"] and echo()()) as host:
+        await host.send("t", "A", context={"user": "ann"})
+        await host.wait("t")
+        with pytest.raises(KeyError):
+            await host.send("t", "B", context={})
+        assert (await host.wait("t")).status == "failed"
+        await host.carry_on("t")
+        ticket = await host.wait("t")
+        assert (ticket.status, ticket.turns) == ("idle", 1)
+
+
+DEADLY = """
+import asyncio, os, signal, sys
+from greenroom import LocalRuntime, RoundRobinGroupChat, open_store
+from greenroom.teams import TeamHost
+from greenroom.teams.conditions import FunctionalTermination
+from support.chat import assistant
+
+def team(context):
+    def die(where):
+        return context.get("in") == where and os.kill(os.getpid(), signal.SIGKILL)
+
+    die("factory")
+    condition = FunctionalTermination(lambda _: die("condition"))
+    return RoundRobinGroupChat([assistant("a", "Hi", "Hi")], termination_condition=condition, max_turns=1)
+
+async def life():
+    async with open_store(sys.argv[1]) as store, LocalRuntime(store=store) as runtime:
+        host = await TeamHost.register(runtime, {"desk": team})
+        if not deaths:
+            await host.send("t", "Go", context={"in": sys.argv[2]})
+        ticket = await host.wait("t")
+        print(deaths, ticket.status, ticket.reason, flush=True)
+
+for deaths in range(10):
+    if not (pid := os.fork()):
+        asyncio.run(life())
+        os._exit(0)
+    if not os.waitpid(pid, 0)[1]:
+        break
+"""
+
+
+@pytest.mark.parametrize("where", ["factory", "condition"])
+def test_a_task_that_kills_its_process_before_its_commit_fails_in_the_end(tmp_path, where):
+    command = [sys.executable, "-c", DEADLY, tmp_path / "runs.db", where]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    assert output.startswith("6 failed The process died 5 times")
+
+
+# Answers
+
+
+@pytest.mark.parametrize("is_open_first", [False, True])
+async def test_a_no_that_waits_for_a_host_is_not_overridden_by_hand(store, monkeypatch, is_open_first):
+    async def say_no():
+        with monkeypatch.context() as patch:
+            patch.setattr("greenroom.teams.host._host.PATIENCE", 0.01)
+            async with as_client(store) as client:
+                await client.answer("t", ask.id, False)
+
+    async with hosting(store, team := payer(paid := [])) as host:
+        await host.send("t", "Pay")
+        [ask] = (await host.wait("t")).waiting
+    if not is_open_first:
+        await say_no()
+    async with Conversation(team(), store, "t") as chat:
+        if is_open_first:
+            await say_no()
+        with pytest.raises(AlreadyAnsweredError):
+            await chat.answer(ask.id, True)
+    async with hosting(store, team) as host:
+        assert ((await host.wait("t")).status, paid) == ("idle", [])
+
+
+# Readers
+
+
+async def test_a_client_waits_for_a_task_that_no_host_has_begun(store):
+    async with hosting(store, echo(gate := Gate())) as host:
+        await host.send("t", "a")
+    async with as_client(store) as client:
+        await client.send("t", "B")
+        async with Conversation(echo(gate)(), store, "t") as chat:
+            await chat.abandon()
+        async with anyio.create_task_group() as group:
+
+            async def wait():
+                assert (await client.wait("t")).turns == 1
+                group.cancel_scope.cancel()
+
+            group.start_soon(wait)
+            await client.get("t")
+            async with hosting(store, echo()):
+                await anyio.sleep_forever()
+
+
+async def test_a_reader_that_resumes_on_another_worker_gets_no_token_twice(store):
+    words, gates = [f"w{number} " for number in range(50)], [Gate(), Gate()]
+
+    class Writer(Model):
+        async def create_stream(self, messages, **options):
+            for gate, part in zip(gates, (words[:45], words[45:]), strict=True):
+                for word in part:
+                    yield word
+                await gate()
+            yield reply("".join(words))
+
+    async def read(host, cursor, until):
+        text = ""
+        async with aclosing(host.events("t", after=cursor)) as events:
+            async for event in events:
+                if event.kind == "status" and cursor != "0":
+                    gates[0].open()
+                if event.kind == "token" and (text := text + event.data.text).endswith(until):
+                    break
+        return text, event.cursor
+
+    def team():
+        return solo(AssistantAgent("bard", Writer(), model_client_stream=True))
+
+    async with hosting(store, team) as host, as_client(store) as other:
+        await host.send("t", "Go")
+        first, cursor = await read(host, "0", words[44])
+        second, _ = await read(other, cursor, words[-1])
+    assert first + second == "".join(words)
+
+
+# Imports
+
+
+async def test_the_ask_of_an_imported_conversation_expires_on_time(store):
+    async with hosting(store, payer([]), approval_timeout=3600) as host:
+        await host.send("t", "Pay")
+        await host.wait("t")
+    await store.add(await store.read("t"), to="copy")
+    async with hosting(store, payer([])) as host:
+        await host.runtime.advance_clock(3601)
+        assert (await host.wait("copy")).status == "idle"
+
+
+async def test_subscribers_hear_of_a_conversation_that_was_put_back_from_an_export(store):
+    heard = []
+
+    @type_subscription(STATUS_TOPIC)
+    class Listener(Actor):
+        @message_handler
+        async def hear(self, event: StatusChanged, ctx: MessageContext) -> None:
+            heard.append(event.status)
+
+    async def say(task):
+        count = len(heard)
+        await host.send("t", task)
+        await host.wait("t")
+        await until(lambda: heard[count:] == ["running", "idle"])
+
+    async with LocalRuntime(store=store) as runtime:
+        await Listener.register(runtime, "listener")
+        host = await TeamHost.register(runtime, {"desk": echo()})
+        await say("A")
+        saved = await store.read("t")
+        await say("B")
+        await host.delete("t")
+        await store.add(saved)
+        await say("C")
+
+
+# Forks
+
+
+async def talk(store, id, owner):
+    async with Conversation(echo()(), store, id, owner=owner) as chat:
+        await chat.run(task="A")
+
+
+@pytest.mark.parametrize("owner", ["ann", "bob"])
+async def test_a_reused_id_has_none_of_the_forks_of_the_conversation_before_it(store, owner):
+    await talk(store, "t", "ann")
+    await store.fork("t", to="fork")
+    await store.delete("t")
+    await talk(store, "t", owner)
+    assert await store.delete("t", forks=True) == ["t"]
+
+
+async def test_a_family_is_whole_though_a_fork_in_between_has_gone(store):
+    await talk(store, "root", "ann")
+    for parent, child in ("root", "middle"), ("middle", "leaf"), ("leaf", "a bud"):
+        await store.fork(parent, to=child)
+    await store.add(await store.read("a bud"), to="imported")
+    await store.delete("middle")
+    assert await store.labels("leaf") == {}
+    assert await store.delete("root", forks=True) == ["root", "leaf", "a bud", "imported"]
