@@ -252,7 +252,7 @@ async def test_a_client_waits_for_a_task_that_no_host_has_begun(store):
                 await anyio.sleep_forever()
 
 
-async def test_a_reader_that_resumes_on_another_worker_gets_no_token_twice(store):
+async def test_a_reader_that_resumes_on_another_worker_gets_no_token_twice(store, monkeypatch):
     words, gates = [f"w{number} " for number in range(50)], [Gate(), Gate()]
 
     class Writer(Model):
@@ -276,6 +276,8 @@ async def test_a_reader_that_resumes_on_another_worker_gets_no_token_twice(store
     def team():
         return solo(AssistantAgent("bard", Writer(), model_client_stream=True))
 
+    # With that hint lost, the draft reaches the other worker only at its next poll.
+    monkeypatch.setattr("greenroom.teams.host._feed.Feed._ask_others", lambda *_: None)
     async with hosting(store, team) as host, as_client(store) as other:
         await host.send("t", "Go")
         first, cursor = await read(host, "0", words[44])
