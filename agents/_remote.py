@@ -1,8 +1,9 @@
 """A participant whose turns are taken in another process."""
 
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from greenroom.runtime import (
@@ -25,10 +26,10 @@ from greenroom.state import (
     snapshot_of,
     thaw,
 )
-from greenroom.state._internal import in_context, is_hosted, record
+from greenroom.state._internal import REMOTE_AGENT, in_context, is_hosted, record
 
 from ._assistant import AssistantAgent
-from ._call_log import note_call
+from ._call_log import CallNote, note_call
 from ._chat_agent import BaseChatAgent, take_turn
 from ._parts import make
 from ._protocols import ChatAgent, Response
@@ -40,6 +41,11 @@ from .messages import (
     TextMessage,
     ToolCallSummaryMessage,
 )
+from .tools._call import text_of
+from .tools._errors import explain
+
+if TYPE_CHECKING:
+    from greenroom.state import RecordedStep
 
 Factory = Callable[[], ChatAgent | Awaitable[ChatAgent]]
 
@@ -89,11 +95,10 @@ class RemoteAgent(Snapshotted, BaseChatAgent):
     ) -> Response:
         step = Step.begin("step", self.name, lambda: [[each.source, each.to_text()] for each in messages])
         request: dict[str, Any] = {"state": self._state, "messages": [message.dump() for message in messages]}
-        request["is_hosted"] = is_hosted()  # a cluster's worker can't see the conversation
+        # A cluster's worker can't see the conversation.
+        request |= {"is_hosted": is_hosted(), "context": current_context()}
         if not _is_in_process(self._runtime):
-            # A cluster's actor takes one turn at a time, and is dropped when it idles.
-            key = f"{step.recorder.policy.conversation}/{step.actor}" if step else self._key
-            turn = await record(step, partial(self._ask_afar, request, key, cancellation_token), dict, dict)
+            turn = await self._take_afar(step, request, cancellation_token)
         elif step and (step.entry or Scope.lacks("agent scopes")):
             turn = await step.run(partial(self._ask, request, "shared", cancellation_token), thaw, dict)
         else:  # its steps are the conversation's own
@@ -108,14 +113,30 @@ class RemoteAgent(Snapshotted, BaseChatAgent):
         host = AgentId(_type_of(self.name), key)
         return await self._runtime.send_message(request, host, cancellation_token=token, message_id=id)
 
-    async def _ask_afar(self, request: object, key: str, token: CancellationToken) -> Any:
-        if Scope.lacks("message"):
-            return await self._ask(request, key, token)
-        note, id = note_call(self.name, ""), EffectKey(idempotency_key())
-        with outside_turn():  # the step is this call, and its id lets the worker carry on with it
-            turn = await self._ask(request, key, token, id)
-        note.end(self._factory.create(turn["messages"][-1]).to_text())
+    async def _take_afar(self, step: Step | None, request: object, token: CancellationToken) -> Any:
+        async def ask() -> Any:
+            if Scope.lacks("message"):
+                return await self._ask(request, key, token)
+            notes[:], id = notes or [note_call(self.name, "")], EffectKey(idempotency_key())
+            with outside_turn():  # the step is this call, and its id lets the worker carry on with it
+                return await self._ask(request, key, token, id)
+
+        # A cluster's actor takes one turn at a time, and is dropped when it idles.
+        key = f"{step.recorder.policy.conversation}/{step.actor}" if step else self._key
+        begun = step and step.entry and step.entry.effect_key
+        notes = [note_call(self.name, "")] if begun else []
+        if step and begun and not step.recorder.policy.resumable:  # the turn is being given up
+            notes[0].inner += await self._calls_made(key, begun)
+        turn = await record(step, ask, dict, dict)
+        for note in notes:
+            note.end(self._factory.create(turn["messages"][-1]).to_text())
         return turn
+
+    async def _calls_made(self, key: str, message_id: str) -> list[CallNote]:
+        """They are steps of the actor on its worker, and not of the conversation."""
+        actor = await self._runtime.store.actors.read(AgentId(_type_of(self.name), key), limit=1)  # type: ignore[attr-defined]
+        steps = [step for each in actor.messages if each.message_id == message_id for step in each.steps]
+        return [_note_of(step) for step in steps if step.kind == "tool" and step.key]
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
         self._state = None
@@ -129,6 +150,8 @@ class RemoteAgent(Snapshotted, BaseChatAgent):
 
 
 class _Host(BaseAgent):
+    _why_no_waits = "only a team's own process can wait, and this is a RemoteAgent's worker"
+
     def __init__(self, factory: Factory, messages: MessageFactory) -> None:
         super().__init__("Takes the turns of a RemoteAgent")
         self._factory, self._messages = factory, messages
@@ -139,7 +162,7 @@ class _Host(BaseAgent):
         try:
             if message["state"] is not None:
                 await self._load(agent, message["state"])
-            with in_context(current_context(), message.get("is_hosted", False)):
+            with in_context(message.get("context"), message.get("is_hosted", False)):
                 response = await take_turn(agent, heard, ctx.cancellation_token, _drop)
             said = [*(response.inner_messages or ()), response.chat_message]
             return {"state": await self._save(agent), "messages": [each.dump() for each in said]}
@@ -174,7 +197,16 @@ class _SharedHost(_Host):
 
 
 def _type_of(name: str) -> str:
-    return f"agent.{name}"
+    return REMOTE_AGENT + name
+
+
+def _note_of(step: "RecordedStep") -> CallNote:
+    note = CallNote(step.name, json.dumps(step.input, ensure_ascii=False))
+    if step.status == "done":
+        note.end(text_of(step.result))
+    elif step.status == "failed" and step.error:
+        note.end(explain(step.error, None), failed=True)
+    return note
 
 
 def _knowing(kinds: Sequence[type[AnyMessage]]) -> MessageFactory:

@@ -9,6 +9,9 @@ from greenroom.runtime._internal import turn_local
 
 from ._snapshot import thaw
 
+REMOTE_AGENT = "agent."
+"""With a `RemoteAgent`'s name after it, the type of the actors that take its turns."""
+
 
 class Setting(NamedTuple):
     """What a turn runs in. The journal records it, so that a resume and a replay run in the same."""

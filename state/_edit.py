@@ -33,7 +33,7 @@ def _beside_images(parts: Sequence[Any], text: str) -> list[Any]:
 def edit_state(state: Mapping[str, Any], said: Sequence[Message], edits: Mapping[str, str]) -> dict[str, Any]:
     """A copy of `state` with `edits`, by message id. `said` is the transcript that led to it."""
     edited: dict[str, Any] = thaw(state)
-    said = list(said)
+    said, in_tools = list(said), _said_in_tools(said)
     for id, text in edits.items():
         at = next((index for index, message in enumerate(said) if message["id"] == id), None)
         if at is None:
@@ -43,25 +43,44 @@ def edit_state(state: Mapping[str, Any], said: Sequence[Message], edits: Mapping
             [m for m in part if m.get("content") == message["content"]]
             for part in (said[:at], said[at + 1 :])
         )
-        _Edit(message, said[at]["content"], later, is_unique=not (earlier or later)).walk(edited, frozenset())
+        is_unique, is_in_tool = not (earlier or later), id in in_tools
+        beside = [each for each in later if (each["id"] in in_tools) == is_in_tool]
+        edit = _Edit(message, said[at]["content"], beside, is_unique=is_unique, is_in_tool=is_in_tool)
+        edit.walk(edited, frozenset(), in_tool=False)
     return edited
 
 
-class _Edit:
-    def __init__(self, message: Message, text: Any, later: Sequence[Message], *, is_unique: bool) -> None:
-        self._message, self._text, self._later, self._is_unique = message, text, later, is_unique
+def _said_in_tools(said: Sequence[Message]) -> set[str]:
+    """The ids of the messages of agents that are used as tools. Only they have heard those, and no others."""
+    found, requests = set[str](), dict[str, int]()
+    for index, message in enumerate(said):
+        if message["type"] == "ToolCallRequestEvent":
+            requests[message["source"]] = index
+        elif message["type"] == "ToolCallExecutionEvent" and message["source"] in requests:
+            found.update(each["id"] for each in said[requests.pop(message["source"]) + 1 : index])
+    return found
 
-    def walk(self, node: Any, unheard: frozenset[str]) -> None:
+
+class _Edit:
+    def __init__(
+        self, message: Message, text: Any, later: Sequence[Message], *, is_unique: bool, is_in_tool: bool
+    ) -> None:
+        self._message, self._text, self._later = message, text, later
+        self._is_unique, self._is_in_tool = is_unique, is_in_tool
+
+    def walk(self, node: Any, unheard: frozenset[str], *, in_tool: bool) -> None:
         """`unheard` are the ids in the buffers around `node`, which its agent has yet to get."""
         if isinstance(node, list):
-            self._edit_list(node, unheard)
+            if self._is_unique or in_tool == self._is_in_tool:
+                self._edit_list(node, unheard)
             for item in node:
-                self.walk(item, unheard)
+                self.walk(item, unheard, in_tool=in_tool)
         elif isinstance(node, dict) and _is_message(node):
             if node.get("id") == self._message["id"]:
                 node["content"] = self._text
             elif "id" not in node and not isinstance(node["content"], str):
-                self.walk(node["content"], unheard)  # the results of tools, or parts beside an image
+                # The results of tools, or parts beside an image
+                self.walk(node["content"], unheard, in_tool=in_tool)
         elif isinstance(node, dict):
             if node.get("type") == "ChatAgentContainerState":
                 unheard |= {each.get("id") for each in node["message_buffer"]}
@@ -69,8 +88,8 @@ class _Edit:
                 for key in node.keys() - _NAMES:
                     if node[key] == self._message["content"]:
                         node[key] = self._text
-            for value in node.values():
-                self.walk(value, unheard)
+            for key, value in node.items():
+                self.walk(value, unheard, in_tool=in_tool or key == "workbenches")
 
     def _edit_list(self, items: list[Any], unheard: frozenset[str]) -> None:
         if self._message["id"] in unheard or not (slots := list(self._slots(items))):

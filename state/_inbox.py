@@ -1,6 +1,6 @@
 """A conversation as an address: what waits in its inbox to enter its journal."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
@@ -72,6 +72,12 @@ class Item:
     def mark(self) -> dict[str, Any]:
         """The field by which the journal's record says that it holds this."""
         return {"request": [self.id, self.digest]}
+
+    def is_outdated(self, changes: Sequence[tuple[str, str | None, int]]) -> bool:
+        """Whether a run has ended or begun since its sender looked. One that waits or goes on has not."""
+        seen = self.data.get("seen", len(changes))
+        statuses = [status for status, _, _ in changes[max(seen - 1, 0) :]]
+        return seen < len(changes) and (not seen or "idle" in statuses or "failed" in statuses)
 
     def as_letter(self, conversation: str, reply_to: str | None) -> Letter:
         body = pack([self.id, self.verb, self.data, self.digest, self.born])

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from greenroom.runtime import load_on_use
 
 from ._compare import gist
-from ._context import Setting, in_context, is_hosted
+from ._context import REMOTE_AGENT, Setting, in_context, is_hosted
 from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
 from ._patience import patient_reads
@@ -18,6 +18,7 @@ from .steps._log import EFFECTS, Call, Entry, Record, StepLog, ancestors
 from .steps._options import StepOptions
 from .steps._queue import CallQueue
 from .steps._recorder import Policy
+from .steps._signals import READING, as_first_read
 from .steps._step import reply_listeners
 from .steps._values import UNNAMED, describe, prompt_summary
 
@@ -39,6 +40,8 @@ else:
 
 __all__ = [
     "EFFECTS",
+    "READING",
+    "REMOTE_AGENT",
     "UNNAMED",
     "Call",
     "CallQueue",
@@ -54,6 +57,7 @@ __all__ = [
     "StepOptions",
     "ancestors",
     "as_effect",
+    "as_first_read",
     "as_step",
     "begin_call",
     "begin_lookup",

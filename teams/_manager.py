@@ -29,6 +29,7 @@ from greenroom.state import (
     Suspended,
     thaw,
 )
+from greenroom.state._internal import as_first_read, reply_listeners
 
 from ._errors import SpeakerError, attribute_errors
 from ._message_types import MessageTypes
@@ -167,6 +168,8 @@ class Manager(Snapshotted, BaseAgent):
 
     async def _turn(self, run: Run) -> Stop | None:
         earlier, settle = run.chosen()
+        if as_first_read("stopped", False, unless=False):
+            run.external_stop.cancel()
         if not earlier and run.external_stop.is_cancelled():  # a turn that has begun goes on
             return await self._commit(run, "stop", [], EXTERNAL_STOP)
         floor = Floor(self._thread, run.token, run.show, earlier)
@@ -226,7 +229,9 @@ class Manager(Snapshotted, BaseAgent):
                 raise
         # The policy need not take the steps that led to an earlier choice again.
         if floor.chosen and scope and scope.recorder:
-            scope.recorder.pass_by(scope.key)
+            for reply in scope.recorder.pass_by(scope.key):  # a budget still counts them
+                for listen in reply_listeners.get():
+                    listen(reply)
         choice = floor.chosen or choice
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")
@@ -281,6 +286,8 @@ class Manager(Snapshotted, BaseAgent):
         stop: Stop | None,
         restart: bool = False,
     ) -> Stop | None:
+        if stop is EXTERNAL_STOP:
+            as_first_read("stopped", True)
         stop = run.verdict(boundary, stop)
         if stop is not None:
             await self._progress.reset()

@@ -19,6 +19,7 @@ from ._meter import count_call
 from ._telemetry import Stream, observed_create, observed_stream
 from ._types import CreateResult, LLMMessage, schema_of
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Stream])
 OnText = Callable[[str], Awaitable[object]]
 
@@ -39,7 +40,21 @@ class KeptPrompt(list[LLMMessage]):
         self.history = History(messages)
 
 
+def _with_own_tools(method: Callable[..., T]) -> Callable[..., T]:
+    """A user's client may edit the schemas that it is given, and a tool may serve many conversations."""
+
+    @wraps(method)
+    def call(*args: Any, **options: Any) -> T:
+        if tools := options.get("tools"):
+            options["tools"] = [thaw(tool) if type(tool) is dict else tool for tool in tools]
+        return method(*args, **options)
+
+    return method if method.__module__.startswith("greenroom.") else call
+
+
 def recorded_create(create: Callable[..., Awaitable[CreateResult]]) -> Callable[..., Any]:
+    create = _with_own_tools(create)
+
     @wraps(create)
     async def wrapper(client: Any, *args: Any, **options: Any) -> CreateResult:
         if _in_call.get():
@@ -118,6 +133,8 @@ def is_read_under(token: CancellationToken) -> bool:
 
 
 def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
+    create_stream = _with_own_tools(create_stream)
+
     @wraps(create_stream)
     async def wrapper(client: Any, *args: Any, **options: Any) -> Stream:
         if _in_call.get():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, get_args, get_origin
@@ -323,7 +324,7 @@ class Actor(RoutedAgent, Generic[S]):
             if name in _NOT_HELD:
                 continue
             if isinstance(value, list | tuple | dict):
-                members = value.items() if isinstance(value, dict) else enumerate(value)
+                members = value.items() if isinstance(value, dict) else _by_name(value)
                 yield from ((f"{name}[{key}]", each) for key, each in members if _has_state(each))
             elif _has_state(value):
                 yield name, value
@@ -414,6 +415,14 @@ def _fields_of(state: Any) -> dict[str, Any]:
     if isinstance(state, BaseModel):
         return dict(state)
     return {name: getattr(state, name) for name in state.__dataclass_fields__}
+
+
+def _by_name(members: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """By position, one that a deploy puts in front would be given another's history."""
+    seen = Counter[str]()
+    for each in filter(_has_state, members):
+        seen[name := str(getattr(each, "name", ""))] += 1
+        yield (name if seen[name] == 1 else f"{name} {seen[name]}"), each
 
 
 def _has_state(value: object) -> bool:

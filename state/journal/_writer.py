@@ -199,21 +199,29 @@ class Journal:
         )
 
     async def answer(self, ask_id: str, value: object, **fields: Any) -> None:
-        await self.take_earlier_answers()
+        await self.take_earlier_commands()
         await self._answer(ask_id, value, self.now(), fields)
 
-    async def take_answer(self, item: Item) -> None:
-        """It counts as of when it was given, however long it has waited in the inbox."""
-        data = item.data
-        value = Approval(data["value"], **data["approval"]) if "approval" in data else data["value"]
-        await self._answer(data["ask"], value, data.get("at") or self.now(), item.mark)
+    async def take_news(self, item: Item) -> None:
+        """An answer or a signal counts as of when it was given, however long it has waited in the inbox."""
+        data, at = item.data, item.data.get("at") or self.now()
+        if item.verb == "signal":
+            await self._signal(data["name"], data["value"], at, item.mark)
+        else:
+            value = Approval(data["value"], **data["approval"]) if "approval" in data else data["value"]
+            await self._answer(data["ask"], value, at, item.mark)
 
-    async def take_earlier_answers(self) -> None:
-        """The first answer stands, though no host has come for it yet."""
-        for item in await self.read_inbox() if self.read_inbox and self.head.open_asks else ():
-            if item.verb == "answer" and item.born == self.head.born:
-                with suppress(AlreadyAnsweredError, UnknownConversationError):
-                    await self.take_answer(item)
+    async def take_earlier_commands(self) -> list[Item]:
+        """What came first stands, though no host has taken it yet. Gives the cancels, which need a team."""
+        head, cancels = self.head, []
+        for item in await self.read_inbox() if self.read_inbox and head.turn_is_open else ():
+            if item.born == head.born and item.id not in head.requests and not item.is_outdated(head.changes):
+                if item.verb in ("answer", "signal"):
+                    with suppress(AlreadyAnsweredError, UnknownConversationError):
+                        await self.take_news(item)
+                elif item.verb == "cancel":
+                    cancels.append(item)
+        return cancels
 
     async def _answer(self, ask_id: str, value: object, at: float, fields: Mapping[str, Any]) -> None:
         if self.expire(at):
@@ -229,9 +237,13 @@ class Journal:
         )
         await self.flush()
 
-    async def signal(self, name: str, value: Any, at: float | None = None, **fields: Any) -> None:
+    async def signal(self, name: str, value: Any, **fields: Any) -> None:
         """Keep a signal until a wait takes it. Only a run can tell which of several waits is to end."""
-        self.expire(at := at or self.now())
+        await self.take_earlier_commands()
+        await self._signal(name, value, self.now(), fields)
+
+    async def _signal(self, name: str, value: Any, at: float, fields: Mapping[str, Any]) -> None:
+        self.expire(at)
         is_awaited = any(ask.get("signal") == name for ask in self.head.open_asks)
         if len(self.head.signals) >= MAX_SIGNALS and not is_awaited:
             raise ConversationError(f"{self.id!r} keeps {MAX_SIGNALS:,} signals already, which is the limit")

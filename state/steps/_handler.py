@@ -1,6 +1,7 @@
 """The steps of a durable actor's handler, which are read back if the handler has to run again."""
 
 import hashlib
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from greenroom.runtime import DeadlockError, pack
 from greenroom.runtime._internal import NO_WAIT, error_of_exit, unpack_to_show
 
-from .._errors import Cancelled, DivergenceError
+from .._errors import Cancelled, ConversationError, DivergenceError
 from .._snapshot import thaw
 from ._ask import AskKind
 from ._index import StepIndex
@@ -39,17 +40,26 @@ _ENDED = _Ended("", StepIndex(StepLog()))
 class HandlerSteps(Policy):
     """The policy for one message to a durable actor."""
 
-    longest_pause = 5.0
+    longest_pause, takes_replies = 5.0, True
     _news: "News | None" = None
 
     def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:
         super().__init__(host.letter.id, index)
         self._host, self._written = host, written
         self._attached: list[tuple[str, Any]] = []  # each with the key of the step that it was made in
-        self.takes_replies = host.may_wait and "order" not in index.lacks
+        self._no_waits: tuple[str, type[Exception]] | None = None
+        if not host.may_wait:
+            self._refuse_waits("its caller is in turn waiting for this actor")
+        elif "order" in index.lacks:
+            self._refuse_waits("it is too old")
         self._senders: dict[str, str] = {}  # the key of the step that makes each request
 
+    def _refuse_waits(self, why: str, error: type[Exception] = DeadlockError) -> None:
+        self._no_waits, self.takes_replies, self.longest_pause = (why, error), False, math.inf
+
     async def run(self, agent: object, message: Any) -> Any:
+        if why := getattr(agent, "_why_no_waits", None):
+            self._refuse_waits(why, ConversationError)  # which no agent takes for a tool's result
         try:
             if self.log.asks:
                 self.news.take_peoples_answers()
@@ -156,12 +166,9 @@ class HandlerSteps(Policy):
         return self._host.now()
 
     def on_unanswered(self, call: Call, kind: AskKind, prompt: str) -> None:
-        if not self.takes_replies:
-            why = (
-                "its caller is in turn waiting for this actor" if not self._host.may_wait else "it is too old"
-            )
-            letter = self._host.letter
-            raise DeadlockError(f"{letter.recipient} can't wait in {letter.title}, since {why}: {prompt}")
+        if self._no_waits:
+            (why, error), letter = self._no_waits, self._host.letter
+            raise error(f"{letter.recipient} can't wait in {letter.title}, since {why}: {prompt}")
 
     def blocks_for(self, call: Call, kind: AskKind) -> bool:
         return True

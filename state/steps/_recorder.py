@@ -133,10 +133,17 @@ class Recorder:
         self.note_outcome(call, {"value": choice})
         return choice
 
-    def pass_by(self, scope_key: str) -> None:
-        """The code has no need to make a scope's steps again, so no other step is to wait for them."""
+    def pass_by(self, scope_key: str) -> list[Any]:
+        """The code has no need to make a scope's steps again, so no other step is to wait for them.
+
+        Gives the replies of models among them.
+        """
+        passed = [entry for entry in self.index.left_over() if entry.key.startswith(f"{scope_key}/")]
         self.index.claim_inside(scope_key)
         self.order.drop_inside(scope_key)
+        return [
+            e.outcome["value"] for e in passed if e.kind == "model" and e.outcome and "value" in e.outcome
+        ]
 
     def _arrived(self, call: Call) -> None:
         if self.log.entries:

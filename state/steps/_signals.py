@@ -1,15 +1,19 @@
 """Waiting in a handler or a turn, with no process held, and what such code may ask about its own run."""
 
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
 from .._errors import ConversationError, note_outcome
 from ._ask import Approval, moment, seconds
+from ._scope import Scope
 from ._step import Step
 from ._values import is_plain_input
 
+T = TypeVar("T")
+
+READING = "reading: "  # before the name of a choice that `as_first_read` has recorded
 MAX_SIGNALS = 1000
 """That are kept for an actor or a conversation which does not wait for them yet."""
 
@@ -121,6 +125,21 @@ async def patched(name: str) -> bool:
     # Whatever is on record and has not been reached lies ahead, unless it is another task's.
     ahead = (entry for entry in index.left_over() if not index.runs_beside(entry.key, step.key))
     return bool(_chosen(step, next(ahead, None) is None))
+
+
+def as_first_read(name: str, today: T, *, unless: object = ...) -> T:
+    """For what the clock or another task tells a team that runs within a handler or a turn.
+
+    That code may run again after the team has ended, and must then get what it got the first time. A value
+    that is `unless` is not recorded. A conversation's own team needs none, since it commits its stops.
+    """
+    scope = Scope.current()
+    if scope is None or scope.edge is None:
+        return today
+    if (step := Step.begin("choice", READING + name, list)) is None or (today is unless and not step.entry):
+        return today
+    value: T = _chosen(step, today)
+    return value
 
 
 def _chosen(step: Step, today: Any) -> Any:

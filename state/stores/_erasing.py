@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Mapping
+from itertools import accumulate
 
+from greenroom.runtime import AgentId
 from greenroom.runtime.durable._internal import (
     CONVERSATION,
     GONE,
@@ -13,10 +15,13 @@ from greenroom.runtime.durable._internal import (
     Letter,
     Mail,
     Stored,
+    address_of,
+    id_at,
     new_id,
     reply_news,
 )
 
+from .._context import REMOTE_AGENT
 from .._inbox import WAKE
 from ._commits import put_mail_if
 from ._database import Database, Statement
@@ -98,8 +103,37 @@ async def erase(
         if mail := reply_news(letter, now := time.time(), GONE).mail:
             statements.append((_TELL_WAITER, *mail, now, mark, letter.to))
     addresses = [row[0] for row in await database.write(*statements, (_LAST, mark))]
+    ids = [address[1:] for address in addresses if address.startswith(CONVERSATION)]
+    if ids and (remote := await _remote_agents_of(database, ids)):
+        await erase(database, dict.fromkeys(remote), sent=False)
     await database.scrub()
     return addresses
+
+
+async def _remote_agents_of(database: Database, ids: list[str]) -> list[str]:
+    """The addresses of the actors that hold the remote turns of conversations which have just been erased.
+
+    A key is a conversation's id, a slash, and the agent's place in its team. An id may hold a slash too.
+    """
+    types = await database.fetch(f"SELECT type FROM greenroom_types WHERE type LIKE '{REMOTE_AGENT}%'")
+    starts = [address_of(AgentId(type, f"{id}/")) for [type] in types for id in ids]
+    within = "t.actor > wanted.start AND t.actor < wanted.start || '\x7f'"
+    query = f"SELECT found.actor FROM wanted {database.lookup('greenroom_durable_actors', 'found', within)}"
+    found = []
+    rows = (
+        await database.fetch(*database.with_rows("start", [[each] for each in starts], query))
+        if starts
+        else ()
+    )
+    for [address] in rows:
+        *parts, name = (actor := id_at(address)).key.split("/")
+        owners = [[each] for each in accumulate(parts, "{}/{}".format)]
+        others = "SELECT 1 FROM greenroom_journals WHERE id IN (SELECT id FROM wanted)"
+        if actor.type == REMOTE_AGENT + name and not await database.fetch(
+            *database.with_rows("id", owners, others)
+        ):
+            found.append(address)
+    return found
 
 
 async def erase_if_finished(database: Database, addresses: list[str], cutoff: float) -> list[str]:
@@ -109,7 +143,8 @@ async def erase_if_finished(database: Database, addresses: list[str], cutoff: fl
     # An address's epochs start at the time at which it was first held, in microseconds.
     claim = f"""
         UPDATE greenroom_durable_actors SET holder = $2 WHERE actor IN (SELECT actor FROM wanted)
-        AND coalesce(holder, '') = '' AND coalesce(worked, epoch / 1e6) <= $3
+        AND NOT EXISTS (SELECT 1 FROM greenroom_workers WHERE id = holder AND expires > {database.NOW})
+        AND coalesce(worked, epoch / 1e6) <= $3
         AND NOT EXISTS (SELECT 1 FROM greenroom_durable_mail AS t WHERE {own} AND NOT ({is_kept_signal}))
         AND NOT EXISTS (
             SELECT 1 FROM greenroom_durable_records AS t WHERE {own} AND (part = 'dead' OR EXISTS (

@@ -283,9 +283,7 @@ class Store:
 
     async def family(self, id: str) -> list[str]:
         """A conversation and all that descend from it, parents first. Some in between may be deleted."""
-        ids = [id]
-        with suppress(UnknownConversationError, DamagedJournalError):
-            ids += await descendants_of(self._database, id, (await self.overview(id)).fields["born"])
+        ids = [id, *await self._descendants(id)]
         # A fork that was imported, or that an earlier release made, is found only by the id of its parent.
         old = await self._database.fetch(
             "SELECT id FROM greenroom_journals"
@@ -298,9 +296,16 @@ class Store:
             children = [each.id for each in await self.conversations(parent=parent)]
             for child in *children, *old_children.get(parent, ()):
                 if child not in seen and await self._may_be_fork(child, parent):
-                    seen.add(child)
-                    ids.append(child)
+                    ids += (
+                        new := [each for each in (child, *await self._descendants(child)) if each not in seen]
+                    )
+                    seen.update(new)
         return ids
+
+    async def _descendants(self, id: str) -> list[str]:
+        with suppress(UnknownConversationError, DamagedJournalError):
+            return await descendants_of(self._database, id, (await self.overview(id)).fields["born"])
+        return []
 
     async def _may_be_fork(self, id: str, of: str) -> bool:
         """Its parent may have been deleted, and that id used again by a stranger."""
@@ -403,7 +408,7 @@ class Store:
         async with self._leased(id) as lease, self._journal_under(lease, keep=keep) as journal:
             changes, journal.read_inbox = len(journal.head.changes), partial(self._items, id)
             try:
-                await journal.take_earlier_answers()  # before anything can find their asks expired
+                await journal.take_earlier_commands()  # before anything can find their asks expired
                 yield journal
             finally:
                 journal.read_inbox = None

@@ -18,6 +18,7 @@ from greenroom.agents.messages import (
 )
 from greenroom.agents.models import RequestUsage
 from greenroom.runtime import CancellationToken
+from greenroom.state._internal import as_first_read
 
 from .._stop import EXTERNAL_STOP, StopKind
 from ._base import TerminatedException, TerminationCondition
@@ -167,7 +168,7 @@ class TimeoutTermination(_Counting):
 
     async def _reason(self, messages: Messages) -> str | None:
         before, self._since = self._since, time.monotonic()
-        self._counts["seconds"] += self._since - before
+        self._counts["seconds"] += as_first_read("seconds", self._since - before)
         if self._counts["seconds"] < self._timeout_seconds:
             return None
         return f"Timeout of {self._timeout_seconds} seconds reached"
@@ -200,7 +201,7 @@ class ExternalTermination(_Counting):
         self._requested.cancel()
 
     async def _reason(self, messages: Messages) -> str | None:
-        return EXTERNAL_STOP.reason if self._requested.is_cancelled() else None
+        return EXTERNAL_STOP.reason if as_first_read("is set", self._requested.is_cancelled()) else None
 
     def _stop_kind(self) -> StopKind:
         return "external"

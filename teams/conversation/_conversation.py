@@ -23,14 +23,14 @@ from greenroom.state import (
     thaw,
 )
 from greenroom.state._internal import in_context, seconds
-from greenroom.state.journal._internal import checked_about, checked_labels, checked_signal
+from greenroom.state.journal._internal import Item, checked_about, checked_labels, checked_signal
 
 from .._stop import Stop
 from .._team import BaseGroupChat, actors_of
 from ._apart import kept_apart
 from ._edits import boundaries_of, decide
 from ._nested import CommandSteps, Stream, not_open
-from ._recorded_run import Options, RecordedRun
+from ._recorded_run import CANCELLED, Options, RecordedRun
 from ._redeploy import Upgrade, load_into
 from ._wind_up import wind_up
 
@@ -182,15 +182,21 @@ class Conversation:
 
         async def commit(journal: Journal, mark: Mapping[str, Any]) -> None:
             if journal.head.turn_is_open:
-                try:
-                    await self._load(journal, thaw(journal.state))
-                    await journal.abandon(await wind_up(self.team, journal), reason)
-                finally:
-                    with anyio.CancelScope(shield=True):
-                        await self._load(journal, thaw(journal.state))
+                await self._give_up(journal, reason, await journal.take_earlier_commands())
 
         await self._make_way()
         await self._commands.run(partial(self._once, commit), "abandon")
+
+    async def _give_up(self, journal: Journal, reason: str | None, cancels: list[Item]) -> None:
+        try:
+            await self._load(journal, thaw(journal.state))
+            kept = await wind_up(self.team, journal)
+            for cancel in cancels:  # or a host would take it for a cancel of a later run
+                journal.note({"kind": "request", **cancel.mark})
+            await journal.abandon(kept, reason)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._load(journal, thaw(journal.state))
 
     def suspend(self) -> None:
         """End the run at its next turn boundary, or when it is cancelled, with the status still `running`.
@@ -365,6 +371,10 @@ class Conversation:
         journal = self._journal
         caught_up, journal.caught_up = journal.caught_up, False
         ending, self._ended_by_edit = self._ended_by_edit, None
+        if cancels := await journal.take_earlier_commands():
+            await self._give_up(journal, CANCELLED, cancels)
+            if not messages:
+                return TaskResult(messages=[], stop_reason=CANCELLED)
         journal.expire()
         if messages:
             self._refuse_open_turn()

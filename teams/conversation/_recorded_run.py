@@ -1,5 +1,6 @@
 """A run whose messages, steps and boundaries go into a journal."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from .._run import NO_SCOPE, Boundary, Choice, Run
 from .._stop import Stop
 from .._team import BaseGroupChat
 
+CANCELLED = "Cancelled"
+
 
 @dataclass(frozen=True, slots=True)
 class Options:
@@ -38,6 +41,7 @@ class Options:
 
 class RecordedRun(Run):
     resumes = True
+    _before: tuple[int, tuple[Status, str | None, str | None]]  # the journal's messages and status
 
     def __init__(
         self,
@@ -75,8 +79,9 @@ class RecordedRun(Run):
         journal.catch_up(self._options.label, self.opening)
         await self._stop_if_deadly()
         try:
-            journal.begin_run(**self.mark)
             head = journal.head
+            self._before = head.messages, (head.status, head.reason, head.ending)
+            journal.begin_run(**self.mark)
             context = head.context_for(self._options.context) if self.task else head.setting.context
             with in_context(context, head.is_hosted):
                 return self.result(await self._play(turns))
@@ -111,20 +116,30 @@ class RecordedRun(Run):
             self._turn.recorder.give_up(wait)
             waits = dict.fromkeys(f"{ask.kind} in {ask.actor}" for ask in journal.head.waiting)
             await journal.end_run("waiting", reason := f"Waiting for {', '.join(waits)}")
-        except Exception as error:
-            await self._fail(error)
         except BaseException as error:
-            if journal.fault is None and journal.head.status == "running":  # or its last turn has ended it
+            if self.task and journal.head.messages == self._before[0] and journal.fault is None:
+                await self._leave_as_it_was(error)
+            elif isinstance(error, Exception):
+                await self._fail(error)
+            elif journal.fault is None and journal.head.status == "running":  # or its last turn has ended it
                 self._turn.recorder.give_up(error)
                 status: Status = "waiting" if journal.head.waiting else "idle"
                 goes_on = self.suspended or self._options.resumable
                 with anyio.CancelScope(shield=True), suppress(ConversationError):
-                    await journal.end_run("running" if goes_on else status, "Cancelled", "cancelled")
+                    await journal.end_run("running" if goes_on else status, CANCELLED, "cancelled")
             raise
         else:
             if journal.head.status == "running":
                 await journal.end_run("running" if reason is None else "idle", reason)
         return reason
+
+    async def _leave_as_it_was(self, error: BaseException) -> None:
+        """The task is not committed. If the run stayed open, to resume it would be a round with no task."""
+        self._turn.recorder.give_up(error)
+        with anyio.CancelScope(shield=True), suppress(ConversationError):
+            if self._journal.head.turn_record.has_begun:
+                self._journal.note({"kind": "abandon", "at": time.time()})
+            await self._journal.end_run(*self._before[1])
 
     async def _take(self, turns: Callable[[], Awaitable[str | None]]) -> str | None:
         try:

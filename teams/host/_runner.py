@@ -62,18 +62,16 @@ from greenroom.state.journal._internal import WAKE, Hosting, Item, inbox_type, w
 
 from .._team import actors_of
 from ..conversation._handoff import as_reply
+from ..conversation._recorded_run import CANCELLED
 from ._chats import Chats, HostedChat
 from ._errors import KeyReusedError, TaskRefusedError, deleted_meanwhile, moved_on
 from ._feed import Feed
 from ._inbox import tasks_among
-from ._ticket import is_outdated
 
 logger = logging.getLogger("greenroom.host")
 
 STATUS_TOPIC = "greenroom.status"
 """The type of the topics that carry `StatusChanged`. A topic's source is the conversation's id."""
-
-CANCELLED = "Cancelled"
 
 Work = tuple[Literal["cancel", "resume", "task", "enter"], Item | None]
 """A task that has a cancel behind it only enters. It is then on record, as if the cancel had come later."""
@@ -204,17 +202,18 @@ class Runner(Driver):
         head = self.chat.journal.head if self.chat else None
         for entry in list(self._entries.values()):
             item = entry.item
-            if item.verb == "withdraw" and item.data["task"] == self._task:  # it came a moment too late
-                item.verb = "cancel"
-            elif item.verb == "withdraw" and item.data["task"] == self._next_task:
-                self._run.cancel()
+            if item.verb == "withdraw" and item.data["task"] in (self._task, self._next_task):
+                if head and item.data["task"] in head.requests:  # it came a moment too late
+                    item.verb = "cancel"
+                else:
+                    self._run.cancel()
             if (
                 item.verb != "cancel"
                 or item.id in self._cancels_behind
                 or (head and item.id in head.requests)
             ):
                 continue
-            if head and is_outdated(item, head.changes):
+            if head and item.is_outdated(head.changes):
                 # It stays outdated, so its sender need not wait for this run's next commit to hear that.
                 self._drop(entry, refusal := encode_error(moved_on()))
                 self.engine.requests.reply(entry.stored.letter, refusal)
@@ -304,22 +303,20 @@ class Runner(Driver):
                 if head.requests[item.id] != item.digest:
                     raise KeyReusedError("This idempotency key was used for a different task")
                 self._drop(entry)
-            elif is_outdated(item, head.changes):
+            elif item.is_outdated(head.changes):
                 raise moved_on()
             elif item.verb == "withdraw":
                 for each in [each for each in self._entries.values() if each.item.id == data["task"]]:
                     self._drop(each)
                 journal.note({"kind": "request", **item.mark})
                 await journal.flush()
-            elif item.verb == "answer":
-                await journal.take_answer(item)
-            elif item.verb == "signal":
-                await journal.signal(data["name"], data["value"], data.get("at"), **item.mark)
+            elif item.verb in ("answer", "signal"):
+                await journal.take_news(item)
             elif item.verb == "carry_on":
                 has_task = any(each.item.verb == "task" for each in self._entries.values())
                 if has_task and not head.turn_is_open:  # it was that task which could not start
                     journal.note({"kind": "request", **item.mark})
-                elif _has_only_refused(head.changes):
+                elif _has_only_refused(journal):
                     journal.note_end("idle", "The last task was refused", **item.mark)
                 else:
                     journal.note_end("running", None, **item.mark)
@@ -338,7 +335,7 @@ class Runner(Driver):
 
     def _task_before(self, cancel: Item, journal: Journal) -> Item | None:
         """The task that is about to start, or would have if there were room, and that a cancel is so for."""
-        if journal.head.turn_is_open or journal.head.status != "idle":
+        if journal.head.turn_is_open:
             return None
         earlier = takewhile(lambda each: each is not cancel, (item for item, _ in self._entries.values()))
         return next(iter(tasks_among(list(earlier))), None)
@@ -543,7 +540,6 @@ class Runner(Driver):
         if task is not None and len(task) == 1:
             task = [await as_reply(task[0], chat.team)]
         runs, reason, chat.on_message = len(head.changes), None, self._hear
-        before = head.status, head.reason, head.ending
         try:
             with anyio.CancelScope() as self._run:
                 self._cancel_if_asked()
@@ -557,25 +553,16 @@ class Runner(Driver):
             if journal.fault or len(head.changes) == runs or head.status == "running":
                 raise  # the journal does not say why it ended
             logger.error("The run of %r failed", self.id, exc_info=error)
+            reason = str(error)
+        self._cancel_if_asked()  # its task may have entered just as it was withdrawn
         if (
             item
             and item.id not in head.requests
             and not (self._run.cancel_called or self._services.is_closing)
         ):
-            await self._on_not_taken(journal, item, reason or head.reason, before)
-
-    async def _on_not_taken(
-        self, journal: Journal, task: Item, reason: str | None, before: tuple[Status, str | None, str | None]
-    ) -> None:
-        """The run has ended before the task's commit, as when a condition raises on reading it."""
-        head, refusal = journal.head, TaskRefusedError(f"The team took no task: {reason}")
-        ending = head.ending if head.status in ("failed", "retrying") else type(refusal).__name__
-        if head.turn_record.has_begun:  # or to carry on would be a round with no task
-            await journal.abandon()
-        if await self._hold_back(task, refusal):
-            await journal.end_run(*before)
-        else:
-            await journal.end_run("failed", str(refusal), ending)
+            refusal = TaskRefusedError(f"The team took no task: {reason or head.reason}")
+            if not await self._hold_back(item, refusal):
+                await journal.end_run("failed", str(refusal), TaskRefusedError.__name__)
 
     def _hear(self, message: AnyMessage) -> None:
         if (self._services.is_closing or self._cancels_behind) and self.chat:
@@ -598,19 +585,19 @@ class Runner(Driver):
         await journal.end_run("failed", f"The team could not start. {error}", type(error).__name__)
 
     async def _hold_back(self, item: Item | None, error: Exception) -> bool:
-        """Says whether its sender has been refused. A task that was accepted stays, for `carry_on`."""
-        if item and any(each.item is item for each in self._entries.values()):
-            if await self._refuse(item, error):
+        """Says whether its sender has been refused. What was accepted stays in the inbox, for `carry_on`."""
+        for name, (each, _) in list(self._entries.items()):
+            is_stopped = name in self._entries and (each is item or each.verb == "cancel")
+            if is_stopped and await self._refuse(each, error) and each is item:
                 return True
-            if item.verb == "cancel":
-                self._drop(self._entry_of(item))
         self._is_stalled = True
         return False
 
 
-def _has_only_refused(changes: list[tuple[Status, str | None, int]]) -> bool:
-    """Whether it failed with no run begun, so that to carry on would be a round that nobody asked for."""
-    return [status for status, _, _ in changes[-2:]] == ["idle", "failed"]
+def _has_only_refused(journal: Journal) -> bool:
+    """Whether it failed with no task taken, so that to carry on would be a round that nobody asked for."""
+    statuses = [status for status, _, _ in journal.head.changes[-2:]]
+    return statuses in (["failed"], ["idle", "failed"])
 
 
 def _is_task_cancelled() -> bool:

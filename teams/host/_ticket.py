@@ -1,11 +1,9 @@
 """Where a hosted conversation stands."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Self
 
-from greenroom.state import Overview, Status
-from greenroom.state.journal._internal import Item
+from greenroom.state import Overview
 
 from ._errors import moved_on
 from ._inbox import HostedInbox
@@ -42,10 +40,3 @@ def guard_of(as_of: str | None, overview: Overview) -> dict[str, int]:
     ):
         raise moved_on()
     return {"seen": int(seen)}
-
-
-def is_outdated(item: Item, changes: Sequence[tuple[Status, str | None, int]]) -> bool:
-    """Whether a run has ended or begun since its sender looked. One that only waits or goes on has not."""
-    seen = item.data.get("seen", len(changes))
-    statuses = [status for status, _, _ in changes[max(seen - 1, 0) :]]
-    return seen < len(changes) and (not seen or "idle" in statuses or "failed" in statuses)

@@ -246,7 +246,7 @@ async def _discard(event: AnyMessage) -> None:
 
 
 async def _call(function: Callable[[Thread], Any], thread: Thread) -> Any:
-    result = function(thread)
+    result = function(list(thread))
     return await result if inspect.isawaitable(result) else result
 
 

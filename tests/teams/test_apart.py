@@ -298,3 +298,17 @@ async def test_an_mcp_server_that_a_factory_starts_ends_with_the_run(store):
         await ask(host, "a")
         pid = int((await store.read("a")).transcript[-1].message["content"])
         assert not psutil.pid_exists(pid)
+
+
+async def test_a_client_that_edits_a_shared_tools_schema_edits_its_own_copy():
+    class Editing(Model):
+        async def create(self, messages, *, tools, **options):
+            seen.append(tools[0]["parameters"].pop("required"))
+            return await super().create(messages, **options)
+
+    def pay(account: str) -> None: ...
+
+    seen, tool = [], FunctionTool(pay, "Pay.")
+    for _ in range(2):
+        await AssistantAgent("clerk", Editing("Hi"), tools=[tool]).run(task="Go")
+    assert seen == [["account"]] * 2

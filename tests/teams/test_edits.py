@@ -4,6 +4,7 @@ import pytest
 
 from greenroom.agents.messages import MultiModalMessage
 from greenroom.agents.models import Image, UserMessage
+from greenroom.agents.tools import AgentTool
 from greenroom.runtime import LocalRuntime
 from greenroom.state import UnknownConversationError, open_store, step
 from greenroom.teams import (
@@ -19,7 +20,7 @@ from greenroom.teams import (
     rerun,
 )
 from greenroom.teams.conditions import FunctionalTermination, MaxMessageTermination, TextMentionTermination
-from support.chat import Model, assistant
+from support.chat import Model, assistant, calls, part
 
 ENDED = "Text 'APPROVE' mentioned"
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
@@ -239,3 +240,16 @@ async def test_an_edit_of_a_task_with_an_image_keeps_the_image_and_is_judged(sto
     assert "Describe" not in str(fork.state_at())
     await store.fork("t", 0, to="f", edit={ids[0]: "APPROVE"})
     assert await carry_on(store, pair()) == ([], ENDED)
+
+
+async def test_an_edit_tells_a_task_from_the_copy_that_a_model_passed_to_an_agent(store):
+    def team(*replies):
+        expert = assistant("expert", "Glue it")
+        return RoundRobinGroupChat([assistant("clerk", *replies, tools=[AgentTool(expert)])], max_turns=1)
+
+    async with Conversation(team(calls(("expert", {"task": "A teapot"}))), store, "c") as chat:
+        task = (await chat.run(task="A teapot")).messages[0]
+    await store.fork("c", 1, to="fork", edit={task.id: "A kettle"})
+    clerk = part(await store.state_at("fork"), "clerk")["agent_state"]
+    assert clerk["llm_context"]["messages"][0]["content"] == "A kettle"
+    assert "A teapot" in str(clerk["workbenches"]) and "A kettle" not in str(clerk["workbenches"])

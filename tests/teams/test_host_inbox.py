@@ -13,9 +13,10 @@ from greenroom.agents import AssistantAgent
 from greenroom.agents.models import ModelUnavailableError
 from greenroom.agents.tools import FunctionTool
 from greenroom.runtime import LocalRuntime, MessageContext, message_handler, type_subscription
-from greenroom.state import AlreadyAnsweredError, Limit, open_store
+from greenroom.state import AlreadyAnsweredError, ConversationBusyError, Limit, open_store, wait_for, workflow
 from greenroom.teams import (
     STATUS_TOPIC,
+    AgentError,
     Conversation,
     RoundRobinGroupChat,
     StatusChanged,
@@ -119,6 +120,39 @@ async def test_a_cancel_or_a_carry_on_that_is_repeated_during_a_later_run_does_n
         assert (await host.wait("t")).turns == 1
 
 
+async def test_a_cancel_reaches_a_task_that_waits_for_room_in_a_failed_conversation(store):
+    make, limit = echo(gate := Gate()), Limit("runs", concurrent=1)
+    async with hosting(store, lambda context: context["user"] and make(), run_limit=limit) as host:
+        await host.send("t", "A", context={"user": "ann"})
+        await host.wait("t")
+        with pytest.raises(KeyError):
+            await host.send("t", "Refused", context={})
+        await host.send("busy", "a", context={"user": "ann"})
+        await host.send("t", "B")
+        await host.cancel("t")
+        gate.open()
+        await host.wait("t")
+    assert await said(store) == ["A", "a", "B"]
+
+
+async def test_an_interrupt_outlasts_a_factory_that_fails(store):
+    def team():
+        if faults:
+            raise faults.pop()
+        return make()
+
+    make, faults = payer(paid := []), []
+    async with hosting(store, team) as host:
+        await host.send("t", "Pay")
+        [ask] = (await host.wait("t")).waiting
+        faults.append(ConnectionError("away"))
+        await host.send("t", "Wait", if_busy="interrupt")
+        assert (await host.wait("t")).status == "failed"
+        await host.carry_on("t")
+        [later] = (await host.wait("t")).waiting
+    assert (later.id != ask.id, paid, await said(store)) == (True, [], ["Pay", "Wait"])
+
+
 # Tasks that can't start
 
 
@@ -164,6 +198,36 @@ async def test_to_carry_on_after_a_factory_has_refused_a_task_starts_no_round(st
         await host.carry_on("t")
         ticket = await host.wait("t")
         assert (ticket.status, ticket.turns) == ("idle", 1)
+
+
+async def test_to_carry_on_after_the_only_task_was_withdrawn_starts_no_round(store):
+    make, limit = echo(gate := Gate()), Limit("runs", concurrent=1)
+    async with hosting(store, lambda context: faults.pop() and make(), run_limit=limit) as host:
+        faults = [True]
+        await host.send("busy", "a")
+        await host.send("t", "B")
+        gate.open()
+        assert (await host.wait("t")).status == "failed"
+        await host.withdraw("t", *await host.queued("t"))
+        await host.carry_on("t")
+        assert (await host.wait("t")).status == "idle"
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_run_by_hand_that_ends_before_its_tasks_commit_leaves_nothing_to_resume(store, is_cancelled):
+    async def check(messages):
+        if messages[0].content == "B":
+            scope.cancel() if is_cancelled else 1 / 0
+            await anyio.sleep_forever()
+
+    team = echo(termination_condition=lambda: FunctionalTermination(check))()
+    async with Conversation(team, store, "t", resumable=True) as chat:
+        await chat.run(task="A")
+        with anyio.CancelScope() as scope, pytest.raises(AgentError):
+            await chat.run(task="B")
+        assert (chat.status, (await chat.resume()).messages) == ("idle", [])
+        await chat.run(task="C")
+    assert await said(store) == ["A", "a", "C", "c"]
 
 
 DEADLY = """
@@ -228,6 +292,41 @@ async def test_a_no_that_waits_for_a_host_is_not_overridden_by_hand(store, monke
             await chat.answer(ask.id, True)
     async with hosting(store, team) as host:
         assert ((await host.wait("t")).status, paid) == ("idle", [])
+
+
+async def test_a_cancel_that_waits_for_a_host_stops_a_run_by_hand_and_no_later_one(store, monkeypatch):
+    async with hosting(store, team := payer(paid := [])) as host:
+        await host.send("t", "Pay")
+        [ask] = (await host.wait("t")).waiting
+    with monkeypatch.context() as patch, pytest.raises(ConversationBusyError, match="stands"):
+        patch.setattr("greenroom.teams.host._host.PATIENCE", 0.01)
+        async with as_client(store) as client:
+            await client.cancel("t")
+    async with Conversation(team(), store, "t") as chat:
+        await chat.answer(ask.id, True)
+        assert ((await chat.resume()).stop_reason, paid) == ("Cancelled", [])
+        await chat.run(task="Pay after all")
+    async with hosting(store, team) as host:
+        assert (await host.wait("t")).status == "waiting"
+
+
+async def test_a_signal_that_waits_for_a_host_comes_before_a_later_one_by_hand(store, monkeypatch):
+    @workflow
+    async def ship() -> str:
+        return await wait_for("carrier")
+
+    def team():
+        return solo(assistant("clerk", calls(("ship", {})), tools=[ship]))
+
+    async with hosting(store, team) as host:
+        await host.send("t", "Ship")
+        await host.wait("t")
+    monkeypatch.setattr("greenroom.teams.host._host.PATIENCE", 0.01)
+    async with as_client(store) as client:
+        await client.signal("t", "carrier", "rail")
+    async with Conversation(team(), store, "t") as chat:
+        await chat.signal("carrier", "road")
+        assert (await chat.resume()).messages[-1].content == "rail"
 
 
 # Readers
@@ -347,5 +446,8 @@ async def test_a_family_is_whole_though_a_fork_in_between_has_gone(store):
         await store.fork(parent, to=child)
     await store.add(await store.read("a bud"), to="imported")
     await store.delete("middle")
+    await store.fork("imported", to="twig")
+    await store.fork("twig", to="tip")
+    await store.delete("twig")
     assert await store.labels("leaf") == {}
-    assert await store.delete("root", forks=True) == ["root", "leaf", "a bud", "imported"]
+    assert await store.delete("root", forks=True) == ["root", "leaf", "a bud", "imported", "tip"]

@@ -5,7 +5,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from greenroom.state import Playback, Recording, UnknownConversationError
-from greenroom.state._internal import EFFECTS, Call, Entry, Setting, ancestors, edit_message, edit_state
+from greenroom.state._internal import (
+    EFFECTS,
+    READING,
+    Call,
+    Entry,
+    Setting,
+    ancestors,
+    edit_message,
+    edit_state,
+)
 
 from ..._stop import Stop
 
@@ -20,6 +29,8 @@ class Turn:
     messages: list[Message] = field(default_factory=list)
     calls: list[Entry] = field(default_factory=list)
     """Its effects, but for those within another and what people typed."""
+    readings: dict[str, Entry] = field(default_factory=dict)
+    """What the clock and the outside world told its inner teams, by key within the turn."""
 
 
 @dataclass(slots=True, eq=False)
@@ -56,6 +67,9 @@ class Round:
             inside = f"{entry.key}/" if entry.outcome else None
             self.held = [e for e in self.held if e is not entry and not (inside and e.key.startswith(inside))]
         return entry
+
+    def reading_for(self, call: Call, turn: int) -> Entry | None:
+        return self.turns[turn].readings.get(_within_turn(call)) if turn < len(self.turns) else None
 
     def _is_actor(self, entry: Entry, call: Call) -> bool:
         """A plain state does not name the members of a team that is used as a tool."""
@@ -143,7 +157,11 @@ def _rounds(recording: Recording) -> Iterator[Round]:
             calls = [e for e in effects if e.kind != "input" and keys.isdisjoint(ancestors(e.key))]
             if record.format == 1 and record.end is None:  # a step that was cut off left only those within it
                 calls = [entry for entry in calls if entry.kind != "step" or not _is_deep(entry)]
-            round.turns.append(Turn(record.speakers, [*record.shown, *end["messages"]], calls))
+            entries = playback.log.entries.values()
+            readings = {
+                _within_turn(e): e for e in entries if e.kind == "choice" and e.name.startswith(READING)
+            }
+            round.turns.append(Turn(record.speakers, [*record.shown, *end["messages"]], calls, readings))
             round.is_open = end["kind"] == "open"
         is_given_up = "state" in end and (end["kind"] == "load" or record.has_calls)
         if not is_given_up:
@@ -176,6 +194,10 @@ def _effects(playback: Playback) -> Iterator[Entry]:
         if entry.outcome is None and "answer" in entry.asks.get("input", ()):
             entry = replace(entry, outcome={"value": entry.asks["input"]["answer"]})
         yield entry
+
+
+def _within_turn(call: Call) -> str:
+    return call.key.partition("/")[2]
 
 
 def _is_deep(entry: Entry) -> bool:

@@ -84,6 +84,8 @@ class RerunSteps(Policy):
             self._bench.journal.note(record)
 
     def on_placed(self, call: Call) -> None:
+        if (reading := self._recorded.reading_for(call, self._index)) and reading.outcome:
+            self.recorder.note_outcome(call, {"value": reading.outcome["value"]})
         if call.kind not in EFFECTS or (entry := self._recorded.take(call, self._index)) is None:
             return
         self._found[call.key] = entry

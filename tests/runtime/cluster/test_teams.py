@@ -11,8 +11,11 @@ import anyio
 import pytest
 
 from greenroom.agents import AssistantAgent, RemoteAgent
+from greenroom.agents.tools import FunctionTool
 from greenroom.runtime import UnknownRecipientError
-from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, replay, rerun
+from greenroom.state import current_context
+from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, TeamHost, replay, rerun
+from support.chat import Gate, Model, calls
 from support.desk import RuleModel
 from support.programs import child_environment
 from support.served import PATIENCE, Server, read, until
@@ -106,3 +109,47 @@ async def test_a_remote_participant_is_saved_replayed_and_failed_over(cluster):
     moved = RoundRobinGroupChat(local, max_turns=2)
     await moved.load_state(await cluster.store.state_at("c"))
     assert (await moved.run()).messages[-1].content == "I have read 6"
+
+
+async def host_of_remote(cluster, model, *tools):
+    def clerk():
+        return AssistantAgent("clerk", model, tools=tools, max_tool_iterations=3)
+
+    near, far = await cluster.join(), await cluster.join()
+    await RemoteAgent.host(far, "clerk", clerk)
+    teams = {"desk": lambda: RoundRobinGroupChat([RemoteAgent("clerk", near)], max_turns=1)}
+    return await TeamHost.register(near, teams)
+
+
+async def test_a_remote_tool_that_needs_approval_fails_its_turn_and_holds_nothing_up(cluster):
+    tool = FunctionTool(lambda: pytest.fail("It ran"), "", name="refund", needs_approval=True)
+    host = await host_of_remote(cluster, Model(calls(("refund", {})), "Hello"), tool)
+    await host.send("c", "Refund")
+    assert "only a team's own process can wait" in (await host.wait("c")).reason
+    await host.send("c", "Say hello", if_busy="interrupt")
+    assert ((await host.wait("c")).turns, await cluster.store.actors.asks()) == (1, [])
+
+
+async def test_a_remote_agent_has_the_context_and_is_told_what_it_did_in_a_cancelled_turn(cluster):
+    def refund() -> str:
+        return f"Refunded {current_context()['user']}"
+
+    async def notify() -> None:
+        await gate()
+
+    gate, model = Gate(), Model(calls(("refund", {})), calls(("notify", {})), "Yes")
+    host = await host_of_remote(cluster, model, refund, notify)
+    await host.send("c", "Refund", context={"user": "ann"})
+    await gate.reached.wait()
+    await host.send("c", "Did you?", if_busy="interrupt")
+    await host.wait("c")
+    assert "Refunded ann" in str(model.prompts[-1])
+
+
+async def test_a_conversations_remote_turns_are_erased_with_it_and_no_others_are(cluster):
+    host = await host_of_remote(cluster, Model("One", "Two"))
+    for id in "c", "c/d":
+        await host.send(id, "A secret")
+        await host.wait(id)
+    await host.delete("c")
+    assert [each.id.key for each in await cluster.store.actors.summaries()] == ["c/d/clerk"]

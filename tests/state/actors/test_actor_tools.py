@@ -65,3 +65,22 @@ async def test_a_references_handler_and_query_are_tools():
         notes, model = Notes.ref(runtime, "1"), scripted(tool_call("note", to="ann"), tool_call("last"))
         agent = AssistantAgent("clerk", model, tools=[notes.note, notes.last])
         assert [(await agent.run(task="Go")).messages[-1].to_text() for _ in "12"] == ["noted", "ann"]
+
+
+async def test_an_agent_that_a_deploy_puts_at_the_front_of_a_list_gets_no_others_history():
+    async def heard(*names):
+        class Desk(Actor):
+            def __init__(self):
+                self.agents = [AssistantAgent(name, scripted("Noted.")) for name in names]
+
+            @handler
+            async def tell(self) -> list[int]:
+                await self.agents[-1].run(task="A secret")
+                return [len(await each.model_context.get_messages()) for each in self.agents]
+
+        async with LocalRuntime(store=store) as runtime:
+            await Desk.register(runtime, "desk")
+            return await Desk.ref(runtime, "1").tell()
+
+    async with open_store(":memory:") as store:
+        assert [await heard("doctor"), await heard("seller", "doctor")] == [[2], [0, 4]]

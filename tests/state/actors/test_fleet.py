@@ -2,7 +2,9 @@
 
 import asyncio
 import random
+import sqlite3
 import string
+from contextlib import closing
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
@@ -449,3 +451,15 @@ async def test_a_trace_follows_a_message_to_another_worker_and_past_a_wait(store
         await call.result()
     traces = [each.context.trace_id for each in spans.get_finished_spans() if each.name == "process claim"]
     assert traces == [request.context.trace_id] * 3
+
+
+async def test_a_prune_takes_the_idle_actors_of_a_worker_whose_lease_has_run_out(tmp_path):
+    async with open_store(tmp_path / "runs.db") as store, LocalRuntime(store=store) as runtime:
+        await Claim.register(runtime, "claim")
+        await Claim.ref(runtime, "done").note("ann")
+        with closing(sqlite3.connect(tmp_path / "runs.db")) as live:
+            live.execute("VACUUM INTO ?", [str(tmp_path / "backup.db")])
+    with closing(sqlite3.connect(tmp_path / "backup.db")) as backup, backup:
+        backup.execute("UPDATE greenroom_workers SET expires = expires - 60")  # a minute later
+    async with open_store(tmp_path / "backup.db") as store:
+        assert await store.actors.prune(timedelta(0), type="claim") == [AgentId("claim", "done")]

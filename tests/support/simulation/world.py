@@ -156,7 +156,7 @@ class World:
                 assert self.ledger.count("model") == models
 
     async def _team(self):
-        if self.life and not self.ledger.count("deploy"):
+        if self.life and not (self.ledger.count("deploy") or self.ledger.count("done")):
             self.note("deploy", self._planned)
         [self.change] = [[None], *self.ledger.of("deploy")][-1]
         self._stop = ExternalTermination()

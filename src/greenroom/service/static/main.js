@@ -74,7 +74,6 @@ let leaving = new AbortController();
 
 keepDraft($("user"), "user");
 $("user").hidden = knowsUser || !writable;
-$("new").hidden = !mayCreate;
 $("new").onclick = startConversation;
 $("to-durable").hidden = !reachesActors;
 $("sign-out").onclick = signOut;
@@ -92,3 +91,4 @@ if (!location.hash && hasOnlyActors && matchMedia("(width >= 700px)").matches) h
 if (hasOnlyActors) $("hint").textContent = "Choose Actors or the Inbox.";
 if (!location.hash && list.entries.length === 1) history.replaceState(null, "", linkTo(list.entries[0].id));
 route();
+$("new").hidden = !mayCreate; // only now, since `route` closes any dialog
