@@ -57,8 +57,9 @@ from ._events import Event, Reader
 from ._factories import Factories, Factory
 from ._feed import Feed
 from ._inbox import HostedInbox, IfBusy
+from ._pending import give_verdict, logger
 from ._readings import Readings
-from ._runner import Runner, Services, StatusChanged, give_verdict, logger
+from ._runner import Runner, Services, StatusChanged
 from ._steps import command, reading
 from ._ticket import Ticket, guard_of
 

@@ -8,7 +8,6 @@ that ends the run.
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, nullcontext, suppress
@@ -16,13 +15,13 @@ from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import anyio
 
 from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import OperationCancelled, TopicId, detach
-from greenroom.runtime._internal import Future, encode_value, pack_plain, unpack_plain
+from greenroom.runtime._internal import Future, pack_plain, unpack_plain
 from greenroom.runtime.durable._internal import (
     AT_ONCE,
     PARKED,
@@ -33,17 +32,14 @@ from greenroom.runtime.durable._internal import (
     Inbox,
     Lease,
     LeaseLost,
-    Letter,
     Look,
     MailChange,
     MessageHistory,
     Outbox,
     Phase,
-    Receipt,
     Stored,
     Subscriber,
     encode_error,
-    failure_part,
     new_id,
     waiting,
 )
@@ -67,8 +63,7 @@ from ._chats import Chats, HostedChat
 from ._errors import KeyReusedError, TaskRefusedError, deleted_meanwhile, moved_on
 from ._feed import Feed
 from ._inbox import tasks_among
-
-logger = logging.getLogger("greenroom.host")
+from ._pending import Dropped, Entry, Pending, logger
 
 STATUS_TOPIC = "greenroom.status"
 """The type of the topics that carry `StatusChanged`. A topic's source is the conversation's id."""
@@ -102,17 +97,6 @@ class Services:
     is_closing: bool = False
 
 
-class _Entry(NamedTuple):
-    item: Item
-    stored: Stored
-
-
-async def give_verdict(engine: Engine, letter: Letter, outcome: bytes) -> bytes:
-    """The holder may refuse an item just as its sender stops waiting to hear. The first to say so stands."""
-    receipt = Receipt(outcome, type_name="").dump()
-    return Receipt.load(await engine.storage.put(letter.to, letter.id, failure_part(letter), receipt)).outcome
-
-
 class Runner(Driver):
     def __init__(self, services: Services, team: str, address: str) -> None:
         super().__init__(services.engine, inbox_type(team), address)
@@ -123,11 +107,7 @@ class Runner(Driver):
         self._run = anyio.CancelScope()
         self._task: str | None = None  # the id of the task that is being played
         self._next_task: str | None = None  # or of the one that waits for room
-        self._entries: dict[str, _Entry] = {}  # by name, the items that have yet to enter the journal
-        self._dropped: list[
-            tuple[Stored, bytes | None]
-        ] = []  # to be removed by the next commit, and any refusal
-        self._known: set[str] = set()  # the names of both kinds, until their removal is stored
+        self._pending = Pending(self.engine, self.id)
         self._hosting, self._subscribers = Hosting(0), list[Subscriber]()
         self._parked: set[str] = set()
         self._cancels_behind: set[str] = set()  # by id, those that wait for the task to enter
@@ -145,7 +125,7 @@ class Runner(Driver):
     is_under_way = has_work
 
     def has_mail(self, name: str) -> bool:
-        return self._life is not None and (name == WAKE or name in self._known)
+        return self._life is not None and (name == WAKE or name in self._pending.known)
 
     def next_look(self) -> Look | None:
         if self._life is None:
@@ -154,53 +134,34 @@ class Runner(Driver):
         if self.lease is None or self.is_letting_go:  # it is being released, and is acquired again after that
             self._has_news = True
             return None
-        return Look(PARKED, [WAKE, *self._known])
+        return Look(PARKED, [WAKE, *self._pending.known])
 
     def take(self, lease: Lease, inbox: Inbox, *, is_new: bool) -> None:
         if self._life is None:
-            self._entries, self._dropped, self._known, self._has_wake = {}, [], set(), False
+            self._pending, self._has_wake = Pending(self.engine, self.id), False
             self._life, self._is_suspect = anyio.CancelScope(), lease.follows_a_crash
             Context().run(detach, self._serve, lease, self._life)
         for mail in inbox.mail:
             if mail.name == WAKE:
                 self._has_wake = mail.due <= self.engine.clock.now()
-            elif mail.name not in self._known:
-                self._add(Stored.load(mail), MessageHistory(inbox.histories.get(mail.letter)))
+            elif mail.name not in self._pending.known:
+                history = MessageHistory(inbox.histories.get(mail.letter))
+                self._is_stalled &= not self._pending.add(Stored.load(mail), history)
         self._has_news |= inbox.has_more
         self._cancel_if_asked()
-        if self._is_playing and self._signals():
+        if self._is_playing and any(item.verb == "signal" for item in self._pending.items):
             self.engine.in_background(self._pass_signals_on)
-
-    def _signals(self) -> list[_Entry]:
-        return [each for each in self._entries.values() if each.item.verb == "signal"]
 
     async def _pass_signals_on(self) -> None:
         """A wait of the running turn may be racing a step, and must not have to outlast that."""
         with suppress(ConversationError):  # the run hears of a fault itself
-            for entry in self._signals():
-                if self.chat and self._is_playing and entry in self._signals() and not self.is_letting_go:
+            for entry in self._pending:
+                if entry.item.verb == "signal" and self.chat and self._is_playing and not self.is_letting_go:
                     await self._record(self.chat.journal, entry)
-
-    def _add(self, stored: Stored, history: MessageHistory) -> None:
-        self._known.add(stored.mail.name)
-        try:
-            item = Item.load(stored)
-        except ValueError as error:
-            logger.error("A command for %r is damaged, and is dropped: %s", self.id, error)
-            return self._dropped.append((stored, None))
-        if (verdict := history.settled(stored.letter)) and verdict.is_failure:
-            return self._dropped.append((stored, verdict.outcome))
-        self._entries[stored.mail.name], self._is_stalled = _Entry(item, stored), False
-        # Parked mail is read last, though it came first.
-        if stored.mail.due == PARKED:
-            self._entries = dict(
-                sorted(self._entries.items(), key=lambda each: each[1].stored.mail.due != PARKED)
-            )
-        return None
 
     def _cancel_if_asked(self) -> None:
         head = self.chat.journal.head if self.chat else None
-        for entry in list(self._entries.values()):
+        for entry in self._pending:
             item = entry.item
             if item.verb == "withdraw" and item.data["task"] in (self._task, self._next_task):
                 if head and item.data["task"] in head.requests:  # it came a moment too late
@@ -215,7 +176,7 @@ class Runner(Driver):
                 continue
             if head and item.is_outdated(head.changes):
                 # It stays outdated, so its sender need not wait for this run's next commit to hear that.
-                self._drop(entry, refusal := encode_error(moved_on()))
+                self._pending.drop(entry, refusal := encode_error(moved_on()))
                 self.engine.requests.reply(entry.stored.letter, refusal)
             else:
                 self._run.cancel()
@@ -249,10 +210,10 @@ class Runner(Driver):
             if not (lease.fault and isinstance(error, StoreError | ConversationBusyError)):
                 logger.error("Cannot run %r, and will try again", self.id, exc_info=error)
             if isinstance(error, DamagedJournalError):
-                await self._refuse_all(error)
+                await self._pending.refuse_all(error)
         finally:
             # Whatever has been read since it came to rest is still due, and is read again.
-            self._has_news |= last is not None and not self._entries.keys() <= self._parked
+            self._has_news |= last is not None and not self._pending.names <= self._parked
             if isinstance(lease.fault, StoreError):  # it keeps the address, to store what it has kept
                 self._end(None, None)
             else:
@@ -279,12 +240,12 @@ class Runner(Driver):
         while not (self._services.is_closing or self._is_left or self.is_letting_go):
             self._subscribers = await self.engine.topics.subscribers(self._topic, None, lazily=True)
             await self.until_looked()  # a long inbox comes in pages
-            for name in (seen := list(self._entries)):
-                if entry := self._entries.get(name):
-                    await self._record(journal, entry)
+            seen = self._pending.names
+            for entry in self._pending:
+                await self._record(journal, entry)
             if journal.expire():
                 await journal.flush()
-            if not self._entries.keys() <= set(seen):
+            if not self._pending.names <= seen:
                 continue
             if self._is_stalled or (work := self._next_work(journal)) is None:
                 return
@@ -294,26 +255,27 @@ class Runner(Driver):
     def _topic(self) -> TopicId:
         return TopicId(STATUS_TOPIC, self.id)
 
-    async def _record(self, journal: Journal, entry: _Entry) -> None:
+    async def _record(self, journal: Journal, entry: Entry) -> None:
         head, item, data = journal.head, entry.item, entry.item.data
         try:
             if item.born != head.born:
-                self._drop(entry, encode_error(deleted_meanwhile(self.id)))
+                self._pending.drop(entry, encode_error(deleted_meanwhile(self.id)))
             elif item.id in head.requests:
                 if head.requests[item.id] != item.digest:
                     raise KeyReusedError("This idempotency key was used for a different task")
-                self._drop(entry)
+                self._pending.drop(entry)
             elif item.is_outdated(head.changes):
                 raise moved_on()
             elif item.verb == "withdraw":
-                for each in [each for each in self._entries.values() if each.item.id == data["task"]]:
-                    self._drop(each)
+                for each in self._pending:
+                    if each.item.id == data["task"]:
+                        self._pending.drop(each)
                 journal.note({"kind": "request", **item.mark})
                 await journal.flush()
             elif item.verb in ("answer", "signal"):
                 await journal.take_news(item)
             elif item.verb == "carry_on":
-                has_task = any(each.item.verb == "task" for each in self._entries.values())
+                has_task = any(each.verb == "task" for each in self._pending.items)
                 if has_task and not head.turn_is_open:  # it was that task which could not start
                     journal.note({"kind": "request", **item.mark})
                 elif _has_only_refused(journal):
@@ -329,19 +291,19 @@ class Runner(Driver):
                 await (journal.abandon(reason=CANCELLED) if head.turn_is_open else journal.flush())
         except (ConversationError, ValueError) as error:
             journal.check()
-            if not await self._refuse(item, error):
+            if not await self._pending.refuse(entry, error):
                 logger.error("A %s for %r was refused: %s", item.verb, self.id, error)
-                self._drop(entry)
+                self._pending.drop(entry)
 
     def _task_before(self, cancel: Item, journal: Journal) -> Item | None:
         """The task that is about to start, or would have if there were room, and that a cancel is so for."""
         if journal.head.turn_is_open:
             return None
-        earlier = takewhile(lambda each: each is not cancel, (item for item, _ in self._entries.values()))
+        earlier = takewhile(lambda each: each is not cancel, self._pending.items)
         return next(iter(tasks_among(list(earlier))), None)
 
     def _next_work(self, journal: Journal) -> Work | None:
-        head, items = journal.head, [item for item, _ in self._entries.values()]
+        head, items = journal.head, self._pending.items
         if cancel := next((item for item in items if item.verb == "cancel"), None):
             return ("enter", task) if (task := self._task_before(cancel, journal)) else ("cancel", cancel)
         if head.status == "running" or (head.status == "retrying" and (head.due or 0) <= journal.now()):
@@ -349,39 +311,14 @@ class Runner(Driver):
         task = next(iter(tasks_among(items)), None)
         return ("task", task) if task and not head.turn_is_open else None
 
-    def _drop(self, entry: _Entry, refusal: bytes | None = None) -> None:
-        if self._entries.pop(entry.stored.mail.name, None):
-            self._dropped.append((entry.stored, refusal))
-
-    async def _refuse(self, item: Item, error: Exception) -> bool:
-        """Tell its sender, if that still waits. If not, it has been accepted for good."""
-        entry = self._entry_of(item)
-        if item.is_awaited:
-            item.is_awaited, letter = False, entry.stored.letter
-            if await give_verdict(self.engine, letter, refusal := encode_error(error)) == refusal:
-                self._drop(entry, refusal)
-                return True
-        return False
-
-    async def _refuse_all(self, error: Exception) -> None:
-        """With no journal to commit to. The verdicts stand, so their mail is dropped if it is ever mended."""
-        with suppress(StoreError):
-            for item, stored in list(self._entries.values()):
-                if await self._refuse(item, error):
-                    self._tell_sender(stored, encode_error(error))
-
-    def _entry_of(self, item: Item) -> _Entry:
-        return next(each for each in self._entries.values() if each.item is item)
-
     # What goes with a commit
 
     def _attach(self, journal: Journal, commit: Commit) -> Callable[[], None] | None:
         head, engine, outbox = journal.head, self.engine, Outbox()
-        for entry in [
-            each for each in self._entries.values() if head.requests.get(each.item.id) == each.item.digest
-        ]:
-            self._drop(entry)
-        dropped, self._dropped, published = self._dropped, [], self._hosting.published
+        for entry in self._pending:
+            if head.requests.get(entry.item.id) == entry.item.digest:
+                self._pending.drop(entry)
+        dropped, published = self._pending.take_dropped(), self._hosting.published
         for stored, _ in dropped:
             commit.change(stored.taken(0))
         if self._is_playing and self._has_nothing_left(journal):
@@ -403,27 +340,22 @@ class Runner(Driver):
 
     def _has_nothing_left(self, journal: Journal) -> bool:
         """Whether the run has ended, and nothing is known that could start another."""
-        is_expecting = self._entries or self._has_news or self.is_looking
+        is_expecting = self._pending or self._has_news or self.is_looking
         return journal.head.status in ("idle", "waiting") and not (is_expecting or self._services.is_closing)
 
-    def _on_commit(self, dropped: list[tuple[Stored, bytes | None]], outbox: Outbox) -> None:
-        for stored, refusal in dropped:
-            self._known.discard(stored.mail.name)
-            self._tell_sender(stored, refusal)
+    def _on_commit(self, dropped: Dropped, outbox: Outbox) -> None:
+        self._pending.on_removed(dropped)
         for action in outbox.actions:
             action()
         self._services.feed.changed(self.id)
 
-    def _tell_sender(self, stored: Stored, refusal: bytes | None) -> None:
-        self.engine.requests.reply(stored.letter, refusal or encode_value(self.engine.codec, None))
-
     def _at_rest(self, journal: Journal) -> tuple[Commit, Callable[[], None] | None]:
         last = Commit(release=True)
         then = self._attach(journal, last)
-        self._parked = set(self._entries)
+        self._parked = self._pending.names
         if self._services.is_closing or self._is_left:
             return last, then
-        for _, stored in self._entries.values():
+        for _, stored in self._pending:
             if stored.mail.due != PARKED:
                 last.change(self._parking(stored))
         self._set_wake(last, journal)
@@ -466,12 +398,12 @@ class Runner(Driver):
         def accept() -> None:
             """Its sender must not wait for the run to start. Parked mail is that of a task that is queued."""
             if task and task.is_awaited:
-                stored, commit = self._entry_of(task).stored, Commit()
+                stored, commit = self._pending.entry_of(task).stored, Commit()
                 task.is_awaited, self._has_wake = False, True
                 commit.change(self._parking(stored))
                 commit.change(wake_mail(self.id, self._team, AT_ONCE))
                 (parking := lease.commit(commit)).then(
-                    lambda: None if parking.error else self._tell_sender(stored, None)
+                    lambda: None if parking.error else self._pending.tell_sender(stored, None)
                 )
 
         return await lease.shares.take(claim, self.address, accept)
@@ -520,7 +452,7 @@ class Runner(Driver):
             return
         if verb != "cancel":
             self._task, self._is_playing = item.id if item else None, True
-            for each, _ in self._entries.values() if verb == "enter" else ():
+            for each, _ in self._pending if verb == "enter" else ():
                 if each.verb == "cancel":
                     self._cancels_behind.add(each.id)
                     each.data.pop("seen", None)  # it was judged already, and this run is none that it missed
@@ -586,9 +518,9 @@ class Runner(Driver):
 
     async def _hold_back(self, item: Item | None, error: Exception) -> bool:
         """Says whether its sender has been refused. What was accepted stays in the inbox, for `carry_on`."""
-        for name, (each, _) in list(self._entries.items()):
-            is_stopped = name in self._entries and (each is item or each.verb == "cancel")
-            if is_stopped and await self._refuse(each, error) and each is item:
+        for entry in self._pending:
+            is_stopped = entry.item is item or entry.item.verb == "cancel"
+            if is_stopped and await self._pending.refuse(entry, error) and entry.item is item:
                 return True
         self._is_stalled = True
         return False
