@@ -138,6 +138,8 @@ class Manager(Snapshotted, BaseAgent):
         while stop is None and await run.proceed():
             if self._paused:
                 await self._wait_while_paused(run)
+            elif as_first_read(f"cut short at {self._progress.turn}", False, unless=False):
+                raise Suspended
             with run.scope():
                 stop = await self._turn(run)
         return None if stop is None else stop.reason
@@ -161,6 +163,7 @@ class Manager(Snapshotted, BaseAgent):
                     await self._wake.wait()
         except Suspended:
             if not run.external_stop.is_cancelled():
+                as_first_read(f"cut short at {self._progress.turn}", True)
                 raise  # it is a team around this one that is to stop
         finally:
             self._wake = None
@@ -168,10 +171,11 @@ class Manager(Snapshotted, BaseAgent):
 
     async def _turn(self, run: Run) -> Stop | None:
         earlier, settle = run.chosen()
-        if as_first_read("stopped", False, unless=False):
-            run.external_stop.cancel()
-        if not earlier and run.external_stop.is_cancelled():  # a turn that has begun goes on
+        # A turn that has begun goes on.
+        if as_first_read("stopped", not earlier and run.external_stop.is_cancelled(), unless=False):
             return await self._commit(run, "stop", [], EXTERNAL_STOP)
+        if as_first_read("stopping", False, unless=False):
+            run.external_stop.cancel()
         floor = Floor(self._thread, run.token, run.show, earlier)
         calls: Sequence[RequestUsage] = ()
         if self._progress.counts_usage:
@@ -200,6 +204,8 @@ class Manager(Snapshotted, BaseAgent):
             else:
                 contributions = await self._hear_all(run, speakers)
         except Suspended:
+            if run.external_stop.is_cancelled():
+                as_first_read("stopping", True)
             if not run.gives_up_waiting:
                 raise
             await self._tell_all(Rollback(running=True))
@@ -286,8 +292,6 @@ class Manager(Snapshotted, BaseAgent):
         stop: Stop | None,
         restart: bool = False,
     ) -> Stop | None:
-        if stop is EXTERNAL_STOP:
-            as_first_read("stopped", True)
         stop = run.verdict(boundary, stop)
         if stop is not None:
             await self._progress.reset()

@@ -90,8 +90,11 @@ class Run:
 
     @property
     def gives_up_waiting(self) -> bool:
-        """Whether a turn that has to wait for a person is given up instead."""
-        return self.external_stop.is_cancelled()
+        """Whether a turn that has to wait for a person is given up instead.
+
+        An ask that is on record belongs to the turn around this team, so that team's turn waits for it.
+        """
+        return self.external_stop.is_cancelled() and not Scope.has_inner_ask()
 
     def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:
         """The last word on whether the run ends at this boundary."""

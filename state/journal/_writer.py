@@ -212,15 +212,25 @@ class Journal:
             await self._answer(data["ask"], value, at, item.mark)
 
     async def take_earlier_commands(self) -> list[Item]:
-        """What came first stands, though no host has taken it yet. Gives the cancels, which need a team."""
-        head, cancels = self.head, []
-        for item in await self.read_inbox() if self.read_inbox and head.turn_is_open else ():
-            if item.born == head.born and item.id not in head.requests and not item.is_outdated(head.changes):
-                if item.verb in ("answer", "signal"):
-                    with suppress(AlreadyAnsweredError, UnknownConversationError):
-                        await self.take_news(item)
-                elif item.verb == "cancel":
+        """What came first stands, though no host has taken it yet.
+
+        Gives the cancels of the open turn, since it takes a team to give that up.
+        """
+        head, cancels, is_behind_task = self.head, [], False
+        for item in (
+            await self.read_inbox() if self.read_inbox and (head.turn_is_open or head.is_hosted) else ()
+        ):
+            if item.born != head.born or item.id in head.requests or item.is_outdated(head.changes):
+                continue
+            is_behind_task |= item.verb == "task"
+            if item.verb in ("answer", "signal"):
+                with suppress(AlreadyAnsweredError, UnknownConversationError):
+                    await self.take_news(item)
+            elif item.verb == "cancel" and not is_behind_task:
+                if head.turn_is_open:
                     cancels.append(item)
+                else:  # its run has ended
+                    self.note({"kind": "request", **item.mark})
         return cancels
 
     async def _answer(self, ask_id: str, value: object, at: float, fields: Mapping[str, Any]) -> None:

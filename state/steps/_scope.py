@@ -149,6 +149,14 @@ class Scope:
         return scope is not None and scope.recorder is not None and feature in scope.recorder.index.lacks
 
     @staticmethod
+    def has_inner_ask() -> bool:
+        """Whether the running code lies within a handler or a participant's turn, and has an open ask."""
+        if (scope := Scope.current()) is None or scope.recorder is None or scope.edge is None:
+            return False
+        asks = scope.recorder.log.asks.values()
+        return any("answer" not in ask and ask["key"].startswith(f"{scope.key}/") for ask in asks)
+
+    @staticmethod
     def announce(name: str, input: Any) -> None:
         """Call this before an effect that can be no step."""
         if (scope := Scope.current()) and scope.recorder:

@@ -189,6 +189,9 @@ class ExternalTermination(_Counting):
 
     A turn that it cuts short is given up, and taken again by the next run. Under `&` it cuts nothing short.
     If it is set before a run, it ends that run after the task.
+
+    A team within a conversation's turn or a durable handler finishes a turn that has a stored ask. A handler
+    that waits is in no process, so nothing hears `set`. Stop it with its call's `cancel`.
     """
 
     def __init__(self) -> None:

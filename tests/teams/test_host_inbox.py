@@ -310,7 +310,22 @@ async def test_a_cancel_that_waits_for_a_host_stops_a_run_by_hand_and_no_later_o
         assert (await host.wait("t")).status == "waiting"
 
 
-async def test_a_signal_that_waits_for_a_host_comes_before_a_later_one_by_hand(store, monkeypatch):
+async def test_a_run_by_hand_leaves_the_cancel_of_a_queued_task_for_the_host(store):
+    async with hosting(store, echo(gate := Gate())) as host:
+        await host.send("t", "a")
+        await gate.reached.wait()
+    async with as_client(store) as client:
+        for task in "B", "C":
+            await client.send("t", task, if_busy="interrupt")
+    async with Conversation(echo()(), store, "t") as chat:
+        assert (await chat.resume()).stop_reason == "Cancelled"
+    async with hosting(store, echo()) as host:
+        await host.wait("t")
+    assert await said(store) == ["a", "B", "C", "c"]
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+async def test_a_signal_that_waits_for_a_host_comes_before_a_later_one_by_hand(store, monkeypatch, is_early):
     @workflow
     async def ship() -> str:
         return await wait_for("carrier")
@@ -321,12 +336,14 @@ async def test_a_signal_that_waits_for_a_host_comes_before_a_later_one_by_hand(s
     async with hosting(store, team) as host:
         await host.send("t", "Ship")
         await host.wait("t")
+        if is_early:
+            await host.cancel("t")
     monkeypatch.setattr("greenroom.teams.host._host.PATIENCE", 0.01)
     async with as_client(store) as client:
         await client.signal("t", "carrier", "rail")
     async with Conversation(team(), store, "t") as chat:
         await chat.signal("carrier", "road")
-        assert (await chat.resume()).messages[-1].content == "rail"
+        assert (await chat.run(task="Ship" if is_early else None)).messages[-1].content == "rail"
 
 
 # Readers

@@ -65,6 +65,15 @@ def shop(monkeypatch):
     return SimpleNamespace(paid=paid, team=team)
 
 
+async def work_through_review(store, cls):
+    async with LocalRuntime(store=store) as runtime:
+        await cls.register(runtime, "desk")
+        call = await (desk := cls.ref(runtime, "1")).work.send()
+        await runtime.advance_clock(0)
+        await runtime.signal(desk.id, "review")
+        await call.result()
+
+
 KINDS = pytest.mark.parametrize("kind", ["timeout", "external", "tokens"])
 
 
@@ -81,12 +90,7 @@ async def test_a_team_that_has_ended_in_a_handler_does_not_go_on_after_a_wait(st
             reasons.append((await self.team.run(task="Go")).stop_reason)
             await wait_for("review")
 
-    async with LocalRuntime(store=store) as runtime:
-        await Desk.register(runtime, "desk")
-        call = await (desk := Desk.ref(runtime, "1")).work.send()
-        await runtime.advance_clock(0)
-        await runtime.signal(desk.id, "review")
-        await call.result()
+    await work_through_review(store, Desk)
     first, second = reasons
     assert (len(shop.paid), second) == (2, first)
 
@@ -121,13 +125,49 @@ async def test_a_stop_that_came_between_two_turns_of_a_team_in_a_handler_comes_t
             turns.append(len((await team.run()).messages))
             await wait_for("review")
 
-    async with LocalRuntime(store=store) as runtime:
-        await Desk.register(runtime, "desk")
-        call = await (desk := Desk.ref(runtime, "1")).work.send()
-        await runtime.advance_clock(0)
-        await runtime.signal(desk.id, "review")
-        await call.result()
+    await work_through_review(store, Desk)
     assert turns == [0, 0]
+
+
+async def test_an_inner_team_that_is_stopped_before_an_ask_ends_after_that_turn(store):
+    def team():
+        def prepare() -> None:
+            stop.set()
+
+        stop, pay = ExternalTermination(), FunctionTool(lambda: "Paid", "", name="pay", needs_approval=True)
+        clerk = AssistantAgent("clerk", model, tools=[prepare, pay], max_tool_iterations=2)
+        inner = RoundRobinGroupChat([clerk], termination_condition=stop, max_turns=3, name="inner")
+        return RoundRobinGroupChat([inner], max_turns=1)
+
+    model = Model(calls(("prepare", {})), calls(("pay", {})))
+    async with Conversation(team(), store, "c") as chat:
+        await chat.run(task="Go")
+        [ask] = chat.waiting
+    await replay(team(), store, "c")
+    async with Conversation(team(), store, "c") as chat:
+        await chat.answer(ask.id, True)
+        assert ((await chat.resume()).messages[-1].to_text(), chat.status) == ("Paid", "idle")
+    assert (await replay(team(), store, "c")).turns == 1
+
+
+async def test_a_team_that_was_stopped_as_its_inner_team_was_paused_does_not_go_on_after_a_wait(store):
+    paid = []
+
+    class Desk(Actor):
+        @handler
+        async def work(self) -> None:
+            async def pay() -> None:
+                paid.append(1)
+                await inner.pause()
+                stop.set()
+
+            stop, clerk = ExternalTermination(), AssistantAgent("a", Spender(calls(("pay", {}))), tools=[pay])
+            inner = RoundRobinGroupChat([clerk], max_turns=3, name="inner")
+            await RoundRobinGroupChat([inner], termination_condition=stop, max_turns=2).run(task="Go")
+            await wait_for("review")
+
+    await work_through_review(store, Desk)
+    assert paid == [1]
 
 
 async def test_a_budget_counts_the_selectors_call_of_a_turn_that_was_resumed(store, shop):
