@@ -98,7 +98,7 @@ BENCHES = {
             "Restate": "on_restate.messages 100 6",
             "DBOS": "on_dbos.messages 60 2",
         },
-        rounds=2,
+        rounds=8,
         needs_postgres=True,
     ),
     "cluster": Bench(
@@ -117,7 +117,7 @@ BENCHES = {
             for actors, figure in (("one actor", "one"), ("100 actors", "hundred"))
         ],
         both("on_durable.on_sqlite 200 10", RELEASE),
-        rounds=4,
+        rounds=10,
     ),
     "served": Bench(
         [
@@ -180,7 +180,7 @@ BENCHES = {
     "tools": Bench(
         [Ratio("A hosted message, with 50 function tools and with none", "fifty", "none", "ms")],
         {US: "on_host.with_tools 30"},
-        rounds=4,
+        rounds=12,
     ),
     "processes": Bench(
         [
