@@ -236,8 +236,7 @@ class LocalRuntime(Messaging):
         if dispatcher.pending:
             with self._actors.patience.until(anyio.current_time()):
                 await dispatcher.abort(_stopped)
-        if not dispatcher.pending:
-            dispatcher.scheduler.ready.clear()  # of those that were refused
+        dispatcher.scheduler.drop_done()
         if self._durable:
             with anyio.CancelScope(shield=True):
                 await self._durable.stop()

@@ -58,6 +58,12 @@ class Scheduler:
             if not self._free_workers:
                 self._start_worker(loop)
 
+    def drop_done(self) -> None:
+        """After a stop, no worker comes for the messages that it has refused."""
+        waiting = [envelope for envelope in self.ready if not envelope.done]
+        self.ready.clear()
+        self.ready += waiting
+
     def run_now(self) -> bool:
         """Run what is ready without a turn of the loop, as far as that is possible.
 
