@@ -19,7 +19,7 @@ from .steps._options import StepOptions
 from .steps._queue import CallQueue
 from .steps._recorder import Policy
 from .steps._signals import READING, as_first_read
-from .steps._step import reply_listeners
+from .steps._step import reply_listeners, report_replies
 from .steps._values import UNNAMED, describe, prompt_summary
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ __all__ = [
     "read_function",
     "record",
     "reply_listeners",
+    "report_replies",
     "seconds",
     "take_in_process",
     "take_share",

@@ -29,7 +29,7 @@ from greenroom.state import (
     Suspended,
     thaw,
 )
-from greenroom.state._internal import as_first_read, reply_listeners
+from greenroom.state._internal import as_first_read, report_replies
 
 from ._errors import SpeakerError, attribute_errors
 from ._message_types import MessageTypes
@@ -235,9 +235,7 @@ class Manager(Snapshotted, BaseAgent):
                 raise
         # The policy need not take the steps that led to an earlier choice again.
         if floor.chosen and scope and scope.recorder:
-            for reply in scope.recorder.pass_by(scope.key):  # a budget still counts them
-                for listen in reply_listeners.get():
-                    listen(reply)
+            report_replies(scope.recorder.pass_by(scope.key))  # a budget still counts them
         choice = floor.chosen or choice
         if not isinstance(choice, StopMessage) and not 0 < len(choice) == len(self._members.keys() & choice):
             raise SpeakerError(f"The next speakers must be among {list(self._members)}, not {choice!r}")

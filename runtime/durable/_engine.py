@@ -76,10 +76,8 @@ class Engine:
         self._pending: set[Future[Any]] = set()
         self._commands = 0  # under way outside any mailbox
         self._one_suspect: anyio.Semaphore | None = None
-        self.worker.on_mail, self.worker.shares.on_held_back = (
-            self.drivers.on_stored,
-            self.drivers.on_held_back,
-        )
+        self.worker.on_mail = self.drivers.on_stored
+        self.worker.shares.on_held_back = self.drivers.on_held_back
         self.actors.committed_state, self.actors.on_new_type = self._state_of, self.hosted.add
         self.dispatcher.handle_durably = self._handle
 

@@ -217,9 +217,9 @@ class Journal:
         Gives the cancels of the open turn, since it takes a team to give that up.
         """
         head, cancels, is_behind_task = self.head, [], False
-        for item in (
-            await self.read_inbox() if self.read_inbox and (head.turn_is_open or head.is_hosted) else ()
-        ):
+        if not (self.read_inbox and (head.turn_is_open or head.is_hosted)):
+            return []
+        for item in await self.read_inbox():
             if item.born != head.born or item.id in head.requests or item.is_outdated(head.changes):
                 continue
             is_behind_task |= item.verb == "task"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -43,6 +43,12 @@ _SLACK = 60.0  # seconds, beyond twice as long as it took at first, for a step t
 
 reply_listeners: ContextVar[tuple[Callable[[Any], None], ...]] = turn_local("greenroom.reply_listeners", ())
 """Told of each model reply inside a step that is read back, since that call is not even begun again."""
+
+
+def report_replies(replies: Iterable[Any]) -> None:
+    for reply in replies:
+        for listen in reply_listeners.get():
+            listen(reply)
 
 
 class UnrecordableError(ConversationError, TypeError):
@@ -114,9 +120,8 @@ class Step(Call):
         identity, step.fingerprint = known_by(step.input) if known_by else (step.input, "")
         recorder.index.place(step, scope, (kind, name, identity, tag), is_call=is_call)
         recorder.placed(step)
-        if (
-            kind in EFFECTS or "tasks by effect" in recorder.index.lacks
-        ):  # a deploy may add or drop the others
+        # Only an effect names its task, since a deploy may add or drop the other steps.
+        if kind in EFFECTS or "tasks by effect" in recorder.index.lacks:
             scope.name_task(step.key)
         return step
 
@@ -229,9 +234,7 @@ class Step(Call):
         outcome = await self._guarded(self._recall())
         if outcome is None:
             return None
-        for reply in self.recorder.replies_inside.get(self.key, ()):
-            for listen in reply_listeners.get():
-                listen(reply)
+        report_replies(self.recorder.replies_inside.get(self.key, ()))
         if "error" in outcome:
             self.recorder.raised += (error := load_error(outcome["error"]),)
             if not isinstance(error, Cancelled):

@@ -117,15 +117,12 @@ async def _remote_agents_of(database: Database, ids: list[str]) -> list[str]:
     """
     types = await database.fetch(f"SELECT type FROM greenroom_types WHERE type LIKE '{REMOTE_AGENT}%'")
     starts = [address_of(AgentId(type, f"{id}/")) for [type] in types for id in ids]
+    if not starts:
+        return []
     within = "t.actor > wanted.start AND t.actor < wanted.start || '\x7f'"
     query = f"SELECT found.actor FROM wanted {database.lookup('greenroom_durable_actors', 'found', within)}"
     found = []
-    rows = (
-        await database.fetch(*database.with_rows("start", [[each] for each in starts], query))
-        if starts
-        else ()
-    )
-    for [address] in rows:
+    for [address] in await database.fetch(*database.with_rows("start", [[each] for each in starts], query)):
         *parts, name = (actor := id_at(address)).key.split("/")
         owners = [[each] for each in accumulate(parts, "{}/{}".format)]
         others = "SELECT 1 FROM greenroom_journals WHERE id IN (SELECT id FROM wanted)"

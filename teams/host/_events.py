@@ -45,9 +45,8 @@ class Reader:
         sent, *drafts = cursor.split(",")
         self._sent = int(sent)
         self._tokens = {key: int(count) for key, count in (each.split(":") for each in drafts)}
-        self._unseen = set(
-            self._tokens
-        )  # the cursor's drafts, which another worker may have yet to send here
+        # The cursor's drafts, which another worker may have yet to send here.
+        self._unseen = set(self._tokens)
         self._open: deque[Draft] | None = None  # the drafts, as of the last tokens that it sent
         self._recent: set[str | None] = set()  # the ids of the last messages that it has sent
         if self._sent > (count := reading.ticket.messages):
