@@ -25,7 +25,7 @@ SOURCES = {
 }
 # The root holds only subpackages, and a package with no `__all__` only groups files.
 PUBLIC = [name for name, file in SOURCES.items() if "._" not in name and "__all__" in file.read_text()]
-HEAVY = {"openai", "rich", "typer", "asyncpg", "gguf", "huggingface_hub", "numpy", "opentelemetry"}
+HEAVY = {"openai", "rich", "click", "asyncpg", "gguf", "huggingface_hub", "numpy", "opentelemetry"}
 HEAVY |= {"xllamacpp", "PIL", "fastapi", "mcp", "trio", "uvloop"}
 
 

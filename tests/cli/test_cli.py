@@ -36,7 +36,7 @@ def read_until(stream, text):
 
 def test_help_imports_none_of_the_library():
     done = subprocess.run([sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True)
-    assert done.returncode == 0 and b"replay" in done.stdout and b"typer" in done.stderr
+    assert done.returncode == 0 and b"replay" in done.stdout and b"click" in done.stderr
     assert [name for name in (b"pydantic", b"greenroom.state", b"rich.console") if name in done.stderr] == []
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
-from typer import Argument, Option
+from click import IntRange, argument, option
 
 from greenroom.runtime import AgentId
 from greenroom.state import (
@@ -16,9 +16,10 @@ from greenroom.state import (
     open_store,
 )
 
+from . import _options as options
 from ._actor_text import list_actors, list_asks, list_counts, list_dead, plain, show
 from ._asks import parse_answer
-from ._options import DEFAULT_STORE, AsJson, Location, Signal, Where, read_signal, read_where
+from ._options import read_signal, read_where
 from ._output import count, note, one_line, say, say_json
 
 T = TypeVar("T")
@@ -29,37 +30,53 @@ _STATUS_HELP = (
 )
 
 
+@argument("name", required=False, metavar="[TYPE[/KEY]]", help="One type, or one actor.")
+@option("--status", multiple=True, metavar="STATUS", help=_STATUS_HELP)
+@options.where
+@option("--counts", is_flag=True, help="Count them by type and status.")
+@option("--dead", is_flag=True, help="List dead letters.")
+@option("--asks", is_flag=True, help="List what waits for a person.")
+@option("--retry", metavar="WHAT", help="A message's id, TYPE/KEY, or `all`.")
+@option("--cancel", is_flag=True, help="Cancel the current message.")
+@option("--give-up", is_flag=True, help="End a stuck or waiting message, with no code run.")
+@options.signal
+@option("--answer", metavar="ASK=ANSWER", help="By its id or its tool. Text, or yes or no.")
+@option("--delete", is_flag=True, help="Delete the actor with all its records.")
+@option("--all", "every", is_flag=True, help="Act on every actor that matches.")
+@option(
+    "--nats",
+    show_envvar=True,
+    envvar="GREENROOM_NATS",
+    metavar="URL",
+    help="Have --delete wait for a running handler.",
+)
+@option("--limit", type=IntRange(1), default=1_000, metavar="N", help="List at most so many of each kind.")
+@options.store
+@options.as_json
 async def actors(
-    name: Annotated[str | None, Argument(metavar="[TYPE[/KEY]]", help="One type, or one actor.")] = None,
-    status: Annotated[list[str] | None, Option("--status", metavar="STATUS", help=_STATUS_HELP)] = None,
-    where: Where = None,
-    counts: Annotated[bool, Option("--counts", help="Count them by type and status.")] = False,
-    dead: Annotated[bool, Option("--dead", help="List dead letters.")] = False,
-    asks: Annotated[bool, Option("--asks", help="List what waits for a person.")] = False,
-    retry: Annotated[str | None, Option(metavar="WHAT", help="A message's id, TYPE/KEY, or `all`.")] = None,
-    cancel: Annotated[bool, Option("--cancel", help="Cancel the current message.")] = False,
-    give_up: Annotated[
-        bool, Option("--give-up", help="End a stuck or waiting message, with no code run.")
-    ] = False,
-    signal: Signal = None,
-    answer: Annotated[
-        str | None, Option(metavar="ASK=ANSWER", help="By its id or its tool. Text, or yes or no.")
-    ] = None,
-    delete: Annotated[bool, Option("--delete", help="Delete the actor with all its records.")] = False,
-    every: Annotated[bool, Option("--all", help="Act on every actor that matches.")] = False,
-    nats: Annotated[
-        str | None,
-        Option(envvar="GREENROOM_NATS", metavar="URL", help="Have --delete wait for a running handler."),
-    ] = None,
-    limit: Annotated[int, Option(min=1, metavar="N", help="List at most so many of each kind.")] = 1_000,
-    location: Location = DEFAULT_STORE,
-    as_json: AsJson = False,
+    name: str | None,
+    status: Sequence[str],
+    where: Sequence[str],
+    counts: bool,
+    dead: bool,
+    asks: bool,
+    retry: str | None,
+    cancel: bool,
+    give_up: bool,
+    signal: str | None,
+    answer: str | None,
+    delete: bool,
+    every: bool,
+    nats: str | None,
+    limit: int,
+    location: str,
+    as_json: bool,
 ) -> None:
     """Find a store's durable actors, see why one stands where it does, and set it going or end its work."""
     if retry and "/" in retry and name is None:
         name, retry = retry, "all"
     id = AgentId.from_str(name) if name and "/" in name else None
-    search: Search = {"type": name, "where": read_where(where), "status": status}
+    search: Search = {"type": name, "where": read_where(where), "status": status or None}
     modes = {
         "counts": counts,
         "dead": dead,
@@ -88,7 +105,11 @@ async def actors(
                 raise ValueError(f"{given[0]} needs one actor, as TYPE/KEY, or a search and --all")
             await _act(store, id, search, *actions[given[0]])
         elif counts:
-            found = [each for each in await store.actors.counts(status=status) if name in (None, each.type)]
+            found = [
+                each
+                for each in await store.actors.counts(status=search["status"])
+                if name in (None, each.type)
+            ]
             _list(found, list_counts, as_json)
         elif dead:
             letters = await store.actors.dead_letters(id, type=name, limit=limit + 1)

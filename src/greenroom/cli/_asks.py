@@ -4,13 +4,13 @@ import os
 import shlex
 import signal
 import sys
-from typing import Annotated
 
-from typer import Argument
+from click import argument
 
 from greenroom.state import Ask, Store, open_store
 
-from ._options import DEFAULT_STORE, STORE_VARIABLE, Id, Location, is_address, is_config
+from . import _options as options
+from ._options import DEFAULT_STORE, STORE_VARIABLE, is_address, is_config
 from ._output import note, one_line, say
 
 _WORDS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
@@ -22,12 +22,11 @@ _FORMS = {
 }
 
 
-async def answer(
-    id: Id,
-    ask: Annotated[str, Argument(help="The ask's id, which `show` prints.")],
-    answer: Annotated[str, Argument(help="Text, or yes or no.")],
-    location: Location = DEFAULT_STORE,
-) -> None:
+@options.conversation
+@argument("ask", help="The ask's id, which `show` prints.")
+@argument("answer", help="Text, or yes or no.")
+@options.store
+async def answer(id: str, ask: str, answer: str, location: str) -> None:
     """Answer an ask that a conversation waits on. This needs no team: the next `run` acts on it."""
     async with open_store(location, create=False) as store:
         recording = await store.read(id)

@@ -1,37 +1,32 @@
 """`check`."""
 
-from typing import Annotated
-
-from typer import Argument, Option
+from click import argument, option
 
 from greenroom import teams
 from greenroom.state import ActorCheck, ConversationError, Store, check_actors, open_store
 from greenroom.teams._internal import Upgrade
 
+from . import _options as options
 from ._exits import Exit, TeamCodeError
-from ._options import DEFAULT_STORE, AsJson, Location, Trusted
 from ._output import count, note, one_line, say, say_json, stdout_reserved
-from ._teams import TeamMaker, UpgradeName, actors_of, load_upgrade, team_maker
+from ._teams import TeamMaker, actors_of, load_upgrade, team_maker
 
 
+@argument("team", required=False, help="module:factory, path/to/file.py:factory or a config.")
+@options.actors
+@option("--label", metavar="NAME", help="The name that the team is served under. By default, the factory's.")
+@options.upgrade
+@options.trusted
+@options.store
+@options.as_json
 async def check(
-    team: Annotated[
-        str | None, Argument(metavar="[TEAM]", help="module:factory, path/to/file.py:factory or a config.")
-    ] = None,
-    actors: Annotated[
-        str | None,
-        Option(
-            metavar="FUNCTION", help="module:function that registers your actors on the runtime it is given."
-        ),
-    ] = None,
-    label: Annotated[
-        str | None,
-        Option(metavar="NAME", help="The name that the team is served under. By default, the factory's."),
-    ] = None,
-    upgrade: UpgradeName = None,
-    trusted: Trusted = False,
-    location: Location = DEFAULT_STORE,
-    as_json: AsJson = False,
+    team: str | None,
+    actors: str | None,
+    label: str | None,
+    upgrade: str | None,
+    trusted: bool,
+    location: str,
+    as_json: bool,
 ) -> Exit:
     """Say which conversations and actors would not carry on under this code. It calls and writes nothing."""
     if team is None and actors is None:

@@ -1,17 +1,9 @@
-"""The options with which a command joins a cluster."""
+"""How a command joins a cluster."""
 
 from collections.abc import Callable
-from typing import Annotated
-
-from typer import Option
 
 from greenroom.runtime.cluster import NatsRuntime
 from greenroom.state import Store, open_store
-
-NATS = Option(
-    "--nats", envvar="GREENROOM_NATS", metavar="URL", help="Share conversations through this server."
-)
-Lease = Annotated[float, Option(metavar="SECONDS", help="With --nats: when a silent worker's runs move.")]
 
 
 async def check_cluster(url: str, location: str, lease: float) -> Callable[[Store], NatsRuntime]:

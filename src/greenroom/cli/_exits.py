@@ -37,6 +37,7 @@ class Exit(IntEnum):
     CONFLICT = 4
     TEAM_FAILED = 5
     STORE_FAILED = 6
+    INTERRUPTED = 130
     PIPE_CLOSED = 141
 
 
@@ -64,6 +65,8 @@ def as_command(function: Callable[..., Coroutine[Any, Any, Exit | None]]) -> Cal
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit
             code = Exit.PIPE_CLOSED
+        except KeyboardInterrupt:
+            code = Exit.INTERRUPTED
         except Exception as error:
             code = report(error)
         sys.exit(int(code or Exit.DONE))

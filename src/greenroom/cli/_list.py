@@ -1,26 +1,36 @@
 """`list` and `limits`."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
+from click import IntRange, option
 
 from greenroom.state import ConversationSummary, Status, open_store
 
+from . import _options as options
 from ._actor_text import plain
-from ._options import DEFAULT_STORE, AsJson, Location, Where, read_where
+from ._options import read_where
 from ._output import one_line, say_json, say_table, without_empty
 
 
+@option("--status", type=options.STATUS, help="Only those with this status.")
+@option("--owner", metavar="NAME", help="Only this owner's.")
+@option("--team", metavar="NAME", help="Only this team's.")
+@options.where
+@option("--newest", is_flag=True, help="By latest activity.")
+@option("--limit", type=IntRange(1), metavar="N")
+@options.store
+@options.as_json
 async def list_conversations(
-    status: Annotated[Status | None, Option(help="Only those with this status.")] = None,
-    owner: Annotated[str | None, Option(metavar="NAME", help="Only this owner's.")] = None,
-    team: Annotated[str | None, Option(metavar="NAME", help="Only this team's.")] = None,
-    where: Where = None,
-    newest: Annotated[bool, Option("--newest", help="By latest activity.")] = False,
-    limit: Annotated[int | None, Option(min=1, metavar="N")] = None,
-    location: Location = DEFAULT_STORE,
-    as_json: AsJson = False,
+    status: Status | None,
+    owner: str | None,
+    team: str | None,
+    where: Sequence[str],
+    newest: bool,
+    limit: int | None,
+    location: str,
+    as_json: bool,
 ) -> None:
     """List the conversations in a store, in order of id."""
     async with open_store(location, create=False) as store:
@@ -49,7 +59,9 @@ async def list_conversations(
     say_table(without_empty(rows, keep=5))
 
 
-async def list_limits(location: Location = DEFAULT_STORE, as_json: AsJson = False) -> None:
+@options.store
+@options.as_json
+async def list_limits(location: str, as_json: bool) -> None:
     """List the limits that are in use, with how many calls of all workers hold each and wait for it."""
     async with open_store(location, create=False) as store:
         uses = await store.limits()

@@ -5,9 +5,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pkgutil import resolve_name
-from typing import Annotated
 
-import typer
+import click
 
 _OBJECTS_A_PASS = 20_000
 
@@ -39,8 +38,8 @@ def main(args: Sequence[str] | None = None) -> None:
     """Run the command that `args` names, by default the process's own, and exit with its code."""
     with _without_collector() if args is None else nullcontext():
         args = sys.argv[1:] if args is None else args
-        app = _app_for(args)
-    app(args, prog_name="greenroom")
+        group = _group_for(args)
+    group(args, prog_name="greenroom")
 
 
 @contextmanager
@@ -59,36 +58,24 @@ def _without_collector() -> Iterator[None]:
         gc.enable()
 
 
-def _app_for(args: Sequence[str]) -> typer.Typer:
-    app = typer.Typer(
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order of `COMMANDS`, where click would sort them."""
+        return list(self.commands)
+
+
+def _group_for(args: Sequence[str]) -> click.Group:
+    group = _Group(
         help="Run, read and mend the conversations and actors in a store.",
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
     )
-    app.callback()(_options)
+    click.version_option(package_name="greenroom", message="%(prog)s %(version)s", help="Print the version.")(
+        group
+    )
     asked = next((arg for arg in args if not arg.startswith("-")), None)
     for name, target, summary in COMMANDS:
-        app.command(name, short_help=summary)(_load(target) if name == asked else lambda: None)
-    return app
-
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        from importlib.metadata import version
-
-        print(f"greenroom {version('greenroom')}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    pass
+        group.command(name, short_help=summary)(_load(target) if name == asked else lambda: None)
+    return group
 
 
 def _load(target: str) -> Callable[..., None]:

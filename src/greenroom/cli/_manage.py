@@ -1,36 +1,35 @@
 """`fork`, `prune` and `delete`."""
 
-from typing import Annotated
+from collections.abc import Sequence
 
-from typer import Argument, Option
+from click import IntRange, argument, option
 
 from greenroom.state import open_store
 
-from ._options import DEFAULT_STORE, AsJson, Edits, Id, Location, Where, read_age, read_edits, read_where
+from . import _options as options
+from ._options import read_age, read_edits, read_where
 from ._output import count, note, one_line, say, say_json
 
 
-async def fork(
-    id: Id,
-    to: Annotated[str, Argument(metavar="NEW_ID", help="The fork's id.")],
-    turn: Annotated[int | None, Option(min=0, metavar="N", help="By default, the last.")] = None,
-    edit: Edits = None,
-    location: Location = DEFAULT_STORE,
-) -> None:
+@options.conversation
+@argument("to", metavar="NEW_ID", help="The fork's id.")
+@option("--turn", type=IntRange(0), metavar="N", help="By default, the last.")
+@options.edit
+@options.store
+async def fork(id: str, to: str, turn: int | None, edit: Sequence[str], location: str) -> None:
     """Start a new conversation from just after a turn of another, repeating none of its effects."""
     async with open_store(location, create=False) as store:
         await store.fork(id, turn, to=to, edit=read_edits(edit))
         say(f"Forked {id} at turn {(await store.read(to)).turns} to {to}.")
 
 
+@option("--older-than", required=True, metavar="AGE", help="Such as 90s, 45m, 12h, 30d or 2w.")
+@option("--actors", metavar="TYPE", help="Finished actors, and no conversations.")
+@options.where
+@options.store
+@options.as_json
 async def prune(
-    older_than: Annotated[str, Option(metavar="AGE", help="Such as 90s, 45m, 12h, 30d or 2w.")],
-    actors: Annotated[
-        str | None, Option(metavar="TYPE", help="Finished actors, and no conversations.")
-    ] = None,
-    where: Where = None,
-    location: Location = DEFAULT_STORE,
-    as_json: AsJson = False,
+    older_than: str, actors: str | None, where: Sequence[str], location: str, as_json: bool
 ) -> None:
     """Delete the idle conversations, or actors, that have not been used for so long, and print their ids."""
     age = read_age(older_than)
@@ -49,12 +48,11 @@ async def prune(
     note(f"Deleted {count(len(pruned), 'conversation' if actors is None else 'actor')}.")
 
 
-async def delete(
-    id: Annotated[str | None, Argument(metavar="[ID]", help="A conversation's id.")] = None,
-    forks: Annotated[bool, Option("--forks", help="Also the forks that descend from it.")] = False,
-    owner: Annotated[str | None, Option(metavar="NAME", help="All their conversations and actors.")] = None,
-    location: Location = DEFAULT_STORE,
-) -> None:
+@argument("id", required=False, help="A conversation's id.")
+@option("--forks", is_flag=True, help="Also the forks that descend from it.")
+@option("--owner", metavar="NAME", help="All their conversations and actors.")
+@options.store
+async def delete(id: str | None, forks: bool, owner: str | None, location: str) -> None:
     """Delete a conversation, unless it is open, and name the forks that still hold its text."""
     if (id is None) == (owner is None) or (forks and id is None):
         raise ValueError("Give either a conversation's id or --owner. --forks goes with an id")

@@ -3,22 +3,29 @@
 import difflib
 import os
 import sys
+from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+import click
+from click import argument, option
 
 from ..migrate import Migration, find_sources, migrate_file
 from ._exits import Exit
 from ._output import count, note, one_line, say
 
 
-async def migrate(
-    paths: Annotated[list[Path], Argument(metavar="PATH...", exists=True, help="Files or folders.")],
-    check: Annotated[bool, Option("--check", help="Write nothing, and list what would change.")] = False,
-    diff: Annotated[bool, Option("--diff", help="Write nothing, and print the changes as a patch.")] = False,
-) -> Exit:
+@argument(
+    "paths",
+    type=click.Path(exists=True, path_type=Path),
+    nargs=-1,
+    required=True,
+    metavar="PATH...",
+    help="Files or folders.",
+)
+@option("--check", is_flag=True, help="Write nothing, and list what would change.")
+@option("--diff", is_flag=True, help="Write nothing, and print the changes as a patch.")
+async def migrate(paths: Sequence[Path], check: bool, diff: bool) -> Exit:
     """Rewrite AutoGen's imports in programs and notebooks, and list what needs a look.
 
     Exits with 1 while anything is left to do, and with 2 if a file could not be read or written.

@@ -2,51 +2,86 @@
 
 import json
 import re
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, TypeVar, get_args
 
-from typer import Argument, Option
+import click
+from click import Choice, IntRange, argument, option
 
 from greenroom.state import Status
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_STORE = "runs.db"
 STORE_VARIABLE = "GREENROOM_STORE"
 
-Location = Annotated[
-    str,
-    Option("--store", envvar=STORE_VARIABLE, metavar="STORE", help="A SQLite file or a postgresql:// URL."),
-]
-Id = Annotated[str, Argument(metavar="ID", help="A conversation's id.")]
-Source = Annotated[str, Argument(help="A conversation's id, an exported conversation or a state file.")]
-TeamName = Annotated[str, Argument(help="module:factory, path/to/file.py:factory or config.json")]
-Trusted = Annotated[bool, Option("--trusted", help="Let a config run code and import modules.")]
-Until = Annotated[int | None, Option(min=0, metavar="N", help="Stop after this turn.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Edits = Annotated[list[str] | None, Option(metavar="ID=TEXT", help="Give a message another text first.")]
-Where = Annotated[
-    list[str] | None, Option("--where", metavar="NAME=VALUE", help="Only those with this label or field.")
-]
-Signal = Annotated[
-    str | None,
-    Option("--signal", metavar="NAME[=VALUE]", help="Send a signal. Its value is JSON, or else text."),
-]
+PATH = click.Path(path_type=Path)
+STATUS = Choice(get_args(Status))
+
+store_option = partial(
+    option,
+    "--store",
+    "location",
+    envvar=STORE_VARIABLE,
+    show_envvar=True,
+    metavar="STORE",
+    help="A SQLite file or a postgresql:// URL.",
+)
+store = store_option(default=DEFAULT_STORE)
+conversation = argument("id", help="A conversation's id.")
+team = argument("team", help="module:factory, path/to/file.py:factory or config.json")
+trusted = option("--trusted", is_flag=True, help="Let a config run code and import modules.")
+until = option("--until", type=IntRange(0), metavar="N", help="Stop after this turn.")
+as_json = option("--json", "as_json", is_flag=True, help="Print JSON.")
+edit = option("--edit", multiple=True, metavar="ID=TEXT", help="Give a message another text first.")
+where = option("--where", multiple=True, metavar="NAME=VALUE", help="Only those with this label or field.")
+signal = option("--signal", metavar="NAME[=VALUE]", help="Send a signal. Its value is JSON, or else text.")
+upgrade = option(
+    "--upgrade", metavar="FUNCTION", help="module:function that mends a state which does not load."
+)
+actors = option(
+    "--actors",
+    metavar="FUNCTION",
+    help="module:function that registers your actors on the runtime it is given.",
+)
+
+# For `serve` and `worker`.
+nats = option(
+    "--nats",
+    envvar="GREENROOM_NATS",
+    show_envvar=True,
+    metavar="URL",
+    help="Share conversations through this server.",
+)
+lease = option(
+    "--lease", default=15.0, metavar="SECONDS", help="With --nats: when a silent worker's runs move."
+)
 
 # For `replay` and `rerun`.
-Sources = Annotated[
-    list[str] | None, Argument(help="Conversations' ids, exports, states, or folders of those.")
+jobs = option("--jobs", type=IntRange(1), default=8, metavar="N", help="How many at once.")
+junit = option("--junit", type=PATH, metavar="FILE", help="Write a report as JUnit XML.")
+html = option("--html", type=PATH, metavar="FILE", help="Write a report as one HTML page.")
+_RECORDS = [
+    argument("sources", nargs=-1, help="Conversations' ids, exports, states, or folders of those."),
+    option("--all", "everything", is_flag=True, help="Every conversation in the store."),
+    option("--team", "of_team", metavar="NAME", help="Those in the store of this team."),
+    option("--owner", metavar="NAME", help="Those of this owner."),
+    option("--status", type=STATUS, help="Those with this status."),
+    option("--newer-than", metavar="AGE", help="Those written within 45m, 12h or 2w, say."),
+    option("--older-than", metavar="AGE", help="Those last written before that."),
 ]
-Everything = Annotated[bool, Option("--all", help="Every conversation in the store.")]
-OfTeam = Annotated[str | None, Option("--team", metavar="NAME", help="Those in the store of this team.")]
-OfOwner = Annotated[str | None, Option(metavar="NAME", help="Those of this owner.")]
-OfStatus = Annotated[Status | None, Option(help="Those with this status.")]
-NewerThan = Annotated[str | None, Option(metavar="AGE", help="Those written within 45m, 12h or 2w, say.")]
-OlderThan = Annotated[str | None, Option(metavar="AGE", help="Those last written before that.")]
-Jobs = Annotated[int, Option(min=1, metavar="N", help="How many at once.")]
-Junit = Annotated[Path | None, Option(metavar="FILE", help="Write a report as JUnit XML.")]
-Html = Annotated[Path | None, Option(metavar="FILE", help="Write a report as one HTML page.")]
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def records(command: F) -> F:
+    """Give a command the arguments that make a `Selection`."""
+    for add in reversed(_RECORDS):
+        command = add(command)
+    return command
 
 
 def read_age(text: str) -> timedelta:
@@ -55,16 +90,16 @@ def read_age(text: str) -> timedelta:
     return timedelta(**{_UNITS[age[2]]: int(age[1])})
 
 
-def read_edits(edits: list[str] | None) -> dict[str, str]:
-    if bad := [edit for edit in edits or () if "=" not in edit]:
+def read_edits(edits: Sequence[str]) -> dict[str, str]:
+    if bad := [edit for edit in edits if "=" not in edit]:
         raise ValueError(f"An edit is a message's id, = and its new text, not {bad[0]!r}")
-    return dict(edit.split("=", 1) for edit in edits or ())
+    return dict(edit.split("=", 1) for edit in edits)
 
 
-def read_where(pairs: list[str] | None) -> dict[str, str]:
-    if bad := [pair for pair in pairs or () if "=" not in pair]:
+def read_where(pairs: Sequence[str]) -> dict[str, str]:
+    if bad := [pair for pair in pairs if "=" not in pair]:
         raise ValueError(f"--where takes a name, = and a value, not {bad[0]!r}")
-    if len(where := dict(pair.split("=", 1) for pair in pairs or ())) < len(set(pairs or ())):
+    if len(where := dict(pair.split("=", 1) for pair in pairs)) < len(set(pairs)):
         raise ValueError("--where has two values for one name, and nothing has both")
     return where
 

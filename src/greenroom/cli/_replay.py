@@ -1,10 +1,12 @@
 """`replay`."""
 
 import time
+from collections.abc import Sequence
+from pathlib import Path
 
 from greenroom import teams
 from greenroom.agents.models import RequestUsage
-from greenroom.state import DivergenceError, Recording
+from greenroom.state import DivergenceError, Recording, Status
 
 from . import _options as options
 from ._batch import Batch, Outcome, Record, Selection, play_all
@@ -17,25 +19,34 @@ from ._teams import team_maker
 from ._transcript import read_turns
 
 
+@options.team
+@options.records
+@options.until
+@options.jobs
+@options.junit
+@options.html
+@options.trusted
+@options.store
+@options.as_json
 async def replay(
-    team: options.TeamName,
-    sources: options.Sources = None,
-    until: options.Until = None,
-    everything: options.Everything = False,
-    of_team: options.OfTeam = None,
-    owner: options.OfOwner = None,
-    status: options.OfStatus = None,
-    newer_than: options.NewerThan = None,
-    older_than: options.OlderThan = None,
-    jobs: options.Jobs = 8,
-    junit: options.Junit = None,
-    html: options.Html = None,
-    trusted: options.Trusted = False,
-    location: options.Location = options.DEFAULT_STORE,
-    as_json: options.AsJson = False,
+    team: str,
+    sources: Sequence[str],
+    until: int | None,
+    everything: bool,
+    of_team: str | None,
+    owner: str | None,
+    status: Status | None,
+    newer_than: str | None,
+    older_than: str | None,
+    jobs: int,
+    junit: Path | None,
+    html: Path | None,
+    trusted: bool,
+    location: str,
+    as_json: bool,
 ) -> Exit:
     """Run today's team on records, with no model, tool or person. Exits with 1 where they part."""
-    selection = Selection(sources or [], location, everything, of_team, owner, status, newer_than, older_than)
+    selection = Selection(list(sources), location, everything, of_team, owner, status, newer_than, older_than)
     if selection.is_one and not (junit or html):
         return await _replay_one(team, selection.sources[0], until, trusted, location, as_json)
 

@@ -2,14 +2,14 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+from click import IntRange, option
 
 from greenroom import teams
-from greenroom.state import ConversationExistsError, Recording, UnknownConversationError, open_store
+from greenroom.state import ConversationExistsError, Recording, Status, UnknownConversationError, open_store
 
 from . import _options as options
 from ._batch import Batch, Outcome, Record, Selection, play_all
@@ -21,30 +21,44 @@ from ._teams import find_function, team_maker
 _UNJUDGED = "The wording differs, and may mean something else. Add --judge to compare that too."
 
 
+@options.team
+@options.records
+@option("--from-turn", type=IntRange(1), default=1, metavar="N", help="The first turn to play live.")
+@options.edit
+@option("--live-tool", multiple=True, metavar="NAME", help="Let this tool really run.")
+@option("--judge", metavar="MODULE:FUNCTION", help="Compares two wordings.")
+@option("--max-cost", type=float, metavar="USD", help="Call no model past this.")
+@option("--save", metavar="NAME", help="Store each result as ID-NAME, to view.")
+@options.jobs
+@options.junit
+@options.html
+@options.trusted
+@options.store
+@options.as_json
 async def rerun(
-    team: options.TeamName,
-    sources: options.Sources = None,
-    from_turn: Annotated[int, Option(min=1, metavar="N", help="The first turn to play live.")] = 1,
-    edit: options.Edits = None,
-    live_tool: Annotated[list[str] | None, Option(metavar="NAME", help="Let this tool really run.")] = None,
-    judge: Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="Compares two wordings.")] = None,
-    max_cost: Annotated[float | None, Option(metavar="USD", help="Call no model past this.")] = None,
-    save: Annotated[str | None, Option(metavar="NAME", help="Store each result as ID-NAME, to view.")] = None,
-    everything: options.Everything = False,
-    of_team: options.OfTeam = None,
-    owner: options.OfOwner = None,
-    status: options.OfStatus = None,
-    newer_than: options.NewerThan = None,
-    older_than: options.OlderThan = None,
-    jobs: options.Jobs = 8,
-    junit: options.Junit = None,
-    html: options.Html = None,
-    trusted: options.Trusted = False,
-    location: options.Location = options.DEFAULT_STORE,
-    as_json: options.AsJson = False,
+    team: str,
+    sources: Sequence[str],
+    from_turn: int,
+    edit: Sequence[str],
+    live_tool: Sequence[str],
+    judge: str | None,
+    max_cost: float | None,
+    save: str | None,
+    everything: bool,
+    of_team: str | None,
+    owner: str | None,
+    status: Status | None,
+    newer_than: str | None,
+    older_than: str | None,
+    jobs: int,
+    junit: Path | None,
+    html: Path | None,
+    trusted: bool,
+    location: str,
+    as_json: bool,
 ) -> Exit:
     """Run today's models on records, with no effects. Exits with 1 if the team would do otherwise."""
-    selection = Selection(sources or [], location, everything, of_team, owner, status, newer_than, older_than)
+    selection = Selection(list(sources), location, everything, of_team, owner, status, newer_than, older_than)
     reports, edits, began = Reports(as_json, junit, html), options.read_edits(edit), time.perf_counter()
     cap = teams.CostCap(math.inf if max_cost is None else max_cost)  # it counts those that fail too
 
@@ -59,7 +73,7 @@ async def rerun(
             record,
             from_turn=from_turn,
             edit=edits,
-            live_tools=live_tool or (),
+            live_tools=live_tool,
             judge=agrees,
             cap=cap,
             factory=make_team,

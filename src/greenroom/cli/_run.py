@@ -4,10 +4,10 @@ import asyncio
 import shlex
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Any
 from uuid import uuid4
 
-from typer import Argument, Option
+from click import argument, option
 
 from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, TextMessage
@@ -24,23 +24,32 @@ from greenroom.teams import Conversation
 from greenroom.teams._internal import as_reply
 from greenroom.ui import Console
 
+from . import _options as options
 from ._asks import advise, commit_answer, prompt
 from ._exits import Exit
-from ._options import DEFAULT_STORE, AsJson, Location, TeamName, Trusted
 from ._output import count, note, one_line, say_json, stdout_reserved
-from ._teams import UpgradeName, load_team, load_upgrade
+from ._teams import load_team, load_upgrade
 
 
+@options.team
+@argument("task", required=False, help="With none, the conversation carries on.")
+@option("--id", metavar="ID", help="By default, a new one.")
+@option("--abandon", is_flag=True, help="Give up an unfinished turn.")
+@option("--more", is_flag=True, help="Take more turns, though the last run finished.")
+@options.upgrade
+@options.trusted
+@options.store
+@options.as_json
 async def run(
-    team: TeamName,
-    task: Annotated[str | None, Argument(help="With none, the conversation carries on.")] = None,
-    id: Annotated[str | None, Option("--id", metavar="ID", help="By default, a new one.")] = None,
-    abandon: Annotated[bool, Option("--abandon", help="Give up an unfinished turn.")] = False,
-    more: Annotated[bool, Option("--more", help="Take more turns, though the last run finished.")] = False,
-    upgrade: UpgradeName = None,
-    trusted: Trusted = False,
-    location: Location = DEFAULT_STORE,
-    as_json: AsJson = False,
+    team: str,
+    task: str | None,
+    id: str | None,
+    abandon: bool,
+    more: bool,
+    upgrade: str | None,
+    trusted: bool,
+    location: str,
+    as_json: bool,
 ) -> Exit:
     """Run a team durably, or carry a conversation on.
 

@@ -4,13 +4,13 @@ import os
 import signal
 import socket
 from collections import defaultdict
-from collections.abc import AsyncIterator, Container
+from collections.abc import AsyncIterator, Container, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Argument, Option
+from click import IntRange, argument, option
 
 from greenroom.runtime import needs_extra
 from greenroom.state import (
@@ -27,12 +27,12 @@ from greenroom.teams._internal import members
 from ..service import create_app
 from ..service._app import TOKEN_VARIABLE
 from ..service._guard import is_loopback
-from ._cluster import NATS, Lease, check_cluster
-from ._options import DEFAULT_STORE, Location
+from . import _options as options
+from ._cluster import check_cluster
 from ._output import note
 from ._saved import Turns, is_team_state
 from ._sources import is_database
-from ._teams import ActorsName, UpgradeName, actors_of, load_factories, load_upgrade
+from ._teams import actors_of, load_factories, load_upgrade
 from ._transcript import last_turn, read_turns
 
 with needs_extra("service"):
@@ -41,25 +41,37 @@ with needs_extra("service"):
 _DRAIN_SECONDS = 2  # for open requests. With the 20 that runs then have, a shutdown fits in Kubernetes' 30
 
 
+@argument(
+    "teams",
+    nargs=-1,
+    metavar="[TEAM]...",
+    help="module:factory or path/to/file.py:factory. Or one file to view.",
+)
+@options.actors
+@options.store
+@option("--host", default="127.0.0.1", metavar="ADDRESS", help=f"Any other needs {TOKEN_VARIABLE}.")
+@option("--port", type=IntRange(0, 65535), default=8000, metavar="N", help="0 picks a free one.")
+@options.nats
+@options.lease
+@options.upgrade
+@option(
+    "--protocol",
+    multiple=True,
+    metavar="NAME",
+    help="Also speak ag-ui, a2a, openai or mcp. Repeat it for more.",
+)
+@option("--writable", is_flag=True, help="Let a viewer act on the actors that others run.")
 async def serve(
-    teams: Annotated[
-        list[str] | None,
-        Argument(metavar="TEAM...", help="module:factory or path/to/file.py:factory. Or one file to view."),
-    ] = None,
-    actors: ActorsName = None,
-    location: Location = DEFAULT_STORE,
-    host: Annotated[str, Option(metavar="ADDRESS", help=f"Any other needs {TOKEN_VARIABLE}.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free one.")] = 8000,
-    nats: Annotated[str | None, NATS] = None,
-    lease: Lease = 15.0,
-    upgrade: UpgradeName = None,
-    protocol: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Also speak ag-ui, a2a, openai or mcp. Repeat it for more."),
-    ] = None,
-    writable: Annotated[
-        bool, Option("--writable", help="Let a viewer act on the actors that others run.")
-    ] = False,
+    teams: Sequence[str],
+    actors: str | None,
+    location: str,
+    host: str,
+    port: int,
+    nats: str | None,
+    lease: float,
+    upgrade: str | None,
+    protocol: Sequence[str],
+    writable: bool,
 ) -> None:
     """Serve teams and actors over HTTP, with a page to watch, approve and mend them.
 
@@ -67,7 +79,7 @@ async def serve(
     """
     if not is_loopback(host) and not os.environ.get(TOKEN_VARIABLE):
         raise ValueError(f"Anyone who can reach {host!r} could run your teams. Set {TOKEN_VARIABLE} first.")
-    names = teams or []
+    names = list(teams)
     if len(names) == 1 and ":" not in names[0] and not names[0].endswith(".py") and os.path.isfile(names[0]):
         location, names = names[0], []
     factories = await load_factories(names)
@@ -80,7 +92,7 @@ async def serve(
             actors=actors_of(actors) if actors else None,
             writable=writable,
             upgrade=load_upgrade(upgrade),
-            protocols=protocol or (),
+            protocols=protocol,
         )
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as listener:

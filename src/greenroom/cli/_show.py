@@ -4,32 +4,32 @@ import json
 from dataclasses import asdict
 from difflib import unified_diff
 from itertools import zip_longest
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
+from click import IntRange, argument, option
 
 from greenroom.state import Recording
 
+from . import _options as options
 from ._asks import describe_ask
 from ._exits import Exit
-from ._options import DEFAULT_STORE, AsJson, Location, Source, Until
 from ._output import count, note, one_line, say, say_json
 from ._saved import Turns
 from ._sources import read_source
 from ._transcript import last_turn, lines, read_turns, select
 
-Turn = Annotated[int | None, Option(min=0, metavar="N", help="Only this turn.")]
+_turn = option("--turn", type=IntRange(0), metavar="N", help="Only this turn.")
 
+_SOURCE_HELP = "A conversation's id, an exported conversation or a state file."
 _NO_TRANSCRIPT = "it holds no transcript, as its top-level 'type' is not TeamState or AssistantAgentState"
 
 
-async def show(
-    source: Source,
-    turn: Turn = None,
-    until: Until = None,
-    location: Location = DEFAULT_STORE,
-    as_json: AsJson = False,
-) -> None:
+@argument("source", help=_SOURCE_HELP)
+@_turn
+@options.until
+@options.store
+@options.as_json
+async def show(source: str, turn: int | None, until: int | None, location: str, as_json: bool) -> None:
     """Print a conversation or a saved state as a transcript, with its tool calls and tokens."""
     record = await read_source(source, location)
     if (whole := read_turns(source, record)) is None:
@@ -57,13 +57,14 @@ async def show(
         _say_standing(record)
 
 
+@argument("first", help=_SOURCE_HELP)
+@argument("second", help=_SOURCE_HELP)
+@_turn
+@options.until
+@options.store
+@options.as_json
 async def diff(
-    first: Source,
-    second: Source,
-    turn: Turn = None,
-    until: Until = None,
-    location: Location = DEFAULT_STORE,
-    as_json: AsJson = False,
+    first: str, second: str, turn: int | None, until: int | None, location: str, as_json: bool
 ) -> Exit:
     """Compare two transcripts, apart from ids, times and tokens. Exits with 1 if they differ."""
     both = [await _transcript(source, location) for source in (first, second)]

@@ -8,9 +8,7 @@ from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 from greenroom.agents import ChatAgent, SharedStateError
 from greenroom.state import ComponentLoader, StateError, read_file
@@ -20,19 +18,6 @@ from greenroom.teams._internal import Upgrade, call_factory, needs_context
 from ._exits import TeamCodeError
 from ._options import is_config
 from ._sources import faults_in
-
-UpgradeName = Annotated[
-    str | None,
-    Option("--upgrade", metavar="FUNCTION", help="module:function that mends a state which does not load."),
-]
-ActorsName = Annotated[
-    str | None,
-    Option(
-        "--actors",
-        metavar="FUNCTION",
-        help="module:function that registers your actors on the runtime it is given.",
-    ),
-]
 
 
 async def load_team(name: str, trusted: bool, context: Mapping[str, Any] | None = None) -> BaseGroupChat:

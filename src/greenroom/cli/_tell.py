@@ -1,30 +1,40 @@
 """`tell`: commands for conversations that hosts run in other processes."""
 
 import asyncio
-from typing import Annotated
+from collections.abc import Sequence
 
-from typer import Argument, Option
+from click import argument, option
 
 from greenroom.runtime import LocalRuntime
 from greenroom.state import ConversationError, Status, open_store
 from greenroom.teams import TeamHost
 
-from ._options import DEFAULT_STORE, Location, Signal, Where, read_signal, read_where
+from . import _options as options
+from ._options import read_signal, read_where
 from ._output import count, note, one_line, say
 
 _AT_ONCE = 200
 
 
+@argument("id", required=False, help="One conversation.")
+@option("--retry", is_flag=True, help="Try a failed run again.")
+@option("--cancel", is_flag=True, help="Stop the run, and give up its open turn.")
+@options.signal
+@option("--status", type=options.STATUS, help="All that have this status.")
+@option("--owner", metavar="NAME", help="Of those, only this owner's.")
+@option("--team", metavar="NAME", help="Of those, only this team's.")
+@options.where
+@options.store
 async def tell(
-    id: Annotated[str | None, Argument(metavar="[ID]", help="One conversation.")] = None,
-    retry: Annotated[bool, Option("--retry", help="Try a failed run again.")] = False,
-    cancel: Annotated[bool, Option("--cancel", help="Stop the run, and give up its open turn.")] = False,
-    signal: Signal = None,
-    status: Annotated[Status | None, Option(help="All that have this status.")] = None,
-    owner: Annotated[str | None, Option(metavar="NAME", help="Of those, only this owner's.")] = None,
-    team: Annotated[str | None, Option(metavar="NAME", help="Of those, only this team's.")] = None,
-    where: Where = None,
-    location: Location = DEFAULT_STORE,
+    id: str | None,
+    retry: bool,
+    cancel: bool,
+    signal: str | None,
+    status: Status | None,
+    owner: str | None,
+    team: str | None,
+    where: Sequence[str],
+    location: str,
 ) -> None:
     """Retry, cancel or signal one conversation, or all that match. A host of its team does the work."""
     if retry + cancel + (signal is not None) != 1:

@@ -2,26 +2,33 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from typer import Argument, Option
+from click import Choice, IntRange, argument, option
 
 from greenroom.state import Recording, TeamParts, open_store, read_file
 
 from .._replace import replace_file
-from ._options import DEFAULT_STORE, Location
+from . import _options as options
 from ._output import say
 from ._sources import is_database, read_source
 
 
+@argument("source", help="A conversation's id, or an exported conversation.")
+@argument("file", type=options.PATH, help="The file to write.")
+@option("--state", is_flag=True, help="Write the TeamState as JSON, not the journal.")
+@option("--turn", type=IntRange(0), metavar="N", help="With --state: after this turn.")
+@option("--keys", type=Choice(["id", "name"]), default="id", help="With --state: AutoGen loads `name`.")
+@option("--force", is_flag=True, help="Replace the file if it exists.")
+@options.store
 async def export(
-    source: Annotated[str, Argument(help="A conversation's id, or an exported conversation.")],
-    file: Annotated[Path, Argument(help="The file to write.")],
-    state: Annotated[bool, Option("--state", help="Write the TeamState as JSON, not the journal.")] = False,
-    turn: Annotated[int | None, Option(min=0, metavar="N", help="With --state: after this turn.")] = None,
-    keys: Annotated[Literal["id", "name"], Option(help="With --state: AutoGen loads `name`.")] = "id",
-    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
-    location: Location = DEFAULT_STORE,
+    source: str,
+    file: Path,
+    state: bool,
+    turn: int | None,
+    keys: Literal["id", "name"],
+    force: bool,
+    location: str,
 ) -> None:
     """Write a conversation, or its state at a turn, to one file. The file appears whole or not at all."""
     if not state and (turn is not None or keys != "id"):
@@ -40,11 +47,10 @@ async def export(
     say(f"Wrote {file}.")
 
 
-async def import_file(
-    file: Annotated[Path, Argument(help="A file that `export` wrote.")],
-    id: Annotated[str | None, Option("--id", metavar="ID", help="By default, the id that it had.")] = None,
-    location: Location = DEFAULT_STORE,
-) -> None:
+@argument("file", type=options.PATH, help="A file that `export` wrote.")
+@option("--id", metavar="ID", help="By default, the id that it had.")
+@options.store
+async def import_file(file: Path, id: str | None, location: str) -> None:
     """Add an exported conversation to a store."""
     recording = _recording(str(file), read_file(file))
     async with open_store(location) as store:

@@ -1,28 +1,31 @@
 """`worker`."""
 
 import signal
-from typing import Annotated
+from collections.abc import Sequence
 
 import anyio
-from typer import Argument
+from click import argument
 
 from ..service import create_app
-from ._cluster import NATS, Lease, check_cluster
-from ._options import Location
+from . import _options as options
+from ._cluster import check_cluster
 from ._output import note
-from ._teams import ActorsName, UpgradeName, actors_of, load_factories, load_upgrade
+from ._teams import actors_of, load_factories, load_upgrade
 
 
+@argument("teams", nargs=-1, metavar="[TEAM]...", help="module:factory or path/to/file.py:factory")
+@options.actors
+@options.store_option(required=True)
+@options.nats
+@options.lease
+@options.upgrade
 async def worker(
-    teams: Annotated[
-        list[str] | None, Argument(metavar="[TEAM]...", help="module:factory or path/to/file.py:factory")
-    ] = None,
-    actors: ActorsName = None,
-    *,
-    location: Location,
-    nats: Annotated[str | None, NATS] = None,
-    lease: Lease = 15.0,
-    upgrade: UpgradeName = None,
+    teams: Sequence[str],
+    actors: str | None,
+    location: str,
+    nats: str | None,
+    lease: float,
+    upgrade: str | None,
 ) -> None:
     """Run a share of a store's conversations and actors, with no HTTP port.
 
@@ -30,7 +33,7 @@ async def worker(
     """
     if not teams and actors is None:
         raise ValueError("Name a TEAM, or --actors, or both")
-    factories = await load_factories(teams or [])
+    factories = await load_factories(list(teams))
     app = create_app(
         factories,
         store=location,
