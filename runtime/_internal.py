@@ -26,7 +26,7 @@ from ._support._logging import logger
 from ._support._members import implementer
 from ._tracing import current_tracer, gen_ai_attributes, mark_failed
 from ._turns import CalleeWaits, EffectKey, Outgoing, WaitingKey, current_scope, outside_turn, turn_local
-from .serialization._classes import hints_of
+from .serialization._classes import hints_of, is_model
 from .serialization._codec import decode_value, encode_value, msgpack_serializers
 from .serialization._exceptions import dump_error, load_error, plain_error
 from .serialization._packing import LEAVES, join_packed, list_header, pack_plain, unpack_plain
@@ -83,6 +83,7 @@ __all__ = [
     "implementer",
     "is_being_cancelled",
     "is_cancellation",
+    "is_model",
     "jittered",
     "join_packed",
     "let_others_run",

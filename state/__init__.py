@@ -22,33 +22,8 @@ from ._errors import (
     UnknownConversationError,
     UnknownOutcomeError,
 )
-from ._shapes import (
-    AssistantAgentState,
-    BaseGroupChatManagerState,
-    BaseState,
-    ChatAgentContainerState,
-    GraphManagerState,
-    MagenticOneOrchestratorState,
-    RoundRobinManagerState,
-    SelectorManagerState,
-    SocietyOfMindAgentState,
-    SwarmManagerState,
-    TeamState,
-)
 from ._snapshot import History, Snapshot, Snapshotted, snapshot_of, thaw
-from ._team_parts import TeamParts
 from ._upgrades import upgrade_messages
-from .components._base import (
-    Component,
-    ComponentBase,
-    ComponentFromConfig,
-    ComponentLoader,
-    ComponentSchemaType,
-    ComponentToConfig,
-    is_component_class,
-    is_component_instance,
-)
-from .components._model import ComponentModel, ComponentType, ConfigError
 from .steps import _outbox  # noqa: F401 - it gives scopes their outbox
 from .steps._ask import Answered, Approval, Ask, Suspended
 from .steps._functions import idempotency_key, step
@@ -63,9 +38,34 @@ from .steps._workflow import workflow
 if TYPE_CHECKING:
     from ._compare import difference
     from ._files import read_file
+    from ._shapes import (
+        AssistantAgentState,
+        BaseGroupChatManagerState,
+        BaseState,
+        ChatAgentContainerState,
+        GraphManagerState,
+        MagenticOneOrchestratorState,
+        RoundRobinManagerState,
+        SelectorManagerState,
+        SocietyOfMindAgentState,
+        SwarmManagerState,
+        TeamState,
+    )
+    from ._team_parts import TeamParts
     from .actors._actor import Actor
     from .actors._calls import Call, handler, query
     from .actors._check import ActorCheck, check_actors
+    from .components._base import (
+        Component,
+        ComponentBase,
+        ComponentFromConfig,
+        ComponentLoader,
+        ComponentSchemaType,
+        ComponentToConfig,
+        is_component_class,
+        is_component_instance,
+    )
+    from .components._model import ComponentModel, ComponentType, ConfigError
     from .journal._head import Status
     from .journal._overview import Overview
     from .journal._playback import Playback
@@ -92,19 +92,30 @@ if TYPE_CHECKING:
 else:
     __getattr__, __dir__ = load_on_use(
         __name__,
-        ".actors._calls",  # first, since the steps have a `Call` of their own
+        ".components._base",
+        ".components._model",
+        "._shapes",
+        "._team_parts",
         "._compare",
-        ".journal._head",
         ".journal._playback",
         ".journal._recording",
         ".journal._writer",
-        "._files",
         ".stores._errors",
-        ".stores._store",
         ".stores._actor_views",
-        ".actors._actor",
         ".stores._limits",
+        ".actors._actor",
         ".actors._check",
+        # The steps have a `Call` of their own.
+        Call=".actors._calls",
+        handler=".actors._calls",
+        query=".actors._calls",
+        # What reads a store has no need of pydantic, which the first modules above load.
+        ConversationSummary=".stores._listing",
+        Recording=".journal._recording",
+        Status=".journal._head",
+        Store=".stores._store",
+        open_store=".stores._store",
+        read_file="._files",
     )
 
 __all__ = [

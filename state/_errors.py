@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pydantic import ValidationError
-
 
 class StateError(ValueError):
     """A saved state cannot be loaded. `path` leads to the field at fault."""
@@ -25,15 +23,21 @@ class StateError(ValueError):
             yield
         except StateError as error:
             raise cls(error.problem, *path, *error.path) from error.__cause__
-        except ValidationError as error:
-            first = error.errors()[0]
-            # Pydantic puts the names of union members, such as `list[str]`, among the fields.
-            fields = [p for p in first["loc"] if isinstance(p, int) or (p.isidentifier() and p != "str")]
-            raise cls(first["msg"], *path, *fields) from error
         except KeyError as error:
             raise cls(f"the field {error} is missing", *path) from error
         except (AttributeError, TypeError, ValueError) as error:
-            raise cls(str(error), *path) from error
+            problem, fields = _fault_in(error)
+            raise cls(problem, *path, *fields) from error
+
+
+def _fault_in(error: Exception) -> tuple[str, list[str | int]]:
+    from pydantic import ValidationError  # reading a store does not load it
+
+    if not isinstance(error, ValidationError):
+        return str(error), []
+    first = error.errors()[0]
+    # Pydantic puts the names of union members, such as `list[str]`, among the fields.
+    return first["msg"], [p for p in first["loc"] if isinstance(p, int) or (p.isidentifier() and p != "str")]
 
 
 class ConversationError(Exception):

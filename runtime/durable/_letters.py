@@ -3,12 +3,11 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Annotated, Literal, NamedTuple
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 from urllib.parse import quote, unquote
 
 import msgpack
-from pydantic import Field, TypeAdapter
 
 from .._errors import SerializationError
 from .._ids import AgentId, TopicId
@@ -17,9 +16,23 @@ from .._turns import EffectKey
 from ..serialization._codec import payload_of, type_name_of
 from ..serialization._values import canonical
 
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
 FORMAT = 2
 
-Id = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+class _Matching:
+    """As pydantic's `Field(pattern=...)`, which would load pydantic in a program that reads no mail."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = pattern
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        return {**handler(source), "pattern": self._pattern}
+
+
+Id = Annotated[str, _Matching(r"^[0-9a-f]{32}$")]
 Verb = Literal[
     "handle", "metadata", "save_state", "load_state", "delete", "cancel", "result", "news", "signal"
 ]
@@ -40,7 +53,7 @@ class Letter(NamedTuple):
     body: bytes
     verb: Verb = "handle"
     message_id: str | None = None
-    sender: Annotated[str, Field(pattern=r"^[\w\-.]+/")] | None = None
+    sender: Annotated[str, _Matching(r"^[\w\-.]+/")] | None = None
     topic: str | None = None
     reply_to: Id | None = None  # the runtime that waits for the outcome
     chain: Sequence[tuple[str, Id]] = ()  # the address and the request of each handler that waits for it
@@ -88,7 +101,11 @@ class Letter(NamedTuple):
         return dict(self.chain).get(self.to)
 
 
-_LETTERS = TypeAdapter(list[Letter], config={"defer_build": True})
+@cache
+def _letters() -> "TypeAdapter[list[Letter]]":
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(list[Letter])
 
 
 def dump_letters(letters: Sequence[Letter]) -> bytes:
@@ -98,7 +115,7 @@ def dump_letters(letters: Sequence[Letter]) -> bytes:
 
 def load_letters(data: bytes) -> list[Letter]:
     try:
-        return _LETTERS.validate_python(msgpack.unpackb(data))
+        return _letters().validate_python(msgpack.unpackb(data))
     except ValueError as error:
         problem = f"it does not hold letters of format {FORMAT} or older"
         raise SerializationError(f"Cannot decode the mail: {problem}") from error

@@ -1,4 +1,7 @@
-"""What a step takes and gives, as data that a record can hold."""
+"""What a step takes and gives, as data that a record can hold.
+
+pydantic is imported where it is used, so that a program that only reads a store does not load it.
+"""
 
 import hashlib
 from collections import deque
@@ -10,9 +13,6 @@ from types import FunctionType
 from typing import Any, NamedTuple, get_type_hints
 from weakref import WeakKeyDictionary
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter
-from pydantic_core import to_jsonable_python
-
 from greenroom.runtime import SerializationError
 from greenroom.runtime._internal import (
     LEAVES,
@@ -22,6 +22,7 @@ from greenroom.runtime._internal import (
     from_data,
     hints_of,
     identity,
+    is_model,
     pack_plain,
     to_data,
     without_classes,
@@ -61,7 +62,7 @@ class Arguments:
                 self._add(value, given_only)
 
     def _add(self, value: Any, given_only: bool) -> None:
-        shown = value.model_dump(exclude_unset=True) if given_only and isinstance(value, BaseModel) else value
+        shown = value.model_dump(exclude_unset=True) if given_only and is_model(type(value)) else value
         try:
             data = to_data(value, hints_of(type(value)), hide_secrets=True)
         except SerializationError as error:
@@ -155,6 +156,8 @@ def describe(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(describe(k) if _is_set(k) else k): describe(item) for k, item in value.items()}
     if not hasattr(value, "__next__"):  # reading it would use it up
+        from pydantic_core import to_jsonable_python
+
         with suppress(TypeError, ValueError):
             return to_jsonable_python(value, bytes_mode="base64", inf_nan_mode="strings", fallback=_by_type)
     return _by_type(value)
@@ -211,6 +214,8 @@ def dump_value(value: Any, declared: Any) -> dict[str, Any]:
 
 def told_value(text: str, declared: Any) -> Any:
     """A step's result from a person's words. Raises ValueError unless they fit the type that it returns."""
+    from pydantic import PydanticUserError, TypeAdapter
+
     if declared is type(None):
         return None
     if text is TOOK_EFFECT and declared is not Any:
@@ -227,4 +232,8 @@ def told_value(text: str, declared: Any) -> Any:
 def load_value(data: dict[str, Any], declared: Any) -> Any:
     if "data" in data:
         return from_data(data["data"], hints_of(declared))
-    return data["plain"] if "plain" in data else TypeAdapter(declared).validate_python(data["typed"])
+    if "plain" in data:
+        return data["plain"]
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(declared).validate_python(data["typed"])

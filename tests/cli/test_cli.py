@@ -415,3 +415,15 @@ def test_a_task_answers_a_swarms_handoff():
 def test_an_abandoned_turn_leaves_no_reason_behind():
     assert record(team="crew:twice").code == 3
     assert cli("run", "crew:twice", "--id", "t", "--abandon", "--json").ok().json["reason"] is None
+
+
+@pytest.mark.parametrize("command", ["show t", "show t --json", "diff t t", "list", "limits", "export t out"])
+def test_a_command_that_only_reads_loads_neither_pydantic_nor_agents(command):
+    record().ok()
+    code = (
+        "import sys, greenroom.cli\ntry: greenroom.cli.main()\nfinally: print(*sys.modules, file=sys.stderr)"
+    )
+    done = subprocess.run([sys.executable, "-c", code, *command.split()], capture_output=True, text=True)
+    unused = ("pydantic", "greenroom.agents", "greenroom.runtime.local")
+    assert done.returncode == 0 and "sqlite3" in done.stderr
+    assert [name for name in done.stderr.split() if name.startswith(unused)] == []

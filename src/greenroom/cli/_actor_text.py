@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import fields, is_dataclass
 from datetime import datetime
 from typing import Any
 
-from greenroom.runtime import AgentId
 from greenroom.state import (
     ActorCount,
     ActorSummary,
@@ -17,7 +15,7 @@ from greenroom.state import (
     StoredValue,
 )
 
-from ._output import count, one_line, say, say_table, without_empty
+from ._output import count, one_line, plain, say, say_table, without_empty
 
 _WIDEST = 200  # characters of a value, outside JSON
 
@@ -139,18 +137,3 @@ def _brief(value: Any) -> str:
     else:
         text = json.dumps(plain(value), ensure_ascii=False)
     return one_line(text if len(text) <= _WIDEST else f"{text[:_WIDEST]}...")
-
-
-def plain(value: Any) -> Any:
-    """As JSON can hold it."""
-    if isinstance(value, Exception):
-        return {"type": type(value).__name__, "text": str(value)}
-    if is_dataclass(value) and not isinstance(value, AgentId):
-        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(map(plain, value))
-    if isinstance(value, datetime):
-        return value.isoformat()
-    return value if isinstance(value, str | int | float | None) else str(value)

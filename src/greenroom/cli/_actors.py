@@ -17,10 +17,10 @@ from greenroom.state import (
 )
 
 from . import _options as options
-from ._actor_text import list_actors, list_asks, list_counts, list_dead, plain, show
+from ._actor_text import list_actors, list_asks, list_counts, list_dead, show
 from ._asks import parse_answer
 from ._options import read_signal, read_where
-from ._output import count, note, one_line, say, say_json
+from ._output import count, note, one_line, plain, say, say_json
 
 T = TypeVar("T")
 Search = dict[str, Any]

@@ -9,9 +9,8 @@ from click import IntRange, option
 from greenroom.state import ConversationSummary, Status, open_store
 
 from . import _options as options
-from ._actor_text import plain
 from ._options import read_where
-from ._output import one_line, say_json, say_table, without_empty
+from ._output import one_line, plain, say_json, say_table, without_empty
 
 
 @option("--status", type=options.STATUS, help="Only those with this status.")

@@ -4,9 +4,13 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
+from dataclasses import fields, is_dataclass
+from datetime import datetime
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
+
+from greenroom.runtime import AgentId
 
 from .._printable import printable
 
@@ -35,6 +39,21 @@ def note(text: str) -> None:
 
 def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=str))
+
+
+def plain(value: Any) -> Any:
+    """As JSON can hold it."""
+    if isinstance(value, Exception):
+        return {"type": type(value).__name__, "text": str(value)}
+    if is_dataclass(value) and not isinstance(value, AgentId):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(map(plain, value))
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def stdout_reserved(for_json: bool) -> AbstractContextManager[Any]:

@@ -12,7 +12,6 @@ from greenroom.teams import TurnPair
 
 from ._batch import Batch, Outcome
 from ._output import count
-from ._saved import load_message
 from ._transcript import parts_of
 
 _WORD = re.compile(r"\w+|\s+|.")
@@ -102,7 +101,7 @@ def _turn(pair: TurnPair) -> str:
 def _lines(messages: Sequence[Mapping[str, Any]]) -> Iterator[Line]:
     for dump in messages:
         if dump["type"] != "UserInputRequestedEvent":
-            for mark, text in parts_of(load_message(dump)):
+            for mark, text in parts_of(dump):
                 shown = text if len(text) <= _LONGEST else f"{text[:_LONGEST]}… ({len(text):,} characters)"
                 yield dump["source"], _KINDS.get(mark, "text"), shown
 

@@ -36,8 +36,6 @@ from greenroom.state import (
     upgrade_messages,
 )
 
-Turns = list[tuple[int, AnyMessage]]
-
 _BUILT_IN = {kind.__name__ for union in (ChatMessage, AgentEvent) for kind in get_args(get_args(union)[0])}
 
 
@@ -49,8 +47,7 @@ class _Custom(BaseAgentEvent):
 
     def to_text(self) -> str:
         fields = self.model_extra or {}
-        content = fields.get("content", fields)
-        return content if isinstance(content, str) else _as_json(content)
+        return _as_json(fields.get("content", fields))
 
 
 @dataclass
@@ -64,18 +61,23 @@ def is_team_state(state: Mapping[str, Any]) -> bool:
     return state.get("type") == "TeamState" or "agent_states" in state
 
 
-def read_state(state: Mapping[str, Any]) -> Turns | None:
+def read_state(state: Mapping[str, Any]) -> list[tuple[int, Mapping[str, Any]]] | None:
     """The messages of a team or an assistant, each with its turn. None for any other agent's state."""
     if "provider" in state and "config" in state:
         raise StateError("this is a component's config, not a saved state", "provider")
     talk = _read(state)
-    return None if talk is None else list(_number(talk))
+    return None if talk is None else [(turn, _as_saved(message)) for turn, message in _number(talk)]
 
 
 def load_message(dump: Any) -> AnyMessage:
     if not isinstance(dump, Mapping) or not isinstance(dump.get("type"), str):
         raise StateError("a message must be an object with a 'type'")
     return MessageFactory().create(dump) if dump["type"] in _BUILT_IN else _Custom.load(dump)
+
+
+def _as_saved(message: AnyMessage) -> Mapping[str, Any]:
+    """Without the id and the time that loading makes up for a message that has none."""
+    return {**message.model_dump(mode="json", exclude_unset=True), "type": message.dump()["type"]}
 
 
 def _read(state: Mapping[str, Any]) -> _Talk | None:

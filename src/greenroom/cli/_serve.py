@@ -30,10 +30,10 @@ from ..service._guard import is_loopback
 from . import _options as options
 from ._cluster import check_cluster
 from ._output import note
-from ._saved import Turns, is_team_state
+from ._saved import is_team_state, load_message
 from ._sources import is_database
 from ._teams import actors_of, load_factories, load_upgrade
-from ._transcript import last_turn, read_turns
+from ._transcript import Transcript, last_turn, read_turns
 
 with needs_extra("service"):
     import uvicorn
@@ -136,8 +136,8 @@ async def _add_state(store: Store, source: str, state: dict[str, Any]) -> None:
         state = _team_of_one(state, turns)
     said, last = defaultdict[int, list[Any]](list), last_turn(turns)
     for turn, message in turns:
-        dump = dict(message.dump())
-        if "created_at" not in message.model_fields_set:  # loading it has made one up
+        dump = dict(load_message(message).dump())
+        if "created_at" not in message:  # loading it has made one up
             dump.pop("created_at", None)
         said[turn].append(dump)
     speakers = {path.rpartition("/")[2]: path.partition("/")[0] for path, _ in members(state)}
@@ -157,9 +157,9 @@ async def _add_state(store: Store, source: str, state: dict[str, Any]) -> None:
         await journal.flush()
 
 
-def _team_of_one(state: dict[str, Any], turns: Turns) -> dict[str, Any]:
+def _team_of_one(state: dict[str, Any], turns: Transcript) -> dict[str, Any]:
     """An agent's state does not hold its name, but the message that ends its first turn does."""
-    name = next((message.source for turn, message in turns if turn), "agent")
+    name = next((message["source"] for turn, message in turns if turn), "agent")
     container = ChatAgentContainerState(agent_state=state).model_dump()
     return TeamParts("", BaseGroupChatManagerState().model_dump(), {name: container}).by_id()
 

@@ -14,9 +14,8 @@ from . import _options as options
 from ._asks import describe_ask
 from ._exits import Exit
 from ._output import count, note, one_line, say, say_json
-from ._saved import Turns
 from ._sources import read_source
-from ._transcript import last_turn, lines, read_turns, select
+from ._transcript import Transcript, last_turn, lines, read_turns, select, usage_of
 
 _turn = option("--turn", type=IntRange(0), metavar="N", help="Only this turn.")
 
@@ -41,13 +40,13 @@ async def show(source: str, turn: int | None, until: int | None, location: str, 
         return
     _check_turns(last_turn(whole), turn, until)
     turns = select(whole, turn, until)
-    usages = [message.models_usage for _, message in turns if message.models_usage]
-    read, written = sum(u.prompt_tokens for u in usages), sum(u.completion_tokens for u in usages)
+    usages = [usage for _, message in turns if (usage := usage_of(message))]
+    read, written = sum(read for read, _ in usages), sum(written for _, written in usages)
     if isinstance(record, Recording) and turn is until is None:  # with the calls that no message reports
         read, written = record.usage.prompt_tokens, record.usage.completion_tokens
     if as_json:
         facts = _facts(record) if isinstance(record, Recording) else {"turns": last_turn(whole)}
-        messages = [{"turn": n, "message": m.model_dump(mode="json", exclude_unset=True)} for n, m in turns]
+        messages = [{"turn": number, "message": message} for number, message in turns]
         say_json({**facts, "prompt_tokens": read, "completion_tokens": written, "messages": messages})
         return
     for _, line in lines(turns, tokens=True):
@@ -81,7 +80,7 @@ async def diff(
     return Exit.DONE if parted is None else Exit.DIFFERENT
 
 
-async def _transcript(source: str, location: str) -> Turns:
+async def _transcript(source: str, location: str) -> Transcript:
     if (turns := read_turns(source, await read_source(source, location))) is None:
         raise ValueError(f"{source}: {_NO_TRANSCRIPT}")
     return turns

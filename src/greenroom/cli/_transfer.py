@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from click import Choice, IntRange, argument, option
 
-from greenroom.state import Recording, TeamParts, open_store, read_file
+from greenroom.state import Recording, open_store, read_file
 
 from .._replace import replace_file
 from . import _options as options
@@ -65,6 +65,8 @@ def _recording(source: str, record: Recording | dict[str, Any]) -> Recording:
 
 
 def _encode(state: dict[str, Any], keys: str) -> bytes:
+    from greenroom.state import TeamParts  # it loads pydantic, which only --state needs
+
     saved = state if keys == "id" else TeamParts.split(state).by_name()
     try:
         text = json.dumps(saved, indent=2, ensure_ascii=False)
