@@ -15,8 +15,8 @@ T = TypeVar("T")
 
 # What the local runtime is handling. `local` gives it its type.
 local_envelope: ContextVar[Any] = ContextVar("greenroom.envelope", default=None)
-# How other runtimes name the running actor. The local one saves setting it, and relies on its envelope.
-handling: ContextVar[AgentId | None] = ContextVar("greenroom.handling", default=None)
+# How other runtimes name the running actor. That holds until the local one starts on another envelope.
+handling: ContextVar[tuple[AgentId, Any] | None] = ContextVar("greenroom.handling", default=None)
 _subscribing: ContextVar[AgentType | None] = ContextVar("greenroom.subscribing", default=None)
 
 
@@ -72,8 +72,10 @@ def _set(variable: ContextVar[T | None], value: T) -> Iterator[None]:
 
 
 def _running_actor() -> AgentId | None:
-    envelope = local_envelope.get()
-    return handling.get() or (envelope.actor.id if envelope else None)
+    envelope, named = local_envelope.get(), handling.get()
+    if named and named[1] is envelope:
+        return named[0]
+    return envelope.actor.id if envelope else None
 
 
 def watch_cancellation() -> Callable[[], bool]:
@@ -93,7 +95,7 @@ class MessageHandlerContext:
 
     @staticmethod
     def populate_context(ctx: AgentId) -> AbstractContextManager[None]:
-        return _set(handling, ctx)
+        return _set(handling, (ctx, local_envelope.get()))
 
     @staticmethod
     def agent_id() -> AgentId:

@@ -101,9 +101,10 @@ class RoutedAgent(BaseAgent):
         return cls._find_routes().serializers
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Any:
-        routes = self._class_routes or self._find_routes()
+        routes = type(self)._class_routes or self._find_routes()
         for handler, rule, returns in routes.by_type.get(type(message), routes.for_any_type):
-            if rule.is_rpc in (None, ctx.is_rpc) and (rule.match is None or rule.match(message, ctx)):
+            is_its_kind = rule.is_rpc is None or rule.is_rpc == ctx.is_rpc
+            if is_its_kind and (rule.match is None or rule.match(message, ctx)):
                 reply = await handler(self, message, ctx)
                 if not isinstance(reply, returns) and rule.strict:
                     expected = " | ".join(cls.__name__ for cls in returns)

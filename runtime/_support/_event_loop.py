@@ -9,6 +9,7 @@ from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple, cast
+from weakref import ref
 
 import anyio
 
@@ -200,7 +201,7 @@ class Wakeup(Protocol):
 class HandlerTask:
     """A detached task in an empty context. The loop starts it on its next turn."""
 
-    started = False
+    started: bool
     run_early: Callable[[], bool] | None = None
     """Run it now, until it suspends. Returns whether that cancelled the calling task. Not on trio."""
 
@@ -280,6 +281,7 @@ class _TrioLoop:
             await work(worker)
 
         worker = HandlerTask()
+        worker.started = False
         self._spawn(_log_failure, main, (), context=Context())
         return worker
 
@@ -292,7 +294,7 @@ class _AsyncioLoop:
 
     def checkpoint_if_cancelled(self) -> Awaitable[None]:
         # anyio takes a sixth of a request to find that a task has never been in one of its cancel scopes.
-        if self._known_to_anyio is None or asyncio.current_task(self._loop) in self._known_to_anyio:
+        if self._known_to_anyio is None or ref(asyncio.current_task(self._loop)) in self._known_to_anyio:
             return self._backend.checkpoint_if_cancelled()
         return NO_WAIT
 
@@ -322,8 +324,9 @@ def _asyncio_scope() -> type[anyio.CancelScope]:
 
 @cache
 def _tasks_known_to_anyio() -> Container[object] | None:
-    """Only a short cut, since the table is private. None if this anyio has none."""
-    return getattr(sys.modules[_asyncio_backend().__module__], "_task_states", None)
+    """Weak references to them. Only a short cut, since the table is private. None if this anyio has none."""
+    states = getattr(sys.modules[_asyncio_backend().__module__], "_task_states", None)
+    return getattr(states, "data", None)
 
 
 class _NoWait:

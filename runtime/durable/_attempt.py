@@ -291,7 +291,7 @@ class Handler:
         """Nothing of the sender's but its trace, since another process would have no more."""
         context = context_for_tracing()
         context.run(local_envelope.set, self._envelope)
-        context.run(handling.set, self.attempt.agent.id)
+        context.run(handling.set, (self.attempt.agent.id, self._envelope))
         context.run(current_handler.set, self)
         return context
 

@@ -15,7 +15,7 @@ import anyio
 
 from .._agent import has_state
 from .._cancellation import CancellationToken
-from .._context import MessageContext, handling
+from .._context import MessageContext
 from .._errors import (
     DeadlockError,
     OperationCancelled,
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 COMMIT_PATIENCE = 0.5
 """Seconds for which a caller that has given up waits for the commit of a handler that has ended."""
+
+_set_current = current.set  # Python 3.11 would bind it again for each message
 
 
 class Passivation:
@@ -111,9 +113,7 @@ class Dispatcher:
 
     async def _handle(self, envelope: Envelope[ActorCell]) -> None:
         actor = envelope.actor
-        current.set(envelope)
-        if handling.get() is not None:
-            handling.set(None)
+        _set_current(envelope)
         error = None
         try:
             agent, token = actor.agent, envelope.token

@@ -145,10 +145,11 @@ class Mailbox:
         return False
 
     def remove(self, envelope: Envelope[Any]) -> None:
-        if envelope in self.running:
-            del self.running[envelope]
-            if not self.running:
-                self.running.clear()  # frees its table
+        if envelope in (running := self.running):
+            if len(running) == 1:
+                running.clear()  # which frees its table
+            else:
+                del running[envelope]
         elif self.queue:
             del self.queue[envelope]
             self.queue = self.queue or None

@@ -37,6 +37,8 @@ from ._sender import Sender
 from ._timers import Timers
 from ._waits import chain_in
 
+_turn_scope = current_scope.get  # Python 3.11 would bind it again for each message
+
 
 class Messaging:
     """The sending half of `LocalRuntime`, which sets its fields."""
@@ -70,7 +72,7 @@ class Messaging:
         if not isinstance(recipient, AgentId):
             raise TypeError(f"A recipient must be an AgentId, not {recipient!r}")
         ctx = MessageContext(sender, None, True, None, message_id)
-        if current_scope.get() is not None and not self._joins_turn(recipient):
+        if _turn_scope() is not None and not self._joins_turn(recipient):
             is_handlers = bool(self._durable and self._durable.holder())
             request = partial(
                 self._request, message, recipient, ctx, cancellation_token, timeout, is_handlers
@@ -140,7 +142,7 @@ class Messaging:
         ctx = MessageContext(sender, topic_id, False, None, message_id)
         if self._durable and self._durable.holder():
             await self._publish(message, topic_id, ctx, cancellation_token)
-        elif current_scope.get() is not None:
+        elif _turn_scope() is not None:
             publish = partial(self._publish, message, topic_id, ctx, cancellation_token)
             await send_from_turn(self._outgoing("publish", topic_id, message), publish)
         elif self._interventions or self._dispatcher.tracer:

@@ -38,7 +38,8 @@ class Scheduler:
         if self._loop is not None:
             if self._loop.is_running():
                 return self._loop
-            self._loop, self._free_workers, self._busy_workers = None, [], 0  # it stopped without ending them
+            self._loop, self._busy_workers = None, 0  # it stopped without ending them
+            self._free_workers.clear()
         return current_loop()
 
     def allow(self, count: float = math.inf) -> None:
@@ -69,14 +70,13 @@ class Scheduler:
 
         Returns whether a handler cancelled the calling task, which must then take a checkpoint.
         """
-        if not self._free_workers:
+        if not (workers := self._free_workers):
             self.wake()
-        if not (self.ready and self._free_workers) or self._nesting == _MAX_NESTING:
+        if not (self.ready and workers and self._nesting < _MAX_NESTING):
             return False
-        run_early = self._free_workers[-1].run_early
-        if run_early is None:
+        if (run_early := workers[-1].run_early) is None:
             return False
-        del self._free_workers[-1]
+        workers.pop()
         self._nesting += 1
         try:
             return run_early()
@@ -137,7 +137,7 @@ class Scheduler:
                             has_replied = envelope.ctx.is_rpc and not envelope.ctx.outlives_envelope
                         if envelope.cancelled_with is not None or is_cancelled():
                             return
-                        if monotonic() > self.slice_end:
+                        if not ready or monotonic() > self.slice_end:
                             break
                     if worker.started:
                         # A caller that wakes on the loop's next turn often sends again, so one worker stays.

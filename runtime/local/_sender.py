@@ -15,6 +15,7 @@ from .._errors import RuntimeStoppedError, UnknownRecipientError
 from .._ids import AgentId, TopicId
 from .._subscriptions import SubscriptionIndex
 from .._supervision import DeadLetter, DeadLetterLog
+from .._support._event_loop import NO_WAIT
 from ._actor import ActorCell, current
 from ._dispatcher import Dispatcher
 from ._lifecycle import Actors
@@ -30,7 +31,8 @@ class Phase(IntEnum):
     CLOSED = 5
 
 
-_RUNNING = Phase.RUNNING  # looking up a member is slow on Python 3.11
+# Python 3.11 is slow to look up an enum's member, and a method of an imported name.
+_RUNNING, _current_envelope = Phase.RUNNING, current.get
 _BACKLOG = 64  # messages that are ready to start
 
 
@@ -67,8 +69,9 @@ class Sender:
     async def request(
         self, message: Any, recipient: AgentId, ctx: MessageContext, token: CancellationToken | None
     ) -> Any:
-        dispatcher, caller = self._dispatcher, current.get()
-        await self.enter(ctx, token)
+        dispatcher, caller = self._dispatcher, _current_envelope()
+        if (turn := self.enter(ctx, token)) is not NO_WAIT:
+            await turn
         actor = self._actors.find(recipient.type, recipient.key)
         if (actor.queue or actor.line) and self._is_full(actor) and not actor.callers_here(caller):
             await self._wait_for_room([actor], ctx, token)
