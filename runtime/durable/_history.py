@@ -13,6 +13,7 @@ DEAD = "dead"  # it failed with no caller to tell
 _OPENED = "opened"  # something was committed before its handler ended
 GIVEN_UP = "given up"  # the outcome that an operator has given it
 _BEFORE = "before"  # while it holds its actor up, the state from which each of its runs starts
+_AFTER = "after"  # the state that it leaves if it ends in its last wait, unless that is the committed one
 _SENT = "sent"  # it has waited, and this counts what its waits have committed
 _ASKED = "asked to cancel"  # which of its tries was, most recently
 _TOOK, _CANCELLED = "took/", "cancelled call/"
@@ -147,7 +148,11 @@ class MessageHistory:
             self.note(_BEFORE, b"s" + (state or b""))
 
     def release_actor(self) -> Parts:
-        return {_BEFORE: b""} if self.holds_actor else {}
+        return {part: b"" for part in (_BEFORE, _AFTER) if self.parts.get(part)}
+
+    @property
+    def state_if_given_up(self) -> bytes | None:
+        return self.parts.get(_AFTER) or None
 
     @property
     def has_waited(self) -> bool:
@@ -157,8 +162,10 @@ class MessageHistory:
     def sent(self) -> dict[str, int]:
         return unpack_plain(self.parts[_SENT]) if _SENT in self.parts else {}
 
-    def note_wait(self, sent: dict[str, int]) -> None:
+    def note_wait(self, sent: dict[str, int], state_if_given_up: bytes | None) -> None:
         self.note(_SENT, pack_plain(sent))
+        if state_if_given_up != self.state_if_given_up:
+            self.note(_AFTER, state_if_given_up or b"")
         if self.retries:
             self.note(_RETRIES, pack_plain(0))
 

@@ -79,6 +79,7 @@ def commit_for(delivery: Delivery, outcome: Outcome, clock: Clock, worker: str |
     if delivery.along and isinstance(outcome, Replied | Failed | Paused):
         _take_along(commit, delivery)
     if history.holds_actor and delivery.is_started and isinstance(outcome, Replied | Failed):
+        commit.state = history.state_if_given_up  # unless it has replied
         parts |= history.release_actor()
         for stored in delivery.held_up:
             commit.change(unparked(stored))

@@ -176,7 +176,7 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
         handler = Handler(attempt, letter, delivery.request)
         reply = await handler.run(delivery.message)
         if attempt.sealed:  # it has caught the cancellation
-            return _waiting(lease, attempt)
+            return await _waiting(attempt)
         if attempt.running:
             await attempt.finish_calls()
         attempt.is_open = False
@@ -190,7 +190,7 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
         raise
     except BaseException as error:
         if attempt.sealed and not (attempt.interruption or lease.fault):
-            return _waiting(lease, attempt)
+            return await _waiting(attempt)
         if attempt.interruption or lease.fault or _is_cut_off(engine, attempt.envelope, error):
             raise
         if handler is None:
@@ -211,10 +211,15 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
     return Replied(encoded, None if state == lease.state else state, attempt.outbox)
 
 
-def _waiting(lease: Lease, attempt: Attempt) -> Paused:
+async def _waiting(attempt: LeasedAttempt) -> Paused:
     assert attempt.sealed is not None
-    (pause, state), history = attempt.sealed, attempt.history
-    history.note_wait(attempt.all_sent)
+    (pause, state), lease, unwound = attempt.sealed, attempt.lease, None
+    # The seal has given up the turns of any agents that the actor holds, and so they have kept their calls.
+    # If the handler never runs on, they must not forget those.
+    if state and (repack := getattr(attempt.agent, "_repack_held", None)):
+        with suppress(Exception):  # the wait itself has its state, and must not fail for this one
+            unwound = await repack(state)
+    attempt.history.note_wait(attempt.all_sent, None if unwound == state else unwound)
     paused = _paused(lease, attempt.delivery, pause)
     return paused._replace(state=None if state == lease.state else state, outbox=attempt.outbox)
 

@@ -122,7 +122,10 @@ class Actor(RoutedAgent, Generic[S]):
 
     @classmethod
     def upgrade(cls, state: dict[str, Any], version: int) -> dict[str, Any]:
-        """Given the fields that an older `version` saved, as plain data, return today's."""
+        """Given the fields that an older `version` saved, as plain data, return today's.
+
+        If the actor holds agents or teams, `state["$held"]` has their saved states, by attribute.
+        """
         raise StateError(
             f"The state is of version {version}, and {cls.__name__} {cls.version} has no upgrade"
         )
@@ -296,6 +299,14 @@ class Actor(RoutedAgent, Generic[S]):
         self._packer = self._packer or Packer()
         return self._packer.pack(state, _HELD)
 
+    async def _repack_held(self, packed: bytes) -> bytes:
+        """What `_pack_state` gave, with the states that its agents and teams have now."""
+        if self._packer is None:
+            return packed
+        held = self._held_by_others | {name: await snapshot_of(each) for name, each in self._held()}
+        own = from_data(unpack_plain(packed) | {_HELD: None})
+        return self._packer.pack(own | {_HELD: held}, _HELD)
+
     def _saved(self, held: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(self.state, self._state_class):
             raise TypeError(f"The state of {self.id} must be a {self._state_class.__name__}")
@@ -343,17 +354,13 @@ class Actor(RoutedAgent, Generic[S]):
         """For a rehearsal. A running worker can't tell this from a state that newer code has written."""
         state, upgrade = self._unpack_state(data), f"raise {type(self).__name__}.version and write upgrade"
         for stored, known, advice in (
-            (state.keys() - {_VERSION, _HELD}, _fields_of(self.state).keys(), f"For a rename, {upgrade}"),
-            (
-                set(state.get(_HELD, ())),
-                dict(self._held()).keys(),
-                "An agent is saved under its attribute",
-            ),
+            (state.keys() - {_VERSION, _HELD}, _fields_of(self.state).keys(), upgrade),
+            (set(state.get(_HELD, ())), dict(self._held()).keys(), f'{upgrade}, for state["{_HELD}"]'),
         ):
             if (gone := stored - known) and (new := known - stored):
                 raise StateError(
                     f"It has {', '.join(sorted(gone))} and lacks {', '.join(sorted(new))}, which would start "
-                    f"empty. {advice}."
+                    f"empty. For a rename, {advice}."
                 )
 
     @classmethod
@@ -377,7 +384,8 @@ class Actor(RoutedAgent, Generic[S]):
         fields = {
             key: without_classes(value) for key, value in stored.items() if key not in (_VERSION, _HELD)
         }
-        if not isinstance(fields := self.upgrade(old := fields, version), dict):
+        held = {_HELD: from_data(stored[_HELD])} if _HELD in stored else {}
+        if not isinstance(fields := self.upgrade(old := fields | held, version), dict):
             raise StateError(f"{name}.upgrade must return a dict, not {type(fields).__name__}")
         known = _fields_of(self.state).keys()
         if dropped := sorted((old.keys() & known) - fields.keys()):
@@ -388,7 +396,7 @@ class Actor(RoutedAgent, Generic[S]):
         with StateError.at(f"{name}.upgrade"):
             given = {key: value for key, value in fields.items() if key in known}
             state = TypeAdapter(self._state_class).validate_python(given, by_alias=False, by_name=True)
-        held = {_HELD: from_data(stored[_HELD])} if _HELD in stored else {}
+        held = {_HELD: fields.pop(_HELD)} if _HELD in fields else held
         return fields | _fields_of(state) | held | {_VERSION: self.version}
 
 

@@ -104,3 +104,34 @@ async def test_a_message_encodes_none_of_the_history_before_it(store, monkeypatc
         await talker.say("new")
     assert "new" in dumped
     assert "old" not in dumped
+
+
+async def test_an_upgrade_can_rename_an_attribute_that_holds_an_agent(store):
+    class Old(Actor):
+        def __init__(self):
+            self.agent = AssistantAgent("clerk", scripted("Hello."))
+
+        @handler
+        async def chat(self) -> None:
+            await self.agent.run(task="Hi.")
+
+    class New(Actor):
+        version = 2
+
+        def __init__(self):
+            self.clerk = AssistantAgent("clerk", scripted())
+
+        @classmethod
+        def upgrade(cls, state, version):
+            return state | {"$held": {"clerk": state["$held"]["agent"]}}
+
+        @handler
+        async def history(self) -> list[str]:
+            return [each.content for each in await self.clerk.model_context.get_messages()]
+
+    async with LocalRuntime(store=store) as runtime:
+        await Old.register(runtime, "desk")
+        await Old.ref(runtime, "1").chat()
+    async with LocalRuntime(store=store) as runtime:
+        await New.register(runtime, "desk")
+        assert await New.ref(runtime, "1").history() == ["Hi.", "Hello."]

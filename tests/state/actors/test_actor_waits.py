@@ -1,7 +1,7 @@
 """Handlers that wait for signals, times, people and other actors."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -394,6 +394,58 @@ async def test_an_agent_in_an_actor_waits_for_approval(store, in_team):
         assert await desk.chat.attach(call.id).result() == "Done."
         assert (await desk.lines(), effects) == (["refunded 500"], [500])
         assert str((await store.actors.read(desk.id)).state).count("Refund me") == 1 + in_team
+
+
+@pytest.mark.parametrize("ending", ["cancel", "give_up", "answer"])
+@pytest.mark.parametrize("in_team", [False, True])
+async def test_a_held_agent_remembers_its_calls_however_its_wait_ends(store, in_team, ending):
+    async def refund() -> str:
+        effects.append("refund")
+        return "REFUNDED"
+
+    async def close() -> str:
+        return "closed"
+
+    both = tool_call("refund")
+    both.content += tool_call("close").content
+
+    class Desk(Base):
+        def __init__(self):
+            tools = [refund, FunctionTool(close, "Close.", needs_approval=True)]
+            self._clerk = clerk = AssistantAgent("clerk", scripted(both), tools=tools)
+            if in_team:
+                self._clerk = RoundRobinGroupChat([clerk], max_turns=1)
+
+        @handler
+        async def chat(self) -> None:
+            self.state.lines.append("asked")
+            try:
+                await self._clerk.run(task="Refund order 7")
+            finally:
+                self.state.lines.append("ended")
+
+    async def results_kept():
+        return str((await store.actors.read(desk.id)).state).count("'call_id': 'call-refund'")
+
+    async with running(store, Desk) as runtime:
+        call = await (desk := Desk.ref(runtime, "1")).chat.send()
+        await settle(runtime)
+        assert await results_kept() == 0
+    async with running(store, Desk) as runtime:
+        desk, [asked] = Desk.ref(runtime, "1"), await store.actors.asks()
+        match ending:
+            case "cancel":
+                await runtime.cancel(desk.id)
+            case "give_up":
+                await store.actors.give_up(desk.id)
+            case "answer":
+                await runtime.answer(desk.id, asked.id, True)
+        with suppress(Exception):
+            await desk.chat.attach(call.id).result()
+        await desk.note("next")
+        assert await desk.lines() == ["asked", *["ended"] * (ending == "answer"), "next"]
+        # A team that finishes its turn has the result in its thread too, and in its summary.
+        assert (await results_kept(), effects) == (3 if in_team and ending == "answer" else 1, ["refund"])
 
 
 @pytest.mark.slow
