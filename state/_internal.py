@@ -10,6 +10,7 @@ from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
 from ._patience import patient_reads
 from .components._trust import may_borrow_secrets, need_trust
+from .journal._spent import time_on_record
 from .steps._ask import seconds
 from .steps._functions import as_effect, as_step, begin_call, begin_lookup, lookup, record
 from .steps._index import StepIndex, digest
@@ -86,6 +87,7 @@ __all__ = [
     "seconds",
     "take_in_process",
     "take_share",
+    "time_on_record",
     "without_secrets",
     "write_function",
 ]

@@ -81,10 +81,6 @@ class TeamActors:
         """Raise if the team's policy would refuse a run with this task."""
         self._manager.admit(task)
 
-    @property
-    def is_told_to_stop(self) -> bool:
-        return self._manager.is_told_to_stop
-
     def remind(self, name: str, calls: Sequence[CallNote]) -> None:
         """Tell a participant whose turn was abandoned what it did, with `calls` that it has no trace of."""
         self._containers[name].remind(calls)

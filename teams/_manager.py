@@ -14,7 +14,6 @@ from greenroom.agents.models import RequestUsage
 from greenroom.runtime import (
     AgentId,
     BaseAgent,
-    CancellationToken,
     MessageContext,
     RuntimeStoppedError,
     TopicId,
@@ -72,12 +71,6 @@ class Manager(Snapshotted, BaseAgent):
         """The source of its own messages."""
         return self._policy.manager_name
 
-    @property
-    def is_told_to_stop(self) -> bool:
-        """Between runs: whether an `ExternalTermination` is set, which loading a state undoes."""
-        self._progress.begin(token := CancellationToken())
-        return token.is_cancelled()
-
     def pause(self, paused: bool) -> None:
         self._paused = paused
         if self._wake is not None:
@@ -100,7 +93,8 @@ class Manager(Snapshotted, BaseAgent):
 
     async def reset(self) -> None:
         self._thread = []
-        await self._restore(self._policy._initial)
+        self._policy._load(self._policy._initial)
+        await self._progress.reset()
 
     async def on_message_impl(self, message: Start, ctx: MessageContext) -> str | None:
         run = message.run
@@ -114,6 +108,8 @@ class Manager(Snapshotted, BaseAgent):
                 return await self._play(run)
         except BaseException:
             with anyio.CancelScope(shield=True):
+                with outside_turn():  # if the run is tried again, any request to stop is on its record
+                    await self._progress.reset()
                 await self._restore(thaw(self._committed))
             raise
         finally:
@@ -172,10 +168,8 @@ class Manager(Snapshotted, BaseAgent):
     async def _turn(self, run: Run) -> Stop | None:
         earlier, settle = run.chosen()
         # A turn that has begun goes on.
-        if as_first_read("stopped", not earlier and run.external_stop.is_cancelled(), unless=False):
+        if not self._progress.begin_turn(is_stopped=not earlier and run.external_stop.is_cancelled()):
             return await self._commit(run, "stop", [], EXTERNAL_STOP)
-        if as_first_read("stopping", False, unless=False):
-            run.external_stop.cancel()
         floor = Floor(self._thread, run.token, run.show, earlier)
         calls: Sequence[RequestUsage] = ()
         if self._progress.counts_usage:
@@ -204,8 +198,6 @@ class Manager(Snapshotted, BaseAgent):
             else:
                 contributions = await self._hear_all(run, speakers)
         except Suspended:
-            if run.external_stop.is_cancelled():
-                as_first_read("stopping", True)
             if not run.gives_up_waiting:
                 raise
             await self._tell_all(Rollback(running=True))

@@ -8,11 +8,12 @@ from greenroom.agents.messages import AnyMessage
 from greenroom.agents.models import RequestUsage
 from greenroom.runtime import CancellationToken
 from greenroom.state import History, StateError, thaw
+from greenroom.state._internal import as_first_read
 
 from ._message_types import MessageTypes
 from ._stop import Stop
 from .conditions import TerminationCondition
-from .conditions._base import load_alike, signature
+from .conditions._base import is_loading, load_alike, signature, told_from_outside
 
 RUNAWAY_TURNS = 100
 """Where a run stops if nothing else would ever end it, and its turns call a model."""
@@ -42,6 +43,7 @@ class Progress:
         self._signature = signature(condition) if condition else ""
         self._saves_itself = condition is not None and condition._saves_itself()
         self.counts_usage = condition is not None and condition._counts_usage()
+        self._told_from_outside = told_from_outside(condition) if condition else ()
         self._fed: list[_Batch] = []
         self.turn, self.unfinished = 0, False
 
@@ -54,6 +56,16 @@ class Progress:
             raise ValueError("The maximum number of turns must be greater than 0.")
         if self._condition is not None:
             self._condition._begin(external_stop)
+
+    def begin_turn(self, *, is_stopped: bool) -> bool:
+        """Whether the turn is to be taken."""
+        if not self._told_from_outside:
+            return not is_stopped
+        if as_first_read("stopped", is_stopped):
+            return False
+        for place, condition in enumerate(self._told_from_outside):
+            condition._begin_turn(place)
+        return True
 
     def spend(self, calls: Sequence[RequestUsage]) -> None:
         """Count model calls that no message reports. Call this only if `counts_usage`."""
@@ -94,15 +106,22 @@ class Progress:
 
     async def load(self, turn: int, kept: Mapping[str, Any] | None) -> None:
         """If the condition has changed since the save, each part that is still in it keeps its progress."""
-        await self.reset()
-        with StateError.at("termination"):
+        loading = is_loading.set(True)
+        try:
+            await self.reset()
             if kept is not None and self._condition is not None:
-                if self._saves_itself and kept.get("condition") == self._signature:
-                    await self._condition.load_state(thaw(kept["state"]))
-                elif "condition" in kept:
-                    await load_alike(self._condition, kept["condition"], thaw(kept["state"]))
-                for batch in kept.get("messages", ()):
-                    await self.advance(self._message_types.load(batch), 0)
-                if self.spent:
-                    await self.reset()
+                with StateError.at("termination"):
+                    await self._load_condition(kept)
+        finally:
+            is_loading.reset(loading)
         self.turn, self.unfinished = turn, kept is not None
+
+    async def _load_condition(self, kept: Mapping[str, Any]) -> None:
+        if self._saves_itself and kept.get("condition") == self._signature:
+            await self._condition.load_state(thaw(kept["state"]))
+        elif "condition" in kept:
+            await load_alike(self._condition, kept["condition"], thaw(kept["state"]))
+        for batch in kept.get("messages", ()):
+            await self.advance(self._message_types.load(batch), 0)
+        if self.spent:
+            await self.reset()

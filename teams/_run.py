@@ -106,6 +106,8 @@ class Run:
 
     async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:
         """The team has reached a boundary. Pass on the messages that led to it."""
+        if stop and stop.kind in ("timeout", "external") and (scope := Scope.current()) and scope.recorder:
+            await scope.recorder.policy.flush()  # or a crash could undo a stop that has been reported
         if boundary != "task" or self._echo_task:
             for message in messages:
                 self.deliver(message)

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from copy import copy
 from typing import Any
 
@@ -13,6 +14,9 @@ from greenroom.runtime import CancellationToken
 from greenroom.state import ComponentBase
 
 from .._stop import StopKind
+
+is_loading = ContextVar("greenroom.loading_progress", default=False)
+"""Whether conditions are reset and fed only to bring them to a saved state."""
 
 
 class TerminatedException(BaseException):
@@ -60,6 +64,9 @@ class TerminationCondition(ABC, ComponentBase[Any], Part):
 
     def _begin(self, external_stop: CancellationToken | None) -> None:
         """A run starts. Cancelling `external_stop`, if there is one, ends it without waiting for a person."""
+
+    def _begin_turn(self, place: int) -> None:
+        """A turn starts, perhaps not for the first time. `place` tells it from other conditions."""
 
     def _spend(self, usage: RequestUsage) -> None:
         """A model call was made that no message reports, as a selector's or a summary's is."""
@@ -184,6 +191,11 @@ async def load_alike(condition: TerminationCondition, saved_as: str, state: Mapp
         if match and single._saves_itself():
             saved.remove(match)
             await single.load_state(match[1])
+
+
+def told_from_outside(condition: TerminationCondition) -> list[TerminationCondition]:
+    """Its single conditions that go by the clock or by a request, and not by the messages."""
+    return [each for each in _singles(condition) if each._stop_kind() != "condition"]
 
 
 def _singles(condition: TerminationCondition) -> list[Any]:

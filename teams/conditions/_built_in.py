@@ -4,7 +4,9 @@ import inspect
 import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import copy_context
 from copy import copy
+from threading import get_ident
 from typing import Any, ClassVar
 
 from greenroom.agents.messages import (
@@ -18,10 +20,12 @@ from greenroom.agents.messages import (
 )
 from greenroom.agents.models import RequestUsage
 from greenroom.runtime import CancellationToken
-from greenroom.state._internal import as_first_read
+from greenroom.runtime._internal import current_loop
+from greenroom.state import Scope
+from greenroom.state._internal import as_first_read, time_on_record
 
 from .._stop import EXTERNAL_STOP, StopKind
-from ._base import TerminatedException, TerminationCondition
+from ._base import TerminatedException, TerminationCondition, is_loading
 
 Messages = Sequence[AnyMessage]
 
@@ -183,28 +187,37 @@ class TimeoutTermination(_Counting):
     def _begin(self, external_stop: CancellationToken | None) -> None:
         self._since = time.monotonic()
 
+    def _begin_turn(self, place: int) -> None:
+        self._since -= time_on_record()
+
 
 class ExternalTermination(_Counting):
     """Ends the run after the current turn, or at once if the team is paused or waits for a person.
 
     A turn that it cuts short is given up, and taken again by the next run. Under `&` it cuts nothing short.
-    If it is set before a run, it ends that run after the task.
+    If it is set before a run, it ends that run after the task. The end of a run or a `reset` takes the
+    request back. Loading a state does not, nor does a run that a durable handler only reads back.
 
-    A team within a conversation's turn or a durable handler finishes a turn that has a stored ask. A handler
-    that waits is in no process, so nothing hears `set`. Stop it with its call's `cancel`.
+    A team within a conversation's turn or a durable handler finishes a turn that has a stored ask. `set`
+    wakes no handler that waits. To end the wait, use its call's `cancel`.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._requested = CancellationToken()
-        self._unlink: Callable[[], object] | None = None
+        self._set_in: float | None = None  # the try whose own code made the request
+        self._unlink: Callable[[], object] = bool
+        self._stop_recording: Callable[[], object] = bool
 
     def set(self) -> None:
         """Ask for the run to end. Any thread may."""
-        self._requested.cancel()
+        if not self._requested.is_cancelled():
+            self._set_in = _this_try()
+            self._requested.cancel()
 
     async def _reason(self, messages: Messages) -> str | None:
-        return EXTERNAL_STOP.reason if as_first_read("is set", self._requested.is_cancelled()) else None
+        is_set = not is_loading.get() and as_first_read("is set", self._requested.is_cancelled())
+        return EXTERNAL_STOP.reason if is_set else None
 
     def _stop_kind(self) -> StopKind:
         return "external"
@@ -214,12 +227,41 @@ class ExternalTermination(_Counting):
 
     async def reset(self) -> None:
         await super().reset()
-        self._requested = CancellationToken()
+        self._stop_recording()
+        if is_loading.get():
+            return
+        # A reset that is read back took place before any request but those that are repeated with it.
+        if (this := _this_try()) is None or this in (as_first_read("reset", this), self._set_in):
+            self._requested = CancellationToken()
 
     def _begin(self, external_stop: CancellationToken | None) -> None:
-        if self._unlink:
-            self._unlink()
-        self._unlink = self._requested.add_callback(external_stop.cancel) if external_stop else None
+        self._unlink()
+        self._unlink = self._requested.add_callback(external_stop.cancel) if external_stop else bool
+
+    def _begin_turn(self, place: int) -> None:
+        """A request goes on record as it comes, since a handler gets no notice that it is to be dropped."""
+        self._stop_recording()
+        if (scope := Scope.current()) is None or scope.edge is None:
+            return
+        if as_first_read(name := f"stopping {place}", False, unless=False):
+            self.set()
+            return
+        context, loop, thread = copy_context(), current_loop(), get_ident()
+
+        def record() -> None:
+            if context.run(_this_try) is not None:
+                context.run(as_first_read, name, True)
+
+        self._stop_recording = self._requested.add_callback(
+            lambda: record() if get_ident() == thread else loop.call_soon(record)
+        )
+
+
+def _this_try() -> float | None:
+    """What tells this try at a handler or a turn from its others, for as long as it can record."""
+    if (scope := Scope.current()) is None or scope.recorder is None or scope.is_over or scope.is_unwound:
+        return None
+    return scope.recorder.began
 
 
 class FunctionalTermination(_Counting):

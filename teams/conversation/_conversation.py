@@ -382,9 +382,7 @@ class Conversation:
             return TaskResult(messages=[], stop_reason=ending.reason)
         elif caught_up and journal.head.status == "idle" and not journal.head.turn_is_open:
             return await self._late_result()
-        stops = False
         if self._run is not None and (journal.head.turn_is_open or self._run.is_ahead):
-            stops = self._actors.is_told_to_stop
             await self._load(journal, thaw(journal.state))  # the turn starts again as in a new process
         self._actors.admit(messages)  # a run that is refused leaves no record
         options = Options(
@@ -399,8 +397,6 @@ class Conversation:
         run = RecordedRun(self.team, journal, options, messages, token, streaming=streaming, echo_task=echo)
         if key is not None:
             run.mark = {"request": [key, journal.head.requests.get(key, str(journal.head.messages))]}
-        if stops:
-            run.external_stop.cancel()
         return run
 
     def _on_start(self, run: RecordedRun) -> None:
