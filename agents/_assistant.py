@@ -10,7 +10,6 @@ from pydantic import BaseModel, ValidationError
 from greenroom.runtime import CancellationToken
 from greenroom.state import (
     AssistantAgentState,
-    History,
     Scope,
     Snapshot,
     Snapshotted,
@@ -18,6 +17,7 @@ from greenroom.state import (
     snapshot_of,
     thaw,
 )
+from greenroom.state._internal import load_snapshot, takes_snapshots
 
 from ._call_log import CallNote, pass_up
 from ._chat_agent import Emit, EmittingAgent, agent_scope
@@ -204,39 +204,25 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
             state["unanswered"] = [message.dump() for message in self.__unanswered]
         return state
 
+    @takes_snapshots
     async def load_state(self, state: Mapping[str, Any]) -> None:
         AssistantAgentState.read(state, "llm_context")
         before = await AssistantAgent.snapshot(self)
         try:
             await self.__load(state)
         except Exception:
-            await self.__load(thaw(before))
+            await self.__load(before)
             raise
         self.__prompter = None
 
-    async def _greenroom_adopt(self, snapshot: Snapshot) -> bool:
-        """Load another assistant's snapshot with no copy of each message, if no user's code is to see it."""
-        context, saved = self._model_context, snapshot.get("llm_context", {})
-        if not (
-            type(self).load_state is AssistantAgent.load_state
-            and type(context).load_state is ChatCompletionContext.load_state
-            and context.append_only
-            and type(history := saved.get("messages")) is History
-        ):
-            return False
-        await self.load_state(thaw({**snapshot, "llm_context": {"messages": []}}))
-        context._messages = list(history.since())
-        return True
-
     async def __load(self, state: Mapping[str, Any]) -> None:
         with StateError.at("llm_context"):
-            await self._model_context.load_state(state["llm_context"])
+            await load_snapshot(self._model_context, state["llm_context"])
         with StateError.at("workbenches"):
-            await self.__toolbox.load_state(state.get("workbenches", {}))
+            await self.__toolbox.load_state(thaw(state.get("workbenches", {})))
         with StateError.at("unanswered"):
-            self.__unanswered = (
-                ChatCompletionContextState(messages=state.get("unanswered", [])).messages or None
-            )
+            dumps = thaw(state.get("unanswered", []))
+            self.__unanswered = ChatCompletionContextState(messages=dumps).messages or None
 
     async def __hear(self, messages: Sequence[BaseChatMessage]) -> None:
         heard: list[LLMMessage] = []

@@ -12,9 +12,7 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from weakref import ref
 
-import anyio
-
-from greenroom.runtime._internal import LEAVES
+from greenroom.runtime._internal import LEAVES, cancel_scope
 from greenroom.state import ConversationError
 
 T = TypeVar("T")
@@ -169,7 +167,7 @@ async def _share(part: Part) -> None:
 
 
 async def _release(parts: list[Part]) -> None:
-    with anyio.CancelScope(shield=True):
+    with cancel_scope(shield=True):
         for part in parts:
             if _given.get(part) == "owned":
                 _given.set(part, "stopped")

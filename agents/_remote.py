@@ -26,9 +26,8 @@ from greenroom.state import (
     snapshot_of,
     thaw,
 )
-from greenroom.state._internal import REMOTE_AGENT, in_context, is_hosted, record
+from greenroom.state._internal import REMOTE_AGENT, in_context, is_hosted, load_snapshot, record
 
-from ._assistant import AssistantAgent
 from ._call_log import CallNote, note_call
 from ._chat_agent import BaseChatAgent, take_turn
 from ._parts import make
@@ -161,7 +160,7 @@ class _Host(BaseAgent):
         agent, release = await make(self._factory)
         try:
             if message["state"] is not None:
-                await self._load(agent, message["state"])
+                await load_snapshot(agent, message["state"])
             with in_context(message.get("context"), message.get("is_hosted", False)):
                 response = await take_turn(agent, heard, ctx.cancellation_token, _drop)
             said = [*(response.inner_messages or ()), response.chat_message]
@@ -171,9 +170,6 @@ class _Host(BaseAgent):
                 await agent.close()
             finally:
                 await release()
-
-    async def _load(self, agent: ChatAgent, state: Snapshot) -> None:
-        await agent.load_state(thaw(state))
 
     async def _save(self, agent: ChatAgent) -> Snapshot:
         state: Snapshot = thaw(await snapshot_of(agent))
@@ -186,13 +182,8 @@ class _SharedHost(_Host):
     max_concurrency = None
     _joins_turn = True
 
-    # Nothing is encoded on the way, so the messages of a history go from one turn to the next as they are.
-
-    async def _load(self, agent: ChatAgent, state: Snapshot) -> None:
-        if not (isinstance(agent, AssistantAgent) and await agent._greenroom_adopt(state)):
-            await super()._load(agent, state)
-
     async def _save(self, agent: ChatAgent) -> Snapshot:
+        """Nothing is encoded on the way, so a history's messages go to the next turn as they are."""
         return await snapshot_of(agent)
 
 

@@ -1,7 +1,6 @@
 """What can go wrong with saved state and with conversations."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 
 class StateError(ValueError):
@@ -16,18 +15,28 @@ class StateError(ValueError):
         return f"{place.removeprefix('.')}: {self.problem}" if place else self.problem
 
     @classmethod
-    @contextmanager
-    def at(cls, *path: str | int) -> Iterator[None]:
+    def at(cls, *path: str | int) -> AbstractContextManager[None, None]:
         """Report whatever fails in the block as a fault under `path`."""
-        try:
-            yield
-        except StateError as error:
-            raise cls(error.problem, *path, *error.path) from error.__cause__
-        except KeyError as error:
-            raise cls(f"the field {error} is missing", *path) from error
-        except (AttributeError, TypeError, ValueError) as error:
+        return _At(cls, path)
+
+
+class _At:
+    """A class, since a generator costs several times as much, and a load enters many of these."""
+
+    def __init__(self, kind: type[StateError], path: tuple[str | int, ...]) -> None:
+        self._kind, self._path = kind, path
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, StateError):
+            raise self._kind(error.problem, *self._path, *error.path) from error.__cause__
+        if isinstance(error, KeyError):
+            raise self._kind(f"the field {error} is missing", *self._path) from error
+        if isinstance(error, (AttributeError, TypeError, ValueError)):
             problem, fields = _fault_in(error)
-            raise cls(problem, *path, *fields) from error
+            raise self._kind(problem, *self._path, *fields) from error
 
 
 def _fault_in(error: Exception) -> tuple[str, list[str | int]]:

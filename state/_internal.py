@@ -9,6 +9,7 @@ from ._context import REMOTE_AGENT, Setting, in_context, is_hosted
 from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
 from ._patience import patient_reads
+from ._snapshot import load_snapshot, takes_snapshots
 from .components._trust import may_borrow_secrets, need_trust
 from .journal._spent import time_on_record
 from .steps._ask import seconds
@@ -73,6 +74,7 @@ __all__ = [
     "has_unknown_outcome",
     "in_context",
     "is_hosted",
+    "load_snapshot",
     "lookup",
     "may_borrow_secrets",
     "name_of",
@@ -87,6 +89,7 @@ __all__ = [
     "seconds",
     "take_in_process",
     "take_share",
+    "takes_snapshots",
     "time_on_record",
     "without_secrets",
     "write_function",

@@ -5,13 +5,14 @@ A snapshot is a tree of plain data whose long lists are `History` views. Nothing
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import wraps
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from greenroom.runtime._internal import agents_aside, implementer
 
 Snapshot = Mapping[str, Any]
+Load = TypeVar("Load", bound=Callable[..., Awaitable[None]])
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
@@ -23,6 +24,9 @@ class History:
 
     def __init__(self, items: Sequence[Any]) -> None:
         self.items, self.length = items, len(items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.since())
 
     def since(self, start: int = 0) -> Sequence[Any]:
         return self.items[start : self.length]
@@ -97,3 +101,15 @@ async def snapshot_of(owner: Stateful) -> Snapshot:
                 break
     copied: Snapshot = thaw(await owner.save_state())
     return copied
+
+
+def takes_snapshots(load_state: Load) -> Load:
+    """Mark a `load_state` that edits nothing of what it is given, and can read a `History`."""
+    vars(load_state)["takes_snapshots"] = True
+    return load_state
+
+
+async def load_snapshot(owner: Any, snapshot: Snapshot) -> None:
+    """Load with no copy of each message. A `load_state` that its user has written gets plain data."""
+    load = owner.load_state
+    await load(snapshot if getattr(load, "takes_snapshots", False) is True else thaw(snapshot))

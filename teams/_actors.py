@@ -13,7 +13,7 @@ from greenroom.agents import ChatAgent, Task, TaskResult, Team, task_messages
 from greenroom.agents._internal import CallNote
 from greenroom.agents.messages import AnyMessage, BaseChatMessage
 from greenroom.runtime import AgentId, CancellationToken, LocalRuntime, TopicId, TypeSubscription, detach
-from greenroom.state import Snapshot, StateError, TeamParts, thaw
+from greenroom.state import Snapshot, StateError, TeamParts
 
 from ._container import Container
 from ._manager import Manager
@@ -108,7 +108,7 @@ class TeamActors:
                     await self._load(parts)
                 except BaseException:
                     with anyio.CancelScope(shield=True):
-                        await self._load(TeamParts.split(thaw(before)))
+                        await self._load(TeamParts.split(before))
                     raise
                 self._team_id = parts.team_id or self._team_id
 

@@ -31,6 +31,7 @@ from greenroom.state import (
     snapshot_of,
     thaw,
 )
+from greenroom.state._internal import load_snapshot
 
 from ._errors import attribute_errors
 from ._fields import refuse_changed_fields, unsaved_fields
@@ -100,11 +101,11 @@ class Container(Snapshotted, BaseAgent):
     async def load_state(self, state: Mapping[str, Any]) -> None:
         saved = ChatAgentContainerState.read(state, "agent_state", "message_buffer")
         with StateError.at("message_buffer"):
-            buffer = self._message_types.load(saved.message_buffer, chat_only=True)
+            buffer = self._message_types.load(state["message_buffer"], chat_only=True)
         with StateError.at("unheard"):
             unheard = self._message_types.load(state.get("unheard", []), chat_only=True)
         with StateError.at("agent_state"):
-            await self.participant.load_state(thaw(saved.agent_state))  # it may keep and edit what it gets
+            await load_snapshot(self.participant, saved.agent_state)
         self._start_from(buffer)
         self._unheard, self._given_up = unheard, thaw(state.get("given_up", []))
 
@@ -238,7 +239,7 @@ class Container(Snapshotted, BaseAgent):
                 self.remind([call for call in calls if not call.is_kept])
             else:
                 if self._touched:
-                    await self.participant.load_state(thaw(self._committed))
+                    await load_snapshot(self.participant, self._committed or {})
                 self._start_from(self._buffer)
                 self.remind(calls)
             for call in calls:

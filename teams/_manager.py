@@ -316,7 +316,7 @@ class Manager(Snapshotted, BaseAgent):
 
     async def _restore(self, state: Mapping[str, Any]) -> None:
         self._policy._load(state)
-        await self._progress.load(state.get("current_turn", 0), state.get("termination"))
+        await self._progress.load(state.get("current_turn", 0), thaw(state.get("termination")))
 
 
 def _gist(message: AnyMessage) -> Mapping[str, Any]:

@@ -2,7 +2,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, MessageFactory
-from greenroom.state import StateError, upgrade_messages
+from greenroom.state import History, StateError, thaw, upgrade_messages
 
 
 class MessageTypes(MessageFactory):
@@ -22,6 +22,10 @@ class MessageTypes(MessageFactory):
                 raise ValueError(f"Message type {name} is not registered. Add it to custom_message_types.")
 
     def load(self, dumps: Iterable[Any], *, chat_only: bool = False) -> list[Any]:
+        if type(dumps) is History:
+            if all(self._types.get(kind.__name__) is kind for kind in set(map(type, dumps))):
+                return list(dumps)
+            dumps = thaw(dumps)
         messages: list[AnyMessage] = []
         try:
             for dump in upgrade_messages(dumps):

@@ -10,6 +10,7 @@ from greenroom.agents import Task, TaskResult, Team, UserProxyAgent
 from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import CancellationToken, LocalRuntime
 from greenroom.state import Snapshot, Snapshotted, TeamParts, thaw
+from greenroom.state._internal import takes_snapshots
 
 from ._actors import Participant, TeamActors
 from ._message_types import MessageTypes
@@ -143,6 +144,7 @@ class BaseGroupChat(Snapshotted, Team, is_agent=True):
         state: Mapping[str, Any] = thaw(await self._greenroom_actors.snapshot())
         return state if keys == "id" else TeamParts.split(state).by_name()
 
+    @takes_snapshots
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """Replace all history with a saved state. If any of it is bad, raise `StateError` instead."""
         await self._greenroom_actors.load_state(state)

@@ -16,6 +16,7 @@ from greenroom.state import (
     thaw,
     upgrade_messages,
 )
+from greenroom.state._internal import takes_snapshots
 
 from .._parts import Part
 from ..models import LLMMessage
@@ -62,8 +63,12 @@ class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
     async def _greenroom_state(self) -> Snapshot:
         return await snapshot_of(self)
 
+    @takes_snapshots
     async def load_state(self, state: Mapping[str, Any]) -> None:
         with StateError.at():
-            if not isinstance(state["messages"], list):
+            if type(saved := state["messages"]) is History and self.append_only:
+                self._messages = list(saved)
+            elif isinstance(dumps := thaw(saved), list):
+                self._messages = ChatCompletionContextState(messages=upgrade_messages(dumps)).messages
+            else:
                 raise StateError("expected a list", "messages")
-            self._messages = ChatCompletionContextState(messages=upgrade_messages(state["messages"])).messages

@@ -54,11 +54,11 @@ async def requests(turns):
 
 
 async def hosted_and_open():
-    """This process's CPU for a message, in ms: in conversations of up to 6 turns, and in one of 50 to 100."""
+    """This process's CPU for a message, in ms: at three lengths. From 50 turns, a host keeps the team."""
     figures = {}
     for name, location in places().items():
         async with open_store(location) as store:
-            for length, sizes in ("short", (8, 1, 5)), ("long", (1, 50, 50)):
+            for length, sizes in ("short", (8, 1, 5)), ("middling", (1, 25, 24)), ("long", (1, 50, 50)):
                 figures[f"{name}_{length}_open"] = await open_messages(store, *sizes)
                 figures[f"{name}_{length}"] = await hosted_messages(store, *sizes)
     return figures

@@ -171,10 +171,14 @@ BENCHES = {
                 "ms",
             )
             for name, store in STORES.items()
-            for length, turns in (("short", "turns 2 to 6"), ("long", "turns 51 to 100"))
+            for length, turns in (
+                ("short", "turns 2 to 6"),
+                ("middling", "turns 26 to 49"),
+                ("long", "turns 51 to 100"),
+            )
         ],
         {US: "on_host.hosted_and_open"},
-        rounds=3,
+        rounds=6,
         needs_postgres=True,
     ),
     "tools": Bench(

@@ -22,7 +22,7 @@ from greenroom.state import (
     snapshot_of,
     thaw,
 )
-from greenroom.state._internal import in_context, seconds
+from greenroom.state._internal import in_context, load_snapshot, seconds
 from greenroom.state.journal._internal import Item, checked_about, checked_labels, checked_signal
 
 from .._stop import Stop
@@ -47,7 +47,6 @@ class Conversation:
     turn is unfinished. Any other change to the team's state is committed when the next run starts.
     """
 
-    _keeps_journal = False
     _task_context: Mapping[str, Any] | None = None  # that a host's next task was sent with
     _retry: Callable[[Exception, int], float | None] | None = None
 
@@ -189,14 +188,14 @@ class Conversation:
 
     async def _give_up(self, journal: Journal, reason: str | None, cancels: list[Item]) -> None:
         try:
-            await self._load(journal, thaw(journal.state))
+            await self._load(journal, journal.state)
             kept = await wind_up(self.team, journal)
             for cancel in cancels:  # or a host would take it for a cancel of a later run
                 journal.note({"kind": "request", **cancel.mark})
             await journal.abandon(kept, reason)
         finally:
             with anyio.CancelScope(shield=True):
-                await self._load(journal, thaw(journal.state))
+                await self._load(journal, journal.state)
 
     def suspend(self) -> None:
         """End the run at its next turn boundary, or when it is cancelled, with the status still `running`.
@@ -282,7 +281,7 @@ class Conversation:
                 journal.labels = checked_labels({k: v for k, v in self._labels.items() if v is not None})
             if journal.state and journal.state is not self._loaded:
                 with in_context(*journal.head.setting):
-                    await self._fit(journal, thaw(journal.state) if self._keeps_journal else journal.state)
+                    await self._fit(journal, journal.state)
             if journal.head.is_edited and not journal.head.turn_record.has_begun:
                 await self._follow_edits(journal)
             self._opened, self._commands.journal, self._stack = journal, journal, stack.pop_all()
@@ -298,7 +297,9 @@ class Conversation:
         self._actors.around_load = None
         if journal.lacks_classes:
             with StateError.at():
-                state = unpack(pack(state))  # which names the class, unless it is no longer in the state
+                state = unpack(
+                    pack(thaw(state))
+                )  # which names the class, unless it is no longer in the state
         if await load_into(self.team, state, self._upgrade):
             await journal.upgrade(await snapshot_of(self.team))
         else:
@@ -324,7 +325,7 @@ class Conversation:
         """Load the team, with no record of it."""
         hook, self._actors.around_load = self._actors.around_load, None
         try:
-            await self.team.load_state(state)
+            await load_snapshot(self.team, state)
         finally:
             self._actors.around_load = hook
 
@@ -346,7 +347,7 @@ class Conversation:
             first = self._run.opening if self._run else None
             await self._open()
             if first and not self._journal.state:  # not even the task was committed
-                await self._restore(thaw(first))
+                await self._restore(first)
         return self._journal
 
     async def _make_way(self) -> None:
@@ -383,7 +384,7 @@ class Conversation:
         elif caught_up and journal.head.status == "idle" and not journal.head.turn_is_open:
             return await self._late_result()
         if self._run is not None and (journal.head.turn_is_open or self._run.is_ahead):
-            await self._load(journal, thaw(journal.state))  # the turn starts again as in a new process
+            await self._load(journal, journal.state)  # the turn starts again as in a new process
         self._actors.admit(messages)  # a run that is refused leaves no record
         options = Options(
             self._label,

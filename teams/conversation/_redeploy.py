@@ -7,6 +7,7 @@ from typing import Any
 
 from greenroom.agents.messages import BaseChatMessage
 from greenroom.state import StateError, TeamParts, thaw
+from greenroom.state._internal import load_snapshot
 
 from .._message_types import MessageTypes
 from .._team import BaseGroupChat, actors_of
@@ -18,7 +19,7 @@ Upgrade = Callable[[dict[str, Any]], Mapping[str, Any] | Awaitable[Mapping[str, 
 async def load_into(team: BaseGroupChat, state: Mapping[str, Any], upgrade: Upgrade | None = None) -> bool:
     """Load `state` into a new team. True if it first had to be changed."""
     try:
-        await team.load_state(state)
+        await load_snapshot(team, state)
         return False
     except StateError:
         fresh, types = await team.save_state(), actors_of(team).message_types

@@ -6,11 +6,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from datetime import timedelta
 from typing import Any
 
-import anyio
-
 from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import RetryPolicy
+from greenroom.runtime._internal import cancel_scope
 from greenroom.state import Journal, Store
 from greenroom.state.journal._internal import Item
 
@@ -19,12 +18,11 @@ from ..conversation._recorded_run import RecordedRun
 from ..conversation._redeploy import Upgrade
 from ._factories import Factories
 
-KEPT_FROM = 50  # turns. A shorter conversation loads in about the time that a turn takes
+KEPT_FROM = 50  # turns. A shorter conversation loads in less time than a turn takes
 MOST_KEPT = 32
 
 
 class HostedChat(Conversation):
-    _keeps_journal = True
     built_for: tuple[float, Mapping[str, object]]
     """When the conversation was born, since an id may be used again, and the context that the factory had."""
     journal: Journal
@@ -81,7 +79,7 @@ class Chats:
                 is_worth_keeping = chat.turns >= KEPT_FROM and chat.status != "failed"
         finally:
             chat.on_message = None
-            with anyio.CancelScope(shield=True):
+            with cancel_scope(shield=True):
                 if is_worth_keeping:
                     self._kept[id] = chat
                 else:

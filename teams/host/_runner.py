@@ -21,7 +21,7 @@ import anyio
 
 from greenroom.agents.messages import AnyMessage
 from greenroom.runtime import OperationCancelled, TopicId, detach
-from greenroom.runtime._internal import Future, pack_plain, unpack_plain
+from greenroom.runtime._internal import Future, cancel_scope, pack_plain, unpack_plain
 from greenroom.runtime.durable._internal import (
     AT_ONCE,
     PARKED,
@@ -104,7 +104,7 @@ class Runner(Driver):
         self.chat: HostedChat | None = None
         self._services, self._team = services, team
         self._life: anyio.CancelScope | None = None  # while it serves
-        self._run = anyio.CancelScope()
+        self._run = cancel_scope()
         self._task: str | None = None  # the id of the task that is being played
         self._next_task: str | None = None  # or of the one that waits for room
         self._pending = Pending(self.engine, self.id)
@@ -139,7 +139,7 @@ class Runner(Driver):
     def take(self, lease: Lease, inbox: Inbox, *, is_new: bool) -> None:
         if self._life is None:
             self._pending, self._has_wake = Pending(self.engine, self.id), False
-            self._life, self._is_suspect = anyio.CancelScope(), lease.follows_a_crash
+            self._life, self._is_suspect = cancel_scope(), lease.follows_a_crash
             Context().run(detach, self._serve, lease, self._life)
         for mail in inbox.mail:
             if mail.name == WAKE:
@@ -384,7 +384,7 @@ class Runner(Driver):
             await self._cannot_start(journal, item, error)
             return
         with ExitStack() as room:
-            with anyio.CancelScope() as self._run:  # a cancel does not wait for room
+            with cancel_scope() as self._run:  # a cancel does not wait for room
                 self._next_task = item.id if item else None
                 if claim:  # first, so that one owner's queue takes no slots from the others
                     room.callback(await self._take_share(journal.lease, claim, item))
@@ -473,7 +473,7 @@ class Runner(Driver):
             task = [await as_reply(task[0], chat.team)]
         runs, reason, chat.on_message = len(head.changes), None, self._hear
         try:
-            with anyio.CancelScope() as self._run:
+            with cancel_scope() as self._run:
                 self._cancel_if_asked()
                 await self._pass_signals_on()
                 reason = (await chat.run(task=task)).stop_reason

@@ -1,5 +1,6 @@
 """A host's inbox, answers, signals, events, retries and redeploys, in one process and across two."""
 
+import json
 from contextlib import AsyncExitStack, asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -39,6 +40,7 @@ from greenroom.teams import (
     StatusChanged,
     TeamHost,
 )
+from greenroom.testing import scripted
 from support.chat import Gate, Model, Talker, calls, reply
 from support.nats import Nats
 from support.stores import round_trips
@@ -388,6 +390,30 @@ async def test_a_hosted_turn_with_an_approval_takes_few_round_trips(hosting):
             assert (await host.wait("t")).turns == 2
     assert counted.commits <= 12
     assert counted.others <= 6 + counted.allowance
+
+
+async def test_a_new_team_takes_over_the_messages_but_a_users_load_state_gets_plain_data(hosting):
+    contexts, loaded = [], []
+
+    class Checked(AssistantAgent):
+        async def load_state(self, state):
+            loaded.append(json.loads(json.dumps(state)))
+            await super().load_state(state)
+
+    class Pair:
+        def team(self, context):
+            clerk = AssistantAgent("clerk", scripted("Yes."))
+            contexts.append(clerk.model_context)
+            return RoundRobinGroupChat([clerk, Checked("checker", scripted("Right."))], max_turns=2)
+
+    async with hosting(Pair()) as host:
+        for task in "One", "Two", "Three":
+            await host.send("t", task)
+            await host.wait("t")
+    firsts = [(await context.get_messages())[0] for context in contexts]
+    assert len(firsts) == 3 and firsts[0] is firsts[2]
+    texts = [message["content"] for message in loaded[-1]["llm_context"]["messages"]]
+    assert texts == ["One", "Yes.", "Right.", "Two", "Yes.", "Right."]
 
 
 async def test_a_host_needs_a_store(anyio_backend):
