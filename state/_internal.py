@@ -10,6 +10,7 @@ from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
 from ._patience import patient_reads
 from ._snapshot import load_snapshot, takes_snapshots
+from ._stamps import message_bits, message_key
 from .components._trust import may_borrow_secrets, need_trust
 from .journal._spent import time_on_record
 from .steps._ask import seconds
@@ -77,6 +78,8 @@ __all__ = [
     "load_snapshot",
     "lookup",
     "may_borrow_secrets",
+    "message_bits",
+    "message_key",
     "name_of",
     "need_trust",
     "note_outcome",

@@ -9,15 +9,24 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from greenroom.runtime._internal import current_scope
+from greenroom.state._internal import message_bits, message_key
+
 from ..models import RequestUsage, UserMessage
 
 _VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 
 
-def new_id() -> str:
+def _uuid(bits: bytes | None = None) -> str:
     """As `str(uuid4())`, which would take a third of the time that it takes to make a message."""
-    digits = urandom(16).hex()
+    digits = (bits or urandom(16)).hex()
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{_VARIANT[digits[16]]}{digits[17:20]}-{digits[20:]}"
+
+
+def new_id() -> str:
+    """For a message that is yet to be written."""
+    scope = current_scope.get()
+    return _uuid(message_bits(scope, key) if scope and (key := message_key(scope, None)) else None)
 
 
 class BaseMessage(BaseModel, ABC):
@@ -39,11 +48,19 @@ class BaseMessage(BaseModel, ABC):
 
 
 class _Sourced(BaseMessage):
-    id: str = Field(default_factory=new_id)
+    id: str = Field(default_factory=_uuid)
     source: str
     models_usage: RequestUsage | None = None
     metadata: dict[str, str] = Field(default_factory=dict)
     created_at: datetime = Field(default_factory=partial(datetime.now, UTC))
+
+    def model_post_init(self, context: Any, /) -> None:
+        """In a durable handler, take the id that every run gives this message."""
+        if (scope := current_scope.get()) and scope.recorder and "id" not in self.__pydantic_fields_set__:
+            fields = vars(self)
+            text = content if type(content := fields.get("content")) is str else None
+            if key := message_key(scope, [type(self).__name__, fields.get("source"), text]):
+                fields["id"] = _uuid(message_bits(scope, key))
 
 
 class BaseChatMessage(_Sourced):

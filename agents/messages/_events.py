@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+from pydantic import BaseModel
+
 from .._code_blocks import CodeBlock, CodeResult
 from ..memory import MemoryContent
 from ..models import FunctionCall, FunctionExecutionResult
@@ -43,6 +45,8 @@ class ModelClientStreamingChunkEvent(_ContentEvent):
     content: str
     full_message_id: str | None = None
     type: Literal["ModelClientStreamingChunkEvent"] = "ModelClientStreamingChunkEvent"
+
+    model_post_init = BaseModel.model_post_init  # a reply that is read back has no chunks
 
 
 class SelectSpeakerEvent(_ContentEvent):

@@ -1,0 +1,74 @@
+"""The messages that a handler and its agents make have the same ids on each of its runs."""
+
+import anyio
+import anyio.to_thread
+import pytest
+
+from greenroom import Actor, LocalRuntime, handler, open_store, wait_for
+from greenroom.agents.messages import TextMessage
+from greenroom.teams import RoundRobinGroupChat
+from support.chat import assistant, calls
+
+
+def look_up() -> str:
+    return TextMessage(content="Found", source="tool").content
+
+
+def clerk(name="clerk", **options):
+    return assistant(name, calls(("look_up", {})), "Done", tools=[look_up], max_tool_iterations=2, **options)
+
+
+async def alone():
+    return (await clerk().run(task="Go")).messages
+
+
+async def streaming():
+    return [item async for item in clerk(model_client_stream=True).run_stream(task="Go")][-1].messages
+
+
+async def in_a_team():
+    return (await RoundRobinGroupChat([clerk("a"), clerk("b")], max_turns=2).run(task="Go")).messages
+
+
+async def in_tasks():
+    said = {}
+
+    async def ask(name):
+        said[name] = (await clerk(name).run(task=name)).messages
+
+    async with anyio.create_task_group() as group:
+        for name in "ab":
+            group.start_soon(ask, name)
+    return [*said["a"], *said["b"]]
+
+
+async def by_hand():
+    await anyio.to_thread.run_sync(look_up)
+    return [TextMessage(content="Hi", source="desk"), TextMessage(content="Hi", source="desk")]
+
+
+@pytest.fixture
+async def runtime():
+    async with open_store(":memory:") as store, LocalRuntime(store=store) as runtime:
+        yield runtime
+
+
+@pytest.mark.parametrize("talk", [alone, streaming, in_a_team, in_tasks, by_hand])
+async def test_messages_keep_their_ids_after_a_wait(runtime, talk):
+    runs = []
+
+    class Desk(Actor):
+        @handler
+        async def work(self) -> None:
+            runs.append([message.model_dump(exclude={"created_at"}) for message in await talk()])
+            await wait_for("review")
+
+    await Desk.register(runtime, "desk")
+    for key in "112":
+        call = await (desk := Desk.ref(runtime, key)).work.options(message_id=f"{len(runs) % 4}").send()
+        await runtime.advance_clock(0)
+        await runtime.signal(desk.id, "review")
+        await call.result()
+    assert runs[0::2] == runs[1::2]
+    ids = [message["id"] for run in runs[::2] for message in run]
+    assert len(set(ids)) == len(ids) > 0
