@@ -9,7 +9,7 @@ from ._context import REMOTE_AGENT, Setting, in_context, is_hosted
 from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
 from ._patience import patient_reads
-from ._snapshot import load_snapshot, takes_snapshots
+from ._snapshot import Sealable, load_snapshot, takes_snapshots
 from ._stamps import message_bits, message_key
 from .components._trust import may_borrow_secrets, need_trust
 from .journal._spent import time_on_record
@@ -54,6 +54,7 @@ __all__ = [
     "GiveBack",
     "Policy",
     "Record",
+    "Sealable",
     "Setting",
     "StepIndex",
     "StepLog",

@@ -32,6 +32,39 @@ class History:
         return self.items[start : self.length]
 
 
+class Sealable:
+    """A member of a `History`, or a part of one. A store writes each only once, and then seals it.
+
+    A subclass declares the slot `_is_sealed`, which is no part of a dump, a copy or a comparison.
+    """
+
+    __slots__ = ()
+
+    def _seal(self) -> None:
+        object.__setattr__(self, "_is_sealed", True)
+        if type(parts := vars(self).get("content")) is list:
+            seal(History(parts))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if getattr(self, "_is_sealed", False):
+            raise AttributeError(
+                f"This {type(self).__name__} is stored, and the store would miss a change to its {name}. "
+                "Call clear() on the context, and add changed copies, which model_copy(deep=True) makes."
+            )
+        super().__setattr__(name, value)
+
+
+def seal(snapshot: Any) -> None:
+    """Refuse from now on any edit of the messages in a snapshot, or in a part of one."""
+    if type(snapshot) is History:
+        for item in snapshot.since():
+            if isinstance(item, Sealable):
+                item._seal()
+    elif type(snapshot) is dict:
+        for value in snapshot.values():
+            seal(value)
+
+
 def dump_item(item: Any) -> Any:
     """One member of a `History`, which is a message or a dump of one, as plain data."""
     return thaw(item) if type(item) is dict else item.dump()

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -31,8 +32,9 @@ class ChatCompletionContextState(BaseModel):
 class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
     """Keeps every message, in `_messages`. A subclass chooses which of them the model sees.
 
-    A team copies a context of your own class after each turn. If the class never edits stored messages, set
-    `append_only = True` on it to skip the copy.
+    A context of your own class keeps copies of the messages that it is given, and may edit them. A team
+    copies it after each turn. If the class never edits its messages, set `append_only = True` on it to skip
+    both copies.
     """
 
     component_type = "chat_completion_context"
@@ -42,6 +44,8 @@ class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
 
     def __init__(self, initial_messages: Sequence[LLMMessage] | None = None) -> None:
         self._messages: list[LLMMessage] = list(initial_messages or ())
+        if not self.append_only:
+            self._messages = deepcopy(self._messages)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -51,7 +55,7 @@ class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
     async def get_messages(self) -> list[LLMMessage]: ...
 
     async def add_message(self, message: LLMMessage) -> None:
-        self._messages.append(message)
+        self._messages.append(message if self.append_only else deepcopy(message))
 
     async def clear(self) -> None:
         self._messages = []

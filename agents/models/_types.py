@@ -8,13 +8,22 @@ from typing import Annotated, Any, Literal, NotRequired, Protocol
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict  # pydantic refuses typing.TypedDict before Python 3.12
 
+from greenroom.state._internal import Sealable
+
 from ._image import Image
 
 ProviderData = Annotated[dict[str, Any] | None, Field(exclude_if=not_)]
 
 
+class _SealableData(Sealable):
+    __slots__ = ("_is_sealed",)
+
+    def __getstate__(self) -> object:
+        return vars(self)
+
+
 @dataclass
-class FunctionCall:
+class FunctionCall(_SealableData):
     """A model's request to run a tool. `arguments` is JSON text, which may be invalid.
 
     `provider_data` holds opaque fields, such as a thought signature, that the server wants back with the
@@ -31,10 +40,10 @@ class _Deferred(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
-class Message(_Deferred):
+class Message(Sealable, _Deferred):
     # A client keeps its encoding of the message here: a slot is no part of a dump, a copy or a comparison,
     # and is freed with the message.
-    __slots__ = ("_encoded",)
+    __slots__ = ("_encoded", "_is_sealed")
 
     def dump(self) -> dict[str, Any]:
         """The message as JSON data."""
@@ -68,8 +77,10 @@ class AssistantMessage(Message):
     provider_data: ProviderData = Field(default=None, repr=False)
 
 
-class FunctionExecutionResult(_Deferred):
+class FunctionExecutionResult(Sealable, _Deferred):
     """The outcome of the tool call whose id is `call_id`."""
+
+    __slots__ = ("_is_sealed",)
 
     content: str
     name: str

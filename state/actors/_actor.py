@@ -26,6 +26,7 @@ from greenroom.runtime import (
 from greenroom.runtime._internal import (
     OtherCodeError,
     UnknownShapeError,
+    agents_aside,
     from_data,
     hints_of,
     msgpack_serializers,
@@ -35,7 +36,7 @@ from greenroom.runtime._internal import (
 )
 
 from .._errors import ConversationError, StateError
-from .._snapshot import snapshot_of
+from .._snapshot import Snapshotted, seal, snapshot_of
 from ..steps._functions import record
 from ..steps._index import StepIndex
 from ..steps._log import Call, Record, StepLog
@@ -328,6 +329,10 @@ class Actor(RoutedAgent, Generic[S]):
             if name in held:
                 await each.load_state(held.pop(name))
         self._held_by_others = held
+        if self.durable and type(self).save_state is Actor.save_state and not agents_aside.get():
+            for _, each in self._held():  # as its last commit had left them
+                if isinstance(each, Snapshotted):
+                    seal(await each.snapshot())
 
     def _held(self) -> Iterator[tuple[str, Any]]:
         """Its attributes that can save and load, also within a list or a dict."""

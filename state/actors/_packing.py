@@ -7,7 +7,7 @@ from typing import Any
 from greenroom.runtime import pack
 from greenroom.runtime._internal import join_packed, list_header
 
-from .._snapshot import History, dump_item
+from .._snapshot import History, dump_item, seal
 
 _GAP = os.urandom(16)  # stands where a history goes. No stored value can know it
 _PACKED_GAP = pack(_GAP)
@@ -22,7 +22,8 @@ class _PackedHistory:
     def catch_up(self, history: History) -> None:
         if history.items is not self.items or history.length < self.length:
             self.items, self.length, self.data = history.items, 0, bytearray()
-        for item in history.since(self.length):
+        seal(new := History(history.since(self.length)))
+        for item in new:
             self.data += pack(dump_item(item))
             self.length += 1
 

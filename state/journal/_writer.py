@@ -22,7 +22,7 @@ from .._errors import (
 from .._inbox import Item, team_of
 from .._patch import diff, rebase
 from .._requests import request_of
-from .._snapshot import History, Snapshot, thaw
+from .._snapshot import History, Snapshot, seal, thaw
 from ..steps._ask import Approval
 from ..steps._log import Record
 from ..steps._signals import MAX_SIGNALS
@@ -120,6 +120,7 @@ class Journal:
     def adopt(self, loaded: Snapshot) -> None:
         """Learn the snapshot of a team that has just loaded `state`."""
         self.state = rebase(self.state, loaded)
+        seal(loaded)
 
     def describe(self, label: str, owner: str | None, context: Mapping[str, Any] | None) -> None:
         """Note whose it is and what it is about. Neither changes once it is set."""
@@ -369,11 +370,13 @@ class Journal:
 
     def _note_state(self, record: Record, snapshot: Snapshot) -> None:
         try:
-            self.note({**record, "patch": diff(self.state, snapshot)})
+            self.note({**record, "patch": (patch := diff(self.state, snapshot))})
         except SerializationError as error:
             whose = ", ".join(self.head.turn_record.speakers or ["the team"])
             raise ConversationError(f"Cannot record the state of {whose}. {error}") from error
         self.state = snapshot
+        for change in patch:
+            seal(change[-1])
 
 
 def checked_labels(labels: Mapping[str, object] | None) -> dict[str, str]:

@@ -1,0 +1,105 @@
+"""A message in a model's context is not edited behind the store's back."""
+
+import copy
+import pickle
+
+import pytest
+
+from greenroom import Actor, LocalRuntime, handler, open_store
+from greenroom.agents.context import ChatCompletionContext
+from greenroom.teams import Conversation, RoundRobinGroupChat, Swarm
+from support.chat import assistant, calls
+
+REFUSED = "model_copy"
+
+
+def look_up() -> str:
+    return "secret"
+
+
+def clerk(**options):
+    return assistant("clerk", calls(("look_up", {})), "Done", tools=[look_up], **options)
+
+
+def solo(agent):
+    return RoundRobinGroupChat([agent], max_turns=1)
+
+
+def refuse_each_edit(messages):
+    task, request, results = messages
+    for part, field in (task, "content"), (request.content[0], "arguments"), (results.content[0], "content"):
+        with pytest.raises(AttributeError, match=REFUSED):
+            setattr(part, field, "***")
+        for own in copy.copy(part), copy.deepcopy(part), pickle.loads(pickle.dumps(part)):
+            assert own == part
+            setattr(own, field, "***")
+
+
+@pytest.fixture
+async def store():
+    async with open_store(":memory:") as store:
+        yield store
+
+
+async def test_an_edit_of_a_conversations_message_is_refused_also_after_a_load(store):
+    async with Conversation(solo(agent := clerk()), store, "c") as chat:
+        await chat.run(task="Go")
+        refuse_each_edit(await agent.model_context.get_messages())
+    async with Conversation(solo(agent := clerk()), store, "c"):
+        refuse_each_edit(await agent.model_context.get_messages())
+
+
+async def test_an_edit_of_a_message_of_an_actors_agent_is_refused(store):
+    class Desk(Actor):
+        def __init__(self):
+            self.agent = clerk()
+
+        @handler
+        async def work(self) -> None:
+            await self.agent.run(task="Go")
+
+        @handler
+        async def redact(self) -> None:
+            refuse_each_edit(await self.agent.model_context.get_messages())
+
+    for methods in ("work", "redact"), ("redact",):
+        async with LocalRuntime(store=store) as runtime:
+            await Desk.register(runtime, "desk")
+            for method in methods:
+                await getattr(Desk.ref(runtime, "1"), method)()
+
+
+async def test_changed_copies_reach_the_store(store):
+    async with Conversation(solo(agent := clerk()), store, "c") as chat:
+        await chat.run(task="Go")
+        messages = [each.model_copy(deep=True) for each in await agent.model_context.get_messages()]
+        messages[-1].content[0].content = "***"
+        await agent.model_context.clear()
+        for message in messages:
+            await agent.model_context.add_message(message)
+        await chat.run(task="More")
+    async with Conversation(solo(agent := clerk()), store, "c"):
+        assert (await agent.model_context.get_messages())[2].content[0].content == "***"
+
+
+async def test_a_message_that_no_store_has_can_be_edited():
+    await (team := solo(agent := clerk())).run(task="Go")
+    await team.save_state()
+    (await agent.model_context.get_messages())[0].content = "***"
+    await team.run()
+    assert agent.model.prompts[-1][0] == "***"
+
+
+async def test_a_context_that_edits_its_messages_may_edit_those_that_a_handoff_brings(store):
+    class Redacting(ChatCompletionContext):
+        async def get_messages(self):
+            for message in self._messages:
+                if message.type == "FunctionExecutionResultMessage":
+                    message.content[0].content = "***"
+            return self._messages
+
+    first = assistant("a", calls(("look_up", {}), ("transfer_to_b", {})), tools=[look_up], handoffs=["b"])
+    second = assistant("b", "Done", model_context=Redacting())
+    async with Conversation(Swarm([first, second], max_turns=2), store, "c") as chat:
+        await chat.run(task="Go")
+    assert (await first.model_context.get_messages())[-1].content[0].content == "secret"
