@@ -103,9 +103,9 @@ else:
         ".stores._errors",
         ".stores._actor_views",
         ".stores._limits",
-        ".actors._actor",
         ".actors._check",
-        # The steps have a `Call` of their own.
+        # Actors need no journal, and the steps have a `Call` of their own.
+        Actor=".actors._actor",
         Call=".actors._calls",
         handler=".actors._calls",
         query=".actors._calls",

@@ -54,15 +54,20 @@ else:
         __name__,
         "._client",
         "._prices",
-        ".openai._chat",
-        "._replay",
-        ".openai._responses",
+        ".wrappers._delegating",
         ".wrappers._cache",
         ".wrappers._fallback",
         ".wrappers._rate_limited",
-        ".anthropic._client",
-        ".ollama._client",
-        ".local._client",
+        # A program loads only the providers that it names.
+        AnthropicChatCompletionClient=".anthropic._client",
+        AzureOpenAIChatCompletionClient=".openai._chat",
+        BaseAnthropicChatCompletionClient=".anthropic._client",
+        BaseOpenAIChatCompletionClient=".openai._chat",
+        LocalChatCompletionClient=".local._client",
+        OllamaChatCompletionClient=".ollama._client",
+        OpenAIChatCompletionClient=".openai._chat",
+        OpenAIResponsesClient=".openai._responses",
+        ReplayChatCompletionClient="._replay",
     )
 
 __all__ = [
