@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from greenroom.runtime import CancellationToken
-from greenroom.state import BaseState, Snapshot, Snapshotted, snapshot_of
+from greenroom.state import BaseState, History, Snapshot, Snapshotted, snapshot_of, thaw
 
 from ._call_log import is_reminder
 from ._chat_agent import Emit, EmittingAgent, take_turn
@@ -34,12 +34,13 @@ class MessageFilterAgent(Snapshotted, EmittingAgent, is_agent=True):
     """Of each turn's new messages, gives `wrapped_agent` those that a filter picks, in the order said.
 
     A source with no filter is left out, but the reminder of a turn that was given up always passes. Its state
-    is the wrapped agent's.
+    is the wrapped agent's, with the ids of the messages that it has left out.
     """
 
     def __init__(self, name: str, wrapped_agent: ChatAgent, filter: MessageFilterConfig) -> None:
         super().__init__(name, f"{wrapped_agent.description} (with message filtering)")
         self._wrapped_agent, self._filter = wrapped_agent, filter
+        self.__left_out: list[Any] = []  # by which an edit of the past tells equal texts apart
 
     @property
     def produced_message_types(self) -> Sequence[type[BaseChatMessage]]:
@@ -50,11 +51,13 @@ class MessageFilterAgent(Snapshotted, EmittingAgent, is_agent=True):
     ) -> Response:
         picked = {index for rule in self._filter.per_source for index in _pick(rule, messages)}
         picked |= {index for index, message in enumerate(messages) if is_reminder(message)}
+        self.__left_out += ({"id": each.id} for index, each in enumerate(messages) if index not in picked)
         return await take_turn(
             self._wrapped_agent, [messages[index] for index in sorted(picked)], token, emit
         )
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
+        self.__left_out = []
         await self._wrapped_agent.on_reset(cancellation_token)
 
     async def on_pause(self, cancellation_token: CancellationToken) -> None:
@@ -67,15 +70,23 @@ class MessageFilterAgent(Snapshotted, EmittingAgent, is_agent=True):
         await self._wrapped_agent.close()
 
     async def snapshot(self) -> Snapshot:
-        return await snapshot_of(self._wrapped_agent)
+        state = await snapshot_of(self._wrapped_agent)
+        if not self.__left_out:
+            return state
+        return {**state, "left_out": {**state.get("left_out", {}), self.name: History(self.__left_out)}}
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
-        """The state is the wrapped agent's. AutoGen saves an empty one in its place, which resets it."""
-        empty = BaseState().model_dump()
+        """AutoGen saves an empty state in place of the wrapped agent's, which resets that one."""
+        state, empty = dict(state), BaseState().model_dump()
+        by_filter = thaw(state.pop("left_out", {}))
+        left_out = by_filter.pop(self.name, [])
+        if by_filter and isinstance(self._wrapped_agent, MessageFilterAgent):
+            state["left_out"] = by_filter
         if state == empty and await snapshot_of(self._wrapped_agent) != empty:
             await self._wrapped_agent.on_reset(CancellationToken())
         else:
             await self._wrapped_agent.load_state(state)
+        self.__left_out = left_out
 
 
 def unwrapped(agent: object) -> object:

@@ -69,7 +69,7 @@ class _Edit:
         self._is_unique, self._is_in_tool = is_unique, is_in_tool
 
     def walk(self, node: Any, unheard: frozenset[str], *, in_tool: bool) -> None:
-        """`unheard` are the ids in the buffers around `node`, which its agent has yet to get."""
+        """`unheard` are the ids that the agent at `node` has yet to get, or that a filter kept from it."""
         if isinstance(node, list):
             if self._is_unique or in_tool == self._is_in_tool:
                 self._edit_list(node, unheard)
@@ -84,6 +84,8 @@ class _Edit:
         elif isinstance(node, dict):
             if node.get("type") == "ChatAgentContainerState":
                 unheard |= {each.get("id") for each in node["message_buffer"]}
+            if isinstance(by_filter := node.get("left_out"), dict):
+                unheard |= {each["id"] for ids in by_filter.values() for each in ids}
             if self._is_unique and self._message["id"] not in unheard:
                 for key in node.keys() - _NAMES:
                     if node[key] == self._message["content"]:

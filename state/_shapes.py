@@ -86,6 +86,8 @@ class MagenticOneOrchestratorState(BaseGroupChatManagerState):
     n_stalls: int = 0
     needs_plan: bool = Field(default=False, exclude_if=not_)
     """The task is new."""
+    replanned_in: int = Field(default=0, exclude_if=not_)
+    """The round of its last new plan for this task, before which the thread holds nothing."""
     pending_speaker: str | None = Field(default=None, exclude_if=not_)
     """Has been given an instruction, and has yet to answer."""
 

@@ -186,7 +186,7 @@ def _without_stamps(state: Any) -> Any:
         return list(map(_without_stamps, state))
     if not isinstance(state, dict):
         return state
-    stamps = ["id", "created_at"] if {"source", "created_at"} <= state.keys() else []
+    stamps = ["id", "created_at"] if {"source", "created_at"} <= state.keys() else ["left_out"]
     if state.get("type") == "TeamState":
         suffix, stamps = f"/{state['team_id']}", ["team_id"]
         members = {name.removesuffix(suffix): each for name, each in state["agent_states"].items()}

@@ -31,11 +31,16 @@ class SavedThread:
             own = [message.source for message in saved if isinstance(message, AssistantMessage)]
             if own and own[-1] not in self.voices.values() and self.voices[path] not in spoken:
                 self.voices[path] = own[-1]
-        # AutoGen 0.4 puts the talk within a `SocietyOfMindAgent` in the thread.
+        self.hidden: list[str] = []
+        """Each `SocietyOfMindAgent`, by path, whose talk is not in the thread, where AutoGen 0.4 puts it."""
         for path, member in members(state):
             if member.get("inner_team_state"):
-                for inner, _ in members(member["inner_team_state"], f"{path}/"):
-                    self.voices[inner] = inner.rpartition("/")[2]
+                inner = {
+                    at: at.rpartition("/")[2] for at, _ in members(member["inner_team_state"], f"{path}/")
+                }
+                if spoken.isdisjoint(inner.values()):
+                    self.hidden.append(path)
+                self.voices |= inner
 
     def path_of(self, message: AnyMessage, within: str = "") -> str | None:
         paths = (path for path in self.voices if path.startswith(within))

@@ -70,6 +70,7 @@ class _Orchestrator(SpeakerPolicy[MagenticOneOrchestratorState]):
             state.n_stalls = max(0, state.n_stalls + (1 if is_stuck else -1))
             if state.n_stalls >= self._max_stalls:
                 await self._plan(floor, _history(floor), prompts.NEW_FACTS, prompts.NEW_PLAN)
+                state.replanned_in = state.n_rounds
             else:
                 floor.say(TextMessage(content=ledger.instruction_or_question.answer or "", source=_NAME))
                 state.pending_speaker = ledger.next_speaker.answer

@@ -2,7 +2,8 @@
 
 import pytest
 
-from greenroom.agents.messages import MultiModalMessage
+from greenroom.agents import MessageFilterAgent, MessageFilterConfig, PerSourceFilter
+from greenroom.agents.messages import MultiModalMessage, TextMessage
 from greenroom.agents.models import Image, UserMessage
 from greenroom.agents.tools import AgentTool
 from greenroom.runtime import LocalRuntime
@@ -253,3 +254,21 @@ async def test_an_edit_tells_a_task_from_the_copy_that_a_model_passed_to_an_agen
     clerk = part(await store.state_at("fork"), "clerk")["agent_state"]
     assert clerk["llm_context"]["messages"][0]["content"] == "A kettle"
     assert "A teapot" in str(clerk["workbenches"]) and "A kettle" not in str(clerk["workbenches"])
+
+
+@pytest.mark.parametrize("edited", range(4))
+@pytest.mark.parametrize("position", ["first", "last"])
+async def test_an_edit_of_equal_texts_changes_only_the_one_that_a_filter_let_through(store, position, edited):
+    def team(inner):
+        rule = PerSourceFilter(source="user", position=position, count=1)
+        picky = MessageFilterAgent("picky", inner, MessageFilterConfig(per_source=[rule]))
+        return RoundRobinGroupChat([picky], max_turns=1)
+
+    said = [TextMessage(content="Go", source="user") for _ in range(4)]
+    for task in said[:2], said[2:]:
+        async with Conversation(team(assistant("inner", "Done")), store, "c") as chat:
+            await chat.run(task=task)
+    await store.fork("c", to="fork", edit={said[edited].id: "Stop"})
+    async with Conversation(team(inner := assistant("inner")), store, "fork"):
+        heard = [each.content for each in await inner.model_context.get_messages()][::2]
+    assert heard == ["Stop" if at == edited else "Go" for at in range(position == "last", 4, 2)]

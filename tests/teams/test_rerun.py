@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from greenroom.agents import AssistantAgent, OpenAIAgent, UserProxyAgent
+from greenroom.agents import AssistantAgent, OpenAIAgent, SocietyOfMindAgent, UserProxyAgent
 from greenroom.agents.models import ModelUnavailableError
 from greenroom.agents.tools import FunctionTool
 from greenroom.state import (
@@ -23,15 +23,17 @@ from greenroom.teams import (
     CostCapError,
     DiGraphBuilder,
     GraphFlow,
+    MagenticOneGroupChat,
     RoundRobinGroupChat,
     SelectorGroupChat,
     replay,
     rerun,
 )
 from greenroom.teams.conditions import ExternalTermination, TextMentionTermination
-from support.chat import Talker
+from support.chat import Model, Talker, assistant, calls
 from support.desk import Desk, RuleModel, clerk_rule, concierge, said
 from support.hosted_server import HostedServer
+from support.kinds import build, ledger
 
 
 @pytest.fixture
@@ -73,11 +75,11 @@ def id_of(recording, text, nth=0):
 
 async def test_models_are_live_from_a_turn_and_all_else_is_from_the_record(store):
     recording = await record(Desk().team(person=True), store, "Refund order 7", "And again")
-    for from_turn, calls in enumerate([8, 5, 5, 4, 1, 1], 1):
+    for from_turn, asked in enumerate([8, 5, 5, 4, 1, 1], 1):
         desk = Desk()
         result = await rerun(desk.team(person=True, system="Be kind."), store, "t", from_turn=from_turn)
-        assert (result.same, result.turns, desk.log) == (True, 7 - from_turn, {"model": calls})
-        assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (7 * calls, 3 * calls)
+        assert (result.same, result.turns, desk.log) == (True, 7 - from_turn, {"model": asked})
+        assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (7 * asked, 3 * asked)
         assert [m.type for m in result.messages] == [each.message["type"] for each in recording.transcript]
         assert result.recording.turns == 6
         assert [pair.turn for pair in result.pairs] == [0, 1, 2, 3, 3, 4, 5, 6]
@@ -359,3 +361,43 @@ async def test_a_bad_edit_makes_no_fork(store):
         with pytest.raises(error):
             await store.fork("t", 1, to="fork", edit=edit)
     assert len(await store.conversations()) == 1
+
+
+@pytest.mark.parametrize(("seed", "tasks"), [(2, 1), (3, 1), (4, 2), (5, 2)])
+async def test_a_plain_state_of_magentic_one_reruns_the_same_however_it_planned_and_ended(seed, tasks):
+    team = build("magentic", seed)
+    for number in range(tasks):
+        await team.run(task=f"go{number}")
+    assert (await rerun(build("magentic", seed), await team.save_state())).changes == []
+
+
+async def test_a_plain_state_that_was_planned_again_is_rerun_from_its_last_plan():
+    def team(*replies):
+        return MagenticOneGroupChat([Talker("a"), Talker("b")], Model(*replies), max_stalls=1, max_turns=2)
+
+    first = "Facts.", "Plan.", ledger("a"), ledger("a", stuck=True), "New facts.", "New plan."
+    await (original := team(*first, ledger("b"), "Answer.")).run(task="Go")
+    state = await original.save_state()
+    assert (await rerun(team(ledger("b"), "Answer."), state)).same
+    assert [each.kind for each in (await rerun(team(ledger("a"), "Answer."), state)).changes] == ["speaker"]
+
+
+async def test_a_societys_saved_reply_stands_in_for_calls_that_a_plain_state_lacks():
+    paid = []
+
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        return "Paid"
+
+    def team(cents):
+        payer = assistant("payer", *[calls(("pay", {"cents": 1}))] * 2, tools=[pay])
+        mind = SocietyOfMindAgent("mind", RoundRobinGroupChat([payer], max_turns=1), Model("One", "Two"))
+        clerk = assistant("clerk", "Hi", calls(("pay", {"cents": cents})), tools=[pay])
+        return RoundRobinGroupChat([mind, clerk], max_turns=4)
+
+    await (original := team(2)).run(task="Go")
+    result = await rerun(team(2), state := await original.save_state())
+    assert result.changes == []
+    assert (result.unchecked, result.turns, result.messages[-1].to_text()) == (["mind"], 4, "Paid")
+    assert [(each.turn, each.actor) for each in (await rerun(team(3), state)).changes] == [(4, "clerk")]
+    assert paid == [1, 1, 2]

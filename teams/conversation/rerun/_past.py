@@ -31,6 +31,8 @@ class Turn:
     """Its effects, but for those within another and what people typed."""
     readings: dict[str, Entry] = field(default_factory=dict)
     """What the clock and the outside world told its inner teams, by key within the turn."""
+    said: dict[str, list[Any]] = field(default_factory=dict)
+    """In a plain state, each speaker's own messages."""
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +55,8 @@ class Round:
     """Whether its last turn is unfinished."""
     is_plain: bool = False
     """It comes from a plain state, which does not say why a run stopped, or who spoke at once."""
+    hidden: Sequence[str] = ()
+    """The paths of the agents within which it holds no calls."""
 
     @property
     def messages(self) -> list[Message]:
@@ -68,6 +72,11 @@ class Round:
             self.held = [e for e in self.held if e is not entry and not (inside and e.key.startswith(inside))]
         return entry
 
+    def hider_of(self, call: Call) -> str | None:
+        """The participant that makes this call, if the record could not show whether it did."""
+        is_hidden = any(call.actor.startswith(f"{path}/") for path in self.hidden)
+        return call.actor.partition("/")[0] if is_hidden else None
+
     def reading_for(self, call: Call, turn: int) -> Entry | None:
         return self.turns[turn].readings.get(_within_turn(call)) if turn < len(self.turns) else None
 
@@ -81,7 +90,8 @@ class Round:
         if self.is_plain and sorted(name for turn in turns for name in turn.speakers) == sorted(speakers):
             messages = [message for turn in turns for message in turn.messages]
             calls = [call for turn in turns for call in turn.calls]
-            self.turns[index : index + len(speakers)] = [Turn(list(speakers), messages, calls)]
+            said = {name: own for turn in turns for name, own in turn.said.items()}
+            self.turns[index : index + len(speakers)] = [Turn(list(speakers), messages, calls, said=said)]
 
 
 @dataclass(slots=True)

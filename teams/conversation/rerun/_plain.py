@@ -22,6 +22,7 @@ from .._saved_thread import SavedThread, is_orchestrated
 from ._past import Past, Round, Turn
 
 _STOPPED = Stop("policy", "the state does not say why")
+_COUNTED = Stop("external", "the state lacks the turns that a condition has counted")
 
 
 async def past_of_state(
@@ -30,6 +31,8 @@ async def past_of_state(
     """A state holds no earlier one, so the turns before `from_turn` are replayed on `team`."""
     manager, thread = TeamParts.split(state).read_manager(), SavedThread(state, actors_of(team).message_types)
     reader, start, settled = _Reader(thread, is_orchestrated(state)), None, []
+    if replanned_in := from_turn == 1 and manager.get("replanned_in"):
+        start = _at_plan(await team.save_state(), manager, replanned_in, thread.messages.popleft())
     if from_turn > 1:
         await replay_state(team, state, from_turn - 1)
         start = await team.save_state()
@@ -41,11 +44,24 @@ async def past_of_state(
     elif not any(round.turns for round in live):
         raise ReplayError(f"The state has no turn {from_turn} to rerun")
     live[0].state = start
-    if reader.is_orchestrated:  # its thread begins anew with each plan
+    if replanned_in and not live[-1].last_words:
+        live[-1].stop = _COUNTED
+    if reader.is_orchestrated and not replanned_in:  # its thread begins anew with each plan
         live[0].task = [TextMessage(content=manager["task"], source="user").dump()]
-    if manager.get("current_turn") or manager.get("n_rounds") or "termination" in manager:
+    if manager.get("current_turn") or "termination" in manager:
         live[-1].stop = None
     return Past(settled, live)
+
+
+def _at_plan(
+    new: Mapping[str, Any], manager: Mapping[str, Any], round: int, brief: AnyMessage
+) -> Mapping[str, Any]:
+    """A `new` team's state, as of when its orchestrator had made its last plan and told everyone."""
+    parts, told = TeamParts.split(new), [brief.dump()]
+    plan = {field: manager[field] for field in ("task", "facts", "plan")}
+    members = {name: {**each, "message_buffer": told} for name, each in parts.participants.items()}
+    leader = {**parts.manager, **plan, "n_rounds": round, "message_thread": told}
+    return TeamParts(parts.team_id, leader, members).by_id()
 
 
 class _SomeCode:
@@ -74,7 +90,8 @@ class _Reader:
         while len(self._read) < end:
             task = [] if self.is_orchestrated else thread.next_task(opens=not self._read)
             if task or not rounds:
-                rounds.append(Round(self._pass(task[: end - len(self._read)]), stop=_STOPPED, is_plain=True))
+                opening = self._pass(task[: end - len(self._read)])
+                rounds.append(Round(opening, stop=_STOPPED, is_plain=True, hidden=thread.hidden))
             if task:
                 continue
             name = thread.owner(thread.messages[0])
@@ -83,7 +100,7 @@ class _Reader:
                 continue
             effects = list(self._effects(name, said))
             calls = [entry for entry in effects if entry.kind == "tool"]  # the others may not have been made
-            rounds[-1].turns.append(Turn([name], [*asides, *self._pass(said)], calls))
+            rounds[-1].turns.append(Turn([name], [*asides, *self._pass(said)], calls, said={name: said}))
             rounds[-1].held += effects
             asides = []
         if rounds:

@@ -1,5 +1,6 @@
 """Plays a record's runs again, one by one, until the last or until an effect halts one."""
 
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import zip_longest
@@ -52,6 +53,8 @@ async def rerun(
     - OpenAI's hosted tools run within a model call. If that call could write to an `mcp` tool or to a
       `thread` that you gave, the rerun ends, unless `live_tools` has that word.
     - A run that goes on past its recorded end is followed for as many turns again, and at least five.
+    - A plain state does not hold the calls within a `SocietyOfMindAgent`. If one makes any, its saved replies
+      stand in, and it is listed in `unchecked`. If Magentic-One had planned again, the rerun starts there.
     - The team must have every participant that the record has. After one was renamed or removed, rerun from a
       later turn.
     - A rerun that you store can be read and compared, but it holds no state, so it can't be opened or forked.
@@ -105,19 +108,23 @@ async def _play(teams: Teams, past: Past, bench: Bench, judge: Judge | None) -> 
     recording = journal.finish(reason := _reason(today))
     messages = message_types.load([shown.message for shown in recording.transcript])
     changes.sort(key=lambda change: change.turn)
-    return RerunResult(changes, messages, pairs, reason, played, bench.usage, recording)
+    return RerunResult(changes, messages, pairs, reason, played, bench.usage, recording, bench.unchecked)
 
 
 async def _attempt(team: BaseGroupChat, recorded: Round, bench: Bench) -> NewRound:
     actors, today = actors_of(team), NewRound()
     task = actors.message_types.load(recorded.task)
     try:
-        await actors.result(run := _Rerun(task, recorded, today, bench))
-        while _was_carried_on(recorded, today):
-            today.stop = None
-            await actors.result(run := _Rerun([], recorded, today, bench))
-    except Suspended:
-        today.is_halted = True
+        while True:
+            try:
+                await actors.result(run := _Rerun(task, recorded, today, bench))
+                goes_on = _was_carried_on(recorded, today)
+            except Suspended:
+                goes_on = _take_turn_back(recorded, today, bench)
+                today.is_halted = not goes_on
+            if not goes_on:
+                break
+            task, today.stop = [], None
     except Exception as error:
         if run.steps is not None:
             run.steps.recorder.check()
@@ -125,6 +132,19 @@ async def _attempt(team: BaseGroupChat, recorded: Round, bench: Bench) -> NewRou
             raise  # the rerun has failed, and not the team
         today.failure = None if today.is_halted else str(error)
     return today
+
+
+def _take_turn_back(recorded: Round, today: NewRound, bench: Bench) -> bool:
+    """If only calls that the record hides have halted it. Their makers' saved messages then stand in."""
+    hiders = {name for call in today.refused if (name := recorded.hider_of(call))}
+    today.refused = [call for call in today.refused if not recorded.hider_of(call)]
+    is_new = not hiders <= set(bench.unchecked)
+    bench.unchecked += sorted(hiders.difference(bench.unchecked))
+    if today.refused or not is_new:
+        return False
+    recorded.held += today.turns.pop().calls
+    bench.journal.note({"kind": "abandon", "at": time.time()})
+    return True
 
 
 def _is_new(state: Mapping[str, object]) -> bool:
@@ -170,6 +190,13 @@ class _Rerun(Run):
         if self._bench.on_turn:
             self._bench.on_turn(self._bench.journal.head.turns + 1, list(speakers))
         return speakers
+
+    def stand_in(self, name: str) -> list[Any] | None:
+        at, turns = len(self._today.turns) - 1, self._recorded.turns
+        if name not in self._bench.unchecked or at >= len(turns) or name not in turns[at].speakers:
+            return None
+        self._turn.calls += [call for call in turns[at].calls if call.actor.partition("/")[0] == name]
+        return turns[at].said[name]
 
     def verdict(self, boundary: Boundary, stop: Stop | None) -> Stop | None:
         assert self.steps is not None

@@ -1,7 +1,7 @@
 """What a rerun gives."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from greenroom.agents.messages import AnyMessage
@@ -43,6 +43,8 @@ class RerunResult:
     """The tokens and cost of today's calls."""
     recording: Recording
     """For `Store.add` or `export`. It can be viewed, and holds no state from which to carry on."""
+    unchecked: list[str] = field(default_factory=list)
+    """Those whose calls a plain state does not hold, so that their saved messages stood in for them."""
 
     @property
     def same(self) -> bool:

@@ -46,6 +46,7 @@ class Bench:
     cap: CostCap | None
     on_turn: Callable[[int, list[str]], object] | None = None
     usage: RequestUsage = field(default_factory=lambda: RequestUsage(0, 0))
+    unchecked: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
