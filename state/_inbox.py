@@ -100,3 +100,13 @@ def items_in(mail: Iterable[Mail]) -> list[Item]:
             with suppress(ValueError):  # its holder removes what is damaged
                 items.append(Item.load(Stored.load(each)))
     return items
+
+
+def tasks_among(items: Sequence[Item]) -> list[Item]:
+    withdrawn = {item.data["task"] for item in items if item.verb == "withdraw"}
+    return [item for item in items if item.verb == "task" and item.id not in withdrawn]
+
+
+def queued_among(items: Sequence[Item]) -> list[Item]:
+    """The tasks that wait behind a run."""
+    return [task for task in tasks_among(items) if not task.is_awaited]

@@ -1,6 +1,17 @@
 """What other layers need of the journal. None of it is promised to users."""
 
-from .._inbox import WAKE, Hosting, Item, conversation_address, inbox_type, items_in, team_of, wake_mail
+from .._inbox import (
+    WAKE,
+    Hosting,
+    Item,
+    conversation_address,
+    inbox_type,
+    items_in,
+    queued_among,
+    tasks_among,
+    team_of,
+    wake_mail,
+)
 from .._requests import REQUEST, request_of
 from ..legacy._steps import index_by_content
 from ..steps._signals import checked_signal
@@ -35,7 +46,9 @@ __all__ = [
     "index_by_content",
     "items_in",
     "prompt_of",
+    "queued_among",
     "request_of",
+    "tasks_among",
     "team_of",
     "wake_mail",
 ]

@@ -9,6 +9,7 @@ the rarest condition, so those actors are looked up and tested against the rest.
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple, get_args
 
 from greenroom.runtime.durable._internal import (
@@ -146,17 +147,58 @@ async def matches(database: Database, search: Search, after: str, limit: int | N
     size = min(limit or _LARGEST_PAGE, _LARGEST_PAGE)
     while limit != 0:
         pages = [await _page(database, sources, after, last, size) for sources in conditions]
-        page = (
-            min(pages, key=len)
-            if any(len(each) < size for each in pages)
-            else max(pages, key=lambda p: p[-1])
-        )
+        page = _rarest(pages, size)
         found = search.among(await actor_rows(database, page))[:limit]
         yield found
         if len(page) < size:
             return
         after, size = page[-1], min(size * 2, _LARGEST_PAGE)
         limit = limit and limit - len(found)
+
+
+async def count(database: Database, search: Search) -> int:
+    """The database tests those of the rarest condition, as `Search.among` would."""
+    (first, last), conditions = addresses_of(search.type), await _conditions(database, search)
+    rarest = conditions[0]
+    if len(conditions) > 1:
+        pages = [await _page(database, sources, first, last, _LARGEST_PAGE) for sources in conditions]
+        rarest = conditions[pages.index(_rarest(pages, _LARGEST_PAGE))]
+    if not rarest:
+        return 0
+    source, values = _union(rarest, first, last, 2**62)
+    tests = [_has_status(database, search.statuses or STATUSES, await database.version())]
+    for label in search.labels.items():
+        values += label
+        tests.append(_has("greenroom_labels", f"field = ${len(values) - 1} AND value = ${len(values)}"))
+    clock = f"(SELECT CAST(${len(values) + 1} AS DOUBLE PRECISION) AS now) AS clock"
+    query = f"SELECT count(*) FROM ({source}) AS wanted CROSS JOIN {clock} WHERE {' AND '.join(tests)}"
+    return int((await database.fetch(query, *values, time.time()))[0][0])
+
+
+def _has_status(database: Database, statuses: Sequence[ActorStatus], version: int) -> str:
+    """`ActorRow.statuses` as a test of the row `wanted`."""
+    is_current, marker, theirs = version == VERSION, f"name = '{MARKER}'", f"name NOT LIKE '{OWN}%'"
+    is_due, is_dead = _has(_MAIL, f"due <= clock.now AND {theirs}"), _has(_RECORDS, "part = 'dead'")
+    is_paused = _has(_MAIL, marker)
+    is_held = _is_held(database, "wanted.actor") if is_current else "false"
+    has_worked = _has("greenroom_durable_actors", "worked IS NOT NULL") if is_current else "true"
+    tests: list[tuple[ActorStatus, str]] = [
+        ("idle", f"NOT ({is_paused} OR {is_due} OR {is_dead}) AND ({has_worked} OR {_has(_MAIL, theirs)})"),
+        *((status, _has(_MAIL, f"{marker} AND type = '{type}'")) for type, status in _PAUSES.items()),
+        ("running", f"{is_due} AND NOT {is_paused} AND {is_held}"),
+        ("queued", f"{is_due} AND NOT {is_paused} AND NOT {is_held}"),
+        ("dead", is_dead),
+    ]
+    return f"({' OR '.join(test for status, test in tests if status in statuses)})"
+
+
+def _has(table: str, where: str) -> str:
+    """Not `EXISTS`, for which a planner may read the whole table."""
+    return f"(SELECT true FROM {table} AS t WHERE t.actor = wanted.actor AND {where} LIMIT 1) IS NOT NULL"
+
+
+def _rarest(pages: list[list[str]], size: int) -> list[str]:
+    return min(pages, key=len) if any(len(each) < size for each in pages) else max(pages, key=itemgetter(-1))
 
 
 async def _conditions(database: Database, search: Search) -> list[list[_Source]]:
@@ -215,13 +257,17 @@ async def _types_with_mail(database: Database, type: str | None) -> list[str]:
 
 
 async def _page(database: Database, sources: list[_Source], after: str, last: str, size: int) -> list[str]:
+    query, values = _union(sources, after, last, size)
+    return [row[0] for row in await database.fetch(query, *values)] if sources else []
+
+
+def _union(sources: list[_Source], after: str, last: str, size: int) -> tuple[str, list[Any]]:
     parts, values = [], [after, last, size]
     for rows, own, page in sources:
         rows = rows.format(*(f"${number}" for number, _ in enumerate(own, len(values) + 1)))
         parts.append(f"SELECT actor FROM ({page.format(rows)}) AS page")
         values += own
-    query = f"{' UNION '.join(parts)} ORDER BY actor LIMIT $3"
-    return [row[0] for row in await database.fetch(query, *values)] if parts else []
+    return f"{' UNION '.join(parts)} ORDER BY actor LIMIT $3", values
 
 
 async def actor_rows(database: Database, addresses: list[str]) -> list[ActorRow]:

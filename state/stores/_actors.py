@@ -132,8 +132,10 @@ class StoredActors:
     ) -> int:
         """How many match. The cost grows with that number, unless counting stops at `up_to`."""
         await self._require_current()
-        pages = matches(self._database, Search.of(type, where, status), "", _checked(up_to))
-        return sum([len(page) async for page in pages])
+        search = Search.of(type, where, status)
+        if up_to is None:
+            return await _actor_search.count(self._database, search)
+        return sum([len(page) async for page in matches(self._database, search, "", _checked(up_to))])
 
     async def counts(self, *, status: Statuses = None) -> list[ActorCount]:
         """For each type, how many have each status but `idle`."""

@@ -1,10 +1,11 @@
 """A store of conversations and actors."""
 
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 from functools import cached_property, partial
+from itertools import groupby
 from operator import itemgetter
 from os import PathLike, fspath
 from pathlib import Path
@@ -37,7 +38,7 @@ from .._errors import (
     StoreError,
     UnknownConversationError,
 )
-from .._inbox import WAKE, Item, conversation_address, items_in, team_of, wake_mail
+from .._inbox import WAKE, Item, conversation_address, items_in, queued_among, team_of, wake_mail
 from ..journal._edit import edit_record
 from ..journal._head import Status
 from ..journal._overview import Overview, why_in
@@ -173,6 +174,19 @@ class Store:
     async def _items(self, id: str) -> list[Item]:
         return items_in((await self._overview_and_inbox(id))[1])
 
+    async def queued(self, ids: Iterable[str]) -> dict[str, int]:
+        """For those of these conversations that have any, how many tasks wait for a host behind their run."""
+        counts = {id: len(queued_among(items)) for id, items in (await self._inboxes(list(ids))).items()}
+        return {id: count for id, count in counts.items() if count}
+
+    async def _inboxes(self, ids: list[str]) -> dict[str, list[Item]]:
+        if not ids or await self._database.version() < VERSION:
+            return {}
+        mail = self._database.lookup("greenroom_durable_mail", "found", f"t.actor = '{CONVERSATION}' || id")
+        query = f"SELECT id, {MAIL_FIELDS} FROM wanted {mail} WHERE name <> '{WAKE}' ORDER BY id, number"
+        rows = await self._database.fetch(*self._database.with_rows("id", [[id] for id in ids], query))
+        return {id: items_in(Mail(*row[1:]) for row in own) for id, own in groupby(rows, itemgetter(0))}
+
     async def _parent_of_old(self, id: str) -> str:
         """A fork is marked in a row of its own, and a row of format 1 can be read alone this far."""
         query = "SELECT data FROM greenroom_rows WHERE id = $1 AND length(data) < 1000 ORDER BY position"
@@ -184,7 +198,13 @@ class Store:
 
     async def read(self, id: str) -> Recording:
         recording = Recording(_checked(id))
+        # The inbox first, or a command that enters the journal meanwhile would be in neither.
+        items = (await self._inboxes([id])).get(id, [])
         await self.refresh(recording)
+        head, recording.labels = recording._head, await self.labels(id)
+        items = [item for item in items if item.born == head.born and item.id not in head.requests]
+        recording._commands = [item for item in items if not item.is_awaited]  # the others may be refused
+        recording.queued = len(queued_among(items))
         return recording
 
     async def refresh(self, recording: Recording) -> None:
@@ -218,7 +238,7 @@ class Store:
         `selector_func` chooses, and whether the run ends. Only the outermost team decides again, and a choice
         that came from a model stands.
         """
-        parent = await self.read(id)
+        await self.refresh(parent := Recording(_checked(id)))
         parent.require_real()
         rows = parent._rows[: parent._settled_rows if turn is None else parent._end_of(turn)[0]]
         edits = [await anyio.to_thread.run_sync(edit_record, id, rows, edit)] if edit else []
@@ -228,8 +248,12 @@ class Store:
         await self._create(to, rows, mark, *edits, labels=labels, copy=copy)
 
     async def add(self, recording: Recording, *, to: str | None = None) -> None:
-        """Store a copy of a recording, such as an exported one, under its own id or as `to`."""
-        await self._create(recording.id if to is None else to, recording._rows)
+        """Store a copy of a recording, such as an exported one, under its own id or as `to`.
+
+        One that `read` gave brings its labels, and its queued tasks and whatever else waited for a host.
+        """
+        id, labels = recording.id if to is None else to, checked_labels(recording.labels)
+        await self._create(id, recording._rows, labels=labels, commands=recording._commands)
 
     async def is_open(self, id: str) -> bool:
         """Whether anyone has the conversation's lease. Looking never gets in the way of an opener."""
@@ -520,6 +544,7 @@ class Store:
         rows: list[bytes],
         *records: dict[str, Any],
         labels: Labels | None = None,
+        commands: Sequence[Item] = (),
         copy: Recording | None = None,
     ) -> None:
         """`copy` has read just these rows, and is used up."""
@@ -533,8 +558,10 @@ class Store:
             for record in records:
                 journal.note(record)
             head, journal.labels = journal.head, labels
+            mail = [command.as_mail(id, head.label, None) for command in commands]
             if head.is_hosted and (due := head.due) is not None:
-                journal.attach = lambda commit: commit.change(wake_mail(id, head.label, due))
+                mail.append(wake_mail(id, head.label, due))
+            journal.attach = lambda commit: commit.mail.update({(m.address, m.name): m for m in mail})
             await journal.flush()
 
     async def _close(self) -> None:

@@ -11,7 +11,8 @@ from greenroom.state import (
     Store,
     UnknownConversationError,
 )
-from greenroom.state.journal._internal import Item, items_in
+from greenroom.state.journal._internal import Item, items_in, queued_among
+from greenroom.state.journal._internal import tasks_among as tasks_among
 
 from ._errors import InboxFullError, KeyReusedError
 
@@ -43,8 +44,7 @@ class HostedInbox:
 
     @property
     def queued(self) -> list[Item]:
-        """The tasks that wait behind a run."""
-        return [task for task in self.tasks if not task.is_awaited]
+        return queued_among(self.items)
 
     @property
     def is_stalled(self) -> bool:
@@ -90,11 +90,6 @@ class HostedInbox:
             raise AlreadyAnsweredError(f"The ask {id!r} of {self.overview.id!r} is answered already")
         if all(ask.id != id for ask in self.overview.waiting):
             raise UnknownConversationError(f"{self.overview.id!r} is not waiting on an ask {id!r}")
-
-
-def tasks_among(items: list[Item]) -> list[Item]:
-    withdrawn = {item.data["task"] for item in items if item.verb == "withdraw"}
-    return [item for item in items if item.verb == "task" and item.id not in withdrawn]
 
 
 def _why_busy(overview: Overview) -> str:

@@ -33,14 +33,6 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-async def store(request):
-    is_sqlite = request.param == "sqlite"
-    location = ":memory:" if is_sqlite else request.getfixturevalue("postgres").new_database()
-    async with open_store(location) as store:
-        yield store
-
-
 @asynccontextmanager
 async def hosting(store, team, **options):
     async with LocalRuntime(store=store, shutdown_timeout=0) as runtime:
@@ -468,3 +460,21 @@ async def test_a_family_is_whole_though_a_fork_in_between_has_gone(store):
     await store.delete("twig")
     assert await store.labels("leaf") == {}
     assert await store.delete("root", forks=True) == ["root", "leaf", "a bud", "imported", "tip"]
+
+
+async def test_a_copy_in_another_store_has_its_labels_and_runs_its_queued_tasks(store):
+    async with open_store(":memory:") as backup:
+        async with hosting(backup, echo(gate := Gate())) as host:
+            await host.send("t", "a")
+            await gate.reached.wait()
+            for task in "BCD":
+                await host.send("t", task)
+        await backup.label("t", {"tier": "gold"})
+        recording = await backup.read("t")
+    await store.add(recording, to="copy")
+    assert await store.labels("copy") == {"tier": "gold"}
+    assert await store.queued(["copy", "other"]) == {"copy": recording.queued} == {"copy": 3}
+    async with hosting(store, echo(gate)) as host:
+        gate.open()
+        await host.wait("copy")
+    assert await said(store, "copy") == ["a", "a", "B", "b", "C", "c", "D", "d"]

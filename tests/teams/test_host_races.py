@@ -15,7 +15,7 @@ from greenroom.runtime import (
     TypeSubscription,
     message_handler,
 )
-from greenroom.state import ConversationBusyError, UnknownConversationError, open_store
+from greenroom.state import ConversationBusyError, UnknownConversationError
 from greenroom.teams import STATUS_TOPIC, Conversation, RoundRobinGroupChat, StatusChanged, TeamHost
 from greenroom.teams.host._inbox import HostedInbox
 from support.actors import until
@@ -26,15 +26,6 @@ from support.cluster import eventually
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-async def store(request):
-    is_sqlite = request.param == "sqlite"
-    async with open_store(
-        ":memory:" if is_sqlite else request.getfixturevalue("postgres").new_database()
-    ) as store:
-        yield store
 
 
 class Desk:

@@ -8,6 +8,8 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
+from itertools import product
+from typing import get_args
 
 import pytest
 from pydantic import BaseModel
@@ -15,10 +17,11 @@ from pydantic import BaseModel
 from greenroom import Actor, AssistantAgent, Cancelled, LocalRuntime, handler, open_store, step, wait_for
 from greenroom.agents.tools import FunctionTool
 from greenroom.runtime import AgentId, MessageContext, RoutedAgent, SerializationError, message_handler
-from greenroom.state import NotWaitingError, UnknownConversationError, check_actors
+from greenroom.state import ActorStatus, NotWaitingError, UnknownConversationError, check_actors
 from greenroom.teams import Conversation, RoundRobinGroupChat
 from greenroom.testing import scripted, tool_call
 from support.cluster import eventually
+from support.stores import round_trips
 
 pytestmark = pytest.mark.anyio
 
@@ -100,6 +103,13 @@ async def keys(store, **search):
     return [each.id.key for each in await store.actors.summaries(**search)]
 
 
+async def check_counts(store, *labels):
+    for status in None, "stuck", *get_args(ActorStatus), ["idle", "waiting"]:
+        for where, type in product([None, *labels], [None, "claim"]):
+            search = {"status": status, "where": where, "type": type}
+            assert await store.actors.count(**search) == len(await keys(store, **search)), search
+
+
 async def reaches(store, status, *expected):
     async def is_so():
         return await keys(store, status=status) == list(expected)
@@ -171,6 +181,7 @@ async def test_each_status_says_since_when_on_what_and_with_what_error(store, ru
     assert len(everyone) == 6 and all(each.since >= start for each in everyone)
     assert await keys(store, status="stuck") == ["dead", "parked"]
     assert await keys(store, status="idle") == ["idle"]
+    await check_counts(store, {"owner": "ann"}, {"stage": "open", "owner": "bob"})
     assert await keys(store, status=["waiting", "parked"], where={"stage": "open", "owner": "bob"}) == [
         "waiting"
     ]
@@ -463,3 +474,13 @@ async def test_a_prune_takes_the_idle_actors_of_a_worker_whose_lease_has_run_out
         backup.execute("UPDATE greenroom_workers SET expires = expires - 60")  # a minute later
     async with open_store(tmp_path / "backup.db") as store:
         assert await store.actors.prune(timedelta(0), type="claim") == [AgentId("claim", "done")]
+
+
+async def test_a_count_takes_as_few_queries_for_many_actors_as_for_few(store):
+    await store.save_actor("unused", b"")  # so that the tables are there
+    rows = "".join(f"('claim.{number}', 0, 0, 3, 1.0)," for number in range(5000))[:-1]
+    columns = "actor, epoch, last_commit, store_version, worked"
+    await store._database.write((f"INSERT INTO greenroom_durable_actors ({columns}) VALUES {rows}",))
+    with round_trips(store) as counted:
+        assert await store.actors.count(type="claim", status="idle") == 5000
+    assert counted.all <= 4
