@@ -5,7 +5,7 @@ from ._errors import OtherCodeError, error_of_exit, exit_as_error
 from ._metrics import Reading, find_metrics, gauge_sources
 from ._retries import jittered
 from ._signatures import enclosing_locals
-from ._state_edits import StateEdit, agents_aside
+from ._state_edits import Change, StateEdit, agents_aside, with_changes
 from ._support._event_loop import (
     NO_WAIT,
     Wakeup,
@@ -48,6 +48,7 @@ __all__ = [
     "NO_WAIT",
     "TAG",
     "CalleeWaits",
+    "Change",
     "EffectKey",
     "Future",
     "OtherCodeError",
@@ -102,5 +103,6 @@ __all__ = [
     "unpack_plain",
     "unpack_to_show",
     "watch_cancellation",
+    "with_changes",
     "without_classes",
 ]

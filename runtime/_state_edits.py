@@ -79,10 +79,15 @@ class StateEdit:
     @staticmethod
     async def redo(owner: Any, changes: list[Change]) -> None:
         with _own_state_only():
-            holder = [await _state_of(owner)]
-            for path, *change in changes:
-                _apply(holder, [0, *path], change)
-            await _load_in_place(owner, holder[0])
+            await _load_in_place(owner, with_changes(await _state_of(owner), changes))
+
+
+def with_changes(state: Any, changes: list[Change]) -> Any:
+    """It edits `state`, which is plain data."""
+    holder = [state]
+    for path, *change in changes:
+        _apply(holder, [0, *path], change)
+    return holder[0]
 
 
 @asynccontextmanager

@@ -79,12 +79,20 @@ def after_commit(async_fn: Callable[[*Args], Awaitable[object]], *args: *Args) -
         Context().run(lambda: detach(async_fn, *args))
 
     handler, scope = current_handler.get(), current_scope.get()
+    if is_sealed():
+        return
     if handler and handler.holds_sends:
-        handler.after_commit(start)
+        handler.after_commit(start, getattr(async_fn, "__qualname__", ""))
     elif scope and scope.recorder and not (scope.in_step or scope.is_over):  # a step does not run again
         scope.recorder.after_commit += (start,)
     else:
         start()
+
+
+def is_sealed() -> bool:
+    """Whether the running code is unwinding only because its handler waits. It will run again later."""
+    scope = current_scope.get()
+    return bool(scope and scope.recorder and scope.recorder.is_sealed)
 
 
 def refuse_stray(what: str) -> None:

@@ -13,7 +13,8 @@ from greenroom.agents import ChatAgent, Task, TaskResult, Team, task_messages
 from greenroom.agents._internal import CallNote
 from greenroom.agents.messages import AnyMessage, BaseChatMessage
 from greenroom.runtime import AgentId, CancellationToken, LocalRuntime, TopicId, TypeSubscription, detach
-from greenroom.state import Snapshot, StateError, TeamParts
+from greenroom.runtime._internal import cancel_scope
+from greenroom.state import Scope, Snapshot, StateError, TeamParts
 
 from ._container import Container
 from ._manager import Manager
@@ -169,12 +170,13 @@ class TeamActors:
 
     async def _turns(self, runtime: LocalRuntime, run: Run) -> str | None:
         _within.set((*_within.get(), run.token))  # this task is the run's own
-        try:
-            return cast("str | None", await runtime.send_message(Start(run), self._manager.id))
-        finally:
-            with anyio.CancelScope(shield=True):
-                for container in self._containers.values():
-                    await container.recover()
+        with Scope.team_run(run.token.cancel):
+            try:
+                return cast("str | None", await runtime.send_message(Start(run), self._manager.id))
+            finally:
+                with cancel_scope(shield=True):
+                    for container in self._containers.values():
+                        await container.recover()
 
     async def make_way(self) -> bool:
         """Whether the team is free, after stopping a run that is cancelled or that this task has left."""

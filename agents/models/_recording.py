@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from greenroom.runtime import CancellationToken
 from greenroom.runtime._internal import current_task, turn_local
-from greenroom.state import History, Step, thaw
+from greenroom.state import History, Scope, Step, thaw
 from greenroom.state._internal import UNNAMED, digest, prompt_summary
 
 from .._log_events import LLMCallEvent, LLMStreamEndEvent, LLMStreamStartEvent, log_event
@@ -116,7 +116,7 @@ async def read_stream(
         return result
 
     # Any other stream is recorded as it is read. Its chunks may be kept, or it may act after its result.
-    if _in_call.get() or asker.get() == UNNAMED or not hasattr(client.create_stream, _ENDS_WITH_RESULT):
+    if _in_call.get() or _keeps_chunks() or not hasattr(client.create_stream, _ENDS_WITH_RESULT):
         return await read()
     return await _recorded(client, (messages,), options, call)
 
@@ -143,15 +143,20 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
                     yield part
             return
         step = _begin(client, args, options)
+        # The chunks come before the step's end, as they did at first: their reader may have made steps.
+        early = ((step and step.entry and step.entry.ending) or {}).get("value", {}).get("chunks", ())
+        for chunk in early:
+            yield chunk
         if step and (recorded := await step.recall()):
             result = CreateResult.model_validate(recorded[0])
             count_call(result.usage)
-            for chunk in recorded[0].get("chunks", ()):
+            for chunk in () if early else recorded[0].get("chunks", ()):
                 yield chunk
             yield result
             return
         log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
-        chunks: list[str] = []  # a user's code may build on them, but a built-in agent only shows them
+        chunks: list[str] = []
+        keeps_chunks = _keeps_chunks()
         async with aclosing(observed_stream(create_stream, client, args, options)) as stream:
             while (item := await _next(stream, step)) is not None:
                 if isinstance(item, CreateResult):
@@ -159,11 +164,17 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
                     log_event(partial(_stream_end, item))
                     if step:
                         await step.commit(_dump(item) | {"chunks": chunks} if chunks else _dump(item))
-                elif step and step.name == UNNAMED and isinstance(item, str):
+                elif step and keeps_chunks and isinstance(item, str):
                     chunks.append(item)
                 yield item
 
     return wrapper
+
+
+def _keeps_chunks() -> bool:
+    """A user's code may build on them. In a conversation, a built-in agent only shows them."""
+    scope = Scope.current()
+    return asker.get() == UNNAMED or bool(scope and scope.recorder and scope.recorder.policy.keeps_chunks)
 
 
 async def _next(stream: Stream, step: Step | None) -> str | CreateResult | None:

@@ -12,9 +12,10 @@ A try that fails or is cut off may be made again, from the state before it. So t
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
@@ -40,6 +41,7 @@ from ._letters import SIGNAL, Letter, Verb, derived_id, dump_letters, load_lette
 from ._mail import Stored, timer_change
 from ._pauses import Pause, Signal
 from ._records import CANCELLED, Receipt, encode_error
+from ._sends import Sends
 from ._storage import Commit, LeaseLost, MailChange, StepHost, Steps
 
 if TYPE_CHECKING:
@@ -84,14 +86,24 @@ class WayOut(NamedTuple):
     envelope: Envelope[ActorCell]
 
 
+class Seal(NamedTuple):
+    """A handler only waits."""
+
+    pause: Pause
+    state: bytes | None
+    waits: Sequence[str]
+    """The keys of the steps that wait."""
+
+
 class Attempt:
     """On its own it stores nothing, as in a rehearsal. A driver makes a `LeasedAttempt`."""
 
     agent: Agent
     starts_from: bytes | None = None
     """The stored state that its agent was loaded from."""
-    sealed: tuple[Pause, bytes | None] | None = None
-    """What its handler waits for, and the state that it had then."""
+    committed: bytes | None = None
+    """The actor's stored state. After a wait, that is further on."""
+    sealed: Seal | None = None
     is_open = True
     """Whether a call may still re-enter, and commit with it."""
     interruption: BaseException | None = None
@@ -102,9 +114,6 @@ class Attempt:
 
     def __init__(self, engine: Engine, delivery: Delivery) -> None:
         self.engine, self.delivery, self.history, self.outbox = engine, delivery, delivery.history, Outbox()
-        self.sends: dict[str, int] = {}
-        """How many of each kind it has made: publishes, timers and tasks for after the commit."""
-        self._sent = self.history.sent
         if earlier := self.history.parts.get(_OLD_OUTBOX):
             self.outbox.letters = {letter.id: letter for letter in load_letters(earlier)}
         self.running: dict[str, Handler] = {}
@@ -125,8 +134,8 @@ class Attempt:
     async def state(self) -> bytes | None:
         return None
 
-    def seal(self, pause: Pause, state: bytes | None) -> None:
-        self.sealed, self.is_open = (pause, state), False
+    def seal(self, seal: Seal) -> None:
+        self.sealed, self.is_open = seal, False
 
     async def flush(self) -> None:
         if self.is_open and self.interruption is None:
@@ -139,20 +148,9 @@ class Attempt:
         for call in list(self.running.values()):  # which a task of the handler has left behind
             call.cancel(CANCELLED)
 
-    def is_new(self, *kind: object) -> bool:
-        """Count something that is to leave with the commit. An earlier run's wait may have sent it already.
-
-        What it says is no part of its kind, since that may hold a time or an id that differs on each run.
-        """
-        name = " ".join(map(str, kind))
-        self.sends[name] = self.sends.get(name, 0) + 1
-        return self.sends[name] > self._sent.get(name, 0)
-
-    @property
-    def all_sent(self) -> dict[str, int]:
-        return self.sends | {
-            name: count for name, count in self._sent.items() if count > self.sends.get(name, 0)
-        }
+    @cached_property
+    def sends(self) -> Sends:
+        return Sends(self.engine.codec, self.history.sent)
 
     def with_next_commit(self) -> Commit:
         self.delivery.along = self.delivery.along or Commit()
@@ -252,6 +250,7 @@ class Handler:
 
     is_open = True
     cancelled_with = CANCELLED
+    _timers = 0
     _one_call: anyio.Lock | None = None
 
     def __init__(self, attempt: Attempt, letter: Letter, context: Request | None = None) -> None:
@@ -364,9 +363,17 @@ class Handler:
                 engine.keep_until(engine.worker.post(cancels))
         self._steps.hear()
 
-    def seal(self, pause: Pause, state: bytes | None) -> None:
-        self.attempt.seal(pause, state)
+    def seal(self, pause: Pause, state: bytes | None, waits: Sequence[str]) -> None:
+        self.attempt.seal(Seal(pause, state, waits))
         self._scope.cancel()
+
+    def is_past_wait(self) -> bool:
+        """Whether its code has heard the end of a wait that was open when it was last sealed."""
+        return any(map(self._steps.has_ended, self._last_waits))
+
+    @cached_property
+    def _last_waits(self) -> list[str]:
+        return self.history.last_waits
 
     def fate_of(self, error: BaseException) -> str:
         return self._steps.fate_of(error)
@@ -383,28 +390,39 @@ class Handler:
     ) -> None:
         id = self.next_id() or new_id()
         self._keep_with_step("publish", message, str(topic), text_of(sender), text_of(message_id))
-        if self.attempt.is_new("publish", topic, type(message).__name__):
-            await self._engine.topics.hold(self.outbox, message, topic, sender, message_id, id)
+        if not self._is_repeat(kind := f"publish {topic} {type(message).__name__}", message):
+            await self._steps.busy_with(
+                self._engine.topics.hold(self.outbox, message, topic, sender, message_id, id)
+            )
+            self.attempt.sends.add(kind, message)
 
-    def after_commit(self, start: Callable[[], None]) -> None:
-        # A step's code does not run again, so what it starts is not counted.
-        if self._steps.is_in_step() or self.attempt.is_new("task"):
+    def after_commit(self, start: Callable[[], None], name: str) -> None:
+        if self._steps.is_in_step():  # whose code does not run again
             self.outbox.actions.append(start)
+        elif not self._is_repeat("task", name):
+            self.outbox.actions.append(start)
+            self.attempt.sends.add("task", name)
+
+    def _is_repeat(self, kind: str, content: Any) -> bool:
+        """Whether an earlier run's wait has sent it."""
+        main = self.attempt.running.get(self.attempt.delivery.letter.id, self)
+        return self.attempt.sends.is_repeat(kind, content, main.is_past_wait)
 
     def timer_name(self) -> str:
         """For `send_later`. A run after a wait must find the timer again, to call it off."""
         if self._steps.is_in_step():
             return new_id()
-        self.attempt.is_new("name", self.letter.id)
-        return derived_id(self.letter.id, str(self.attempt.sends[f"name {self.letter.id}"]))
+        self._timers += 1
+        return derived_id(self.letter.id, str(self._timers))
 
     def set_timer(
         self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
     ) -> None:
         outbox = self.outbox
         self._keep_with_step("timer", message, name, str(recipient), text_of(sender), when and list(when))
-        if not self.attempt.is_new("timer", recipient, name):
+        if self._is_repeat(kind := f"timer {recipient} {name}", message):
             return
+        self.attempt.sends.add(kind, message)
         if in_memory := self._engine.timer_in_memory(name, recipient, message, sender, when):
             outbox.actions.append(in_memory)
         else:

@@ -17,7 +17,7 @@ from ..serialization._codec import encode_value
 from ._actors import ActorDriver
 from ._attempt import Handler
 from ._delivery import Delivery
-from ._history import DEAD
+from ._history import DEAD, failure_part, soft_cancel_part
 from ._letters import Letter, derived_id, digest_of, new_id, text_of
 from ._mail import Stored, waiting
 from ._records import Receipt, load_dead
@@ -52,8 +52,8 @@ class Calls:
             letter = letter._replace(
                 format=2, attempt=digest or "", digest=digest, is_detached=True, trace=current_trace()
             )
-            if message_id is not None and (dead := await self._dead_letter_of(letter)):
-                await self._post(waiting(dead.retried()))
+            if message_id is not None and (failed := await self._failed_try(letter)):
+                await self._post(waiting(failed.retried()))
             # Mail that is due later would replace its first copy, which may have begun.
             elif not (after and given and await engine.storage.has_mail(address, letter.name, id).get()):
                 await self._post(waiting(letter, engine.clock.now() + after if after else AT_ONCE))
@@ -62,11 +62,22 @@ class Calls:
         name: str = await self._as_step("post", to, message, send)
         return name
 
-    async def _dead_letter_of(self, letter: Letter) -> Letter | None:
-        key = letter.to, letter.id, DEAD
-        data = (await self._engine.storage.read([key])).get(key)
-        dead = load_dead(letter.to, letter.id, data)[0] if data else None
-        return dead if dead and dead.digest == letter.digest else None
+    async def _failed_try(self, letter: Letter) -> Letter | None:
+        """The latest, unless it was cancelled. Its dead letter may have been discarded."""
+
+        async def read(letter: Letter, *parts: str) -> dict[str, bytes]:
+            found = await self._engine.storage.read([(letter.to, letter.id, part) for part in parts])
+            return {part: data for (_, _, part), data in found.items()}
+
+        failed = None
+        while parts := await read(letter, DEAD, failure_part(letter), soft_cancel_part(letter.attempt)):
+            if DEAD in parts:
+                dead = load_dead(letter.to, letter.id, parts[DEAD])[0]
+                return dead if dead.digest == letter.digest else None
+            if soft_cancel_part(letter.attempt) in parts:
+                return None
+            failed, letter = letter, letter.retried()
+        return failed
 
     async def open_try(self, call: Letter) -> Stored | None:
         """The call as it is in its inbox. After a retry, that is under another name than its id."""

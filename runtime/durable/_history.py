@@ -1,6 +1,6 @@
 """All that is on record about one letter. The store holds it as parts, which this file names."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..serialization._packing import pack_plain, unpack_plain
 from ._letters import Letter, dump_letters, load_letters
@@ -13,8 +13,8 @@ DEAD = "dead"  # it failed with no caller to tell
 _OPENED = "opened"  # something was committed before its handler ended
 GIVEN_UP = "given up"  # the outcome that an operator has given it
 _BEFORE = "before"  # while it holds its actor up, the state from which each of its runs starts
-_AFTER = "after"  # the state that it leaves if it ends in its last wait, unless that is the committed one
-_SENT = "sent"  # it has waited, and this counts what its waits have committed
+_AFTER = "after"  # the state that it leaves if it gets no further, unless that is the committed one
+_SENT = "sent"  # it has waited: what its waits have sent, and the steps that waited last
 _ASKED = "asked to cancel"  # which of its tries was, most recently
 _TOOK, _CANCELLED = "took/", "cancelled call/"
 FINAL = "failed/*"  # a failure after which no try may follow, since the state has moved on
@@ -154,18 +154,25 @@ class MessageHistory:
     def state_if_given_up(self) -> bytes | None:
         return self.parts.get(_AFTER) or None
 
+    def set_state_if_given_up(self, state: bytes | None) -> None:
+        if state != self.state_if_given_up:
+            self.note(_AFTER, state or b"")
+
     @property
     def has_waited(self) -> bool:
         return _SENT in self.parts
 
     @property
-    def sent(self) -> dict[str, int]:
-        return unpack_plain(self.parts[_SENT]) if _SENT in self.parts else {}
+    def sent(self) -> list[tuple[str, bytes]]:
+        return unpack_plain(self.parts[_SENT])[0] if _SENT in self.parts else []
 
-    def note_wait(self, sent: dict[str, int], state_if_given_up: bytes | None) -> None:
-        self.note(_SENT, pack_plain(sent))
-        if state_if_given_up != self.state_if_given_up:
-            self.note(_AFTER, state_if_given_up or b"")
+    @property
+    def last_waits(self) -> list[str]:
+        """The keys of the steps."""
+        return unpack_plain(self.parts[_SENT])[1] if _SENT in self.parts else []
+
+    def note_wait(self, sent: list[tuple[str, bytes]], waits: Sequence[str]) -> None:
+        self.note(_SENT, pack_plain([sent, list(waits)]))
         if self.retries:
             self.note(_RETRIES, pack_plain(0))
 

@@ -321,8 +321,8 @@ class StepHost(Protocol):
 
     def now(self) -> float: ...
 
-    def seal(self, pause: "Pause", state: bytes | None) -> None:
-        """Cancel the handler, and commit the pause with this state."""
+    def seal(self, pause: "Pause", state: bytes | None, waits: Sequence[str]) -> None:
+        """Cancel the handler, and commit the pause with this state. `waits` are the keys of steps."""
 
 
 class Steps(Protocol):
@@ -341,6 +341,12 @@ class Steps(Protocol):
 
     def note_request(self, request: str, effect_key: str | None) -> None:
         """The step with this key, or the running one, sends a request."""
+
+    def busy_with(self, work: Awaitable[None]) -> Awaitable[None]:
+        """Work that is no step, and that neither a wait nor the handler's end may cut short."""
+
+    def has_ended(self, key: str) -> bool:
+        """Whether the code has heard how this step ended."""
 
     def is_in_step(self) -> bool: ...
 

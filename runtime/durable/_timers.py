@@ -14,7 +14,7 @@ from .._errors import SerializationError
 from .._ids import AgentId
 from .._schedules import SCHEDULE, TIMER, When, is_same_message
 from .._support._event_loop import threadsafe
-from .._turns import Outgoing, schedule_from_turn, send_from_turn
+from .._turns import Outgoing, is_sealed, schedule_from_turn, send_from_turn
 from ..serialization._codec import decode_value
 from ._attempt import Outbox, holding_handler
 from ._letters import address_of, derived_id
@@ -81,6 +81,8 @@ def send_later(
         await engine.post(MailChange(address_of(recipient), name, None))
 
     def call_off() -> None:
+        if is_sealed():
+            return
         if canceller := holding_handler(engine):
             canceller.set_timer(name, recipient, None, None, None)
         elif handler and handler.is_open:

@@ -26,7 +26,7 @@ from ..local._mailbox import Envelope
 from ..local._sender import Phase
 from ..serialization._codec import decode_value, encode_value
 from ..serialization._values import UnknownShapeError, pack
-from ._attempt import Attempt, Handler
+from ._attempt import Attempt, Handler, Seal
 from ._crashes import Crashes
 from ._delivery import Delivery
 from ._history import DEAD
@@ -90,8 +90,8 @@ class LeasedAttempt(Attempt):
             self.outbox.labels = labels_of(fields, values)
         return packed
 
-    def seal(self, pause: Pause, state: bytes | None) -> None:
-        super().seal(pause, state)
+    def seal(self, seal: Seal) -> None:
+        super().seal(seal)
         self._holder.stop_looking()
 
 
@@ -172,7 +172,7 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
                 raise
         if history.parts and (reply := history.cancelled_with(letter)):
             return Failed(reply, is_cancelled=True)
-        attempt.agent, attempt.starts_from = agent, actor.loaded
+        attempt.agent, attempt.starts_from, attempt.committed = agent, actor.loaded, lease.state
         handler = Handler(attempt, letter, delivery.request)
         reply = await handler.run(delivery.message)
         if attempt.sealed:  # it has caught the cancellation
@@ -203,6 +203,8 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
         ):
             actor.directive = actor.directive or Directive.RESTART
             return _left_to_others(engine, delivery, error) or _failed(error)
+        if handler.is_past_wait():
+            await _keep_held_agents(attempt, lease.state)
         fate = handler.fate_of(error)
         if fate == "diverged" and not history.was_passed:
             return _paused(lease, delivery, Pause(error=encode_error(error), has_diverged=True), error)
@@ -213,15 +215,23 @@ async def _try(attempt: LeasedAttempt) -> Outcome:
 
 async def _waiting(attempt: LeasedAttempt) -> Paused:
     assert attempt.sealed is not None
-    (pause, state), lease, unwound = attempt.sealed, attempt.lease, None
-    # The seal has given up the turns of any agents that the actor holds, and so they have kept their calls.
-    # If the handler never runs on, they must not forget those.
-    if state and (repack := getattr(attempt.agent, "_repack_held", None)):
-        with suppress(Exception):  # the wait itself has its state, and must not fail for this one
-            unwound = await repack(state)
-    attempt.history.note_wait(attempt.all_sent, None if unwound == state else unwound)
+    (pause, state, waits), lease = attempt.sealed, attempt.lease
+    attempt.history.note_wait(attempt.sends.so_far(), waits)
+    await _keep_held_agents(attempt, state)
     paused = _paused(lease, attempt.delivery, pause)
     return paused._replace(state=None if state == lease.state else state, outbox=attempt.outbox)
+
+
+async def _keep_held_agents(attempt: Attempt, state: bytes | None) -> None:
+    """A handler that has waited may get no further, and then leaves `state`, which is that of its last wait.
+
+    But its agents must not forget the calls that they have made since. A turn that was open has just been
+    given up, so those calls are in their histories too.
+    """
+    if state and (repack := getattr(attempt.agent, "_repack_held", None)):
+        with suppress(Exception):  # an agent that can't be saved now stays as it was at the wait
+            later = await repack(state)
+            attempt.history.set_state_if_given_up(None if later == state else later)
 
 
 def after_failure(engine: Engine, lease: Lease, delivery: Delivery, failed: Failed) -> Outcome:

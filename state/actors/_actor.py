@@ -24,6 +24,7 @@ from greenroom.runtime import (
     pack,
 )
 from greenroom.runtime._internal import (
+    Change,
     OtherCodeError,
     UnknownShapeError,
     agents_aside,
@@ -32,6 +33,7 @@ from greenroom.runtime._internal import (
     msgpack_serializers,
     to_data,
     unpack_plain,
+    with_changes,
     without_classes,
 )
 
@@ -302,11 +304,13 @@ class Actor(RoutedAgent, Generic[S]):
 
     async def _repack_held(self, packed: bytes) -> bytes:
         """What `_pack_state` gave, with the states that its agents and teams have now."""
-        if self._packer is None:
+        if not (held := {name: await snapshot_of(each) for name, each in self._held()}):
             return packed
-        held = self._held_by_others | {name: await snapshot_of(each) for name, each in self._held()}
-        own = from_data(unpack_plain(packed) | {_HELD: None})
-        return self._packer.pack(own | {_HELD: held}, _HELD)
+        stored = unpack_plain(packed)
+        is_current = stored.get(_VERSION, 1) == self.version
+        own = self._from_stored(stored | {_HELD: {}} if is_current else stored)  # a history is slow to decode
+        self._packer = self._packer or Packer()
+        return self._packer.pack({**own, _HELD: self._held_by_others | held}, _HELD)
 
     def _saved(self, held: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(self.state, self._state_class):
@@ -346,14 +350,38 @@ class Actor(RoutedAgent, Generic[S]):
                 yield name, value
 
     def _unpack_state(self, data: bytes) -> Mapping[str, Any]:
+        return self._from_stored(unpack_plain(data))
+
+    def _from_stored(self, stored: dict[str, Any]) -> Mapping[str, Any]:
         """An older state is upgraded before its classes are looked for, since they may have changed too."""
-        stored = unpack_plain(data)
         if stored.get(_VERSION, 1) != self.version:
             return self._upgraded(stored)
         try:
             return {name: from_data(value, self._hints(name)) for name, value in stored.items()}
         except UnknownShapeError as error:
             raise OtherCodeError(f"The state of {self.id} can't be loaded whole. {error}") from error
+
+    def _check_upgrade(
+        self, changes: list[Change], version: int, data: bytes | None, has_waited: bool
+    ) -> None:
+        """Raise a `LookupError` with a field's name, if `upgrade` would alter what a step has set it to.
+
+        The step ran under `version`, and may have set dollars where there now are cents. `data` is the stored
+        state. If a wait of the step's own handler left that, the step has passed this test for its version.
+        """
+        stored = unpack_plain(data) if data and version != self.version else {}
+        if (version := max(version, stored.get(_VERSION, 1) * has_waited)) == self.version:
+            return
+        if not data or stored.get(_VERSION, 1) != version:
+            stored = to_data(_fields_of(self.state)) | {_VERSION: version}
+        names = [path[0] for path, *_ in changes if path] or list(_fields_of(self.state))
+        try:
+            before = without_classes(changed := with_changes(stored, changes))
+            after = without_classes(to_data(self._upgraded(changed)))
+        except Exception as error:
+            raise LookupError(names[0]) from error
+        if altered := [name for name in names if before.get(name) != after.get(name)]:
+            raise LookupError(altered[0])
 
     def _refuse_rename(self, data: bytes) -> None:
         """For a rehearsal. A running worker can't tell this from a state that newer code has written."""

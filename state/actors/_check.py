@@ -97,7 +97,7 @@ async def _check(engine: Engine, storage: DatabaseStorage, id: AgentId, result: 
             doing = "The state from before its open message does not load"
             agent = await _built(engine, id, before)
             doing = "Its open handler would not carry on"
-            if doubt := await _follow(engine, agent, before, head):
+            if doubt := await _follow(engine, agent, state, head):
                 result.unsure[id] = doubt
     except Exception as error:
         result.problems[id] = f"{doing}. {type(error).__name__}: {error}"
@@ -150,7 +150,8 @@ async def _follow(engine: Engine, agent: Agent, state: bytes | None, delivery: D
 
     attempt = Attempt(engine, delivery)
     attempt.agent, attempt.steps = agent, rehearsal.policy_for  # type: ignore[method-assign]
-    attempt.starts_from, handler = state, Handler(attempt, delivery.letter)
+    attempt.starts_from, attempt.committed = delivery.history.start_from(state), state
+    handler = Handler(attempt, delivery.letter)
     message = decode_value(engine.codec, delivery.letter.body, whole=True)
     async with anyio.create_task_group() as group:
         group.start_soon(run, message)

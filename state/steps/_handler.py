@@ -3,11 +3,11 @@
 import hashlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 from greenroom.runtime import DeadlockError, pack
-from greenroom.runtime._internal import NO_WAIT, error_of_exit, unpack_to_show
+from greenroom.runtime._internal import NO_WAIT, Change, error_of_exit, unpack_to_show
 
 from .._errors import Cancelled, ConversationError, DivergenceError
 from .._snapshot import thaw
@@ -40,7 +40,7 @@ _ENDED = _Ended("", StepIndex(StepLog()))
 class HandlerSteps(Policy):
     """The policy for one message to a durable actor."""
 
-    longest_pause, takes_replies = 5.0, True
+    longest_pause, takes_replies, keeps_chunks = 5.0, True, True
     _news: "News | None" = None
 
     def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:
@@ -91,6 +91,19 @@ class HandlerSteps(Policy):
     def is_running(self) -> bool:
         scope = Scope.current()
         return scope is not None and scope.recorder is self.recorder and not scope.is_stray
+
+    async def busy_with(self, work: Awaitable[None]) -> None:
+        scope = Scope.current()
+        with scope.busy() if scope and scope.recorder is self.recorder else nullcontext():
+            await work
+
+    def has_ended(self, key: str) -> bool:
+        entry = self.log.entries.get(key)
+        return (
+            bool(entry and entry.ending)
+            and key not in self.index.unclaimed
+            and self.recorder.order.has_come(key)
+        )
 
     def is_in_step(self) -> bool:
         scope = Scope.current()
@@ -144,6 +157,11 @@ class HandlerSteps(Policy):
         digest = hashlib.blake2b(attempt.starts_from or b"", digest_size=8).hexdigest()
         return f"{digest} {getattr(attempt.agent, 'version', '')}"
 
+    def check_upgrade(self, owner: Any, changes: list[Change], basis: str) -> None:
+        if hasattr(owner, "_check_upgrade") and (version := basis.partition(" ")[2]):
+            host = self._host
+            owner._check_upgrade(changes, int(version), host.attempt.committed, host.history.has_waited)
+
     def divergence(self, actor: str, problem: str) -> DivergenceError:
         letter = self._host.letter
         where = f"{letter.recipient}, in {actor}" if actor else str(letter.recipient)
@@ -187,7 +205,7 @@ class HandlerSteps(Policy):
         host, state = self._host, await self._host.attempt.state()
         if not (has_changed() or self.recorder.closed):
             self.recorder.closed = self.recorder.is_sealed = True
-            host.seal(self.news.pause(asks), state)
+            host.seal(self.news.pause(asks), state, [ask["key"] for ask in asks])
         return True
 
     @property

@@ -14,7 +14,7 @@ from uuid import uuid4
 
 import anyio
 
-from greenroom.runtime._internal import NO_WAIT
+from greenroom.runtime._internal import NO_WAIT, Change
 
 from .._errors import ConversationError, DivergenceError
 from ._ask import AskKind, Suspended
@@ -362,6 +362,8 @@ class Policy(ABC):
     """Whether a recorded choice stands, or is checked against today's."""
     checks_fields = False
     """Whether an agent's fields are lost unless its `save_state` has them."""
+    keeps_chunks = False
+    """Whether code that runs again may read an agent's stream. If not, that is only shown, and only once."""
     approval_timeout: float | None = None
     longest_pause = 60.0
     """Seconds between two tries of a step, above which the delay is a wait."""
@@ -399,6 +401,9 @@ class Policy(ABC):
     def basis(self) -> str | None:
         """Names the state that the run started from, if a later run can start from another."""
         return None
+
+    def check_upgrade(self, owner: Any, changes: list[Change], basis: str) -> None:  # noqa: B027
+        """Raise a `LookupError` with the name of a changed field whose meaning is not that of `basis`."""
 
     def divergence(self, actor: str, problem: str) -> DivergenceError:
         return DivergenceError(self.turn, actor or "the team", problem)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, Token
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -29,24 +30,46 @@ class Edge:
     is_over = False
     is_unwound = False
     """A wait of its own code has raised `Suspended`, which a task may have kept to itself."""
+    _runs: tuple[Callable[[], object], ...] = ()  # what stops each team that its code is running
+    _inner: tuple[Edge, ...] = ()  # of those teams' open turns
 
     def __init__(self, scope: Scope) -> None:
-        self._scope, self.outer = scope, scope.edge
+        assert scope.recorder is not None
+        self._scope, self._recorder, self.outer = scope, scope.recorder, scope.edge
         self.busy = 0
         """How many of its effects are running, or are on their way to or from the store."""
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether this or an edge around it waits for its effects."""
+        return self.has_ended or (self.outer is not None and self.outer.is_awaited)
+
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self.busy) or any(edge._is_busy for edge in self._inner)
+
+    @contextmanager
+    def run(self, stop: Callable[[], object]) -> Iterator[None]:
+        self._runs += (stop,)
+        try:
+            yield
+        finally:
+            self._runs = tuple(each for each in self._runs if each is not stop)
+            self._recorder.wake()
+
     def __aenter__(self) -> Awaitable[None]:
+        if self.outer:
+            self.outer._inner += (self,)
         self._scope.__enter__()
         return NO_WAIT
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        scope, recorder = self._scope, self._scope.recorder
-        assert recorder is not None
+        scope, recorder = self._scope, self._recorder
         del self._scope  # which refers to this
         try:
             if not isinstance(error, GeneratorExit):
                 self.has_ended = True
-                if self.busy or recorder.running or recorder.index.unclaimed:
+                if self.busy or self._runs or recorder.running or recorder.index.unclaimed:
                     await self._stop_steps(recorder, scope.key, error)
                 self.is_over = True
             if error is None:
@@ -56,6 +79,9 @@ class Edge:
         except BaseException as raised:
             scope.__exit__(None, raised, None)
             raise
+        finally:
+            if self.outer:
+                self.outer._inner = tuple(edge for edge in self.outer._inner if edge is not self)
         scope.__exit__(kind, error, traceback)
 
     async def _stop_steps(self, recorder: Recorder, key: str, error: BaseException | None) -> None:
@@ -63,9 +89,9 @@ class Edge:
 
         def is_settled() -> bool:
             """A task that the code does not wait for may have got further the first time."""
-            entries = () if error or self.busy else recorder.index.left_over()
+            entries = () if error or self._is_busy else recorder.index.left_over()
             is_behind = any(e.in_task and e.is_binding and e.key.startswith(f"{key}/") for e in entries)
-            return not (self.busy or is_behind)
+            return not (self._is_busy or is_behind)
 
         def stops() -> Iterator[anyio.CancelScope]:
             return (step.stop for step in recorder.running if step.stop and step.scope.edge is self)
@@ -81,8 +107,11 @@ class Edge:
             self.is_over = True
             for stop in stops():
                 stop.cancel()
+            for stop_run in self._runs:
+                stop_run()
             with anyio.CancelScope(shield=True):
-                await recorder.wait_until(lambda: not any(stops()))
+                # A team keeps its turn's calls as it stops, and the state that is saved next must have them.
+                await recorder.wait_until(lambda: not (self._runs or any(stops())))
 
 
 class Scope:
@@ -249,6 +278,26 @@ class Scope:
         """To enter as the handler or the turn of `owner`. Its steps have all ended when that exits."""
         self.edge, self.owners = Edge(self), {**self.owners, self.actor: owner}
         return self.edge
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """The block is no step, but the run does not come to rest during it, and the edge waits for it."""
+        assert self.recorder is not None
+        counters: list[Recorder | Edge] = [self.recorder, self.edge] if self.edge else [self.recorder]
+        for each in counters:
+            each.busy += 1
+        try:
+            yield
+        finally:
+            for each in counters:
+                each.busy -= 1
+            self.recorder.wake()
+
+    @staticmethod
+    def team_run(stop: Callable[[], object]) -> AbstractContextManager[None]:
+        """If the block is still running at the edge of the running code, that calls `stop` and waits."""
+        scope = Scope.current()
+        return scope.edge.run(stop) if scope and scope.edge else nullcontext()
 
     @property
     def is_over(self) -> bool:

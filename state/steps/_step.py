@@ -300,6 +300,7 @@ class Step(Call):
                 continue
             if "basis" in record and record["basis"] != self.recorder.policy.basis():
                 try:
+                    self.recorder.policy.check_upgrade(owner, changes, record["basis"])
                     changes = await StateEdit.rebase(owner, changes, record["replaced"])
                 except LookupError as field:
                     problem = f"{self.title} changed {field}, which another message or an upgrade has changed"
@@ -493,7 +494,7 @@ class Step(Call):
             recorder.busy -= 1
             if edge:
                 edge.busy -= 1
-            if recorder.waits or (edge and edge.has_ended):
+            if recorder.waits or (edge and edge.is_awaited):
                 recorder.wake()
 
     # Ending

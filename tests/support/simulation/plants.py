@@ -252,7 +252,7 @@ def leave_a_taken_signal_in_the_inbox(patch):
 
 @in_office("twice: .* arrived ", first=1)
 def publish_again_after_each_wait(patch):
-    patch.setattr(_history.MessageHistory, "sent", {})
+    patch.setattr(_history.MessageHistory, "sent", [])
 
 
 @in_office("cancel: .* had one at ", first=0)

@@ -1,0 +1,300 @@
+"""What a handler does around a wait that is no step: publishes, timers, streams, and the agents it holds."""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import count
+
+import anyio
+import pytest
+
+from greenroom import (
+    Actor,
+    AssistantAgent,
+    Cancelled,
+    LocalRuntime,
+    MessageContext,
+    RoundRobinGroupChat,
+    TopicId,
+    handler,
+    message_handler,
+    query,
+    sleep,
+    step,
+    type_subscription,
+    wait_for,
+)
+from greenroom.agents.messages import ModelClientStreamingChunkEvent
+from greenroom.agents.tools import FunctionTool
+from greenroom.runtime import AgentId, after_commit
+from greenroom.state import DivergenceError
+from greenroom.testing import scripted, tool_call
+
+pytestmark = pytest.mark.anyio
+
+DAY = timedelta(days=1)
+NEWS = TopicId("news", "all")
+heard, refunds = [], []
+
+
+@pytest.fixture
+def anyio_backend():
+    heard.clear()
+    refunds.clear()
+    return "asyncio"
+
+
+@type_subscription("news")
+class Reader(Actor):
+    @message_handler
+    async def on_news(self, message: str, ctx: MessageContext) -> None:
+        heard.append(message)
+
+    @handler
+    async def show(self, text: str) -> None:
+        heard.append(text)
+
+
+async def refund() -> str:
+    refunds.append("refund")
+    return "REFUNDED"
+
+
+@asynccontextmanager
+async def running(store, cls):
+    """Gives the runtime, and an actor of the class."""
+    with anyio.fail_after(20):
+        async with LocalRuntime(store=store) as runtime:
+            await Reader.register(runtime, "reader")
+            await cls.register(runtime, "own")
+            yield runtime, cls.ref(runtime, "1")
+            await runtime.advance_clock(0)
+
+
+async def started(runtime, method, *arguments):
+    call = await method.send(*arguments)
+    await runtime.advance_clock(0)
+    return call
+
+
+async def test_a_publish_from_a_task_beside_an_open_wait_arrives_once(store):
+    class Leave(Actor):
+        @handler
+        async def review(self) -> None:
+            reminder = asyncio.ensure_future(self.remind())
+            await wait_for("decision")
+            reminder.cancel()
+
+        async def remind(self):
+            await sleep(DAY)
+            await self.publish_message(self.id.key, NEWS)
+
+    async with running(store, Leave) as (runtime, _):
+        leaves = [Leave.ref(runtime, key) for key in "abcdefgh"]
+        calls = [await started(runtime, leave.review) for leave in leaves]
+        await runtime.advance_clock(2 * DAY)
+        assert sorted(heard) == list("abcdefgh")
+        for leave, call in zip(leaves, calls, strict=True):
+            await runtime.signal(leave.id, "decision")
+            await call.result()
+    assert sorted(heard) == list("abcdefgh")
+
+
+def claim(*before):
+    class Claim(Actor):
+        @handler
+        async def submit(self) -> None:
+            for text in before:
+                await self.publish_message(text() if callable(text) else text, NEWS)
+            await wait_for("verdict")
+            await self.publish_message("paid", NEWS)
+            await wait_for("receipt")
+
+    return Claim
+
+
+@pytest.mark.parametrize("today", [(), ("received", "opened"), ("reworded",)])
+async def test_a_deploy_that_changes_the_publishes_before_a_wait_loses_and_repeats_none(store, today):
+    async with running(store, claim("opened")) as (runtime, actor):
+        await started(runtime, actor.submit)
+    async with running(store, claim(*today)) as (runtime, actor):
+        for name in "verdict", "receipt":
+            await runtime.signal(actor.id, name)
+            await runtime.advance_clock(0)
+    assert heard == ["opened", "paid"]
+
+
+async def test_a_publish_that_differs_on_each_run_is_not_repeated(store):
+    numbers = count()
+    async with running(store, claim(lambda: f"try {next(numbers)}")) as (runtime, actor):
+        await started(runtime, actor.submit)
+        for name in "verdict", "receipt":
+            await runtime.signal(actor.id, name)
+            await runtime.advance_clock(0)
+    assert heard == ["try 0", "paid"]
+
+
+async def test_a_finally_block_calls_off_no_timer_and_starts_no_task_at_a_wait(store):
+    closed = asyncio.Queue()
+
+    class Ticket(Actor):
+        @handler
+        async def open(self) -> None:
+            timer = self.send_later(3600, "escalate", AgentId("reader", "boss"))
+            try:
+                await wait_for("reply")
+            finally:
+                timer.cancel()
+                after_commit(closed.put, "closed")
+
+    async with running(store, Ticket) as (runtime, ticket):
+        await started(runtime, ticket.open)
+        await runtime.advance_clock(DAY)
+        assert (heard, closed.qsize()) == (["escalate"], 0)
+        await runtime.signal(ticket.id, "reply")
+        assert await closed.get() == "closed"
+    assert closed.empty()
+
+
+@pytest.mark.parametrize("passes_on", [None, "publish", "send"])
+async def test_an_agents_chunks_come_again_after_a_wait(store, passes_on):
+    class Desk(Actor):
+        def __init__(self):
+            self.agent = AssistantAgent("writer", scripted("one two three"), model_client_stream=True)
+
+        @handler
+        async def reply(self) -> str:
+            draft = ""
+            async for event in self.agent.run_stream(task="Draft it"):
+                if isinstance(event, ModelClientStreamingChunkEvent):
+                    draft += event.content
+                    if passes_on == "publish":
+                        await self.publish_message(event.content, NEWS)
+                    if passes_on == "send":
+                        await Reader.ref(self, "all").show.send(event.content)
+            await wait_for("review")
+            await self.publish_message("!", NEWS)
+            return draft
+
+    async with running(store, Desk) as (runtime, desk):
+        call = await started(runtime, desk.reply)
+        await runtime.signal(desk.id, "review")
+        assert await call.result() == "one two three"
+    assert "".join(heard) == ("one two three!" if passes_on else "!")
+
+
+@pytest.mark.parametrize("error", [Cancelled("Enough"), ConnectionError("Down")], ids=["cancel", "give up"])
+async def test_a_held_agent_remembers_a_call_that_it_made_after_the_last_wait(store, error):
+    class Desk(Actor):
+        def __init__(self):
+            tool = FunctionTool(refund, "Refund.", needs_approval=True)
+            self.agent = AssistantAgent("clerk", scripted(tool_call("refund")), tools=[tool])
+
+        @handler
+        async def chat(self) -> None:
+            await self.agent.run(task="Refund order 7")
+            raise error
+
+        @handler
+        async def results(self) -> list[str]:
+            return [each.content for each in (await self.agent.model_context.get_messages())[-1].content]
+
+    async with running(store, Desk) as (runtime, desk):
+        call = await started(runtime, desk.chat)
+        [asked] = await store.actors.asks()
+        await runtime.answer(desk.id, asked.id, True)
+        with pytest.raises(type(error)):
+            await call.result()
+        if not isinstance(error, Cancelled):
+            await store.actors.give_up(desk.id)
+        assert (await desk.results(), refunds) == (["REFUNDED"], ["refund"])
+
+
+@pytest.mark.parametrize("ending", ["cancels its task", "leaves its task", "is cancelled"])
+async def test_a_held_team_that_runs_in_a_task_remembers_its_calls(store, ending):
+    class Desk(Actor):
+        def __init__(self):
+            tools = [refund, FunctionTool(refund, "Again.", name="again", needs_approval=True)]
+            model = scripted(tool_call("refund"), tool_call("again"))
+            clerk = AssistantAgent("clerk", model, tools=tools, max_tool_iterations=3)
+            self.team = RoundRobinGroupChat([clerk], max_turns=1)
+
+        @handler
+        async def chat(self) -> None:
+            run = asyncio.ensure_future(self.team.run(task="Refund order 7"))
+            run.add_done_callback(lambda _: run.cancelled() or run.exception())
+            await wait_for("withdrawn")
+            if ending == "cancels its task":
+                run.cancel()
+
+    async with running(store, Desk) as (runtime, desk):
+        call = await started(runtime, desk.chat)
+        await (call.cancel() if ending == "is cancelled" else runtime.signal(desk.id, "withdrawn"))
+        with suppress(Cancelled):
+            await call.result()
+        assert "REFUNDED" in str((await store.actors.read(desk.id)).state)
+    assert refunds == ["refund"]
+
+
+@dataclass
+class Bill:
+    amount: int = 0
+    item: str = ""
+
+
+@pytest.mark.parametrize("upgraded", ["amount", "item"])
+async def test_a_steps_change_is_not_made_again_to_a_field_that_an_upgrade_converts(store, upgraded):
+    class Old(Actor[Bill]):
+        @step
+        async def price(self) -> None:
+            self.state.amount = 5
+
+        @handler
+        async def buy(self) -> int:
+            await self.price()
+            await wait_for("confirmed")
+            await wait_for("shipped")
+            return self.state.amount
+
+        @query
+        async def amount(self) -> int:
+            return self.state.amount
+
+    class New(Old):
+        version = 2
+
+        @classmethod
+        def upgrade(cls, state, version):
+            return state | {upgraded: state[upgraded] * 100}
+
+    async with running(store, Old) as (runtime, order):
+        call = await started(runtime, order.buy)
+    async with running(store, New) as (runtime, order):
+        for name in "confirmed", "shipped":
+            await runtime.signal(order.id, name)
+            await runtime.advance_clock(0)
+        if upgraded == "item":
+            assert await order.buy.attach(call.id).result() == 5
+        else:
+            with pytest.raises(DivergenceError, match="changed amount"):
+                await order.buy.attach(call.id).result()
+            assert await order.amount() == 500
+
+
+async def test_a_send_tries_again_after_its_dead_letter_was_discarded(store):
+    class Job(Actor):
+        @handler
+        async def run(self) -> str:
+            heard.append("try")
+            if len(heard) < 3:
+                raise ConnectionError("Down")
+            return "done"
+
+    async with running(store, Job) as (runtime, job):
+        for _ in range(2):
+            await started(runtime, job.run.options(message_id="m"))
+            await store.actors.give_up(job.id)
+        for _ in range(2):
+            assert await (await started(runtime, job.run.options(message_id="m"))).result() == "done"
+    assert heard == ["try"] * 3
