@@ -1,25 +1,48 @@
 """Runs a Pydantic AI agent durably in an actor's handler, with its model and tool calls as steps."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
 from greenroom.runtime import needs_extra
-from greenroom.state import DivergenceError, Scope, Step, Suspended, idempotency_key, sleep, step, wait_for
+from greenroom.state import (
+    DivergenceError,
+    History,
+    Scope,
+    Snapshot,
+    Snapshotted,
+    StateError,
+    Step,
+    Suspended,
+    idempotency_key,
+    sleep,
+    step,
+    wait_for,
+)
 from greenroom.state._internal import Record, describe, digest, record
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import FunctionToolset, ModelResponse, RunContext
+    from pydantic_ai import (
+        AgentRun,
+        FunctionToolset,
+        ModelMessage,
+        ModelMessagesTypeAdapter,
+        ModelResponse,
+        RunContext,
+    )
     from pydantic_ai import durable_exec as engines
+    from pydantic_ai.agent import AbstractAgent, WrapperAgent
     from pydantic_ai.capabilities import WrapRunHandler
     from pydantic_ai.external_events import ExternalEventError, ExternalEventWaiter
     from pydantic_ai.run import AgentRunResult
 
-__all__ = ["GreenroomDurability"]
+__all__ = ["AgentWithHistory", "GreenroomDurability"]
 
 Deps = TypeVar("Deps")
+Output = TypeVar("Output")
 
 _FAILURES = "model_retry", "tool_failed", "validation_error"  # which a tool's unit gives as its result
 
@@ -61,6 +84,48 @@ class GreenroomDurability(engines.BaseDurabilityCapability[Deps]):
 
     def external_event_waiter(self) -> ExternalEventWaiter:
         return _Signals()
+
+
+class AgentWithHistory(Snapshotted, WrapperAgent[Deps, Output], is_agent=True):
+    """Starts each run of `wrapped` from the messages of its earlier ones. An actor that holds it saves them.
+
+    A run that fails adds nothing. One that is given a `message_history` replaces the history with its own,
+    so `message_history=[]` starts afresh. Many of these may wrap one agent.
+    """
+
+    def __init__(self, wrapped: AbstractAgent[Deps, Output]) -> None:
+        super().__init__(wrapped)
+        self._messages: list[ModelMessage] = []
+        self._dumps: list[Any] = []
+
+    @property
+    def messages(self) -> list[ModelMessage]:
+        """The history. An edit of these messages is not saved, so pass changed ones as `message_history`."""
+        return ModelMessagesTypeAdapter.validate_python(self._dumps)
+
+    @asynccontextmanager
+    async def iter(self, *args: Any, **options: Any) -> AsyncIterator[AgentRun[Deps, Any]]:
+        earlier = None
+        if options.get("message_history") is None and options.get("conversation") is None:
+            options["message_history"] = (earlier := self._messages.copy()).copy()
+        async with self.wrapped.iter(*args, **options) as run:
+            yield run
+        if run.result is not None:
+            messages = run.result.all_messages()
+            if earlier is not None and messages[: len(earlier)] == earlier:
+                messages = messages[len(earlier) :]
+            else:  # as when a capability has compacted them
+                self._messages, self._dumps = [], []
+            self._dumps += (dumps := ModelMessagesTypeAdapter.dump_python(messages, mode="json"))
+            self._messages += ModelMessagesTypeAdapter.validate_python(dumps)  # as a load would give them
+
+    async def snapshot(self) -> Snapshot:
+        return {"messages": History(self._dumps)}
+
+    async def load_state(self, state: Mapping[str, Any]) -> None:
+        with StateError.at():
+            self._messages = ModelMessagesTypeAdapter.validate_python(state["messages"])
+            self._dumps = list(state["messages"])
 
 
 class _WholeParameters:

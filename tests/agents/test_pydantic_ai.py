@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from datetime import timedelta
 from itertools import count
 
@@ -14,7 +14,7 @@ from pydantic_ai.external_events import ExternalEventError, wait_for_external_ev
 from pydantic_ai.models.function import FunctionModel
 
 from greenroom import Actor, LocalRuntime, handler, idempotency_key, open_store, step, wait_for
-from greenroom.pydantic_ai import GreenroomDurability
+from greenroom.pydantic_ai import AgentWithHistory, GreenroomDurability
 from greenroom.state import DivergenceError, workflow
 
 pytestmark = pytest.mark.anyio
@@ -238,3 +238,35 @@ async def test_runs_side_by_side_and_within_a_tool_each_get_their_own_replies_ba
         await runtime.signal((await at_rest(store, actor)).id, "go on", "done")
         assert await call.result() == "LEFT RIGHT done"
     assert sorted(requests) == ["left", "right"]
+
+
+async def test_an_actor_saves_the_history_of_an_agent_that_it_holds(tmp_path):
+    def respond(messages, info):
+        prompts = [part.content for each in messages[::2] for part in each.parts]
+        if prompts[-1] == "fail":
+            raise ConnectionError
+        return ModelResponse([TextPart(" ".join(prompts))])
+
+    shared = Agent(FunctionModel(respond), name="clerk", capabilities=[GreenroomDurability()])
+
+    class Chat(Actor):
+        def __init__(self):
+            self.agent = AgentWithHistory(shared)
+
+        @handler
+        async def say(self, text: str, afresh: bool = False) -> tuple[str, int]:
+            with suppress(ConnectionError):
+                await self.agent.run("fail")
+            result = await self.agent.run(text, message_history=[] if afresh else None)
+            await wait_for("read")
+            return result.output, len(self.agent.messages)
+
+    async def say(key, text, **options):
+        async with open_store(tmp_path / "runs.db") as store, LocalRuntime(store=store) as runtime:
+            await Chat.register(runtime, "chat")
+            call = await (chat := Chat.ref(runtime, key)).say.send(text, **options)
+            await runtime.signal(chat.id, "read")
+            return await call.result()
+
+    assert [await say(*each) for each in ("1a", "1b", "2c")] == [("a", 2), ("a b", 4), ("c", 2)]
+    assert [await say("1", "d", afresh=True), await say("1", "e")] == [("d", 2), ("d e", 4)]
