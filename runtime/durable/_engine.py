@@ -34,6 +34,7 @@ from ._history import MessageHistory
 from ._hosted import HostedTypes
 from ._letters import Verb, address_of
 from ._poller import Poller
+from ._reentry import reenter
 from ._requests import Requests
 from ._storage import (
     Hint,
@@ -121,7 +122,7 @@ class Engine:
         delivery = envelope.ctx.delivery if isinstance(envelope.ctx, Request) else None
         assert delivery is not None, "every message for a durable actor comes by way of the engine"
         if delivery.is_call and not delivery.stored:
-            return self.requests.reenter(envelope, delivery)
+            return reenter(self, envelope, delivery)
         return self.drivers.of_actor(envelope.actor.id, delivery.letter.to).handle(envelope, delivery)
 
     async def _state_of(self, actor: ActorCell) -> bytes | None:

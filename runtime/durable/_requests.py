@@ -6,11 +6,8 @@ the reply first. Each poll looks in the store for those whose hints were lost, a
 
 from __future__ import annotations
 
-import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,47 +20,32 @@ from .._supervision import WAITING_ON
 from .._support._future import Future
 from .._tracing import current_trace
 from .._turns import CalleeWaits, WaitingKey
-from ..local._actor import ActorCell, current
+from ..local._actor import current
 from ..local._dispatcher import COMMIT_PATIENCE
 from ..local._mailbox import Envelope, Mailbox
 from ..local._sender import Phase
-from ..serialization._codec import decode_value, encode_value, payload_of
-from ..serialization._values import canonical
-from ._attempt import Handler, WayOut
+from ..serialization._codec import decode_value, encode_value
+from ._attempt import WayOut
+from ._deadlocks import Awaited, Deadlocks
 from ._delivery import Delivery, Request
 from ._history import FINAL, RECEIPT, MessageHistory, failure_part, status_part
-from ._letters import CONVERSATION, Letter, Verb, address_of, derived_id, digest_of, id_at, new_id, text_of
+from ._letters import CONVERSATION, Letter, Verb, digest_of, new_id, text_of
 from ._mail import waiting
 from ._pauses import WAITS
 from ._records import CANCELLED, GONE, result_of
-from ._storage import AT_ONCE, URGENT, MailChange, Reply, Wait
+from ._reentry import TOO_LATE, come_back, nearest_way_out
+from ._storage import AT_ONCE, URGENT, MailChange, Reply
 
 if TYPE_CHECKING:
     from ._engine import Engine
-
-_TOO_LATE = object()
-_LAPSE_SECONDS = 3.0  # after which a wait no longer counts, since its process may have died
-
-
-@dataclass(slots=True, eq=False)
-class _Awaited:
-    """A letter in an inbox, whose sender waits here."""
-
-    letter: Letter
-    reply: Future[bytes]
-    caller: Envelope[ActorCell] | None = None
-    since: float = field(default_factory=time.time)
-    is_posted: bool = False
-    knows_it_waits: bool = False
-    cycle: list[str] | None = None
 
 
 class Requests:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.awaited: dict[str, list[_Awaited]] = {}
+        self.awaited: dict[str, list[Awaited]] = {}
         """By the letter's name."""
-        self._has_shared_waits = False
+        self._deadlocks = Deadlocks(engine.storage, engine.worker.id)
 
     def ask(
         self,
@@ -75,7 +57,7 @@ class Requests:
         verb: Verb = "handle",
     ) -> Awaitable[Any]:
         """`key` is that of the step which the request is."""
-        way_out = _way_out(caller, request) if (caller := current.get()) else None
+        way_out = nearest_way_out(caller, request) if (caller := current.get()) else None
         if way_out is None or way_out.request is not request:
             return self._send(message, recipient, request, token, verb, way_out)
         may_wait = isinstance(key, WaitingKey) and way_out.handler.may_wait
@@ -123,7 +105,7 @@ class Requests:
         delivery.caller, request.letter = caller, delivery.letter
         if way_out and way_out.handler.is_asked_to_cancel:
             way_out.handler.hear()  # the cancel came before this letter had a name to pass it on to
-        if caller and (reply := await self._come_back(delivery, recipient, token)) is not _TOO_LATE:
+        if caller and (reply := await come_back(engine, delivery, recipient, token)) is not TOO_LATE:
             return reply
         engine.dispatcher.hold()
         try:
@@ -232,55 +214,6 @@ class Requests:
         cancel = letter._replace(verb="cancel", body=CANCELLED, reply_to=None, chain=())
         self._engine.keep_until(self._engine.worker.post([waiting(cancel, URGENT)]))
 
-    # Calls that come back within this process
-
-    async def _come_back(
-        self, delivery: Delivery, recipient: AgentId, token: CancellationToken | None
-    ) -> Any:
-        """A call for an actor that waits for it runs at once, and commits with the message that led to it."""
-        engine, request = self._engine, delivery.request
-        kind = engine.actors.types.get(recipient.type)
-        actor = kind.actors.get(recipient.key) if kind else None
-        while actor and request and (callers := actor.callers_here(delivery.caller)):
-            if actor.changing:
-                raise DeadlockError(f"{recipient} was called by its own factory, `load_state` or `close`")
-            if delivery.letter.verb == "delete":
-                raise RuntimeError(
-                    "An actor can't be deleted by a call from its own handler: use after_commit"
-                )
-            request.delivery, delivery.is_call = delivery, True
-            try:
-                reply = await engine.sender.request(delivery.message, recipient, request, token)
-            finally:
-                request.delivery, delivery.is_call = None, False
-            if reply is not _TOO_LATE:
-                return reply
-            await engine.dispatcher.until_done(callers[-1])
-            delivery.letter = delivery.letter._replace(chain=())
-        return _TOO_LATE
-
-    async def reenter(self, envelope: Envelope[ActorCell], delivery: Delivery) -> Any:
-        codec, call, request = self._engine.codec, delivery.letter, delivery.request
-        outer = next((each.ctx for each in envelope.actor.callers_here(envelope.caller)), None)
-        if not (isinstance(outer, Request) and outer.running and outer.running.attempt.is_open and request):
-            return _TOO_LATE
-        attempt = outer.running.attempt
-        way_out = attempt.requests.get(call.reenters or "")
-        if way_out is None or not way_out.request.is_step:
-            handler = Handler(attempt, call, request)
-            return result_of(codec, await handler.run_within(outer.running.outbox, delivery.message))
-        if not delivery.needs_receipt and (nearest := _way_out(envelope.caller, request)):
-            # Its sender is not durable, so it is known by what it says.
-            step, content = nearest.request, canonical(payload_of(call.body))
-            step.calls = step.calls or Counter()
-            step.calls[content] += 1
-            call = call._replace(id=derived_id(step.letter_id, content.hex(), str(step.calls[content])))
-        if call.id in attempt.answered:
-            return result_of(codec, attempt.answered[call.id])
-        async with way_out.handler.callback(way_out.request.letter_id, call):
-            handler = Handler(attempt, call, request)
-            return result_of(codec, await handler.run_within(way_out.handler.outbox, delivery.message))
-
     # Requests that are mail
 
     def expect(self, delivery: Delivery) -> MailChange:
@@ -294,9 +227,9 @@ class Requests:
         self._await_delivery(delivery)
         self.on_posted(delivery, None)
 
-    def _await_delivery(self, delivery: Delivery) -> _Awaited:
+    def _await_delivery(self, delivery: Delivery) -> Awaited:
         delivery.is_elsewhere, caller = True, delivery.caller
-        self._add(awaited := _Awaited(delivery.letter, delivery.ended, caller))
+        self._add(awaited := Awaited(delivery.letter, delivery.ended, caller))
         if caller and delivery.request:  # so that it is seen to wait
             wait = Envelope(None, delivery.request, Mailbox(delivery.letter.recipient), None)
             caller.begin_wait(wait)
@@ -305,11 +238,11 @@ class Requests:
 
     def await_reply(self, letter: Letter, posting: Future[bool]) -> Future[bytes]:
         """For mail that is no actor's. Ending the future ends the wait."""
-        self._add(awaited := _Awaited(letter, Future()))
+        self._add(awaited := Awaited(letter, Future()))
         posting.then(partial(setattr, awaited, "is_posted", True))
         return awaited.reply
 
-    def _add(self, awaited: _Awaited) -> None:
+    def _add(self, awaited: Awaited) -> None:
         def remove() -> None:
             self.awaited[name].remove(awaited)
             if not self.awaited[name]:
@@ -361,9 +294,11 @@ class Requests:
     async def chase(self) -> None:
         everything = [each for alike in self.awaited.values() for each in alike if each.is_posted]
         await self._look_for(everything)
-        await self._end_cycles([each for each in everything if each.caller and not each.reply.is_done])
+        for awaited, deadlock in (await self._deadlocks.find(everything)).items():
+            self._cancel(awaited.letter)
+            awaited.reply.end(error=deadlock)
 
-    async def _look_for(self, replies: list[_Awaited]) -> None:
+    async def _look_for(self, replies: list[Awaited]) -> None:
         def keys(letter: Letter) -> list[tuple[str, str, str]]:
             parts = RECEIPT, FINAL, failure_part(letter), status_part(letter)
             return [(letter.to, letter.id, part) for part in parts]
@@ -394,71 +329,7 @@ class Requests:
                 # Only a delete removes a delete.
                 awaited.reply.end(encode_value(self._engine.codec, None) if letter.verb == "delete" else GONE)
 
-    async def _end_cycles(self, nested: list[_Awaited]) -> None:
-        """The youngest wait of a cycle ends. It must see the cycle twice, as others' news may be stale."""
-        own = {
-            each: Wait(each.letter.to, each.letter.name, each.since, sorted(_held_up_by(each)))
-            for each in nested
-            if not each.letter.reenters
-        }
-        if not (own or self._has_shared_waits):
-            return
-        engine, self._has_shared_waits = self._engine, bool(own)
-        waits = await engine.storage.share_waits(engine.worker.id, list(own.values()), _LAPSE_SECONDS)
-        waits_of: dict[str, list[Wait]] = {}
-        for wait in waits:
-            for address in wait.blocks:
-                waits_of.setdefault(address, []).append(wait)
-        for awaited, wait in own.items():
-            earlier, awaited.cycle = awaited.cycle, _cycle_of(wait, waits_of)
-            if earlier and earlier == awaited.cycle and not awaited.reply.is_done:
-                names = " -> ".join(str(id_at(each)) for each in [earlier[-1], *earlier])
-                self._cancel(awaited.letter)
-                awaited.reply.end(error=DeadlockError(f"These actors wait on each other: {names}"))
-
 
 async def _unless_cancelled(ended: Future[bytes], token: CancellationToken) -> None:
     with token.scope():
         await ended.settled()
-
-
-def _waiting_for(envelope: Envelope[ActorCell] | None) -> Iterator[Envelope[ActorCell]]:
-    """An envelope, and then each that waits for the one before."""
-    while envelope is not None and not envelope.done:
-        yield envelope
-        envelope = envelope.caller
-
-
-def _way_out(caller: Envelope[ActorCell] | None, request: Request) -> WayOut | None:
-    """The nearest durable handler that waits for a request, with the request of its own that led there."""
-    for envelope in _waiting_for(caller):
-        if isinstance(ctx := envelope.ctx, Request):
-            if ctx.running:
-                return WayOut(ctx.running, request, envelope)
-            request = ctx
-    return None
-
-
-def _held_up_by(awaited: _Awaited) -> set[str]:
-    """The actors that wait for a request: its callers, and those whose requests queue behind any of them."""
-    actors: set[ActorCell] = set()
-    unseen = [awaited.caller]
-    while unseen:
-        for envelope in _waiting_for(unseen.pop()):
-            if (actor := envelope.actor) not in actors and len(actor.running) >= actor.limit:
-                actors.add(actor)
-                unseen += (queued.caller for queued in actor.queue or ())
-    return {address_of(actor.id) for actor in actors} | {address for address, _ in awaited.letter.chain}
-
-
-def _cycle_of(wait: Wait, waits_of: dict[str, list[Wait]]) -> list[str] | None:
-    """A path of older waits from the address that `wait` is for, to one that it holds up."""
-    paths, seen = [[wait.address]], {wait.address}
-    for path in paths:
-        if path[-1] in wait.blocks:
-            return path
-        for other in waits_of.get(path[-1], ()):
-            if (other.since, other.name) < (wait.since, wait.name) and other.address not in seen:
-                seen.add(other.address)
-                paths.append([*path, other.address])
-    return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextvars import Context, copy_context
 from typing import Any, Generic, TypeVar
 
@@ -119,12 +119,7 @@ class Mailbox:
 
     def callers_here(self, caller: Envelope[Any] | None) -> list[Envelope[Any]]:
         """This actor's handlers in the chain of outstanding requests that ends with `caller`."""
-        found = []
-        while caller is not None and not caller.done:
-            if caller.actor is self:
-                found.append(caller)
-            caller = caller.caller
-        return found
+        return [each for each in waiting_for(caller) if each.actor is self]
 
     def put(self, envelope: Envelope[Any]) -> bool:
         """Take a message in. Returns whether it may start now."""
@@ -182,6 +177,13 @@ class Mailbox:
     def wake_next_sender(self) -> None:
         if self.line and self.line[0].room() > 0:
             self.line[0].turn.set()
+
+
+def waiting_for(envelope: Envelope[M] | None) -> Iterator[Envelope[M]]:
+    """An envelope, and then each that waits for the one before."""
+    while envelope is not None and not envelope.done:
+        yield envelope
+        envelope = envelope.caller
 
 
 def find_deadlock(wait: Wait) -> DeadlockError | None:

@@ -19,7 +19,7 @@ from .._support._event_loop import NO_WAIT
 from ._actor import ActorCell, current
 from ._dispatcher import Dispatcher
 from ._lifecycle import Actors
-from ._mailbox import Envelope
+from ._mailbox import Envelope, waiting_for
 
 
 class Phase(IntEnum):
@@ -193,12 +193,8 @@ class Sender:
 
     def in_own_handler(self) -> bool:
         """Whether one of this runtime's handlers is waiting for the current code."""
-        envelope = current.get()
-        while envelope and not envelope.done:
-            if envelope.actor.kind is self._actors.types.get(envelope.actor.id.type):
-                return True
-            envelope = envelope.caller
-        return False
+        types = self._actors.types
+        return any(each.actor.kind is types.get(each.actor.id.type) for each in waiting_for(current.get()))
 
     def _is_full(self, actor: ActorCell) -> bool:
         return actor.line is not None or len(actor.queue or ()) >= self._mailbox_size
