@@ -16,6 +16,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
 from functools import cached_property
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
@@ -116,6 +117,8 @@ class Attempt:
         self.engine, self.delivery, self.history, self.outbox = engine, delivery, delivery.history, Outbox()
         if earlier := self.history.parts.get(_OLD_OUTBOX):
             self.outbox.letters = {letter.id: letter for letter in load_letters(earlier)}
+        self.heard_at = monotonic()
+        """When it began, or a step last started or ended."""
         self.running: dict[str, Handler] = {}
         self.requests: dict[str, WayOut] = {}
         """Those that wait for their replies, by letter."""
@@ -140,6 +143,7 @@ class Attempt:
     async def flush(self) -> None:
         if self.is_open and self.interruption is None:
             await self.commit_progress().get()
+        self.heard_at = monotonic()
         self.check()
 
     def close(self) -> None:
@@ -392,7 +396,9 @@ class Handler:
         self._keep_with_step("publish", message, str(topic), text_of(sender), text_of(message_id))
         if not self._is_repeat(kind := f"publish {topic} {type(message).__name__}", message):
             await self._steps.busy_with(
-                self._engine.topics.hold(self.outbox, message, topic, sender, message_id, id)
+                self._engine.topics.hold(
+                    self.outbox, message, topic, sender, message_id, id, self.attempt.heard_at
+                )
             )
             self.attempt.sends.add(kind, message)
 
