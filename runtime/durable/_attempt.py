@@ -27,7 +27,7 @@ from .._ids import AgentId, TopicId
 from .._protocols import Agent
 from .._schedules import SCHEDULE, When
 from .._state_edits import undone_on_failure
-from .._support._event_loop import cancel_scope, cancellation, detach, in_context, is_cancellation
+from .._support._event_loop import cancel_scope, cancellation, in_context, is_cancellation
 from .._support._future import DONE, Future
 from .._tracing import context_for_tracing
 from .._turns import current_handler
@@ -49,7 +49,6 @@ if TYPE_CHECKING:
     from ._engine import Engine
 
 _OLD_OUTBOX = "outbox"  # of a handler whose steps are known by position: all its publishes so far
-_APART_SECONDS = 0.5
 
 
 class Outbox:
@@ -110,7 +109,6 @@ class Attempt:
     interruption: BaseException | None = None
     """Why it will commit nothing, and is left for another try."""
     _signals: dict[str, Signal] | None = None
-    _is_alone = False
     _calls_ended: anyio.Event | None = None
 
     def __init__(self, engine: Engine, delivery: Delivery) -> None:
@@ -148,7 +146,7 @@ class Attempt:
 
     def close(self) -> None:
         self.is_open = False
-        self.stop_being_alone()
+        self.engine.suspects.end_turn(self)
         for call in list(self.running.values()):  # which a task of the handler has left behind
             call.cancel(CANCELLED)
 
@@ -213,17 +211,9 @@ class Attempt:
             self.history.set_crashes(0)  # for whoever retries it
             id = self.delivery.letter.recipient
             raise UndeliverableException(f"{crashes} processes died or went silent as {id} had this message")
-        if crashes >= Crashes.APART:
-            await self.engine.one_suspect.acquire()
-            self._is_alone = True
+        await self.engine.suspects.wait_for_turn(self, crashes)
         self.history.set_crashes(crashes)
         await self.flush()
-        if crashes == Crashes.APART:
-            detach(self._let_others_start)
-
-    async def _let_others_start(self) -> None:
-        await anyio.sleep(_APART_SECONDS)
-        self.stop_being_alone()
 
     def check(self) -> None:
         if self.interruption is not None:
@@ -231,11 +221,6 @@ class Attempt:
 
     def interrupt(self, cause: BaseException) -> None:
         self.interruption = self.interruption or cause
-
-    def stop_being_alone(self) -> None:
-        if self._is_alone:
-            self._is_alone = False
-            self.engine.one_suspect.release()
 
     async def finish_calls(self) -> None:
         """Wait for calls that tasks of the handler have left running, since they commit with it."""
@@ -454,7 +439,7 @@ class Handler:
 
     async def prepare(self, request: str, key: str | None) -> None:
         """Before a request is sent: commit what led to it, and catch up with its earlier tries."""
-        self.attempt.stop_being_alone()  # its recipient may be a suspect too
+        self._engine.suspects.end_turn(self.attempt)  # its recipient may be a suspect too
         await self.attempt.flush()
         await self._repeat_calls(request, key)
 

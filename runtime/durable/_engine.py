@@ -27,6 +27,7 @@ from ..local._sender import Phase
 from ._actors import ActorDriver
 from ._attempt import Handler, holding_handler
 from ._calls import Calls
+from ._crashes import Suspects
 from ._delivery import Request
 from ._drivers import Drivers
 from ._hints import Hints
@@ -72,11 +73,10 @@ class Engine:
         """What a runtime closes first, since it may still need the actors."""
         self.stores_requests = False
         """For a crash test: every request is mail, as if its caller were in another process."""
-        self.calls = Calls(self)
+        self.calls, self.suspects = Calls(self), Suspects()
         self._polling: anyio.CancelScope | None = None
         self._pending: set[Future[Any]] = set()
         self._commands = 0  # under way outside any mailbox
-        self._one_suspect: anyio.Semaphore | None = None
         self.worker.on_mail = self.drivers.on_stored
         self.worker.shares.on_held_back = self.drivers.on_held_back
         self.actors.committed_state, self.actors.on_new_type = self._state_of, self.hosted.add
@@ -85,12 +85,6 @@ class Engine:
     @property
     def phase(self) -> Phase:
         return self.sender.phase
-
-    @property
-    def one_suspect(self) -> anyio.Semaphore:
-        """Held by a handler that may be what kills its processes."""
-        self._one_suspect = self._one_suspect or anyio.Semaphore(1)
-        return self._one_suspect
 
     def stopped(self) -> RuntimeStoppedError:
         return RuntimeStoppedError(

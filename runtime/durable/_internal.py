@@ -6,7 +6,7 @@ from .._schedules import SCHEDULE
 from .._support._future import Future
 from .._support._lazy import load_on_use
 from ..serialization._codec import decode_value, payload_of, type_name_of
-from ._crashes import Crashes
+from ._crashes import Crashes, Suspects
 from ._history import DEAD, GIVEN_UP, MessageHistory, Parts, failure_part, soft_cancel_part, status_part
 from ._labels import NO_VALUE, Index, Labels, label_of, labels_of
 from ._letters import CONVERSATION, OWN, SIGNAL, Letter, address_of, derived_id, id_at, new_id, subject_token
@@ -149,6 +149,7 @@ __all__ = [
     "StepHost",
     "Stored",
     "Subscriber",
+    "Suspects",
     "Wait",
     "address_of",
     "crash_at",

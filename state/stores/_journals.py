@@ -34,7 +34,6 @@ from ._database import READ_JOURNAL, Database
 from ._workers import StoredWorker
 
 MAX_ID_LENGTH = 200
-_SUSPECTS = "\tsuspects"  # an id that no conversation can have
 _ROWS_ON_THE_LOOP = 100  # more are decoded in a thread
 _RECENT = 100  # journals that are kept for a quick reopening
 _RELEASE_SECONDS = 2  # for which closing waits for a release. In an outage that goes on behind
@@ -84,17 +83,13 @@ class Journals:
     @asynccontextmanager
     async def under(self, lease: Lease, *, keep: bool) -> AsyncIterator[Journal]:
         id = lease.address[1:]
-        recent, caught_up = (
-            self.recent.pop(id, None),
-            id in self._kept and await self._catch_up(lease, self._kept[id]),
-        )
+        recent = self.recent.pop(id, None)
+        caught_up = id in self._kept and await self._catch_up(lease, self._kept[id])
         self._kept.pop(id, None)
-        if (
-            keep
-            and recent
-            and recent.lease.epoch == lease.epoch - 1
-            and not (recent.lease.fault or caught_up)
-        ):
+        is_current = (
+            recent and recent.lease.epoch == lease.epoch - 1 and not (recent.lease.fault or caught_up)
+        )
+        if keep and recent and is_current:
             journal, journal.lease = recent, lease
         else:
             journal = Journal(lease, await self._latest(id))
@@ -102,8 +97,7 @@ class Journals:
         try:
             yield journal
         finally:
-            with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
-                await journal.lease.flushed().settled()  # a commit whose caller was cancelled may yet fail
+            await released([journal.lease.flushed()])  # a commit whose caller was cancelled may yet fail
             if journal.is_behind:
                 self._kept[id] = journal.unstored()
             elif keep and journal.is_all_stored:
@@ -135,15 +129,6 @@ class Journals:
                 await self._catch_up(lease, unstored)
 
     @asynccontextmanager
-    async def alone(self) -> AsyncIterator[None]:
-        while True:
-            async with self.holding([_SUSPECTS]) as acquired:
-                if acquired[_SUSPECTS].lease:
-                    yield
-                    return
-            await anyio.sleep(0.1)
-
-    @asynccontextmanager
     async def leased(self, id: str) -> AsyncIterator[Lease]:
         async with self.holding([checked_id(id)]) as acquired:
             if (lease := acquired[id].lease) is None:
@@ -161,8 +146,7 @@ class Journals:
                     last.change(wake_mail(id, mail.type[1:], AT_ONCE))
                 releases.append(lease.release(last))
 
-        if ids != [_SUSPECTS]:
-            Scope.announce("open_conversation", ids[0])  # its turns would have a recorder of their own
+        Scope.announce("open_conversation", ids[0])  # its turns would have a recorder of their own
         futures = {id: self.worker.acquire(conversation_address(id), Look(PARKED)) for id in ids}
         releases: list[Future[None]] = []
         try:
@@ -214,9 +198,10 @@ class Journals:
 
 
 async def released(releases: list[Future[None]]) -> None:
-    with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
-        for released in releases:
-            await released.settled()
+    if pending := [each for each in releases if not each.is_done]:
+        with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
+            for each in pending:
+                await each.settled()
 
 
 def checked_id(id: str) -> str:

@@ -21,6 +21,7 @@ from greenroom.runtime.durable._internal import (
     CONVERSATION,
     Lease,
     Mail,
+    Suspects,
     address_of,
 )
 
@@ -62,6 +63,7 @@ class Store:
     def __init__(self, database: Database, grace_period: float) -> None:
         self._database, self._storage = database, DatabaseStorage(database, grace_period)
         self._families = Families(database, self.overview)
+        self._suspects = Suspects()  # among conversations. One may be run by a handler that has its own turn
         self._journals = Journals(database, self._storage.worker(LEASE_SECONDS))
         self._recent = self._journals.recent
 
@@ -324,10 +326,6 @@ class Store:
         With `keep`, it stays in a bounded cache, and is given again unless someone else has held it.
         """
         return self._journals.open(id, partial(self._items, id), keep=keep)
-
-    def alone(self) -> AbstractAsyncContextManager[None]:
-        """Wait until no other work that is suspected of killing its process is running on this store."""
-        return self._journals.alone()
 
     def _journal_under(self, lease: Lease, *, keep: bool) -> AbstractAsyncContextManager[Journal]:
         return self._journals.under(lease, keep=keep)

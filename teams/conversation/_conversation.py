@@ -389,7 +389,7 @@ class Conversation:
         options = Options(
             self._label,
             self._resumable,
-            self._store.alone,
+            self._store._suspects,
             self._on_start,
             self._approval_timeout,
             self._retry,

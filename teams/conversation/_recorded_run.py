@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -13,7 +13,7 @@ from greenroom.agents import TaskResult
 from greenroom.agents.messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
 from greenroom.runtime import CancellationToken
 from greenroom.runtime._internal import cancel_scope, watch_cancellation
-from greenroom.runtime.durable._internal import Crashes
+from greenroom.runtime.durable._internal import Crashes, Suspects
 from greenroom.state import ConversationError, Journal, Status, Suspended, snapshot_of
 from greenroom.state._internal import in_context
 from greenroom.state.journal._internal import OpenTurn
@@ -30,7 +30,7 @@ CANCELLED = "Cancelled"
 class Options:
     label: str
     resumable: bool
-    alone: Callable[[], AbstractAsyncContextManager[None]]
+    suspects: Suspects
     on_start: Callable[["RecordedRun"], None]
     approval_timeout: float | None
     retry: Callable[[Exception, int], float | None] | None
@@ -57,7 +57,6 @@ class RecordedRun(Run):
         super().__init__(task, token, streaming=streaming, echo_task=echo_task)
         self._team, self._journal, self._options = team, journal, options
         self._turn = OpenTurn(journal)
-        self._alone: AbstractAsyncContextManager[None] | None = None  # while it is a suspect
         self._began_stopped = False  # of the open turn
         self._is_unwinding: Callable[[], bool] = bool  # of the manager's handler
         self.opening: Mapping[str, Any] | None = None
@@ -89,20 +88,13 @@ class RecordedRun(Run):
             self._turn.recorder.closed = True
             self._turn.let_go()
             self._is_unwinding = bool  # it leads back here
-            await self._rejoin_others()
+            self._options.suspects.end_turn(self._journal.id)
 
     async def _stop_if_deadly(self) -> None:
         journal = self._journal
         if (deaths := journal.head.earlier_deaths) >= Crashes.FATAL:
             raise await journal.end_as_deadly(deaths)
-        if deaths >= Crashes.APART:
-            await (alone := self._options.alone()).__aenter__()
-            self._alone = alone
-
-    async def _rejoin_others(self) -> None:
-        if (alone := self._alone) is not None:
-            self._alone = None
-            await alone.__aexit__(None, None, None)
+        await self._options.suspects.wait_for_turn(journal.id, deaths)
 
     async def _play(self, turns: Callable[[], Awaitable[str | None]]) -> str | None:
         journal = self._journal
@@ -217,7 +209,7 @@ class RecordedRun(Run):
             start()
         await super().commit(boundary, messages, stop)
         if boundary == "turn" and wait:
-            await self._rejoin_others()
+            self._options.suspects.end_turn(self._journal.id)
 
     async def until_stored(self) -> None:
         await self._journal.until_stored()

@@ -10,8 +10,8 @@ that ends the run.
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
@@ -410,18 +410,19 @@ class Runner(Driver):
         return await lease.shares.take(claim, self.address, accept)
 
     async def _with_team(self, journal: Journal, verb: str, item: Item | None) -> None:
-        if self._is_suspect and (deaths := journal.head.deaths) >= Crashes.FATAL:
-            self._is_suspect = False
+        is_suspect, self._is_suspect, suspects = self._is_suspect, False, self._services.store._suspects
+        if is_suspect and (deaths := journal.head.deaths) >= Crashes.FATAL:
             logger.error("The run of %r failed: %s", self.id, error := await journal.end_as_deadly(deaths))
             await self._hold_back(item, error)
             return
         try:
-            async with AsyncExitStack() as stack:
-                async with self._counted_if_suspect(journal):
-                    task = item if item and item.verb == "task" else None
-                    chat = await stack.enter_async_context(
-                        self._services.chats.open(journal, self._team, task)
-                    )
+            # A run counts itself with its first commit. The last holder may have died before that.
+            if is_suspect:
+                await suspects.wait_for_turn(self.id, journal.head.deaths)
+                journal.note({"kind": "build"})
+                await journal.flush()
+            task = item if item and item.verb == "task" else None
+            async with self._services.chats.open(journal, self._team, task) as chat:
                 self.chat, self._hosting = chat, self._hosting._replace(left_since=None)
                 try:
                     await self._work_in(chat, verb, item)
@@ -434,18 +435,8 @@ class Runner(Driver):
             else:
                 await self._cannot_start(journal, item, error)
         finally:
+            suspects.end_turn(self.id)
             self._services.feed.end(self.id)
-
-    @asynccontextmanager
-    async def _counted_if_suspect(self, journal: Journal) -> AsyncIterator[None]:
-        """A run counts itself with its first commit. The last holder may have died before that."""
-        is_suspect, self._is_suspect = self._is_suspect, False
-        is_apart = is_suspect and journal.head.deaths >= Crashes.APART
-        async with self._services.store.alone() if is_apart else nullcontext():
-            if is_suspect:
-                journal.note({"kind": "build"})
-                await journal.flush()
-            yield
 
     async def _work_in(self, chat: HostedChat, verb: str, item: Item | None) -> None:
         # Judged again, since a cancel may have come while the team was built.

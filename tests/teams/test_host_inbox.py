@@ -261,6 +261,44 @@ def test_a_task_that_kills_its_process_before_its_commit_fails_in_the_end(tmp_pa
     assert output.startswith("6 failed The process died 5 times")
 
 
+BYSTANDERS = """
+import asyncio, os, signal, sys
+from greenroom import AssistantAgent, LocalRuntime, RoundRobinGroupChat, open_store
+from greenroom.teams import TeamHost
+from support.chat import Model, reply
+
+def team(context):
+    class Slow(Model):
+        async def create(self, messages, **options):
+            if not deaths:
+                await everyone.wait()
+            await asyncio.sleep(0.05 if context["kills"] else 0.7)  # longer than a suspect's head start
+            return os.kill(os.getpid(), signal.SIGKILL) if context["kills"] else reply("Done")
+
+    return RoundRobinGroupChat([AssistantAgent("a", Slow())], max_turns=1)
+
+async def life():
+    async with open_store(sys.argv[1]) as store, LocalRuntime(store=store) as runtime:
+        host = await TeamHost.register(runtime, {"desk": team})
+        for id in "" if deaths else "abc":
+            await host.send(id, "Go", context={"kills": id == "b"})
+        print(*[(await host.wait(id)).status for id in "abc"], flush=True)
+
+everyone = asyncio.Barrier(3)
+for deaths in range(10):
+    if not (pid := os.fork()):
+        asyncio.run(life())
+        os._exit(0)
+    if not os.waitpid(pid, 0)[1]:
+        break
+"""
+
+
+def test_runs_beside_one_that_kills_its_process_get_through(tmp_path):
+    command = [sys.executable, "-c", BYSTANDERS, tmp_path / "runs.db"]
+    assert subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True) == "idle failed idle\n"
+
+
 # Answers
 
 
