@@ -58,7 +58,7 @@ def seal(snapshot: Any) -> None:
     """Refuse from now on any edit of the messages in a snapshot, or in a part of one."""
     if type(snapshot) is History:
         for item in snapshot.since():
-            if isinstance(item, Sealable):
+            if isinstance(item, Sealable) and not getattr(item, "_is_sealed", False):
                 item._seal()
     elif type(snapshot) is dict:
         for value in snapshot.values():

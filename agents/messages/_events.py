@@ -46,7 +46,7 @@ class ModelClientStreamingChunkEvent(_ContentEvent):
     full_message_id: str | None = None
     type: Literal["ModelClientStreamingChunkEvent"] = "ModelClientStreamingChunkEvent"
 
-    model_post_init = BaseModel.model_post_init  # a reply that is read back has no chunks
+    model_post_init = BaseModel.model_post_init  # nothing refers to a chunk by its own id
 
 
 class SelectSpeakerEvent(_ContentEvent):
