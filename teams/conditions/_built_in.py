@@ -162,7 +162,10 @@ class CostTermination(_Counting):
 
 
 class TimeoutTermination(_Counting):
-    """Ends the run after the first turn to finish past the time. Time between runs does not count."""
+    """Ends the run after the first turn to finish past the time. Time between runs does not count.
+
+    In a durable handler, neither does the time that a turn took before a wait or a crash within it.
+    """
 
     _counters = ("seconds",)
 

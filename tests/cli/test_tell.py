@@ -1,6 +1,7 @@
 """`tell` and `limits`, against a worker that runs beside them."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -17,6 +18,7 @@ from greenroom import (
     wait_for,
     workflow,
 )
+from greenroom.agents.tools import FunctionTool
 from greenroom.teams import TeamHost
 from greenroom.testing import scripted, tool_call
 from support.cli import cli
@@ -106,3 +108,20 @@ async def test_an_actor_that_waits_for_a_limit_says_so(runtime):
     await eventually(is_held_back, 30)
     assert "Waiting for a share of the limit 'crm'" in (await command("actors")).ok().out
     assert (await command("limits")).ok().out.split()[-5:] == ["crm", "1", "of", "1", "1"]
+
+
+async def test_list_and_show_say_how_many_tasks_are_queued(runtime):
+    def desk():
+        pay = FunctionTool(lambda: "Paid", "", name="pay", needs_approval=True)
+        clerk = AssistantAgent("clerk", scripted(tool_call("pay")), tools=[pay])
+        return RoundRobinGroupChat([clerk], max_turns=1)
+
+    host = await TeamHost.register(runtime, {"desk": desk})
+    for id in "aaab":
+        await host.send(id, "Pay")
+        await host.wait(id)
+    assert "QUEUED" in (await command("list")).ok().out
+    assert [each["queued"] for each in json.loads((await command("list", "--json")).ok().out)] == [2, 0]
+    assert "Queued: 2 tasks" in (await command("show", "a")).ok().out
+    assert "Queued" not in (await command("show", "b")).ok().out
+    assert json.loads((await command("show", "a", "--json")).ok().out)["queued"] == 2

@@ -26,6 +26,8 @@ from ._teams import TeamMaker
 Record = Recording | dict[str, Any]
 Verdict = Literal["same", "changed", "failed", "capped", "skipped"]
 
+UNCHECKED = "{} was not checked: its saved messages stood in."
+
 _SUFFIXES = (".journal", ".json")
 _MOST_NAMED = 5
 

@@ -36,10 +36,11 @@ async def list_conversations(
         found = await store.conversations(
             status=status, owner=owner, team=team, where=read_where(where), newest=newest, limit=limit
         )
+        queued = await store.queued(each.id for each in found)
     if as_json:
-        say_json([_entry(each) for each in found])
+        say_json([_entry(each) | {"queued": queued.get(each.id, 0)} for each in found])
         return
-    rows = [("ID", "STATUS", "TURNS", "UPDATED", "TEAM", "OWNER", "FORK OF", "LABELS", "WHY")]
+    rows = [("ID", "STATUS", "TURNS", "UPDATED", "TEAM", "QUEUED", "OWNER", "FORK OF", "LABELS", "WHY")]
     for each in found:
         updated = f"{each.updated.astimezone():%Y-%m-%d %H:%M}"
         rows.append(
@@ -49,6 +50,7 @@ async def list_conversations(
                 str(each.turns),
                 updated,
                 one_line(each.label),
+                str(queued.get(each.id, "")),
                 each.owner or "",
                 each.parent or "",
                 " ".join(map("=".join, sorted(each.labels.items()))),

@@ -9,7 +9,7 @@ from greenroom.agents.models import RequestUsage
 from greenroom.state import DivergenceError, Recording, Status
 
 from . import _options as options
-from ._batch import Batch, Outcome, Record, Selection, play_all
+from ._batch import UNCHECKED, Batch, Outcome, Record, Selection, play_all
 from ._exits import Exit
 from ._output import count, note, say, say_json, stdout_reserved
 from ._reports import Reports
@@ -98,7 +98,7 @@ async def _replay_one(
 
 
 def _notes(result: teams.ReplayResult) -> list[str]:
-    unchecked = (f"{name} was not checked: its saved messages stood in." for name in result.unchecked)
+    unchecked = map(UNCHECKED.format, result.unchecked)
     return [*(f"{change.cause}." for change in result.model_changes), *unchecked]
 
 

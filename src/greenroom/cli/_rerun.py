@@ -12,7 +12,7 @@ from greenroom import teams
 from greenroom.state import ConversationExistsError, Recording, Status, UnknownConversationError, open_store
 
 from . import _options as options
-from ._batch import Batch, Outcome, Record, Selection, play_all
+from ._batch import UNCHECKED, Batch, Outcome, Record, Selection, play_all
 from ._exits import Exit
 from ._output import stdout_reserved
 from ._reports import Reports
@@ -83,6 +83,7 @@ async def rerun(
         outcome.is_reworded = any(pair.is_reworded for pair in result.pairs)
         if outcome.is_reworded and result.same and agrees is None:
             outcome.notes.append(_UNJUDGED)
+        outcome.notes += map(UNCHECKED.format, result.unchecked)
         if store is not None:
             await store.add(result.recording, to=id)
 

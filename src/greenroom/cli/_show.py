@@ -101,6 +101,7 @@ def _facts(recording: Recording) -> dict[str, Any]:
         "reason": recording.reason,
         "turns": recording.turns,
         "waiting": [asdict(ask) for ask in recording.waiting],
+        "queued": recording.queued,
     }
 
 
@@ -120,3 +121,5 @@ def _say_standing(recording: Recording) -> None:
         )
     for ask in recording.waiting:
         say(describe_ask(ask))
+    if recording.queued:
+        say(f"Queued: {count(recording.queued, 'task')}")
