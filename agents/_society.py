@@ -9,9 +9,11 @@ import anyio
 from greenroom.runtime import CancellationToken
 from greenroom.state import Snapshot, Snapshotted, SocietyOfMindAgentState, StateError, snapshot_of, thaw
 
+from ._call_log import CallNote, current_note, listed, pass_up, reminder
 from ._chat_agent import Emit, EmittingAgent
 from ._inference import ask_model
 from ._protocols import Response, TaskResult, Team
+from ._waits import gives_turn_up
 from .context import ChatCompletionContext, UnboundedChatCompletionContext
 from .messages import BaseChatMessage, HandoffMessage, TextMessage
 from .models import ChatCompletionClient, SystemMessage, UserMessage
@@ -55,14 +57,18 @@ class SocietyOfMindAgent(Snapshotted, EmittingAgent, is_agent=True):
     async def respond(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> Response:
-        async with self.__all_or_nothing():
-            reply = await self.__sum_up(await self.__consult(messages, token, emit), token)
-            for message in messages:
-                passed = message.context if isinstance(message, HandoffMessage) else []
-                for each in (*passed, message.to_model_message()):
-                    await self._model_context.add_message(each)
-            await self._team.reset()
-        return Response(chat_message=reply, inner_messages=[])
+        is_in_charge, turn = current_note.get() is None, CallNote()
+        try:
+            with turn.around():
+                return await self.__respond(messages, token, emit)
+        except BaseException as error:
+            # Its team has gone back to before the turn. Within another team, that one would remind it.
+            if turn.inner and is_in_charge and gives_turn_up(error):
+                with anyio.CancelScope(shield=True):
+                    await self._model_context.add_message(reminder(listed(turn.inner)).to_model_message())
+            raise
+        finally:
+            pass_up(turn.inner)
 
     async def on_reset(self, cancellation_token: CancellationToken) -> None:
         await self._team.reset()
@@ -82,6 +88,18 @@ class SocietyOfMindAgent(Snapshotted, EmittingAgent, is_agent=True):
     async def load_state(self, state: Mapping[str, Any]) -> None:
         async with self.__all_or_nothing():
             await self.__load(state)
+
+    async def __respond(
+        self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
+    ) -> Response:
+        async with self.__all_or_nothing():
+            reply = await self.__sum_up(await self.__consult(messages, token, emit), token)
+            for message in messages:
+                passed = message.context if isinstance(message, HandoffMessage) else []
+                for each in (*passed, message.to_model_message()):
+                    await self._model_context.add_message(each)
+            await self._team.reset()
+        return Response(chat_message=reply, inner_messages=[])
 
     async def __consult(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit

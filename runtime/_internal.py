@@ -25,7 +25,17 @@ from ._support._future import DONE, Future
 from ._support._logging import logger
 from ._support._members import implementer
 from ._tracing import current_tracer, gen_ai_attributes, mark_failed
-from ._turns import CalleeWaits, EffectKey, Outgoing, WaitingKey, current_scope, outside_turn, turn_local
+from ._turns import (
+    CalleeWaits,
+    EffectKey,
+    Outgoing,
+    TimerFor,
+    WaitingKey,
+    current_scope,
+    is_unwinding,
+    outside_turn,
+    turn_local,
+)
 from .serialization._classes import hints_of, is_model
 from .serialization._codec import decode_value, encode_value, msgpack_serializers
 from .serialization._exceptions import dump_error, load_error, plain_error
@@ -55,6 +65,7 @@ __all__ = [
     "Outgoing",
     "Reading",
     "StateEdit",
+    "TimerFor",
     "UnknownShapeError",
     "WaitingKey",
     "Wakeup",
@@ -85,6 +96,7 @@ __all__ = [
     "is_being_cancelled",
     "is_cancellation",
     "is_model",
+    "is_unwinding",
     "jittered",
     "join_packed",
     "let_others_run",

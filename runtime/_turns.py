@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextvars import Context, ContextVar, copy_context
+from os import urandom
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from ._cancellation import CancellationToken
@@ -79,20 +80,21 @@ def after_commit(async_fn: Callable[[*Args], Awaitable[object]], *args: *Args) -
         Context().run(lambda: detach(async_fn, *args))
 
     handler, scope = current_handler.get(), current_scope.get()
-    if is_sealed():
+    if is_unwinding():
         return
     if handler and handler.holds_sends:
         handler.after_commit(start, getattr(async_fn, "__qualname__", ""))
-    elif scope and scope.recorder and not (scope.in_step or scope.is_over):  # a step does not run again
-        scope.recorder.after_commit += (start,)
+    elif scope and scope.recorder and scope.runs_again and not scope.is_over:
+        # A workflow that has ended is read back, so its end is the commit that counts.
+        (scope.in_step[-1] if scope.in_step else scope.recorder).after_commit += (start,)
     else:
         start()
 
 
-def is_sealed() -> bool:
-    """Whether the running code is unwinding only because its handler waits. It will run again later."""
+def is_unwinding() -> bool:
+    """Whether the running code is ending only because its handler or turn waits. It will run again later."""
     scope = current_scope.get()
-    return bool(scope and scope.recorder and scope.recorder.is_sealed)
+    return bool(scope and scope.recorder and (scope.recorder.is_sealed or scope.is_unwound))
 
 
 def refuse_stray(what: str) -> None:
@@ -107,10 +109,14 @@ def send_from_turn(outgoing: Outgoing, send: Callable[[str | None], Awaitable[An
     return send(None) if scope is None else scope.outbox.send(outgoing, send)
 
 
-def schedule_from_turn(outgoing: Outgoing, start: Callable[[], CancellationToken]) -> CancellationToken:
-    """Call `start`, unless an earlier try did."""
+TimerFor = Callable[[str], CancellationToken]
+"""Gives the token of the timer that has a key."""
+
+
+def schedule_from_turn(outgoing: Outgoing, start: TimerFor, find: TimerFor) -> CancellationToken:
+    """`start` a timer or, if an earlier try did, `find` that one."""
     scope = current_scope.get()
-    return start() if scope is None else scope.outbox.schedule(outgoing, start)
+    return start(urandom(16).hex()) if scope is None else scope.outbox.schedule(outgoing, start, find)
 
 
 def current_recorder() -> object:

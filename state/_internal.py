@@ -12,7 +12,6 @@ from ._patience import patient_reads
 from ._snapshot import Sealable, load_snapshot, takes_snapshots
 from ._stamps import message_bits, message_key
 from .components._trust import may_borrow_secrets, need_trust
-from .journal._spent import time_on_record
 from .steps._ask import seconds
 from .steps._functions import as_effect, as_step, begin_call, begin_lookup, lookup, record
 from .steps._index import StepIndex, digest
@@ -21,7 +20,8 @@ from .steps._log import EFFECTS, Call, Entry, Record, StepLog, ancestors
 from .steps._options import StepOptions
 from .steps._queue import CallQueue
 from .steps._recorder import Policy
-from .steps._signals import READING, as_first_read
+from .steps._signals import READING, as_first_read, recorded_reading
+from .steps._spent import time_on_record
 from .steps._step import reply_listeners, report_replies
 from .steps._values import UNNAMED, describe, prompt_summary
 
@@ -88,6 +88,7 @@ __all__ = [
     "prompt_summary",
     "read_function",
     "record",
+    "recorded_reading",
     "reply_listeners",
     "report_replies",
     "seconds",

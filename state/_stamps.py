@@ -12,7 +12,7 @@ def message_key(scope: Scope, known_by: object) -> str | None:
 
     None in a step, whose result is recorded whole, and in a conversation, which knows its messages again.
     """
-    if scope.recorder is None or "" not in scope.owners or not all(step.can_wait for step in scope.in_step):
+    if scope.recorder is None or "" not in scope.owners or not scope.runs_again:
         return None
     if scope.is_over or Scope.lacks("order") or current_task() is None:  # a thread may not touch the index
         return None

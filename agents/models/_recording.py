@@ -144,9 +144,15 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
             return
         step = _begin(client, args, options)
         # The chunks come before the step's end, as they did at first: their reader may have made steps.
-        early = ((step and step.entry and step.entry.ending) or {}).get("value", {}).get("chunks", ())
-        for chunk in early:
-            yield chunk
+        ending = (step and step.entry and step.entry.ending) or {}
+        early = ending.get("value", ending).get("chunks", ())
+        try:
+            for chunk in early:
+                yield chunk
+        except GeneratorExit:
+            if step:
+                step.pass_by()
+            raise
         if step and (recorded := await step.recall()):
             result = CreateResult.model_validate(recorded[0])
             count_call(result.usage)
@@ -157,6 +163,8 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
         log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
         chunks: list[str] = []
         keeps_chunks = _keeps_chunks()
+        if step and keeps_chunks:
+            step.so_far = {"chunks": chunks}
         async with aclosing(observed_stream(create_stream, client, args, options)) as stream:
             while (item := await _next(stream, step)) is not None:
                 if isinstance(item, CreateResult):
@@ -166,7 +174,12 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
                         await step.commit(_dump(item) | {"chunks": chunks} if chunks else _dump(item))
                 elif step and keeps_chunks and isinstance(item, str):
                     chunks.append(item)
-                yield item
+                try:
+                    yield item
+                except GeneratorExit:
+                    if step and keeps_chunks and step.is_running:
+                        await step.note_cancel()
+                    raise
 
     return wrapper
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,7 +27,7 @@ from .._ids import AgentId, TopicId
 from .._protocols import Agent
 from .._schedules import SCHEDULE, When
 from .._state_edits import undone_on_failure
-from .._support._event_loop import cancel_scope, cancellation, in_context, is_cancellation
+from .._support._event_loop import cancel_scope, cancellation, current_task, in_context, is_cancellation
 from .._support._future import DONE, Future
 from .._tracing import context_for_tracing
 from .._turns import current_handler
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from ._engine import Engine
 
 _OLD_OUTBOX = "outbox"  # of a handler whose steps are known by position: all its publishes so far
+_MOST_TASKS = 10_000
 
 
 class Outbox:
@@ -239,7 +240,7 @@ class Handler:
 
     is_open = True
     cancelled_with = CANCELLED
-    _timers = 0
+    _task: object = None
     _one_call: anyio.Lock | None = None
 
     def __init__(self, attempt: Attempt, letter: Letter, context: Request | None = None) -> None:
@@ -257,12 +258,13 @@ class Handler:
     async def run(self, message: Any) -> Any:
         attempt = self.attempt
         attempt.running[self.letter.id] = self.context.running = self
+        self._task = current_task()
         try:
             with self._scope:
                 return await in_context(self._own_context(), self._steps.run(attempt.agent, message))
             raise cancellation()
         finally:
-            self.is_open, self.context.running = False, None
+            self.is_open, self.context.running, self._task = False, None, None
             attempt.end(self)
 
     async def run_within(self, outer: Outbox, message: Any) -> bytes:
@@ -325,6 +327,9 @@ class Handler:
                 await self._repeat_calls(request)
             case ["callback", request, number]:
                 await self.answer(request, self.history.callbacks(request)[number])
+            case ["task", key]:
+                self._steps.attach(item)
+                self.outbox.actions.append(partial(_start_kept, self._engine.tasks_of_steps, key))
             case ["publish", body, topic, sender, message_id]:
                 message = decode_value(codec, body)
                 await self.publish(message, TopicId.from_str(topic), id_or_none(sender), message_id)
@@ -388,23 +393,37 @@ class Handler:
             self.attempt.sends.add(kind, message)
 
     def after_commit(self, start: Callable[[], None], name: str) -> None:
-        if self._steps.is_in_step():  # whose code does not run again
-            self.outbox.actions.append(start)
-        elif not self._is_repeat("task", name):
-            self.outbox.actions.append(start)
-            self.attempt.sends.add("task", name)
+        if (place := self._steps.place()) is not None:
+            if self._is_repeat(kind := f"task {place}", name):
+                return
+            self.attempt.sends.add(kind, name)
+        if (
+            self._steps.is_in_step()
+        ):  # a retry reads the step back, and finds the task if it is in this process
+            tasks, key = self._engine.tasks_of_steps, new_id()
+            tasks[key], start = start, partial(_start_kept, tasks, key)
+            if len(tasks) > _MOST_TASKS:
+                del tasks[next(iter(tasks))]
+            self._steps.attach(["task", key])
+        self.outbox.actions.append(start)
+
+    def timer_key(self, recipient: AgentId, message: Any) -> str:
+        """For `send_later`. A run after a wait must find the timer again, to call it off."""
+        if (place := self._steps.place()) is None:
+            return new_id()
+        if (key := self._find(kind := f"later {place} {recipient}", message)) is None:
+            self.attempt.sends.add(kind, message, key := new_id())
+        return key
 
     def _is_repeat(self, kind: str, content: Any) -> bool:
-        """Whether an earlier run's wait has sent it."""
-        main = self.attempt.running.get(self.attempt.delivery.letter.id, self)
-        return self.attempt.sends.is_repeat(kind, content, main.is_past_wait)
+        return self._find(kind, content) is not None
 
-    def timer_name(self) -> str:
-        """For `send_later`. A run after a wait must find the timer again, to call it off."""
-        if self._steps.is_in_step():
-            return new_id()
-        self._timers += 1
-        return derived_id(self.letter.id, str(self._timers))
+    def _find(self, kind: str, content: Any) -> str | None:
+        """What an earlier run's wait has sent. Another task may lag, and be short of its own wait."""
+        main = self.attempt.running.get(self.attempt.delivery.letter.id, self)
+        return self.attempt.sends.find(
+            kind, content, lambda: current_task() is main._task and main.is_past_wait()
+        )
 
     def set_timer(
         self, name: str, recipient: AgentId, message: Any, sender: AgentId | None, when: When | None
@@ -484,6 +503,11 @@ def holding_handler(engine: Engine) -> Handler | None:
     """The handler with whose commit the running code's publishes and timers leave."""
     handler: Handler | None = current_handler.get()
     return handler if handler and handler.attempt.engine is engine and handler.holds_sends else None
+
+
+def _start_kept(tasks: dict[str, Callable[[], None]], key: str) -> None:
+    if start := tasks.pop(key, None):
+        start()
 
 
 async def _obey(agent: Agent, verb: Verb, value: Any) -> Any:

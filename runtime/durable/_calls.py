@@ -171,7 +171,11 @@ class Calls:
     def _as_step(
         self, verb: str, to: AgentId, content: Any, work: Callable[[str | None], Awaitable[Any]]
     ) -> Awaitable[Any]:
-        return send_from_turn(Outgoing(verb, to, content, self._engine.codec), work)
+        async def patiently(key: str | None) -> Any:
+            with self._engine.storage.patient_reads():
+                return await work(key)
+
+        return send_from_turn(Outgoing(verb, to, content, self._engine.codec), patiently)
 
     async def _post(self, *changes: MailChange) -> None:
         with self._engine.dispatcher.busy():

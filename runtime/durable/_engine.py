@@ -69,6 +69,8 @@ class Engine:
         """How many readers wait for what the poll tells the listeners. They may outlast the runtime."""
         self.kept: dict[tuple[str, str], MessageHistory] = {}
         """By address and letter, the records of a try that an outage kept from storing them all."""
+        self.tasks_of_steps: dict[str, Callable[[], None]] = {}
+        """What steps have given to `after_commit`, until their handlers commit."""
         self.closers: list[Callable[[], Awaitable[None]]] = []
         """What a runtime closes first, since it may still need the actors."""
         self.stores_requests = False

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ..serialization._packing import pack_plain, unpack_plain
 from ._letters import Letter, dump_letters, load_letters
 from ._records import Receipt, dump_dead
+from ._sends import Send
 
 Parts = dict[str, bytes]
 
@@ -163,7 +164,7 @@ class MessageHistory:
         return _SENT in self.parts
 
     @property
-    def sent(self) -> list[tuple[str, bytes]]:
+    def sent(self) -> list[Send]:
         return unpack_plain(self.parts[_SENT])[0] if _SENT in self.parts else []
 
     @property
@@ -171,7 +172,7 @@ class MessageHistory:
         """The keys of the steps."""
         return unpack_plain(self.parts[_SENT])[1] if _SENT in self.parts else []
 
-    def note_wait(self, sent: list[tuple[str, bytes]], waits: Sequence[str]) -> None:
+    def note_wait(self, sent: list[Send], waits: Sequence[str]) -> None:
         self.note(_SENT, pack_plain([sent, list(waits)]))
         if self.retries:
             self.note(_RETRIES, pack_plain(0))

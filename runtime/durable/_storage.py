@@ -9,7 +9,7 @@ Whatever returns a `Future` here waits out an outage for the store's stated time
 """
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
@@ -350,6 +350,9 @@ class Steps(Protocol):
 
     def is_in_step(self) -> bool: ...
 
+    def place(self) -> str | None:
+        """The key of the running code's scope, if that code runs again after a wait."""
+
     def is_running(self) -> bool:
         """Whether the running code is the handler's: not a callee's, nor a task that it left."""
 
@@ -405,6 +408,9 @@ class Storage(Protocol):
     def worker(self, lease_seconds: float) -> Worker: ...
 
     def steps(self, host: StepHost) -> Steps: ...
+
+    def patient_reads(self) -> AbstractContextManager[None]:
+        """In the block, reads wait out an outage too, as the write that they lead to will."""
 
     async def state(self, address: str) -> bytes | None: ...
 

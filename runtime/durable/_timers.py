@@ -7,16 +7,15 @@ from functools import partial
 from secrets import token_hex
 from typing import TYPE_CHECKING, Any
 
-import anyio
-
 from .._cancellation import CancellationToken
 from .._errors import SerializationError
 from .._ids import AgentId
 from .._schedules import SCHEDULE, TIMER, When, is_same_message
 from .._support._event_loop import threadsafe
-from .._turns import Outgoing, is_sealed, schedule_from_turn, send_from_turn
+from .._support._future import DONE, Future
+from .._turns import Outgoing, is_unwinding, schedule_from_turn, send_from_turn
 from ..serialization._codec import decode_value
-from ._attempt import Outbox, holding_handler
+from ._attempt import Handler, Outbox, holding_handler
 from ._letters import address_of, derived_id
 from ._mail import Stored, timer_change
 from ._storage import MailChange
@@ -33,8 +32,9 @@ async def set_timer(
     async def store(key: str | None) -> None:
         id = derived_id(key or token_hex(16))
         change = timer_change(engine.codec, name, recipient, message, sender, when, id)
-        if not await _is_set_already(engine, change):
-            await engine.post(change)
+        with engine.storage.patient_reads():
+            if not await _is_set_already(engine, change):
+                await engine.post(change)
 
     verb = f"{'schedule' if when else 'unschedule'} {name}"
     await send_from_turn(Outgoing(verb, recipient, message, engine.codec), store)
@@ -69,44 +69,45 @@ def send_later(
     engine: Engine, delay: float, message: Any, recipient: AgentId, sender: AgentId | None
 ) -> CancellationToken:
     """A timer with no name of the user's, which its token calls off."""
-    handler = holding_handler(engine)
-    name, when = (
-        TIMER + (handler.timer_name() if handler else token_hex(16)),
-        When(engine.clock.now() + delay),
-    )
-    token, is_stored = CancellationToken(), anyio.Event()
+    handler, when = holding_handler(engine), When(engine.clock.now() + delay)
 
+    def token_of(key: str, stored: Future[None] = DONE) -> CancellationToken:
+        token = CancellationToken()
+        token.add_callback(threadsafe(partial(_call_off, engine, handler, recipient, TIMER + key, stored)))
+        return token
+
+    def start(key: str) -> CancellationToken:
+        async def store() -> None:
+            try:
+                if not token.is_cancelled():
+                    await engine.post(change)
+            finally:
+                stored.end()
+
+        change = timer_change(engine.codec, TIMER + key, recipient, message, sender, when, token_hex(16))
+        token = token_of(key, stored := Future[None]())
+        engine.in_background(store)
+        return token
+
+    if handler is None:
+        return schedule_from_turn(Outgoing("schedule", recipient, message, engine.codec), start, token_of)
+    key = handler.timer_key(recipient, message)
+    handler.set_timer(TIMER + key, recipient, message, sender, when)
+    return token_of(key)
+
+
+def _call_off(
+    engine: Engine, setter: Handler | None, recipient: AgentId, name: str, stored: Future[None]
+) -> None:
     async def remove() -> None:
-        await is_stored.wait()
+        await stored.settled()
         await engine.post(MailChange(address_of(recipient), name, None))
 
-    def call_off() -> None:
-        if is_sealed():
-            return
-        if canceller := holding_handler(engine):
-            canceller.set_timer(name, recipient, None, None, None)
-        elif handler and handler.is_open:
-            handler.set_timer(name, recipient, None, None, None)
-        elif in_memory := engine.timer_in_memory(name, recipient, None, None, None):
-            in_memory()
-        else:
-            engine.in_background(remove)
-
-    async def store(change: MailChange) -> None:
-        try:
-            if not token.is_cancelled():
-                await engine.post(change)
-        finally:
-            is_stored.set()
-
-    def start() -> CancellationToken:
-        change = timer_change(engine.codec, name, recipient, message, sender, when, token_hex(16))
-        engine.in_background(partial(store, change))
-        return token
-
-    token.add_callback(threadsafe(call_off))
-    if handler:
-        handler.set_timer(name, recipient, message, sender, when)
-        is_stored.set()
-        return token
-    return schedule_from_turn(Outgoing("schedule", recipient, message, engine.codec), start)
+    if is_unwinding():
+        return
+    if handler := holding_handler(engine) or (setter if setter and setter.is_open else None):
+        handler.set_timer(name, recipient, None, None, None)
+    elif in_memory := engine.timer_in_memory(name, recipient, None, None, None):
+        in_memory()
+    else:
+        engine.in_background(remove)

@@ -196,7 +196,7 @@ class Messaging:
         if self._durable and (is_durable or self._durable.holder()):
             return self._durable.send_later(delay, message, recipient, sender)
         start = partial(self._timers.start, delay, partial(self._send_when_due, message, recipient, sender))
-        return schedule_from_turn(self._outgoing("schedule", recipient, message), start)
+        return schedule_from_turn(self._outgoing("schedule", recipient, message), start, self._timers.find)
 
     async def schedule(
         self,

@@ -24,17 +24,18 @@ class _Named(NamedTuple):
 
 
 class Timers:
-    __slots__ = ("_clock", "_named", "_pending")
+    __slots__ = ("_by_key", "_clock", "_named", "_pending")
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._pending: dict[CancellationToken, anyio.CancelScope] = {}  # each scope ends when it is due
+        self._by_key: dict[str | None, CancellationToken] = {}
         self._named: dict[tuple[AgentId, str], _Named] = {}
 
     def __len__(self) -> int:
         return sum(not timer.is_cancelled() for timer in self._pending)
 
-    def start(self, delay: float, action: Action) -> CancellationToken:
+    def start(self, delay: float, action: Action, key: str | None = None) -> CancellationToken:
         timer, scope = CancellationToken(), anyio.CancelScope(deadline=anyio.current_time() + delay)
 
         async def fire() -> None:
@@ -45,13 +46,18 @@ class Timers:
                     await anyio.sleep_forever()
             finally:
                 self._pending.pop(timer, None)
+                self._by_key.pop(key, None)
             if not timer.is_cancelled():
                 with suppress(OperationCancelled):  # as asyncio ignores a task that is cancelled
                     await action()
 
         detach(fire)
-        self._pending[timer] = scope
+        self._pending[timer], self._by_key[key] = scope, timer
         return timer
+
+    def find(self, key: str) -> CancellationToken:
+        """One that has fired, or is another process's, has a token that does nothing."""
+        return self._by_key.get(key) or CancellationToken()
 
     def set(self, recipient: AgentId, name: str, when: When | None, message: Any, action: Action) -> None:
         """Replace a recipient's timer of this name, unless it recurs just so. With no `when`, remove it."""

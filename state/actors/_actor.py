@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, get_args, get_origin
 
@@ -375,9 +376,13 @@ class Actor(RoutedAgent, Generic[S]):
         if not data or stored.get(_VERSION, 1) != version:
             stored = to_data(_fields_of(self.state)) | {_VERSION: version}
         names = [path[0] for path, *_ in changes if path] or list(_fields_of(self.state))
+        for change in changes:
+            with suppress(
+                LookupError, TypeError, AttributeError
+            ):  # the handler has since removed what held it
+                stored = with_changes(stored, [change])
         try:
-            before = without_classes(changed := with_changes(stored, changes))
-            after = without_classes(to_data(self._upgraded(changed)))
+            before, after = without_classes(stored), without_classes(to_data(self._upgraded(stored)))
         except Exception as error:
             raise LookupError(names[0]) from error
         if altered := [name for name in names if before.get(name) != after.get(name)]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from time import monotonic
 from weakref import proxy
 
 from .._snapshot import thaw
@@ -10,13 +9,11 @@ from ..steps._ask import AskKind
 from ..steps._limit import Claim, GiveBack
 from ..steps._log import EFFECTS, Call, Entry, Record
 from ..steps._scope import stray_error
+from ..steps._spent import Stopwatch
 from ..steps._step import Step
 from ._head import ANYWHERE
 from ._playback import TurnPolicy
-from ._spent import spent_by
 from ._writer import Journal
-
-_NOTICEABLE = 0.01  # seconds
 
 
 class OpenTurn(TurnPolicy):
@@ -25,8 +22,7 @@ class OpenTurn(TurnPolicy):
     def __init__(self, journal: Journal, is_cancelled: Callable[[], bool] = bool) -> None:
         super().__init__(journal.id, journal.head.turn_record)
         self._journal, self._is_cancelled = journal, is_cancelled
-        entries = self.log.entries
-        self._began = monotonic() - (max(map(spent_by, entries.values())) if entries else 0)
+        self._stopwatch = Stopwatch(self.log.entries.values())
 
     def let_go(self) -> None:
         """The turn is over. From now on only a task that has outlived it keeps it, and no cycle does."""
@@ -42,8 +38,7 @@ class OpenTurn(TurnPolicy):
         if self._is_current:
             if "value" in record and record.get("step") != "model":
                 record["value"] = thaw(record["value"])  # the caller has the value too, and may edit it
-            if (spent := monotonic() - self._began) >= _NOTICEABLE and record["kind"] in ("step", "ask"):
-                record["spent"] = round(spent, 3)
+            self._stopwatch.stamp(record)
             self._journal.note(record)
 
     async def flush(self) -> None:

@@ -18,6 +18,7 @@ from ._log import FORMAT, Call, Entry, Event, Record, StepLog
 from ._news import News
 from ._recorder import Policy
 from ._scope import Scope
+from ._spent import Stopwatch
 from ._values import prompt_summary
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class HandlerSteps(Policy):
 
     def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:
         super().__init__(host.letter.id, index)
-        self._host, self._written = host, written
+        self._host, self._written, self._stopwatch = host, written, Stopwatch(self.log.entries.values())
         self._attached: list[tuple[str, Any]] = []  # each with the key of the step that it was made in
         self._no_waits: tuple[str, type[Exception]] | None = None
         if not host.may_wait:
@@ -109,6 +110,10 @@ class HandlerSteps(Policy):
         scope = Scope.current()
         return bool(scope and scope.recorder is self.recorder and scope.effect_key)
 
+    def place(self) -> str | None:
+        scope = Scope.current()
+        return scope.key if scope and scope.recorder is self.recorder and scope.runs_again else None
+
     def next_key(self) -> str | None:
         return None
 
@@ -130,6 +135,7 @@ class HandlerSteps(Policy):
             record["format"] = FORMAT
         for field in record.keys() & _FROM_THE_CALLER:
             record[field] = thaw(record[field])
+        self._stopwatch.stamp(record)
         data = pack(record)
         self.log.absorb(record)
         self._host.history.add_step(self.conversation, self._written, data, is_end=record["kind"] == "step")

@@ -3,15 +3,18 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 from greenroom.runtime import CancellationToken, DefaultTopicId, SerializationError, TopicId
 from greenroom.runtime._internal import (
     CalleeWaits,
     EffectKey,
     Outgoing,
+    TimerFor,
     WaitingKey,
     decode_value,
     encode_value,
+    is_unwinding,
     outside_turn,
 )
 
@@ -55,21 +58,25 @@ class StepOutbox:
             return load(recorded[0])
         return await _reply_from_inbox(step, outgoing)
 
-    def schedule(self, outgoing: Outgoing, start: Callable[[], CancellationToken]) -> CancellationToken:
-        step = None if _is_private(outgoing) else _begin(outgoing)
-        if step and step.entry:
+    def schedule(self, outgoing: Outgoing, start: TimerFor, find: TimerFor) -> CancellationToken:
+        if (step := None if _is_private(outgoing) else _begin(outgoing)) is None:
+            if not _is_private(outgoing):
+                _announce(outgoing)
+            with outside_turn():
+                return start(uuid4().hex)
+        if entry := step.entry:
             step.pass_by()
-            return CancellationToken()
-        if step:
+            is_real = step.recorder.policy.is_real and entry.effect_key
+            timer = find(entry.effect_key or "") if is_real else CancellationToken()
+        else:
             step.scope.refuse_stray(step.title)
-            step.recorder.note_start(step)
-        elif not _is_private(outgoing):
-            _announce(outgoing)
-        with outside_turn():
-            timer = start()
-        if step:
+            key = step.recorder.note_start(step)
+            with outside_turn():
+                timer = start(key)
             step.recorder.note_outcome(step, {"value": None})
-        return timer
+        token = CancellationToken()  # a `finally` block that a wait unwinds must not call the timer off
+        token.add_callback(lambda: None if is_unwinding() else timer.cancel())
+        return token
 
 
 Scope.outbox = StepOutbox()

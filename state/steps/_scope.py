@@ -308,6 +308,11 @@ class Scope:
         return edge is not None or (self.recorder is not None and self.recorder.closed)
 
     @property
+    def runs_again(self) -> bool:
+        """Whether every step around this code is a workflow, which may wait."""
+        return all(step.can_wait for step in self.in_step)
+
+    @property
     def is_unwound(self) -> bool:
         holder = self.in_step[-1] if self.in_step else self.edge
         return holder is not None and bool(holder.is_unwound)

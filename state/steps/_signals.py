@@ -134,8 +134,11 @@ def as_first_read(name: str, today: T, *, unless: object = ...) -> T:
     that is `unless` is not recorded. A conversation's own team needs none, since it commits its stops.
     """
     scope = Scope.current()
-    if scope is None or scope.edge is None:
-        return today
+    return today if scope is None or scope.edge is None else recorded_reading(name, today, unless=unless)
+
+
+def recorded_reading(name: str, today: T, *, unless: object = ...) -> T:
+    """The same for any team, and for what happens in the middle of a turn."""
     if (step := Step.begin("choice", READING + name, list)) is None or (today is unless and not step.entry):
         return today
     value: T = _chosen(step, today)

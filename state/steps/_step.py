@@ -71,6 +71,9 @@ class Step(Call):
     """More fields for the record of its next ask."""
     is_unwound = False
     """A wait within it has raised `Suspended`, so it has no result, whatever its code makes of that."""
+    so_far: Mapping[str, Any] = MappingProxyType({})
+    """More fields for the record of a cancel: what its code has seen of a stream."""
+    after_commit: tuple[Callable[[], object], ...] = ()
     queued_for: object = None
     stop: anyio.CancelScope | None = None
     """Around its code, or its wait."""
@@ -157,8 +160,7 @@ class Step(Call):
 
     @property
     def may_wait(self) -> bool:
-        """Whether every step around it is a workflow."""
-        return all(step.can_wait for step in self.scope.in_step)
+        return self.scope.runs_again
 
     @property
     def is_in_doubt(self) -> bool:
@@ -245,6 +247,7 @@ class Step(Call):
     def pass_by(self) -> None:
         """For a step that is not going to be read back in its turn, so that no other waits for that."""
         self.recorder.order.done(Event(self.key, "end"))
+        self.recorder.order.done(Event(self.key, "cancel"))
 
     async def _recall(self) -> Record | None:
         recorder, order = self.recorder, self.recorder.order
@@ -484,7 +487,7 @@ class Step(Call):
             return await work
         except BaseException as error:
             if is_cancellation(error) and not self._is_interrupted:
-                await self._note_cancel()
+                await self.note_cancel(by_token=not is_being_cancelled())
             elif self.in_task and isinstance(error, Exception) and recorder.policy.is_taken_over:
                 # Its handler is being cancelled, and will never ask this task for its error.
                 raise cancellation() from error
@@ -530,6 +533,8 @@ class Step(Call):
             await self._end({"value": value})
         except SerializationError as error:
             await self.lose(error)
+        for start in self.after_commit:
+            start()
 
     async def lose(self, error: Exception) -> NoReturn:
         """Fail the run, and see to it that the call is not made again unasked."""
@@ -566,7 +571,8 @@ class Step(Call):
         finally:
             recorder.order.done(event)
 
-    async def _note_cancel(self) -> None:
+    async def note_cancel(self, *, by_token: bool = False) -> None:
+        """Its code does not wait for its end, and must not on a later run."""
         recorder = self.recorder
         if self._has_ended:
             return
@@ -575,8 +581,8 @@ class Step(Call):
         recorder.order.done(Event(self.key, "end"))
         is_own = recorder.policy.is_live and not (recorder.policy.is_cut_off or recorder.closed)
         if is_own and "order" not in recorder.index.lacks:
-            record = {"kind": "cancel", "after": round(monotonic() - recorder.began, 3)}
-            if not is_being_cancelled():
+            record = {"kind": "cancel", "after": round(monotonic() - recorder.began, 3), **self.so_far}
+            if by_token:
                 record["by_token"] = True
             if before := recorder.order.place_for_cancel():
                 record["before"] = list(before)

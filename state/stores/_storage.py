@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -30,6 +31,7 @@ from greenroom.runtime.durable._internal import (
     Wait,
 )
 
+from .._patience import patient_reads
 from ..legacy._handler import handler_steps
 from ..steps._handler import HandlerSteps
 from . import _labels, _looks
@@ -100,6 +102,9 @@ class DatabaseStorage:
             worker := StoredWorker(self._database, self._looks, lease_seconds, self._grace_period)
         )
         return worker
+
+    def patient_reads(self) -> AbstractContextManager[None]:
+        return patient_reads()
 
     def steps(self, host: StepHost) -> HandlerSteps:
         return handler_steps(host)

@@ -22,7 +22,7 @@ from greenroom.agents.models import RequestUsage
 from greenroom.runtime import CancellationToken
 from greenroom.runtime._internal import current_loop
 from greenroom.state import Scope
-from greenroom.state._internal import as_first_read, time_on_record
+from greenroom.state._internal import as_first_read, recorded_reading, time_on_record
 
 from .._stop import EXTERNAL_STOP, StopKind
 from ._base import TerminatedException, TerminationCondition, is_loading
@@ -242,18 +242,18 @@ class ExternalTermination(_Counting):
         self._unlink = self._requested.add_callback(external_stop.cancel) if external_stop else bool
 
     def _begin_turn(self, place: int) -> None:
-        """A request goes on record as it comes, since a handler gets no notice that it is to be dropped."""
+        """A request goes on record as it comes, since its code may be read back on the next try."""
         self._stop_recording()
-        if (scope := Scope.current()) is None or scope.edge is None:
+        if Scope.current() is None:
             return
-        if as_first_read(name := f"stopping {place}", False, unless=False):
+        if recorded_reading(name := f"stopping {place}", False, unless=False):
             self.set()
             return
         context, loop, thread = copy_context(), current_loop(), get_ident()
 
         def record() -> None:
             if context.run(_this_try) is not None:
-                context.run(as_first_read, name, True)
+                context.run(recorded_reading, name, True)
 
         self._stop_recording = self._requested.add_callback(
             lambda: record() if get_ident() == thread else loop.call_soon(record)

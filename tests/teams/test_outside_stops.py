@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from greenroom import Actor, AssistantAgent, LocalRuntime, handler, open_store, wait_for
+from greenroom import Actor, AssistantAgent, LocalRuntime, handler, open_store, step, wait_for
 from greenroom.agents.tools import FunctionTool
 from greenroom.teams import AgentError, Conversation, RoundRobinGroupChat, replay
 from greenroom.teams.conditions import ExternalTermination, MaxMessageTermination, TimeoutTermination
@@ -184,3 +184,48 @@ def test_a_timeout_that_a_handler_has_heard_of_stands_after_a_crash():
         return program
 
     assert {endings for _, _, endings in crash_at_every_commit(make_program)} == {1}
+
+
+def test_a_timeout_in_a_handler_counts_a_turns_time_before_an_approval():
+    class Desk(Actor):
+        @handler
+        async def work(self) -> int:
+            result = await timed(False, payment()).run(task="Go")
+            return [message.type for message in result.messages].count("ToolCallSummaryMessage")
+
+    async def program(store):
+        async with LocalRuntime(store=store) as runtime:
+            await Desk.register(runtime, "desk")
+            call = await (desk := Desk.ref(runtime, "1")).work.send()
+            await runtime.advance_clock(0)
+            while asks := await store.actors.asks():
+                await runtime.answer(desk.id, asks[0].id, True)
+                await runtime.advance_clock(0)
+            return await call.result()
+
+    assert crash_at(None, program).result == 3
+
+
+async def test_a_stop_that_a_tool_asked_for_holds_when_its_turn_is_tried_again():
+    class Failing(Talker):
+        async def on_messages(self, messages, cancellation_token):
+            await step("halt", self.stop.set)
+            if not tries:
+                tries.append("failed")
+                raise OSError
+            return await super().on_messages(messages, cancellation_token)
+
+    def new_team():
+        checker = Failing("checker")
+        checker.stop = ExternalTermination()
+        return RoundRobinGroupChat(
+            [checker, Talker("payer")], termination_condition=checker.stop, max_turns=2
+        )
+
+    tries = []
+    async with open_store(":memory:") as store:
+        async with Conversation(new_team(), store, "c") as chat:
+            with pytest.raises(AgentError):
+                await chat.run(task="Go")
+        async with Conversation(new_team(), store, "c") as chat:
+            assert (await chat.resume()).stop_reason == STOPPED

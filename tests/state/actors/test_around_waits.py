@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import count
 
@@ -13,6 +13,7 @@ from greenroom import (
     Actor,
     AssistantAgent,
     Cancelled,
+    Conversation,
     LocalRuntime,
     MessageContext,
     RoundRobinGroupChat,
@@ -24,17 +25,20 @@ from greenroom import (
     step,
     type_subscription,
     wait_for,
+    workflow,
 )
+from greenroom.agents import SocietyOfMindAgent
 from greenroom.agents.messages import ModelClientStreamingChunkEvent
+from greenroom.agents.models import ModelRateLimitError, UserMessage
 from greenroom.agents.tools import FunctionTool
-from greenroom.runtime import AgentId, after_commit
+from greenroom.runtime import AgentId, RoutedAgent, after_commit
 from greenroom.state import DivergenceError
 from greenroom.testing import scripted, tool_call
 
 pytestmark = pytest.mark.anyio
 
 DAY = timedelta(days=1)
-NEWS = TopicId("news", "all")
+NEWS, BOSS = TopicId("news", "all"), AgentId("reader", "boss")
 heard, refunds = [], []
 
 
@@ -135,13 +139,161 @@ async def test_a_publish_that_differs_on_each_run_is_not_repeated(store):
     assert heard == ["try 0", "paid"]
 
 
+async def test_a_branch_that_lags_behind_another_does_not_repeat_such_a_publish(store):
+    numbers, has_heard = count(), anyio.Event()
+
+    class Tender(Actor):
+        @handler
+        async def go(self) -> None:
+            await asyncio.gather(self.ask("ann"), self.ask("bob"))
+
+        async def ask(self, who):
+            if who == "bob" and heard:
+                await has_heard.wait()
+            await self.publish_message(f"{who} {next(numbers)}", NEWS)
+            await wait_for(who)
+            has_heard.set()
+
+    async with running(store, Tender) as (runtime, tender):
+        call = await started(runtime, tender.go)
+        for who in "ann", "bob":
+            await runtime.signal(tender.id, who)
+        await call.result()
+    assert sorted(heard) == ["ann 0", "bob 1"]
+
+
+def timers(*texts):
+    class Claim(Actor):
+        @handler
+        async def submit(self) -> None:
+            tokens = [self.send_later(3600, text, BOSS) for text in texts]
+            await wait_for("verdict")
+            tokens[-1].cancel()
+
+    return Claim
+
+
+async def test_a_token_finds_its_own_timer_after_a_deploy_has_dropped_another(store):
+    async with running(store, timers("survey", "escalate")) as (runtime, actor):
+        await started(runtime, actor.submit)
+    async with running(store, timers("escalate")) as (runtime, actor):
+        await runtime.signal(actor.id, "verdict")
+        await runtime.advance_clock(DAY)
+    assert heard == ["survey"]
+
+
+class Ear(RoutedAgent):
+    @message_handler
+    async def on_text(self, message: str, ctx: MessageContext) -> None:
+        heard.append(message)
+
+
+def shipper(runtime, recipient, started):
+    @workflow
+    async def ship() -> str:
+        after_commit(started.put, "task")
+        runtime.send_later(3600, "follow up", recipient)
+        runtime.send_later(60, "reminder", recipient)
+        escalation, late = (runtime.send_later(delay, "escalate", recipient) for delay in (3600, 90))
+        try:
+            await wait_for("carrier")
+        finally:
+            late.cancel()
+        escalation.cancel()
+        return "Shipped."
+
+    return AssistantAgent("clerk", scripted(tool_call("ship")), tools=[ship])
+
+
+@pytest.mark.parametrize("recipient", [BOSS, AgentId("ear", "1")], ids=["stored", "in memory"])
+@pytest.mark.parametrize("place", ["handler", "conversation"])
+async def test_a_tool_that_waits_sets_its_timers_once_and_can_call_them_off(store, place, recipient):
+    tasks = asyncio.Queue()
+
+    class Desk(Actor):
+        def __init__(self):
+            self.agent = shipper(self.runtime, recipient, tasks)
+
+        @handler
+        async def chat(self) -> None:
+            await self.agent.run(task="Ship it")
+
+    async with running(store, Desk) as (runtime, desk):
+        await Ear.register(runtime, "ear", Ear)
+        team = RoundRobinGroupChat([shipper(runtime, recipient, tasks)], max_turns=1)
+        async with Conversation(team, store, "t") as chat:
+            await (started(runtime, desk.chat) if place == "handler" else chat.run(task="Ship it"))
+            await runtime.advance_clock(120)
+            assert heard == ["reminder", "escalate"]
+            if place == "handler":
+                await runtime.signal(desk.id, "carrier")
+            else:
+                await chat.signal("carrier")
+                await chat.resume()
+        assert await tasks.get() == "task"
+        await runtime.advance_clock(DAY)
+    assert (heard, tasks.empty()) == (["reminder", "escalate", "follow up"], True)
+
+
+async def test_a_task_from_within_a_step_starts_when_a_retry_commits(store):
+    tasks, tries = asyncio.Queue(), count()
+
+    @step
+    async def book() -> None:
+        after_commit(tasks.put, "booked")
+
+    @step
+    async def sum_up() -> None:
+        if not next(tries):
+            raise ModelRateLimitError("Slow down")
+
+    class Order(Actor):
+        @handler
+        async def place(self) -> None:
+            await book()
+            await sum_up()
+
+    async with running(store, Order) as (runtime, order):
+        await started(runtime, order.place)
+        assert tasks.empty()
+        await runtime.advance_clock(DAY)
+        assert await tasks.get() == "booked"
+    assert tasks.empty()
+
+
+@pytest.mark.parametrize("how", ["break", "cancel"])
+async def test_a_stream_that_was_read_in_part_gives_that_part_again(store, how):
+    model = scripted("one two three four", "uno dos tres cuatro")
+
+    class Writer(Actor):
+        @handler
+        async def write(self) -> str:
+            words = []
+            with anyio.CancelScope() as scope:
+                async for word in model.create_stream([UserMessage(content="Write", source="user")]):
+                    words.append(word)
+                    if len(words) == 2 and how == "break":
+                        break
+                    if len(words) == 2:
+                        scope.cancel()
+                        await anyio.sleep_forever()
+            await wait_for("review")
+            return "".join(words)
+
+    async with running(store, Writer) as (runtime, writer):
+        call = await started(runtime, writer.write)
+        await runtime.signal(writer.id, "review")
+        with anyio.fail_after(4):  # a step that is waited for in vain takes five seconds
+            assert await call.result() == "one two "
+
+
 async def test_a_finally_block_calls_off_no_timer_and_starts_no_task_at_a_wait(store):
     closed = asyncio.Queue()
 
     class Ticket(Actor):
         @handler
         async def open(self) -> None:
-            timer = self.send_later(3600, "escalate", AgentId("reader", "boss"))
+            timer = self.send_later(3600, "escalate", BOSS)
             try:
                 await wait_for("reply")
             finally:
@@ -212,13 +364,15 @@ async def test_a_held_agent_remembers_a_call_that_it_made_after_the_last_wait(st
 
 
 @pytest.mark.parametrize("ending", ["cancels its task", "leaves its task", "is cancelled"])
-async def test_a_held_team_that_runs_in_a_task_remembers_its_calls(store, ending):
+@pytest.mark.parametrize("is_society", [False, True])
+async def test_a_held_team_that_runs_in_a_task_remembers_its_calls(store, ending, is_society):
     class Desk(Actor):
         def __init__(self):
             tools = [refund, FunctionTool(refund, "Again.", name="again", needs_approval=True)]
             model = scripted(tool_call("refund"), tool_call("again"))
             clerk = AssistantAgent("clerk", model, tools=tools, max_tool_iterations=3)
-            self.team = RoundRobinGroupChat([clerk], max_turns=1)
+            team = RoundRobinGroupChat([clerk], max_turns=1)
+            self.team = SocietyOfMindAgent("society", team, scripted()) if is_society else team
 
         @handler
         async def chat(self) -> None:
@@ -280,6 +434,38 @@ async def test_a_steps_change_is_not_made_again_to_a_field_that_an_upgrade_conve
             with pytest.raises(DivergenceError, match="changed amount"):
                 await order.buy.attach(call.id).result()
             assert await order.amount() == 500
+
+
+@dataclass
+class Carts:
+    carts: dict[str, dict[str, int]] = field(default_factory=lambda: {"ann": {}})
+
+
+async def test_an_upgrade_lets_a_change_to_an_entry_stand_that_the_handler_has_since_removed(store):
+    class Old(Actor[Carts]):
+        @step
+        async def add_gift(self) -> None:
+            self.state.carts["ann"]["gift"] = 1
+
+        @handler
+        async def check_out(self) -> dict[str, int]:
+            await self.add_gift()
+            cart = self.state.carts.pop("ann")
+            await wait_for("paid")
+            return cart
+
+    class New(Old):
+        version = 2
+
+        @classmethod
+        def upgrade(cls, state, version):
+            return state
+
+    async with running(store, Old) as (runtime, shop):
+        call = await started(runtime, shop.check_out)
+    async with running(store, New) as (runtime, shop):
+        await runtime.signal(shop.id, "paid")
+        assert await shop.check_out.attach(call.id).result() == {"gift": 1}
 
 
 async def test_a_send_tries_again_after_its_dead_letter_was_discarded(store):

@@ -144,6 +144,26 @@ def test_a_signal_is_taken_once_though_an_outage_cuts_off_the_commit_that_takes_
     assert outages
 
 
+@pytest.mark.parametrize("write", ["send", "cancel", "schedule"])
+def test_a_write_that_reads_first_waits_out_an_outage(write):
+    async def program(store):
+        async with running(store, Child) as runtime:
+            child = Child.ref(runtime, "1")
+            call = await child.stay.send(0)
+            await runtime.advance_clock(0)
+            current_process().cut_off(3)
+            if write == "send":
+                return await (await Child.ref(runtime, "2").undo.options(message_id="m").send()).result()
+            if write == "schedule":
+                await runtime.schedule("daily", Log(), child.id, every=86400)
+                return len((await store.actors.read(child.id)).schedules)
+            await call.cancel()
+            await call.result()
+            return await child.lines()
+
+    assert run(program) == {"send": "undone", "cancel": ["cancelled"], "schedule": 1}[write]
+
+
 def test_an_older_worker_leaves_a_handler_that_has_waited_under_a_newer_version():
     def claim(number):
         class Claim(Base):

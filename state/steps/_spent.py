@@ -1,7 +1,23 @@
 """How long a turn's earlier tries took, which its steps can't show by being read back."""
 
-from ..steps._log import Entry
-from ..steps._scope import Scope
+from collections.abc import Collection
+from time import monotonic
+
+from ._log import Entry, Record
+from ._scope import Scope
+
+_NOTICEABLE = 0.01  # seconds
+
+
+class Stopwatch:
+    """For one try at a turn or a handler. It goes on from the time that is on record."""
+
+    def __init__(self, entries: Collection[Entry]) -> None:
+        self._began = monotonic() - (max(map(spent_by, entries)) if entries else 0)
+
+    def stamp(self, record: Record) -> None:
+        if record["kind"] in ("step", "ask") and (spent := monotonic() - self._began) >= _NOTICEABLE:
+            record["spent"] = round(spent, 3)
 
 
 def spent_by(entry: Entry) -> float:
