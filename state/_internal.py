@@ -10,7 +10,7 @@ from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
 from ._patience import patient_reads
 from ._snapshot import Sealable, load_snapshot, takes_snapshots
-from ._stamps import message_bits, message_key
+from ._stamps import message_bits, message_key, message_time
 from .components._trust import may_borrow_secrets, need_trust
 from .steps._ask import seconds
 from .steps._functions import as_effect, as_step, begin_call, begin_lookup, lookup, record
@@ -81,6 +81,7 @@ __all__ = [
     "may_borrow_secrets",
     "message_bits",
     "message_key",
+    "message_time",
     "name_of",
     "need_trust",
     "note_outcome",

@@ -1,5 +1,6 @@
-"""The ids of the messages that a durable handler makes, which must be the same on each run."""
+"""The ids and times of the messages that a durable handler makes, which must be the same on each run."""
 
+from datetime import datetime
 from hashlib import blake2b
 
 from greenroom.runtime._internal import current_task
@@ -24,3 +25,14 @@ def message_bits(scope: Scope, key: str) -> bytes:
     assert scope.recorder is not None
     place = f"{scope.owners[''].id} {scope.recorder.policy.conversation} {key}"
     return blake2b(place.encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+def message_time(scope: Scope, key: str, today: datetime) -> datetime:
+    """Not a step: a deploy may reword or drop a message, and nothing must then wait for its turn."""
+    recorder = scope.recorder
+    assert recorder is not None
+    if first := recorder.log.times.get(key):
+        return datetime.fromisoformat(first)
+    recorder.new_times = recorder.new_times or {}
+    recorder.new_times[key] = today.isoformat()
+    return today

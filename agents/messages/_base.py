@@ -10,10 +10,11 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from greenroom.runtime._internal import current_scope
-from greenroom.state._internal import message_bits, message_key
+from greenroom.state._internal import message_bits, message_key, message_time
 
 from ..models import RequestUsage, UserMessage
 
+_STAMPS = frozenset({"id", "created_at"})
 _VARIANT = dict(zip("0123456789abcdef", "89ab" * 4, strict=True))
 
 
@@ -55,12 +56,15 @@ class _Sourced(BaseMessage):
     created_at: datetime = Field(default_factory=partial(datetime.now, UTC))
 
     def model_post_init(self, context: Any, /) -> None:
-        """In a durable handler, take the id that every run gives this message."""
-        if (scope := current_scope.get()) and scope.recorder and "id" not in self.__pydantic_fields_set__:
+        """In a durable handler, take the id and the time that every run gives this message."""
+        if (scope := current_scope.get()) and scope.recorder and (unset := _STAMPS - self.model_fields_set):
             fields = vars(self)
             text = content if type(content := fields.get("content")) is str else None
             if key := message_key(scope, [type(self).__name__, fields.get("source"), text]):
-                fields["id"] = _uuid(message_bits(scope, key))
+                if "created_at" in unset:
+                    fields["created_at"] = message_time(scope, key, self.created_at)
+                if "id" in unset:
+                    fields["id"] = _uuid(message_bits(scope, key))
 
 
 class BaseChatMessage(_Sourced):

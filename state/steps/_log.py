@@ -133,8 +133,12 @@ class StepLog:
         """In the order in which they happened."""
         self.failed: dict[str, Entry] = {}
         """By idempotency key, the effects that failed or were cancelled, and have had no second try."""
+        self.times: dict[str, str] = {}
+        """When a handler made each of its messages."""
 
     def absorb(self, record: Record) -> None:
+        if "times" in record:
+            self.times.update(record["times"])
         match record["kind"]:
             case "start":
                 entry = self._entry(record)

@@ -46,6 +46,8 @@ class Recorder:
     orphans: tuple[Entry, ...] = ()
     """Calls that were read back though their tools are gone."""
     after_commit: tuple[Callable[[], object], ...] = ()
+    new_times: dict[str, str] | None = None
+    """When messages were made. That matters only once an effect or a wait follows, and is written with it."""
     read_back = 0
     _news: anyio.Event | None = None
 
@@ -177,6 +179,8 @@ class Recorder:
         self.index.claim_inside(call.key)
 
     def note(self, call: Call, record: Record) -> None:
+        if self.new_times and record["kind"] in ("start", "ask"):
+            record["times"], self.new_times = self.new_times, None
         record["key"] = call.key
         if call.key not in self.log.entries:
             record.update(actor=call.actor, step=call.kind, name=call.name, input=call.input)

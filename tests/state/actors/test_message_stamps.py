@@ -54,13 +54,13 @@ async def runtime():
 
 
 @pytest.mark.parametrize("talk", [alone, streaming, in_a_team, in_tasks, by_hand])
-async def test_messages_keep_their_ids_after_a_wait(runtime, talk):
+async def test_messages_keep_their_ids_and_times_after_a_wait(runtime, talk):
     runs = []
 
     class Desk(Actor):
         @handler
         async def work(self) -> None:
-            runs.append([message.model_dump(exclude={"created_at"}) for message in await talk()])
+            runs.append([message.dump() for message in await talk()])
             await wait_for("review")
 
     await Desk.register(runtime, "desk")
