@@ -16,7 +16,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from contextvars import Context
 from functools import cached_property, partial
-from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
@@ -116,8 +115,6 @@ class Attempt:
         self.engine, self.delivery, self.history, self.outbox = engine, delivery, delivery.history, Outbox()
         if earlier := self.history.parts.get(_OLD_OUTBOX):
             self.outbox.letters = {letter.id: letter for letter in load_letters(earlier)}
-        self.heard_at = monotonic()
-        """When it began, or a step last started or ended."""
         self.running: dict[str, Handler] = {}
         self.requests: dict[str, WayOut] = {}
         """Those that wait for their replies, by letter."""
@@ -142,7 +139,6 @@ class Attempt:
     async def flush(self) -> None:
         if self.is_open and self.interruption is None:
             await self.commit_progress().get()
-        self.heard_at = monotonic()
         self.check()
 
     def close(self) -> None:
@@ -386,9 +382,7 @@ class Handler:
         self._keep_with_step("publish", message, str(topic), text_of(sender), text_of(message_id))
         if not self._is_repeat(kind := f"publish {topic} {type(message).__name__}", message):
             await self._steps.busy_with(
-                self._engine.topics.hold(
-                    self.outbox, message, topic, sender, message_id, id, self.attempt.heard_at
-                )
+                self._engine.topics.hold(self.outbox, message, topic, sender, message_id, id)
             )
             self.attempt.sends.add(kind, message)
 

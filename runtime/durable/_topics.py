@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from functools import partial
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -53,12 +52,12 @@ class Topics:
             self._declared |= types
 
     async def subscribers(
-        self, topic: TopicId, sender: AgentId | None, *, max_age: float = 0
+        self, topic: TopicId, sender: AgentId | None, *, lazily: bool = False
     ) -> list[Subscriber]:
         """For a type that a local runtime has, its own subscriptions decide. For any other, the stored ones.
 
         A topic that only reaches actors in memory must not cost a read each time, so its stored
-        subscriptions may be a second old. Those of any other may be `max_age` seconds old, up to that second.
+        subscriptions may be a second old. So may any, if asked for `lazily`.
         """
         engine, types = self._engine, self._engine.actors.types
         routes = [] if engine.options.is_cluster else engine.subscriptions.route(topic)
@@ -70,7 +69,7 @@ class Topics:
         if not routes or not all(
             type in types and joins_turn(types[type].registration.expected_class) for type, _ in routes
         ):
-            max_age = _STALE_SECONDS if routes and not found else min(max_age, _STALE_SECONDS)
+            max_age = _STALE_SECONDS if lazily or (routes and not found) else 0
             stored = await engine.storage.subscribers(topic.type, max_age)
         if engine.options.is_cluster:
             everyone = [(pattern, AgentId(type, topic.source)) for pattern, type in stored]
@@ -105,14 +104,9 @@ class Topics:
         sender: AgentId | None,
         message_id: str | None,
         id: str,
-        heard_at: float,
     ) -> None:
-        """Put what a handler publishes in its outbox.
-
-        It can know of no subscription that was stored since it last `heard_at` anything. So the publishes of
-        a loop share one read.
-        """
-        subscribers = await self.subscribers(topic, sender, max_age=monotonic() - heard_at)
+        """Put what a handler publishes in its outbox."""
+        subscribers = await self.subscribers(topic, sender)
         await self._engine.sender.make_room(topic, MessageContext(sender, topic, False), None)
         self.add(outbox, message, topic, subscribers, sender, message_id, id)
 

@@ -8,7 +8,6 @@ that ends the run.
 """
 
 import asyncio
-import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -239,7 +238,7 @@ class Runner(Driver):
         self._hosting = Hosting(*unpack_plain(lease.state)) if lease.state else Hosting(len(head.changes))
         journal.attach, journal.now = partial(self._attach, journal), self.engine.clock.now
         while not (self._services.is_closing or self._is_left or self.is_letting_go):
-            self._subscribers = await self.engine.topics.subscribers(self._topic, None, max_age=math.inf)
+            self._subscribers = await self.engine.topics.subscribers(self._topic, None, lazily=True)
             await self.until_looked()  # a long inbox comes in pages
             seen = self._pending.names
             for entry in self._pending:

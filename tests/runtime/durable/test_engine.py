@@ -255,21 +255,6 @@ async def test_a_message_with_a_step_takes_one_read_and_three_commits(setup):
 
 
 @action
-async def publish_fifty(self, ctx):
-    for number in range(50):
-        await self.publish_message(write(number), TopicId("unheard", "all"))
-
-
-@local
-async def test_the_publishes_of_a_loop_share_one_read_of_the_subscribers(setup):
-    runtime = await setup.join("a")
-    await runtime.send_message(pay(), A)
-    with round_trips(setup.store) as counted:
-        await runtime.send_message(publish_fifty(), A)
-    assert counted.others <= 2 + counted.allowance
-
-
-@action
 async def listen(self, ctx):
     for _ in range(21):
         await wait_for("word")
