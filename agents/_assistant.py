@@ -1,6 +1,7 @@
 """The agent that answers with a model, and runs the tools that the model asks for."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from greenroom.state import (
 from greenroom.state._internal import load_snapshot, takes_snapshots
 
 from ._call_log import CallNote, pass_up
-from ._chat_agent import Emit, EmittingAgent, agent_scope
+from ._chat_agent import Emit, EmittingAgent, agent_scope, for_context
 from ._handoff import Handoff
 from ._inference import Prompter, ask_model
 from ._protocols import Response
@@ -225,11 +226,7 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
             self.__unanswered = ChatCompletionContextState(messages=dumps).messages or None
 
     async def __hear(self, messages: Sequence[BaseChatMessage]) -> None:
-        heard: list[LLMMessage] = []
-        for message in messages:
-            if isinstance(message, HandoffMessage):
-                heard += message.context
-            heard.append(message.to_model_message())
+        heard = for_context(messages)
         # The same messages again, after a turn that failed, are a retry: the context has them already.
         if heard == self.__unanswered and heard[-1] in await self._model_context.get_messages():
             return
@@ -279,8 +276,12 @@ class AssistantAgent(Snapshotted, EmittingAgent, is_agent=True):
 
         async def keep() -> list[FunctionExecutionResult]:
             results = list(map(_result, calls, notes))
+            if self._model_context.append_only:  # a store seals these, but the caller may edit its events
+                exchange = self.__exchange(list(map(copy, calls)), list(map(copy, results)), thought)
+            else:
+                exchange = self.__exchange(calls, results, thought)
             with anyio.CancelScope(shield=True):  # a call and its result stay together
-                for message in self.__exchange(calls, results, thought):
+                for message in exchange:
                     await self._model_context.add_message(message)
             for note in notes:
                 note.is_kept = True

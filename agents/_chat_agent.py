@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing, nullcontext
+from copy import deepcopy
 from typing import Any, ClassVar, cast
 
 from greenroom.runtime import CancellationToken, trace_invoke_agent_span
@@ -11,7 +12,8 @@ from greenroom.state import BaseState, Scope
 
 from ._protocols import ChatAgent, Response, Task, TaskResult, task_messages
 from ._relay import Relay
-from .messages import AnyMessage, BaseChatMessage, ModelClientStreamingChunkEvent
+from .messages import AnyMessage, BaseChatMessage, HandoffMessage, ModelClientStreamingChunkEvent
+from .models import LLMMessage
 
 Emit = Callable[[AnyMessage], Awaitable[None]]
 
@@ -184,3 +186,13 @@ async def _read(
 
 async def _ignore(message: AnyMessage) -> None:
     pass
+
+
+def for_context(messages: Sequence[BaseChatMessage]) -> list[LLMMessage]:
+    """What an agent's model is to see of them. Each agent gets its own copy of what a handoff brings."""
+    heard: list[LLMMessage] = []
+    for message in messages:
+        if isinstance(message, HandoffMessage):
+            heard += deepcopy(message.context)
+        heard.append(message.to_model_message())
+    return heard

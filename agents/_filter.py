@@ -71,14 +71,14 @@ class MessageFilterAgent(Snapshotted, EmittingAgent, is_agent=True):
 
     async def snapshot(self) -> Snapshot:
         state = await snapshot_of(self._wrapped_agent)
-        if not self.__left_out:
+        if not (self.__left_out and _is_ours(state)):
             return state
         return {**state, "left_out": {**state.get("left_out", {}), self.name: History(self.__left_out)}}
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """AutoGen saves an empty state in place of the wrapped agent's, which resets that one."""
         state, empty = dict(state), BaseState().model_dump()
-        by_filter = thaw(state.pop("left_out", {}))
+        by_filter = thaw(state.pop("left_out", {})) if _is_ours(state) else {}
         left_out = by_filter.pop(self.name, [])
         if by_filter and isinstance(self._wrapped_agent, MessageFilterAgent):
             state["left_out"] = by_filter
@@ -87,6 +87,11 @@ class MessageFilterAgent(Snapshotted, EmittingAgent, is_agent=True):
         else:
             await self._wrapped_agent.load_state(state)
         self.__left_out = left_out
+
+
+def _is_ours(state: Mapping[str, Any]) -> bool:
+    """No field may be added to the state of a user's agent, which gets it whole if its filter is removed."""
+    return state.get("type") in ("AssistantAgentState", "SocietyOfMindAgentState")
 
 
 def unwrapped(agent: object) -> object:

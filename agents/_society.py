@@ -10,7 +10,7 @@ from greenroom.runtime import CancellationToken
 from greenroom.state import Snapshot, Snapshotted, SocietyOfMindAgentState, StateError, snapshot_of, thaw
 
 from ._call_log import CallNote, current_note, listed, pass_up, reminder
-from ._chat_agent import Emit, EmittingAgent
+from ._chat_agent import Emit, EmittingAgent, for_context
 from ._inference import ask_model
 from ._protocols import Response, TaskResult, Team
 from ._waits import gives_turn_up
@@ -94,10 +94,8 @@ class SocietyOfMindAgent(Snapshotted, EmittingAgent, is_agent=True):
     ) -> Response:
         async with self.__all_or_nothing():
             reply = await self.__sum_up(await self.__consult(messages, token, emit), token)
-            for message in messages:
-                passed = message.context if isinstance(message, HandoffMessage) else []
-                for each in (*passed, message.to_model_message()):
-                    await self._model_context.add_message(each)
+            for each in for_context(messages):
+                await self._model_context.add_message(each)
             await self._team.reset()
         return Response(chat_message=reply, inner_messages=[])
 

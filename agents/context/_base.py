@@ -32,9 +32,8 @@ class ChatCompletionContextState(BaseModel):
 class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
     """Keeps every message, in `_messages`. A subclass chooses which of them the model sees.
 
-    A context of your own class keeps copies of the messages that it is given, and may edit them. A team
-    copies it after each turn. If the class never edits its messages, set `append_only = True` on it to skip
-    both copies.
+    A context of your own class may edit its messages, so a team copies it after each turn. If the class never
+    does, set `append_only = True` on it to skip the copy.
     """
 
     component_type = "chat_completion_context"
@@ -45,7 +44,7 @@ class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
     def __init__(self, initial_messages: Sequence[LLMMessage] | None = None) -> None:
         self._messages: list[LLMMessage] = list(initial_messages or ())
         if not self.append_only:
-            self._messages = deepcopy(self._messages)
+            self._messages = deepcopy(self._messages)  # other contexts may start with the same
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -55,7 +54,7 @@ class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
     async def get_messages(self) -> list[LLMMessage]: ...
 
     async def add_message(self, message: LLMMessage) -> None:
-        self._messages.append(message if self.append_only else deepcopy(message))
+        self._messages.append(message)
 
     async def clear(self) -> None:
         self._messages = []

@@ -13,7 +13,7 @@ from greenroom.runtime import CancellationToken, call_function
 from greenroom.state import BaseState, Snapshot, Snapshotted, StateError, Step, snapshot_of, thaw
 from greenroom.state._internal import record
 
-from .._chat_agent import Emit, EmittingAgent, agent_scope
+from .._chat_agent import Emit, EmittingAgent, agent_scope, for_context
 from .._code_blocks import CodeBlock, CodeResult
 from .._inference import ask_model
 from .._protocols import Response
@@ -22,7 +22,6 @@ from ..messages import (
     BaseChatMessage,
     CodeExecutionEvent,
     CodeGenerationEvent,
-    HandoffMessage,
     TextMessage,
     ThoughtEvent,
 )
@@ -228,10 +227,8 @@ class CodeExecutorAgent(Snapshotted, EmittingAgent, is_agent=True):
     async def __solve(
         self, messages: Sequence[BaseChatMessage], token: CancellationToken, emit: Emit
     ) -> TextMessage:
-        for message in messages:
-            handed = message.context if isinstance(message, HandoffMessage) else ()
-            for heard in (*handed, message.to_model_message()):
-                await self._model_context.add_message(heard)
+        for heard in for_context(messages):
+            await self._model_context.add_message(heard)
         for attempt in range(self._max_retries_on_error + 1):
             reply = await self.__speak(token, emit)
             if not (blocks := self.__blocks(reply.content)):

@@ -6,9 +6,10 @@ import pickle
 import pytest
 
 from greenroom import Actor, LocalRuntime, handler, open_store
-from greenroom.agents.context import ChatCompletionContext
+from greenroom.agents import MessageFilterAgent, MessageFilterConfig
+from greenroom.agents.context import ChatCompletionContext, UnboundedChatCompletionContext
 from greenroom.teams import Conversation, RoundRobinGroupChat, Swarm
-from support.chat import assistant, calls
+from support.chat import Talker, assistant, calls
 
 REFUSED = "model_copy"
 
@@ -103,3 +104,34 @@ async def test_a_context_that_edits_its_messages_may_edit_those_that_a_handoff_b
     async with Conversation(Swarm([first, second], max_turns=2), store, "c") as chat:
         await chat.run(task="Go")
     assert (await first.model_context.get_messages())[-1].content[0].content == "secret"
+
+
+@pytest.mark.parametrize("edits_first", [False, True])
+async def test_a_context_may_edit_a_message_as_it_adds_it(store, edits_first):
+    class Redacting(UnboundedChatCompletionContext):
+        async def add_message(self, message):
+            if not edits_first:
+                await super().add_message(message)
+            if message.type == "FunctionExecutionResultMessage":
+                message.content[0].content = "***"
+            if edits_first:
+                await super().add_message(message)
+
+    first = assistant("a", calls(("look_up", {}), ("transfer_to_b", {})), tools=[look_up], handoffs=["b"])
+    second = assistant("b", "Done", model_context=Redacting())
+    async with Conversation(Swarm([first, second], max_turns=2), store, "c") as chat:
+        await chat.run(task="Go")
+    assert "secret" not in repr(await second.model_context.get_messages())
+
+
+async def test_the_events_of_a_stored_run_may_be_edited_and_the_context_stays(store):
+    async with Conversation(solo(agent := clerk()), store, "c") as chat:
+        _, request, execution, _ = (await chat.run(task="Go")).messages
+    request.content[0].arguments = execution.content[0].content = "***"
+    assert "***" not in repr(await agent.model_context.get_messages())
+
+
+async def test_a_filter_adds_nothing_to_the_state_of_a_users_agent():
+    hears_nobody = MessageFilterConfig(per_source=[])
+    await (wrapper := MessageFilterAgent("a", talker := Talker("a"), hears_nobody)).run(task="Go")
+    assert await wrapper.save_state() == await talker.save_state()
