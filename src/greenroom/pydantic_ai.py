@@ -114,6 +114,8 @@ class AgentWithHistory(Snapshotted, WrapperAgent[Deps, Output], is_agent=True):
             messages = run.result.all_messages()
             if earlier is not None and messages[: len(earlier)] == earlier:
                 messages = messages[len(earlier) :]
+            elif earlier is not None and self._messages != earlier:  # another run has ended meanwhile
+                messages = run.result.new_messages()
             else:  # as when a capability has compacted them
                 self._messages, self._dumps = [], []
             self._dumps += (dumps := ModelMessagesTypeAdapter.dump_python(messages, mode="json"))

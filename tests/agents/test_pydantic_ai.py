@@ -270,3 +270,17 @@ async def test_an_actor_saves_the_history_of_an_agent_that_it_holds(tmp_path):
 
     assert [await say(*each) for each in ("1a", "1b", "2c")] == [("a", 2), ("a b", 4), ("c", 2)]
     assert [await say("1", "d", afresh=True), await say("1", "e")] == [("d", 2), ("d e", 4)]
+
+
+async def test_runs_side_by_side_both_enter_a_history_whose_system_prompt_has_changed():
+    async def respond(messages, info):
+        return ModelResponse([TextPart("ok")])
+
+    days = ["Monday"]
+    agent = AgentWithHistory(wrapped := Agent(FunctionModel(respond)))
+    wrapped.system_prompt(dynamic=True)(lambda: days[-1])
+    await agent.run("first")
+    days.append("Tuesday")
+    await asyncio.gather(agent.run("x"), agent.run("y"))
+    parts = [part for message in agent.messages for part in message.parts]
+    assert sorted(part.content for part in parts if part.part_kind == "user-prompt") == ["first", "x", "y"]
