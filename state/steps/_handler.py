@@ -210,6 +210,8 @@ class HandlerSteps(Policy):
     async def seal(self, asks: list[Record], has_changed: Callable[[], bool]) -> bool:
         host, state = self._host, await self._host.attempt.state()
         if not (has_changed() or self.recorder.closed):
+            if self.recorder.new_times:
+                self.write({"kind": "times", "times": self.recorder.new_times}, None)
             self.recorder.closed = self.recorder.is_sealed = True
             host.seal(self.news.pause(asks), state, [ask["key"] for ask in asks])
         return True

@@ -48,6 +48,9 @@ class Recorder:
     after_commit: tuple[Callable[[], object], ...] = ()
     new_times: dict[str, str] | None = None
     """When messages were made. That matters only once an effect or a wait follows, and is written with it."""
+    after_failures: tuple[tuple[str, Callable[[], object]], ...] = ()
+    """What failed tools gave to `after_commit`, by their keys. It starts once their failures stand."""
+    has_given_up = False
     read_back = 0
     _news: anyio.Event | None = None
 
@@ -246,7 +249,7 @@ class Recorder:
         A turn that only waits will run again as it ran, so its failures stand. Its cancellations do not,
         since the wait itself may have caused them.
         """
-        held, self.held = self.held, {}
+        held, self.held, self.has_given_up = self.held, {}, True
         if self.policy.is_live:
             for entry in filter(None, map(self.log.entries.get, held)):
                 if entry.kind == "tool" and not entry.cancel:
@@ -259,6 +262,10 @@ class Recorder:
                     self.policy.write({"kind": "retry", "key": entry.key, **stays}, None)
             if isinstance(error, Exception):
                 self._reject_replies(error)
+        after_failures, self.after_failures = self.after_failures, ()
+        for key, start in after_failures:
+            if key in self.log.entries and self.log.entries[key].outcome:
+                start()
 
     def _reject_replies(self, error: BaseException) -> None:
         """If an agent's own code failed, forget the replies that led to it: the model is asked again."""
@@ -294,6 +301,7 @@ class Recorder:
             if entry.is_binding and (entry.has_happened or entry.approved is not False):
                 self.diverge(entry.actor, f"{entry.title} is no longer called")
         self.held, self.closed = {}, True
+        self.after_commit += tuple(start for _, start in self.after_failures)
 
     def finish_open(self) -> None:
         """The code has come to the end of an open turn's record. It must have come by all of it."""

@@ -72,7 +72,7 @@ class Step(Call):
     is_unwound = False
     """A wait within it has raised `Suspended`, so it has no result, whatever its code makes of that."""
     so_far: Mapping[str, Any] = MappingProxyType({})
-    """More fields for the record of a cancel: what its code has seen of a stream."""
+    """More fields for the record of a cancel or a failure: what its code has seen of a stream."""
     after_commit: tuple[Callable[[], object], ...] = ()
     queued_for: object = None
     stop: anyio.CancelScope | None = None
@@ -512,7 +512,7 @@ class Step(Call):
         if isinstance(error, Cancelled) and self.recorder.policy.take_cancel():
             await self.end_as_cancelled()  # the callee has heard of this run's own cancel first
         self.recorder.raised += (error,)
-        outcome: Record = {"error": dump_error(error)}
+        outcome: Record = {"error": dump_error(error), **self.so_far}
         if isinstance(error, TimeoutError) and self.kind in EFFECTS and not is_settled:
             outcome["timed_out"] = True
         if self.recorder.policy.is_live and not isinstance(error, Cancelled):
@@ -525,6 +525,7 @@ class Step(Call):
                 raise
             except Exception as problem:
                 await self.lose(problem)
+            self.recorder.after_failures += tuple((self.key, start) for start in self.after_commit)
         elif self.recorder.policy.is_live:
             await self._end(outcome, flush=False)  # with the next commit is soon enough
 
@@ -579,7 +580,8 @@ class Step(Call):
         self._has_ended = True
         self._close()
         recorder.order.done(Event(self.key, "end"))
-        is_own = recorder.policy.is_live and not (recorder.policy.is_cut_off or recorder.closed)
+        is_late = recorder.closed or recorder.has_given_up  # as when a dropped stream is collected
+        is_own = recorder.policy.is_live and not (recorder.policy.is_cut_off or is_late)
         if is_own and "order" not in recorder.index.lacks:
             record = {"kind": "cancel", "after": round(monotonic() - recorder.began, 3), **self.so_far}
             if by_token:

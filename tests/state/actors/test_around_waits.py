@@ -29,11 +29,13 @@ from greenroom import (
 )
 from greenroom.agents import SocietyOfMindAgent
 from greenroom.agents.messages import ModelClientStreamingChunkEvent
-from greenroom.agents.models import ModelRateLimitError, UserMessage
+from greenroom.agents.models import ModelRateLimitError, ReplayChatCompletionClient, UserMessage
 from greenroom.agents.tools import FunctionTool
 from greenroom.runtime import AgentId, RoutedAgent, after_commit
 from greenroom.state import DivergenceError
+from greenroom.teams import AgentError
 from greenroom.testing import scripted, tool_call
+from support.chat import Talker
 
 pytestmark = pytest.mark.anyio
 
@@ -285,6 +287,70 @@ async def test_a_stream_that_was_read_in_part_gives_that_part_again(store, how):
         await runtime.signal(writer.id, "review")
         with anyio.fail_after(4):  # a step that is waited for in vain takes five seconds
             assert await call.result() == "one two "
+
+
+async def test_a_stream_that_broke_off_gives_its_words_again_before_its_error(store):
+    class Censored(ReplayChatCompletionClient):
+        async def create_stream(self, messages, **options):
+            yield "one "
+            raise ValueError("filtered")
+
+    class Writer(Actor):
+        @handler
+        async def write(self) -> list[str]:
+            words = []
+            with suppress(ValueError):
+                async for word in Censored([]).create_stream([UserMessage(content="Write", source="user")]):
+                    words.append(word)
+            await wait_for("review")
+            return words
+
+    async with running(store, Writer) as (runtime, writer):
+        call = await started(runtime, writer.write)
+        await runtime.signal(writer.id, "review")
+        assert await call.result() == ["one "]
+
+
+async def test_a_turn_that_failed_while_it_read_a_stream_can_be_resumed(store):
+    class Reader(Talker):
+        async def on_messages(self, messages, cancellation_token):
+            stream = model.create_stream([UserMessage(content="Write", source="user")])
+            async for _ in stream:
+                if not dropped:
+                    dropped.append(stream)
+                    raise ConnectionError
+            return await super().on_messages(messages, cancellation_token)
+
+    model, dropped = scripted("one two", "one two"), []
+    async with Conversation(RoundRobinGroupChat([Reader("a")], max_turns=1), store, "c") as chat:
+        with pytest.raises(AgentError):
+            await chat.run(task="Go")
+        await dropped[0].aclose()  # as the garbage collector does, at a time of its own
+        with anyio.fail_after(4):
+            await chat.resume()
+        assert chat.turns == 1
+
+
+@pytest.mark.parametrize("then_waits", [False, True])
+async def test_a_task_of_a_tool_that_failed_starts_once_its_failure_stands(store, then_waits):
+    audits = asyncio.Queue()
+
+    @workflow
+    async def ship() -> str:
+        after_commit(audits.put, "out of stock")
+        raise ValueError
+
+    refund = FunctionTool(lambda: "Done", "", name="refund", needs_approval=then_waits)
+    model = scripted(tool_call("ship"), tool_call("refund"), "Sorry")
+    agent = AssistantAgent("a", model, tools=[ship, refund], max_tool_iterations=3)
+    async with Conversation(RoundRobinGroupChat([agent], max_turns=1), store, "c") as chat:
+        await chat.run(task="Go")
+        if then_waits:
+            await chat.answer(chat.waiting[0].id, True)
+            await chat.resume()
+    with anyio.fail_after(4):
+        assert await audits.get() == "out of stock"
+    assert audits.empty()
 
 
 async def test_a_finally_block_calls_off_no_timer_and_starts_no_task_at_a_wait(store):

@@ -72,3 +72,27 @@ async def test_messages_keep_their_ids_and_times_after_a_wait(runtime, talk):
     assert runs[0::2] == runs[1::2]
     ids = [message["id"] for run in runs[::2] for message in run]
     assert len(set(ids)) == len(ids) > 0
+
+
+async def test_a_message_that_is_made_beside_an_open_wait_keeps_its_time(runtime):
+    runs = []
+
+    async def note():
+        await wait_for("first")
+        runs.append(TextMessage(content="Hi", source="desk"))
+
+    class Desk(Actor):
+        @handler
+        async def work(self) -> None:
+            async with anyio.create_task_group() as group:
+                group.start_soon(note)
+                await wait_for("second")
+
+    await Desk.register(runtime, "desk")
+    call = await (desk := Desk.ref(runtime, "1")).work.send()
+    for name in "first", "second":
+        await runtime.advance_clock(0)
+        await runtime.signal(desk.id, name)
+    await call.result()
+    assert runs == [runs[0]] * 2
+    assert len((await runtime.store.actors.read(desk.id)).messages[0].steps) == 2
