@@ -76,7 +76,7 @@ HELD = {
         "rate, SQLite": at_least(0.5, CLOCK),
         "rate, PostgreSQL, analyzed while empty": at_least(0.5, CLOCK),
     },
-    "hosted": on_both_stores(short=at_most(2.5), long=at_most(2.3)),
+    "hosted": on_both_stores(short=at_most(2.5), middling=at_most(2.5), long=at_most(2.3)),
     "tools": {"fifty": at_most(1.3)},
     "processes": on_both_stores(remote=at_most(3, CLOCK), publish=at_most(5, CLOCK), event=at_most(5, CLOCK)),
     "state": {f"{change}, {size} MB": at_most(3) for change in ("rows", "set") for size in (1, 10)},

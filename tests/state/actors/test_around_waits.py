@@ -311,24 +311,26 @@ async def test_a_stream_that_broke_off_gives_its_words_again_before_its_error(st
         assert await call.result() == ["one "]
 
 
-async def test_a_turn_that_failed_while_it_read_a_stream_can_be_resumed(store):
+async def test_turns_that_failed_while_they_read_a_stream_can_be_resumed(store):
     class Reader(Talker):
+        has_failed = False
+
         async def on_messages(self, messages, cancellation_token):
-            stream = model.create_stream([UserMessage(content="Write", source="user")])
-            async for _ in stream:
-                if not dropped:
-                    dropped.append(stream)
+            async for _ in scripted("one two").create_stream([UserMessage(content="Write", source="user")]):
+                if not self.has_failed:
+                    self.has_failed = True
                     raise ConnectionError
             return await super().on_messages(messages, cancellation_token)
 
-    model, dropped = scripted("one two", "one two"), []
-    async with Conversation(RoundRobinGroupChat([Reader("a")], max_turns=1), store, "c") as chat:
-        with pytest.raises(AgentError):
-            await chat.run(task="Go")
-        await dropped[0].aclose()  # as the garbage collector does, at a time of its own
-        with anyio.fail_after(4):
+    async def turns_of(id):
+        async with Conversation(RoundRobinGroupChat([Reader("a")], max_turns=1), store, id) as chat:
+            with pytest.raises(AgentError):
+                await chat.run(task="Go")
             await chat.resume()
-        assert chat.turns == 1
+            return chat.turns
+
+    with anyio.fail_after(20):  # several, so that a stream is collected while its failure waits for a commit
+        assert await asyncio.gather(*map(turns_of, "abcdefgh")) == [1] * 8
 
 
 @pytest.mark.parametrize("then_waits", [False, True])
