@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -93,10 +93,10 @@ class Batch:
 class Selection:
     """Which records to play: those that `sources` name, or else those of the store that pass the filters."""
 
-    sources: list[str]
+    sources: Sequence[str]
     location: str
     everything: bool
-    team: str | None
+    of_team: str | None
     owner: str | None
     status: Status | None
     newer_than: str | None
@@ -104,7 +104,7 @@ class Selection:
 
     @property
     def is_filtered(self) -> bool:
-        filters = self.team, self.owner, self.status, self.newer_than, self.older_than
+        filters = self.of_team, self.owner, self.status, self.newer_than, self.older_than
         return self.everything or any(each is not None for each in filters)
 
     @property
@@ -137,7 +137,7 @@ class Selection:
     async def _listed(self, store: Store) -> list[str]:
         most = timedelta.max if self.newer_than is None else read_age(self.newer_than)
         least = timedelta.min if self.older_than is None else read_age(self.older_than)
-        listed = await store.conversations(team=self.team, owner=self.owner, status=self.status)
+        listed = await store.conversations(team=self.of_team, owner=self.owner, status=self.status)
         now = datetime.now(UTC)
         return [each.id for each in listed if least <= now - each.updated <= most]
 

@@ -1,12 +1,12 @@
 """`replay`."""
 
 import time
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from greenroom import teams
 from greenroom.agents.models import RequestUsage
-from greenroom.state import DivergenceError, Recording, Status
+from greenroom.state import DivergenceError, Recording
 
 from . import _options as options
 from ._batch import UNCHECKED, Batch, Outcome, Record, Selection, play_all
@@ -30,23 +30,17 @@ from ._transcript import read_turns
 @options.as_json
 async def replay(
     team: str,
-    sources: Sequence[str],
     until: int | None,
-    everything: bool,
-    of_team: str | None,
-    owner: str | None,
-    status: Status | None,
-    newer_than: str | None,
-    older_than: str | None,
     jobs: int,
     junit: Path | None,
     html: Path | None,
     trusted: bool,
     location: str,
     as_json: bool,
+    **records: Any,
 ) -> Exit:
     """Run today's team on records, with no model, tool or person. Exits with 1 where they part."""
-    selection = Selection(list(sources), location, everything, of_team, owner, status, newer_than, older_than)
+    selection = Selection(location=location, **records)
     if selection.is_one and not (junit or html):
         return await _replay_one(team, selection.sources[0], until, trusted, location, as_json)
 

@@ -5,11 +5,12 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from click import IntRange, option
 
 from greenroom import teams
-from greenroom.state import ConversationExistsError, Recording, Status, UnknownConversationError, open_store
+from greenroom.state import ConversationExistsError, Recording, UnknownConversationError, open_store
 
 from . import _options as options
 from ._batch import UNCHECKED, Batch, Outcome, Record, Selection, play_all
@@ -37,28 +38,22 @@ _UNJUDGED = "The wording differs, and may mean something else. Add --judge to co
 @options.as_json
 async def rerun(
     team: str,
-    sources: Sequence[str],
     from_turn: int,
     edit: Sequence[str],
     live_tool: Sequence[str],
     judge: str | None,
     max_cost: float | None,
     save: str | None,
-    everything: bool,
-    of_team: str | None,
-    owner: str | None,
-    status: Status | None,
-    newer_than: str | None,
-    older_than: str | None,
     jobs: int,
     junit: Path | None,
     html: Path | None,
     trusted: bool,
     location: str,
     as_json: bool,
+    **records: Any,
 ) -> Exit:
     """Run today's models on records, with no effects. Exits with 1 if the team would do otherwise."""
-    selection = Selection(list(sources), location, everything, of_team, owner, status, newer_than, older_than)
+    selection = Selection(location=location, **records)
     reports, edits, began = Reports(as_json, junit, html), options.read_edits(edit), time.perf_counter()
     cap = teams.CostCap(math.inf if max_cost is None else max_cost)  # it counts those that fail too
 
