@@ -1,11 +1,9 @@
 """Keys, outages, recorded errors, rejected replies, actors outside the team, and what a record costs."""
 
 import asyncio
-import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import anyio
 import pytest
@@ -37,6 +35,7 @@ from greenroom.teams import Conversation, SelectorGroupChat, replay
 from greenroom.teams.conditions import TimeoutTermination
 from support.chat import Model, assistant, calls
 from support.desk import RuleModel
+from support.lives import output_of_lives
 from support.shop import DOWN, Script, Shop, last_prompt, leave_open, paying, resume, solo
 from support.stores import Outage, around_commits
 
@@ -487,19 +486,11 @@ async def life():
             await (chat.resume() if chat.status == "running" else chat.run(task="Go"))
         except ConversationError as error:
             print(deaths, chat.status, error, flush=True)
-
-for deaths in range(10):
-    if not (pid := os.fork()):
-        asyncio.run(life())
-        os._exit(0)
-    if not os.waitpid(pid, 0)[1]:
-        break
 """
 
 
 def test_a_run_that_kills_its_process_five_times_fails(tmp_path):
-    command = [sys.executable, "-c", DEADLY, tmp_path / "runs.db"]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    output = output_of_lives(DEADLY, tmp_path / "runs.db")
     assert output.startswith("6 failed The process died 5 times")  # the first life did commit the task
 
 

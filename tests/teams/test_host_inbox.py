@@ -1,9 +1,6 @@
 """What a host has accepted is acted on once, and what it has refused never is."""
 
-import subprocess
-import sys
 from contextlib import aclosing, asynccontextmanager
-from pathlib import Path
 
 import anyio
 import pytest
@@ -26,6 +23,7 @@ from greenroom.teams import (
 from greenroom.teams.conditions import FunctionalTermination
 from support.acting import until
 from support.chat import Gate, Model, assistant, calls, reply
+from support.lives import output_of_lives
 
 
 @pytest.fixture
@@ -244,20 +242,12 @@ async def life():
             await host.send("t", "Go", context={"in": sys.argv[2]})
         ticket = await host.wait("t")
         print(deaths, ticket.status, ticket.reason, flush=True)
-
-for deaths in range(10):
-    if not (pid := os.fork()):
-        asyncio.run(life())
-        os._exit(0)
-    if not os.waitpid(pid, 0)[1]:
-        break
 """
 
 
 @pytest.mark.parametrize("where", ["factory", "condition"])
 def test_a_task_that_kills_its_process_before_its_commit_fails_in_the_end(tmp_path, where):
-    command = [sys.executable, "-c", DEADLY, tmp_path / "runs.db", where]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
+    output = output_of_lives(DEADLY, tmp_path / "runs.db", where)
     assert output.startswith("6 failed The process died 5 times")
 
 
@@ -285,18 +275,11 @@ async def life():
         print(*[(await host.wait(id)).status for id in "abc"], flush=True)
 
 everyone = asyncio.Barrier(3)
-for deaths in range(10):
-    if not (pid := os.fork()):
-        asyncio.run(life())
-        os._exit(0)
-    if not os.waitpid(pid, 0)[1]:
-        break
 """
 
 
 def test_runs_beside_one_that_kills_its_process_get_through(tmp_path):
-    command = [sys.executable, "-c", BYSTANDERS, tmp_path / "runs.db"]
-    assert subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True) == "idle failed idle\n"
+    assert output_of_lives(BYSTANDERS, tmp_path / "runs.db") == "idle failed idle\n"
 
 
 # Answers
