@@ -391,9 +391,8 @@ class Handler:
             if self._is_repeat(kind := f"task {place}", name):
                 return
             self.attempt.sends.add(kind, name)
-        if (
-            self._steps.is_in_step()
-        ):  # a retry reads the step back, and finds the task if it is in this process
+        if self._steps.is_in_step():
+            # A retry reads the step back, and finds the task if it is in this process.
             tasks, key = self._engine.tasks_of_steps, new_id()
             tasks[key], start = start, partial(_start_kept, tasks, key)
             if len(tasks) > _MOST_TASKS:

@@ -377,9 +377,8 @@ class Actor(RoutedAgent, Generic[S]):
             stored = to_data(_fields_of(self.state)) | {_VERSION: version}
         names = [path[0] for path, *_ in changes if path] or list(_fields_of(self.state))
         for change in changes:
-            with suppress(
-                LookupError, TypeError, AttributeError
-            ):  # the handler has since removed what held it
+            # The handler may since have removed what held it.
+            with suppress(LookupError, TypeError, AttributeError):
                 stored = with_changes(stored, [change])
         try:
             before, after = without_classes(stored), without_classes(to_data(self._upgraded(stored)))

@@ -65,7 +65,6 @@ class Store:
         self._families = Families(database, self.overview)
         self._suspects = Suspects()  # among conversations. One may be run by a handler that has its own turn
         self._journals = Journals(database, self._storage.worker(LEASE_SECONDS))
-        self._recent = self._journals.recent
 
     @cached_property
     def actors(self) -> "StoredActors":
@@ -265,9 +264,8 @@ class Store:
         Gives the ids of both, an actor's as `type/key`.
         """
         owned = await self.conversations(owner=checked_about(owner, None)["owner"])
-        return await deleting.delete_all(
-            self._journals, [each.id for each in owned]
-        ) + await self._delete_rest_of(owner)
+        ids = await deleting.delete_all(self._journals, [each.id for each in owned])
+        return ids + await self._delete_rest_of(owner)
 
     async def _delete_rest_of(self, owner: str) -> list[str]:
         """All but the conversations. Gives the ids of the actors."""

@@ -162,10 +162,7 @@ class CostTermination(_Counting):
 
 
 class TimeoutTermination(_Counting):
-    """Ends the run after the first turn to finish past the time. Time between runs does not count.
-
-    In a durable handler, neither does the time that a turn took before a wait or a crash within it.
-    """
+    """Ends the run after the first turn to finish past the time. Time between runs does not count."""
 
     _counters = ("seconds",)
 

@@ -297,9 +297,8 @@ class Conversation:
         self._actors.around_load = None
         if journal.lacks_classes:
             with StateError.at():
-                state = unpack(
-                    pack(thaw(state))
-                )  # which names the class, unless it is no longer in the state
+                # This names the class, unless it is no longer in the state.
+                state = unpack(pack(thaw(state)))
         if await load_into(self.team, state, self._upgrade):
             await journal.upgrade(await snapshot_of(self.team))
         else:

@@ -493,7 +493,7 @@ class TeamHost:
 
     def _last_lease(self, inbox: HostedInbox) -> Lease | None:
         """If the next run is this host's to start. In a cluster it is that of whoever hears first."""
-        engine, journal = self._engine, self.store._recent.get(inbox.overview.id)
+        engine, journal = self._engine, self.store._journals.recent.get(inbox.overview.id)
         is_free = inbox.is_empty and not (engine.options.is_cluster or self._is_running(inbox.overview.id))
         return (
             journal.lease

@@ -11,8 +11,7 @@ from greenroom.state import (
     Store,
     UnknownConversationError,
 )
-from greenroom.state.journal._internal import Item, items_in, queued_among
-from greenroom.state.journal._internal import tasks_among as tasks_among
+from greenroom.state.journal._internal import Item, items_in, queued_among, tasks_among
 
 from ._errors import InboxFullError, KeyReusedError
 

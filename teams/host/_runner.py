@@ -54,7 +54,7 @@ from greenroom.state import (
     StoreError,
 )
 from greenroom.state._internal import Claim
-from greenroom.state.journal._internal import WAKE, Hosting, Item, inbox_type, wake_mail
+from greenroom.state.journal._internal import WAKE, Hosting, Item, inbox_type, tasks_among, wake_mail
 
 from .._team import actors_of
 from ..conversation._handoff import as_reply
@@ -62,7 +62,6 @@ from ..conversation._recorded_run import CANCELLED
 from ._chats import Chats, HostedChat
 from ._errors import KeyReusedError, TaskRefusedError, deleted_meanwhile, moved_on
 from ._feed import Feed
-from ._inbox import tasks_among
 from ._pending import Dropped, Entry, Pending, logger
 
 STATUS_TOPIC = "greenroom.status"

@@ -99,7 +99,7 @@ async def test_a_damaged_journal_fails_its_senders_and_waiters_and_no_others(loc
     await host.send("a", "Go", team="refund")
     [ask] = (await host.wait("a")).waiting
     await execute(location, "DELETE FROM greenroom_rows WHERE position = 1")
-    store._recent.clear()  # as in any other process
+    store._journals.recent.clear()  # as in any other process
     with anyio.fail_after(9):
         with pytest.raises(DamagedJournalError):
             await host.answer("a", ask.id, True)
