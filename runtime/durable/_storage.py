@@ -146,7 +146,7 @@ class Inbox(NamedTuple):
 
     mail: list[Mail]
     histories: dict[str, Parts]
-    """Of that mail and the letters that were asked for, unless they have none."""
+    """Of that mail, less any marker, and of the letters that were asked for, unless they have none."""
     has_more: bool
 
 

@@ -61,7 +61,8 @@ class ActorCommands:
     async def answer(self, address: str, ask_id: str, value: Any, now: float) -> MailChange:
         inbox = await self._storage.head(address, AT_ONCE)
         letter = current_letter(inbox)
-        history = MessageHistory(letter and inbox.histories.get(letter.id))
+        # After the inbox, since a worker moves an answer from there to here.
+        history = MessageHistory(letter and await self._storage.history(address, letter.id))
         if letter is None or (ask := read_steps(letter.id, history)[0].asks.get(ask_id)) is None:
             raise NotWaitingError(f"{id_at(address)} is not waiting on an ask {ask_id!r}")
         mail = news(address, letter.id, answer_part(ask), pack({"at": now, **answer_fields(ask, value)}))

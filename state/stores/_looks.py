@@ -6,7 +6,17 @@ from heapq import merge
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from greenroom.runtime.durable._internal import AT_ONCE, CONVERSATION, PAGE, Inbox, Look, Mail, Parts, id_at
+from greenroom.runtime.durable._internal import (
+    AT_ONCE,
+    CONVERSATION,
+    MARKER,
+    PAGE,
+    Inbox,
+    Look,
+    Mail,
+    Parts,
+    id_at,
+)
 
 from ._actor_states import StoredState
 from ._database import Database, Rows, Statement
@@ -65,7 +75,7 @@ def saved_key(address: str) -> str | None:
     return None if "\0" in key else key
 
 
-def statement(database: Database, batch: list[Reading]) -> Statement:
+def statement(database: Database, batch: list[Reading], with_histories: bool = True) -> Statement:
     """A letter whose history is asked for has a row of its own, which has only that."""
     rows: list[tuple[str | None, ...]] = []
     is_short, dialect = True, (database.lookup.__func__, database.FIND)  # type: ignore[attr-defined]
@@ -80,7 +90,7 @@ def statement(database: Database, batch: list[Reading]) -> Statement:
         return database.with_rows(
             "id, actor, until, known", [row[:4] for row in rows], _short_query(*dialect)
         )
-    query = _query(*dialect, any(map(attrgetter("with_state"), batch)))
+    query = _query(*dialect, any(map(attrgetter("with_state"), batch)), with_histories)
     return database.with_rows("id, actor, until, known, key, letter", rows, query)
 
 
@@ -112,7 +122,7 @@ def _short_query(join: Any, find: str) -> str:
 
 
 @cache
-def _query(join: Any, find: str, with_state: bool) -> str:
+def _query(join: Any, find: str, with_state: bool, with_histories: bool) -> str:
     def lookup(table: str, where: str, order: str = "") -> str:
         return str(join(None, table, "found", where, order))
 
@@ -129,12 +139,18 @@ def _query(join: Any, find: str, with_state: bool) -> str:
         SELECT {_MAIL}, id, name, letter, due, started, sender, data, type, number, written FROM mail
         UNION ALL SELECT {_LEASE}, wanted.id, holder, NULL, NULL, NULL, NULL, NULL, NULL, epoch, last_commit
         FROM wanted {lookup("greenroom_durable_actors", _OWN)} WHERE wanted.letter IS NULL
+    """
+    # A history may be long, and each piece of news for its letter names it. So does a pause's marker.
+    query += (
+        f"""
         UNION ALL SELECT {_PART}, asked.id, part, found.letter, NULL, NULL, NULL, data, NULL, NULL, NULL
         FROM (
-            SELECT id, actor, letter FROM mail
-            UNION ALL SELECT id, actor, letter FROM wanted WHERE letter IS NOT NULL
+            SELECT id, actor, letter FROM mail WHERE name <> '{MARKER}'
+            UNION SELECT id, actor, letter FROM wanted WHERE letter IS NOT NULL
         ) AS asked {parts}
     """
+        * with_histories
+    )
     # A row of `greenroom_actors` has the position -1.
     for table, position, where in [
         ("durable_states", "position", _OWN),

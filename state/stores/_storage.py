@@ -82,6 +82,9 @@ class DatabaseStorage:
         self._database, self._grace_period, self.channel = database, grace_period, database.channel
         self.outage_timeout = database.retry.timeout
         self._looks = database.reader(partial(_looks.statement, database), _looks.results)
+        self._heads = database.reader(
+            partial(_looks.statement, database, with_histories=False), _looks.results
+        )
         self._mail_checks = database.reader(
             lambda checks: self._find_mail([each.value for each in checks]), _are_among
         )
@@ -156,10 +159,10 @@ class DatabaseStorage:
         return int((await self._database.fetch(query, address))[0][0])
 
     async def head(self, address: str, until: float) -> Inbox:
-        """The first page of an inbox, for one who does not hold the address."""
+        """The first page of an inbox, with no histories, for one who does not hold the address."""
         if await self._database.version() < VERSION:
             await self._database.write(("SELECT 1",))  # which upgrades it
-        await self._looks.add(found := Reading(address, Look(until))).get()
+        await self._heads.add(found := Reading(address, Look(until))).get()
         return found.inbox()
 
     async def mail_where(self, where: str, *values: object) -> list[Mail]:
