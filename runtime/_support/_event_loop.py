@@ -161,7 +161,7 @@ def in_context(context: Context, coroutine: Coroutine[Any, Any, T]) -> Generator
         try:
             step, value = coroutine.send, (yield signal)
         except BaseException as error:
-            step, value = coroutine.throw, error
+            step, value, signal = coroutine.throw, error, None  # which refers to the error
 
 
 def threadsafe(fn: Callable[[], object], loop: asyncio.AbstractEventLoop | None = None) -> Callable[[], None]:

@@ -108,7 +108,7 @@ class Attempt:
     """Whether a call may still re-enter, and commit with it."""
     interruption: BaseException | None = None
     """Why it will commit nothing, and is left for another try."""
-    _signals: dict[str, Signal] | None = None
+    _signals: dict[str, dict[str, Signal]] | None = None  # by their names, and then by those of their mail
     _calls_ended: anyio.Event | None = None
 
     def __init__(self, engine: Engine, delivery: Delivery) -> None:
@@ -155,8 +155,8 @@ class Attempt:
         self.delivery.along = self.delivery.along or Commit()
         return self.delivery.along
 
-    async def signals(self) -> list[Signal]:
-        """Those that the actor keeps, in the order in which they came."""
+    async def read_signals(self) -> None:
+        """Those that the actor keeps. From then on, `hear` adds to them."""
         if self._signals is None:
             late = self._signals = {}  # those that are parked while the others are being read
             await self.flush()
@@ -165,13 +165,23 @@ class Attempt:
             except Exception as error:
                 self.interrupt(error)
                 raise
-            self._signals = {mail.name: Signal.load(Stored.load(mail)) for mail in kept} | late
-        return list(self._signals.values())
+            self._signals = {}
+            for signal in (Signal.load(Stored.load(mail)) for mail in kept):
+                self._keep(signal)
+            for name, signals in late.items():
+                self._signals.setdefault(name, {}).update(signals)
 
-    def take_signal(self, name: str) -> None:
-        """The one that has this name in the inbox leaves it with the next commit."""
+    def _keep(self, signal: Signal) -> None:
+        if signal.mail and self._signals is not None:
+            self._signals.setdefault(signal.name, {})[signal.mail.name] = signal
+
+    def first_signal(self, name: str) -> Signal | None:
+        return next(iter(self._signals.get(name, {}).values()), None) if self._signals else None
+
+    def take_signal(self, signal: str, name: str) -> None:
+        """The one that has this `name` in the inbox leaves it with the next commit."""
         assert self._signals is not None
-        del self._signals[name]
+        del self._signals[signal][name]
         self.history.note_signal(name)
         self._remove_signal(name)
 
@@ -194,8 +204,8 @@ class Attempt:
 
     def hear(self, signal: Signal | None = None) -> None:
         """There is news in its history, or else a signal, which is being parked."""
-        if signal and signal.mail and self._signals is not None:
-            self._signals[signal.mail.name] = signal
+        if signal:
+            self._keep(signal)
         if handler := self.running.get(self.delivery.letter.id):
             handler.hear()
 

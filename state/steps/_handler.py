@@ -86,7 +86,8 @@ class HandlerSteps(Policy):
         """Cut the reference cycles, unless a task that the handler has left is still in a step."""
         if not self.recorder.busy:
             self.recorder.policy, self.recorder.waits = _ENDED, None
-            self.recorder.order.on_waited_out = self._news = None
+            self.recorder.order.let_go()
+            self._news = None
             del self._host
 
     def is_running(self) -> bool:
@@ -130,7 +131,7 @@ class HandlerSteps(Policy):
             if items := [item for key, item in self._attached if key.startswith(inside)]:
                 record["did"] = items
         if record["kind"] == "answer" and "signal" in record:
-            self._host.attempt.take_signal(record.pop("signal"))
+            self._host.attempt.take_signal(self.log.asks[record["id"]]["signal"], record.pop("signal"))
         if not self._written:
             record["format"] = FORMAT
         for field in record.keys() & _FROM_THE_CALLER:

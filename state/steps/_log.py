@@ -247,4 +247,7 @@ def put(events: dict[Event, T], event: Event, value: T, before: Event | None) ->
 
 def ancestors(key: str) -> list[str]:
     """The keys of the scopes around a step, the innermost first."""
-    return [key[:at] for at in range(len(key) - 1, -1, -1) if key[at] == "/"]
+    keys = []
+    while "/" in key:
+        keys.append(key := key.rpartition("/")[0])
+    return keys

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 from greenroom.runtime import detach, pack, unpack
 
 from ._log import Record
-from ._waits import OF_PEOPLE, expiry_of, first_answer
+from ._waits import OF_PEOPLE, answer_for, expiry_of
 
 if TYPE_CHECKING:
-    from greenroom.runtime.durable._internal import Pause, Signal, StepHost
+    from greenroom.runtime.durable._internal import Pause, StepHost
 
     from ._recorder import Policy
     from ._step import Step
@@ -30,7 +30,6 @@ def answer_part(ask: Record) -> str:
 class News:
     def __init__(self, policy: Policy, host: StepHost) -> None:
         self._policy, self._host = policy, host
-        self._signals: dict[str, Signal] = {}  # the first of each name
         self.has_cancelled = any("cancelled" in (each.outcome or ()) for each in policy.log.entries.values())
         self._has_heard_cancel = False
         self._before_cancel: set[str] = set()  # the steps that had begun, and have yet to pass it on
@@ -50,11 +49,11 @@ class News:
     async def fetch(self, asks: list[Record]) -> None:
         self._pass_cancel_on(asks)  # a request that was running then may have come to wait since
         if any("signal" in ask for ask in asks):
-            self._signals = {each.name: each for each in reversed(await self._host.attempt.signals())}
+            await self._host.attempt.read_signals()
 
     def answer_to(self, ask: Record) -> Record | None:
-        host, signal = self._host, self._signals.get(ask.get("signal", ""))
-        if signal and signal.mail:
+        host = self._host
+        if (signal := host.attempt.first_signal(ask.get("signal", ""))) and signal.mail:
             return {"id": ask["id"], "at": signal.at, "value": signal.value, "signal": signal.mail.name}
         if ask["ask"] == "reply" and (reply := host.history.reply(ask["request"])):
             return {"id": ask["id"], "at": reply[0], "value": reply[1]}
@@ -68,9 +67,8 @@ class News:
         from greenroom.runtime.durable._internal import Pause, encode_error
 
         errors = self._policy.recorder.retrying
-        is_answered = first_answer(self._policy, asks) or any(
-            answer_part(ask) in self._host.history.parts for ask in asks
-        )
+        parts = self._host.history.parts
+        is_answered = any(answer_for(self._policy, ask) or answer_part(ask) in parts for ask in asks)
         expiry = min((ask["expires"] for ask in asks if "expires" in ask), default=None)
         return Pause(
             until=1.0 if is_answered else expiry,

@@ -63,6 +63,10 @@ class Order:
             for entry in around:
                 self._inside.setdefault(entry.key, []).append(event)
 
+    def let_go(self) -> None:
+        """Of all that refers back to it, once its run is over."""
+        self.on_waited_out = self._last_task = None
+
     def inside(self, key: str) -> list[Event]:
         """The recorded events within a step that have yet to happen again."""
         return [event for event in self._inside.get(key, ()) if event in self._queue]

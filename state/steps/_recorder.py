@@ -483,7 +483,7 @@ class Policy(ABC):
         return False
 
     async def fetch_news(self, asks: list[Record]) -> None:  # noqa: B027
-        """Read what `news_for` will need for these asks."""
+        """Read what `news_for` will need for these asks, whose waits are new."""
 
     def news_for(self, ask: Record) -> Record | None:
         """The answer that a signal or a reply would give an ask, with the time at which that came.

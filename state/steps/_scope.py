@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar, Token
+from contextvars import Context, ContextVar, Token
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -20,6 +20,7 @@ from ._order import PATIENCE
 from ._recorder import Recorder
 
 _probe: ContextVar[None] = ContextVar("probe")
+_OF_NO_TASK = Context().run(_probe.set, None)
 
 
 class Edge:
@@ -32,6 +33,7 @@ class Edge:
     """A wait of its own code has raised `Suspended`, which a task may have kept to itself."""
     _runs: tuple[Callable[[], object], ...] = ()  # what stops each team that its code is running
     _inner: tuple[Edge, ...] = ()  # of those teams' open turns
+    _tasks: list[Scope] | None = None
 
     def __init__(self, scope: Scope) -> None:
         assert scope.recorder is not None
@@ -57,6 +59,11 @@ class Edge:
             self._runs = tuple(each for each in self._runs if each is not stop)
             self._recorder.wake()
 
+    def add_task(self, scope: Scope) -> None:
+        """A task's scope and its context refer to each other, until this parts them."""
+        self._tasks = self._tasks or []
+        self._tasks.append(scope)
+
     def __aenter__(self) -> Awaitable[None]:
         if self.outer:
             self.outer._inner += (self,)
@@ -80,6 +87,8 @@ class Edge:
             scope.__exit__(None, raised, None)
             raise
         finally:
+            while self._tasks:
+                self._tasks.pop()._mark = _OF_NO_TASK
             if self.outer:
                 self.outer._inner = tuple(edge for edge in self.outer._inner if edge is not self)
         scope.__exit__(kind, error, traceback)
@@ -269,6 +278,8 @@ class Scope:
             scope._origin, scope._parent, scope.in_task = self, None, True
             scope.task = self.recorder.index.task_key(self) if self.recorder else NEW_TASK
             current_scope.set(scope)
+            if self.edge and not self.edge.is_over:
+                self.edge.add_task(scope)
         scope._mark = _probe.set(None)
         return scope
 

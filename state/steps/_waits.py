@@ -9,8 +9,8 @@ is over for now: a handler is sealed, and a turn is unwound. Either starts again
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from operator import itemgetter
+from heapq import heappop, heappush
+from itertools import count
 from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
@@ -34,27 +34,46 @@ def expiry_of(ask: Record, at: float | None = None) -> Record:
     return {"id": ask["id"], "at": ask["expires"] if at is None else at, "value": False, "expired": True}
 
 
-def first_answer(policy: Policy, asks: Iterable[Record]) -> Record | None:
-    """By the times at which they came, so that a race has the same winner whether or not a run was there."""
-    answers = []
-    for ask in asks:
-        if news := policy.news_for(ask):
-            answers.append(news)
-        if ask["ask"] not in OF_PEOPLE and ask.get("expires", math.inf) <= policy.now():
-            answers.append(expiry_of(ask))
-    return min(answers, key=itemgetter("at"), default=None)
+def answer_for(policy: Policy, ask: Record) -> Record | None:
+    """The news for an ask or else the end of its time, whichever came first."""
+    news = policy.news_for(ask)
+    if ask["ask"] not in OF_PEOPLE and ask.get("expires", math.inf) <= policy.now():
+        return news if news and news["at"] <= ask["expires"] else expiry_of(ask)
+    return news
 
 
 class _Wait(NamedTuple):
+    number: int
+    step: Step
     ask: Record
     ended: Future[None]
     heard: Future[None]
+
+    @property
+    def is_open(self) -> bool:
+        """Not so if a handler or a turn has left it behind, and is about to cancel it."""
+        return not (self.heard.is_done or self.step.scope.is_stray)
+
+
+class _Place(NamedTuple):
+    """Of a wait that can end."""
+
+    at: float
+    """When its answer came. So a race has the same winner whether or not a run was there."""
+    is_new: bool
+    """Whether that answer is not on record yet."""
+    wait: _Wait
 
 
 class Waits:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._blocked: dict[Step, _Wait] = {}
+        self._numbers = count()
+        self._unseen: list[_Wait] = []
+        self._line: list[_Place] = []  # a heap
+        self._lined_up_at = -math.inf  # when all the waits were last searched for answers
+        self._answered: set[Step] = set()  # between two runs
         self._changed: Future[None] = Future()
         self._is_watched = False
         self._gate = DONE
@@ -70,7 +89,8 @@ class Waits:
 
     async def block(self, step: Step, ask: Record) -> None:
         """Until the ask has its answer."""
-        wait = self._blocked[step] = _Wait(ask, Future(), Future())
+        wait = self._blocked[step] = _Wait(next(self._numbers), step, ask, Future(), Future())
+        self._unseen.append(wait)
         if not self._is_watched:
             self._is_watched = True
             detach(self._watch)
@@ -79,6 +99,7 @@ class Waits:
             await step.stand_by(wait.ended.get())
         finally:
             del self._blocked[step]
+            self._answered.discard(step)
             wait.heard.end()
             self.look_again()
 
@@ -86,9 +107,8 @@ class Waits:
         self._changed.end()
 
     @property
-    def _open(self) -> dict[Step, _Wait]:
-        """Less those that a handler or a turn has left behind, and is about to cancel."""
-        return {step: wait for step, wait in self._blocked.items() if not step.scope.is_stray}
+    def _open(self) -> list[_Wait]:
+        return [wait for wait in self._blocked.values() if wait.is_open]
 
     async def _watch(self) -> None:
         current_scope.set(None)  # so that its own timers are not taken for the run's
@@ -99,7 +119,7 @@ class Waits:
         except Exception as error:
             self._end_all(error)
         finally:
-            self._is_watched = False
+            self._is_watched, self._line = False, []
 
     async def _take_turn(self, patience: float) -> float:
         """`patience` is the time until which other tasks may hold the run open. Gives the next."""
@@ -107,27 +127,30 @@ class Waits:
         was_idle = recorder.order.is_idle
         await self._let_code_catch_up()
         self._changed = changed = Future[None]()
-        await policy.fetch_news([wait.ask for wait in self._open.values()])
+        unseen, self._unseen = self._unseen, []
+        await policy.fetch_news([wait.ask for wait in unseen if wait.is_open])
         recorder.check()
-        waits = self._open
+        for wait in unseen:
+            self._line_up(wait)
         if changed.is_done or (recorder.order.is_idle and not was_idle):
             return math.inf
-        if not waits or recorder.closed or not recorder.order.is_idle:
-            await self._until(changed, 0.05 if waits else PATIENCE)
-        elif any("answer" in wait.ask for wait in waits.values()):
-            await self._end(waits, self._first_to_end([wait.ask for wait in waits.values()]))
+        has_waits = any(wait.is_open for wait in self._blocked.values())
+        if not has_waits or recorder.closed or not recorder.order.is_idle:
+            await self._until(changed, 0.05 if has_waits else PATIENCE)
+        elif (first := self._first_to_end()) and self._answered:
+            await self._end(first)
         elif policy.take_cancel():
-            for step in waits:
+            for step in (steps := [wait.step for wait in self._open]):
                 step.interrupt()
-            await self._until_heard(*waits)
-        elif policy.has_yet_to_wait and not self._has_steps_running(waits) and self._next_timer() == math.inf:
+            await self._until_heard(*steps)
+        elif policy.has_yet_to_wait and not self._has_steps_running() and self._next_timer() == math.inf:
             # Even if its answer is there already. Or whether the state so far is committed, and whether a
             # failure then parks the actor, would depend on which of the two came first.
             return await self._come_to_rest(changed, patience)
-        elif answer := first_answer(policy, (wait.ask for wait in waits.values())):
-            await self._end(waits, self._record(answer))
-        elif self._has_steps_running(waits):
-            expiries = (wait.ask.get("expires", math.inf) - policy.now() for wait in waits.values())
+        elif first:
+            await self._end(first)
+        elif self._has_steps_running():
+            expiries = (wait.ask.get("expires", math.inf) - policy.now() for wait in self._open)
             await self._until(changed, min((left for left in expiries if left > 0), default=math.inf))
         else:
             return await self._come_to_rest(changed, min(patience, anyio.current_time() + PATIENCE))
@@ -140,43 +163,63 @@ class Waits:
         finally:
             gate.end()
 
-    def _first_to_end(self, asks: list[Record]) -> str:
-        """Some were answered between two runs. The code hears all in the order in which they came."""
-        policy, answered = self._recorder.policy, self._recorder.log.answered
+    # Which wait ends next
 
-        def came(ask: Record) -> float:
-            """One that has taken a signal must not lose."""
-            return -math.inf if "signal" in ask and "expired" not in ask else answered[ask["id"]]
+    def _first_to_end(self) -> _Wait | None:
+        """One search serves for all the answers that came before it, or many would cost their square."""
+        if not ((first := self._head_of_line()) and first.at <= self._lined_up_at):
+            self._line, self._lined_up_at = [], self._recorder.policy.now()
+            for wait in self._blocked.values():
+                self._line_up(wait)
+            first = self._head_of_line()
+        return first.wait if first else None
 
-        first = min((ask for ask in asks if "answer" in ask), key=came)
-        other = first_answer(policy, (ask for ask in asks if "answer" not in ask))
-        return self._record(other) if other and other["at"] < came(first) else str(first["id"])
+    def _head_of_line(self) -> _Place | None:
+        while self._line:
+            head = self._line[0]
+            # The signal that gave it this place may have gone to another wait since.
+            if head.wait.is_open and ("signal" not in head.wait.ask or self._place_of(head.wait) == head):
+                return head
+            self._line_up(heappop(self._line).wait)
+        return None
 
-    def _record(self, answer: Record) -> str:
-        self._recorder.policy.write({"kind": "answer", **answer}, None)
-        return str(answer["id"])
+    def _line_up(self, wait: _Wait) -> None:
+        if (place := self._place_of(wait)) and wait.is_open:
+            heappush(self._line, place)
+            if not place.is_new:
+                self._answered.add(wait.step)
 
-    async def _end(self, waits: dict[Step, _Wait], ask_id: str) -> None:
-        step = next(step for step, wait in waits.items() if wait.ask["id"] == ask_id)
-        self._gate = waits[step].heard
-        waits[step].ended.end()
-        await self._until_heard(step)
+    def _place_of(self, wait: _Wait) -> _Place | None:
+        if "answer" not in (ask := wait.ask):
+            answer = answer_for(self._recorder.policy, ask)
+            return _Place(answer["at"], True, wait) if answer else None
+        has_signal = "signal" in ask and "expired" not in ask  # which is used up, so this wait must not lose
+        return _Place(-math.inf if has_signal else self._recorder.log.answered[ask["id"]], False, wait)
+
+    async def _end(self, wait: _Wait) -> None:
+        policy = self._recorder.policy
+        if "answer" not in wait.ask and (answer := answer_for(policy, wait.ask)):
+            policy.write({"kind": "answer", **answer}, None)
+        self._gate = wait.heard
+        wait.ended.end()
+        await self._until_heard(wait.step)
+
+    # Coming to rest
 
     async def _come_to_rest(self, changed: Future[None], patience: float) -> float:
         recorder = self._recorder
-        if (
-            due := self._next_timer()
-        ) < patience:  # a task that sleeps for a moment may have a step to make yet
+        # A task that sleeps for a moment may have a step to make yet.
+        if (due := self._next_timer()) < patience:
             await self._until(changed, max(due - anyio.current_time(), 0.001))
             return math.inf if changed.is_done else patience
-        asks = [wait.ask for wait in self._open.values()]
+        asks = [wait.ask for wait in self._open]
         if not await recorder.policy.seal(asks, lambda: changed.is_done):
             self._end_all(Suspended())
             await self._until_heard(*self._blocked)
         return math.inf
 
-    def _has_steps_running(self, waits: dict[Step, _Wait]) -> bool:
-        around = {each for step in waits for each in (step, *step.scope.in_step)}
+    def _has_steps_running(self) -> bool:
+        around = {each for wait in self._open for each in (wait.step, *wait.step.scope.in_step)}
         return self._recorder.busy > sum(step.busy for step in around)
 
     def _next_timer(self) -> float:

@@ -87,6 +87,22 @@ def round_trips(store):
     counted.allowance = 8 * (2 + int(time.monotonic() - began))
 
 
+@contextmanager
+def rows_read(store):
+    """Collects the rows that the queries of a SQLite store give."""
+
+    def read(*statement):
+        rows.extend(found := real(*statement))
+        return found
+
+    database, rows = store._database, []
+    real, database._read = database._read, read
+    try:
+        yield rows
+    finally:
+        del database._read
+
+
 async def would_work(location, statements):
     """Those that the database accepts, each on a connection of its own. All are rolled back."""
     accepted = []
