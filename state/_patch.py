@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from itertools import dropwhile
 from typing import Any
 
+from greenroom.runtime import SerializationError
+from greenroom.runtime._internal import pack_plain
+
 from ._snapshot import History, dump_item
 
 _LISTS = (list, History)
@@ -30,7 +33,7 @@ class Patch(list[tuple[Any, ...]]):
             if list(old) != list(new):
                 self._compare_keys(old, new, path)
         elif kind in _LISTS and type(old) in _LISTS:
-            if old or new:
+            if (old or new) and not _is_copy(old, new):
                 self._compare_lists(old, new, path)
         elif kind is not type(old) or old != new:
             if kind is str and type(old) is str and (edits := _edits(old, new)):
@@ -83,6 +86,14 @@ def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> Patch:
     patch = Patch()
     patch.compare(old, new, ())
     return patch
+
+
+def _is_copy(old: list[Any] | History, new: list[Any] | History) -> bool:
+    """A team that is built again brings copies, as of its tools' schemas. `==` alone takes 1 for True."""
+    try:
+        return old == new and pack_plain(old) == pack_plain(new)
+    except SerializationError:
+        return False
 
 
 def _members(items: list[Any] | History, like: list[Any] | History) -> list[Any]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from datetime import timedelta
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from pydantic import BaseModel
@@ -83,6 +83,8 @@ class BaseTool(ABC, ComponentBase[Any], Part, Generic[ArgsT, ReturnT]):
     at_most_once = False
     """Whether a call that a crash cut off waits for a person's word, instead of running again."""
 
+    __parameters: ParametersSchema | None = None
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         wrap_overrides(
@@ -113,13 +115,13 @@ class BaseTool(ABC, ComponentBase[Any], Part, Generic[ArgsT, ReturnT]):
 
     @property
     def schema(self) -> ToolSchema:
-        return ToolSchema(
-            name=self.name, description=self.description, parameters=self.__parameters, strict=self._strict
-        )
-
-    @cached_property
-    def __parameters(self) -> ParametersSchema:
-        return self._greenroom_parameters()
+        parameters = self.__parameters = self.__parameters or self._greenroom_parameters()
+        return {
+            "name": self.name,
+            "description": self.description,
+            "parameters": parameters,
+            "strict": self._strict,
+        }
 
     def _greenroom_parameters(self) -> ParametersSchema:
         parameters = parameters_schema(self._args_type, self._strict)

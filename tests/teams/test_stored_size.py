@@ -89,6 +89,21 @@ async def test_any_run_of_states_reads_back_at_every_turn(seed):
         assert repr(stored) == repr(states[turn - 1])  # so the order and the types count too
 
 
+async def test_a_list_that_is_equal_but_not_the_same_is_stored():
+    lists = [[1, {"a": 0, "b": 0}], [True, {"a": 0, "b": 0}], [True, {"b": 0, "a": 0}]]
+    left = deepcopy(lists)
+
+    async def work(agent):
+        agent.state = {"list": left.pop(0)}
+
+    async with open_store(":memory:") as store:
+        async with Conversation(RoundRobinGroupChat([Custom(work)], max_turns=3), store, "t") as chat:
+            await chat.run(task="Change")
+        recording = await store.read("t")
+    states = [TeamParts.split(recording.state_at(turn)).participants["custom"] for turn in (1, 2, 3)]
+    assert repr([state["agent_state"]["list"] for state in states]) == repr(lists)
+
+
 def talkers(rng, context=lambda: None):
     model = RuleModel(lambda _: rng.randbytes(250).hex())
     return [AssistantAgent(name, model, model_context=context()) for name in "abc"]
