@@ -4,6 +4,7 @@ import asyncio
 import math
 import sys
 import types
+from asyncio import _enter_task, _leave_task
 from collections.abc import Awaitable, Callable, Container, Coroutine, Generator
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -26,6 +27,12 @@ _TURNS_TO_SETTLE = 16
 
 # asyncio holds its tasks weakly, so one that nobody awaits could be collected halfway.
 _detached: set[asyncio.Task[None]] = set()
+_forget = _detached.discard
+
+# Before Python 3.12, `current_task` is this lookup in a Python function. A request makes two.
+_task_of: Callable[[asyncio.AbstractEventLoop], Any] = (
+    asyncio.current_task if sys.version_info >= (3, 12) else vars(asyncio.tasks)["_current_tasks"].get
+)
 
 
 def detach(async_fn: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
@@ -50,7 +57,7 @@ def _spawn(
     # Not `create_task`: an eager task factory would run it before the caller has finished its step.
     task = asyncio.Task(coroutine, loop=loop, context=context)
     _detached.add(task)
-    task.add_done_callback(_detached.discard, context=context)
+    task.add_done_callback(_forget, context=context)
     return task
 
 
@@ -104,7 +111,7 @@ def is_being_cancelled() -> bool:
 def current_task() -> object:
     """Only to compare with another. None outside an event loop."""
     if loop := asyncio._get_running_loop():
-        return asyncio.current_task(loop)
+        return _task_of(loop)
     trio = sys.modules.get("trio")
     return trio.lowlevel.current_task() if trio and trio.lowlevel.in_trio_task() else None
 
@@ -294,7 +301,7 @@ class _AsyncioLoop:
 
     def checkpoint_if_cancelled(self) -> Awaitable[None]:
         # anyio takes a sixth of a request to find that a task has never been in one of its cancel scopes.
-        if self._known_to_anyio is None or ref(asyncio.current_task(self._loop)) in self._known_to_anyio:
+        if self._known_to_anyio is None or ref(_task_of(self._loop)) in self._known_to_anyio:
             return self._backend.checkpoint_if_cancelled()
         return NO_WAIT
 
@@ -376,10 +383,10 @@ class _AsyncioHandlerTask(HandlerTask, Coroutine[Any, Any, None]):
 
     def run_early(self) -> bool:
         loop, task = self._loop, self._task
-        caller: asyncio.Task[Any] = asyncio.current_task(loop)  # type: ignore[assignment]
+        caller: asyncio.Task[Any] = _task_of(loop)
         cancellations = caller.cancelling()
-        asyncio._leave_task(loop, caller)
-        asyncio._enter_task(loop, task)
+        _leave_task(loop, caller)
+        _enter_task(loop, task)
         try:
             self._awaited = self._coroutine.send(None)
             if self._awaited is not None:
@@ -389,8 +396,8 @@ class _AsyncioHandlerTask(HandlerTask, Coroutine[Any, Any, None]):
             if not isinstance(end, StopIteration):
                 raise
         finally:
-            asyncio._leave_task(loop, task)
-            asyncio._enter_task(loop, caller)
+            _leave_task(loop, task)
+            _enter_task(loop, caller)
         return caller.cancelling() > cancellations
 
     def send(self, value: Any) -> Any:
