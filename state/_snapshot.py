@@ -76,9 +76,13 @@ def thaw(snapshot: Any) -> Any:
     if kind in _SCALARS:
         return snapshot
     if kind is dict:
-        return {key: value if type(value) in _SCALARS else thaw(value) for key, value in snapshot.items()}
+        plain = snapshot.copy()
+        for key, value in snapshot.items():
+            if type(value) not in _SCALARS:
+                plain[key] = thaw(value)
+        return plain
     if kind is list:
-        return [thaw(value) for value in snapshot]
+        return list(map(thaw, snapshot))
     if kind is History:
         return [dump_item(item) for item in snapshot.since()]
     return copy.deepcopy(snapshot)
