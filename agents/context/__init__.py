@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING
 
 from greenroom.runtime import load_on_use
 
-from ._base import ChatCompletionContext, ChatCompletionContextState
+from ._base import ChatCompletionContext, ChatCompletionContextState, ask_within
 
 if TYPE_CHECKING:
     from ._summarizing import SummarizingChatCompletionContext
-    from ._token_limited import TokenLimitedChatCompletionContext, ask_within
+    from ._token_limited import TokenLimitedChatCompletionContext
     from ._windows import (
         BufferedChatCompletionContext,
         HeadAndTailChatCompletionContext,

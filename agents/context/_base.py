@@ -1,7 +1,7 @@
 """The history that an agent keeps for its model."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
@@ -20,7 +20,7 @@ from greenroom.state import (
 from greenroom.state._internal import takes_snapshots
 
 from .._parts import Part
-from ..models import LLMMessage
+from ..models import CreateResult, LLMMessage, ToolSchema
 
 
 class ChatCompletionContextState(BaseModel):
@@ -63,6 +63,14 @@ class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
         history = History(self._messages)
         return {"messages": history if self.append_only else thaw(history)}
 
+    def _greenroom_ask(
+        self,
+        fixed: Sequence[LLMMessage],
+        tools: Sequence[ToolSchema],
+        ask: Callable[[], Awaitable[CreateResult]],
+    ) -> Awaitable[CreateResult]:
+        return ask()
+
     async def _greenroom_state(self) -> Snapshot:
         return await snapshot_of(self)
 
@@ -75,3 +83,17 @@ class ChatCompletionContext(Snapshotted, ComponentBase[Any], Part):
                 self._messages = ChatCompletionContextState(messages=upgrade_messages(dumps)).messages
             else:
                 raise StateError("expected a list", "messages")
+
+
+def ask_within(
+    context: ChatCompletionContext,
+    fixed: Sequence[LLMMessage],
+    tools: Sequence[ToolSchema],
+    ask: Callable[[], Awaitable[CreateResult]],
+) -> Awaitable[CreateResult]:
+    """Run `ask`, which reads `context` and calls a model with its messages, the `fixed` ones and `tools`.
+
+    A context with a token limit leaves room for those, and learns from the usage that the server reports.
+    If the server still finds the request too long, `ask` runs again with less.
+    """
+    return context._greenroom_ask(fixed, tools, ask)

@@ -115,7 +115,7 @@ class TokenLimitedChatCompletionContext(ChatCompletionContext):
             f"shortened. The system message and the tools take {reserved:,}."
         )
 
-    async def _ask(
+    async def _greenroom_ask(
         self,
         fixed: Sequence[LLMMessage],
         tools: Sequence[ToolSchema],
@@ -151,19 +151,3 @@ class TokenLimitedChatCompletionContext(ChatCompletionContext):
             seen = min(reported / self._shown * _MARGIN, 8 if self._shown > 200 else 4.5)
             seen = seen if reported > self._shown else 1
             budget.correction = round(max(seen, (seen + budget.correction) / 2), 3)
-
-
-def ask_within(
-    context: ChatCompletionContext,
-    fixed: Sequence[LLMMessage],
-    tools: Sequence[ToolSchema],
-    ask: Callable[[], Awaitable[CreateResult]],
-) -> Awaitable[CreateResult]:
-    """Run `ask`, which reads `context` and calls a model with its messages, the `fixed` ones and `tools`.
-
-    A context with a token limit leaves room for those, and learns from the usage that the server reports.
-    If the server still finds the request too long, `ask` runs again with less.
-    """
-    if isinstance(context, TokenLimitedChatCompletionContext):
-        return context._ask(fixed, tools, ask)
-    return ask()
