@@ -67,7 +67,7 @@ class Topics:
         found = [(type, key) for type, key in routes if type in engine.actors.durable_types]
         stored: list[tuple[str, str]] = []
         if not routes or not all(
-            type in types and joins_turn(types[type].registration.expected_class) for type, _ in routes
+            type in types and joins_turn(types[type].expected_class) for type, _ in routes
         ):
             max_age = _STALE_SECONDS if lazily or (routes and not found) else 0
             stored = await engine.storage.subscribers(topic.type, max_age)

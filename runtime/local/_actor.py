@@ -1,10 +1,11 @@
 """One actor: its mailbox, and the agent behind it."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from inspect import isawaitable
 from typing import Any
 
 import anyio
@@ -13,9 +14,11 @@ from .._agent import has_state
 from .._context import local_envelope
 from .._errors import ActorStoppedError, UnknownRecipientError
 from .._ids import AgentId
-from .._protocols import Agent
-from .._registry import Registration
+from .._instantiation import AgentInstantiationContext
+from .._protocols import Agent, AgentRuntime
 from ._mailbox import Envelope, Mailbox
+
+Factory = Callable[[], Agent | Awaitable[Agent]]
 
 _NOTHING: dict[str, Any] = {}
 
@@ -28,13 +31,28 @@ class Directive(Enum):
 
 @dataclass(slots=True)
 class ActorType:
-    """The actors of one registered type."""
+    """The actors of one registered type. One with no factory has only the instances that were registered."""
 
-    registration: Registration
+    factory: Factory | None
+    expected_class: type | None
     actors: dict[str, "ActorCell"] = field(default_factory=dict)
     passivated: dict[str, bytes] = field(default_factory=dict)  # saved states, where there is no store
     is_class_known: bool = False
     agent_class: type | None = None
+
+    async def build(self, runtime: AgentRuntime, id: AgentId) -> Agent:
+        """Call the factory, in a context from which the new agent learns its id and runtime."""
+        if self.factory is None:
+            raise UnknownRecipientError(f"No instance is registered as {id}")
+        with AgentInstantiationContext.populate_context((runtime, id)):
+            made = self.factory()
+            agent: Agent = await made if isawaitable(made) else made
+        if not isinstance(agent, self.expected_class or object) or not hasattr(agent, "on_message"):
+            expected = (self.expected_class or Agent).__name__
+            raise ValueError(f"The factory of {id.type!r} returned {type(agent).__name__}, not {expected}")
+        if not hasattr(agent, "id"):  # it was made beforehand
+            await agent.bind_id_and_runtime(id, runtime)
+        return agent
 
 
 class ActorCell(Mailbox):
@@ -76,7 +94,7 @@ class ActorCell(Mailbox):
 
     def can_passivate(self) -> bool:
         """Whether it has an agent that could be built again from a saved state."""
-        return bool(self.kind.registration.factory) and self.agent is not None and has_state(self.agent)
+        return bool(self.kind.factory) and self.agent is not None and has_state(self.agent)
 
     def drop_if_unused(self) -> None:
         in_use = self.running or self.line or self.changing or self.directive or self.failures

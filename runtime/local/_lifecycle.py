@@ -18,13 +18,12 @@ from .._errors import DeadlockError, UnknownRecipientError
 from .._ids import AgentId
 from .._instantiation import being_built
 from .._protocols import ActorStore, Agent, AgentRuntime
-from .._registry import Registration
 from .._supervision import Restart, Resume, Stop, Supervision, add_failure
 from .._support._event_loop import detach
 from .._support._logging import logger
 from .._turns import joins_turn
 from ..serialization._values import pack, unpack
-from ._actor import ActorCell, ActorType, Directive
+from ._actor import ActorCell, ActorType, Directive, Factory
 from ._mailbox import Envelope
 from ._patience import Patience
 
@@ -73,7 +72,7 @@ class Actors:
             raise UnknownRecipientError(f"Recipient not found: no agent type {type!r} is registered")
         actor = kind.actors.get(key)
         if actor is None:
-            if kind.registration.factory is None:
+            if kind.factory is None:
                 raise UnknownRecipientError(f"Recipient not found: no instance is registered as {type}/{key}")
             actor = kind.actors[key] = ActorCell(AgentId(type, key), kind)
         elif actor.directive and (refusal := actor.refusal()):
@@ -113,13 +112,25 @@ class Actors:
         if id.type not in self.durable_types and self.may_be_durable(id.type):
             await self.agent(id)
 
+    def add_factory(self, type: str, factory: Factory, expected_class: type | None) -> None:
+        if not callable(factory):
+            raise TypeError(f"The factory of {type!r} must be callable, not {factory!r}")
+        if type in self.types:
+            raise ValueError(f"The agent type {type!r} is already registered")
+        self.types[type] = ActorType(factory, expected_class)
+        try:
+            self.note_class(type, expected_class or factory)
+        except ValueError:
+            del self.types[type]
+            raise
+
     async def add_instance(self, agent: Agent, id: AgentId) -> None:
-        kind = self.types.get(id.type) or ActorType(Registration(None, type(agent)), is_class_known=True)
-        if kind.registration.factory is not None:
+        kind = self.types.get(id.type) or ActorType(None, type(agent), is_class_known=True)
+        if kind.factory is not None:
             raise ValueError(f"The agent type {id.type!r} is already registered, with a factory")
         if id.key in kind.actors:
             raise ValueError(f"An instance is already registered as {id}")
-        if kind.registration.expected_class is not type(agent):
+        if kind.expected_class is not type(agent):
             raise ValueError(f"The instances of the agent type {id.type!r} must all be of one class")
         if getattr(agent, "durable", False) or isinstance(getattr(agent, "supervision", None), Restart):
             raise ValueError(f"{id} is durable or restarts, so it needs a factory to build it again")
@@ -145,7 +156,7 @@ class Actors:
             raise refusal
         if actor.agent is None:
             with actor.change():
-                agent = await actor.kind.registration.build(self._runtime, actor.id)
+                agent = await actor.kind.build(self._runtime, actor.id)
                 try:
                     self.note_class(actor.id.type, agent)
                     limit = self._limit(agent)

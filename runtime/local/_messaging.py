@@ -257,7 +257,7 @@ class Messaging:
 
     def _joins_turn(self, recipient: AgentId) -> bool:
         kind = self._actors.types.get(recipient.type)
-        return kind is not None and joins_turn(kind.registration.expected_class)
+        return kind is not None and joins_turn(kind.expected_class)
 
     async def _intervene(
         self, hook: str, message: Any, token: CancellationToken | None, **details: Any

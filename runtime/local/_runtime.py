@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import anyio
 
 from .._errors import RuntimeStoppedError
-from .._ids import AgentId, AgentMetadata, AgentType
+from .._ids import AgentId, AgentMetadata, AgentType, agent_type_name
 from .._intervention import InterventionHandler
 from .._protocols import ActorStore, Agent, AgentT
-from .._registry import Registration, new_type_name
 from .._retries import RetryPolicy
 from .._schedules import Clock, check_seconds, seconds_of
 from .._subscriptions import Subscription, SubscriptionIndex
@@ -29,7 +28,7 @@ from .._turns import (
 )
 from ..serialization._codec import Codec, MessageSerializer
 from ..serialization._values import unpack
-from ._actor import ActorType, current
+from ._actor import current
 from ._dispatcher import Dispatcher
 from ._lifecycle import Actors
 from ._messaging import Messaging
@@ -251,13 +250,7 @@ class LocalRuntime(Messaging):
         expected_class: type[AgentT] | None = None,
     ) -> AgentType:
         """Have `agent_factory` build the actor for each key of `type`, when it is first needed."""
-        name = new_type_name(type, agent_factory, self._actors.types)
-        self._actors.types[name] = ActorType(Registration(agent_factory, expected_class))
-        try:
-            self._actors.note_class(name, expected_class or agent_factory)
-        except ValueError:
-            del self._actors.types[name]
-            raise
+        self._actors.add_factory(name := agent_type_name(type), agent_factory, expected_class)
         return AgentType(name)
 
     async def add_subscription(self, subscription: Subscription) -> None:

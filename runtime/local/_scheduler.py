@@ -162,7 +162,6 @@ class Scheduler:
         self, handler: Coroutine[Any, Any, None], context: Context, signal: Any
     ) -> Generator[Any, Any, None]:
         """Await a handler that has suspended with `signal`, running each of its steps in `context`."""
-        step: Callable[[Any], Any]
         # Two for one, so that a burst of slow handlers is under way within a few turns of the loop.
         if self.ready and self._allowance:
             for _ in range(min(2, len(self.ready) - len(self._free_workers))):
@@ -170,12 +169,12 @@ class Scheduler:
         while True:
             slice_end = self.slice_end
             try:
-                step, value = handler.send, (yield signal)
+                step, value = _send, (yield signal)
             except BaseException as error:
-                step, value = handler.throw, error
+                step, value = _throw, error
             self._renew(slice_end)  # the loop has just had a turn
             try:
-                signal = context.run(step, value)
+                signal = context.run(step, handler, value)
             except StopIteration:
                 return
             finally:
@@ -184,6 +183,9 @@ class Scheduler:
 
 
 _RETURNED = object()
+# Not bound, since each handler that waits would hold two more objects for the collector to go over.
+_send: Any = types.CoroutineType.send
+_throw: Any = types.CoroutineType.throw
 
 
 class _Park:

@@ -216,7 +216,7 @@ class Actor(RoutedAgent, Generic[S]):
 
     @classmethod
     def _type_in(cls, engine: Engine) -> str:
-        classes = {name: kind.registration.expected_class for name, kind in engine.actors.types.items()}
+        classes = {name: kind.expected_class for name, kind in engine.actors.types.items()}
         names = [name for name, each in classes.items() if each is cls]
         names = names or [name for name, each in classes.items() if each and issubclass(each, cls)]
         if len(names) > 1:
@@ -281,7 +281,7 @@ class Actor(RoutedAgent, Generic[S]):
             actor = type(self).__new__(type(self))
             actor._runtime, actor._id, actor._is_built = self.runtime, self.id, False
         else:
-            actor = await kind.registration.build(self.runtime, self.id)
+            actor = await kind.build(self.runtime, self.id)
         if data is not None:
             await actor.load_state(actor._unpack_state(data))
         return actor  # type: ignore[no-any-return]

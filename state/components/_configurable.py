@@ -32,7 +32,7 @@ class Configurable:
     component_risk: ClassVar[str | None] = None
     """What makes it unsafe to build from a stranger's config, as in "runs code"."""
 
-    _component_call: _Call
+    _component_call = _Call([{}])
 
     if not TYPE_CHECKING:  # or a checker would take this for the constructor's signature
 
@@ -45,7 +45,7 @@ class Configurable:
                     if risk := getattr(kind, "component_risk", None):
                         need_trust(f"{kind.__name__} {risk}")
             self = super().__new__(cls)
-            if not writes_own_config(cls):
+            if (args or kwargs) and not writes_own_config(cls):
                 call = *map(_kept, args), {name: _kept(each) for name, each in kwargs.items()}
                 object.__setattr__(self, "_component_call", _Call(call))
             return self
