@@ -40,6 +40,7 @@ from .serialization._classes import hints_of, is_model
 from .serialization._codec import decode_value, encode_value, msgpack_serializers
 from .serialization._exceptions import dump_error, load_error, plain_error
 from .serialization._packing import LEAVES, join_packed, list_header, pack_plain, unpack_plain
+from .serialization._sealed import HOW_TO_EDIT, SealedList
 from .serialization._values import (
     TAG,
     UnknownShapeError,
@@ -54,6 +55,7 @@ from .serialization._values import (
 
 __all__ = [
     "DONE",
+    "HOW_TO_EDIT",
     "LEAVES",
     "NO_WAIT",
     "TAG",
@@ -64,6 +66,7 @@ __all__ = [
     "OtherCodeError",
     "Outgoing",
     "Reading",
+    "SealedList",
     "StateEdit",
     "TimerFor",
     "UnknownShapeError",

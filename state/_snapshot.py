@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Any, ClassVar, Protocol, TypeVar
 
-from greenroom.runtime._internal import agents_aside, implementer
+from greenroom.runtime._internal import HOW_TO_EDIT, SealedList, agents_aside, implementer
 
 Snapshot = Mapping[str, Any]
 Load = TypeVar("Load", bound=Callable[..., Awaitable[None]])
@@ -43,13 +43,14 @@ class Sealable:
     def _seal(self) -> None:
         object.__setattr__(self, "_is_sealed", True)
         if type(parts := vars(self).get("content")) is list:
+            vars(self)["content"] = SealedList(parts)
             seal(History(parts))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if getattr(self, "_is_sealed", False):
             raise AttributeError(
                 f"This {type(self).__name__} is stored, and the store would miss a change to its {name}. "
-                "Call clear() on the context, and add changed copies, which model_copy(deep=True) makes."
+                + HOW_TO_EDIT
             )
         super().__setattr__(name, value)
 

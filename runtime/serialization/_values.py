@@ -31,6 +31,7 @@ from ._classes import (
     short_name,
 )
 from ._packing import LEAVES, has_plain_zone, is_plain, pack_in_order, pack_plain, unpack_plain
+from ._sealed import SealedList
 
 MAX_DEPTH = 100
 TAG = "$greenroom"
@@ -214,7 +215,7 @@ class _Writer:
                 if TAG not in value:
                     return dict(pairs)
             return {TAG: name_of(dict), "value": pairs}
-        if kind is list:
+        if kind is list or kind is SealedList:
             return self._items(value, hints, depth)
         if kind in (tuple, set, frozenset):
             items = self._items(value, hints, depth)

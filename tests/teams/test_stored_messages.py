@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+from operator import methodcaller
 
 import pytest
 
 from greenroom import Actor, LocalRuntime, handler, open_store
 from greenroom.agents import MessageFilterAgent, MessageFilterConfig
 from greenroom.agents.context import ChatCompletionContext, UnboundedChatCompletionContext
+from greenroom.runtime import pack, unpack
 from greenroom.teams import Conversation, RoundRobinGroupChat, Swarm
 from support.chat import Talker, assistant, calls
 
@@ -34,6 +36,16 @@ def refuse_each_edit(messages):
         for own in copy.copy(part), copy.deepcopy(part), pickle.loads(pickle.dumps(part)):
             assert own == part
             setattr(own, field, "***")
+    for edit in (
+        methodcaller("pop"),
+        methodcaller("append", results.content[0]),
+        methodcaller("__delitem__", 0),
+    ):
+        with pytest.raises(AttributeError, match=REFUSED):
+            edit(results.content)
+        for own in results.model_copy(deep=True), pickle.loads(pickle.dumps(results)), unpack(pack(results)):
+            assert (own, pack(own)) == (results, pack(results))
+            edit(own.content)
 
 
 @pytest.fixture
