@@ -7,10 +7,13 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from greenroom.runtime import CancellationToken
 from greenroom.state import BaseState, History, Snapshot, Snapshotted, snapshot_of, thaw
+from greenroom.state._internal import LEFT_OUT
 
+from ._assistant import AssistantAgent
 from ._call_log import is_reminder
 from ._chat_agent import Emit, EmittingAgent, take_turn
 from ._protocols import ChatAgent, Response
+from ._society import SocietyOfMindAgent
 from .messages import BaseChatMessage
 
 
@@ -51,7 +54,8 @@ class MessageFilterAgent(Snapshotted, EmittingAgent, is_agent=True):
     ) -> Response:
         picked = {index for rule in self._filter.per_source for index in _pick(rule, messages)}
         picked |= {index for index, message in enumerate(messages) if is_reminder(message)}
-        self.__left_out += ({"id": each.id} for index, each in enumerate(messages) if index not in picked)
+        if isinstance(unwrapped(self), AssistantAgent | SocietyOfMindAgent):
+            self.__left_out += ({"id": each.id} for index, each in enumerate(messages) if index not in picked)
         return await take_turn(
             self._wrapped_agent, [messages[index] for index in sorted(picked)], token, emit
         )
@@ -73,15 +77,15 @@ class MessageFilterAgent(Snapshotted, EmittingAgent, is_agent=True):
         state = await snapshot_of(self._wrapped_agent)
         if not (self.__left_out and _is_ours(state)):
             return state
-        return {**state, "left_out": {**state.get("left_out", {}), self.name: History(self.__left_out)}}
+        return {**state, LEFT_OUT: {**state.get(LEFT_OUT, {}), self.name: History(self.__left_out)}}
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
         """AutoGen saves an empty state in place of the wrapped agent's, which resets that one."""
         state, empty = dict(state), BaseState().model_dump()
-        by_filter = thaw(state.pop("left_out", {})) if _is_ours(state) else {}
+        by_filter = thaw(state.pop(LEFT_OUT, {}))
         left_out = by_filter.pop(self.name, [])
         if by_filter and isinstance(self._wrapped_agent, MessageFilterAgent):
-            state["left_out"] = by_filter
+            state[LEFT_OUT] = by_filter
         if state == empty and await snapshot_of(self._wrapped_agent) != empty:
             await self._wrapped_agent.on_reset(CancellationToken())
         else:

@@ -12,6 +12,9 @@ from ._snapshot import thaw
 
 Message = Mapping[str, Any]
 
+LEFT_OUT = "$left_out"
+"""The key under which filters list the messages that they kept from an agent. No field can have it."""
+
 
 def edit_message(message: Message, text: str) -> dict[str, Any]:
     if not isinstance(text, str):
@@ -84,8 +87,8 @@ class _Edit:
         elif isinstance(node, dict):
             if node.get("type") == "ChatAgentContainerState":
                 unheard |= {each.get("id") for each in node["message_buffer"]}
-            if isinstance(by_filter := node.get("left_out"), dict):
-                unheard |= {each["id"] for ids in by_filter.values() for each in ids}
+            if LEFT_OUT in node:
+                unheard |= {each["id"] for ids in node[LEFT_OUT].values() for each in ids}
             if self._is_unique and self._message["id"] not in unheard:
                 for key in node.keys() - _NAMES:
                     if node[key] == self._message["content"]:

@@ -6,6 +6,7 @@ from greenroom.runtime import load_on_use
 
 from ._compare import gist
 from ._context import REMOTE_AGENT, Setting, in_context, is_hosted
+from ._edit import LEFT_OUT
 from ._errors import has_unknown_outcome, note_outcome
 from ._patch import diff
 from ._patience import patient_reads
@@ -43,6 +44,7 @@ else:
 
 __all__ = [
     "EFFECTS",
+    "LEFT_OUT",
     "READING",
     "REMOTE_AGENT",
     "UNNAMED",

@@ -20,6 +20,7 @@ from .runtime import LocalRuntime
 from .runtime.durable._internal import crash_at
 from .runtime.testing import SeenMessage, Watch, watch
 from .state import Store, difference, open_store
+from .state._internal import LEFT_OUT
 
 __all__ = ["SeenMessage", "Watch", "crash_test", "scripted", "tool_call", "watch"]
 
@@ -186,7 +187,7 @@ def _without_stamps(state: Any) -> Any:
         return list(map(_without_stamps, state))
     if not isinstance(state, dict):
         return state
-    stamps = ["id", "created_at"] if {"source", "created_at"} <= state.keys() else ["left_out"]
+    stamps = ["id", "created_at"] if {"source", "created_at"} <= state.keys() else [LEFT_OUT]
     if state.get("type") == "TeamState":
         suffix, stamps = f"/{state['team_id']}", ["team_id"]
         members = {name.removesuffix(suffix): each for name, each in state["agent_states"].items()}

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from dataclasses import dataclass
+from itertools import count
 from operator import methodcaller
 
 import pytest
@@ -11,6 +13,7 @@ from greenroom.agents import MessageFilterAgent, MessageFilterConfig
 from greenroom.agents.context import ChatCompletionContext, UnboundedChatCompletionContext
 from greenroom.runtime import pack, unpack
 from greenroom.teams import Conversation, RoundRobinGroupChat, Swarm
+from greenroom.testing import crash_test
 from support.chat import Talker, assistant, calls
 
 REFUSED = "model_copy"
@@ -147,3 +150,34 @@ async def test_a_filter_adds_nothing_to_the_state_of_a_users_agent():
     hears_nobody = MessageFilterConfig(per_source=[])
     await (wrapper := MessageFilterAgent("a", talker := Talker("a"), hears_nobody)).run(task="Go")
     assert await wrapper.save_state() == await talker.save_state()
+
+
+async def test_a_users_own_field_named_left_out_is_a_field_like_any_other(store):
+    class Picky(Talker):
+        async def save_state(self):
+            return {"left_out": {"nuts": 1}}
+
+        async def load_state(self, state):
+            pass
+
+    async with Conversation(solo(Picky("a")), store, "c") as chat:
+        task = (await chat.run(task="Go")).messages[0]
+    await store.fork("c", to="edited", edit={task.id: "Stop"})
+    assert "'left_out': {'nuts': 1}" in str(await store.state_at("edited"))
+
+    @dataclass
+    class Menu:
+        left_out: int = 0
+
+    class Cook(Actor[Menu]):
+        @handler
+        async def plan(self) -> None:
+            self.state.left_out = next(runs)
+
+    async def scenario(runtime):
+        await Cook.register(runtime, "cook")
+        await Cook.ref(runtime, "1").plan()
+
+    runs = count()
+    with pytest.raises(AssertionError, match="left_out"):
+        await crash_test(scenario)
