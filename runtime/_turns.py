@@ -109,14 +109,19 @@ def send_from_turn(outgoing: Outgoing, send: Callable[[str | None], Awaitable[An
     return send(None) if scope is None else scope.outbox.send(outgoing, send)
 
 
-TimerFor = Callable[[str], CancellationToken]
-"""Gives the token of the timer that has a key."""
+class Timer(NamedTuple):
+    """One of `send_later`'s. Its functions take its key, and give its token."""
+
+    start: Callable[[str], CancellationToken]
+    find: Callable[[str], CancellationToken]
+    delay: float
+    now: Callable[[], float]
 
 
-def schedule_from_turn(outgoing: Outgoing, start: TimerFor, find: TimerFor) -> CancellationToken:
-    """`start` a timer or, if an earlier try did, `find` that one."""
+def schedule_from_turn(outgoing: Outgoing, timer: Timer) -> CancellationToken:
+    """Start a timer or, if an earlier try did, find that one."""
     scope = current_scope.get()
-    return start(urandom(16).hex()) if scope is None else scope.outbox.schedule(outgoing, start, find)
+    return timer.start(urandom(16).hex()) if scope is None else scope.outbox.schedule(outgoing, timer)
 
 
 def current_recorder() -> object:

@@ -13,7 +13,7 @@ from .._ids import AgentId
 from .._schedules import SCHEDULE, TIMER, When, is_same_message
 from .._support._event_loop import threadsafe
 from .._support._future import DONE, Future
-from .._turns import Outgoing, is_unwinding, schedule_from_turn, send_from_turn
+from .._turns import Outgoing, Timer, schedule_from_turn, send_from_turn
 from ..serialization._codec import decode_value
 from ._attempt import Handler, Outbox, holding_handler
 from ._letters import address_of, derived_id
@@ -90,7 +90,8 @@ def send_later(
         return token
 
     if handler is None:
-        return schedule_from_turn(Outgoing("schedule", recipient, message, engine.codec), start, token_of)
+        timer = Timer(start, token_of, delay, engine.clock.now)
+        return schedule_from_turn(Outgoing("schedule", recipient, message, engine.codec), timer)
     key = handler.timer_key(recipient, message)
     handler.set_timer(TIMER + key, recipient, message, sender, when)
     return token_of(key)
@@ -103,8 +104,6 @@ def _call_off(
         await stored.settled()
         await engine.post(MailChange(address_of(recipient), name, None))
 
-    if is_unwinding():
-        return
     if handler := holding_handler(engine) or (setter if setter and setter.is_open else None):
         handler.set_timer(name, recipient, None, None, None)
     elif in_memory := engine.timer_in_memory(name, recipient, None, None, None):

@@ -22,7 +22,9 @@ from .._turns import (
     CalleeWaits,
     DefaultTimeout,
     Outgoing,
+    Timer,
     current_scope,
+    is_unwinding,
     joins_turn,
     outside_turn,
     refuse_stray,
@@ -194,9 +196,15 @@ class Messaging:
         refuse_stray("a timer")
         is_durable = recipient.type in self._actors.durable_types or self._actors.all_are_durable
         if self._durable and (is_durable or self._durable.holder()):
-            return self._durable.send_later(delay, message, recipient, sender)
-        start = partial(self._timers.start, delay, partial(self._send_when_due, message, recipient, sender))
-        return schedule_from_turn(self._outgoing("schedule", recipient, message), start, self._timers.find)
+            own = self._durable.send_later(delay, message, recipient, sender)
+        else:
+            send = partial(self._send_when_due, message, recipient, sender)
+            timer = Timer(partial(self._timers.start, delay, send), self._timers.find, delay, self._clock.now)
+            own = schedule_from_turn(self._outgoing("schedule", recipient, message), timer)
+        token = CancellationToken()  # a `finally` block that a wait unwinds must not call the timer off
+        token.add_callback(lambda: None if is_unwinding() else own.cancel())
+        own.add_callback(token.cancel)
+        return token
 
     async def schedule(
         self,

@@ -213,11 +213,12 @@ class StepLog:
                 del self.asks[entry.asks.pop(kind)["id"]]
 
     def _reopen(self, entry: Entry, *, is_uncaught: bool, stays: bool) -> None:
-        """Take back a failure or a cancellation. A step that had got its result all the same keeps that."""
+        """Take back a failure, a cancellation or a timer. Any other step that has a result keeps it."""
         was_cancelled, entry.cancel = entry.cancel is not None, None
         self.events.pop(Event(entry.key, "cancel"), None)
         self.failed.pop(entry.effect_key or "", None)
-        if entry.outcome and ("error" not in entry.outcome or (entry.kind == "tool" and not is_uncaught)):
+        stands = entry.outcome and not entry.outcome.keys() & {"error", "due"}  # a timer has the latter
+        if stands or (entry.outcome and entry.kind == "tool" and not is_uncaught):
             return
         if not (stays or (entry.kind in EFFECTS and (entry.effect_key or entry.asks))):
             self._forget(entry)

@@ -10,11 +10,10 @@ from greenroom.runtime._internal import (
     CalleeWaits,
     EffectKey,
     Outgoing,
-    TimerFor,
+    Timer,
     WaitingKey,
     decode_value,
     encode_value,
-    is_unwinding,
     outside_turn,
 )
 
@@ -58,24 +57,31 @@ class StepOutbox:
             return load(recorded[0])
         return await _reply_from_inbox(step, outgoing)
 
-    def schedule(self, outgoing: Outgoing, start: TimerFor, find: TimerFor) -> CancellationToken:
+    def schedule(self, outgoing: Outgoing, timer: Timer) -> CancellationToken:
         if (step := None if _is_private(outgoing) else _begin(outgoing)) is None:
             if not _is_private(outgoing):
                 _announce(outgoing)
             with outside_turn():
-                return start(uuid4().hex)
-        if entry := step.entry:
-            step.pass_by()
-            is_real = step.recorder.policy.is_real and entry.effect_key
-            timer = find(entry.effect_key or "") if is_real else CancellationToken()
+                return timer.start(uuid4().hex)
+        step.pass_by()
+        recorder, entry = step.recorder, step.entry
+        if entry and not (recorder.policy.is_real and entry.effect_key):
+            return CancellationToken()
+        if entry and entry.outcome:
+            token, due = timer.find(entry.effect_key or ""), entry.outcome.get("due", 0)
         else:
             step.scope.refuse_stray(step.title)
-            key = step.recorder.note_start(step)
+            key, due = recorder.note_start(step), timer.now() + timer.delay
             with outside_turn():
-                timer = start(key)
-            step.recorder.note_outcome(step, {"value": None})
-        token = CancellationToken()  # a `finally` block that a wait unwinds must not call the timer off
-        token.add_callback(lambda: None if is_unwinding() else timer.cancel())
+                token = timer.start(key)
+            recorder.note_outcome(step, {"value": None, "due": due})
+
+        def take_back() -> None:
+            """Should this try fail, the next must set the timer again, unless it has fired."""
+            if timer.now() < due:
+                recorder.held[step.key] = step
+
+        token.add_callback(take_back)
         return token
 
 

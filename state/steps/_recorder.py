@@ -66,7 +66,7 @@ class Recorder:
         self.retrying: dict[str, Exception] = {}
         """By the key of a sleep between two tries of a step, the error of the first."""
         self.held: dict[str, Call] = {}
-        """The steps that failed or were cancelled, and that the code has not yet gone past."""
+        """The failed or cancelled steps that the code has not yet gone past, and the timers it called off."""
         self.tool_errors: dict[str, Exception] = {}
         self.replies_inside: dict[str, list[Any]] = {}
         """For each step, what models replied within it."""

@@ -33,7 +33,7 @@ from greenroom.agents.models import ModelRateLimitError, ReplayChatCompletionCli
 from greenroom.agents.tools import FunctionTool
 from greenroom.runtime import AgentId, RoutedAgent, after_commit
 from greenroom.state import DivergenceError
-from greenroom.teams import AgentError
+from greenroom.teams import AgentError, replay
 from greenroom.testing import scripted, tool_call
 from support.chat import Talker
 
@@ -235,6 +235,42 @@ async def test_a_tool_that_waits_sets_its_timers_once_and_can_call_them_off(stor
         assert await tasks.get() == "task"
         await runtime.advance_clock(DAY)
     assert (heard, tasks.empty()) == (["reminder", "escalate", "follow up"], True)
+
+
+@pytest.mark.parametrize("recipient", [BOSS, AgentId("ear", "1")], ids=["stored", "in memory"])
+async def test_a_timer_that_a_failing_turn_called_off_is_set_again_unless_it_had_fired(store, recipient):
+    tries = count()
+
+    class Chaser(Talker):
+        async def on_messages(self, messages, token):
+            timers = [
+                runtime.send_later(delay, text, recipient) for delay, text in [(1, "soon"), (60, "late")]
+            ]
+            try:
+                await step("refund", refund)
+                if not next(tries):
+                    await runtime.advance_clock(2)
+                    raise ConnectionError
+                await wait_for("reply")
+            finally:
+                for timer in timers:
+                    timer.cancel()
+            return await super().on_messages(messages, token)
+
+    async with LocalRuntime(store=store) as runtime:
+        await Reader.register(runtime, "reader")
+        await Ear.register(runtime, "ear", Ear)
+        async with Conversation(team := RoundRobinGroupChat([Chaser("a")], max_turns=1), store, "t") as chat:
+            with pytest.raises(AgentError):
+                await chat.run(task="Go")
+            await runtime.advance_clock(DAY)
+            assert heard == ["soon"]
+            await chat.resume()
+            await runtime.advance_clock(DAY)
+            await chat.signal("reply")
+            await chat.resume()
+        assert (await replay(team, store, "t")).turns == 1
+    assert (heard, refunds) == (["soon", "late"], ["refund"])
 
 
 async def test_a_task_from_within_a_step_starts_when_a_retry_commits(store):
