@@ -165,6 +165,7 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
         keeps_chunks = _keeps_chunks()
         if step and keeps_chunks:
             step.so_far = {"chunks": chunks}
+            step.recorder.streams += (step,)
         async with aclosing(observed_stream(create_stream, client, args, options)) as stream:
             while (item := await _next(stream, step)) is not None:
                 if isinstance(item, CreateResult):

@@ -6,7 +6,7 @@ There is one `Recorder`. A live turn, a handler, a replay and a rerun differ onl
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from itertools import takewhile
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -14,7 +14,7 @@ from uuid import uuid4
 
 import anyio
 
-from greenroom.runtime._internal import NO_WAIT, Change
+from greenroom.runtime._internal import NO_WAIT, Change, current_task, let_others_run
 
 from .._errors import ConversationError, DivergenceError
 from ._ask import AskKind, Suspended
@@ -50,6 +50,8 @@ class Recorder:
     """When messages were made. That matters only once an effect or a wait follows, and is written with it."""
     after_failures: tuple[tuple[str, Callable[[], object]], ...] = ()
     """What failed tools gave to `after_commit`, by their keys. It starts once their failures stand."""
+    streams: tuple[Step, ...] = ()
+    """The streamed model calls whose chunks the code may build on."""
     has_given_up = False
     read_back = 0
     _news: anyio.Event | None = None
@@ -222,10 +224,19 @@ class Recorder:
     async def wait(self, step: Step, kind: AskKind) -> Any:
         """For the answer to an ask that is on record."""
         if not self.policy.blocks_for(step, kind):
+            if self.streams:
+                await let_others_run()  # a stream that was dropped is closed by a task of its own
+                self.refuse_open(each for each in self.streams if each.asker == id(current_task()))
             raise Suspended
         self.waits = self.waits or Waits(self)
         await self.waits.block(step, ask := self.log.entries[step.key].asks[kind])
         return ask["answer"]
+
+    def refuse_open(self, streams: Iterable[Step]) -> None:
+        """An open stream has no record, so the run after a wait would ask again, and might get other text."""
+        if any(step.is_running for step in streams):
+            advice = "Read it to its end, or close it with aclose(), before the wait."
+            self.fail(ConversationError(f"A model's stream is still open at a wait. {advice}"))
 
     def note_ask(self, call: Call, kind: AskKind, prompt: str, details: Record) -> None:
         given = {name: value for name, value in details.items() if value is not None}

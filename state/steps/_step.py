@@ -84,7 +84,7 @@ class Step(Call):
 
     def __init__(self, scope: Scope, recorder: Recorder, kind: str, name: str, input: Any) -> None:
         Call.__init__(self, "", scope.actor, kind, name, input, in_task=scope.in_task)
-        self.scope, self.recorder, self._asker = scope, recorder, id(current_task())
+        self.scope, self.recorder, self.asker = scope, recorder, id(current_task())
         self.busy = 0
         """How many of its parts are being awaited."""
         if scope.is_stray:
@@ -232,7 +232,7 @@ class Step(Call):
 
     async def recall(self) -> tuple[Any] | None:
         """The recorded value in a tuple, or None if the step has to run. Raises a recorded failure again."""
-        self.in_task |= id(current_task()) != self._asker  # as in `gather(step(...), step(...))`
+        self.in_task |= id(current_task()) != self.asker  # as in `gather(step(...), step(...))`
         outcome = await self._guarded(self._recall())
         if outcome is None:
             return None

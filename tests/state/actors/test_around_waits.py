@@ -1,10 +1,10 @@
 """What a handler does around a wait that is no step: publishes, timers, streams, and the agents it holds."""
 
 import asyncio
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from itertools import count
+from itertools import count, product
 
 import anyio
 import pytest
@@ -31,8 +31,8 @@ from greenroom.agents import SocietyOfMindAgent
 from greenroom.agents.messages import ModelClientStreamingChunkEvent
 from greenroom.agents.models import ModelRateLimitError, ReplayChatCompletionClient, UserMessage
 from greenroom.agents.tools import FunctionTool
-from greenroom.runtime import AgentId, RoutedAgent, after_commit
-from greenroom.state import DivergenceError
+from greenroom.runtime import AgentId, CancellationToken, RoutedAgent, after_commit
+from greenroom.state import ConversationError, DivergenceError
 from greenroom.teams import AgentError, replay
 from greenroom.testing import scripted, tool_call
 from support.chat import Talker
@@ -323,6 +323,38 @@ async def test_a_stream_that_was_read_in_part_gives_that_part_again(store, how):
         await runtime.signal(writer.id, "review")
         with anyio.fail_after(4):  # a step that is waited for in vain takes five seconds
             assert await call.result() == "one two "
+
+
+@pytest.mark.parametrize(
+    ("place", "whose"),
+    [*product(["handler", "conversation"], ["a model's", "an agent's"]), ("approval", "a model's")],
+)
+async def test_a_wait_refuses_a_stream_that_is_still_open(store, place, whose):
+    async def work():
+        model = ReplayChatCompletionClient(["one two three"])
+        agent = AssistantAgent("b", model, model_client_stream=True)
+        prompt = [UserMessage(content="Count", source="user")]
+        async with aclosing(
+            model.create_stream(prompt) if whose == "a model's" else agent.run_stream()
+        ) as stream:
+            await anext(stream)
+            if place == "approval":
+                await FunctionTool(refund, "", needs_approval=True).run_json({}, CancellationToken())
+            await wait_for("review")
+
+    class Writer(Actor):
+        @handler
+        async def write(self) -> None:
+            await work()
+
+    class Author(Talker):
+        async def on_messages(self, messages, token):
+            await work()
+
+    team = RoundRobinGroupChat([Author("a")], max_turns=1)
+    async with running(store, Writer) as (_, writer), Conversation(team, store, "t") as chat:
+        with pytest.raises(ConversationError, match="still open at a wait"):
+            await (writer.write() if place == "handler" else chat.run(task="Go"))
 
 
 async def test_a_stream_that_broke_off_gives_its_words_again_before_its_error(store):
