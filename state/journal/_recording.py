@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import anyio
 import msgpack
@@ -19,9 +19,6 @@ from ._overview import Overview, dump_overview
 from ._playback import Matched, Playback
 from ._streams import Streams
 from ._usage import Usage
-
-if TYPE_CHECKING:
-    from .._inbox import Item
 
 EXPORT_MAGIC = b"greenroom journal\0"
 _CHECKPOINTS, _LEAST_STRIDE = 32, 500  # about so many states are kept, at least so many records apart
@@ -52,11 +49,6 @@ class Recording:
         self._checkpoints: dict[int, dict[str, Any]] = {0: {}}  # the state after so many records
         self._streams = Streams()
         self.answers: list[Answered] = []
-        self.labels: dict[str, str] = {}
-        """As of `Store.read`. An export has none."""
-        self.queued = 0
-        """How many tasks waited for a host behind its run, as of `Store.read`. An export has none."""
-        self._commands: list[Item] = []  # all that waited for a host
 
     @property
     def label(self) -> str:

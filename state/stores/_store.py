@@ -176,14 +176,7 @@ class Store:
         return {id: items_in(Mail(*row[1:]) for row in own) for id, own in groupby(rows, itemgetter(0))}
 
     async def read(self, id: str) -> Recording:
-        recording = Recording(checked_id(id))
-        # The inbox first, or a command that enters the journal meanwhile would be in neither.
-        items = (await self._inboxes([id])).get(id, [])
-        await self.refresh(recording)
-        head, recording.labels = recording._head, await self.labels(id)
-        items = [item for item in items if item.born == head.born and item.id not in head.requests]
-        recording._commands = [item for item in items if not item.is_awaited]  # the others may be refused
-        recording.queued = len(queued_among(items))
+        await self.refresh(recording := Recording(checked_id(id)))
         return recording
 
     async def refresh(self, recording: Recording) -> None:
@@ -205,8 +198,7 @@ class Store:
         `selector_func` chooses, and whether the run ends. Only the outermost team decides again, and a choice
         that came from a model stands.
         """
-        await self.refresh(parent := Recording(checked_id(id)))
-        parent.require_real()
+        (parent := await self.read(id)).require_real()
         rows = parent._rows[: parent._settled_rows if turn is None else parent._end_of(turn)[0]]
         edits = [await anyio.to_thread.run_sync(edit_record, id, rows, edit)] if edit else []
         mark = {"kind": "fork", "at": time.time(), "parent": id}
@@ -215,12 +207,17 @@ class Store:
         await self._journals.create(to, rows, mark, *edits, labels=labels, copy=copy)
 
     async def add(self, recording: Recording, *, to: str | None = None) -> None:
-        """Store a copy of a recording, such as an exported one, under its own id or as `to`.
+        """Store a copy of a recording, such as an exported one, under its own id or as `to`."""
+        await self._journals.create(recording.id if to is None else to, recording._rows)
 
-        One that `read` gave brings its labels, and its queued tasks and whatever else waited for a host.
-        """
-        id, labels = recording.id if to is None else to, checked_labels(recording.labels)
-        await self._journals.create(id, recording._rows, labels=labels, commands=recording._commands)
+    async def copy_from(self, source: "Store", id: str, *, to: str | None = None) -> None:
+        """Copy a conversation with its labels, its queued tasks and whatever else waited for a host."""
+        # The inbox first, or a command that enters the journal meanwhile would be in neither.
+        items, recording = await source._items(id), await source.read(id)
+        head, labels = recording._head, checked_labels(await source.labels(id))
+        items = [item for item in items if item.born == head.born and item.id not in head.requests]
+        items = [item for item in items if not item.is_awaited]  # the others may be refused
+        await self._journals.create(id if to is None else to, recording._rows, labels=labels, commands=items)
 
     async def is_open(self, id: str) -> bool:
         """Whether anyone has the conversation's lease. Looking never gets in the way of an opener."""

@@ -491,10 +491,10 @@ async def test_a_copy_in_another_store_has_its_labels_and_runs_its_queued_tasks(
             for task in "BCD":
                 await host.send("t", task)
         await backup.label("t", {"tier": "gold"})
-        recording = await backup.read("t")
-    await store.add(recording, to="copy")
-    assert await store.labels("copy") == {"tier": "gold"}
-    assert await store.queued(["copy", "other"]) == {"copy": recording.queued} == {"copy": 3}
+        await store.copy_from(backup, "t", to="copy")
+        await store.add(await backup.read("t"), to="other")  # a recording is only the journal
+    assert [await store.labels(id) for id in ("copy", "other")] == [{"tier": "gold"}, {}]
+    assert await store.queued(["copy", "other"]) == {"copy": 3}
     async with hosting(store, echo(gate)) as host:
         gate.open()
         await host.wait("copy")

@@ -30,7 +30,8 @@ _NO_TRANSCRIPT = "it holds no transcript, as its top-level 'type' is not TeamSta
 @options.as_json
 async def show(source: str, turn: int | None, until: int | None, location: str, as_json: bool) -> None:
     """Print a conversation or a saved state as a transcript, with its tool calls and tokens."""
-    record = await read_source(source, location)
+    record = await read_source(source, location, counts := dict[str, int]())
+    queued = counts.get(source, 0)
     if (whole := read_turns(source, record)) is None:
         note(f"{source}: {_NO_TRANSCRIPT}. Showing it as a custom agent's state.")
         if as_json:
@@ -45,7 +46,7 @@ async def show(source: str, turn: int | None, until: int | None, location: str, 
     if isinstance(record, Recording) and turn is until is None:  # with the calls that no message reports
         read, written = record.usage.prompt_tokens, record.usage.completion_tokens
     if as_json:
-        facts = _facts(record) if isinstance(record, Recording) else {"turns": last_turn(whole)}
+        facts = _facts(record, queued) if isinstance(record, Recording) else {"turns": last_turn(whole)}
         messages = [{"turn": number, "message": message} for number, message in turns]
         say_json({**facts, "prompt_tokens": read, "completion_tokens": written, "messages": messages})
         return
@@ -53,7 +54,7 @@ async def show(source: str, turn: int | None, until: int | None, location: str, 
         say(line)
     say(f"\n{count(len(turns), 'message')}" + (f", {read:,} tokens in, {written:,} out" if usages else ""))
     if isinstance(record, Recording):
-        _say_standing(record)
+        _say_standing(record, queued)
 
 
 @argument("first", help=_SOURCE_HELP)
@@ -91,7 +92,7 @@ def _check_turns(last: int, *wanted: int | None) -> None:
         raise ValueError(f"There are turns 0 to {last}, and no turn {furthest}")
 
 
-def _facts(recording: Recording) -> dict[str, Any]:
+def _facts(recording: Recording, queued: int) -> dict[str, Any]:
     parent = recording.parent
     return {
         "id": recording.id,
@@ -101,11 +102,11 @@ def _facts(recording: Recording) -> dict[str, Any]:
         "reason": recording.reason,
         "turns": recording.turns,
         "waiting": [asdict(ask) for ask in recording.waiting],
-        "queued": recording.queued,
+        "queued": queued,
     }
 
 
-def _say_standing(recording: Recording) -> None:
+def _say_standing(recording: Recording, queued: int) -> None:
     origin = ", forked from {} at turn {},".format(*recording.parent) if recording.parent else ""
     reason = f": {recording.reason}" if recording.reason and recording.status != "running" else ""
     say(
@@ -121,5 +122,5 @@ def _say_standing(recording: Recording) -> None:
         )
     for ask in recording.waiting:
         say(describe_ask(ask))
-    if recording.queued:
-        say(f"Queued: {count(recording.queued, 'task')}")
+    if queued:
+        say(f"Queued: {count(queued, 'task')}")

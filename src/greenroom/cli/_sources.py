@@ -10,13 +10,21 @@ from greenroom.state import Recording, StateError, StoreError, UnknownConversati
 from ._options import is_address
 
 
-async def read_source(source: str, location: str) -> Recording | dict[str, Any]:
-    """The content of the file `source` or, if there is none, the conversation with that id."""
+async def read_source(
+    source: str, location: str, queued: dict[str, int] | None = None
+) -> Recording | dict[str, Any]:
+    """The content of the file `source` or, if there is none, the conversation with that id.
+
+    If `queued` is given, the number of that conversation's queued tasks is put in it.
+    """
     if os.path.exists(source) and not os.path.isdir(source):
         return read_file(source)
     try:
         async with open_store(location, create=False) as store:
-            return await store.read(source)
+            recording = await store.read(source)
+            if queued is not None:
+                queued |= await store.queued([source])
+            return recording
     except UnknownConversationError:
         raise UnknownConversationError(f"There is no file or conversation {source!r}") from None
     except StoreError as error:
