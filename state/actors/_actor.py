@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, get_args, get_origin
@@ -326,16 +326,17 @@ class Actor(RoutedAgent, Generic[S]):
     async def load_state(self, state: Mapping[str, Any]) -> None:
         if state.get(_VERSION, 1) != self.version:
             state = self._upgraded(to_data(dict(state)))
+        held, holders = dict(state.get(_HELD, {})), dict(self._held())
+        self._refuse_renamed(held.keys(), holders.keys(), f', for state["{_HELD}"]')
         # In place, since a step that is read back loads the state in the middle of a handler.
         for name in _fields_of(self.state).keys() & state.keys():
             object.__setattr__(self.state, name, state[name])
-        held = dict(state.get(_HELD, {}))
-        for name, each in self._held():
+        for name, each in holders.items():
             if name in held:
                 await each.load_state(held.pop(name))
         self._held_by_others = held
         if self.durable and type(self).save_state is Actor.save_state and not agents_aside.get():
-            for _, each in self._held():  # as its last commit had left them
+            for each in holders.values():  # as its last commit had left them
                 if isinstance(each, Snapshotted):
                     seal(await each.snapshot())
 
@@ -389,16 +390,15 @@ class Actor(RoutedAgent, Generic[S]):
 
     def _refuse_rename(self, data: bytes) -> None:
         """For a rehearsal. A running worker can't tell this from a state that newer code has written."""
-        state, upgrade = self._unpack_state(data), f"raise {type(self).__name__}.version and write upgrade"
-        for stored, known, advice in (
-            (state.keys() - {_VERSION, _HELD}, _fields_of(self.state).keys(), upgrade),
-            (set(state.get(_HELD, ())), dict(self._held()).keys(), f'{upgrade}, for state["{_HELD}"]'),
-        ):
-            if (gone := stored - known) and (new := known - stored):
-                raise StateError(
-                    f"It has {', '.join(sorted(gone))} and lacks {', '.join(sorted(new))}, which would start "
-                    f"empty. For a rename, {advice}."
-                )
+        stored = self._unpack_state(data).keys() - {_VERSION, _HELD}
+        self._refuse_renamed(stored, _fields_of(self.state).keys(), "")
+
+    def _refuse_renamed(self, stored: Set[str], known: Set[str], where: str) -> None:
+        if (gone := stored - known) and (new := known - stored):
+            raise StateError(
+                f"It has {', '.join(sorted(gone))} and lacks {', '.join(sorted(new))}, which would start "
+                f"empty. For a rename, raise {type(self).__name__}.version and write upgrade{where}."
+            )
 
     @classmethod
     def _stored_fields(cls, data: bytes) -> Mapping[str, Any]:

@@ -7,6 +7,7 @@ import pytest
 from greenroom import Actor, AssistantAgent, LocalRuntime, RoundRobinGroupChat, handler, query, step, wait_for
 from greenroom.agents.context import BufferedChatCompletionContext
 from greenroom.agents.models import UserMessage
+from greenroom.state import StateError
 from greenroom.testing import scripted, tool_call
 
 
@@ -106,7 +107,7 @@ async def test_a_message_encodes_none_of_the_history_before_it(store, monkeypatc
     assert "old" not in dumped
 
 
-async def test_an_upgrade_can_rename_an_attribute_that_holds_an_agent(store):
+async def test_only_an_upgrade_can_rename_an_attribute_that_holds_an_agent(store):
     class Old(Actor):
         def __init__(self):
             self.agent = AssistantAgent("clerk", scripted("Hello."))
@@ -132,6 +133,14 @@ async def test_an_upgrade_can_rename_an_attribute_that_holds_an_agent(store):
     async with LocalRuntime(store=store) as runtime:
         await Old.register(runtime, "desk")
         await Old.ref(runtime, "1").chat()
+
+    class Forgetful(New):
+        version = 1
+
+    async with LocalRuntime(store=store) as runtime:
+        await Forgetful.register(runtime, "desk")
+        with pytest.raises(StateError, match="has agent and lacks clerk"):
+            await Forgetful.ref(runtime, "1").history()
     async with LocalRuntime(store=store) as runtime:
         await New.register(runtime, "desk")
         assert await New.ref(runtime, "1").history() == ["Hi.", "Hello."]
