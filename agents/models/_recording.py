@@ -186,9 +186,11 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
 
 
 def _keeps_chunks() -> bool:
-    """A user's code may build on them. In a conversation, a built-in agent only shows them."""
-    scope = Scope.current()
-    return asker.get() == UNNAMED or bool(scope and scope.recorder and scope.recorder.policy.keeps_chunks)
+    """A user's handler, agent or tool may build on them. Built-in participants only show them."""
+    if (scope := Scope.current()) is None or asker.get() == UNNAMED:
+        return asker.get() == UNNAMED
+    is_own = (not type(owner).__module__.startswith("greenroom.") for owner in scope.owners.values())
+    return "" in scope.owners or bool(scope.in_step) or any(is_own)
 
 
 async def _next(stream: Stream, step: Step | None) -> str | CreateResult | None:

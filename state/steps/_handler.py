@@ -41,7 +41,7 @@ _ENDED = _Ended("", StepIndex(StepLog()))
 class HandlerSteps(Policy):
     """The policy for one message to a durable actor."""
 
-    longest_pause, takes_replies, keeps_chunks = 5.0, True, True
+    longest_pause, takes_replies = 5.0, True
     _news: "News | None" = None
 
     def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:

@@ -385,8 +385,6 @@ class Policy(ABC):
     """Whether a recorded choice stands, or is checked against today's."""
     checks_fields = False
     """Whether an agent's fields are lost unless its `save_state` has them."""
-    keeps_chunks = False
-    """Whether code that runs again may read an agent's stream. If not, that is only shown, and only once."""
     approval_timeout: float | None = None
     longest_pause = 60.0
     """Seconds between two tries of a step, above which the delay is a wait."""

@@ -193,6 +193,8 @@ class RecordedRun(Run):
                 take_identity(message, earlier)
                 return
             await self._journal.show(dump)
+        elif self._turn.recorder.order.is_reading_back:
+            return  # an earlier run has shown it
         self.deliver(message)
 
     async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:

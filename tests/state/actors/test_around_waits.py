@@ -379,6 +379,31 @@ async def test_a_stream_that_broke_off_gives_its_words_again_before_its_error(st
         assert await call.result() == ["one "]
 
 
+async def test_a_users_agent_hears_an_inner_agents_chunks_on_each_run_and_shows_them_once(store):
+    model = ReplayChatCompletionClient(["one two"])
+
+    class Joiner(Talker):
+        async def on_messages_stream(self, messages, token):
+            words = []
+            async for item in AssistantAgent("b", model, model_client_stream=True).run_stream(task="Count"):
+                if isinstance(item, ModelClientStreamingChunkEvent):
+                    words.append(item.content)
+                    yield item
+            heard.append("".join(words))
+            await wait_for("review")
+            yield await self.on_messages(messages, token)
+
+    async with Conversation(RoundRobinGroupChat([Joiner("a")], max_turns=1), store, "t") as chat:
+        shown = [item async for item in chat.run_stream(task="Go")]
+        await chat.signal("review")
+        shown += [item async for item in chat.run_stream()]
+    assert heard == ["one two", "one two"]
+    assert (
+        "".join(each.content for each in shown if isinstance(each, ModelClientStreamingChunkEvent))
+        == "one two"
+    )
+
+
 async def test_turns_that_failed_while_they_read_a_stream_can_be_resumed(store):
     class Reader(Talker):
         has_failed = False
