@@ -1,5 +1,7 @@
 """Deleting conversations, each under its lease."""
 
+from collections.abc import Awaitable, Callable
+
 from .._errors import ConversationBusyError
 from .._inbox import conversation_address
 from ._erasing import erase
@@ -8,12 +10,17 @@ from ._journals import Journals
 _ERASED_AT_ONCE = 200
 
 
-async def delete_all(journals: Journals, ids: list[str]) -> list[str]:
-    """Descendants go first, so that a second try after a failure finds the rest."""
+async def delete_all(
+    journals: Journals, ids: list[str], check: Callable[[str], Awaitable[object]] | None = None
+) -> list[str]:
+    """Descendants go first, so that a second try after a failure finds the rest. `check` may refuse one."""
     for end in range(len(ids), 0, -_ERASED_AT_ONCE):
         async with journals.holding(ids[max(end - _ERASED_AT_ONCE, 0) : end]) as acquired:
             if busy := [id for id, each in acquired.items() if each.lease is None]:
                 raise ConversationBusyError(f"The conversation {busy[-1]!r} is open elsewhere")
+            if check:
+                for id in acquired:
+                    await check(id)
             erased = await journals.erase(acquired)
             for id in acquired:
                 if id not in erased and await journals.exists(id):

@@ -50,20 +50,23 @@ async def _stamped(database: Database, addresses: list[str]) -> list[tuple[str, 
     )
 
 
-def conversation_labels(address: str, labels: Labels) -> list[Statement]:
-    """None removes a label. One for a conversation that has just been deleted is not kept."""
-    put = f"""
-        INSERT INTO greenroom_labels SELECT $1, $2, $3, $4 FROM greenroom_journals WHERE id = $5
-        {ON_LABEL_CONFLICT}
-    """
-    # An erasure deletes this row before the labels, so it waits for these, or they wait for it.
-    lock: Statement = "UPDATE greenroom_journals SET turns = turns WHERE id = $1", address[1:]
-    return [lock] + [
-        ("DELETE FROM greenroom_labels WHERE actor = $1 AND field = $2", address, field)
+def conversation_labels(id: str, labels: Labels, owner: str | None) -> list[Statement]:
+    """None removes a label. Nothing changes, and no row comes back, if it is gone or is not `owner`'s."""
+    found, address = (
+        "FROM greenroom_journals WHERE id = $1 AND owner = COALESCE($2, owner)",
+        conversation_address(id),
+    )
+    put = f"INSERT INTO greenroom_labels SELECT $3, $4, $5, $6 {found} {ON_LABEL_CONFLICT}"
+    remove = f"DELETE FROM greenroom_labels WHERE EXISTS (SELECT 1 {found}) AND actor = $3 AND field = $4"
+    changes: list[Statement] = [
+        (remove, id, owner, address, field)
         if value == NO_VALUE
-        else (put, address, field, value, time.time_ns(), address[1:])
+        else (put, id, owner, address, field, value, time.time_ns())
         for field, value in sorted(labels.items())
     ]
+    # An erasure deletes this row before the labels, so it waits for these, or they wait for it.
+    lock: Statement = "UPDATE greenroom_journals SET turns = turns WHERE id = $1", id
+    return [lock, *changes, (f"SELECT 1 {found}", id, owner)]
 
 
 async def labels_for_fork(database: Database, parent: str, born: float) -> Labels:

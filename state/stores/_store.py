@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from copy import copy
 from datetime import timedelta
 from functools import cached_property, partial
 from itertools import groupby
@@ -10,7 +11,7 @@ from operator import itemgetter
 from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 import anyio.to_thread
@@ -56,9 +57,13 @@ if TYPE_CHECKING:
 
     from ._actors import StoredActors
 
+_Found = TypeVar("_Found", Overview, Recording)
+
 
 class Store:
     """Get one from `open_store`. Reading needs no lock, and never waits for a writer."""
+
+    _owners: dict[str, str | None] | None = None
 
     def __init__(self, database: Database, grace_period: float) -> None:
         self._database, self._storage = database, DatabaseStorage(database, grace_period)
@@ -72,6 +77,20 @@ class Store:
         from ._actors import StoredActors  # a command that only reads a conversation starts sooner without
 
         return StoredActors(self._database, self._storage)
+
+    def _with_fixed_owners(self, known: Mapping[str, str | None]) -> "Store":
+        """A view in which each id keeps the owner that it is first found with, or else is unknown.
+
+        An id may be deleted and used again between a request's check of its owner and the action.
+        """
+        view = copy(self)
+        view._owners = dict(known)
+        return view
+
+    def _require_owner(self, found: _Found) -> _Found:
+        if self._owners is not None and self._owners.setdefault(found.id, found.owner) != found.owner:
+            raise UnknownConversationError(f"There is no conversation {found.id!r}")
+        return found
 
     async def conversations(
         self,
@@ -120,9 +139,9 @@ class Store:
 
     async def label(self, id: str, labels: Mapping[str, object]) -> None:
         """Give a conversation labels, for `conversations(where=...)`. None removes one. Others stay."""
-        statements = conversation_labels(conversation_address(checked_id(id)), checked_labels(labels))
+        owner = (self._owners[id] or "") if self._owners and id in self._owners else None
         if not await self._database.write(
-            *statements, ("SELECT 1 FROM greenroom_journals WHERE id = $1", id)
+            *conversation_labels(checked_id(id), checked_labels(labels), owner)
         ):
             raise UnknownConversationError(f"There is no conversation {id!r}")
 
@@ -138,7 +157,7 @@ class Store:
             if not (rows := await self._database.fetch(query, checked_id(id))):
                 raise UnknownConversationError(f"There is no conversation {id!r}")
             if (data := rows[0][0]) is not None:
-                return Overview.load(id, data)
+                return self._require_owner(Overview.load(id, data))
         await self.refresh(recording := LatestState(checked_id(id)))  # release 0.1.0 wrote it last
         return recording.overview()
 
@@ -157,7 +176,7 @@ class Store:
             raise UnknownConversationError(f"There is no conversation {id!r}")
         overview = await self.overview(id) if head[7] is None else Overview.load(id, head[7])
         mail = sorted((row for row in rows if row is not head), key=itemgetter(0))
-        return overview, [Mail(*row[1:]) for row in mail], head[0] or 0
+        return self._require_owner(overview), [Mail(*row[1:]) for row in mail], head[0] or 0
 
     async def _items(self, id: str) -> list[Item]:
         return items_in((await self._overview_and_inbox(id))[1])
@@ -182,6 +201,7 @@ class Store:
     async def refresh(self, recording: Recording) -> None:
         """Add to `recording` what has been committed since it was read."""
         await self._journals.refresh(recording)
+        self._require_owner(recording)
 
     async def state_at(self, id: str, turn: int | None = None) -> dict[str, Any]:
         """The `TeamState` just after a turn, or the latest. Turn 0 is just after the first task."""
@@ -202,9 +222,9 @@ class Store:
         rows = parent._rows[: parent._settled_rows if turn is None else parent._end_of(turn)[0]]
         edits = [await anyio.to_thread.run_sync(edit_record, id, rows, edit)] if edit else []
         mark = {"kind": "fork", "at": time.time(), "parent": id}
-        copy = parent if len(rows) == len(parent._rows) else None  # nobody else has it
+        read = parent if len(rows) == len(parent._rows) else None  # nobody else has it
         labels = await labels_for_fork(self._database, id, parent._head.born)
-        await self._journals.create(to, rows, mark, *edits, labels=labels, copy=copy)
+        await self._journals.create(to, rows, mark, *edits, labels=labels, copy=read)
 
     async def add(self, recording: Recording, *, to: str | None = None) -> None:
         """Store a copy of a recording, such as an exported one, under its own id or as `to`."""
@@ -253,7 +273,8 @@ class Store:
         """Delete a conversation and, if `forks`, all that descend from it. Gives their ids."""
         if not await self._journals.exists(checked_id(id)):
             raise UnknownConversationError(f"There is no conversation {id!r}")
-        return await deleting.delete_all(self._journals, await self.family(id) if forks else [id])
+        ids = await self.family(id) if forks else [id]
+        return await deleting.delete_all(self._journals, ids, self.overview if self._owners else None)
 
     async def delete_owned(self, owner: str) -> list[str]:
         """Delete an owner's conversations, and the actors whose indexed field `owner` names them.

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
+from copy import copy
 from datetime import timedelta
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -153,6 +154,12 @@ class TeamHost:
     def teams(self) -> list[str]:
         return list(self._factories.names)
 
+    def _for_one_request(self) -> Self:
+        """A view that acts on no conversation whose owner has changed since its store first found it."""
+        view = copy(self)
+        view.store = self.store._with_fixed_owners({})
+        return view
+
     # Commands
 
     @command
@@ -195,7 +202,7 @@ class TeamHost:
             raise
         # A new one has had them with its first commit, unless another sender made it.
         if labels and (known or not marks.items() <= (await self.store.labels(id)).items()):
-            await self.store.label(id, labels)
+            await self.store._with_fixed_owners({id: overview.owner}).label(id, labels)
 
     @command
     async def carry_on(

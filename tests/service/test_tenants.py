@@ -9,8 +9,8 @@ import pytest
 
 from greenroom.agents import AssistantAgent
 from greenroom.service import ANY_OWNER, create_app
-from greenroom.state import current_context, open_store
-from greenroom.teams import RoundRobinGroupChat
+from greenroom.state import Store, current_context, open_store
+from greenroom.teams import RoundRobinGroupChat, TeamHost
 from support.desk import RuleModel
 from support.served import TEAMS, Client, hosting
 
@@ -99,6 +99,38 @@ def test_a_conversation_that_is_made_during_a_strangers_request_is_out_of_its_re
         is_made.set()
         assert late.result().status_code == (409 if slow == "context" else 404)
         assert acme.settled("t")["turns"] == 1
+
+
+@pytest.mark.parametrize(
+    ("holder", "action", "method", "path", "body"),
+    [
+        (TeamHost, "carry_on", "POST", "/runs", {}),
+        (TeamHost, "signal", "POST", "/signals/go", {}),
+        (TeamHost, "cancel", "POST", "/cancel", {}),
+        (Store, "delete", "DELETE", "", None),
+        (Store, "label", "POST", "/labels", {"plan": "free"}),
+        (Store, "fork", "POST", "/fork", {"to": "copy"}),
+    ],
+)
+def test_an_action_misses_a_conversation_that_took_the_id_after_the_check_of_its_owner(
+    client, monkeypatch, holder, action, method, path, body
+):
+    async def late(*args, **options):
+        monkeypatch.setattr(holder, action, act)
+        async with open_store("runs.db") as store:
+            await store.delete("t")
+            await store.fork("a", to="t")
+        return await act(*args, **options)
+
+    acme, globex, act = client("acme"), client("globex"), getattr(holder, action)
+    acme.finish("a", "echo")
+    globex.finish("t", "echo")
+    monkeypatch.setattr(holder, action, late)
+    reply = globex.request(method, f"/conversations/t{path}", json=body)
+    assert reply.status_code == (204 if action == "delete" else 404)  # its own is gone either way
+    assert getattr(holder, action) is act and listed(acme) == ["a", "t"]
+    assert acme.get("/conversations/t/labels").json() == {}
+    assert acme.settled("t")["turns"] == 1
 
 
 async def test_the_first_request_gives_the_context_and_the_app_says_who_approved(client, anyio_backend):

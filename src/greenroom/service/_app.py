@@ -98,7 +98,8 @@ class Service(FastAPI):
 
     async def _visit(self, request: Request) -> Visit:
         backend = await self._backend()
-        return Visit(backend, await Access.of(request, self._policy, self._takes_action, backend.store))
+        host = backend.host._for_one_request()
+        return Visit(backend, host, await Access.of(request, self._policy, self._takes_action, host.store))
 
     async def _backend(self) -> Backend:
         if (opening := self._opening) is None:

@@ -84,12 +84,12 @@ def fate_of(answer: object, has_expired: bool) -> dict[str, Any]:
 @router.post(f"{_ONE}/answers/{{ask}}", status_code=202)
 async def answer(id: Id, ask: PathName, here: Here, body: shapes.AnswerBody) -> shapes.Accepted:
     """Answer an ask. The run carries on once every ask has its answer."""
-    waiting = (await here.backend.store.overview(id)).waiting
+    waiting = (await here.host.store.overview(id)).waiting
     kind = next((each.kind for each in waiting if each.id == ask), None)
     # An ask that opens between this look and the answer must not be let through as the lesser kind.
     await here.access.require(id, "answer" if kind == "input" else "approve")
     try:
-        await here.backend.host.answer(id, ask, await answer_in(here, body, kind))
+        await here.host.answer(id, ask, await answer_in(here, body, kind))
     except ValueError as error:
         raise HTTPException(422, str(error)) from None
     return {"id": id}

@@ -11,7 +11,6 @@ from greenroom.agents.models import ModelError
 from greenroom.teams import AgentError, Change, rerun
 
 from . import _shapes as shapes
-from ._backend import Backend
 from ._errors import explain, logger, redact_error
 from ._events import EventStream, sse
 from ._routes import _ONE, Here, _id_for
@@ -33,7 +32,7 @@ async def rerun_conversation(
     stream stops the rerun.
     """
     if accept != "text/event-stream":
-        return Reply(await _rerun(here.backend, id, body, None))
+        return Reply(await _rerun(here, id, body, None))
     outlet, events = anyio.create_memory_object_stream[bytes](math.inf)
 
     def on_turn(turn: int, speakers: list[str]) -> None:
@@ -42,7 +41,7 @@ async def rerun_conversation(
     async def produce() -> None:
         with outlet:
             try:
-                outlet.send_nowait(sse("result", await _rerun(here.backend, id, body, on_turn)))
+                outlet.send_nowait(sse("result", await _rerun(here, id, body, on_turn)))
             except Exception as error:
                 problem = explain(error)
                 outlet.send_nowait(sse("error", {"detail": problem.detail, "status": problem.status_code}))
@@ -51,9 +50,9 @@ async def rerun_conversation(
 
 
 async def _rerun(
-    backend: Backend, id: str, body: shapes.RerunBody, on_turn: Callable[[int, list[str]], None] | None
+    here: Here, id: str, body: shapes.RerunBody, on_turn: Callable[[int, list[str]], None] | None
 ) -> dict[str, Any]:
-    recording = await backend.store.read(id)
+    backend, recording = here.backend, await here.host.store.read(id)
     async with backend.spare_team(recording) as team:
         try:
             result = await rerun(

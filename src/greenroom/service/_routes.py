@@ -17,7 +17,7 @@ from greenroom.state import (
     Status,
     UnknownConversationError,
 )
-from greenroom.teams import AgentError, SpeakerError, replay
+from greenroom.teams import AgentError, SpeakerError, TeamHost, replay
 from greenroom.teams._internal import CURSOR, request_id
 
 from . import _shapes as shapes
@@ -39,10 +39,12 @@ class Visit:
     """One request's access to the service."""
 
     backend: Backend
+    host: TeamHost
+    """Use it and its store for a conversation whose owner `access` has checked."""
     access: Access
 
     async def summary(self, id: str, status: int = 200) -> Reply:
-        return Reply(shapes.summary_of(await self.backend.host.get(id)), status)
+        return Reply(shapes.summary_of(await self.host.get(id)), status)
 
     async def conversations(
         self, after: str, size: int, contains: str = "", **filters: Any
@@ -136,7 +138,7 @@ async def ready(request: Request) -> dict[str, str]:
 @router.get("/teams")
 async def teams(here: Here) -> list[str]:
     """The teams that are served. A viewer has none."""
-    return here.backend.host.teams
+    return here.host.teams
 
 
 @router.get("/conversations", response_model=shapes.Listing)
@@ -182,7 +184,7 @@ async def start_run(
     idempotency_key: Annotated[Name | None, Header()] = None,
 ) -> shapes.Accepted:
     """Start a run apart from this connection. The reply comes once the task is committed."""
-    host, access = here.backend.host, here.access
+    host, access = here.host, here.access
     if not host.teams:
         raise HTTPException(409, "This server has no team")
     if body.team is not None and body.team not in host.teams:
@@ -249,7 +251,7 @@ def _require_addressable(id: str) -> None:
 
 
 async def _require_unchanged(here: Here, id: str, as_of: str | None) -> None:
-    if as_of is not None and (await here.backend.host.get(id)).as_of != as_of:
+    if as_of is not None and (await here.host.get(id)).as_of != as_of:
         raise HTTPException(409, "Nothing was done, since the conversation has moved on after you looked.")
 
 
@@ -274,11 +276,11 @@ async def signal(
     """Deliver a signal to a tool that waits for it, or will."""
     name, ask = _decoded(name, "name"), body.ask if body else None
     if ask is not None:
-        waits = [(each.id, each.signal) for each in (await here.backend.store.overview(id)).waiting]
+        waits = [(each.id, each.signal) for each in (await here.host.store.overview(id)).waiting]
         if (ask, name) not in waits:
             raise HTTPException(409, "Nothing was done, since that wait has ended.")
     try:
-        await here.backend.host.signal(id, name, body and body.value, idempotency_key=idempotency_key or ask)
+        await here.host.signal(id, name, body and body.value, idempotency_key=idempotency_key or ask)
     except ValueError as error:
         raise HTTPException(422, str(error)) from None
     return {"id": id}
@@ -289,14 +291,14 @@ async def cancel(
     id: Annotated[str, Depends(_id_for("cancel"))], here: Here, body: shapes.CancelBody | None = None
 ) -> Reply:
     """Stop the run, and give up the open turn and its asks. Their effects are not undone."""
-    await here.backend.host.cancel(id, as_of=body.as_of if body else None)
+    await here.host.cancel(id, as_of=body.as_of if body else None)
     return await here.summary(id)
 
 
 @router.post(f"{_ONE}/queue/{{task}}/remove", response_model=shapes.Summary)
 async def remove_queued(id: Annotated[str, Depends(_id_for("cancel"))], task: PathName, here: Here) -> Reply:
     """Remove a task that has yet to start, by its id in the timeline's `queued`."""
-    await here.backend.host.withdraw(id, task)
+    await here.host.withdraw(id, task)
     return await here.summary(id)
 
 
@@ -308,7 +310,7 @@ async def fork(id: Annotated[str, Depends(_id_for("fork"))], here: Here, body: s
     _require_addressable(body.to)
     await here.access.require(id, "fork")  # again, as the last thing before the fork
     await _require_unchanged(here, id, body.as_of)
-    await here.backend.store.fork(id, body.turn, to=body.to)
+    await here.host.store.fork(id, body.turn, to=body.to)
     return await here.summary(body.to, 201)
 
 
@@ -318,7 +320,7 @@ async def replay_conversation(
 ) -> Reply:
     """Run today's team on the record, with no model, tool or person, and say where it diverges."""
     verdict = shapes.Verdict(same=False, turn=None, actor=None, difference=None)
-    recording = await here.backend.store.read(id)
+    recording = await here.host.store.read(id)
     try:
         async with here.backend.spare_team(recording) as team:
             result = await replay(
@@ -370,8 +372,8 @@ async def state(id: Id, here: Here, turn: shapes.Turn | None = None) -> Response
 @router.get(f"{_ONE}/labels")
 async def labels(id: Id, here: Here) -> dict[str, str]:
     """What `where` finds it by."""
-    await here.backend.store.overview(id)
-    return await here.backend.store.labels(id)
+    await here.host.store.overview(id)
+    return await here.host.store.labels(id)
 
 
 @router.post(f"{_ONE}/labels")
@@ -380,16 +382,16 @@ async def label(
 ) -> dict[str, str]:
     """Set labels, and give all that it then has. A null removes one, and others stay."""
     try:
-        await here.backend.store.label(id, body)
+        await here.host.store.label(id, body)
     except ValueError as error:
         raise HTTPException(422, str(error)) from None
-    return await here.backend.store.labels(id)
+    return await here.host.store.labels(id)
 
 
 @router.get(f"{_ONE}/forks")
 async def forks(id: Id, here: Here) -> shapes.Forks:
     """All that descend from it, and so hold a copy of its text. Those you may not read are only counted."""
-    store = here.backend.store
+    store = here.host.store
     await store.overview(id)
     ids, seen = (await store.family(id))[1:], []
     for each in ids:
@@ -411,6 +413,6 @@ async def delete(
 ) -> None:
     """Erase a conversation that is not running and, with `forks`, all that descend from it."""
     await _require_unchanged(here, id, as_of)
-    for each in reversed(await here.backend.store.family(id)) if forks else ():
+    for each in reversed(await here.host.store.family(id)) if forks else ():
         await here.access.require(each, "delete")
-    await here.backend.host.delete(id, forks=forks)
+    await here.host.delete(id, forks=forks)

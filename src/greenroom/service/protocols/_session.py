@@ -52,7 +52,7 @@ class ProtocolSession:
         self.id = name
         """Its id in the store, which is not the name if another owner had that first."""
         self._visit, self._team = visit, team
-        self._backend, self._host, self._access = visit.backend, visit.backend.host, visit.access
+        self._backend, self._host, self._access = visit.backend, visit.host, visit.access
         self._exchanges: Exchanges | None = None
         self._ticket: Ticket | None = None
 
@@ -272,7 +272,7 @@ class ProtocolSession:
             await self._access.require(self.id, "fork")
             # Either way, a copy of this request has made the fork or is making it.
             with suppress(ConversationExistsError, ConversationBusyError):
-                await self._backend.store.fork(self.id, after.last_turn, to=to)
+                await self._host.store.fork(self.id, after.last_turn, to=to)
         return await self.open(self._visit, self._team, to)
 
     async def retry(self, exchange: Exchange) -> None:
