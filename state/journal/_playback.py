@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from anyio import CancelScope
+
 from .._compare import difference, gist
 from .._context import Setting
 from .._errors import ReplayError
@@ -11,6 +13,7 @@ from .._snapshot import History, dump_item
 from ..legacy._steps import index_for
 from ..steps._ask import AskKind, Suspended
 from ..steps._log import EFFECTS, Call, Entry, Record
+from ..steps._order import PATIENCE
 from ..steps._recorder import Policy
 from ..steps._scope import Scope
 from ..steps._step import Step
@@ -73,8 +76,13 @@ class WindUp(_Following):
 
     resumable = False
 
-    def on_missing(self, call: Call, entry: Entry) -> None:
-        """No effect can follow, and a divergence would keep every other speaker from its own calls."""
+    def __init__(self, conversation: str, turn_record: TurnRecord, patience: CancelScope) -> None:
+        super().__init__(conversation, turn_record)
+        self._patience = patience
+
+    def on_waited_out(self, reader: Call | None, entry: Entry) -> None:
+        """No effect can follow, and a divergence or a timeout would keep later speakers from their calls."""
+        self._patience.deadline += 2 * PATIENCE  # for this wait, and for that at the end of its agent's turn
 
     def on_new(self, call: Call) -> Record | None:
         return {"value": None} if isinstance(call, Step) and call.is_optional else super().on_new(call)

@@ -445,12 +445,8 @@ class Policy(ABC):
             if self.is_live and entry.outcome:  # or each later run would wait for it again
                 self.write({"kind": "passed", "key": entry.key}, None)
         elif reader and not self.index.runs_beside(entry.key, reader.key):
-            self.on_missing(reader, entry)
-
-    def on_missing(self, call: Call, entry: Entry) -> None:
-        """The call is being read back, and has waited in vain for an effect that came before its end."""
-        problem = f"{entry.title} came before the end of {call.title}, and does not today"
-        self.recorder.diverge(call.actor, problem)
+            problem = f"{entry.title} came before the end of {reader.title}, and does not today"
+            self.recorder.diverge(reader.actor, problem)
 
     def on_choice(self, call: Call, recorded: Any, today: Any) -> None:  # noqa: B027
         """A recorded choice is about to stand for today's."""

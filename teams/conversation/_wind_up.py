@@ -25,9 +25,9 @@ async def wind_up(team: BaseGroupChat, journal: Journal) -> Snapshot | None:
     record, actors = journal.head.turn_record, actors_of(team)
     if not record.has_calls:
         return None
-    turn = WindUp(journal.id, record)
+    turn = WindUp(journal.id, record, patience := anyio.move_on_after(_PATIENCE))
     # Any error may come, since the code may have changed.
-    with anyio.move_on_after(_PATIENCE), suppress(Suspended, Exception), in_context(*journal.head.setting):
+    with patience, suppress(Suspended, Exception), in_context(*journal.head.setting):
         await actors.result(_WindUpRun(turn))
     turn.recorder.closed = True
     missed = [entry for entry in turn.index.left_over() if _is_call(entry)]

@@ -44,6 +44,8 @@ RARE = {
     1682: "A remote agent's turn with a declined call is given up",
     2026: "A turn is given up in which an inner team's model chose two speakers",
     21915: "A model call that a deploy has put in first waits behind another speaker's recorded starts",
+    23642: "A turn is given up after the tool that it was cut off in was renamed",
+    30098: "A turn is given up whose first inner speaker has lost a step",
 }
 
 

@@ -74,7 +74,7 @@ class Clerk:
             world.check_memory(order, fates.get(order), messages)
             if tool == "pay" and "pay_v2" in offered:
                 tool = "pay_v2"
-            if tool in offered and self._is_due(order, fates.get(order)):
+            if tool in offered and self._is_due(order, fates.get(order), tool):
                 wanted.append((tool, {"order": order}))
         for helper in self._helpers:
             if rng.random() < 0.7 and self._is_due(errand := f"<{helper}.{turn}>", fates.get(errand)):
@@ -85,11 +85,11 @@ class Clerk:
             wanted.append((rng.choice(exits), {}))
         return calls(*wanted[: rng.randint(1, 3)]) if wanted else reply(f"Done {rng.random()}")
 
-    def _is_due(self, order, fate):
+    def _is_due(self, order, fate, tool=None):
         if fate is None or fate.startswith("This call never started"):
             return True
         if fate.startswith("This call was cut off"):
-            return self._world.may_try_again(order)
+            return self._world.may_try_again(order, tool)
         return False
 
 

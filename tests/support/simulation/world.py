@@ -95,10 +95,12 @@ class World:
         if (missing := finished - set(orders)) and not self.ledger.count("blind"):
             self.note("problem", f"forgotten: a workbench's state lacks {sorted(missing)}")
 
-    def may_try_again(self, order):
-        """A call that was cut off keeps its key, unless a new task has come since."""
-        tasks = [at for at, event in enumerate(self.ledger.events) if event[0] == "task"]
-        return not any(event[:2] == ["start", order] for event in self.ledger.events[: tasks[-1]])
+    def may_try_again(self, order, tool):
+        """A call that was cut off keeps its key, unless a new task has come since or its tool is renamed."""
+        is_renamed = self._planned == "tool renamed" and tool in ("pay", "pay_v2")
+        breaks = ("task", "deploy") if is_renamed else ("task",)
+        last = max(at for at, event in enumerate(self.ledger.events) if event[0] in breaks)
+        return not any(event[:2] == ["start", order] for event in self.ledger.events[:last])
 
     # Faults
 
