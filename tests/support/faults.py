@@ -9,6 +9,7 @@ code runs, and none is spent on a wait. So use async tools and steps: a thread o
 """
 
 import asyncio
+import inspect
 import math
 import os
 import random
@@ -196,7 +197,7 @@ class Machine:
             # lease's renewals keep the loop from ever running dry.
             if process.life.done() or loop.due == math.inf or self.now > now + 60:
                 for task in tasks - {process.life}:
-                    task.cancel()
+                    _cancel(task)
             self._take_turn(process)
             if loop.due < math.inf:
                 self.now = max(self.now, loop.due)
@@ -239,7 +240,7 @@ class Process:
             self.loop.set_exception_handler(lambda loop, context: None)
             if self.has_store:
                 for task in asyncio.all_tasks(self.loop) - {self.life}:
-                    task.cancel()
+                    _cancel(task)
             self.loop.stop()
 
     def freeze(self, seconds):
@@ -273,6 +274,15 @@ class Process:
             if not answer.done():
                 answer.set_exception(Died())
                 answer.get_loop().wake()
+
+
+def _cancel(task):
+    """One that has not begun gets to its first wait, or a coroutine that it wraps is never awaited."""
+    coroutine = task.get_coro()
+    if inspect.iscoroutine(coroutine) and inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+        task.get_loop().call_soon(task.cancel)
+    else:
+        task.cancel()
 
 
 class _Loop(asyncio.SelectorEventLoop):

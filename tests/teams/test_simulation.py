@@ -1,5 +1,6 @@
 """Seeded teams, workers, faults and deploys keep the promises. `make chaos` runs many more seeds."""
 
+import gc
 import json
 import os
 import re
@@ -15,8 +16,7 @@ from support.simulation.plants import PLANTS
 IS_FULL = os.environ.get("GREENROOM_CHAOS") == "full"
 CONVERSATIONS, FLEETS, OFFICES = (10_000, 2_000, 2_000) if IS_FULL else (100, 30, 40)
 
-# A crash cancels tasks that have yet to begin.
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")]
+pytestmark = pytest.mark.slow
 
 
 def check_seeds(count, *options, must_meet):
@@ -36,6 +36,7 @@ def test_no_conversation_breaks_a_rule():
 
 
 RARE = {
+    345: "A crash comes before the task of a parallel call has begun",
     1117: "The store fails again as the conversation is opened after an outage",
     1394: "A deploy puts a model call in, for one of two speakers",
     2308: "A deploy puts a memory in, for two speakers",
@@ -50,8 +51,10 @@ RARE = {
 
 
 @pytest.mark.parametrize("seed", RARE)
-def test_no_rare_conversation_breaks_a_rule(seed):
+def test_no_rare_conversation_breaks_a_rule(seed, recwarn):
     assert conversation_problems(seed) == [], RARE[seed]
+    gc.collect()
+    assert not [each.message for each in recwarn if "never awaited" in str(each.message)]
 
 
 @pytest.mark.timeout(max(300, 2 * FLEETS))

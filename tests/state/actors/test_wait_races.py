@@ -27,9 +27,6 @@ from greenroom.runtime import AgentId, RuntimeStoppedError, UndeliverableExcepti
 from support.faults import CRASH_AFTER, OUTAGE, current_process
 from support.virtual import run, running
 
-# A crash cancels tasks that have yet to begin.
-pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-
 
 @dataclass
 class Log:
