@@ -14,7 +14,7 @@ from .._snapshot import thaw
 from ._ask import AskKind
 from ._index import StepIndex
 from ._limit import Claim, GiveBack
-from ._log import FORMAT, Call, Entry, Event, Record, StepLog
+from ._log import FORMAT, Call, Entry, Event, Record, StepLog, ancestors
 from ._news import News
 from ._recorder import Policy
 from ._scope import Scope
@@ -47,7 +47,7 @@ class HandlerSteps(Policy):
     def __init__(self, index: StepIndex, host: "StepHost", written: int) -> None:
         super().__init__(host.letter.id, index)
         self._host, self._written, self._stopwatch = host, written, Stopwatch(self.log.entries.values())
-        self._attached: list[tuple[str, Any]] = []  # each with the key of the step that it was made in
+        self._attached: dict[str, list[Any]] = {}  # under the key of each scope that it was made in
         self._no_waits: tuple[str, type[Exception]] | None = None
         if not host.may_wait:
             self._refuse_waits("its caller is in turn waiting for this actor")
@@ -101,11 +101,7 @@ class HandlerSteps(Policy):
 
     def has_ended(self, key: str) -> bool:
         entry = self.log.entries.get(key)
-        return (
-            bool(entry and entry.ending)
-            and key not in self.index.unclaimed
-            and self.recorder.order.has_come(key)
-        )
+        return bool(entry and entry.ending) and self.recorder.has_heard_of(key)
 
     def is_in_step(self) -> bool:
         scope = Scope.current()
@@ -126,10 +122,8 @@ class HandlerSteps(Policy):
         if record.get("step") == "model":  # the whole request would cost as much as the history
             summary = prompt_summary(record["input"])
             record["input"] = summary | {"tools": [{"name": tool["name"]} for tool in summary["tools"]]}
-        if self._attached and record["kind"] in ("step", "cancel"):
-            inside = f"{record['key']}/"
-            if items := [item for key, item in self._attached if key.startswith(inside)]:
-                record["did"] = items
+        if record["kind"] in ("step", "cancel") and record["key"] in self._attached:
+            record["did"] = self._attached[record["key"]].copy()
         if record["kind"] == "answer" and "signal" in record:
             self._host.attempt.take_signal(self.log.asks[record["id"]]["signal"], record.pop("signal"))
         if not self._written:
@@ -236,7 +230,11 @@ class HandlerSteps(Policy):
 
     def attach(self, item: Any) -> None:
         if (scope := Scope.current()) and scope.recorder is self.recorder and scope.key:
-            self._attached.append((f"{scope.key}/", item))
+            self._attach(scope.key, item)
+
+    def _attach(self, key: str, item: Any) -> None:
+        for each in key, *ancestors(key):
+            self._attached.setdefault(each, []).append(item)
 
     def note_request(self, request: str, effect_key: str | None) -> None:
         if effect_key is None:
@@ -246,14 +244,13 @@ class HandlerSteps(Policy):
             key = next((entry.key for entry in entries if entry.effect_key == effect_key), "")
         if key:
             self._senders.setdefault(request, key)
-            self._attached.append((f"{key}/", ["request", request]))
+            self._attach(key, ["request", request])
 
     @asynccontextmanager
     async def callback(self, request: str, number: int) -> AsyncIterator[None]:
         """It is one event, so that a second try finds the handler's tasks as the call found them."""
         order, sender = self.recorder.order, self._senders.get(request, "")
-        recorded = (e for e, r in self.log.events.items() if r.get("callback") == [request, number])
-        if (event := next(recorded, None)) is None:
+        if (event := self.log.callbacks.get((request, number))) is None:
             event = Event(f"{sender}/{request}.{number}", "callback")
             self.write({"kind": "callback", "key": event.key, "callback": [request, number]}, None)
             order.add(event)

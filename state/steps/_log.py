@@ -131,6 +131,8 @@ class StepLog:
         """When each ask got its answer, by id and in that order."""
         self.events: dict[Event, Record] = {}
         """In the order in which they happened."""
+        self.callbacks: dict[tuple[Any, ...], Event] = {}
+        """By the request that each came back by way of, and its number there."""
         self.failed: dict[str, Entry] = {}
         """By idempotency key, the effects that failed or were cancelled, and have had no second try."""
         self.times: dict[str, str] = {}
@@ -164,7 +166,8 @@ class StepLog:
                 self._drop_open_asks(entry)
                 self._note_failure(entry)
             case "callback":
-                self.events[Event(record["key"], "callback")] = record
+                event = self.callbacks[tuple(record["callback"])] = Event(record["key"], "callback")
+                self.events[event] = record
             case "passed":
                 self.events.pop(Event(record["key"], "end"), None)
             case "retry":

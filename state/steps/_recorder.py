@@ -109,10 +109,14 @@ class Recorder:
     def placed(self, call: Call) -> None:
         self.policy.on_placed(call)
         for entry in self.log.failed.values():
-            is_equal = entry.actor == call.actor and entry.key != call.key and call.repeats(entry)
-            if is_equal and entry.key not in self.index.unclaimed and self.order.has_come(entry.key):
+            is_equal = entry.input == call.input and entry.actor == call.actor and call.repeats(entry)
+            if is_equal and entry.key != call.key and self.has_heard_of(entry.key):
                 call.follows = entry
         self._arrived(call)
+
+    def has_heard_of(self, key: str) -> bool:
+        """For a step that has ended, whether this run's code knows that."""
+        return key not in self.index.unclaimed and self.order.has_come(key)
 
     async def find(self, call: Call) -> Entry | None:
         """What is on record of the call."""

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ._step import Step
 
 OF_PEOPLE = "approval", "input", "outcome"
+_PAUSE_A_HUNDRED = 0.003  # seconds, which is about ten times as long as it takes to search so many waits
 
 
 def expiry_of(ask: Record, at: float | None = None) -> Record:
@@ -152,6 +153,9 @@ class Waits:
         elif self._has_steps_running():
             expiries = (wait.ask.get("expires", math.inf) - policy.now() for wait in self._open)
             await self._until(changed, min((left for left in expiries if left > 0), default=math.inf))
+            # Each step that ends brings another search, which must not outweigh the steps.
+            if hundreds := len(self._blocked) // 100:
+                await anyio.sleep(hundreds * _PAUSE_A_HUNDRED)
         else:
             return await self._come_to_rest(changed, min(patience, anyio.current_time() + PATIENCE))
         return math.inf
