@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NoReturn, Self, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, get_args, get_origin
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from typing_extensions import TypeVar
@@ -38,17 +38,14 @@ from greenroom.runtime._internal import (
     without_classes,
 )
 
-from .._errors import ConversationError, StateError
+from .._errors import StateError
 from .._snapshot import Snapshotted, seal, snapshot_of
 from ..steps._functions import record
-from ..steps._index import StepIndex
-from ..steps._log import Call, Record, StepLog
-from ..steps._recorder import Policy
-from ..steps._scope import Scope
 from ..steps._step import Step
 from ..steps._values import describe, dump_value, load_value
 from ._calls import Method, MethodCall, handler, query
 from ._packing import Packer
+from ._queries import Withheld, answer, withholding
 from ._types import adapter
 
 if TYPE_CHECKING:
@@ -57,6 +54,7 @@ if TYPE_CHECKING:
 S = TypeVar("S", default=Any)
 
 _VERSION, _HELD = "$version", "$held"  # keys of a saved state, which no field can have
+_STATE_HOOKS = "load_state", "save_state", "__getattr__"
 _OF_A_ROUTED_AGENT = frozenset(dir(RoutedAgent))
 
 
@@ -95,7 +93,7 @@ class Actor(RoutedAgent, Generic[S]):
     _type_name: ClassVar[str | None] = None  # under which it was last registered in this process
     _saves_users_state = True  # so what a step does to it is recorded, though `save_state` is not the user's
     _is_ref = False
-    _is_built = True  # by its factory
+    _withheld = frozenset[str]()
     _packer: Packer | None = None
     _caller: AgentId | None = None
     _held_by_others: dict[str, Any]  # the states of agents that only other versions of the class hold
@@ -120,6 +118,8 @@ class Actor(RoutedAgent, Generic[S]):
     if not TYPE_CHECKING:  # or a type checker would take any name for an attribute
 
         def __getattr__(self, name: str) -> Any:
+            if name in self._withheld:
+                raise Withheld
             if self._is_ref and not name.startswith("_"):
                 raise AttributeError(f"A reference to {self.id} has no {name!r}. Read it with a @query")
             return object.__getattribute__(self, name)
@@ -249,19 +249,18 @@ class Actor(RoutedAgent, Generic[S]):
 
     async def _query(self, method: query[..., Any], arguments: dict[str, Any]) -> Any:
         async def read() -> Any:
-            actor = await self._as_committed()
+            engine = _engine_of(self.runtime, type(self))
+            data = await engine.storage.state(engine.address_of(self.id))
+            if kind := engine.actors.types.get(self.id.type):
+                copy: Any = await kind.build(self.runtime, self.id)
+            else:  # this process has no factory for it, so the copy has only its state
+                copy = type(self).__new__(type(self))
+                copy._runtime, copy._id = self.runtime, self.id
             try:
-                before = to_data(dict(await actor.save_state()))
-                with Scope(_ReadOnly(f"{self.id}.{method.name}").recorder):
-                    result = await method.function(actor, **arguments)
-                if pack(to_data(dict(await actor.save_state()))) != pack(before):
-                    raise ConversationError(
-                        f"{self.id}.{method.name} is a query, and may not change the state"
-                    )
-                return result
+                return await copy._answer_from(data, method, arguments)
             finally:
-                if type(actor).close is not BaseAgent.close and actor._is_built:
-                    await actor.close()
+                if kind:
+                    await copy.close()
 
         step = Step.begin("lookup", f"{method.name} {self.id}", partial(describe, arguments))
         declared = method.parameters.result
@@ -269,22 +268,22 @@ class Actor(RoutedAgent, Generic[S]):
             step, read, partial(dump_value, declared=declared), partial(load_value, declared=declared)
         )
 
-    async def _as_committed(self) -> Actor[Any]:
-        """A copy of the actor. In a process that has no factory for it, the copy has only its state."""
-        engine = _engine_of(self.runtime, type(self))
-        data, kind = (
-            await engine.storage.state(engine.address_of(self.id)),
-            engine.actors.types.get(self.id.type),
-        )
-        actor: Any
-        if kind is None:
-            actor = type(self).__new__(type(self))
-            actor._runtime, actor._id, actor._is_built = self.runtime, self.id, False
-        else:
-            actor = await kind.build(self.runtime, self.id)
+    async def _answer_from(self, data: bytes | None, method: Method, arguments: dict[str, Any]) -> Any:
+        """A history is slow to load, and most queries read only `state`. So one first runs without.
+
+        Any other attribute may lead to an agent, so all are withheld. That takes a class which has no default
+        for one of them, and which derives nothing from the histories as it loads or upgrades a state.
+        """
         if data is not None:
-            await actor.load_state(actor._unpack_state(data))
-        return actor  # type: ignore[no-any-return]
+            stored, cls, others = unpack_plain(data), type(self), frozenset(vars(self).keys() - _NOT_HELD)
+            is_plain = all(getattr(cls, each) is getattr(Actor, each) for each in _STATE_HOOKS)
+            is_current = stored.get(_VERSION, 1) == self.version
+            if _HELD in stored and is_plain and is_current and not any(hasattr(cls, each) for each in others):
+                with withholding(self, others):
+                    await self.load_state(self._from_stored(stored | {_HELD: {}}))
+                    return await answer(self, method, arguments)
+            await self.load_state(self._from_stored(stored))
+        return await answer(self, method, arguments)
 
     # State
 
@@ -440,20 +439,6 @@ class Actor(RoutedAgent, Generic[S]):
 _NOT_HELD = frozenset(
     {"state", "_runtime", "_id", "_description", "_registered", "_held_by_others", "_packer"}
 )
-
-
-class _ReadOnly(Policy):
-    def __init__(self, title: str) -> None:
-        super().__init__(title, StepIndex(StepLog()))
-
-    def write(self, record: Record, call: Call | None) -> None:
-        """A query leaves no record."""
-
-    def on_start(self, call: Call) -> NoReturn:
-        raise ConversationError(f"{self.conversation} is a query, and may not make {call.title}")
-
-    def on_unanswered(self, call: Call, kind: str, prompt: str) -> NoReturn:
-        raise ConversationError(f"{self.conversation} is a query, and may not wait: {prompt}")
 
 
 def _fields_of(state: Any) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from decimal import Decimal
+from functools import partial
 from socket import socket
 
 import anyio
@@ -333,6 +335,52 @@ async def test_stored_mail_is_tried_again_after_a_models_outage(store, outages, 
         assert effects == ["first"]
         await runtime.advance_clock(timedelta(days=1))
     assert (effects, len(await store.actors.dead_letters())) == (["first", "second"], dead)
+
+
+@pytest.mark.parametrize("has_default", [False, True])
+async def test_a_query_loads_what_its_actor_holds_only_if_it_might_read_that(runtime, has_default):
+    loads = []
+
+    class Notes:
+        count = 0
+
+        async def save_state(self):
+            return {"count": self.count}
+
+        async def load_state(self, state):
+            loads.append(state["count"])
+            self.count = state["count"]
+
+    class Keeper(Account):
+        def __init__(self):
+            self.notes = Notes()
+            self.read = partial(getattr, self.notes, "count")
+
+        @handler
+        async def note(self) -> None:
+            self.notes.count += 1
+
+        @query
+        async def counts(self, how: str) -> int:
+            async def through_an_alias():
+                return self.read()
+
+            if how == "in a group":
+                async with asyncio.TaskGroup() as group:
+                    task = group.create_task(through_an_alias())
+                return task.result()
+            with suppress(Exception):
+                return getattr(self, "notes", Notes()).count
+            return -1
+
+    if has_default:
+        Keeper.read = staticmethod(int)
+    await Keeper.register(runtime, "keeper")
+    keeper = Keeper.ref(runtime, "1")
+    await keeper.note()
+    await keeper.credit(Decimal(5))
+    assert await keeper.balance() == 5 and loads == [1] * has_default
+    assert [await keeper.counts(how) for how in ("directly", "in a group")] == [1, 1]
 
 
 async def test_a_query_answers_while_a_handler_runs(runtime):
