@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from inspect import isawaitable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from weakref import ref
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 logger = logging.getLogger("greenroom.agents")
 
 _COLLECTIONS = (list, tuple, dict)
+_HOLD_NO_PART = LEAVES | {FunctionType, type}
 
 
 class SharedStateError(ConversationError):
@@ -86,7 +88,7 @@ class Notes(Generic[T]):
         return found.value if found else None
 
     def set(self, part: Part, value: T) -> None:
-        note = self._notes[id(part)] = _Note(part, self._forget)
+        note = self._notes[id(part)] = self._notes.get(id(part)) or _Note(part, self._forget)
         note.key, note.value = id(part), value
 
 
@@ -100,14 +102,14 @@ def parts_of(root: object) -> list[Part]:
     members: Iterable[object]
     for part in parts:
         for name, value in vars(part).items():
-            if type(value) in LEAVES or name == "_messages":  # a history is long
+            if type(value) in _HOLD_NO_PART or name == "_messages":  # a history is long
                 continue
             if isinstance(value, _COLLECTIONS) and not isinstance(value, Part):
                 members = value.values() if isinstance(value, dict) else value
             else:
                 members = (value,)
             for each in members:
-                if isinstance(each, Part) and id(each) not in seen:
+                if type(each) not in _HOLD_NO_PART and isinstance(each, Part) and id(each) not in seen:
                     seen.add(id(each))
                     parts.append(each)
     return parts

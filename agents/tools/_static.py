@@ -37,6 +37,8 @@ class StaticWorkbench(Snapshotted, Workbench):
         if len(set(names)) < len(names):
             raise ValueError(f"Tool names must be unique: {names}")
         self._greenroom_tools = dict(zip(names, self._tools, strict=True))
+        # Most have none, and a snapshot is taken several times in each turn.
+        self.__with_state = tuple(filter(_has_state, self._tools))
 
     @never_wrapped
     async def list_tools(self) -> list[ToolSchema]:
@@ -76,11 +78,7 @@ class StaticWorkbench(Snapshotted, Workbench):
     async def snapshot(self) -> Snapshot:
         """The state of each tool that has one; empty if none has."""
         states = {}
-        for tool in self._tools:
-            # Most have none, and a snapshot is taken several times in each turn.
-            saves = getattr(tool.save_state_json, "__func__", None)
-            if saves is BaseTool.save_state_json and not hasattr(tool, "snapshot"):
-                continue
+        for tool in self.__with_state:
             state = (
                 await snapshot_of(tool)
                 if isinstance(tool, Snapshotted)
@@ -138,6 +136,11 @@ class StaticStreamWorkbench(StaticWorkbench):
         except Exception as error:
             result = _failure(name, error, tool)
         yield result
+
+
+def _has_state(tool: BaseTool[Any, Any]) -> bool:
+    saves = getattr(tool.save_state_json, "__func__", None)
+    return saves is not BaseTool.save_state_json or hasattr(tool, "snapshot")
 
 
 def _success(name: str, tool: BaseTool[Any, Any], value: Any) -> ToolResult:
