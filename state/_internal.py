@@ -14,16 +14,17 @@ from ._snapshot import Sealable, load_snapshot, takes_snapshots
 from ._stamps import message_bits, message_key, message_time
 from .components._trust import may_borrow_secrets, need_trust
 from .steps._ask import seconds
+from .steps._doubt import ask_outcome
 from .steps._functions import as_effect, as_step, begin_call, begin_lookup, lookup, record
 from .steps._index import StepIndex, digest
 from .steps._limit import Claim, GiveBack, checked_limit, take_in_process, take_share
 from .steps._log import EFFECTS, Call, Entry, Record, StepLog, ancestors
 from .steps._options import StepOptions
 from .steps._queue import CallQueue
+from .steps._read_back import reply_listeners, report_replies
 from .steps._recorder import Policy
 from .steps._signals import READING, as_first_read, recorded_reading
 from .steps._spent import time_on_record
-from .steps._step import reply_listeners, report_replies
 from .steps._values import UNNAMED, describe, prompt_summary
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ __all__ = [
     "as_effect",
     "as_first_read",
     "as_step",
+    "ask_outcome",
     "begin_call",
     "begin_lookup",
     "checked_limit",

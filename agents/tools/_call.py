@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from greenroom.runtime._internal import exit_as_error, load_error, without_classes
 from greenroom.state import ConversationError, Step, dump_value, thaw
-from greenroom.state._internal import Entry, Record, as_effect, digest, note_outcome
+from greenroom.state._internal import Entry, Record, as_effect, ask_outcome, digest, note_outcome
 
 from .._call_log import CallNote, note_call
 from .._overrides import covering
@@ -160,7 +160,7 @@ class Call(ABC):
         if items is None:
             items = await self._refusal(check)
         if items is None and step is not None:
-            told = await step.ask_outcome(self._title, if_cut_off=getattr(self._tool, "at_most_once", False))
+            told = await ask_outcome(step, self._title, if_cut_off=getattr(self._tool, "at_most_once", False))
             if told is None:
                 self._state_before = digest(await self._save_state() if self._had_state else {})
                 await step.start()

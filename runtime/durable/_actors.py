@@ -14,7 +14,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import Context
-from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -26,7 +25,6 @@ from .._errors import (
     ActorStoppedError,
     RuntimeStoppedError,
     SerializationError,
-    UnknownRecipientError,
 )
 from .._ids import AgentId
 from .._support._future import Future
@@ -34,12 +32,12 @@ from .._support._logging import logger
 from ..local._actor import ActorCell, ActorType, Directive
 from ..local._mailbox import Envelope, find_deadlock
 from ..local._sender import Phase
-from ..serialization._codec import decode_value, encode_value
 from ._attempt import Attempt, WayOut
 from ._crashes import Crashes
 from ._delivery import Delivery, Request
 from ._driver import Driver
-from ._history import RECEIPT, MessageHistory
+from ._endings import announce, delete_actor
+from ._history import MessageHistory
 from ._mail import Stored
 from ._outcomes import (
     Failed,
@@ -50,11 +48,10 @@ from ._outcomes import (
     Settled,
     Unreadable,
     commit_for,
-    reply_for,
 )
 from ._paused import note_news, tend
-from ._pauses import MARKER, WAITS, Signal
-from ._records import Receipt, dead_letter, encode_error
+from ._pauses import MARKER, Signal
+from ._records import encode_error
 from ._storage import PAGE, URGENT, Commit, Inbox, Lease, LeaseLost, Look
 from ._tries import LeasedAttempt, after_failure, commit_progress, outcome_of
 
@@ -64,7 +61,6 @@ if TYPE_CHECKING:
 _MOST_KEPT = 10_000
 _NUMBER = attrgetter("number")
 _STOPPED = Directive.STOPPED  # looking up a member is slow on Python 3.11
-_WITH_OUTBOX, _WITH_ERROR = (Replied, Paused), (Failed, Paused)
 
 
 class ActorDriver(Driver):
@@ -267,29 +263,13 @@ class ActorDriver(Driver):
     def _post(self, requests: list[Delivery]) -> None:
         """Put requests in the inbox. Later ones wait for that, so that they keep their order."""
 
-        def post(is_known: bool, error: BaseException | None = None) -> None:
-            waiting = [each for each in requests if not each.ended.is_done]
-            if waiting and is_known:
-                posting = engine.worker.post([engine.requests.expect(each) for each in waiting])
-                posting.then(lambda: conclude(waiting, posting.error))
-            else:
-                problem = f"Recipient not found: no agent type {self.id.type!r} is registered"
-                conclude(waiting, error or UnknownRecipientError(problem))
-
-        def conclude(posted: list[Delivery], error: BaseException | None) -> None:
+        def conclude() -> None:
             self._is_posting = False
-            for delivery in posted:
-                engine.requests.on_posted(delivery, error)
             self.wake()
 
-        engine = self.engine
         if requests:
             self._is_posting = True
-            if self.id.type in engine.actors.types:
-                post(True)
-            else:
-                declared = engine.storage.is_declared(self.id.type)
-                declared.then(lambda: post(bool(declared.result), declared.error))
+            self.engine.requests.post(self.id.type, requests).then(conclude)
 
     def _fail(self, requests: Iterable[Delivery], error: BaseException) -> None:
         for delivery in requests:
@@ -491,7 +471,7 @@ class ActorDriver(Driver):
         commit: Commit,
         committing: Future[None],
     ) -> None:
-        engine, letter = self.engine, delivery.letter
+        letter = delivery.letter
         if (error := committing.error) is not None:
             if isinstance(error, SerializationError) and isinstance(outcome, Replied) and outcome.outbox:
                 return None
@@ -503,26 +483,7 @@ class ActorDriver(Driver):
                 delivery.history if id == letter.id else self._histories.setdefault(id, MessageHistory())
             )
             history.parts |= parts
-        if isinstance(outcome, _WITH_OUTBOX) and outcome.outbox:
-            for action in outcome.outbox.actions:
-                action()
-        reply = reply_for(letter, outcome)
-        if letter.reply_to:
-            engine.requests.reply(letter, reply)
-        if isinstance(outcome, _WITH_ERROR):
-            self._report_failure(delivery, outcome)
-            delivery.failure = None if reply == WAITS else outcome.error
-        return self._close(delivery, reply)
-
-    def _report_failure(self, delivery: Delivery, outcome: Failed | Paused) -> None:
-        engine, letter = self.engine, delivery.letter
-        is_parked = isinstance(outcome, Paused) and outcome.pause.error is not None
-        if is_parked or (isinstance(outcome, Failed) and outcome.is_fault and not delivery.has_caller):
-            dead = dead_letter(engine.codec, letter, outcome.reply)
-            engine.dispatcher.on_dead_letter(replace(dead, error=outcome.error or dead.error))
-        for each in delivery.held_up if is_parked else ():
-            if each.letter.id == letter.id and not each.letter.waiter:  # a retry that set it going
-                engine.requests.reply(each.letter, outcome.reply)
+        return self._close(delivery, announce(self.engine, delivery, outcome))
 
     async def _leave_unfinished(self, lease: Lease, delivery: Delivery, error: BaseException) -> None:
         self.start_over(LeaseLost())  # so that nothing passes it
@@ -592,22 +553,10 @@ class ActorDriver(Driver):
             self._commit(lease, call, Settled(reply))
 
     async def _delete(self, lease: Lease, actor: ActorCell, delivery: Delivery) -> None:
-        engine, letter, delivery.is_decided = self.engine, delivery.letter, True
-        reply = encode_value(engine.codec, None)
+        delivery.is_decided = True
         try:
             with anyio.CancelScope(shield=True):
-                await lease.flushed().get()
-                if not delivery.history.settled(letter):
-                    await engine.worker.erase([lease], sent=decode_value(engine.codec, letter.body))
-                    for key in [key for key in engine.kept if key[0] == self.address]:
-                        del engine.kept[key]
-                    await engine.actors.discard(actor)
-                    actor.directive, actor.failures = None, ()
-                if letter.reply_to:
-                    await engine.storage.put(
-                        self.address, letter.id, RECEIPT, Receipt.of(letter, reply).dump()
-                    )
-                    engine.requests.reply(letter, reply)
+                reply = await delete_actor(self.engine, lease, actor, delivery)
         except Exception as error:
             self._close(delivery, error=error)
         else:

@@ -110,8 +110,8 @@ class Requests:
         engine.dispatcher.hold()
         try:
             if delivery.letter.reenters:
-                (posting := engine.worker.post([self.expect(delivery)])).then(
-                    lambda: self.on_posted(delivery, posting.error)
+                (posting := engine.worker.post([self._expect(delivery)])).then(
+                    lambda: self._on_posted(delivery, posting.error)
                 )
             else:
                 engine.drivers.of_actor(recipient, delivery.letter.to).send(delivery)
@@ -216,7 +216,32 @@ class Requests:
 
     # Requests that are mail
 
-    def expect(self, delivery: Delivery) -> MailChange:
+    def post(self, type: str, requests: list[Delivery]) -> Future[None]:
+        """Put requests for an actor of this type in its inbox, or else fail them."""
+
+        def post(is_known: bool, error: BaseException | None = None) -> None:
+            waiting = [each for each in requests if not each.ended.is_done]
+            if waiting and is_known:
+                posting = engine.worker.post([self._expect(each) for each in waiting])
+                posting.then(lambda: conclude(waiting, posting.error))
+            else:
+                problem = f"Recipient not found: no agent type {type!r} is registered"
+                conclude(waiting, error or UnknownRecipientError(problem))
+
+        def conclude(posted: list[Delivery], error: BaseException | None) -> None:
+            for delivery in posted:
+                self._on_posted(delivery, error)
+            ended.end()
+
+        engine, ended = self._engine, Future[None]()
+        if type in engine.actors.types:
+            post(True)
+        else:
+            declared = engine.storage.is_declared(type)
+            declared.then(lambda: post(bool(declared.result), declared.error))
+        return ended
+
+    def _expect(self, delivery: Delivery) -> MailChange:
         """Turn a request into mail, whose reply will end it."""
         delivery.letter = letter = delivery.letter._replace(reply_to=self._engine.worker.id)
         self._await_delivery(delivery)
@@ -225,7 +250,7 @@ class Requests:
     def follow(self, delivery: Delivery) -> None:
         """Wait for a request that was begun here, and is another worker's to finish."""
         self._await_delivery(delivery)
-        self.on_posted(delivery, None)
+        self._on_posted(delivery, None)
 
     def _await_delivery(self, delivery: Delivery) -> Awaited:
         delivery.is_elsewhere, caller = True, delivery.caller
@@ -252,7 +277,7 @@ class Requests:
         awaited.reply.then(remove)
         self._engine.keep_polling()
 
-    def on_posted(self, delivery: Delivery, error: BaseException | None) -> None:
+    def _on_posted(self, delivery: Delivery, error: BaseException | None) -> None:
         if error is not None:
             delivery.ended.end(error=error)
         for awaited in self.awaited.get(delivery.letter.name, ()):

@@ -18,6 +18,7 @@ from greenroom.runtime._internal import jittered
 
 from .._errors import ConversationError, UnknownOutcomeError, note_outcome
 from ._ask import seconds
+from ._doubt import is_in_doubt, reported_result
 from ._limit import Claim, Limit, call_with_share, checked_limit, holding, take_share
 from ._signals import sleep_before_retry
 from ._step import Step
@@ -67,7 +68,7 @@ class Try(Step):
 
     async def value_of(self, call: Callable[[], Awaitable[T]], told: Callable[[str], Any]) -> T:
         options, is_asked = self.options, self.entry and "outcome" in self.entry.asks
-        is_unknown = self.is_in_doubt or bool(self.entry and self.entry.lost)
+        is_unknown = is_in_doubt(self) or bool(self.entry and self.entry.lost)
         # If it has settled the last try before, and that failed the run, then this run is a retry.
         is_retry = not is_unknown and bool(self.entry and self.entry.effect_key)
         if is_unknown and options.reconcile and not is_asked:
@@ -75,9 +76,8 @@ class Try(Step):
             if found is not None:
                 return cast(T, found)
         if is_unknown or is_asked:
-            word = await self.ask_outcome(self.title.capitalize(), if_cut_off=options.at_most_once)
-            if word is not None:
-                return cast(T, await self.result_from(word, told))
+            if reported := await reported_result(self, told, if_cut_off=options.at_most_once):
+                return cast(T, reported[0])
         elif self.in_place_of and not is_retry:
             error = TimeoutError(f"{self.title.capitalize()} timed out, and had no effect")
             await self.fail(note_outcome(error, is_unknown=False), is_settled=True)

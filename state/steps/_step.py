@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, nullcontext, suppress
-from contextvars import ContextVar
-from functools import partial
 from time import monotonic
 from types import MappingProxyType
 from typing import Any, NoReturn, Self, TypeVar
@@ -24,31 +22,21 @@ from greenroom.runtime._internal import (
     is_being_cancelled,
     is_cancellation,
     load_error,
-    turn_local,
 )
 
 from .._errors import Cancelled, ConversationError
 from .._snapshot import thaw
 from ._ask import AskKind, Suspended
+from ._changes import changes_of, owner_of, redo_changes
+from ._doubt import is_in_doubt, reported_result
 from ._limit import Claim, GiveBack, refuse_second_share
 from ._log import EFFECTS, Call, Entry, Event, Record, StepKind
+from ._read_back import read_back, report_replies
 from ._recorder import Recorder
 from ._scope import Scope, stray_error
-from ._values import TOOK_EFFECT
 from ._workflow import is_workflow
 
 T = TypeVar("T")
-
-_SLACK = 60.0  # seconds, beyond twice as long as it took at first, for a step to be cancelled again
-
-reply_listeners: ContextVar[tuple[Callable[[Any], None], ...]] = turn_local("greenroom.reply_listeners", ())
-"""Told of each model reply inside a step that is read back, since that call is not even begun again."""
-
-
-def report_replies(replies: Iterable[Any]) -> None:
-    for reply in replies:
-        for listen in reply_listeners.get():
-            listen(reply)
 
 
 class UnrecordableError(ConversationError, TypeError):
@@ -77,7 +65,7 @@ class Step(Call):
     queued_for: object = None
     stop: anyio.CancelScope | None = None
     """Around its code, or its wait."""
-    is_running = _has_ended = _may_run = _is_interrupted = False
+    is_running = was_cancelled = _may_run = _is_interrupted = False
     _inside: Scope | None = None
     _owner: str | None = None
     _edit: StateEdit | None = None
@@ -131,12 +119,8 @@ class Step(Call):
     def calls(self, function: Any, *args: Any) -> None:
         """Learn from the step's function whether it may wait, and whether it may change its actor."""
         self.can_wait |= is_workflow(function)
-        if isinstance(function, partial):
-            function, args = function.func, (*function.args, *args)
-        objects = (id(getattr(function, "__self__", None)), *map(id, args))
-        for name, owner in self.scope.owners.items():
-            if id(owner) in objects and StateEdit.applies_to(owner):
-                self._owner = name
+        if (owner := owner_of(function, args, self.scope)) is not None:
+            self._owner = owner
 
     @property
     def entry(self) -> Entry | None:
@@ -161,13 +145,6 @@ class Step(Call):
     @property
     def may_wait(self) -> bool:
         return self.scope.runs_again
-
-    @property
-    def is_in_doubt(self) -> bool:
-        """Whether its last try, or that of the equal call before it, has an unknown outcome."""
-        if (entry := self.entry) and entry.effect_key:
-            return entry.in_doubt
-        return bool(self.follows and self.follows.is_unknown)
 
     @property
     def may_have_started(self) -> bool:
@@ -217,16 +194,8 @@ class Step(Call):
         return self._value_of_later_try(call, told) if self.entry else self.attempt(call)
 
     async def _value_of_later_try(self, call: Callable[[], Awaitable[T]], told: Callable[[str], Any]) -> T:
-        word = await self.ask_outcome(self.title.capitalize())
-        value: T = await (self.attempt(call) if word is None else self.result_from(word, told))
-        return value
-
-    async def result_from(self, word: str, told: Callable[[str], Any]) -> Any:
-        """Code that expects a number must not go on with a sentence."""
-        with suppress(ValueError):
-            return told(word)
-        wish = "Answer with the result itself, as JSON if it has parts, or with False to run it again."
-        return await self.ask_again("outcome", f"That does not fit what {self.title} returns. {wish}")
+        reported: tuple[T] | None = await reported_result(self, told)
+        return reported[0] if reported else await self.attempt(call)
 
     # Reading back
 
@@ -240,7 +209,7 @@ class Step(Call):
         if "error" in outcome:
             self.recorder.raised += (error := load_error(outcome["error"]),)
             if not isinstance(error, Cancelled):
-                self._hold(error)
+                self.hold(error)
             raise error
         return (thaw(outcome["value"]),)
 
@@ -264,18 +233,9 @@ class Step(Call):
             if not (is_waiting or is_sent or self.can_wait) and recorder.take_cancel():
                 await self.end_as_cancelled()
             if (outcome := recorder.policy.on_new(self)) is not None:
-                await self._apply(outcome)
+                await redo_changes(outcome, self, self.scope)
             return outcome
-        recorder.index.claim_inside(self.key)
-        recorder.read_back += 1
-        recorder.wake()
-        for event in order.inside(self.key):
-            await self._play(event, entry)
-        await recorder.policy.replay(ending, entry)
-        if entry.cancel:
-            await self._be_cancelled(entry.cancel)
-        await self._play(Event(self.key, "end"), entry, ending)
-        recorder.check()
+        await read_back(self, entry, ending)
         return ending
 
     async def _wait_to_run(self) -> None:
@@ -285,54 +245,6 @@ class Step(Call):
         if not (self._may_run or is_declined or is_left_out):
             await self.recorder.order.wait_to_run(self)
             self._may_run = True
-
-    async def _play(self, event: Event, entry: Entry, record: Record | None = None) -> None:
-        """Let a recorded event of this step's, or of one within it, happen again in its turn."""
-        recorder, record = self.recorder, record or self.recorder.log.events[event]
-        if event.kind == "callback":
-            return await recorder.policy.replay(record, entry)  # it waits for its turn itself
-        recorder.index.claim(event.key)
-        await recorder.order.wait_for(event, self)
-        await self._apply(record)
-        recorder.order.done(event)
-        return None
-
-    async def _apply(self, record: Record) -> None:
-        for name, changes in record.get("changes", {}).items():
-            if (owner := self.scope.owners.get(name)) is None:
-                continue
-            if "basis" in record and record["basis"] != self.recorder.policy.basis():
-                try:
-                    self.recorder.policy.check_upgrade(owner, changes, record["basis"])
-                    changes = await StateEdit.rebase(owner, changes, record["replaced"])
-                except LookupError as field:
-                    problem = f"{self.title} changed {field}, which another message or an upgrade has changed"
-                    self.recorder.diverge(self.actor, f"{problem} since")
-            await StateEdit.redo(owner, changes)
-
-    async def _be_cancelled(self, record: Record) -> NoReturn:
-        """The code never saw this step end. So it blocks, and whatever cancelled it then does so again."""
-        event, edge = Event(self.key, "cancel"), self.scope.edge
-        self._has_ended = True
-        self._hold()
-        try:
-            if "by_token" in record:  # nothing here listens to that token, so its turn is the only sign
-                await self.recorder.order.wait_for(event, self)
-                raise cancellation()
-            self.recorder.order.expect(event)
-            if edge:
-                edge.busy -= 1
-                self.recorder.wake()
-            try:
-                await self._stoppable(anyio.sleep(2 * record["after"] + _SLACK))
-            finally:
-                if edge:
-                    edge.busy += 1
-        finally:
-            with anyio.CancelScope(shield=True):
-                await self._apply(record)
-            self.recorder.order.done(event)
-        self.recorder.diverge(self.actor, f"{self.title} was cancelled, and is not today")
 
     # Running
 
@@ -360,7 +272,7 @@ class Step(Call):
         recorder.queued[self] = None
         recorder.wake()
         try:
-            give_back = await self._stoppable(recorder.policy.take_share(claim))
+            give_back = await self.stoppable(recorder.policy.take_share(claim))
         finally:
             recorder.queued.pop(self, None)
         if self._is_interrupted or recorder.policy.take_cancel():  # just as the share came
@@ -398,7 +310,7 @@ class Step(Call):
         try:
             inside.__enter__()
             try:
-                return await (self._stoppable if self.kind in EFFECTS else self._guarded)(call())
+                return await (self.stoppable if self.kind in EFFECTS else self._guarded)(call())
             except SystemExit as exit:
                 raise error_of_exit(exit) from exit
             finally:
@@ -414,7 +326,7 @@ class Step(Call):
             await self.fail(error, left)
             raise
 
-    async def _stoppable(self, work: Awaitable[T]) -> T:
+    async def stoppable(self, work: Awaitable[T]) -> T:
         """As `_guarded`, and the edge of the handler or the turn can cancel it, as can `interrupt`."""
         if (edge := self.scope.edge) is None:
             return await self._guarded(work)
@@ -439,7 +351,7 @@ class Step(Call):
 
     async def end_as_cancelled(self) -> NoReturn:
         """Unlike a failure, this is never taken back."""
-        is_unknown = self.kind != "message" and self.is_in_doubt
+        is_unknown = self.kind != "message" and is_in_doubt(self)
         error = Cancelled(
             f"The message was cancelled{f' during {self.title}, of unknown outcome' * is_unknown}"
         )
@@ -456,7 +368,7 @@ class Step(Call):
         if edge := self.scope.edge:
             edge.busy -= 1
         try:
-            await self._stoppable(wait)
+            await self.stoppable(wait)
         except Suspended:
             if holder := self.scope.in_step[-1] if self.scope.in_step else edge:
                 holder.is_unwound = True
@@ -516,7 +428,7 @@ class Step(Call):
         if isinstance(error, TimeoutError) and self.kind in EFFECTS and not is_settled:
             outcome["timed_out"] = True
         if self.recorder.policy.is_live and not isinstance(error, Cancelled):
-            self._hold(error)
+            self.hold(error)
         if self.kind == "tool":
             try:
                 value = left and await left()
@@ -561,7 +473,7 @@ class Step(Call):
             # Reading back sets what this step left. So that must include what the code makes of those.
             await recorder.order.wait_in_line(self)
         if self._edit:
-            outcome |= await self._changes()
+            outcome |= await changes_of(self._edit, self._owner, recorder.policy)
         before = recorder.order.place_for(self)
         recorder.note_outcome(self, outcome | {"before": list(before)} if before else outcome)
         recorder.order.add(event, before)
@@ -575,9 +487,9 @@ class Step(Call):
     async def note_cancel(self, *, by_token: bool = False) -> None:
         """Its code does not wait for its end, and must not on a later run."""
         recorder = self.recorder
-        if self._has_ended:
+        if self.was_cancelled:
             return
-        self._has_ended = True
+        self.was_cancelled = True
         self._close()
         recorder.order.done(Event(self.key, "end"))
         is_late = recorder.closed or recorder.has_given_up  # as when a dropped stream is collected
@@ -589,18 +501,12 @@ class Step(Call):
             if before := recorder.order.place_for_cancel():
                 record["before"] = list(before)
             with anyio.CancelScope(shield=True), suppress(ConversationError, SerializationError):
-                recorder.note(self, record | await self._changes())
+                recorder.note(self, record | await changes_of(self._edit, self._owner, recorder.policy))
                 recorder.index.claim_inside(self.key)
-                self._hold()
+                self.hold()
 
-    async def _changes(self) -> Record:
-        if not (self._edit and (changes := await self._edit.changes())):
-            return {}
-        basis = self.recorder.policy.basis()
-        guard = {"basis": basis, "replaced": self._edit.replaced(changes)} if basis else {}
-        return {"changes": {self._owner: changes}, **guard}
-
-    def _hold(self, error: Exception | None = None) -> None:
+    def hold(self, error: Exception | None = None) -> None:
+        """Its failure or its cancel is taken back, unless the code goes on past it."""
         if error is not None and self.kind == "tool":
             self.recorder.tool_errors[self.key] = error
         self.recorder.held[self.key] = self
@@ -637,24 +543,6 @@ class Step(Call):
         self.recorder.note_ask(self, kind, prompt, dict(self.details))
         await self.recorder.wait(self, kind)
         raise AssertionError("a person's answer is taken as a run begins")
-
-    async def ask_outcome(self, what: str, *, if_cut_off: bool = False) -> str | None:
-        """Ask a person what became of an earlier try, if it may not simply be made again.
-
-        Returns the result that they report, or None if the call is to run now.
-        """
-        entry = self.entry
-        if not ((entry and (entry.lost or "outcome" in entry.asks)) or (if_cut_off and self.is_in_doubt)):
-            return None
-        fate = "timed out" if self.follows else "was cut off"
-        fate = "ended, but its result could not be recorded" if entry and entry.lost else fate
-        # Any step around it was cut off too, and runs again whether or not this waits.
-        told = await self.recorder.answer(self, "outcome", f"{what} {fate}. What happened?", dict)
-        if told is False:
-            return None
-        if self.follows:
-            self.recorder.note_start(self)  # so that no later call takes itself for the second try
-        return TOOK_EFFECT if told is True else str(told)
 
     async def request_id(self) -> str:
         """For an input, an id that stays the same while it is awaited, and is never used again."""
