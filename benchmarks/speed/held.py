@@ -86,6 +86,7 @@ HELD = {
     "stored": on_both_stores(start=at_most(1.25, CLOCK), idle=at_most(1.25, CLOCK)),
     "waiting": on_both_stores(idle=at_most(1.25, CLOCK), tasks=at_most(1, EXACT)),
     "fleet": on_both_stores(where=at_most(2, CLOCK), stuck=at_most(2, CLOCK), inbox=at_most(2, CLOCK)),
+    "long-call": {"child": at_most(1.5, CLOCK)},
     "long-actor": {"cpu": at_most(1.6)},
     "long-turn": {"cpu": FLAT},
     "selector": {"cpu": at_most(1.5)},

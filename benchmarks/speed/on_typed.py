@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from meters import Cpu, expect, random_texts
 from on_durable import Count, Counter, backends, idle_share, places, query
 
-from greenroom import Actor, AgentId, LocalRuntime, handler, open_store, wait_for
+from greenroom import Actor, AgentId, LocalRuntime, handler, open_store, sleep, step, wait_for
 from greenroom.agents.models import AssistantMessage, UserMessage
 from greenroom.testing import scripted
 
@@ -37,6 +37,19 @@ class Typed(Actor[Total]):
     @handler
     async def wait(self) -> int:
         return await self.add(await wait_for("amount", timeout=timedelta(days=3)))
+
+    @handler
+    async def nap(self) -> int:
+        await sleep(100)
+        return 1
+
+    @handler
+    async def fan_out(self, children: int) -> int:
+        return sum(await asyncio.gather(*(Typed.ref(self, f"child {n}").nap() for n in range(children))))
+
+    @handler
+    async def loop(self, wakes: int) -> int:
+        return sum([await step("check", abs, await self.nap()) for _ in range(wakes)])
 
 
 @asynccontextmanager
@@ -64,6 +77,21 @@ async def calls(count):
                     for total in range(first, first + 50):
                         expect(await send(), total)
                     figures[name] += (time.process_time() - start) / count * 1e6
+    return figures
+
+
+async def long_calls(children, wakes):
+    """One call's CPU time, for each of its children or of its wakes."""
+    figures = {}
+    with TemporaryDirectory() as folder:
+        async with running(f"{folder}/calls.db") as runtime:
+            parent = Typed.ref(runtime, "parent")
+            for name, method, count in ("child", parent.fan_out, children), ("wake", parent.loop, wakes):
+                with Cpu() as cpu:
+                    call = await method.send(count)
+                    await runtime.advance_clock(timedelta(days=1))
+                    expect(await call.result(), count)
+                figures[name] = cpu.microseconds_each(count)
     return figures
 
 

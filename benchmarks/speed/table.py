@@ -253,6 +253,14 @@ BENCHES = {
         rounds=4,
         needs_postgres=True,
     ),
+    "long-call": Bench(
+        [
+            growth("A child that waits, in a handler with 1,000 and 100", "child", "µs"),
+            growth("A wake, in a handler that wakes 200 and 20 times", "wake", "µs"),
+        ],
+        sizes("on_typed.long_calls", "100 20", "1000 200"),
+        rounds=2,
+    ),
     "long-actor": Bench(
         [growth("A message to an assistant in an actor, at 10,000 and 100 messages", "cpu", "µs")],
         sizes("on_typed.assistant", 100, 10_000),
