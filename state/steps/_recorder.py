@@ -6,7 +6,7 @@ There is one `Recorder`. A live turn, a handler, a replay and a rerun differ onl
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from itertools import takewhile
 from time import monotonic, time
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -230,17 +230,24 @@ class Recorder:
         if not self.policy.blocks_for(step, kind):
             if self.streams:
                 await let_others_run()  # a stream that was dropped is closed by a task of its own
-                self.refuse_open(each for each in self.streams if each.asker == id(current_task()))
+                self.settle_streams([step], id(current_task()))  # the other tasks go on
             raise Suspended
         self.waits = self.waits or Waits(self)
         await self.waits.block(step, ask := self.log.entries[step.key].asks[kind])
         return ask["answer"]
 
-    def refuse_open(self, streams: Iterable[Step]) -> None:
-        """An open stream has no record, so the run after a wait would ask again, and might get other text."""
-        if any(step.is_running for step in streams):
-            advice = "Read it to its end, or close it with aclose(), before the wait."
-            self.fail(ConversationError(f"A model's stream is still open at a wait. {advice}"))
+    def settle_streams(self, waits: list[Step], reader: int | None = None) -> None:
+        """The run after a wait must get the same text from each stream, or from each of the task `reader`.
+
+        So one that is open is refused, as it has no record. The record of one that was dropped stands.
+        """
+        for stream in self.streams:
+            if any(wait.scope.edge is stream.scope.edge for wait in waits):
+                if not stream.is_running:
+                    self.confirm(stream)
+                elif reader in (None, stream.asker):
+                    advice = "Read it to its end, or close it with aclose(), before the wait."
+                    self.fail(ConversationError(f"A model's stream is still open at a wait. {advice}"))
 
     def note_ask(self, call: Call, kind: AskKind, prompt: str, details: Record) -> None:
         given = {name: value for name, value in details.items() if value is not None}

@@ -216,8 +216,7 @@ class Waits:
         if (due := self._next_timer()) < patience:
             await self._until(changed, max(due - anyio.current_time(), 0.001))
             return math.inf if changed.is_done else patience
-        edges = [wait.step.scope.edge for wait in self._open]
-        recorder.refuse_open(each for each in recorder.streams if each.scope.edge in edges)
+        recorder.settle_streams([wait.step for wait in self._open])
         asks = [wait.ask for wait in self._open]
         if not await recorder.policy.seal(asks, lambda: changed.is_done):
             self._end_all(Suspended())

@@ -357,6 +357,24 @@ async def test_a_wait_refuses_a_stream_that_is_still_open(store, place, whose):
             await (writer.write() if place == "handler" else chat.run(task="Go"))
 
 
+async def test_a_stream_that_a_turn_drops_just_before_a_wait_is_not_asked_again(store):
+    model = ReplayChatCompletionClient(["one two", "uno dos"])
+
+    class Author(Talker):
+        async def on_messages(self, messages, token):
+            async for word in model.create_stream([UserMessage(content="Count", source="user")]):
+                heard.append(word)
+                break
+            await wait_for("review")
+            return await super().on_messages(messages, token)
+
+    async with Conversation(RoundRobinGroupChat([Author("a")], max_turns=1), store, "t") as chat:
+        await chat.run(task="Go")
+        await chat.signal("review")
+        await chat.resume()
+    assert heard == ["one ", "one "]
+
+
 async def test_a_stream_that_broke_off_gives_its_words_again_before_its_error(store):
     class Censored(ReplayChatCompletionClient):
         async def create_stream(self, messages, **options):
