@@ -173,6 +173,7 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
                     log_event(partial(_stream_end, item))
                     if step:
                         await step.commit(_dump(item) | {"chunks": chunks} if chunks else _dump(item))
+                        step.recorder.streams = tuple(s for s in step.recorder.streams if s is not step)
                 elif step and keeps_chunks and isinstance(item, str):
                     chunks.append(item)
                 try:
@@ -187,10 +188,11 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
 
 def _keeps_chunks() -> bool:
     """A user's handler, agent or tool may build on them. Built-in participants only show them."""
-    if (scope := Scope.current()) is None or asker.get() == UNNAMED:
-        return asker.get() == UNNAMED
-    is_own = (not type(owner).__module__.startswith("greenroom.") for owner in scope.owners.values())
-    return "" in scope.owners or bool(scope.in_step) or any(is_own)
+    if (scope := Scope.current()) is None:
+        return False
+    is_in_handler = "" in scope.owners  # a participant is there under its name
+    is_users = any(not type(owner).__module__.startswith("greenroom.") for owner in scope.owners.values())
+    return asker.get() == UNNAMED or is_in_handler or is_users or bool(scope.in_step)
 
 
 async def _next(stream: Stream, step: Step | None) -> str | CreateResult | None:

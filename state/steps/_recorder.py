@@ -51,7 +51,7 @@ class Recorder:
     after_failures: tuple[tuple[str, Callable[[], object]], ...] = ()
     """What failed tools gave to `after_commit`, by their keys. It starts once their failures stand."""
     streams: tuple[Step, ...] = ()
-    """The streamed model calls whose chunks the code may build on."""
+    """The streamed model calls that have no result yet, and whose chunks the code may build on."""
     has_given_up = False
     read_back = 0
     _news: anyio.Event | None = None
