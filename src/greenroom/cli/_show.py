@@ -14,7 +14,7 @@ from . import _options as options
 from ._asks import describe_ask
 from ._exits import Exit
 from ._output import count, note, one_line, say, say_json
-from ._sources import read_source
+from ._sources import read_source, read_source_and_queue
 from ._transcript import Transcript, last_turn, lines, read_turns, select, usage_of
 
 _turn = option("--turn", type=IntRange(0), metavar="N", help="Only this turn.")
@@ -30,8 +30,7 @@ _NO_TRANSCRIPT = "it holds no transcript, as its top-level 'type' is not TeamSta
 @options.as_json
 async def show(source: str, turn: int | None, until: int | None, location: str, as_json: bool) -> None:
     """Print a conversation or a saved state as a transcript, with its tool calls and tokens."""
-    record = await read_source(source, location, counts := dict[str, int]())
-    queued = counts.get(source, 0)
+    record, queued = await read_source_and_queue(source, location)
     if (whole := read_turns(source, record)) is None:
         note(f"{source}: {_NO_TRANSCRIPT}. Showing it as a custom agent's state.")
         if as_json:

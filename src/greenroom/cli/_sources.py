@@ -10,21 +10,18 @@ from greenroom.state import Recording, StateError, StoreError, UnknownConversati
 from ._options import is_address
 
 
-async def read_source(
-    source: str, location: str, queued: dict[str, int] | None = None
-) -> Recording | dict[str, Any]:
-    """The content of the file `source` or, if there is none, the conversation with that id.
+async def read_source(source: str, location: str) -> Recording | dict[str, Any]:
+    """The content of the file `source` or, if there is none, the conversation with that id."""
+    return (await read_source_and_queue(source, location))[0]
 
-    If `queued` is given, the number of that conversation's queued tasks is put in it.
-    """
+
+async def read_source_and_queue(source: str, location: str) -> tuple[Recording | dict[str, Any], int]:
+    """The same, with the number of tasks that are queued behind that conversation's run."""
     if os.path.exists(source) and not os.path.isdir(source):
-        return read_file(source)
+        return read_file(source), 0
     try:
         async with open_store(location, create=False) as store:
-            recording = await store.read(source)
-            if queued is not None:
-                queued |= await store.queued([source])
-            return recording
+            return await store.read(source), (await store.queued([source])).get(source, 0)
     except UnknownConversationError:
         raise UnknownConversationError(f"There is no file or conversation {source!r}") from None
     except StoreError as error:
