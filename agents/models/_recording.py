@@ -163,6 +163,8 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
         log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
         chunks: list[str] = []
         keeps_chunks = _keeps_chunks()
+        if step:
+            step.recorder.has_streamed = True
         if step and keeps_chunks:
             step.so_far = {"chunks": chunks}
             step.recorder.streams += (step,)

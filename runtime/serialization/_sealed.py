@@ -9,7 +9,10 @@ class SealedList(list[Any]):
     __slots__ = ()
 
     def _refuse(self, *args: Any, **options: Any) -> NoReturn:
-        raise AttributeError(f"This list is stored, and the store would miss a change to it. {HOW_TO_EDIT}")
+        raise AttributeError(
+            "This list is a stored message's content, and the store would miss a change to it. "
+            f"For a list of your own, copy it with list(). To change the history: {HOW_TO_EDIT}"
+        )
 
     append = extend = insert = pop = remove = clear = sort = reverse = _refuse
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse

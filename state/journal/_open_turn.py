@@ -82,7 +82,7 @@ class OpenTurn(TurnPolicy):
 
     async def fetch_news(self, asks: list[Record]) -> None:
         if self._is_current:
-            self._journal.on_news = self.recorder.wake
+            self._journal.on_news = self.recorder.hear
 
     def news_for(self, ask: Record) -> Record | None:
         if (kept := self.kept_signal(ask.get("signal", ""))) is None:

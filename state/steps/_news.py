@@ -98,7 +98,7 @@ class News:
                 self._host.attempt.pass_cancel_on(ask["from"], ask["request"])
 
     def hear(self) -> None:
-        self._policy.recorder.wake()
+        self._policy.recorder.hear()
         if self._host.is_asked_to_cancel and not (self.has_cancelled or self._has_heard_cancel):
             self._has_heard_cancel = True
             detach(self._stop_slow_steps)

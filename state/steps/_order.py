@@ -85,11 +85,6 @@ class Order:
         """Whether the code has heard of every event, and no step is in line."""
         return not self._queue
 
-    @property
-    def is_reading_back(self) -> bool:
-        """Whether the code has yet to come as far as its last run did."""
-        return bool(self._recorded)
-
     def has_come(self, key: str) -> bool:
         """Whether the code has heard how a step ended."""
         return Event(key, "end") not in self._queue and Event(key, "cancel") not in self._queue

@@ -52,7 +52,7 @@ class Recorder:
     """What failed tools gave to `after_commit`, by their keys. It starts once their failures stand."""
     streams: tuple[Step, ...] = ()
     """The streamed model calls that have no result yet, and whose chunks the code may build on."""
-    has_given_up = False
+    has_given_up = has_streamed = False
     read_back = 0
     _news: anyio.Event | None = None
 
@@ -97,6 +97,11 @@ class Recorder:
         """
         self.is_cancelling = self.is_cancelling or self.policy.take_cancel()
         return self.is_cancelling
+
+    @property
+    def repeats_chunks(self) -> bool:
+        """Whether the code is short of where its last run stood, and no model has sent it new text."""
+        return not self.has_streamed and bool(self.index.unclaimed and self.index.left_over())
 
     def queue_of(self, owner: object) -> CallQueue:
         """In which the calls that change one object take turns."""
@@ -333,6 +338,12 @@ class Recorder:
                 self.diverge(entry.actor, f"{entry.title} is no longer called")
 
     # No new effect starts while an earlier one lies unclaimed
+
+    def hear(self) -> None:
+        """There is a new signal, answer, reply or cancel."""
+        if self.waits:
+            self.waits.hear()
+        self.wake()
 
     def wake(self) -> None:
         """Something has changed that `wait_until` may be waiting for."""

@@ -104,6 +104,10 @@ class Waits:
             wait.heard.end()
             self.look_again()
 
+    def hear(self) -> None:
+        """News has come. It has the time of its sending, which may be before the last search."""
+        self._lined_up_at = -math.inf
+
     def look_again(self) -> None:
         self._changed.end()
 
@@ -215,6 +219,11 @@ class Waits:
         # A task that sleeps for a moment may have a step to make yet.
         if (due := self._next_timer()) < patience:
             await self._until(changed, max(due - anyio.current_time(), 0.001))
+            return math.inf if changed.is_done else patience
+        # So may the reader of a stream, whatever it awaits between two chunks.
+        patience = min(patience, (now := anyio.current_time()) + PATIENCE)
+        if now < patience and any(stream.is_running for stream in recorder.streams):
+            await self._until(changed, patience - now)
             return math.inf if changed.is_done else patience
         recorder.settle_streams([wait.step for wait in self._open])
         asks = [wait.ask for wait in self._open]

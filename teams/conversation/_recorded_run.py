@@ -193,7 +193,7 @@ class RecordedRun(Run):
                 take_identity(message, earlier)
                 return
             await self._journal.show(dump)
-        elif self._turn.recorder.order.is_reading_back:
+        elif self._turn.recorder.repeats_chunks:
             return  # an earlier run has shown it
         self.deliver(message)
 

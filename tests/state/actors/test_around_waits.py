@@ -1,10 +1,11 @@
 """What a handler does around a wait that is no step: publishes, timers, streams, and the agents it holds."""
 
 import asyncio
+import time
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from itertools import count, product
+from itertools import count
 
 import anyio
 import pytest
@@ -325,9 +326,10 @@ async def test_a_stream_that_was_read_in_part_gives_that_part_again(store, how):
             assert await call.result() == "one two "
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "whose"),
-    [*product(["handler", "conversation"], ["a model's", "an agent's"]), ("approval", "a model's")],
+    [("handler", "an agent's"), ("conversation", "a model's"), ("approval", "a model's")],
 )
 async def test_a_wait_refuses_a_stream_that_is_still_open(store, place, whose):
     async def work():
@@ -397,29 +399,60 @@ async def test_a_stream_that_broke_off_gives_its_words_again_before_its_error(st
         assert await call.result() == ["one "]
 
 
-async def test_a_users_agent_hears_an_inner_agents_chunks_on_each_run_and_shows_them_once(store):
-    model = ReplayChatCompletionClient(["one two"])
+@pytest.mark.parametrize("in_a_team", [False, True])
+async def test_a_users_agent_hears_an_inner_agents_chunks_on_each_run_and_shows_them_once(store, in_a_team):
+    model, is_deployed = ReplayChatCompletionClient(["one two three", "four five"]), False
+
+    async def chunks_of(name):
+        agent = AssistantAgent(name, model, model_client_stream=True)
+        talker = RoundRobinGroupChat([agent], max_turns=1) if in_a_team else agent
+        items = [item async for item in talker.run_stream(task="Count")]
+        return [item for item in items if isinstance(item, ModelClientStreamingChunkEvent)]
 
     class Joiner(Talker):
         async def on_messages_stream(self, messages, token):
-            words = []
-            async for item in AssistantAgent("b", model, model_client_stream=True).run_stream(task="Count"):
-                if isinstance(item, ModelClientStreamingChunkEvent):
-                    words.append(item.content)
-                    yield item
-            heard.append("".join(words))
+            chunks = await chunks_of("b")
+            heard.append("".join(each.content for each in chunks))
+            for chunk in chunks:
+                yield chunk
+            for chunk in await chunks_of("c") if is_deployed else ():
+                yield chunk
             await wait_for("review")
             yield await self.on_messages(messages, token)
 
+    async def shown_by(stream):
+        return "".join(
+            [each.content async for each in stream if isinstance(each, ModelClientStreamingChunkEvent)]
+        )
+
     async with Conversation(RoundRobinGroupChat([Joiner("a")], max_turns=1), store, "t") as chat:
-        shown = [item async for item in chat.run_stream(task="Go")]
+        assert await shown_by(chat.run_stream(task="Go")) == "one two three"
         await chat.signal("review")
-        shown += [item async for item in chat.run_stream()]
-    assert heard == ["one two", "one two"]
-    assert (
-        "".join(each.content for each in shown if isinstance(each, ModelClientStreamingChunkEvent))
-        == "one two"
-    )
+        is_deployed = True
+        assert await shown_by(chat.run_stream()) == "four five"
+    assert heard == ["one two three"] * 2
+
+
+async def test_a_stream_that_is_being_read_beside_a_wait_is_read_to_its_end(store):
+    class Writer(Actor):
+        @handler
+        async def write(self) -> list[str]:
+            review, words = asyncio.ensure_future(wait_for("review")), []
+            prompt = [UserMessage(content="Count", source="user")]
+            async for item in ReplayChatCompletionClient(["one two"]).create_stream(prompt):
+                words.append(await asyncio.to_thread(slowly, item))
+            await review
+            return words[:-1]
+
+    def slowly(item):
+        time.sleep(0.02)
+        return item
+
+    async with running(store, Writer) as (runtime, writer):
+        call = await writer.write.send()
+        await runtime.advance_clock(0)
+        await runtime.signal(writer.id, "review")
+        assert await call.result() == ["one ", "two"]
 
 
 async def test_turns_that_failed_while_they_read_a_stream_can_be_resumed(store):

@@ -24,6 +24,13 @@ class Crowd(Actor):
         return [await wait for wait in asyncio.as_completed(waits)]
 
     @handler
+    async def queue_up(self) -> list[int]:
+        older = asyncio.ensure_future(wait_for("job"))
+        await wait_for("go")
+        newer = await wait_for("job")
+        return [await older, newer]
+
+    @handler
     async def spin(self) -> str:
         async def spin():
             while not stop.done():
@@ -64,6 +71,19 @@ async def test_signals_that_came_between_two_runs_end_their_waits_in_order(store
     async with LocalRuntime(store=store) as runtime:
         await Crowd.register(runtime, "crowd")
         assert await Crowd.ref(runtime, "1").listen.attach(call.id).result() == [0, 1, 2, 3, 4, 5]
+
+
+async def test_a_signal_that_was_on_its_way_goes_to_the_older_of_two_waits(crowd):
+    async def jobs_of(crowd):
+        call = await crowd.queue_up.send()
+        await crowd.runtime.advance_clock(0)
+        for name, value in ("go", None), ("job", 1), ("job", 2):
+            await crowd.runtime.signal(crowd.id, name, value)
+        return await call.result()
+
+    for _ in range(10):
+        crowds = [Crowd.ref(crowd.runtime, key) for key in "abc"]
+        assert await asyncio.gather(*map(jobs_of, crowds)) == [[1, 2]] * 3
 
 
 async def test_waits_that_keep_ending_do_not_hide_a_signal(crowd):
