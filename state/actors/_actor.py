@@ -45,7 +45,7 @@ from ..steps._step import Step
 from ..steps._values import describe, dump_value, load_value
 from ._calls import Method, MethodCall, handler, query
 from ._packing import Packer
-from ._queries import Withheld, answer, withholding
+from ._queries import answer
 from ._types import adapter
 
 if TYPE_CHECKING:
@@ -54,7 +54,6 @@ if TYPE_CHECKING:
 S = TypeVar("S", default=Any)
 
 _VERSION, _HELD = "$version", "$held"  # keys of a saved state, which no field can have
-_STATE_HOOKS = "load_state", "save_state", "__getattr__"
 _OF_A_ROUTED_AGENT = frozenset(dir(RoutedAgent))
 
 
@@ -93,7 +92,6 @@ class Actor(RoutedAgent, Generic[S]):
     _type_name: ClassVar[str | None] = None  # under which it was last registered in this process
     _saves_users_state = True  # so what a step does to it is recorded, though `save_state` is not the user's
     _is_ref = False
-    _withheld = frozenset[str]()
     _packer: Packer | None = None
     _caller: AgentId | None = None
     _held_by_others: dict[str, Any]  # the states of agents that only other versions of the class hold
@@ -118,8 +116,6 @@ class Actor(RoutedAgent, Generic[S]):
     if not TYPE_CHECKING:  # or a type checker would take any name for an attribute
 
         def __getattr__(self, name: str) -> Any:
-            if name in self._withheld:
-                raise Withheld
             if self._is_ref and not name.startswith("_"):
                 raise AttributeError(f"A reference to {self.id} has no {name!r}. Read it with a @query")
             return object.__getattribute__(self, name)
@@ -257,7 +253,9 @@ class Actor(RoutedAgent, Generic[S]):
                 copy = type(self).__new__(type(self))
                 copy._runtime, copy._id = self.runtime, self.id
             try:
-                return await copy._answer_from(data, method, arguments)
+                if data is not None:
+                    await copy._load_for(method, unpack_plain(data))
+                return await answer(copy, method.name, method.function, arguments)
             finally:
                 if kind:
                     await copy.close()
@@ -268,22 +266,15 @@ class Actor(RoutedAgent, Generic[S]):
             step, read, partial(dump_value, declared=declared), partial(load_value, declared=declared)
         )
 
-    async def _answer_from(self, data: bytes | None, method: Method, arguments: dict[str, Any]) -> Any:
-        """A history is slow to load, and most queries read only `state`. So one first runs without.
+    async def _load_for(self, method: query[..., Any], stored: dict[str, Any]) -> None:
+        """A history is slow to load, and most queries read only `state`.
 
-        Any other attribute may lead to an agent, so all are withheld. That takes a class which has no default
-        for one of them, and which derives nothing from the histories as it loads or upgrades a state.
+        An upgrade, or a class's own `load_state`, might make a part of that from the histories.
         """
-        if data is not None:
-            stored, cls, others = unpack_plain(data), type(self), frozenset(vars(self).keys() - _NOT_HELD)
-            is_plain = all(getattr(cls, each) is getattr(Actor, each) for each in _STATE_HOOKS)
-            is_current = stored.get(_VERSION, 1) == self.version
-            if _HELD in stored and is_plain and is_current and not any(hasattr(cls, each) for each in others):
-                with withholding(self, others):
-                    await self.load_state(self._from_stored(stored | {_HELD: {}}))
-                    return await answer(self, method, arguments)
-            await self.load_state(self._from_stored(stored))
-        return await answer(self, method, arguments)
+        is_plain = type(self).load_state is Actor.load_state and stored.get(_VERSION, 1) == self.version
+        if is_plain and method.reads_only_state:
+            stored.pop(_HELD, None)
+        await self.load_state(self._from_stored(stored))
 
     # State
 

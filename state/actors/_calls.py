@@ -13,6 +13,7 @@ from greenroom.runtime import AgentId
 from greenroom.runtime._internal import enclosing_locals
 
 from ..steps._ask import seconds
+from ._queries import reads_only_state
 from ._types import Parameters
 
 if TYPE_CHECKING:
@@ -142,6 +143,10 @@ class query(Method, Generic[P, R]):
 
     def __init__(self, function: Callable[Concatenate[Any, P], Awaitable[R]]) -> None:
         super().__init__(function)
+
+    @cached_property
+    def reads_only_state(self) -> bool:
+        return reads_only_state(self.function)
 
     @overload
     def __get__(self, actor: None, owner: type) -> Self: ...

@@ -2,11 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from decimal import Decimal
-from functools import partial
 from socket import socket
 
 import anyio
@@ -337,8 +335,7 @@ async def test_stored_mail_is_tried_again_after_a_models_outage(store, outages, 
     assert (effects, len(await store.actors.dead_letters())) == (["first", "second"], dead)
 
 
-@pytest.mark.parametrize("has_default", [False, True])
-async def test_a_query_loads_what_its_actor_holds_only_if_it_might_read_that(runtime, has_default):
+async def test_a_query_loads_what_its_actor_holds_only_if_it_might_read_that(runtime):
     loads = []
 
     class Notes:
@@ -354,33 +351,38 @@ async def test_a_query_loads_what_its_actor_holds_only_if_it_might_read_that(run
     class Keeper(Account):
         def __init__(self):
             self.notes = Notes()
-            self.read = partial(getattr, self.notes, "count")
 
         @handler
         async def note(self) -> None:
             self.notes.count += 1
 
         @query
-        async def counts(self, how: str) -> int:
-            async def through_an_alias():
-                return self.read()
+        async def directly(self) -> int:
+            return self.notes.count * len(self.state.entries)
 
-            if how == "in a group":
-                async with asyncio.TaskGroup() as group:
-                    task = group.create_task(through_an_alias())
-                return task.result()
-            with suppress(Exception):
-                return getattr(self, "notes", Notes()).count
-            return -1
+        @query
+        async def in_an_inner_function(self) -> int:
+            return sum(self.notes.count for _ in self.state.entries)
 
-    if has_default:
-        Keeper.read = staticmethod(int)
-    await Keeper.register(runtime, "keeper")
-    keeper = Keeper.ref(runtime, "1")
-    await keeper.note()
-    await keeper.credit(Decimal(5))
-    assert await keeper.balance() == 5 and loads == [1] * has_default
-    assert [await keeper.counts(how) for how in ("directly", "in a group")] == [1, 1]
+        @query
+        async def by_way_of_self(self) -> int:
+            return vars(self)["notes"].count
+
+    class Heir(Keeper):
+        @query
+        async def directly(self) -> int:
+            return await super().directly()
+
+    await Heir.register(runtime, "heir")
+    heir = Heir.ref(runtime, "1")
+    await heir.note()
+    await heir.credit(Decimal(5))
+    assert await heir.balance() == 5 and loads == []
+    assert [await heir.directly(), await heir.in_an_inner_function(), await heir.by_way_of_self()] == [
+        1,
+        1,
+        1,
+    ]
 
 
 async def test_a_query_answers_while_a_handler_runs(runtime):
