@@ -17,6 +17,7 @@ from greenroom.runtime import SerializationError
 from greenroom.runtime._internal import (
     LEAVES,
     TAG,
+    SealedList,
     adapter_for,
     canonical,
     from_data,
@@ -116,7 +117,7 @@ def is_plain(value: Any) -> bool:
     kind = type(value)
     if kind is dict:
         return all(map(is_plain, value)) and all(map(is_plain, value.values()))
-    if kind in (list, tuple, set, frozenset):
+    if kind in (list, tuple, set, frozenset, SealedList):
         return all(map(is_plain, value))
     return kind in LEAVES
 

@@ -8,12 +8,13 @@ from operator import methodcaller
 
 import pytest
 
-from greenroom import Actor, LocalRuntime, handler, open_store
+from greenroom import Actor, AgentId, AssistantAgent, LocalRuntime, handler, open_store, wait_for
 from greenroom.agents import MessageFilterAgent, MessageFilterConfig
 from greenroom.agents.context import ChatCompletionContext, UnboundedChatCompletionContext
+from greenroom.agents.models import UserMessage
 from greenroom.runtime import pack, unpack
 from greenroom.teams import Conversation, RoundRobinGroupChat, Swarm
-from greenroom.testing import crash_test
+from greenroom.testing import crash_test, scripted
 from support.chat import Talker, assistant, calls
 
 REFUSED = "model_copy"
@@ -181,3 +182,23 @@ async def test_a_users_own_field_named_left_out_is_a_field_like_any_other(store)
     runs = count()
     with pytest.raises(AssertionError, match="left_out"):
         await crash_test(scenario)
+
+
+async def test_the_content_of_a_stored_message_can_be_a_signals_value(store):
+    class Listener(Actor):
+        @handler
+        async def listen(self) -> list[str]:
+            return await wait_for("words")
+
+    context = UnboundedChatCompletionContext([UserMessage(content=["one", "two"], source="user")])
+    team = RoundRobinGroupChat([AssistantAgent("a", scripted("Hi"), model_context=context)], max_turns=1)
+    async with Conversation(team, store, "t") as chat:
+        await chat.run(task="Go")
+    content = (await context.get_messages())[0].content
+    with pytest.raises(AttributeError, match=REFUSED):
+        content.pop()
+    async with LocalRuntime(store=store) as runtime:
+        await Listener.register(runtime, "listener")
+        call = await Listener.ref(runtime, "1").listen.send()
+        await runtime.signal(AgentId("listener", "1"), "words", content)
+        assert await call.result() == ["one", "two"]
