@@ -226,7 +226,7 @@ class Actor(RoutedAgent, Generic[S]):
     # Messages
 
     async def on_message_impl(self, message: Any, ctx: MessageContext) -> Any:
-        before = dict(vars(self))
+        before, held = dict(vars(self)), dict(self._held()).keys()
         if type(message) is not MethodCall:
             reply = await super().on_message_impl(message, ctx)
         else:
@@ -234,6 +234,9 @@ class Actor(RoutedAgent, Generic[S]):
         for name, value in vars(self).items():
             if value is not before.get(name, self) and name != "state" and not name.startswith("_"):
                 raise ValueError(f"{self.id} has set self.{name}, which is not saved. Keep it in self.state")
+        for name in sorted(held ^ dict(self._held()).keys()):
+            if not name.startswith("_"):  # the next actor that is built would not have the same ones
+                raise ValueError(f"{self.id} has added or removed self.{name}. Make its agents in __init__")
         return reply
 
     def _handler_for(self, call: MethodCall) -> handler[..., Any]:

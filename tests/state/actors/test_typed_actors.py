@@ -335,6 +335,21 @@ async def test_stored_mail_is_tried_again_after_a_models_outage(store, outages, 
     assert (effects, len(await store.actors.dead_letters())) == (["first", "second"], dead)
 
 
+async def test_a_handler_may_not_replace_an_agent_that_its_actor_holds(runtime):
+    class Desk(Account):
+        def __init__(self):
+            self.crew = [AssistantAgent("triage", scripted("Hi"))]
+
+        @handler
+        async def swap(self) -> None:
+            self.crew[0] = AssistantAgent("billing", scripted("Hi"))
+
+    await Desk.register(runtime, "desk")
+    with pytest.raises(ValueError, match=r"has added or removed self.crew\[billing\]"):
+        await Desk.ref(runtime, "1").swap()
+    assert await Desk.ref(runtime, "1").credit_twice(Decimal(1)) == 2
+
+
 async def test_a_query_loads_what_its_actor_holds_only_if_it_might_read_that(runtime):
     loads = []
 
