@@ -146,6 +146,8 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
         # The chunks come before the step's end, as they did at first: their reader may have made steps.
         ending = (step and step.entry and step.entry.ending) or {}
         early = ending.get("value", ending).get("chunks", ())
+        if step and early:
+            step.recorder.note_repeating(step, True)
         try:
             for chunk in early:
                 yield chunk
@@ -163,8 +165,6 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
         log_event(lambda: LLMStreamStartEvent(messages=list(_messages(args, options))))
         chunks: list[str] = []
         keeps_chunks = _keeps_chunks()
-        if step:
-            step.recorder.has_streamed = True
         if step and keeps_chunks:
             step.so_far = {"chunks": chunks}
             step.recorder.streams += (step,)
@@ -178,6 +178,7 @@ def recorded_stream(create_stream: Callable[..., Stream]) -> Callable[..., Any]:
                         step.recorder.streams = tuple(s for s in step.recorder.streams if s is not step)
                 elif step and keeps_chunks and isinstance(item, str):
                     chunks.append(item)
+                    step.recorder.note_repeating(step, False)
                 try:
                     yield item
                 except GeneratorExit:

@@ -14,7 +14,7 @@ from uuid import uuid4
 
 import anyio
 
-from greenroom.runtime._internal import NO_WAIT, Change, current_task, let_others_run
+from greenroom.runtime._internal import NO_WAIT, Change, current_scope, current_task, let_others_run
 
 from .._errors import ConversationError, DivergenceError
 from ._ask import AskKind, Suspended
@@ -52,7 +52,8 @@ class Recorder:
     """What failed tools gave to `after_commit`, by their keys. It starts once their failures stand."""
     streams: tuple[Step, ...] = ()
     """The streamed model calls that have no result yet, and whose chunks the code may build on."""
-    has_given_up = has_streamed = False
+    _repeating = frozenset[str]()  # the speakers that have had a stream read back, and nothing new since
+    has_given_up = False
     read_back = 0
     _news: anyio.Event | None = None
 
@@ -97,11 +98,6 @@ class Recorder:
         """
         self.is_cancelling = self.is_cancelling or self.policy.take_cancel()
         return self.is_cancelling
-
-    @property
-    def repeats_chunks(self) -> bool:
-        """Whether the code is short of where its last run stood, and no model has sent it new text."""
-        return not self.has_streamed and bool(self.index.unclaimed and self.index.left_over())
 
     def queue_of(self, owner: object) -> CallQueue:
         """In which the calls that change one object take turns."""
@@ -166,6 +162,15 @@ class Recorder:
             self.order.done(Event(call.key, "start"))
             self.wake()
 
+    def note_repeating(self, call: Call, is_repeating: bool) -> None:
+        speaker = {_speaker_of(call.actor)}
+        self._repeating = self._repeating | speaker if is_repeating else self._repeating - speaker
+
+    def repeats_chunks(self) -> bool:
+        """Whether the chunks that the running code emits are taken to have been shown by an earlier run."""
+        scope = current_scope.get() if self._repeating else None
+        return scope is not None and _speaker_of(scope.actor) in self._repeating
+
     # Making the call
 
     async def start(self, call: Call) -> str:
@@ -191,6 +196,8 @@ class Recorder:
     def note_outcome(self, call: Call, outcome: Record) -> None:
         self.note(call, {"kind": "step", **outcome})
         self.index.claim_inside(call.key)
+        if self._repeating:
+            self.note_repeating(call, False)
 
     def note(self, call: Call, record: Record) -> None:
         if self.new_times and record["kind"] in ("start", "ask"):
@@ -546,6 +553,11 @@ class Policy(ABC):
     def kept_signal(self, name: str) -> Record | None:
         """The first signal of this name that no wait has taken."""
         return None
+
+
+def _speaker_of(actor: str) -> str:
+    """The participant of the outermost team."""
+    return actor.partition("/")[0]
 
 
 def _causes(error: BaseException) -> list[BaseException]:

@@ -193,8 +193,8 @@ class RecordedRun(Run):
                 take_identity(message, earlier)
                 return
             await self._journal.show(dump)
-        elif self._turn.recorder.repeats_chunks:
-            return  # an earlier run has shown it
+        elif self._turn.recorder.repeats_chunks():
+            return
         self.deliver(message)
 
     async def commit(self, boundary: Boundary, messages: Sequence[AnyMessage], stop: Stop | None) -> None:

@@ -433,6 +433,32 @@ async def test_a_users_agent_hears_an_inner_agents_chunks_on_each_run_and_shows_
     assert heard == ["one two three"] * 2
 
 
+async def test_a_turn_that_is_tried_again_shows_its_new_chunks_and_not_its_old_ones(store):
+    model, tries = ReplayChatCompletionClient(["one two"]), []
+
+    def check():
+        if len(tries) == 1:
+            raise OSError("It is down")
+
+    class Drafter(Talker):
+        async def on_messages_stream(self, messages, token):
+            tries.append(None)
+            yield ModelClientStreamingChunkEvent(content=f"try {len(tries)}: ", source=self.name)
+            async for item in AssistantAgent("b", model, model_client_stream=True).run_stream(task="Count"):
+                if isinstance(item, ModelClientStreamingChunkEvent):
+                    yield item
+            await step("check", check)
+            yield await self.on_messages(messages, token)
+
+    shown = []
+    async with Conversation(RoundRobinGroupChat([Drafter("a")], max_turns=1), store, "t") as chat:
+        for task in "Go", None:
+            with suppress(AgentError):
+                async for item in chat.run_stream(task=task):
+                    shown += [item.content] if isinstance(item, ModelClientStreamingChunkEvent) else []
+    assert "".join(shown) == "try 1: one twotry 2: "
+
+
 async def test_a_stream_that_is_being_read_beside_a_wait_is_read_to_its_end(store):
     class Writer(Actor):
         @handler
