@@ -72,7 +72,9 @@ class Step(Call):
 
     def __init__(self, scope: Scope, recorder: Recorder, kind: str, name: str, input: Any) -> None:
         Call.__init__(self, "", scope.actor, kind, name, input, in_task=scope.in_task)
-        self.scope, self.recorder, self.asker = scope, recorder, id(current_task())
+        self.scope, self.recorder = scope, recorder
+        self.asker = id(current_task())
+        """Not the task itself, whose error would refer back to this step."""
         self.busy = 0
         """How many of its parts are being awaited."""
         if scope.is_stray:

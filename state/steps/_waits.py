@@ -185,8 +185,9 @@ class Waits:
     def _head_of_line(self) -> _Place | None:
         while self._line:
             head = self._line[0]
-            # The signal that gave it this place may have gone to another wait since.
-            if head.wait.is_open and ("signal" not in head.wait.ask or self._place_of(head.wait) == head):
+            # Its signal may have gone to another wait since, or the clock have been set back.
+            place = head.wait.is_open and self._place_of(head.wait)
+            if place and (place == head or "signal" not in head.wait.ask):
                 return head
             self._line_up(heappop(self._line).wait)
         return None
