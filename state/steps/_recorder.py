@@ -110,6 +110,7 @@ class Recorder:
     def placed(self, call: Call) -> None:
         self.policy.on_placed(call)
         for entry in self.log.failed.values():
+            # `repeats` compares the inputs too, but this rules most failures out at far less cost.
             is_equal = entry.input == call.input and entry.actor == call.actor and call.repeats(entry)
             if is_equal and entry.key != call.key and self.has_heard_of(entry.key):
                 call.follows = entry

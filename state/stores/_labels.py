@@ -52,10 +52,8 @@ async def _stamped(database: Database, addresses: list[str]) -> list[tuple[str, 
 
 def conversation_labels(id: str, labels: Labels, owner: str | None) -> list[Statement]:
     """None removes a label. Nothing changes, and no row comes back, if it is gone or is not `owner`'s."""
-    found, address = (
-        "FROM greenroom_journals WHERE id = $1 AND owner = COALESCE($2, owner)",
-        conversation_address(id),
-    )
+    address = conversation_address(id)
+    found = "FROM greenroom_journals WHERE id = $1 AND owner = COALESCE($2, owner)"
     put = f"INSERT INTO greenroom_labels SELECT $3, $4, $5, $6 {found} {ON_LABEL_CONFLICT}"
     remove = f"DELETE FROM greenroom_labels WHERE EXISTS (SELECT 1 {found}) AND actor = $3 AND field = $4"
     changes: list[Statement] = [

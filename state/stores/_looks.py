@@ -140,17 +140,15 @@ def _query(join: Any, find: str, with_state: bool, with_histories: bool) -> str:
         UNION ALL SELECT {_LEASE}, wanted.id, holder, NULL, NULL, NULL, NULL, NULL, NULL, epoch, last_commit
         FROM wanted {lookup("greenroom_durable_actors", _OWN)} WHERE wanted.letter IS NULL
     """
-    # A history may be long, and each piece of news for its letter names it. So does a pause's marker.
-    query += (
-        f"""
-        UNION ALL SELECT {_PART}, asked.id, part, found.letter, NULL, NULL, NULL, data, NULL, NULL, NULL
-        FROM (
-            SELECT id, actor, letter FROM mail WHERE name <> '{MARKER}'
-            UNION SELECT id, actor, letter FROM wanted WHERE letter IS NOT NULL
-        ) AS asked {parts}
-    """
-        * with_histories
-    )
+    if with_histories:
+        # A history may be long, and each piece of news for its letter names it. So does a pause's marker.
+        query += f"""
+            UNION ALL SELECT {_PART}, asked.id, part, found.letter, NULL, NULL, NULL, data, NULL, NULL, NULL
+            FROM (
+                SELECT id, actor, letter FROM mail WHERE name <> '{MARKER}'
+                UNION SELECT id, actor, letter FROM wanted WHERE letter IS NOT NULL
+            ) AS asked {parts}
+        """
     # A row of `greenroom_actors` has the position -1.
     for table, position, where in [
         ("durable_states", "position", _OWN),
